@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint docs clean
+
+demo: .venv/.installed
+	$(BIN)/cute demo
+
+test: .venv/.installed-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p cute
+	$(BIN)/lint-imports
+
+docs: .venv/.installed-dev
+	$(BIN)/sphinx-build -q -E -W --keep-going docs docs/_build
+
+clean:
+	rm -rf .venv build dist docs/_build opencute.egg-info
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.installed-%: .venv/.installed
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,112 @@
+"""How the configuration that the GEMMs' model chooses compares with those near it.
+
+    python benchmarks/gemm_configs.py [--only TEXT] [--best 8] [--json FILE] [--compile PART PARTS]
+
+For each case of `gemm.py` it times the model's best few tilings, and its choice with one setting
+changed, each in turns with the peer. Each result is checked. With `--compile`, it only puts that
+part of the binaries in the cache, so that several processes can share the work.
+"""
+
+import argparse
+import json
+import zlib
+from pathlib import Path
+from unittest.mock import patch
+
+import gemm
+
+from cute.kernels import variants
+from cute.kernels.products import choice
+from cute.kernels.products.config import Tiling
+
+FLOP_PER_CANDIDATE = 4e12
+
+
+def neighbours(problem, machine, chosen):
+    config, split = chosen
+    changed = [config._replace(band=band) for band in (8, 32)]
+    changed += [config._replace(passing=x) for x in ("", config.passing + "c")]
+    yield from (Tiling(each, split) for each in changed)
+    if min(config.tile[:2]) <= 64:
+        shape = problem.kind, machine, config.tile[:2], config.is_transposed, config.cluster
+        for blocks, depth in [(2, config.tile[2] // 2), (2, None), (1, config.tile[2] * 2)]:
+            other = choice.with_hints(problem, choice.configured(*shape, blocks, depth))
+            if other.stages > 1 and other.tile[2] <= 256:
+                yield from (Tiling(other, x) for x in list(choice.splits(problem, other))[:2])
+
+
+def candidates(problem, machine, count):
+    """The model's choice comes first. Each shape of tile comes with its best split, and none."""
+    ranked = sorted(choice.options(problem, machine), key=lambda x: choice.nanoseconds(problem, x))
+    first = {}
+    for config, split in ranked:
+        first.setdefault((config, not split), Tiling(choice.with_hints(problem, config), split))
+    best = list(first.values())[:count]
+    return list(dict.fromkeys([*best, *neighbours(problem, machine, best[0])]))
+
+
+def problem_of(case):
+    class Found(Exception):
+        pass
+
+    def stop(*arguments):
+        raise Found(*arguments)
+
+    variants.forget()
+    try:
+        with patch.object(choice, "choose", stop):
+            case.ours()
+    except Found as found:
+        return found.args
+
+
+def is_in_part(tiling, part, parts):
+    return zlib.crc32(repr(tiling.config).encode()) % parts == part
+
+
+def measure(case, problem, tiling):
+    error = gemm.error_of(case.ours(), case)
+    ours, peer = gemm.time_round(case[:2], min(max(int(FLOP_PER_CANDIDATE / case.flop), 4), 12))
+    return {
+        "config": tiling.config._asdict(),
+        "split": tiling.split,
+        "model": choice.nanoseconds(problem, tiling) / 1e3,
+        "microseconds": ours * 1e6,
+        "ratio": peer / ours if error < case.tolerance else 0,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--only", nargs="+", default=[""], help="run the cases with such titles")
+    parser.add_argument("--best", type=int, default=8, help="how many of the model's to time")
+    parser.add_argument("--json", type=Path, help="also write every figure, a line for each case")
+    parser.add_argument("--compile", type=int, nargs=2, metavar=("PART", "PARTS"))
+    options = parser.parse_args()
+    for title, shape, make in gemm.cases():
+        if not any(each in title for each in options.only):
+            continue
+        (problem, machine), rows = problem_of(case := make(*shape)), []
+        for tiling in candidates(problem, machine, options.best):
+            variants.forget()
+            with patch.object(choice, "choose", return_value=tiling):
+                if not options.compile:
+                    rows.append(measure(case, problem, tiling))
+                elif is_in_part(tiling, *options.compile):
+                    case.ours()
+        if rows:
+            best = max(rows, key=lambda row: row["ratio"])
+            wrong = sum(not row["ratio"] for row in rows)
+            print(
+                f"{title} {shape}: {rows[0]['ratio']:.3f}; {wrong} wrong; best {best['ratio']:.3f}",
+                *best["config"].values(),
+                best["split"],
+                flush=True,
+            )
+            if options.json:
+                with options.json.open("a") as file:
+                    print(json.dumps({"case": title, "shape": shape, "rows": rows}), file=file)
+
+
+if __name__ == "__main__":
+    main()

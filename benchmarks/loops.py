@@ -1,0 +1,121 @@
+"""Tile programs on the CPU beside eager PyTorch and `torch.compile`, on random float32 data.
+
+    python benchmarks/loops.py [--threads N] [--rounds 9] [--only TEXT] [--no-compile] [--json FILE]
+
+All have as many threads, and each returns a new tensor from PyTorch's allocator. The C library is
+told to keep freed memory, so that nobody is timed on page faults. They take turns, with a pause in
+which the last one's threads go to sleep. A round keeps the median of its calls; the table gives the
+median of the rounds. The ratio is the faster peer's time over ours. Each result is checked against
+float64.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import time
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+
+import torch
+from torch.nn import functional
+
+import cute
+from cute import kernels, tile
+
+SHAPES = (4096, 4096), (301, 1109)
+SECONDS_PER_ROUND, PAUSE, TOLERANCE = 0.1, 0.05, 1e-6
+_MMAP_MAX, _TRIM_THRESHOLD = -4, -1
+WIDTH = 1024
+
+
+@cute.kernel
+def bias_gelu_kernel(x, bias, y):
+    row = cute.arch.block_idx()[0]
+    for column in range(0, x.shape[1], WIDTH):
+        z = tile.load(x, (row, column), WIDTH) + tile.load(bias, column, WIDTH)
+        tile.store(y, z * (0.5 + 0.5 * cute.erf(z * 0.5**0.5)), (row, column))
+
+
+@cute.jit
+def bias_gelu_into(x, bias, y):
+    bias_gelu_kernel(x, bias, y).launch(grid=x.shape[0], block=128)
+
+
+def bias_gelu(x, bias):
+    bias_gelu_into(x, bias, y := torch.empty_like(x))
+    return y
+
+
+# Ours, PyTorch's, and how many vectors they take after the matrix.
+ROW_CASES = {
+    "softmax": (kernels.softmax, lambda x: torch.softmax(x, -1), 0),
+    "layernorm": (kernels.layernorm, lambda x, w, b: functional.layer_norm(x, w.shape, w, b), 2),
+    "bias + GELU": (bias_gelu, lambda x, bias: functional.gelu(x + bias), 1),
+    "transpose": (kernels.transpose, lambda x: x.T.contiguous(), 0),
+}
+
+
+def cases():
+    for shape in SHAPES:
+        for name, (ours, peer, vectors) in ROW_CASES.items():
+            yield name, ours, peer, [shape, *[shape[1:]] * vectors]
+    yield "gemm", kernels.gemm, torch.mm, [(1024, 1024)] * 2
+
+
+def time_round(call):
+    time.sleep(PAUSE)
+    call()
+    spans, end = [], time.perf_counter() + SECONDS_PER_ROUND
+    while (start := time.perf_counter()) < end or len(spans) < 3:
+        call()
+        spans.append(time.perf_counter() - start)
+    return median(spans)
+
+
+def measure(name, ours, peer, shapes, options):
+    arguments = list(map(torch.randn, shapes))
+    exact = peer(*(each.double() for each in arguments))
+    if not (error := float((ours(*arguments) - exact).norm() / exact.norm())) < TOLERANCE:
+        raise SystemExit(f"{name}: the relative error is {error}")
+    rivals = [ours, peer, *([] if options.no_compile else [torch.compile(peer, dynamic=False)])]
+    calls = [partial(each, *arguments) for each in rivals]
+    times = [list(map(time_round, calls)) for _ in range(options.rounds + 1)][1:]
+    ratios = [min(peers) / own for own, *peers in times]
+    spans = [median(each) * 1e6 for each in zip(*times, strict=True)]
+    cells = " | ".join([*(f"{each:,.0f}" for each in spans), ""][:3])
+    print(
+        f"| {name} | {shapes[0][0]} x {shapes[0][1]} | {cells} | {median(ratios):.2f} "
+        f"| {min(ratios):.2f} to {max(ratios):.2f} | {error:.1e} |",
+        flush=True,
+    )
+    return {"case": name, "shape": shapes[0], "microseconds": spans, "ratio": median(ratios)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", default="", help="run the cases whose names hold this")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    cute.runtime.set_num_threads(options.threads)
+    for setting, value in {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1}.items():
+        ctypes.CDLL(None).mallopt(setting, value)
+    vectors = torch.backends.cpu.get_cpu_capability()
+    print(f"{options.threads} threads, {vectors}, torch {torch.__version__}\n")
+    print("| Kernel | Shape | µs | Eager | `torch.compile` | Ratio | Range | Error |")
+    print("|---" * 8 + "|")
+    rows = [measure(*case, options) for case in cases() if options.only in case[0]]
+    if ratios := [row["ratio"] for row in rows if row["case"] in ROW_CASES]:
+        mean = geometric_mean(ratios)
+        print(f"\nWithout gemm: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+    if options.json:
+        options.json.write_text(json.dumps({"threads": options.threads, "rows": rows}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+import sys
+
+from cute.cli import main
+
+sys.exit(main())

@@ -1,0 +1,234 @@
+"""`copy` and `gemm`: whole-tensor operations, each one op until lowering."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+from cute import arch
+from cute.atom.base import expect
+from cute.atom.copy import CacheEvictionPriority, CopyAtom, make_copy_atom
+from cute.atom.mma import MmaAtom
+from cute.core import leaves, modes
+from cute.core.numeric import Boolean, Int64, Uint8, Uint16, require
+from cute.core.tensor import AddressSpace, Tensor, check_tensor
+from cute.core.tuples import pretty_str
+from cute.dialects.ir.arithmetic import value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.handles import Pointer
+from cute.dialects.ir.loops import Range, for_loop
+from cute.dialects.ir.nibbles import as_bytes, pair_step
+from cute.dialects.ir.operands import (
+    box_corner,
+    check_copy,
+    check_gemm,
+    check_same_extents,
+    check_same_type,
+    values_per_instruction,
+)
+from cute.dialects.ir.packing import pack
+from cute.dialects.ir.types import CopyType, text_of
+from cute.errors import ArgumentError, LayoutError
+from cute.isa.copy import BulkCopy, BulkLoad, CopyRecord, TmaCopy, TmaLoad
+from cute.nvgpu import CopyUniversalOp
+from cute.nvgpu.tensor_maps import map_at, map_of
+from cute.tensor import check_pointer
+
+__all__ = [
+    "autovec_copy",
+    "basic_copy",
+    "basic_copy_if",
+    "copy",
+    "copy_atom_call",
+    "gemm",
+    "mma_atom_call",
+    "prefetch",
+]
+
+
+# What `createpolicy.fractional` gives for all of the accesses.
+_L2_POLICIES = {
+    CacheEvictionPriority.EVICT_NORMAL: 0x1000000000000000,
+    CacheEvictionPriority.EVICT_FIRST: 0x12F0000000000000,
+    CacheEvictionPriority.EVICT_LAST: 0x14F0000000000000,
+}
+
+
+def _policy(record: CopyRecord, given: Any) -> Value:
+    is_named = isinstance(given, CacheEvictionPriority)
+    if not isinstance(record, TmaCopy | BulkCopy) or (is_named and given not in _L2_POLICIES):
+        raise ArgumentError(
+            f"a `{record}` copy cannot take the cache_policy {given}",
+            fix="give TMA EVICT_NORMAL, EVICT_FIRST or EVICT_LAST; others take l1c_evict_priority.",
+        )
+    return value_of(_L2_POLICIES[given] if is_named else given, Int64)
+
+
+def _as_bytes(kind: CopyType, src: Tensor, dst: Tensor) -> tuple[CopyType, Tensor, Tensor]:
+    """Instructions move packed elements in pairs."""
+    check_same_type(src, dst)
+    check_same_extents(src, dst, values_per_instruction(kind))
+    as_pairs, steps = (as_bytes(src), as_bytes(dst)), (pair_step(src), pair_step(dst))
+    require(
+        src.element_type.memory_bits == kind.dtype.memory_bits
+        and (leaves.same(*steps) or steps[0] == steps[1]),
+        LayoutError,
+        f"an atom of {kind.dtype} cannot copy {src.element_type} from {{}} to {{}} by bytes",
+        *(src.domain, dst.domain),
+        fix="make both contiguous in the same mode, or write `dst.store(src.load())`.",
+    )
+    return replace(kind, dtype=Uint8), *as_pairs
+
+
+def copy(
+    atom: CopyAtom,
+    src: Tensor,
+    dst: Tensor,
+    *,
+    pred: Tensor | None = None,
+    tma_bar_ptr: Pointer | None = None,
+    mbar_ptr: Pointer | None = None,
+    mcast_mask: Any = None,
+    cache_policy: Any = None,
+    tma_desc_ptr: Pointer | None = None,
+) -> None:
+    """Copy `src` to `dst` with the instruction of `atom`. The first modes hold the atom's values.
+
+    `pred` has one Boolean for each instruction. Where it is false nothing is read; cp.async then
+    writes zeros, and other atoms write nothing.
+
+    A whole warp calls a TMA copy of a tensor's tile, and one lane issues it. A TMA or bulk load
+    reports its bytes to the mbarrier `tma_bar_ptr`, or `mbar_ptr`, which is the same. A multicast
+    goes to the blocks whose bits are set in `mcast_mask`. `cache_policy` tells L2 how to keep what
+    TMA moves: it is a `CacheEvictionPriority`, or the 64 bits of a policy. `tma_desc_ptr` names
+    a descriptor in global memory to use in place of the atom's own, of which it is an edited copy.
+    """
+    kind, builder = expect(atom, CopyAtom, "cute.make_copy_atom").type, current()
+    for role, tensor in {"src": src, "dst": dst, "pred": src if pred is None else pred}.items():
+        check_tensor(tensor, f"`{role}`")
+    src, dst = (
+        tensor if modes.rank(tensor) else modes.append_ones(tensor) for tensor in (src, dst)
+    )
+    if kind.dtype.memory_bits < 8:
+        if (
+            getattr(kind.record, "widen", False)
+            and pred is None
+            and modes.is_static((src.shape, dst.shape))
+            and pair_step(src) != pair_step(dst)
+        ):
+            dst.store(src.load())
+            return
+        kind, src, dst = _as_bytes(kind, src, dst)
+    check_copy(kind, src, dst, pred, atom.tensor_map)
+    record, barrier = kind.record, tma_bar_ptr or mbar_ptr
+    loads, multicasts = isinstance(record, TmaLoad | BulkLoad), getattr(record, "multicast", False)
+    if loads != (barrier is not None) or (multicasts and mcast_mask is None):
+        raise ArgumentError(
+            f"a `{record}` copy was given tma_bar_ptr={barrier} and mcast_mask={mcast_mask}",
+            fix="give a TMA load, and nothing else, a barrier; give a multicast one a mask too.",
+        )
+    with arch.elect_one() if isinstance(record, TmaCopy) else nullcontext():
+        descriptor = atom.tensor_map.value if atom.tensor_map else None
+        if tma_desc_ptr is not None:
+            descriptor = map_at(tma_desc_ptr, text_of(map_of(atom).type))
+        state = builder.emit(
+            "cute.make_copy_atom",
+            text_of(kind),
+            map=descriptor,
+            barrier=check_pointer(barrier, "the mbarrier", AddressSpace.smem).value
+            if loads
+            else None,
+            blocks=value_of(mcast_mask, Uint16) if multicasts else None,
+            policy=None if cache_policy is None else _policy(record, cache_policy),
+        )
+        wanted = None if pred is None else pack(pred)
+        builder.emit("cute.copy", atom=state, src=pack(src), dst=pack(dst), pred=wanted)
+
+
+def copy_atom_call(atom: CopyAtom, src: Tensor, dst: Tensor, **options: Any) -> None:
+    """`copy`, for tensors that hold the values of a single instruction."""
+    copy(atom, modes.group_modes(src, 0), modes.group_modes(dst, 0), **options)
+
+
+def prefetch(atom: CopyAtom, src: Tensor) -> None:
+    """Start to bring into L2 what a TMA load of `src` would read. A whole warp calls this."""
+    kind = expect(atom, CopyAtom, "cute.make_copy_atom").type
+    if not isinstance(kind.record, TmaLoad) or check_tensor(src, "`src`").in_memory:
+        raise ArgumentError(
+            f"cannot prefetch {src} with `{kind.record}`",
+            fix="pass the atom of a TMA load, and the coordinates that tma_partition gave.",
+        )
+    descriptor: Any = atom.tensor_map
+    (values, _), rank = values_per_instruction(kind), len(descriptor.type.box)
+
+    def fetch(first: Any) -> None:
+        corner = box_corner(src, first, rank)
+        current().emit("isa.tma_prefetch", map=descriptor.value, coord=corner)
+
+    with arch.elect_one():
+        for_loop(Range(0, modes.size(src), values), fetch)
+
+
+def _by_element(src: Tensor) -> CopyAtom:
+    dtype = check_tensor(src, "`src`").element_type
+    return make_copy_atom(CopyUniversalOp(), dtype, num_bits_per_copy=max(dtype.memory_bits, 8))
+
+
+def basic_copy(src: Tensor, dst: Tensor) -> None:
+    """Copy one element at a time, or one byte of packed ones. The size may be a run-time value."""
+    copy(_by_element(src), src, dst)
+
+
+def basic_copy_if(pred: Tensor, src: Tensor, dst: Tensor) -> None:
+    """Copy the elements for which `pred` is true."""
+    copy(_by_element(src), src, dst, pred=pred)
+
+
+def autovec_copy(
+    src: Tensor,
+    dst: Tensor,
+    *,
+    l1c_evict_priority: CacheEvictionPriority = CacheEvictionPriority.EVICT_NORMAL,
+) -> None:
+    """Copy with the widest accesses that the layouts and known alignments allow."""
+    dtype = check_tensor(src, "`src`").element_type
+    copy(make_copy_atom(CopyUniversalOp(), dtype, l1c_evict_priority=l1c_evict_priority), src, dst)
+
+
+def _as_vmnk(d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> list[Tensor]:
+    """Give each operand the modes (V, ., .), by adding ones for those that its form leaves out."""
+    ranks = tuple(map(modes.rank, (d, a, b, c)))
+    has_values = {(1, 1, 1, 1): True, (2, 1, 1, 2): False, (2, 2, 2, 2): False}
+    has_values |= {(3, 2, 2, 3): True, (3, 3, 3, 3): True}
+    if ranks not in has_values:
+        shapes = ", ".join(pretty_str(tensor.shape) for tensor in (d, a, b, c))
+        raise LayoutError(
+            f"no gemm has `d`, `a`, `b` and `c` of the shapes {shapes}",
+            fix="pass (V,M,K) x (V,N,K) -> (V,M,N), with or without V or K; slice the rest.",
+        )
+    valued = (
+        tensor if has_values[ranks] else modes.prepend_ones(tensor) for tensor in (d, a, b, c)
+    )
+    return [modes.append_ones(tensor, 3) for tensor in valued]
+
+
+def gemm(atom: MmaAtom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
+    """``d = a @ b.T + c`` on one thread's fragments: (V,M,K) x (V,N,K) -> (V,M,N).
+
+    K may be left out; so may V, for an FMA atom; and (V) x (V) -> (V) is one instruction.
+    While the atom's `ACCUMULATE` field is false, `c` counts as zero.
+    """
+    kind, builder = expect(atom, MmaAtom, "cute.make_tiled_mma").type, current()
+    operands = _as_vmnk(
+        *(check_tensor(t, f"`{r}`") for r, t in zip("dabc", (d, a, b, c), strict=True))
+    )
+    check_gemm(kind.record, *operands)
+    accumulate = value_of(atom.accumulate, Boolean)
+    state = builder.emit("cute.make_mma_atom", text_of(kind), accumulate=accumulate)
+    builder.emit("cute.gemm", atom=state, **dict(zip("dabc", map(pack, operands), strict=True)))
+
+
+def mma_atom_call(atom: MmaAtom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
+    """`gemm`, for tensors that hold the values of a single instruction."""
+    gemm(atom, *(modes.group_modes(tensor, 0) for tensor in (d, a, b, c)))

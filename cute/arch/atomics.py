@@ -1,0 +1,149 @@
+"""Memory that other threads use at the same time: atomics, fences, and a cluster's shared memory.
+
+Each atomic returns the old value. `sem` is "relaxed" (the default), "acquire", "release" or
+"acq_rel". `scope` names the threads that it is atomic for: "cta", "cluster", "gpu" (the default) or
+"sys".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from cute.arch.operands import register
+from cute.core.numeric import DTYPES, BFloat16, DType
+from cute.core.tensor import AddressSpace
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.handles import Pointer
+from cute.dialects.ir.types import register_text, text_of
+from cute.errors import ArgumentError
+from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS
+from cute.isa.instructions import ATOMIC_TYPES, CHOICES, WORD_TYPES
+from cute.tensor import check_pointer, recast_ptr
+
+_TYPES = {"add": ATOMIC_TYPES, "cas": ATOMIC_TYPES, "exch": (*WORD_TYPES, "f32", "f64")}
+_TYPES |= dict.fromkeys(("inc", "dec"), ("u32",))
+
+
+def _choice(given: str | None, role: str, default: str, options: tuple[str, ...]) -> str:
+    if given not in (None, *options):
+        raise ArgumentError(f"{role} cannot be {given!r} here", fix=f"use one of {options}.")
+    if given == "cluster":
+        current().arch.check("the scope of a cluster", HOPPER)
+    return given or default
+
+
+def _unswizzled(ptr: Any, space: AddressSpace | None = None) -> Pointer:
+    pointer = check_pointer(ptr, "`ptr`", space)
+    if pointer.type.swizzle or pointer.memspace is AddressSpace.rmem:
+        raise ArgumentError(
+            f"other threads cannot be given {pointer}",
+            fix="point into global memory, or into shared memory that has no swizzle.",
+        )
+    return pointer
+
+
+def _access(
+    ptr: Any, sem: str | None, scope: str | None, orders: tuple[str, ...]
+) -> dict[str, Any]:
+    pointer = _unswizzled(ptr)
+    if pointer.dtype.short_name not in ATOMIC_TYPES:
+        names = ", ".join(str(DTYPES[name]) for name in ATOMIC_TYPES)
+        raise ArgumentError(f"there are no atomics on {pointer.dtype}", fix=f"use one of {names}.")
+    return {
+        "address": pointer.value,
+        "element": pointer.dtype.short_name,
+        "order": _choice(sem, "`sem`", "relaxed", orders),
+        "scope": _choice(scope, "`scope`", "gpu", CHOICES["scope"]),
+    }
+
+
+def check_atomic(operation: str, dtype: DType) -> None:
+    if dtype.short_name not in _TYPES.get(operation, WORD_TYPES):
+        raise ArgumentError(
+            f"there is no atomic_{operation} for {dtype}", fix="loop over atomic_cas."
+        )
+    if dtype is BFloat16 and operation == "add":
+        current().arch.check("an atomic sum of BFloat16", HOPPER)
+
+
+def _update(
+    operation: str, ptr: Pointer, val: Any, cmp: Any, sem: str | None, scope: str | None
+) -> Any:
+    access = _access(ptr, sem, scope, CHOICES["order"])
+    check_atomic(operation, ptr.dtype)
+    old = current().emit(
+        "isa.atomic",
+        register_text(ptr.dtype),
+        value=value_of(val, ptr.dtype),
+        expected=value_of(cmp, ptr.dtype) if operation == "cas" else None,
+        operation=operation,
+        **access,
+    )
+    return scalar(old, ptr.dtype)
+
+
+def _atomic(operation: str, meaning: str) -> Callable[..., Any]:
+    def atomic(ptr: Pointer, val: Any, *, sem: str | None = None, scope: str | None = None) -> Any:
+        return _update(operation, ptr, val, None, sem, scope)
+
+    atomic.__name__ = atomic.__qualname__ = f"atomic_{operation}"
+    atomic.__doc__ = f"Atomically replace the element at `ptr` with {meaning}; return the old one."
+    return atomic
+
+
+atomic_add = _atomic("add", "its sum with `val`")
+atomic_min = _atomic("min", "the lesser of it and `val`")
+atomic_max = _atomic("max", "the greater of it and `val`")
+atomic_and = _atomic("and", "``it & val``")
+atomic_or = _atomic("or", "``it | val``")
+atomic_xor = _atomic("xor", "``it ^ val``")
+atomic_inc = _atomic("inc", "one more, or 0 if it has reached `val`")
+atomic_dec = _atomic("dec", "one less, or `val` if it is 0 or above that")
+atomic_exch = _atomic("exch", "`val`")
+
+
+def atomic_cas(
+    ptr: Pointer, *, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None
+) -> Any:
+    """Atomically write `val` if the element at `ptr` has the bits of `cmp`; return the old one."""
+    return _update("cas", ptr, val, cmp, sem, scope)
+
+
+def load(ptr: Pointer, dtype: DType, *, sem: str | None = None, scope: str | None = None) -> Any:
+    """Read a `dtype` that another thread may be writing. A loop that polls needs this."""
+    access = _access(recast_ptr(ptr, dtype=dtype), sem, scope, ("relaxed", "acquire"))
+    return scalar(current().emit("isa.atomic_load", register_text(dtype), **access), dtype)
+
+
+def store(ptr: Pointer, val: Any, *, sem: str | None = None, scope: str | None = None) -> None:
+    """Write an element that another thread may be reading."""
+    access = _access(ptr, sem, scope, ("relaxed", "release"))
+    current().emit("isa.atomic_store", value=value_of(val, ptr.dtype), **access)
+
+
+def _fence(scope: str, whom: str) -> Callable[[], None]:
+    def fence() -> None:
+        current().emit("isa.fence", scope=_choice(scope, "`scope`", scope, CHOICES["scope"]))
+
+    fence.__name__ = fence.__qualname__ = f"fence_acq_rel_{scope}"
+    fence.__doc__ = f"Order this thread's earlier accesses before its later ones, for {whom}."
+    return fence
+
+
+fence_acq_rel_cta = _fence("cta", "its block")
+fence_acq_rel_cluster = _fence("cluster", "its cluster")
+fence_acq_rel_gpu = _fence("gpu", "the whole GPU")
+fence_acq_rel_sys = _fence("sys", "the host and other GPUs too")
+
+
+def map_dsmem_ptr(smem_ptr: Pointer, cta_rank_in_cluster: Any) -> Pointer:
+    """A pointer to the same place in the shared memory of another block of the cluster."""
+    pointer = _unswizzled(smem_ptr, AddressSpace.smem)
+    kind = replace(pointer.type, space=AddressSpace.generic)
+    block = register(cta_rank_in_cluster, "the block's rank", range(MAX_CLUSTER_BLOCKS))
+    return Pointer(
+        current().emit("isa.map_shared", text_of(kind), address=pointer.value, block=block), kind
+    )

@@ -1,0 +1,112 @@
+"""Barriers of a block or a cluster, fences, and waiting for asynchronous copies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.arch.operands import immediate, register
+from cute.dialects.ir.builder import Value, current
+from cute.errors import ArgumentError
+from cute.isa.architecture import MAX_BLOCK_THREADS, NAMED_BARRIERS, WARP_SIZE
+
+PENDING_GROUPS = range(64)
+_PROXY_SPACES = {
+    ("async", None): "",
+    ("async.global", None): "global",
+    ("async.shared", None): "shared::cta",
+    ("async.shared", "cta"): "shared::cta",
+    ("async.shared", "cluster"): "shared::cluster",
+}
+
+
+def _name(barrier_id: Any) -> Value:
+    return register(barrier_id, "barrier_id", range(NAMED_BARRIERS))
+
+
+def _threads(count: Any) -> Value:
+    return register(count, "number_of_threads", range(WARP_SIZE, MAX_BLOCK_THREADS + 1, WARP_SIZE))
+
+
+def barrier(*, barrier_id: Any = 0, number_of_threads: Any = None) -> None:
+    """Wait at a named barrier for `number_of_threads`, or for the whole block."""
+    threads = None if number_of_threads is None else _threads(number_of_threads)
+    current().emit("isa.barrier_sync", name=_name(barrier_id), threads=threads)
+
+
+def barrier_arrive(*, barrier_id: Any = 0, number_of_threads: Any) -> None:
+    """Count towards a named barrier without waiting."""
+    current().emit(
+        "isa.barrier_arrive", name=_name(barrier_id), threads=_threads(number_of_threads)
+    )
+
+
+def sync_threads() -> None:
+    """Wait for the whole block, and see what it wrote."""
+    barrier()
+
+
+def cluster_arrive() -> None:
+    """Arrive at the cluster's barrier, and release this thread's writes to it."""
+    current().emit("isa.cluster_arrive", relaxed=False)
+
+
+def cluster_arrive_relaxed() -> None:
+    """Arrive at the cluster's barrier, and order no memory accesses."""
+    current().emit("isa.cluster_arrive", relaxed=True)
+
+
+def cluster_wait() -> None:
+    """Wait until every thread of the cluster has arrived."""
+    current().emit("isa.cluster_wait")
+
+
+def fence_proxy(kind: str, *, space: str | None = None) -> None:
+    """Order this thread's ordinary accesses with those of TMA and wgmma.
+
+    `kind` is "async", "async.global" or "async.shared"; the last takes "cta" or "cluster".
+    """
+    if (kind, space) not in _PROXY_SPACES:
+        raise ArgumentError(
+            f"there is no proxy fence {kind!r} with space={space!r}",
+            fix='for shared memory, write fence_proxy("async.shared", space="cta").',
+        )
+    current().emit("isa.async_proxy_fence", space=_PROXY_SPACES[kind, space])
+
+
+def fence_view_async_shared() -> None:
+    """Let TMA and wgmma see what this thread wrote to shared memory."""
+    fence_proxy("async.shared")
+
+
+def cp_async_commit_group() -> None:
+    """Close the group of this thread's cp.async copies so far."""
+    current().emit("isa.cp_async_commit")
+
+
+def cp_async_wait_group(n: int) -> None:
+    """Wait until at most the last `n` groups of this thread's cp.async copies are unfinished."""
+    current().emit("isa.cp_async_wait", pending=immediate(n, "the group count", PENDING_GROUPS))
+
+
+def cp_async_bulk_commit_group() -> None:
+    """Close the group of this thread's TMA stores so far."""
+    current().emit("isa.bulk_commit")
+
+
+def cp_async_bulk_wait_group(group: int, *, read: bool = False) -> None:
+    """Wait until at most the last `group` groups of TMA stores are unfinished.
+
+    With `read`, a store counts as finished once it has read its shared memory.
+    """
+    pending = immediate(group, "the group count", PENDING_GROUPS)
+    current().emit("isa.bulk_wait", pending=pending, read=bool(read))
+
+
+def griddepcontrol_launch_dependents() -> None:
+    """Let a following launch with `use_pdl` start, once every block has called this or ended."""
+    current().emit("isa.launch_dependents")
+
+
+def griddepcontrol_wait() -> None:
+    """Wait for the kernels before this one, and see what they wrote. `use_pdl` needs this."""
+    current().emit("isa.wait_for_prerequisites")

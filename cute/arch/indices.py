@@ -1,0 +1,130 @@
+"""Where a thread is: in its warp, its block, its cluster and the grid."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from cute.core.facts import Facts
+from cute.core.numeric import Int32
+from cute.dialects.ir.arithmetic import scalar
+from cute.dialects.ir.builder import Function, current
+from cute.isa.architecture import MAX_BLOCK, MAX_GRID, WARP_SIZE, Architecture
+
+Triple = tuple[Int32, Int32, Int32]
+
+
+def kernel() -> Function:
+    current().check_in_kernel("a thread's position")
+    return current().scope.function
+
+
+def _read(register: str, low: int, high: int, *, distinct: bool = False) -> Any:
+    """A special register whose value is known to lie from `low` to `high`."""
+    kernel()
+    if low == high:
+        return Int32(low)
+    value = current().emit("isa.special_register", "i32", register=register)
+    value.lane = "distinct" if distinct else None
+    return scalar(value, Int32, Facts(low, high))
+
+
+def _triple(name: str, low: int, highs: Any) -> Triple:
+    x, y, z = (_read(f"{name}.{axis}", low, high) for axis, high in zip("xyz", highs, strict=True))
+    return x, y, z
+
+
+def _block_limits() -> list[int]:
+    return [extent or most for extent, most in zip(kernel().block, MAX_BLOCK, strict=True)]
+
+
+def thread_idx() -> Triple:
+    """The thread's position in its block."""
+    width, *others = _block_limits()
+    fills_warps = others == [1, 1] or (kernel().block[0] or 1) % WARP_SIZE == 0
+    _, y, z = _triple("tid", 0, (0, *(extent - 1 for extent in others)))
+    return _read("tid.x", 0, width - 1, distinct=fills_warps), y, z
+
+
+def block_dim() -> Triple:
+    """The extents of the block."""
+    x, y, z = (
+        _read(f"ntid.{axis}", extent or 1, extent or most)
+        for axis, extent, most in zip("xyz", kernel().block, MAX_BLOCK, strict=True)
+    )
+    return x, y, z
+
+
+def block_idx() -> Triple:
+    """The block's position in the grid."""
+    return _triple("ctaid", 0, (most - 1 for most in MAX_GRID))
+
+
+def grid_dim() -> Triple:
+    """The extents of the grid, in blocks."""
+    return _triple("nctaid", 1, MAX_GRID)
+
+
+def linear_thread_idx() -> Any:
+    (x, y, z), (width, height, _) = thread_idx(), block_dim()
+    return x + width * (y + height * z)
+
+
+def lane_idx() -> Int32:
+    """The thread's position in its warp."""
+    lane: Int32 = _read("laneid", 0, WARP_SIZE - 1, distinct=True)
+    return lane
+
+
+def warp_idx() -> Int32:
+    """The warp's position in its block."""
+    warp: Int32 = linear_thread_idx() // WARP_SIZE
+    return warp
+
+
+def block_in_cluster_dim() -> Triple:
+    """The extents of the cluster, in blocks."""
+    x, y, z = map(Int32, kernel().cluster or (1, 1, 1))
+    return x, y, z
+
+
+def block_in_cluster_idx() -> Triple:
+    """The block's position in its cluster."""
+    return _triple("cluster.ctaid", 0, (int(extent) - 1 for extent in block_in_cluster_dim()))
+
+
+def block_idx_in_cluster() -> Int32:
+    """The block's rank in its cluster: its position as one index, x fastest."""
+    x, y, z = map(int, block_in_cluster_dim())
+    rank: Int32 = _read("cluster.ctarank", 0, x * y * z - 1)
+    return rank
+
+
+def cluster_idx() -> Triple:
+    """The cluster's position in the grid."""
+    return (
+        _triple("clusterid", 0, (most - 1 for most in MAX_GRID))
+        if kernel().cluster
+        else block_idx()
+    )
+
+
+def cluster_dim() -> Triple:
+    """The extents of the grid, in clusters."""
+    return _triple("nclusterid", 1, MAX_GRID) if kernel().cluster else grid_dim()
+
+
+def cluster_size() -> Int32:
+    """How many blocks the cluster has."""
+    return Int32(prod(kernel().cluster or ()))
+
+
+def get_dyn_smem_size() -> Int32:
+    """How many bytes of shared memory the launch gave the block."""
+    size: Int32 = _read("dynamic_smem_size", 0, current().arch.shared_bytes)
+    return size
+
+
+def target() -> Architecture:
+    """What is being compiled for: its `name`, `generation` such as 90, and `shared_bytes`."""
+    return current().arch

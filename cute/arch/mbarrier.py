@@ -1,0 +1,95 @@
+"""mbarriers: 64-bit barriers in shared memory that count arrivals, and bytes from TMA.
+
+A phase ends when all its arrivals and expected bytes are in. Each function acts once for each
+thread that calls it, so put those that should act once under `elect_one`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.arch.operands import register
+from cute.core.numeric import Boolean
+from cute.core.tensor import AddressSpace
+from cute.dialects.ir.arithmetic import scalar
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.handles import Pointer
+from cute.errors import AlignmentError
+from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS
+from cute.tensor import check_pointer
+
+_COUNTS = range(1 << 20)
+
+
+def _barrier(pointer: Pointer) -> Value:
+    if check_pointer(pointer, "an mbarrier", AddressSpace.smem).alignment % 8:
+        raise AlignmentError(
+            f"an mbarrier needs 8-byte alignment, unlike {pointer}",
+            fix="allocate barriers with allocate_array(cute.Int64, count).",
+        )
+    return pointer.value
+
+
+def mbarrier_init(mbar_ptr: Pointer, cnt: Any) -> None:
+    """Set up a barrier whose phases each take `cnt` arrivals."""
+    count = register(cnt, "the arrival count", _COUNTS[1:])
+    current().emit("isa.mbarrier_init", barrier=_barrier(mbar_ptr), count=count)
+
+
+def mbarrier_init_fence() -> None:
+    """Let the cluster see the barriers that this thread set up, after the next cluster barrier."""
+    if current().arch.has(HOPPER):
+        current().emit("isa.mbarrier_init_fence")
+
+
+def mbarrier_arrive(mbar_ptr: Pointer, peer_cta_rank_in_cluster: Any = None) -> None:
+    """Arrive at a barrier of this block, or at the same barrier of another block of the cluster.
+
+    To hand that block data too, call `fence_acq_rel_cluster` before this, and there after the wait.
+    """
+    if peer_cta_rank_in_cluster is None:
+        current().emit("isa.mbarrier_arrive", barrier=_barrier(mbar_ptr))
+    else:
+        block = register(peer_cta_rank_in_cluster, "the block's rank", range(MAX_CLUSTER_BLOCKS))
+        current().emit("isa.mbarrier_arrive_at", barrier=_barrier(mbar_ptr), block=block)
+
+
+def _expect(mbar_ptr: Pointer, count: Any, peer: Any, *, arrive: bool) -> None:
+    expected = register(count, "the byte count", _COUNTS)
+    operands = {"barrier": _barrier(mbar_ptr), "bytes": expected, "arrive": arrive}
+    if peer is None:
+        current().emit("isa.mbarrier_expect", **operands)
+    else:
+        block = register(peer, "the block's rank", range(MAX_CLUSTER_BLOCKS))
+        current().emit("isa.mbarrier_expect_at", block=block, **operands)
+
+
+def mbarrier_expect_tx(mbar_ptr: Pointer, bytes: Any, peer_cta_rank_in_cluster: Any = None) -> None:
+    """Make the current phase wait for `bytes` more bytes from TMA, here or in another block."""
+    _expect(mbar_ptr, bytes, peer_cta_rank_in_cluster, arrive=False)
+
+
+def mbarrier_arrive_and_expect_tx(
+    mbar_ptr: Pointer, bytes: Any, peer_cta_rank_in_cluster: Any = None
+) -> None:
+    """`mbarrier_expect_tx`, then arrive."""
+    _expect(mbar_ptr, bytes, peer_cta_rank_in_cluster, arrive=True)
+
+
+def mbarrier_wait(mbar_ptr: Pointer, phase: Any) -> None:
+    """Wait until the phase with the parity `phase` has ended. On a new barrier, 1 already has."""
+    parity = register(phase, "the phase", range(2))
+    current().emit("isa.mbarrier_wait", barrier=_barrier(mbar_ptr), phase=parity)
+
+
+def mbarrier_try_wait(mbar_ptr: Pointer, phase: Any) -> Boolean:
+    """Whether the phase with the parity `phase` has ended. It may wait for a short time."""
+    parity = register(phase, "the phase", range(2))
+    ended = current().emit("isa.mbarrier_test", "i1", barrier=_barrier(mbar_ptr), phase=parity)
+    result: Boolean = scalar(ended, Boolean)
+    return result
+
+
+def cp_async_mbarrier_arrive_noinc(mbar_ptr: Pointer) -> None:
+    """Arrive, without waiting here, once this thread's cp.async copies so far have ended."""
+    current().emit("isa.cp_async_arrive", barrier=_barrier(mbar_ptr))

@@ -1,0 +1,210 @@
+"""What the lanes of a warp, or the warps of a warpgroup, do together."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cute.arch.indices import kernel, lane_idx
+from cute.arch.numbers import fmax, fmin
+from cute.arch.operands import immediate, register
+from cute.core.numeric import Boolean, Int32, Integer, Numeric, Uint32, as_numeric, facts_of
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import Predicated
+from cute.dialects.ir.types import register_text
+from cute.dialects.ir.vectors import TensorSSA, elements, from_elements, from_scalars
+from cute.errors import ArgumentError, TraceError
+from cute.isa.architecture import HOPPER, WARP_SIZE
+
+_ALL_LANES = -1
+_FOR_BUILTINS: dict[Any, Any] = {max: fmax, min: fmin}
+_REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
+_WORD = range(-(2**31), 2**32)
+
+
+def sync_warp(mask: Any = _ALL_LANES) -> None:
+    """Wait for the lanes in `mask`, and see what they wrote."""
+    current().emit("isa.sync_warp", mask=register(mask, "the mask", _WORD))
+
+
+def elect_one() -> Predicated:
+    """``with elect_one():`` runs its body in one lane, always the same. A whole warp calls it."""
+    builder = current()
+    builder.check_in_kernel("`elect_one`")
+    if builder.scope.one_lane:
+        return Predicated(True)
+    if not builder.arch.has(HOPPER):
+        return Predicated(lane_idx() == 0)
+    elected = builder.emit("isa.elect", "i1")
+    elected.lane = "one"
+    return Predicated(scalar(elected, Boolean))
+
+
+def _shuffle(mode: str, value: Any, lane: Any, mask: Any, clamp: Any) -> Any:
+    if isinstance(value, TensorSSA):
+        parts = [_shuffle(mode, each, lane, mask, clamp) for each in value.scalars()]
+        return from_scalars(parts, value.shape)
+    builder, number = current(), as_numeric(value)
+    dtype, text = type(number), register_text(type(number))
+    operands = {
+        "lane": register(lane, "the offset", range(WARP_SIZE)),
+        "clamp": register(clamp, "mask_and_clamp", _WORD),
+        "mask": register(mask, "the mask", _WORD),
+    }
+
+    def cast(name: str, result: str, operand: Any) -> Any:
+        return operand if operand.type == result else builder.pure(name, result, operand)
+
+    def shuffled(word: Any) -> Any:
+        return builder.emit("isa.shuffle", "i32", value=word, mode=mode, **operands)
+
+    bits = cast("llvm.bitcast", f"i{dtype.width}", value_of(number, dtype))
+    if dtype.width == 64:
+        halves = elements(cast("llvm.bitcast", "vector<2xi32>", bits))
+        moved = from_elements([shuffled(half) for half in halves])
+    else:
+        moved = cast("arith.trunci", bits.type, shuffled(cast("arith.extui", "i32", bits)))
+    return scalar(cast("llvm.bitcast", text, moved), dtype)
+
+
+def shuffle_sync(value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 31) -> Any:
+    """The `value` of lane `offset`."""
+    return _shuffle("idx", value, offset, mask, mask_and_clamp)
+
+
+def shuffle_sync_up(
+    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 0
+) -> Any:
+    """The `value` of the lane `offset` below, or one's own if there is none."""
+    return _shuffle("up", value, offset, mask, mask_and_clamp)
+
+
+def shuffle_sync_down(
+    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 31
+) -> Any:
+    """The `value` of the lane `offset` above, or one's own if there is none."""
+    return _shuffle("down", value, offset, mask, mask_and_clamp)
+
+
+def shuffle_sync_bfly(
+    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 31
+) -> Any:
+    """The `value` of the lane whose index differs by the bits in `offset`."""
+    return _shuffle("bfly", value, offset, mask, mask_and_clamp)
+
+
+def _vote(question: str, pred: Any, mask: Any) -> Any:
+    dtype = Int32 if question == "ballot" else Boolean
+    operands = {"predicate": value_of(pred, Boolean), "mask": register(mask, "the mask", _WORD)}
+    return scalar(
+        current().emit("isa.vote", register_text(dtype), question=question, **operands), dtype
+    )
+
+
+def vote_ballot_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
+    """An `Int32` with a bit set for each lane of `mask` in which `pred` holds."""
+    return _vote("ballot", pred, mask)
+
+
+def vote_any_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
+    """Whether `pred` holds in any lane of `mask`."""
+    return _vote("any", pred, mask)
+
+
+def vote_all_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
+    """Whether `pred` holds in every lane of `mask`."""
+    return _vote("all", pred, mask)
+
+
+def vote_uni_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
+    """Whether the lanes of `mask` agree on `pred`."""
+    return _vote("uni", pred, mask)
+
+
+def warp_reduction(
+    val: Any, op: Callable[[Any, Any], Any], *, threads_in_group: int = WARP_SIZE
+) -> Any:
+    """Give each lane the combination, by `op`, of `val` in its group of neighbouring lanes.
+
+    `val` is a scalar or a `TensorSSA`. The whole warp calls this.
+    """
+    group = immediate(threads_in_group, "threads_in_group", range(1, WARP_SIZE + 1))
+    if group & group - 1:
+        raise ArgumentError(f"lanes cannot work in groups of {group}", fix="use a power of two.")
+    op = _FOR_BUILTINS.get(op, op)
+    for level in reversed(range(group.bit_length() - 1)):
+        val = op(val, shuffle_sync_bfly(val, 1 << level))
+    return val
+
+
+def warp_reduction_sum(val: Any, *, threads_in_group: int = WARP_SIZE) -> Any:
+    """`warp_reduction` by ``+``."""
+    return warp_reduction(val, operator.add, threads_in_group=threads_in_group)
+
+
+def warp_reduction_max(val: Any, *, threads_in_group: int = WARP_SIZE) -> Any:
+    """`warp_reduction` by `fmax`."""
+    return warp_reduction(val, fmax, threads_in_group=threads_in_group)
+
+
+def warp_redux_sync(value: Any, kind: str, mask_and_clamp: Any = _ALL_LANES) -> Any:
+    """Combine a 32-bit integer over the lanes of a mask, in one instruction.
+
+    `kind` is "add", "min", "max", "and", "or" or "xor".
+    """
+    dtype = type(as_numeric(value))
+    if kind not in _REDUCTIONS or dtype not in (Int32, Uint32):
+        raise ArgumentError(
+            f"no instruction reduces {dtype} by {kind!r}",
+            fix=f"pass an Int32 or a Uint32 and one of {_REDUCTIONS}; or use warp_reduction.",
+        )
+    operands = {
+        "value": value_of(value, dtype),
+        "mask": register(mask_and_clamp, "the mask", _WORD),
+    }
+    made = current().emit(
+        "isa.reduce_warp", "i32", operation=kind, element=dtype.short_name, **operands
+    )
+    return scalar(made, dtype)
+
+
+def nanosleep(*, sleep_time: Any) -> None:
+    """Let other warps run for about `sleep_time` nanoseconds, as a loop that polls may."""
+    current().emit("isa.sleep", nanoseconds=register(sleep_time, "sleep_time", range(2**31)))
+
+
+def make_warp_uniform(value: Any) -> Any:
+    """`value`, which all lanes agree on, in a form that lets ptxas keep it once for the warp."""
+    if not isinstance(value, Numeric) or value.is_constant:
+        return value
+    uniform = shuffle_sync(value, 0)
+    return (
+        scalar(uniform.value, type(value), facts_of(value))
+        if isinstance(value, Integer)
+        else uniform
+    )
+
+
+def _set_max_registers(count: int, *, increase: bool) -> None:
+    count = immediate(count, "the register count", range(24, 257, 8))
+    if not all(kernel().block):
+        raise TraceError(
+            "registers cannot be shared out in a block whose size is a run-time value",
+            fix="launch with a `block` of compile-time integers.",
+        )
+    current().emit("isa.set_max_registers", count=count, increase=increase)
+
+
+def setmaxregister_increase(reg_count: int) -> None:
+    """Wait until each thread of this warpgroup can have `reg_count` registers, and take them."""
+    _set_max_registers(reg_count, increase=True)
+
+
+def setmaxregister_decrease(reg_count: int) -> None:
+    """Give up this warpgroup's registers beyond `reg_count` for each thread."""
+    _set_max_registers(reg_count, increase=False)
+
+
+warpgroup_reg_alloc, warpgroup_reg_dealloc = setmaxregister_increase, setmaxregister_decrease

@@ -1,0 +1,276 @@
+"""`autotune`, and finding the winner for a call: in this process, on disk, or by a search."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial, update_wrapper
+from hashlib import sha256
+from numbers import Real
+from typing import Any, NamedTuple
+
+from cute.autotune import devices, progress, storage
+from cute.autotune.candidates import Candidate, trace
+from cute.autotune.reference import Reference
+from cute.autotune.report import Report
+from cute.autotune.search import search
+from cute.autotune.space import configs_of, untuned_signature
+from cute.autotune.tolerance import Tolerance
+from cute.compiler.compiled import CompiledFunction
+from cute.compiler.decorators import MAX_SPECIALISATIONS, Call, JitFunction, unseen_by_dynamo
+from cute.compiler.fingerprint import Watch, fingerprint
+from cute.compiler.parameters import count_adapters
+from cute.compiler.recent import RecentCalls
+from cute.core.numeric import Numeric, python_number
+from cute.core.swizzle import Static
+from cute.dialects.ir.builder import is_building
+from cute.errors import ArgumentError, TraceError
+from cute.runtime import calling
+from cute.runtime.arguments import FakeStream, TensorArgument
+from cute.tracebacks import entry_point, hide_outer_frames
+
+_MOST_KEYS = 1024
+
+
+class _Settings(NamedTuple):
+    reference: Callable[..., Any] | None
+    key: Callable[..., Any] | None
+    tolerance: Tolerance
+    executor: Executor | None
+
+
+class _Traced(NamedTuple):
+    """The candidates for one signature, with the winner of each problem that has been met."""
+
+    candidates: list[Candidate]
+    code: str
+    winners: dict[str, tuple[Report, CompiledFunction]]
+
+
+def _source_of(function: Any) -> str:
+    try:
+        return inspect.getsource(function.func if isinstance(function, partial) else function)
+    except (OSError, TypeError):
+        return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def _plain(value: Any) -> Any:
+    """A key as it is spelled in every process."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    if value is None or type(value) is str:
+        return value
+    if (number := python_number(value.value if isinstance(value, Numeric) else value)) is None:
+        raise ArgumentError(
+            f"the tuning key holds {value!r:.100}",
+            fix="make `key` return numbers and strings, or a tuple of them.",
+        )
+    return number
+
+
+class TunedFunction(Static):
+    """What `cute.autotune` returns. Call it as the jit function, without the tuned parameters.
+
+    `function` is that jit function, for a call or a `cute.compile` with values of your own.
+    """
+
+    __name__: str
+
+    def __init__(
+        self, function: JitFunction, configs: list[dict[str, Any]], settings: _Settings
+    ) -> None:
+        if not isinstance(function, JitFunction):
+            raise ArgumentError(
+                f"{getattr(function, '__name__', function)!r:.100} is not a @cute.jit function",
+                fix="put @cute.autotune(...) above the @cute.jit that launches the kernel.",
+            )
+        update_wrapper(self, function, updated=())
+        self.function, self._configs, self._settings = function, configs, settings
+        self.__signature__ = untuned_signature(function, configs)
+        values = {id(value): value for config in configs for value in config.values()}
+        self._changeable = tuple(x for x in values.values() if type(x) not in (bool, int, str))
+        self._traced: dict[Hashable, _Traced] = {}
+        self._recent: dict[Hashable, RecentCalls] = {}
+        self._tuning = threading.RLock()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        bound: Any = partial(self, instance)
+        bound.tune, bound.function = partial(self.tune, instance), self.function.__get__(instance)
+        return bound
+
+    def __deepcopy__(self, memo: object) -> TunedFunction:
+        return self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            repeat = None
+            if not is_building():
+                recent = self._recent.get(self._key(args, kwargs) if self._settings.key else None)
+                repeat = recent and recent.find(values, kwargs)
+            if not repeat:
+                return unseen_by_dynamo(self._call_afresh)(args, kwargs)
+            if repeat.picks is not None:
+                values = (*map((values + repeat.defaults).__getitem__, repeat.picks),)
+            try:
+                return repeat.run(*values)
+            except calling.REFUSALS as error:
+                raise calling.explained(error) from None
+        except Exception as error:  # As `entry_point` does, which would slow each call.
+            hide_outer_frames(error)
+            raise
+
+    @entry_point
+    def tune(self, /, *args: Any, **kwargs: Any) -> Report:
+        """The report for these arguments, from a search if there is none. It changes no array."""
+        return self._winner(self._bind(args, kwargs), self._key(args, kwargs), Watch())[0]
+
+    @entry_point
+    def _call_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, key, watch = self._bind(args, kwargs), self._key(args, kwargs), Watch()
+        compiled = self._winner(call, key, watch)[1]
+        result = compiled.run(*(each.example for each in call.passed))
+        if len(self._recent) > _MOST_KEYS:
+            self._recent.clear()
+        parameters = {name: call.parameters[name] for name in self.__signature__.parameters}
+        self._recent.setdefault(key, RecentCalls()).add(
+            self.__signature__, (*args, *kwargs.values()), list(kwargs), parameters, compiled, watch
+        )
+        return result
+
+    def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return _plain(self._settings.key(*args, **kwargs)) if self._settings.key else None
+
+    def _configured(self, arguments: Mapping[str, Any], config: Mapping[str, Any]) -> Call:
+        parameters, given = self.function.signature.parameters, {**arguments, **config}
+        bound = inspect.BoundArguments(self.function.signature, given)
+        bound.arguments.update({n: x.default for n, x in parameters.items() if n not in given})
+        return Call(self.function, bound.args, bound.kwargs)
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """The call of the first candidate. All have the same run-time arguments."""
+        name = self.__name__
+        if is_building():
+            raise TraceError(
+                f"the tuned {name} is called while a function is traced, when nothing can be timed",
+                fix=f"call `{name}.function` with values for its tuned parameters.",
+            )
+        try:
+            bound = self.__signature__.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(
+                f"cannot call {name}: {error}",
+                fix=f"pass ({', '.join(self.__signature__.parameters)}); "
+                f"or call `{name}.function` to set the tuned parameters yourself.",
+            ) from None
+        bound.apply_defaults()
+        call = self._configured(bound.arguments, self._configs[0])
+        if call.device is None or any(_is_fake(each.example) for each in call.passed):
+            raise ArgumentError(
+                f"{name} is tuned by running it, so it needs real arrays",
+                fix=f"pass arrays, and no fakes; then compile `{name}.function` with the winner.",
+            )
+        return call
+
+    def _trace(self, call: Call) -> _Traced:
+        arguments = {name: call.bound.arguments[name] for name in self.__signature__.parameters}
+        candidates = []
+        with progress.bar("Tracing", len(self._configs)) as advance:
+            for config in self._configs:
+                candidates.append(trace(config, self._configured(arguments, config)))
+                advance()
+        check = _source_of(self._settings.reference), *self._settings.tolerance
+        code = sha256(ascii([*map(Candidate.digest, candidates), *check]).encode()).hexdigest()
+        return _Traced(candidates, code, {})
+
+    def _winner(self, call: Call, key: Any, watch: Watch) -> tuple[Report, CompiledFunction]:
+        watch.add(count_adapters)
+        signature = call.key(watch), fingerprint(self._changeable, watch)
+        problem = _problem(call, f"key {key!r}" if self._settings.key else None)
+        if (traced := self._traced.get(signature)) and problem in traced.winners:
+            return traced.winners[problem]
+        with self._tuning:
+            if (traced := self._traced.get(signature)) is None:
+                traced = self._traced[signature] = self._trace(call)
+                for oldest in list(self._traced)[:-MAX_SPECIALISATIONS]:
+                    del self._traced[oldest]
+                    self._recent.clear()
+            if problem not in traced.winners:
+                report = self._report(call, traced, problem)
+                traced.winners[problem] = report, traced.candidates[report._ranking()[0]].compiled
+            return traced.winners[problem]
+
+    def _report(self, call: Call, traced: _Traced, problem: str) -> Report:
+        assert call.device
+        name, device = self.function.__wrapped__.__qualname__, devices.name_of(call.device)
+        key = storage.Key(name, device, problem, traced.code)
+        report = storage.load(key, self._configs)
+        if report and traced.candidates[report._ranking()[0]].compiled:
+            return report
+        function, _, tolerance, executor = self._settings
+        reference = Reference(function, self.__signature__, call) if function else None
+        # A verdict holds for this problem only, but the machine code serves the next one too.
+        candidates = [replace(each) for each in traced.candidates]
+        report, is_shown = search(call, candidates, reference, tolerance, executor)
+        for kept, each in zip(traced.candidates, candidates, strict=True):
+            kept.built = each.built
+        if is_shown:
+            storage.save(key, report)
+        return report
+
+
+def _is_fake(value: Any) -> bool:
+    is_tensor = isinstance(value, TensorArgument)
+    return value.array is None if is_tensor else isinstance(value, FakeStream)
+
+
+def _problem(call: Call, key: str | None) -> str:
+    """Any candidate is right for empty arrays, so their winner must serve no others."""
+    described = ((each.name, getattr(each.example, "description", None)) for each in call.passed)
+    arrays = [(name, array) for name, array in described if array]
+    if key:
+        return "; ".join([key, *(f"{name} empty" for name, x in arrays if 0 in x.shape)])
+    return "; ".join(f"{name} {x.dtype.short_name} {x.shape}:{x.strides}" for name, x in arrays)
+
+
+def autotune(
+    candidates: Iterable[Mapping[str, Any]] | Mapping[str, Sequence[Any]],
+    *,
+    reference: Callable[..., Any] | None = None,
+    key: Callable[..., Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    executor: Executor | None = None,
+) -> Callable[[Any], TunedFunction]:
+    """A decorator that picks a jit function's `Constexpr` arguments, for each GPU and shape.
+
+    `candidates` is a list of dicts, or a dict of lists for their product. The first call compiles
+    them on `executor`, by default in a process for each core. It checks and times them on copies of
+    the arrays, keeps the winner on disk, and runs that once.
+
+    `reference` takes the same arguments, and returns or writes what the outputs should hold, within
+    `rtol` and `atol`. Without one, the first candidate that runs counts as right, if most agree.
+    `key` takes the same arguments too, and returns what chooses a winner in place of the shapes.
+    """
+    configs = configs_of(candidates)
+    for name, function in {"reference": reference, "key": key}.items():
+        if function is not None and not callable(function):
+            raise ArgumentError(
+                f"`{name}` is {function!r:.100}",
+                fix="pass a function of the call's arguments, or leave it out.",
+            )
+    for name, limit in {"rtol": rtol, "atol": atol}.items():
+        if limit is not None and not (isinstance(limit, Real) and limit >= 0):
+            raise ArgumentError(f"`{name}` is {limit!r:.100}", fix="pass a number, 0 or more.")
+    if executor is not None and (isinstance(executor, type) or not hasattr(executor, "submit")):
+        raise ArgumentError(
+            f"`executor` is {executor!r:.100}",
+            fix="pass an instance of a concurrent.futures executor, or leave it out.",
+        )
+    settings = _Settings(reference, key, Tolerance(rtol, atol), executor)
+    return partial(TunedFunction, configs=configs, settings=settings)

@@ -1,0 +1,64 @@
+"""What tuning found out about each candidate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+UNFIT, WRONG, FAILED = DROPPED = ("unfit", "wrong", "failed")
+
+
+def spelled(config: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r:.100}" for name, value in config.items()) or "the defaults"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate, with its median time or else why it was `dropped`.
+
+    That is "unfit" if the GPU or an ``assert`` rules it out, "wrong" for a wrong result, and
+    "failed" for any other `CuteError`. `reason` has the details.
+    """
+
+    config: Mapping[str, Any]
+    microseconds: float | None = None
+    dropped: str | None = None
+    reason: str = ""
+
+    def __str__(self) -> str:
+        if self.dropped:
+            return f"{self.dropped:>13}  {spelled(self.config)}: {self.reason}"
+        return f"{self.microseconds:10.2f} us  {spelled(self.config)}"
+
+
+@dataclass(frozen=True)
+class Report:
+    """The `trials` for one shape on one `device`, in the candidates' order. It prints by rank."""
+
+    device: str
+    trials: tuple[Trial, ...]
+
+    def _ranking(self) -> list[int]:
+        places = [(bool(each.dropped), each.microseconds or 0) for each in self.trials]
+        return sorted(range(len(places)), key=places.__getitem__)
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The winner, as keyword arguments for the jit function."""
+        return dict(self.trials[self._ranking()[0]].config)
+
+    def __str__(self) -> str:
+        return "\n".join([f"On {self.device}:", *(str(self.trials[i]) for i in self._ranking())])
+
+
+def summary(trials: Sequence[Trial]) -> str:
+    """One line for each kind of failure, with its first case."""
+    kinds: dict[tuple[str | None, str], list[Trial]] = {}
+    for trial in trials:
+        error = "" if trial.dropped == WRONG else trial.reason.partition(": ")[0]
+        kinds.setdefault((trial.dropped, error), []).append(trial)
+    return "\n".join(
+        f"{1 + len(rest)} {first.dropped}, as with {spelled(first.config)}: {first.reason}"
+        for first, *rest in kinds.values()
+    )

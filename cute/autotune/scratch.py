@@ -1,0 +1,134 @@
+"""Copies of the arrays that candidates write, so that they never touch the caller's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cute.autotune.devices import Cpu
+from cute.compiler.parameters import Passed
+from cute.errors import ArgumentError
+from cute.runtime import dlpack
+from cute.runtime.arguments import TensorArgument
+
+_GUARD_BYTES = 1 << 16
+"""Before and after each copy, to catch stray writes. Addresses are kept modulo this, too."""
+_GUARD = 0xA5
+
+
+class Placed(NamedTuple):
+    """An array as NumPy would describe it. Packed pairs are bytes, and `strides` count bytes."""
+
+    view: Any
+    dtype: Any
+    strides: tuple[int, ...]
+    low: int
+    high: int
+
+    def within(self, contents: Any, start: int) -> Any:
+        """Its elements among `contents`, which are the bytes from the address `start` on."""
+        shape = tuple(self.view.shape)
+        if self.low == self.high:
+            return np.empty(shape, self.dtype)
+        return np.ndarray(shape, self.dtype, contents, self.view.data_ptr() - start, self.strides)
+
+    def read(self, device: Cpu) -> Any:
+        return self.within(device.read(self.low, self.high - self.low), self.low)
+
+    def write(self, device: Cpu, values: Any) -> None:
+        contents = device.read(self.low, self.high - self.low)
+        self.within(contents, self.low)[...] = values
+        device.write(self.low, contents)
+
+
+def placed(array: Any, name: str) -> Placed:
+    array = array.detach() if dlpack.framework_of(array) == "torch" else array
+    element, view = dlpack.describe(array, name).dtype, dlpack.view_of(array, name)
+    dtype = dlpack.numpy_dtype(element) if element.memory_bits >= 8 else np.dtype(np.uint8)
+    strides = tuple(stride * dtype.itemsize for stride in view.strides)
+    reaches = [stride * (extent - 1) for stride, extent in zip(strides, view.shape, strict=True)]
+    low = view.data_ptr() + sum(min(each, 0) for each in reaches)
+    size = 0 if 0 in view.shape else sum(map(abs, reaches)) + dtype.itemsize
+    return Placed(view, dtype, strides, low, low + size)
+
+
+def _overlapping(arrays: Mapping[int, Placed]) -> Iterator[dict[int, Placed]]:
+    group: dict[int, Placed] = {}
+    for position, array in sorted(arrays.items(), key=lambda item: item[1].low):
+        if group and array.low >= max(each.high for each in group.values()):
+            yield group
+            group = {}
+        group[position] = array
+    yield group
+
+
+class _Region:
+    """A copy of the memory under some arrays, which overlap in it as they do in the caller's."""
+
+    def __init__(self, device: Cpu, arrays: dict[int, Placed]) -> None:
+        low, high = min(x.low for x in arrays.values()), max(x.high for x in arrays.values())
+        self.arrays, self.start = arrays, low - _GUARD_BYTES
+        self.initial = np.pad(device.read(low, high - low), _GUARD_BYTES, constant_values=_GUARD)
+        room = device.allocate(self.initial.size + _GUARD_BYTES)
+        self.address = room + (self.start - room) % _GUARD_BYTES
+        self.spare = device.allocate(self.initial.size)
+        device.write(self.spare, self.initial)
+
+    def views(self, contents: Any, wanted: Collection[int]) -> dict[int, Any]:
+        return {p: x.within(contents, self.start) for p, x in self.arrays.items() if p in wanted}
+
+
+class Scratch:
+    """`arguments` are those of a call, flat. Arrays are known by their positions there."""
+
+    def __init__(self, device: Cpu, passed: Sequence[Passed], written: Collection[int]) -> None:
+        self.device, self.names, self.written = device, [each.name for each in passed], written
+        self.arguments = [each.example for each in passed]
+        arrays = {
+            position: placed(each.example.array, f"argument `{each.name}`")
+            for position, each in enumerate(passed)
+            if isinstance(each.example, TensorArgument)
+        }
+        for position in set(written) - arrays.keys():
+            raise ArgumentError(
+                f"argument `{self.names[position]}` is a raw pointer that may be written, so "
+                "tuning can neither check nor protect what it points to",
+                fix="pass the array, and take its `.iterator` inside the function.",
+            )
+        groups = [group for group in _overlapping(arrays) if not group.keys().isdisjoint(written)]
+        self._regions = [_Region(device, group) for group in groups]
+        self.aliased = {position for group in groups if len(group) > 1 for position in group}
+        self.initial = {
+            position: view
+            for region in self._regions
+            for position, view in region.views(region.initial, written).items()
+        }
+        shifts = {p: each.address - each.start for each in self._regions for p in each.arrays}
+        for position, array in arrays.items():
+            self.arguments[position] = dlpack.moved(array.view, shifts.get(position, 0))
+
+    def reset(self, changes: Mapping[int, Any] | None = None) -> None:
+        """Put back the caller's values, but for those of the arrays in `changes`."""
+        for region in self._regions:
+            if not changes or changes.keys().isdisjoint(region.arrays):
+                self.device.copy(region.address, region.spare, region.initial.size)
+                continue
+            contents = region.initial.copy()
+            for position, view in region.views(contents, changes).items():
+                view[...] = changes[position]
+            self.device.write(region.address, contents)
+
+    def results(self) -> tuple[dict[int, Any], str | None]:
+        """The written arrays, and the name of any around whose elements something has changed."""
+        results, strayed = dict[int, Any](), None
+        for region in self._regions:
+            contents = self.device.read(region.address, region.initial.size)
+            views = region.views(contents, self.written)
+            results |= {position: view.copy() for position, view in views.items()}
+            for position, view in views.items():
+                view[...] = self.initial[position]
+            if not np.array_equal(contents, region.initial):
+                strayed = self.names[min(views)]
+        return results, strayed

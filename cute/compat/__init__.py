@@ -1,0 +1,44 @@
+"""Running programs that were written for NVIDIA's CuTe DSL."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+
+from cute.compat import children, extensions
+from cute.compat.finder import Finder, Namesakes
+from cute.errors import ToolchainError
+from cute.runtime import driver
+
+__all__ = ["install"]
+
+
+def install(*, cpu: bool = False) -> None:
+    """Make ``import cutlass`` resolve to this package, for the rest of the process.
+
+    It is refused if another `cutlass` is already imported. A second call does nothing.
+
+    With `cpu`, the CPU stands for an H100: what the program puts on the GPU through torch stays in
+    the CPU's memory, and its kernels run there.
+    """
+    if not any(isinstance(finder, Finder) for finder in sys.meta_path):
+        _add_alias()
+    if cpu and not driver.is_hidden():
+        driver.hide()
+        children.start_with(partial(install, cpu=True))
+        if find_spec("torch"):
+            import_module("cute.compat.torch_on_cpu").redirect()
+
+
+def _add_alias() -> None:
+    if other := next((name for name in sys.modules if name.partition(".")[0] == "cutlass"), None):
+        raise ToolchainError(
+            f"another package is already imported as `{other}`, and the two cannot be mixed",
+            fix="call cute.compat.install() before anything imports cutlass, or use `cute run`.",
+        )
+    extensions.add_all()
+    sys.meta_path.insert(0, Finder())
+    sys.meta_path.append(Namesakes())
+    children.start_with(install)

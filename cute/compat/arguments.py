@@ -1,0 +1,98 @@
+"""Arguments of jit functions that say what they pass, through ``__c_pointers__``.
+
+Here that method gives the pointers, tensors and scalars themselves, not their C addresses.
+"""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from cute.compiler import parameters
+from cute.compiler.parameters import Constant, Group, Parameter
+from cute.compiler.traceable import resolved
+from cute.core.numeric import Numeric
+from cute.dialects.ir.state import Form, form_of, parts_of
+from cute.errors import ArgumentError, is_library_module
+from cute.runtime.arguments import HostPointer, TensorArgument
+from cute.typing import Constexpr
+
+_PASSED = HostPointer | TensorArgument | Numeric
+
+PROTOCOL = {
+    "__c_pointers__": lambda self: [self],
+    "__get_mlir_types__": lambda self: [self.type],
+}
+
+
+def _values_of(value: Any) -> list[Any]:
+    values = list(value.__c_pointers__())
+    if not all(isinstance(each, _PASSED) for each in values):
+        raise ArgumentError(
+            f"{type(value).__name__}.__c_pointers__ gives addresses of its own making",
+            fix="join the __c_pointers__() of pointers, tensors and scalars such as Int32(n).",
+        )
+    return values
+
+
+def _outline(value: Any, passed: list[Any], around: tuple[int, ...] = ()) -> Any:
+    """All of an object but what it passes. That is compiled in."""
+    if any(value is each for each in passed) or id(value) in around:
+        return None
+    if form_of(value) is Form.ATOM:
+        return value
+    parts, around = parts_of(value).items(), (*around, id(value))
+    return type(value), {key: _outline(part, passed, around) for key, part in parts}
+
+
+@dataclass(frozen=True)
+class _Described(Group):
+    """`unused` holds the object until it is traced, and then keeps its arrays alive no longer."""
+
+    unused: list[Any] = field(default_factory=list)
+
+    def rebuild(self, values: list[Any]) -> Any:
+        return self.unused.pop().__new_from_mlir_values__(values[:-1])
+
+    def members_of(self, value: Any) -> dict[Any, Any] | None:
+        if type(value) is not self.container:
+            return None
+        values = _values_of(value)
+        return {**dict(enumerate(values)), "the rest": _outline(value, values)}
+
+
+@dataclass(frozen=True)
+class _Named(Group):
+    """A call may give None for the fields in `constants`, which are annotated `Constexpr`."""
+
+    constants: dict[int, Any]
+
+    def members_of(self, value: Any) -> dict[Any, Any] | None:
+        given = super().members_of(value)
+        return given and {at: self.constants.get(at) if x is None else x for at, x in given.items()}
+
+
+def _classify_named(name: str, value: Any) -> Parameter:
+    kind, notes = type(value), getattr(type(value), "__annotations__", {})
+    names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    members, constants = {}, {}
+    for at, (label, item) in enumerate(zip(kind._fields, value, strict=True)):
+        note = resolved(getattr(notes.get(label), "__forward_arg__", notes.get(label)), names)
+        members[at] = parameters.classify_annotated(f"{name}.{label}", item, note)
+        if note is Constexpr:
+            constants[at] = item
+    return _Named(kind, members, constants)
+
+
+def classify(name: str, value: Any) -> Parameter | None:
+    kind = type(value)
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return _classify_named(name, value)
+    if is_library_module(kind.__module__) or not hasattr(kind, "__c_pointers__"):
+        return None
+    values = _values_of(value)
+    members: dict[Any, Parameter] = {
+        index: parameters.classify(f"{name}[{index}]", each) for index, each in enumerate(values)
+    }
+    return _Described(kind, members | {"the rest": Constant(_outline(value, values))}, [value])

@@ -1,0 +1,44 @@
+"""What `cutlass` itself offers beside the language: versions, and types by their names."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from typing import Any, NamedTuple
+
+from cute.core.numeric import DTYPES, DType
+from cute.dialects.targets.toolkit import find_ptxas
+from cute.errors import ArgumentError
+
+__all__ = ["CUDA_VERSION", "__version__", "dtype", "dynamic_expr"]  # noqa: F822
+
+__version__ = "4.9.0+opencute"
+"""The release of CuTe DSL whose documentation this follows. Programs choose spellings by it."""
+
+
+class Version(NamedTuple):
+    major: int
+    minor: int
+
+
+class UnknownTypeError(ArgumentError, ValueError):
+    """Also a `ValueError`, which argparse reports as a bad flag."""
+
+
+def dtype(name: str) -> DType:
+    named = {str(each): each for each in DTYPES.values()}
+    if name not in named:
+        raise UnknownTypeError(f"there is no type {name!r}", fix=f"use one of {', '.join(named)}.")
+    return named[name]
+
+
+def dynamic_expr(expr: Any) -> Any:
+    """A condition needs no mark to be a run-time one."""
+    return expr
+
+
+def __getattr__(name: str) -> Any:
+    if name != "CUDA_VERSION":
+        raise AttributeError(name)
+    said = subprocess.run([find_ptxas(), "--version"], capture_output=True, text=True, check=True)
+    return Version(*map(int, re.findall(r"release (\d+)\.(\d+)", said.stdout)[0]))

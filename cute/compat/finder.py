@@ -1,0 +1,75 @@
+"""The `cutlass` modules. Each is a view of some of ours, which patching it leaves alone."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from functools import partial, wraps
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import FunctionType, ModuleType
+from typing import Any
+
+from cute.compat.extensions import without_places
+from cute.compat.lacking import Lacking, LackingError
+from cute.compat.names import LACKING, MODULES
+from cute.dialects.ir import raw
+
+
+def _builds_op(source: ModuleType, value: Any) -> bool:
+    is_op = isinstance(value, FunctionType) or hasattr(value, "OPERATION_NAME")
+    return is_op and source.__name__.startswith("mlir.dialects.")
+
+
+def _adapted(source: ModuleType, value: Any) -> Any:
+    if _builds_op(source, value):
+        return without_places(wraps(value, updated=())(partial(raw.build, value)))
+    return without_places(value) if isinstance(value, FunctionType) else value
+
+
+class View(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        path = f"{self.__name__}.{name}"
+        if path in MODULES:
+            return import_module(path)
+        for source in map(import_module, MODULES[self.__name__]):
+            offered = getattr(source, "__all__", None) or vars(source)
+            if name in offered and not isinstance(value := getattr(source, name), ModuleType):
+                setattr(self, name, _adapted(source, value))
+                return vars(self)[name]
+        if re.fullmatch(LACKING, path) and not name.startswith("__"):
+            return import_module(path)
+        if name == "__all__":
+            return [each for each in dir(self) if not each.startswith("_")]
+        # `hasattr` then says no, and ``from ... import`` goes on to ask the finder.
+        raise LackingError.of(path)
+
+    def __dir__(self) -> list[str]:
+        sources = map(import_module, MODULES[self.__name__])
+        offered = (name for each in sources for name in getattr(each, "__all__", vars(each)))
+        return sorted(name for name in {*offered} if hasattr(self, name))
+
+
+class Finder(MetaPathFinder, Loader):
+    """It answers for every name under `cutlass`, so that none is looked for on disk."""
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        is_ours = fullname.partition(".")[0] == "cutlass"
+        return ModuleSpec(fullname, self, is_package=True) if is_ours else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return (View if spec.name in MODULES else Lacking)(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+class Namesakes(MetaPathFinder):
+    """A program may have a folder called `cute`. Its modules are found where we have none."""
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if fullname.rpartition(".")[0] != "cute":
+            return None
+        return PathFinder.find_spec(fullname, [os.path.join(each, "cute") for each in sys.path])

@@ -1,0 +1,118 @@
+"""Small attributes that CuTe DSL's types, layouts, pointers and functions have."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import Any
+
+from cute.atom.copy import TiledCopy
+from cute.compat import arguments, runtime
+from cute.compiler import CompiledFunction
+from cute.compiler.traceable import Traceable
+from cute.core import leaves
+from cute.core.layout import Layout, Shaped, as_layout
+from cute.core.numeric import DType, Float, Float32, Int32, Integer, Numeric, NumericMeta
+from cute.core.simplify import coalesce
+from cute.core.swizzle import Swizzle
+from cute.core.tensor import AddressSpace, PointerType, Tensor
+from cute.dialects.ir import loops, raw
+from cute.dialects.ir.handles import Pointer
+from cute.errors import ArgumentError
+from cute.runtime import dlpack
+from cute.runtime.arguments import HostPointer, TensorArgument
+from cute.tensor import make_tensor
+
+
+def _max_alignment(layout: Layout) -> int:
+    """The longest run of contiguous elements that the layout is certain to be made of."""
+    rest, run = coalesce(layout).leaves(), 1
+    while (at := _stepping_by(run, rest)) is not None:
+        extent = rest.pop(at)[0]
+        run *= leaves.divisor(extent)
+        if type(extent) is not int:
+            break
+    return gcd(run, *(leaves.divisor(stride) for _, stride in rest))
+
+
+def _stepping_by(step: int, pairs: list[Any]) -> int | None:
+    return next((at for at, (_, stride) in enumerate(pairs) if leaves.same(stride, step)), None)
+
+
+def _as_layouts(tiler: Any) -> Any:
+    if isinstance(tiler, tuple):
+        return tuple(map(_as_layouts, tiler))
+    return tiler if tiler is None else as_layout(tiler)
+
+
+def _is_same_kind(kind: DType, other: DType) -> bool:
+    return issubclass(kind, Float) == issubclass(other, Float)
+
+
+def _field_pointer(field: Numeric) -> Pointer:
+    if (pointer := raw.loaded_from(field)) is None:
+        raise AttributeError("only a scalar field of a struct has a `ptr`")
+    return pointer
+
+
+def _store(pointer: Pointer, value: Any) -> None:
+    make_tensor(pointer, 1)[0] = value
+
+
+def _set_name_prefix(
+    self: Traceable,
+    name: str,
+    *,
+    remove_cutlass_symbol: bool = False,
+    keep_mangled_name: bool = True,
+) -> None:
+    """No symbol here has `cutlass` in it."""
+    if not isinstance(name, str) or not (name or keep_mangled_name):
+        raise ArgumentError(f"{name!r} is no prefix for a name", fix="pass a word.")
+    own = self.__wrapped__.__name__ if keep_mangled_name else ""
+    self.__name__ = "_".join(filter(None, (name, own)))
+
+
+_make_range = loops.Range.__init__
+
+
+def _make_hinted_range(
+    self: loops.Range, *bounds: Any, prefetch_stages: Any = None, vectorize: Any = None, **rest: Any
+) -> None:
+    """Neither hint changes what a loop computes."""
+    _make_range(self, *bounds, **rest)
+
+
+MEMBERS: dict[type, dict[str, Any]] = {
+    NumericMeta: {
+        "is_integer": property(lambda kind: issubclass(kind, Integer)),
+        "is_float": property(lambda kind: issubclass(kind, Float)),
+        "zero": property(lambda kind: {Float: Float32, Integer: Int32}.get(kind, kind)(0)),
+        "is_same_kind": _is_same_kind,
+        "numpy_dtype": property(lambda kind: dlpack.numpy_dtype(kind).type),
+    },
+    Numeric: {**arguments.PROTOCOL, "ptr": property(_field_pointer)},
+    # Its text holds all that is static about it, as its type does.
+    Shaped: {"type": property(str)},
+    Tensor: {"_dtype": Tensor.element_type},
+    Layout: {"max_alignment": property(_max_alignment)},
+    Pointer: {
+        "max_alignment": Pointer.alignment,
+        "load": lambda self: make_tensor(self, 1)[0],
+        "store": _store,
+    },
+    AddressSpace: {"__index__": lambda space: space.value},
+    PointerType: {"swizzle_type": property(lambda kind: kind.swizzle or Swizzle(0, 4, 3))},
+    TiledCopy: {"tiler_mn": property(lambda copy: _as_layouts(copy.tiling.tiler))},
+    HostPointer: {
+        **arguments.PROTOCOL,
+        "__extract_mlir_values__": lambda self: [self],
+        "__new_from_mlir_values__": lambda self, values: values[0],
+        "dtype": property(lambda self: self.type.dtype),
+        "_pointer": property(lambda self: self.address),
+        "memspace": property(lambda self: self.type.space),
+    },
+    TensorArgument: {**arguments.PROTOCOL},
+    CompiledFunction: {"export_to_c": runtime.export_to_c},
+    Traceable: {"set_name_prefix": _set_name_prefix},
+    loops.Range: {"__init__": _make_hinted_range},
+}

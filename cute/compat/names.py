@@ -1,0 +1,95 @@
+"""Which of our modules each `cutlass` module shows. The first that has a name gives it."""
+
+from __future__ import annotations
+
+_DSL = (
+    "cute.compat.calls",
+    "cute.compat.dsl",
+    "cute.compat.generated",
+    "cute.compat.targets",
+    "cute.compat.vectors",
+    "cute",
+)
+_TESTING = ("cute.compat.tuning", "cute.testing")
+_BASE = ("arch", "ast_preprocessor", "common", "enums", "typing")
+_DIALECTS = ("arith", "builtin", "llvm", "math", "nvvm", "scf", "ub", "vector")
+
+_CUTE = {
+    "": ("cute.compat.calls", "cute.compat.slices", "cute", "cute.compat.runtime"),
+    ".core": ("cute.compat.slices", "cute", "cute.compat.internals"),
+    ".tensor": ("cute.compat.slices", "cute", "cute.compat.internals"),
+    ".experimental": (),
+    ".experimental.iket": ("cute.compat.markers",),
+    ".atom": ("cute",),
+    ".algorithm": ("cute",),
+    ".typing": _DSL,
+    ".arch.nvvm_wrappers": ("cute.arch.warp", "cute.arch", "cute.compat.spellings"),
+    ".nvgpu": ("cute.nvgpu",),
+    ".testing": _TESTING,
+    ".runtime": ("cute.compat.runtime", "cute.runtime"),
+    ".math": ("cute.compat.numbers", "cute.math"),
+    ".arch": ("cute.compat.numbers", "cute.compat.accesses", "cute.arch", "cute.compat.spellings"),
+    ".nvgpu.common": ("cute.nvgpu",),
+    ".nvgpu.cpasync": ("cute.nvgpu.cpasync", "cute.compat.spellings"),
+    ".nvgpu.warp": ("cute.nvgpu.warp", "cute.compat.spellings"),
+    ".nvgpu.warpgroup": ("cute.nvgpu.warpgroup", "cute.compat.spellings"),
+}
+
+MODULES: dict[str, tuple[str, ...]] = {
+    "cutlass": ("cute.compat.facts", *_DSL),
+    "cutlass.cuda": ("cute.compat.cuda",),
+    "cutlass.torch": ("cute.compat.torch",),
+    "cutlass.utils.tensor_helpers": ("cute.compat.torch",),
+    "cutlass.cutlass_dsl": _DSL,
+    "cutlass.memory": ("cute.utils",),
+    "cutlass.pipeline": ("cute.pipeline", "cute.compat.pipelines"),
+    "cutlass.runtime": _CUTE[".runtime"],
+    "cutlass.testing": _TESTING,
+    "cutlass.utils": ("cute.utils", "cute.compat.blocks"),
+    "cutlass.utils.hopper_helpers": ("cute.utils.hopper_helpers",),
+    "cutlass.utils.sm90": ("cute.utils.hopper_helpers",),
+    **{f"cutlass.cute{name}": sources for name, sources in _CUTE.items()},
+    **dict.fromkeys(
+        ("cutlass.base_dsl", *(f"cutlass.base_dsl.{name}" for name in _BASE)),
+        (*_DSL, "cute.compat.internals"),
+    ),
+    "cutlass.experimental": (),
+    "cutlass.experimental.primitives": ("cute.compat.primitives",),
+    "cutlass._mlir_helpers": (),
+    "cutlass._mlir_helpers.math": ("cute.compat.numbers", "cute.math"),
+    "cutlass._mlir": (),
+    "cutlass._mlir.ir": ("cute.compat.ir", "mlir.ir"),
+    "cutlass._mlir.extras": (),
+    "cutlass._mlir.extras.types": ("mlir.extras.types",),
+    "cutlass._mlir._mlir_libs": (),
+    "cutlass._mlir._mlir_libs._cutlass_ir": (),
+    "cutlass._mlir._mlir_libs._cutlass_ir._mlir": (),
+    "cutlass._mlir._mlir_libs._cutlass_ir._mlir.ir": ("cute.compat.ir", "mlir.ir"),
+    "cutlass._mlir.dialects": (),
+    **{f"cutlass._mlir.dialects.{name}": (f"mlir.dialects.{name}",) for name in _DIALECTS},
+    "cutlass._mlir.dialects.llvm": ("cute.compat.llvm", "mlir.dialects.llvm"),
+    "cutlass._mlir.dialects.nvvm": ("cute.compat.nvvm", "mlir.dialects.nvvm"),
+}
+
+_PARTS = {
+    "cutlass.pipeline": ("helpers", "sm90"),
+    "cutlass.utils": (
+        "hardware_info",
+        "layout",
+        "smem_allocator",
+        "static_persistent_tile_scheduler",
+        "tensormap_manager",
+    ),
+    "cutlass.cute.nvgpu.warpgroup": ("helpers", "mma"),
+}
+"""Programs also import a package's names from these modules of it."""
+MODULES |= {f"{name}.{part}": MODULES[name] for name, parts in _PARTS.items() for part in parts}
+
+LACKING = (
+    r".*\.(tcgen05|blackwell_helpers|sm100|blockscaled_layout|experimental\.[\w.]+|base_dsl\.runtime"
+    r"|TmaInfo|Float6\w+"
+    r"|Float8E8M0FNU|Float8E4M3|Float8E4M3B11FNUZ|Float4E2M1FNx2|Int128|Uint128"
+    r"|\w*(Umma|Tmem|tmem|Clc|clc|MmaMX)\w*)"
+)
+"""What programs mention in annotations and tables, though they use it only on Blackwell;
+and the internals that they patch."""

@@ -1,0 +1,71 @@
+"""CuTe DSL's further forms of arithmetic, in terms of `cute.arch` and `cute.math`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cute import arch, math
+from cute.compat.lacking import LackingError
+from cute.core.numeric import Float32, Int32, select
+
+__all__ = [
+    "abs",
+    "add_packed_f32x2",
+    "exp_packed_f32x2",
+    "fma_packed_f32x2",
+    "fmax",
+    "fmin",
+    "mul_packed_f32x2",
+    "rcp",
+    "sqrt",
+    "sub_packed_f32x2",
+]
+
+
+def _extreme(plain: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def extreme(a: Any, b: Any, *, abs: bool = False, nan: bool = False) -> Any:
+        """`abs` is PTX's ``.xorsign.abs``. With `nan`, a NaN wins."""
+        if not (abs or nan):
+            return plain(a, b)
+        a, b = Float32(a), Float32(b)
+        result = plain(math.absf(a), math.absf(b)) if abs else plain(a, b)
+        if abs:
+            result = math.copysign(result, (a.bitcast(Int32) ^ b.bitcast(Int32)).bitcast(Float32))
+        return select((a != a) | (b != b), Float32(float("nan")), result) if nan else result
+
+    return extreme
+
+
+fmax, fmin = _extreme(arch.fmax), _extreme(arch.fmin)
+abs = math.absf
+
+
+def sqrt(a: Any, fastmath: bool = False, *, approx: bool = False) -> Any:
+    return math.sqrt(a, fastmath or approx)
+
+
+def rcp(a: Any, fastmath: bool = False, *, approx: bool = False, ftz: bool = False) -> Any:
+    if fastmath or (approx and ftz):
+        return arch.rcp_approx(a)
+    if ftz:
+        raise LackingError.of("rcp(ftz=True) without approx=True")
+    return 1 / a
+
+
+def _by_pairs(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+    """Before Blackwell, each half takes an instruction."""
+
+    def packed(*pairs: tuple[Any, Any], rnd: Any = None, ftz: Any = None) -> tuple[Any, Any]:
+        if ftz or rnd not in (None, "rn"):
+            raise LackingError.of(f"packed arithmetic with rnd={rnd!r} and ftz={ftz}")
+        low, high = (function(*map(Float32, halves)) for halves in zip(*pairs, strict=True))
+        return low, high
+
+    return packed
+
+
+add_packed_f32x2, sub_packed_f32x2 = _by_pairs(operator.add), _by_pairs(operator.sub)
+mul_packed_f32x2, fma_packed_f32x2 = _by_pairs(operator.mul), _by_pairs(math.fma)
+exp_packed_f32x2 = _by_pairs(lambda a: math.exp(a, fastmath=True))

@@ -1,0 +1,80 @@
+"""NVVM ops that upstream MLIR lacks or spells differently. These also run on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cute import arch
+from cute.core.numeric import Boolean, Int32, Int64, Uint16
+from cute.core.tensor import AddressSpace
+from cute.dialects.ir import raw
+from cute.dialects.ir.arithmetic import value_of
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import only_if
+from cute.dialects.ir.handles import Pointer
+from cute.dialects.ir.raw import Raw
+from cute.errors import ArgumentError
+from cute.isa.tma import MAX_RANK
+from cute.nvgpu.tensor_maps import map_at
+from cute.tensor import check_pointer
+
+__all__ = [
+    "CpAsyncBulkTensorGlobalToSharedClusterOp",
+    "cp_async_bulk_tensor_shared_cluster_global",
+    "elect_sync",
+    "mbarrier_try_wait_parity_timelimit",
+]
+
+
+def pointer_of(x: Raw | Pointer) -> Pointer:
+    if (pointer := x.pointer if isinstance(x, Raw) else x) is None:
+        raise ArgumentError(
+            "this op cannot tell what memory the LLVM pointer is in",
+            fix="pass a cute.Pointer's `.llvm_ptr` as it is.",
+        )
+    return pointer
+
+
+def elect_sync() -> Any:
+    return arch.elect_one().condition
+
+
+def mbarrier_try_wait_parity_timelimit(addr: Raw, phase: Any, time_limit: Any) -> Boolean:
+    """The limit is a hint, in place of which the GPU's own is used."""
+    return arch.mbarrier_try_wait(pointer_of(addr), phase)
+
+
+def cp_async_bulk_tensor_shared_cluster_global(
+    dstMem: Raw,
+    tmaDescriptor: Raw,
+    coordinates: Sequence[Any],
+    mbar: Raw,
+    im2colOffsets: Sequence[Any] = (),
+    *,
+    multicastMask: Any = None,
+    l2CacheHint: Any = None,
+    mode: Any = None,
+    predicate: Any = None,
+) -> None:
+    """Upstream's op takes only pointers into a cluster's shared memory."""
+    is_tiled = mode in (None, raw.upstream("dialects.nvvm").TMALoadMode.TILE)
+    if im2colOffsets or not is_tiled or not 1 <= len(coordinates) <= MAX_RANK:
+        raise ArgumentError(
+            f"TMA cannot load in the mode {mode} at {len(coordinates)} coordinates",
+            fix=f"load a tile, at 1 to {MAX_RANK} coordinates and with no im2col offsets.",
+        )
+    dst, barrier = (check_pointer(pointer_of(x), "this", AddressSpace.smem) for x in (dstMem, mbar))
+    with only_if(True if predicate is None else predicate):
+        current().emit(
+            "isa.tma_load",
+            dst=dst.value,
+            barrier=barrier.value,
+            map=map_at(pointer_of(tmaDescriptor), "!llvm.ptr"),
+            blocks=None if multicastMask is None else value_of(multicastMask, Uint16),
+            policy=None if l2CacheHint is None else value_of(l2CacheHint, Int64),
+            coord=[value_of(each, Int32) for each in coordinates],
+        )
+
+
+CpAsyncBulkTensorGlobalToSharedClusterOp = cp_async_bulk_tensor_shared_cluster_global

@@ -1,0 +1,93 @@
+"""The parts of CuTe DSL's pipelines that programs' own subclasses build on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from cute import arch
+from cute.core.numeric import Int64
+from cute.dialects.ir.handles import Pointer
+from cute.errors import ArgumentError
+from cute.pipeline import CooperativeGroup, PipelineAsync, PipelineState, PipelineTmaAsync
+from cute.pipeline.agents import threads_in
+from cute.pipeline.rings import set_up_barriers
+from cute.utils import SmemAllocator
+
+__all__ = ["PipelineOp", "alloc_reserved_mbarrier"]
+
+
+class PipelineOp(Enum):
+    """What arrives at a barrier."""
+
+    AsyncThread = "thread"
+    TmaLoad = "tma"
+
+
+@dataclass(frozen=True)
+class Barriers:
+    """One for each stage. With a `tx_count`, one lane of a warp arrives and expects that."""
+
+    first: Pointer
+    tx_count: Any = None
+
+    def get_barrier(self, index: Any) -> Pointer:
+        barrier: Pointer = self.first + index
+        return barrier
+
+    def wait(self, index: Any, phase: Any) -> None:
+        arch.mbarrier_wait(self.first + index, phase)
+
+    def try_wait(self, index: Any, phase: Any) -> Any:
+        return arch.mbarrier_try_wait(self.first + index, phase)
+
+    def arrive(self, index: Any, dst: Any = None) -> None:
+        if self.tx_count is None:
+            arch.mbarrier_arrive(self.first + index, dst)
+        elif dst is None:
+            self.arrive_and_expect_tx(index, self.tx_count)
+        else:
+            raise ArgumentError("bytes are expected only in one's own block", fix="pass None.")
+
+    def arrive_and_expect_tx(self, index: Any, tx_count: Any) -> None:
+        with arch.elect_one():
+            arch.mbarrier_arrive_and_expect_tx(self.first + index, tx_count)
+
+
+def alloc_reserved_mbarrier(num_stages: int) -> Pointer:
+    """Room for the two barriers of each stage."""
+    return SmemAllocator().allocate_array(Int64, 2 * num_stages)
+
+
+def _make_sync_object(
+    storage: Pointer, num_stages: int, agent: tuple[PipelineOp, CooperativeGroup], tx_count: int = 0
+) -> Barriers:
+    op, group = agent
+    is_tma = PipelineOp(op) is PipelineOp.TmaLoad
+    counts = [group.size if is_tma else threads_in(group)] * num_stages
+    return Barriers(set_up_barriers(storage, counts, None, True), tx_count if is_tma else None)
+
+
+def _barriers(held: Pointer | Barriers, tx_count: Any = None) -> Barriers:
+    """A subclass may have been constructed from what `_make_sync_object` gave."""
+    return held if isinstance(held, Barriers) else Barriers(held, tx_count)
+
+
+def _alias(name: str) -> property:
+    return property(lambda self: getattr(self, name), lambda self, new: setattr(self, name, new))
+
+
+_RING = {
+    "_make_sync_object": staticmethod(_make_sync_object),
+    "sync_object_full": property(
+        lambda self: _barriers(self.full, getattr(self, "tx_count", None))
+    ),
+    "sync_object_empty": property(lambda self: _barriers(self.empty)),
+}
+
+MEMBERS: dict[type, dict[str, Any]] = {
+    PipelineAsync: _RING,
+    PipelineTmaAsync: {**_RING, "producer_mask": None},
+    PipelineState: {f"_{name}": _alias(name) for name in ("count", "index", "phase")},
+}

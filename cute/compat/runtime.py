@@ -1,0 +1,96 @@
+"""Where `cutlass.cute.runtime` has more than ours: torch's fake tensors, and exported objects."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+from cute import export
+from cute.compiler import CompiledFunction
+from cute.core.leaves import SymInt
+from cute.errors import ArgumentError
+from cute.runtime import arguments, dlpack
+from cute.runtime.arguments import HostPointer as Pointer
+from cute.runtime.arguments import TensorArgument as Tensor
+
+__all__ = [
+    "FakeTensor",
+    "Pointer",
+    "Tensor",
+    "find_runtime_libraries",
+    "from_dlpack",
+    "load_module",
+    "make_ptr",
+    "sym_int32",
+]
+
+FakeTensor = Tensor
+_FIX = "use TVM-FFI's form, or cute.export.save and cute.export.load."
+
+
+def sym_int32(divisibility: int = 1, *, symbol: str | None = None) -> SymInt:
+    return arguments.sym_int(32, divisibility=divisibility, symbol=symbol)
+
+
+def from_dlpack(
+    tensor_dlpack: Any,
+    assumed_align: int | None = None,
+    use_32bit_stride: bool = False,
+    **rest: Any,
+) -> Tensor:
+    """A tensor of torch's FakeTensorMode can be compiled for, though not called with."""
+    if type(x := tensor_dlpack).__name__ != "FakeTensor":
+        return arguments.from_dlpack(x, assumed_align, use_32bit_stride, **rest)
+    dtypes = {f"torch.{name}": dtype for dtype, name in reversed(dlpack.NAMES.items())}
+    if str(x.dtype) not in dtypes or any(type(n) is not int for n in (*x.shape, *x.stride())):
+        raise ArgumentError(
+            f"cannot compile for a fake tensor of {x.dtype} with the shape {tuple(x.shape)}",
+            fix="describe it with make_fake_tensor and sym_int.",
+        )
+    place = (Pointer.device_type() if x.device.type == "cuda" else dlpack.CPU, x.device.index or 0)
+    array = dlpack.Array(dtypes[str(x.dtype)], tuple(x.shape), x.stride(), 0, place)
+    return arguments.wrap(None, array, assumed_align, 32 if use_32bit_stride else 64)
+
+
+def make_ptr(dtype: Any, value: Any, *args: Any, **kwargs: Any) -> Pointer:
+    """`value` may also be a pointer of ctypes or of cuda-bindings."""
+    if type(value).__module__.partition(".")[0] == "cuda":
+        value = int(value)
+    elif isinstance(value, ctypes._Pointer | ctypes.c_void_p):
+        value = ctypes.cast(value, ctypes.c_void_p).value or 0
+    return arguments.make_ptr(dtype, value, *args, **kwargs)
+
+
+def export_to_c(
+    self: CompiledFunction,
+    file_path: str | os.PathLike[str],
+    function_name: str | None = None,
+    **others: Any,
+) -> None:
+    """Write an object file that defines ``__tvm_ffi_<function_name>``."""
+    if others or Path(file_path).suffix != ".o":
+        raise ArgumentError("export_to_c writes only TVM-FFI's object file, no header", fix=_FIX)
+    name = function_name or self.__name__
+    with tempfile.TemporaryDirectory() as folder:
+        export.save(self, folder, name, shared_library=False)
+        shutil.copyfile(Path(folder, f"{name}.o"), file_path)
+
+
+def find_runtime_libraries(*, enable_tvm_ffi: bool = True) -> list[str]:
+    """An exported object needs none."""
+    return []
+
+
+def load_module(file_path: str | os.PathLike[str], *, enable_tvm_ffi: bool = True) -> Any:
+    if not enable_tvm_ffi or Path(file_path).suffix != ".so" or not Path(file_path).is_file():
+        raise ArgumentError(
+            f"{file_path} is no shared library with TVM-FFI's functions",
+            fix="link the object of export_to_c with `cc -shared`, and load that.",
+        )
+    return tvm_ffi.load_module(str(file_path))

@@ -1,0 +1,75 @@
+"""`cutlass.base_dsl`: asking what a program is compiled for."""
+
+from __future__ import annotations
+
+from enum import Enum
+from functools import total_ordering
+
+from cute.compat import facts
+from cute.dialects.ir.builder import current, is_building
+from cute.errors import ArgumentError
+from cute.utils import HardwareInfo
+
+__all__ = ["Arch", "BaseDSL", "CuTeDSL", "target_version"]
+
+
+@total_ordering
+class _Target(Enum):
+    """Its value is (major, minor, suffix), and targets are ordered by that."""
+
+    def __init__(self, major: int, minor: int, suffix: str) -> None:
+        self.major, self.minor, self.suffix = major, minor, suffix
+
+    def __lt__(self, other: _Target) -> bool:
+        return (self.major, self.minor, self.suffix) < (other.major, other.minor, other.suffix)
+
+    def is_family_of(self, other: _Target) -> bool:
+        """Whether this has the family-specific instructions of `other`."""
+        return bool(self.suffix) and self.major == other.major and self.minor >= other.minor
+
+    @classmethod
+    def from_string(cls, name: str) -> _Target:
+        if name not in cls.__members__:
+            raise ArgumentError(f"there is no target {name!r}", fix='pass one such as "sm_90a".')
+        return cls[name]
+
+
+_SUFFIXES = {
+    **dict.fromkeys((80, 86, 87, 89), ("",)),
+    90: ("", "a"),
+    **dict.fromkeys((100, 101, 103, 110, 120, 121), ("", "a", "f")),
+}
+Arch = _Target(  # type: ignore[call-arg]
+    "Arch",  # type: ignore[arg-type]
+    {f"sm_{n}{end}": (*divmod(n, 10), end) for n, ends in _SUFFIXES.items() for end in ends},  # type: ignore[arg-type]
+    module=__name__,
+)
+
+
+class BaseDSL:
+    """Programs reach the target through the compiler's object, of which this is all there is."""
+
+    @classmethod
+    def _get_dsl(cls) -> BaseDSL:
+        return cls()
+
+    def get_arch_enum(self) -> _Target:
+        return Arch.from_string(current().arch.name if is_building() else HardwareInfo().get_arch())
+
+
+CuTeDSL = BaseDSL
+
+
+def target_version(
+    *,
+    exact_version: str | None = None,
+    min_version: str | None = None,
+    max_version: str | None = None,
+) -> bool:
+    """Whether the CUDA release of ptxas is within those, such as "12.9"."""
+    found = tuple(facts.CUDA_VERSION)
+    low, high = (
+        tuple(map(int, f"{each}.0".split(".")[:2])) if each else found
+        for each in (exact_version or min_version, exact_version or max_version)
+    )
+    return low <= found <= high

@@ -1,0 +1,211 @@
+"""A script's use of torch's CUDA, landed on the CPU.
+
+Tensors that the script takes to be on the GPU are ordinary ones whose storage is noted. Only the
+script is told that they are on a GPU: torch itself and this package see the truth.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device
+
+from cute import executor
+from cute.errors import DriverError
+from cute.isa import architecture
+from cute.utils import HardwareInfo
+
+_CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
+_ANSWERS = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_device": 0}
+_on_gpu: set[int] = set()
+"""The ids of the storages that stand for a GPU's memory."""
+_addressed: dict[int, Any] = {}
+_MOST_KEPT, _MOST_KEPT_BYTES = 1024, 1 << 29
+
+
+def _is_script(frame: FrameType) -> bool:
+    while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # Another mode's.
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0] not in ("cute", "torch", "tvm_ffi") or (
+        module == "cute.compat.torch"
+    )
+
+
+def _storages(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list):
+        for each in value:
+            yield from _storages(each)
+    elif type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu:
+        with suppress(RuntimeError):  # A sparse tensor has none.
+            yield value.untyped_storage()
+
+
+def _note(storage: Any) -> None:
+    """A kernel may reach all of a GPU's memory through raw addresses."""
+    _on_gpu.add(id(storage))
+    weakref.finalize(storage, _on_gpu.discard, id(storage))
+    weakref.finalize(storage, executor.lend(storage.data_ptr(), storage.nbytes()))
+
+
+def _keep(storage: Any) -> None:
+    """torch keeps a GPU's freed memory mapped, so scripts get away with keeping only an address."""
+    _addressed.pop(id(storage), None)
+    _addressed[id(storage)] = storage
+    while (
+        len(_addressed) > _MOST_KEPT
+        or sum(each.nbytes() for each in _addressed.values()) > _MOST_KEPT_BYTES
+    ):
+        del _addressed[next(iter(_addressed))]
+
+
+def _kind_of(device: Any) -> str | None:
+    if isinstance(device, torch.Tensor):
+        return "cuda" if any(id(each) in _on_gpu for each in _storages(device)) else "cpu"
+    if type(device) is int:
+        return "cuda"
+    return torch.device(device).type if isinstance(device, str | torch.device) else None
+
+
+class _Redirection(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        given = {id(each) for each in _storages((args, [*kwargs.values()]))}
+        was_on_gpu = not given.isdisjoint(_on_gpu)
+        name = getattr(func, "__name__", "")
+        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if name in _ANSWERS and was_on_gpu and _is_script(sys._getframe(1)):
+            return _ANSWERS[name]
+        if name == "data_ptr" and was_on_gpu and _is_script(sys._getframe(1)):
+            _keep(args[0].untyped_storage())
+        if name == "record_stream":
+            return None
+        if kwargs.get("device") is None and func in _device._device_constructors():
+            kwargs |= {"device": default} if (default := _device.CURRENT_DEVICE) else {}
+        wanted = _kind_of(kwargs.get("device"))
+        if name in ("cuda", "cpu", "pin_memory"):
+            wanted, func = "cuda" if name == "cuda" else "cpu", torch.Tensor.to
+            args, kwargs = args[:1], {k: v for k, v in kwargs.items() if k == "memory_format"}
+        elif name == "to" and len(args) > 1 and (target := _kind_of(args[1])):
+            wanted, was_on_gpu = target, _kind_of(args[0]) == "cuda"
+            if target == "cuda" and not isinstance(args[1], torch.Tensor):
+                args = (args[0], _CPU, *args[2:])
+        if wanted == "cuda" and kwargs.get("device") is not None:
+            kwargs["device"] = _CPU
+        kwargs.pop("pin_memory", None)
+        result = func(*args, **kwargs)
+        is_on_gpu = was_on_gpu if wanted is None else wanted == "cuda"
+        is_borrowed = name in ("as_tensor", "asarray") and not given
+        if is_on_gpu != was_on_gpu and (
+            is_borrowed or any(id(each) in given for each in _storages(result))
+        ):
+            result = result.clone()  # A move between devices is a copy.
+        for storage in _storages(result) if is_on_gpu else ():
+            if id(storage) not in given and id(storage) not in _on_gpu:
+                _note(storage)
+        return result
+
+
+class Stream:
+    """All work has ended when its call returns, so there is nothing to order or wait for."""
+
+    cuda_stream, device = 0, _GPU
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    synchronize = wait_stream = wait_event = __exit__ = __init__
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def query(self) -> bool:
+        return True
+
+    def record_event(self, event: Event | None = None) -> Event:
+        (event := event or Event()).record()
+        return event
+
+
+class Event:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    synchronize = wait = __init__
+
+    def record(self, stream: Any = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end_event: Event) -> float:
+        return (end_event._seconds - self._seconds) * 1000
+
+
+def _refuse_graph(*_: Any, **__: Any) -> None:
+    raise DriverError("the CPU cannot record a CUDA graph", fix="call the functions directly.")
+
+
+def _stand_ins() -> dict[str, Any]:
+    def giving(value: Any) -> Callable[..., Any]:
+        return lambda *_, **__: value
+
+    info, (major, minor) = HardwareInfo(), divmod(architecture.DEFAULT.generation, 10)
+    properties = SimpleNamespace(
+        name="CPU",
+        major=major,
+        minor=minor,
+        multi_processor_count=info.get_device_multiprocessor_count(),
+        L2_cache_size=info.get_l2_cache_size_in_bytes(),
+        shared_memory_per_block_optin=architecture.DEFAULT.shared_bytes,
+    )
+    return {
+        "is_available": giving(True),
+        "is_bf16_supported": giving(True),
+        "is_current_stream_capturing": giving(False),
+        "nvtx": SimpleNamespace(
+            range=giving(nullcontext()),
+            range_push=giving(0),
+            range_pop=giving(0),
+            mark=giving(None),
+        ),
+        "device_count": giving(1),
+        "current_device": giving(0),
+        "get_device_capability": giving((major, minor)),
+        "get_device_name": giving(properties.name),
+        "get_device_properties": giving(properties),
+        **dict.fromkeys(("init", "set_device", "set_stream", "synchronize"), giving(None)),
+        **dict.fromkeys(("current_stream", "default_stream"), giving(Stream())),
+        **dict.fromkeys(("device", "stream"), giving(nullcontext())),
+        **dict.fromkeys(("Stream", "ExternalStream"), Stream),
+        **dict.fromkeys(("CUDAGraph", "graph"), _refuse_graph),
+        "Event": Event,
+    }
+
+
+def redirect() -> None:
+    """For the rest of the process; but torch redirects tensors only in the calling thread."""
+    stand_ins = _stand_ins()
+
+    class Redirected(type(torch.cuda)):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            if name in stand_ins and _is_script(sys._getframe(1)):
+                return stand_ins[name]
+            return super().__getattribute__(name)
+
+    torch.cuda.__class__ = Redirected
+    _Redirection().__enter__()

@@ -1,0 +1,98 @@
+"""`cutlass.testing`'s search for the fastest of a function's compile-time parameters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from itertools import product
+from typing import Any
+
+from cute.compiler import compile
+from cute.errors import ArgumentError, CuteError
+from cute.testing import JitArguments, benchmark
+
+__all__ = ["CantImplementError", "autotune_jit", "tune"]
+
+
+class CantImplementError(Exception):
+    """What a program raises for a configuration that its kernel does not take."""
+
+
+_REFUSALS = (CantImplementError, CuteError, NotImplementedError, TypeError, ValueError)
+
+
+def tune(
+    func: Callable[..., Callable[[], Any]],
+    params_dict: Mapping[str, Sequence[Any]],
+    kernel_arguments: JitArguments | None = None,
+    warmup_iterations: int = 10,
+    iterations: int = 100,
+    stream: Any = None,
+) -> dict[str, Any]:
+    """The parameters for which ``func(*arguments, **parameters)`` gives the fastest function.
+
+    Those that `func` refuses are passed over. A failure of what it gives is not.
+    """
+    given, timed, refusal = kernel_arguments or JitArguments(), [], None
+    for values in product(*params_dict.values()):
+        parameters = dict(zip(params_dict, values, strict=True))
+        try:
+            run = func(*given.args, **given.kwargs, **parameters)
+        except _REFUSALS as error:
+            refusal = error
+            continue
+        time = benchmark(
+            partial(_without_arguments, run),
+            kernel_arguments=given,  # They say which device to time.
+            warmup_iterations=warmup_iterations,
+            iterations=iterations,
+            stream=stream,
+        )
+        timed.append((time, parameters))
+    if not timed:
+        raise ArgumentError(
+            f"no choice among {dict(params_dict)} can be compiled", fix="offer one that can."
+        ) from refusal
+    return min(timed, key=lambda each: each[0])[1]
+
+
+def _without_arguments(run: Callable[[], Any], /, *_: Any, **__: Any) -> None:
+    run()
+
+
+def autotune_jit(
+    params_dict: Mapping[str, Sequence[Any]],
+    update_on_change: Sequence[str] | None = None,
+    warmup_iterations: int = 10,
+    iterations: int = 100,
+) -> Callable[[Any], Callable[..., Any]]:
+    """Tune a jit function at its first call, and for each new value of `update_on_change`.
+
+    Tuning runs it many times, on the call's own arguments.
+    """
+
+    def decorate(function: Any) -> Callable[..., Any]:
+        signature, best = inspect.signature(function), dict[Any, dict[str, Any]]()
+        if unknown := {*params_dict, *(update_on_change or ())} - signature.parameters.keys():
+            raise ArgumentError(
+                f"{function.__name__} has no parameter `{min(unknown)}`",
+                fix=f"name some of ({', '.join(signature.parameters)}).",
+            )
+
+        def prepare(*args: Any, **kwargs: Any) -> Callable[[], Any]:
+            return partial(compile(function, *args, **kwargs), *args, **kwargs)
+
+        @wraps(function, updated=())
+        def tuned(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind_partial(*args, **kwargs).arguments
+            free = {name: values for name, values in params_dict.items() if name not in given}
+            key = (*free, *(given.get(name) for name in update_on_change or ()))
+            if key not in best:
+                arguments = JitArguments(*args, **kwargs)
+                best[key] = tune(prepare, free, arguments, warmup_iterations, iterations)
+            return function(*args, **kwargs, **best[key])
+
+        return tuned
+
+    return decorate

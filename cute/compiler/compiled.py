@@ -1,0 +1,232 @@
+"""A traced function, and the ways of calling it."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from itertools import compress
+from typing import TYPE_CHECKING, Any
+
+from cute.compiler.parameters import Parameter, Passed, native_arguments, passed_in
+from cute.compiler.program import Program, Target
+from cute.core.numeric import Uint64
+from cute.core.swizzle import Static
+from cute.dialects.ir.builder import is_building
+from cute.dialects.ir.types import TensorType
+from cute.errors import CuteError, TraceError
+from cute.executor import is_checking
+from cute.runtime import calling, dlpack, outputs
+from cute.runtime.arguments import HostPointer, TensorArgument
+from cute.runtime.outputs import Output
+from cute.runtime.signatures import Signatures
+from cute.tracebacks import entry_point, hide_our_frames
+
+if TYPE_CHECKING:
+    from cute.explain import Report
+
+
+def _device_type_of(arguments: Any) -> int | None:
+    """That of all the arrays, if they agree. A raw pointer is to a GPU's memory."""
+    arrays = [each.array if isinstance(each, TensorArgument) else each for each in arguments]
+    kinds = {dlpack.device_type_of(each) for each in arrays if dlpack.is_array(each)}
+    kinds |= {each.device_type() for each in arguments if isinstance(each, HostPointer)}
+    return kinds.pop() if len(kinds) == 1 and kinds <= dlpack.DEVICE_NAMES.keys() else None
+
+
+class CompiledFunction(Static):
+    """What `cute.compile` returns.
+
+    Call it with the arguments that are not compile-time values. Those that are may be repeated,
+    all of them, and are then checked. Results that `out_idx` names are left out, and returned.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        program: Program,
+        device_type: int,
+        signature: inspect.Signature,
+        parameters: dict[str, Parameter],
+        left_out: set[str],
+        results: Sequence[Output] = (),
+    ) -> None:
+        self.__name__, self._program, self._outputs = name, program, results
+        self._device_type, self._hosts = device_type, dict[Target, Any]()
+        self._passed = [each for parameter in parameters.values() for each in passed_in(parameter)]
+        self._names = [each.name for each in self._passed]
+        allocated = {self._names[output.position] for output in results}
+        given = [each for each in signature.parameters.values() if each.name not in allocated]
+        kept = [each for each in given if each.name not in left_out]
+        self._parameters = parameters
+        short, full = (signature.replace(parameters=each) for each in (kept, given))
+        self._signatures = Signatures(f"the compiled {name}", short, full)
+        is_flat = all(isinstance(parameters[each.name], Passed) for each in kept)
+        is_flat &= self._signatures.reads_one_way(len(kept))
+        self._flat_count = (
+            len(kept) if is_flat and len(kept) + len(results) == len(self._names) else -1
+        )
+        self._is_array = [isinstance(each.kind, TensorType) for each in self._passed]
+        self._are_all_arrays, trace = all(self._is_array), program.trace
+        self._returns_as_it_is = trace.result is None and trace.returns is not Uint64
+        # A call of this many arguments, whose arrays are all torch's, needs only `_native`.
+        self._quick_count = -1
+        self._native: Any = None
+        self._is_negated: Any = None
+
+    @property
+    def arch(self) -> str:
+        """The architecture that the kernels are for."""
+        return self._program.arch.name
+
+    @property
+    def mlir(self) -> str:
+        """The whole program in the `cute` dialect. ``cute opt`` turns this text into `ptx`."""
+        return self._program.mlir
+
+    @property
+    def tile_mlir(self) -> str:
+        """The program as it was traced, before the `tile` dialect was lowered to give `mlir`."""
+        return self._program.trace.mlir
+
+    @property
+    def ptx(self) -> str:
+        """The PTX of all the kernels."""
+        return self._program.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        """The machine code of all the kernels."""
+        return self._program.assembled.cubin
+
+    @property
+    def ptxas_report(self) -> str:
+        """What ptxas says of each kernel's registers, stack frame and spills."""
+        return self._program.assembled.report
+
+    @entry_point
+    def explain(self) -> Report:
+        """Each kernel's resources, and what its accesses and products cost, line by line.
+
+        It needs no GPU. Sizes, strides and integers are those that `compile` was given.
+        """
+        from cute.explain.kernels import explain
+
+        ptxas = self.ptxas_report if self._program.trace.has_kernels else ""
+        examples = [each.example for each in self._passed]
+        return explain(
+            self.__name__, self.tile_mlir, self.mlir, self._program.arch, ptxas, examples
+        )
+
+    @property
+    def tvm_ffi(self) -> Any:
+        """The host function, as a `tvm_ffi.Function`. Tuples among its arguments are flattened.
+
+        It is for the kind of device of the last call, or else of the arguments of `compile`. It
+        takes the results of `out_idx` as arguments. Whether pure tile kernels are checked on the
+        CPU is settled when this is read.
+        """
+        return self._function(self._device_type)
+
+    def _function(self, device_type: int) -> Any:
+        if (target := self._program.target_for(device_type)) not in self._hosts:
+            self._hosts.setdefault(target, self._program.host_function(target))
+        return self._hosts[target]
+
+    def _host(self, device_type: int) -> Any:
+        """What can be kept for later calls, which may or may not be checked."""
+        if device_type == dlpack.CPU and self._program.has_pure_kernels:
+            return self._as_checked_or_not
+        return self._function(device_type)
+
+    def _as_checked_or_not(self, *arguments: Any) -> Any:
+        known = self._hosts.get((dlpack.CPU, not is_checking()))  # type: ignore[call-overload]
+        return (known or self._function(dlpack.CPU))(*arguments)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if len(args) == self._quick_count and not kwargs and not is_building():
+                arrays = args if self._are_all_arrays else compress(args, self._is_array)
+                try:
+                    is_quick = True not in map(self._is_negated, arrays)
+                except TypeError:
+                    is_quick = False
+                if is_quick:
+                    try:
+                        return self._native(*args)
+                    except calling.REFUSALS as error:
+                        if _device_type_of(args) in (None, self._device_type):
+                            raise calling.explained(error) from None
+                        # The arrays are on the other kind of device, so nothing has run.
+            return self._call(args, kwargs)
+        except CuteError as error:  # A decorator would slow each call.
+            hide_our_frames(error)
+            raise
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_building():
+            raise TraceError(
+                f"the compiled {self.__name__} is called while a function is traced",
+                fix="call the @cute.jit function itself, which is then inlined.",
+            )
+        arguments = self._flatten(args, kwargs)
+        if not self._outputs:
+            return self.run(*arguments)
+        made = outputs.allocate(self._outputs, arguments, self._names)
+        self.run(*arguments)
+        return made
+
+    def _written_inputs(self) -> set[int]:
+        return {*self._program.written} - {output.position for output in self._outputs}
+
+    def run(self, *arguments: Any) -> Any:
+        """Call the host function with its own, flat arguments.
+
+        :meta private:
+        """
+        device_type = _device_type_of(arguments) or self._device_type
+        function, trace = self._host(device_type), self._program.trace
+        self._device_type, self._native = device_type, function
+        if self._returns_as_it_is and not self._outputs and (torch := sys.modules.get("torch")):
+            self._is_negated = torch.Tensor.is_neg
+            self._quick_count = self._flat_count
+        result = calling.call(function, arguments, self._names, self._written_inputs)
+        if trace.returns is None:
+            return (
+                deepcopy(trace.result) if type(trace.result) in (list, dict, set) else trace.result
+            )
+        return result % 2**64 if trace.returns is Uint64 else result  # TVM-FFI has only int64.
+
+    def runner_for(self, arguments: Sequence[Any]) -> Callable[..., Any]:
+        """`run`, or what is quicker for arrays of the same classes and device, and not negated.
+
+        :meta private:
+        """
+        frameworks = set(map(dlpack.framework_of, filter(dlpack.is_array, arguments)))
+        is_direct = frameworks == {"torch"} and self._returns_as_it_is
+        return (
+            self._host(_device_type_of(arguments) or self._device_type) if is_direct else self.run
+        )
+
+    def _flat(self, given: dict[str, Any]) -> list[Any]:
+        return [
+            x for n, value in given.items() for x in native_arguments(self._parameters[n], n, value)
+        ]
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """The native arguments, with None for each result."""
+        if len(args) == self._flat_count and not kwargs:
+            arguments = list(args)
+        else:
+            arguments = self._signatures.flatten(args, kwargs, self._flat)
+        for position in sorted(output.position for output in self._outputs):
+            arguments.insert(position, None)
+        return arguments
+
+    def __deepcopy__(self, memo: object) -> CompiledFunction:
+        return self
+
+    def __repr__(self) -> str:
+        names = ", ".join(self._signatures.short.parameters)
+        return f"<compiled {self.__name__}({names}) for {self.arch}>"

@@ -1,0 +1,304 @@
+"""`jit`, `kernel` and `compile`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
+
+from cute.compiler import results, tracing
+from cute.compiler.compiled import CompiledFunction
+from cute.compiler.fingerprint import Watch, fingerprint
+from cute.compiler.launcher import KernelLauncher
+from cute.compiler.options import Options, parse_options
+from cute.compiler.parameters import (
+    Constant,
+    Group,
+    Parameter,
+    Passed,
+    classify_all,
+    count_adapters,
+    passed_in,
+)
+from cute.compiler.program import Program, Target
+from cute.compiler.recent import RecentCalls
+from cute.compiler.traceable import Traceable
+from cute.core.numeric import Integer
+from cute.dialects.ir.builder import is_building
+from cute.dialects.ir.functions import symbol
+from cute.errors import ArgumentError, LaunchError
+from cute.isa import architecture
+from cute.runtime import calling, dlpack, driver, versions
+from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
+from cute.runtime.cache import cached
+from cute.tracebacks import entry_point, hide_outer_frames
+from cute.typing import Constexpr
+
+MAX_SPECIALISATIONS = 256
+"""How many compiled forms of one function a process keeps."""
+
+
+class Call:
+    """A jit function with the arguments of one call."""
+
+    def __init__(self, function: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.bound = function, function.bind(args, kwargs)
+        self.parameters = classify_all(self.bound)
+        self.passed = [
+            each for parameter in self.parameters.values() for each in passed_in(parameter)
+        ]
+        self.device = _common_device(self.passed)
+
+    def key(self, watch: Watch) -> Hashable:
+        constants: list[Any] = [self.function]
+
+        def outline(parameter: Parameter) -> Hashable:
+            if isinstance(parameter, Group):
+                return parameter.container, *((k, outline(m)) for k, m in parameter.members.items())
+            if isinstance(parameter, Constant):
+                constants.append(parameter.value)
+                return None
+            return parameter.kind, getattr(parameter.example, "order", None)
+
+        symbols = [
+            s
+            for each in self.passed
+            if isinstance(each.example, TensorArgument)
+            for s in each.example.shape
+        ]
+        sharing = tuple(map(symbols.index, symbols))
+        return (
+            tuple(map(outline, self.parameters.values())),
+            sharing,
+            self.device,
+            fingerprint(tuple(constants), watch),
+        )
+
+    def _architecture(self) -> architecture.Architecture:
+        if self.device and self.device[0] == dlpack.CUDA:
+            return architecture.of_generation(driver.device(self.device[1]).generation)
+        if self.device or not driver.has_gpu():
+            return architecture.DEFAULT
+        return architecture.of_generation(driver.device(driver.current_device()).generation)
+
+    def _device_type(self, trace: tracing.Trace) -> int:
+        """Where the function will likely run. With no array to go by, on a GPU if there is one."""
+        if self.device:
+            return self.device[0]
+        if any(isinstance(p.example, TensorArgument | HostPointer) for p in self.passed):
+            return HostPointer.device_type()
+        return dlpack.CUDA if trace.has_kernels and driver.has_gpu() else dlpack.CPU
+
+    def _trace(self, options: Options, arch: architecture.Architecture) -> tracing.Trace:
+        def trace() -> tracing.Trace:
+            return tracing.trace(self.function, self.parameters, arch, options.settings)
+
+        if options.trace_key is None:
+            return trace()
+        key = [versions.of_compiler(), options.trace_key, arch.name, options.settings]
+        return tracing.Trace(cached("trace", key, lambda: trace().mlir.encode()).decode(), True)
+
+    def compile(
+        self, options: Options, *, has_object: bool = False, out_idx: Any = None
+    ) -> CompiledFunction:
+        arch = options.arch or self._architecture()
+        signature = self.function.signature
+        visible = list(signature.parameters.values())[has_object:]
+        allocated = results.names_of(out_idx, [each.name for each in visible], self.parameters)
+        outputs, trace = results.plan(allocated, self.passed), self._trace(options, arch)
+        if outputs and (trace.returns or trace.result is not None):
+            raise ArgumentError(
+                f"{self.function.__name__} returns a value of its own, besides its out_idx",
+                fix="write that to a tensor too, and return nothing.",
+            )
+        # None stays in a call, as the optional tensor that it usually stands for.
+        left_out = {
+            each.name
+            for each in visible
+            if isinstance(self.parameters[each.name], Constant)
+            and (each.annotation is Constexpr or self.bound.arguments[each.name] is not None)
+        }
+        # Keep no array alive.
+        parameters = {name: _without_arrays(each) for name, each in self.parameters.items()}
+        name, signature = self.function.__name__, signature.replace(parameters=visible)
+        device_type = self._device_type(trace)
+        has_memory = any(isinstance(p.example, TensorArgument | HostPointer) for p in self.passed)
+        for_gpu = bool(options.arch) or (has_memory and device_type == dlpack.CUDA)
+        program = Program(trace, replace(options, arch=arch), exports_for_gpu=for_gpu)
+        if not options.is_of_library:  # Tiles that do not fit are refused now, not in a call.
+            program.source_for(Target(dlpack.CUDA) if for_gpu else program.target_for(device_type))
+        return CompiledFunction(
+            name,
+            program,
+            device_type,
+            signature,
+            parameters,
+            left_out,
+            outputs,
+        )
+
+
+def _without_arrays(parameter: Parameter) -> Parameter:
+    if isinstance(parameter, Group):
+        members = {key: _without_arrays(each) for key, each in parameter.members.items()}
+        return replace(parameter, members=members)
+    if isinstance(parameter, Constant):
+        return replace(parameter, compiled_as=fingerprint(parameter.value))
+    example = parameter.example  # `explain` needs only its numbers.
+    numbers = example if isinstance(example, Integer) else getattr(example, "description", None)
+    return replace(parameter, example=numbers)
+
+
+def _common_device(passed: list[Passed]) -> tuple[int, int] | None:
+    """The device of the arrays. Fake tensors and raw pointers are on whichever GPU the rest are."""
+    places = [
+        (each.name, getattr(getattr(each.example, "description", None), "device", None))
+        for each in passed
+        if isinstance(each.example, TensorArgument | HostPointer)
+    ]
+    name, device = next(((n, d) for n, d in places if d), ("", None))
+    for other, elsewhere in places:
+        if device and (elsewhere or (HostPointer.device_type(), device[1])) != device:
+            raise ArgumentError(
+                f"argument `{name}` is on {dlpack.name_of(device)}, "
+                f"but `{other}` is on {dlpack.name_of(elsewhere) if elsewhere else 'a GPU'}",
+                fix="move all the tensors to one device.",
+            )
+    return device
+
+
+def unseen_by_dynamo(function: Callable[..., Any]) -> Any:
+    """Under ``torch.compile`` this breaks the graph, so that the compiler is not itself traced."""
+    dynamo = None if is_building() else sys.modules.get("torch._dynamo")
+    return dynamo.disable(function) if hasattr(dynamo, "disable") and dynamo else function
+
+
+class JitFunction(Traceable):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._compiled: dict[Hashable, CompiledFunction] = {}
+        self._recent = RecentCalls()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            if is_building() or not (repeat := self._recent.find(values, kwargs)):
+                return unseen_by_dynamo(self._call_afresh)(args, kwargs)
+            if repeat.picks is not None:
+                values = (*map((values + repeat.defaults).__getitem__, repeat.picks),)
+            try:
+                return repeat.run(*values)
+            except calling.REFUSALS as error:
+                raise calling.explained(error) from None
+        except Exception as error:  # As `entry_point` does, which would slow each call.
+            hide_outer_frames(error)
+            raise
+
+    @entry_point
+    def _call_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_building():
+            bound = self.bind_scalars(args, kwargs)
+            return self.traced(*bound.args, **bound.kwargs)
+        call, watch = Call(self, args, kwargs), Watch()
+        watch.add(count_adapters)
+        if (compiled := self._compiled.get(key := call.key(watch))) is None:
+            compiled = self._compiled[key] = call.compile(Options())
+            for oldest in list(self._compiled)[:-MAX_SPECIALISATIONS]:
+                self._compiled.pop(oldest, None)
+                self._recent = RecentCalls()
+        for each in call.passed:
+            if isinstance(each.example, FakeStream):
+                raise ArgumentError(
+                    f"`{each.name}` is a fake stream", fix="use it with cute.compile."
+                )
+        result = compiled.run(*(each.example for each in call.passed))
+        values = (*args, *kwargs.values())
+        self._recent.add(self.signature, values, list(kwargs), call.parameters, compiled, watch)
+        return result
+
+
+class KernelFunction(Traceable):
+    def __call__(self, *args: Any, **kwargs: Any) -> KernelLauncher:
+        return KernelLauncher(self, args, kwargs)
+
+    def __getitem__(self, grid: Any) -> NoReturn:
+        """This is how Triton and Numba launch."""
+        raise LaunchError(
+            f"the kernel {self.__name__} takes no grid in brackets",
+            fix=f"write {self.__name__}(...).launch(grid=..., block=...) in a @cute.jit function.",
+        )
+
+
+def jit(function: Callable[..., Any] | None = None) -> Any:
+    """Mark a function as traced: its `if`, `for` and `while` may then take run-time values.
+
+    Called from Python, it is compiled for its arguments and run on the host, where it can launch
+    kernels. Called from another traced function or a kernel, it is inlined there.
+    """
+    return JitFunction if function is None else JitFunction(function)
+
+
+def kernel(function: Callable[..., Any] | None = None) -> Any:
+    """Mark a function as a GPU kernel. Host code runs it with ``f(*arguments).launch(...)``."""
+    return KernelFunction if function is None else KernelFunction(function)
+
+
+class Compiler:
+    """``compile(f, *arguments)`` compiles the jit function `f` for arguments like these.
+
+    Options go in brackets: ``compile[GPUArch("sm_80")](f, *arguments)``. Or they are flags, as in
+    ``options="--gpu-arch sm_80 --keep-ptx"``, unless `f` has a parameter of that name. `f` may also
+    be a method, or an object whose ``__call__`` is a jit function. The result is a
+    `CompiledFunction`.
+
+    ``out_idx=`` gives the indices or names of tensor parameters that each call is to allocate and
+    return. Their extents are constants, or a `sym_int` that an input has too.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def __getitem__(self, options: Any) -> Compiler:
+        return Compiler(self._options.updated(options if isinstance(options, tuple) else [options]))
+
+    @entry_point
+    def __call__(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CompiledFunction:
+        target: Any = func
+        if not isinstance(target, Traceable | MethodType | FunctionType | type):
+            target = getattr(func, "__call__", None)  # noqa: B004
+        owner = (target.__self__,) if isinstance(target, MethodType) else ()
+        function = target.__func__ if owner else target
+        if not isinstance(function, JitFunction):
+            raise ArgumentError(
+                f"{getattr(func, '__name__', func)!r:.100} is not a @cute.jit function",
+                fix="compile its `.function`, with the values that `.tune(...).best` gives."
+                if hasattr(func, "tune")
+                else "compile a function marked @cute.jit; it is what launches a @cute.kernel.",
+            )
+        flags, out_idx = (
+            None if name in function.signature.parameters else kwargs.pop(name, None)
+            for name in ("options", "out_idx")
+        )
+        options = self._options.updated(parse_options(flags or ""))
+        call = Call(function, (*owner, *args), kwargs)
+        compiled = call.compile(options, has_object=bool(owner), out_idx=out_idx)
+        _keep_files(compiled, options)
+        return compiled
+
+
+def _keep_files(compiled: CompiledFunction, options: Options) -> None:
+    for kind in ["ptx"] * options.keep_ptx + ["cubin"] * options.keep_cubin:
+        file = options.folder / f"{symbol(compiled.__name__)}.{compiled.arch}.{kind}"
+        contents = compiled.ptx.encode() if kind == "ptx" else compiled.cubin
+        try:
+            options.folder.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(contents)
+        except OSError as error:
+            raise ArgumentError(
+                f"cannot write {file}: {error}", fix="give another DumpDir."
+            ) from None
+
+
+compile = Compiler(Options())

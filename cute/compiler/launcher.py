@@ -1,0 +1,203 @@
+"""Launching a kernel from host code."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from math import prod
+from typing import Any
+
+from cute.arch.operands import immediate
+from cute.compiler.traceable import Traceable
+from cute.core import tuples
+from cute.core.numeric import Int32, Integer, select
+from cute.dialects.ir import functions
+from cute.dialects.ir.builder import Function, current, is_building
+from cute.dialects.ir.definitions import GRID_AXES, MULTIPROCESSORS, SWIZZLE
+from cute.dialects.ir.handles import Stream
+from cute.errors import LaunchError, SourceLine, TraceError, user_line
+from cute.isa import architecture
+from cute.isa.architecture import (
+    CPU_MULTIPROCESSORS,
+    HOPPER,
+    MAX_BLOCK,
+    MAX_BLOCK_THREADS,
+    MAX_CLUSTER_BLOCKS,
+    MAX_GRID,
+)
+from cute.runtime import driver
+from cute.utils import HardwareInfo
+
+_unlaunched: ContextVar[dict[KernelLauncher, SourceLine | None]] = ContextVar("unlaunched")
+
+
+@contextmanager
+def check_all_launched() -> Iterator[None]:
+    """Calling a kernel runs nothing, so a call that is never launched is a mistake."""
+    token = _unlaunched.set({})
+    try:
+        yield
+        for launcher, where in _unlaunched.get().items():
+            raise LaunchError(
+                f"the kernel {launcher.kernel.__name__} is called but never launched",
+                fix="add `.launch(grid=..., block=...)`.",
+                where=where,
+            )
+    finally:
+        _unlaunched.reset(token)
+
+
+def _extents(given: Any, role: str, least: int, limits: tuple[int, ...]) -> tuple[Any, ...]:
+    """Three extents. Those known now are checked now; the host function checks the others."""
+    extents = tuples.modes(tuples.as_int_tuple(given, role))
+    padded = (*extents, 1, 1)[:3]
+    if not 1 <= len(extents) <= 3 or not all(
+        isinstance(extent, Integer) or (type(extent) is int and least <= extent <= most)
+        for extent, most in zip(padded, limits, strict=True)
+    ):
+        raise LaunchError(
+            f"cannot launch with the {role} {tuples.pretty_str(given)}",
+            fix=f"give up to three extents, from {least} up to {limits}.",
+        )
+    return padded
+
+
+class KernelLauncher:
+    """A kernel with its arguments: what calling a `@cute.kernel` function returns."""
+
+    def __init__(self, kernel: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not is_building():
+            raise TraceError(
+                f"the kernel {kernel.__name__} is called from plain Python",
+                fix="launch it from a @cute.jit function, and call that.",
+            )
+        current().check_on_host(f"launching {kernel.__name__}")
+        self.kernel, self._bound = kernel, kernel.bind_scalars(args, kwargs)
+        _unlaunched.get()[self] = user_line()
+
+    def launch(
+        self,
+        *,
+        grid: Any = (1, 1, 1),
+        block: Any = (1, 1, 1),
+        cluster: Any = None,
+        smem: Any = None,
+        stream: Stream | None = None,
+        min_blocks_per_mp: int = 0,
+        use_pdl: bool = False,
+        cooperative: bool = False,
+        swizzle: int = 0,
+        persistent: bool | int = False,
+    ) -> None:
+        """Trace the kernel and launch it. A grid with an extent of 0 runs nothing.
+
+        `smem` is in bytes; by default, what the kernel allocates. `stream` is a stream that was
+        passed to the jit function; by default, the framework's current one. `min_blocks_per_mp`
+        limits the registers so that this many blocks fit on a multiprocessor.
+
+        With `use_pdl` the kernel may start before the one ahead of it ends, and must call
+        `griddepcontrol_wait` before it uses global memory. With `cooperative` all its blocks run
+        at once, so that they can wait for each other, or else the GPU refuses the launch.
+
+        With `swizzle`, blocks run in bands of that many along x, each band through every y, so that
+        those which run together share more of L2. With `persistent`, only as many blocks start as
+        fit on the current GPU, or on that many multiprocessors, and each runs the kernel for
+        several of the grid. Neither changes what `block_idx` and `grid_dim` mean.
+        """
+        _unlaunched.get().pop(self, None)
+        grid, block = _extents(grid, "grid", 0, MAX_GRID), _extents(block, "block", 1, MAX_BLOCK)
+        known = tuple(extent if type(extent) is int else None for extent in block)
+        if prod(extent or 1 for extent in known) > MAX_BLOCK_THREADS:
+            raise LaunchError(
+                f"the block {tuples.pretty_str(block)} has too many threads",
+                fix=f"use at most {MAX_BLOCK_THREADS}.",
+            )
+        if not isinstance(stream, Stream | None):
+            raise LaunchError(
+                f"the stream {stream!r} is not an argument of the jit function",
+                fix="pass the stream object to the function, or leave it out for the current one.",
+            )
+        if use_pdl:
+            current().arch.check("`use_pdl`", HOPPER)
+        kernel, arguments = self.kernel, self._bound.arguments
+
+        def body() -> None:
+            bound = inspect.BoundArguments(kernel.signature, arguments)
+            if (result := kernel.traced(*bound.args, **bound.kwargs)) is not None:
+                raise TraceError(
+                    f"the kernel {kernel.__name__} returns {result!r:.100}",
+                    fix="write results to a tensor; a kernel returns nothing.",
+                )
+
+        function = Function(is_kernel=True, block=known, cluster=_cluster(cluster, grid))
+        functions.build_launch(
+            kernel.__name__,
+            body,
+            function,
+            grid,
+            block,
+            lambda allocated: _shared_bytes(smem, allocated),
+            stream,
+            immediate(min_blocks_per_mp, "min_blocks_per_mp", range(33)),
+            ["use_pdl"] * bool(use_pdl) + ["cooperative"] * bool(cooperative),
+            _schedule(function, grid, swizzle, persistent, cooperative),
+        )
+
+
+def _schedule(
+    function: Function, grid: tuple[Any, ...], swizzle: Any, persistent: Any, cooperative: bool
+) -> dict[str, int]:
+    if not (swizzle or persistent):
+        return {}
+    if not function.block[0] or function.block[1:] != (1, 1) or (persistent and cooperative):
+        raise LaunchError(
+            "`swizzle` and `persistent` need a block of one compile-time extent, and the blocks of "
+            "a persistent kernel cannot wait for each other",
+            fix="launch with, say, `block=128`, and without `cooperative`.",
+        )
+    if persistent is True:
+        size = prod(function.cluster or ())
+        gpu = HardwareInfo(driver.current_device() if driver.has_gpu() else 0)
+        is_hopper = size == 1 or architecture.named(gpu.get_arch()).has(HOPPER)
+        persistent = size * gpu.get_max_active_clusters(size) if is_hopper else CPU_MULTIPROCESSORS
+    pairs = enumerate(zip(grid, function.cluster or (1, 1, 1), strict=True))
+    spanned = [axis for axis, (extent, size) in pairs if type(extent) is not int or extent != size]
+    return {
+        GRID_AXES: max(spanned, default=0) + 1,
+        SWIZZLE: immediate(swizzle, "`swizzle`", range(1 << 16)),
+        MULTIPROCESSORS: immediate(persistent or 0, "`persistent`", range(1 << 16)),
+    }
+
+
+def _cluster(given: Any, grid: tuple[Any, ...]) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    cluster = tuple(map(operator.index, _extents(given, "cluster", 1, (MAX_CLUSTER_BLOCKS,) * 3)))
+    divides = all(type(g) is not int or g % c == 0 for g, c in zip(grid, cluster, strict=True))
+    if prod(cluster) > MAX_CLUSTER_BLOCKS or not divides:
+        raise LaunchError(
+            f"cannot launch the grid {tuples.pretty_str(grid)} in clusters of {cluster}",
+            fix=f"use a cluster of at most {MAX_CLUSTER_BLOCKS} blocks that divides the grid.",
+        )
+    if prod(cluster) == 1:
+        return None
+    current().arch.check("a cluster", HOPPER)
+    return cluster
+
+
+def _shared_bytes(given: Any, allocated: int) -> Any:
+    if given is None:
+        return allocated
+    size = tuples.product(given)
+    if type(size) is int:
+        current().arch.check_shared_memory(size)
+        if size < allocated:
+            raise LaunchError(
+                f"the launch gives smem={size}, but the kernel allocates {allocated} bytes",
+                fix="leave `smem` out, and the launch asks for what is allocated.",
+            )
+        return size
+    return select((size >= 0) & (size <= Int32.limits.high), size, -1)  # The host refuses -1.

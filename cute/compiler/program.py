@@ -1,0 +1,160 @@
+"""What is built from a traced module: PTX, a CUBIN and host functions. Each is kept on disk."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+from collections.abc import Callable
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from cute import executor
+from cute.compiler.lazy import lazy
+from cute.compiler.options import Options
+from cute.compiler.tracing import Trace
+from cute.dialects.ir.context import count_kernels, has_tiles
+from cute.dialects.ir.definitions import PURE
+from cute.dialects.lowering.writes import written_arguments
+from cute.dialects.targets import nvptx, ptxas
+from cute.dialects.targets.cpu import abi
+from cute.dialects.targets.host.cpu import Cpu
+from cute.dialects.targets.host.function import ENTRY, CpuMaker, HostObject, compile_host
+from cute.errors import ArgumentError
+from cute.runtime import dlpack, driver, native, objects, versions
+from cute.runtime.cache import cached
+
+_Record = TypeVar("_Record", ptxas.Assembled, HostObject)
+
+
+def _cached_record(
+    record: type[_Record], kind: str, key: list[Any], build: Callable[[], _Record]
+) -> _Record:
+    """A record's first field is bytes, and the rest are JSON."""
+
+    def packed() -> bytes:
+        code, *rest = build()
+        return json.dumps(rest).encode() + b"\n" + code
+
+    rest, _, code = cached(kind, key, packed).partition(b"\n")
+    return record(code, *json.loads(rest))
+
+
+def _foreign_address(symbol: str, source: str) -> ctypes.c_void_p:
+    try:
+        return ctypes.cast(ctypes.CDLL(source or None)[symbol], ctypes.c_void_p)
+    except (AttributeError, OSError) as error:
+        raise ArgumentError(
+            f"cannot find the C function {symbol}: {error}",
+            fix="give cute.ffi the shared library that exports it, as `source`.",
+        ) from None
+
+
+class Target(NamedTuple):
+    """With `as_loops`, pure tile kernels become loops for the CPU, and need no executor."""
+
+    device_type: int
+    as_loops: bool = False
+
+
+class Program:
+    def __init__(self, trace: Trace, options: Options, *, exports_for_gpu: bool = False) -> None:
+        assert options.arch
+        self.exports_for_gpu = exports_for_gpu
+        self.trace, self.arch, self.options = trace, options.arch, options
+        self.host_objects: dict[Target, HostObject] = {}
+        """Those that another process has built."""
+
+    def _key(self) -> list[Any]:
+        linked = [file for file in map(Path, self.trace.linked) if file.is_file()]
+        digests = [
+            sha256(x).hexdigest() for x in (self.trace.mlir.encode(), *map(Path.read_bytes, linked))
+        ]
+        return [versions.of_compiler(), self.arch.name, digests]
+
+    def _assembler_key(self) -> list[Any]:
+        """A flag may name a file of more flags."""
+        words = (Path(word.rpartition("=")[2]) for word in self.options.ptxas)
+        files = [Path(ptxas.find_ptxas()), *filter(Path.is_file, words)]
+        return [self.options.ptxas, *map(versions.of_file, files)]
+
+    def _without_tiles(self, *, but_pure: bool) -> str:
+        def lower() -> bytes:
+            from cute.tile.lowering import lower_tiles
+
+            return lower_tiles(self.trace.mlir, self.arch, but_pure=but_pure).encode()
+
+        return cached("tiles", [*self._key(), but_pure], lower).decode()
+
+    @lazy
+    def mlir(self) -> str:
+        """What a GPU, or the executor, is to run."""
+        text = self.trace.mlir
+        return self._without_tiles(but_pure=False) if has_tiles(text) else text
+
+    @lazy
+    def has_pure_kernels(self) -> bool:
+        return count_kernels(self.trace.mlir, PURE) > 0
+
+    @lazy
+    def has_other_kernels(self) -> bool:
+        return count_kernels(self.trace.mlir) > count_kernels(self.trace.mlir, PURE)
+
+    def target_for(self, device_type: int) -> Target:
+        """That of a call which is made now."""
+        may_loop = device_type == dlpack.CPU and self.has_pure_kernels
+        return Target(device_type, may_loop and not executor.is_checking())
+
+    def source_for(self, target: Target, *, is_portable: bool = False) -> tuple[str, CpuMaker]:
+        if not target.as_loops:
+            return self.mlir, Cpu
+        from cute.tile.cpu import device, processor
+
+        text = self._without_tiles(but_pure=True) if self.has_other_kernels else self.trace.mlir
+        processors = processor.of_this_family() if is_portable else [processor.this_machine()]
+        return text, partial(device.Cores, processors)
+
+    @lazy
+    def ptx(self) -> str:
+        return cached(
+            "ptx", self._key(), lambda: nvptx.to_ptx(self.mlir, self.arch).encode()
+        ).decode()
+
+    @lazy
+    def assembled(self) -> ptxas.Assembled:
+        def assemble() -> ptxas.Assembled:
+            return ptxas.assemble(self.ptx, self.arch, self.options.settings, self.options.ptxas)
+
+        return _cached_record(
+            ptxas.Assembled, "cubin", self._key() + self._assembler_key(), assemble
+        )
+
+    @lazy
+    def written(self) -> list[int]:
+        """The positions of the native arguments that may be written through."""
+        return written_arguments(self.trace.mlir)
+
+    def _launches_on_gpu(self, device_type: int) -> bool:
+        return device_type == dlpack.CUDA and self.trace.has_kernels
+
+    def host_object(self, target: Target) -> HostObject:
+        """All the machine code for that target. This does not start CUDA."""
+        on_gpu = self._launches_on_gpu(target.device_type)
+
+        def build() -> HostObject:
+            (text, cpu), cubin = self.source_for(target), self.assembled.cubin if on_gpu else None
+            return compile_host(text, self.arch, target.device_type, cubin, cpu)
+
+        key = [*self._key(), objects.processor(), target, on_gpu and self._assembler_key()]
+        return _cached_record(HostObject, "host", key, build)
+
+    def host_function(self, target: Target) -> Any:
+        """A new `tvm_ffi.Function`."""
+        if on_gpu := self._launches_on_gpu(target.device_type):
+            driver.library()
+        host = self.host_objects.get(target) or self.host_object(target)
+        prefix, finder = ("cu", driver.address_of) if on_gpu else (abi.PREFIX, executor.address_of)
+        symbols = {name: finder(name) for name in host.imports if name.startswith(prefix)}
+        symbols |= {alias: _foreign_address(*found) for alias, found in host.foreign.items()}
+        return native.wrap(objects.LinkedObject(host.code, symbols), ENTRY)

@@ -1,0 +1,176 @@
+"""Tracing a jit function into a module of the `cute` dialect."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from cute.compiler.launcher import check_all_launched
+from cute.compiler.parameters import Parameter, Passed, passed_in, substitute
+from cute.compiler.traceable import Traceable
+from cute.core import leaves, numeric
+from cute.core.layout import trusted
+from cute.core.numeric import Numeric
+from cute.core.tensor import Tensor
+from cute.dialects.ir import functions, merging, packing
+from cute.dialects.ir.arithmetic import value_of
+from cute.dialects.ir.builder import Builder, Value, current
+from cute.dialects.ir.context import location_of, new_context, print_module
+from cute.dialects.ir.limits import Budget
+from cute.dialects.ir.settings import Settings
+from cute.dialects.ir.state import GIVE_A_VALUE, Snapshot
+from cute.dialects.ir.types import ScalarType, text_of
+from cute.dialects.lowering.driver import find_ops
+from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
+from cute.isa.architecture import Architecture
+from cute.rewriting.rewrite import RESULT
+from cute.runtime.arguments import TensorArgument
+from cute.tracebacks import last_user_line
+
+
+@dataclass
+class Trace:
+    """`result` is what the function returned, unless it `returns` a run-time scalar.
+
+    `linked` names the files that its calls of C functions come from. `mlir` may still have tiles.
+    """
+
+    mlir: str = ""
+    has_kernels: bool = False
+    returns: type[Numeric] | None = None
+    result: Any = None
+    linked: Sequence[str] = ()
+
+
+def trace(
+    function: Traceable, parameters: dict[str, Parameter], arch: Architecture, settings: Settings
+) -> Trace:
+    passed = [each for parameter in parameters.values() for each in passed_in(parameter)]
+    outcome = Trace()
+
+    def body(arguments: list[Value]) -> tuple[Value, str] | None:
+        symbols: dict[object, tuple[Any, str]] = {}
+        values = iter(
+            [_receive(p, value, symbols) for p, value in zip(passed, arguments, strict=True)]
+        )
+        given = {name: substitute(parameter, values) for name, parameter in parameters.items()}
+        bound = inspect.BoundArguments(function.signature, given)
+        builder.location = None
+        with check_all_launched():
+            result = function.traced(*bound.args, **bound.kwargs)
+        builder.location = definition
+        if escaped := current().escaped:
+            raise TraceError(
+                f"this {type(escaped).__name__} is raised under a run-time condition, and caught "
+                "outside it",
+                fix="set a flag or return instead; an exception would act on every path.",
+                where=last_user_line(escaped),
+            )
+        if isinstance(result, Numeric):
+            outcome.returns = type(result)
+            return value_of(result, type(result)), type(result).short_name
+        if not isinstance(merging.opened(merging.capture(result), Snapshot(())), merging.Fixed):
+            raise TraceError(
+                f"{function.__name__} returns {result!r:.100} to Python",
+                fix="return one scalar or a compile-time value; write the rest to a tensor.",
+            )
+        outcome.result = result
+        return None
+
+    with new_context():
+        # Not the line of the call, which would make each caller's module differ.
+        code = function.__wrapped__.__code__
+        definition = location_of(SourceLine(code.co_filename, code.co_firstlineno, 0, None))
+        builder = Builder(arch, Budget.for_tracing(), definition)
+        builder.entry_frame = sys._getframe()
+        with builder.active(), _explaining_errors():
+            described = [(each.name, text_of(each.kind), _element_of(each)) for each in passed]
+            functions.build_host(function.__name__, described, body)
+        builder.entry_frame = None
+        outcome.has_kernels = len(functions.kernel_block(builder).operations) > 0
+        settings.write_to(builder.module)
+        if any(name.startswith("tile.") for name in builder.built):
+            from cute.tile.cpu.purity import mark_pure_kernels  # Only tiles wait for NumPy.
+
+            mark_pure_kernels(builder)
+        outcome.mlir = print_module(builder.module)
+        calls = (
+            find_ops(builder.module.operation, "cute.call") if '"cute.call"' in outcome.mlir else []
+        )
+        outcome.linked = sorted({op.attributes["source"].value for op in calls})
+    return outcome
+
+
+def _element_of(parameter: Passed) -> str:
+    return parameter.kind.dtype.short_name if isinstance(parameter.kind, ScalarType) else ""
+
+
+def _receive(parameter: Passed, value: Value, symbols: dict[object, tuple[Any, str]]) -> Any:
+    """An argument as the function sees it, with checks of the relations that no type holds."""
+    received, example = packing.unpack(value, parameter.kind), parameter.example
+    if not isinstance(example, TensorArgument):
+        return received
+    name, (shape, stride) = parameter.name, (list(received.shape), list(received.stride))
+    for mode, symbol in enumerate(example.shape):
+        if isinstance(symbol, leaves.SymInt):
+            alias = f", which is also {symbol.symbol}," if symbol.symbol else ""
+            label = f"mode {mode} of `{name}`{alias}"
+            first, where = symbols.setdefault(symbol.key, (shape[mode], label))
+            message = "mode {} of argument `{}` has the extent {}, but {} has {}"
+            fix = "they were compiled as one sym_int, so pass equal extents."
+            equal = leaves.same(first, shape[mode]) or first == shape[mode]
+            numeric.require(
+                equal, ArgumentError, message, mode, name, shape[mode], where, first, fix=fix
+            )
+            shape[mode] = first
+    order = example.order or ()
+    steps: Iterator[Any] = accumulate((shape[mode] for mode in order[:-1]), leaves.mul, initial=1)
+    for mode, step in zip(order, steps, strict=False):
+        if type(step) is not int:
+            compact = (stride[mode] == step) | (stride[mode] == 0) & _never_steps(shape, mode)
+            message = "argument `{}` must be compact, but has the layout {}"
+            fix = "pass a contiguous copy."
+            numeric.require(compact, ArgumentError, message, name, received.layout, fix=fix)
+            stride[mode] = type(stride[mode])(step) if stride[mode].width < step.width else step
+    if example.stride_width == 32:
+        pairs = zip(shape, stride, strict=True)
+        reach = sum(abs(numeric.Int64(step)) * (extent - 1) for extent, step in pairs)
+        message = "argument `{}` has the layout {}, whose offsets do not fit in 32 bits"
+        fits, fix = reach <= numeric.Int32.limits.high, "compile it without use_32bit_stride."
+        numeric.require(fits, ArgumentError, message, name, received.layout, fix=fix)
+    return Tensor(received.iterator, trusted(tuple(shape), tuple(stride)))
+
+
+def _never_steps(shape: list[Any], mode: int) -> Any:
+    result = shape[mode] == 1
+    for extent in shape:
+        result |= extent == 0
+    return result
+
+
+@contextmanager
+def _explaining_errors() -> Iterator[None]:
+    """Say where run-time control flow is behind an exception of Python's own."""
+    try:
+        yield
+    except Exception as error:
+        name = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
+        if name and (reason := current().lost_variables.get(name[1])):
+            subject = "the returned value" if name[1] == RESULT else f"`{name[1]}`"
+            raise TraceError(
+                f"{subject} has no value here: {reason}",
+                fix=GIVE_A_VALUE,
+                where=last_user_line(error),
+            ) from None
+        if error is current().escaped and not isinstance(error, CuteError):
+            error.add_note(
+                "Both sides of a run-time branch are traced, so this was raised whatever the "
+                "condition. To fail only when the program runs, use `assert`."
+            )
+        raise

@@ -1,0 +1,246 @@
+"""Arithmetic on the leaves of shapes, strides and coordinates. It never wraps.
+
+A leaf is a Python int, a run-time `Integer`, or a `ScaledBasis` of either. A run-time result is an
+`Int32` where its range proves that to be enough, and an `Int64` otherwise.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import zip_longest
+from math import gcd, lcm
+from typing import Any, NoReturn, TypeAlias
+
+from cute.core import facts as analysis
+from cute.core.basis import ScaledBasis
+from cute.core.facts import Facts
+from cute.core.numeric import Int32, Int64, Integer, facts_of, operate, python_number, require
+from cute.errors import ArgumentError, LayoutError, RunTimeCheckError
+
+Leaf: TypeAlias = Any
+
+_NATURAL = Facts(0, Int64.limits.high)
+
+
+@dataclass(frozen=True, eq=False)
+class SymInt:
+    """An extent or stride that is unknown until a call, in the layout of an argument.
+
+    Two places that hold the same `SymInt`, or two with one `symbol`, must be equal at each call.
+    """
+
+    width: int = 32
+    divisibility: int = 1
+    symbol: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.width not in (32, 64) or type(self.divisibility) is not int:
+            raise ArgumentError(
+                f"no symbolic integer has width {self.width!r}, divisibility {self.divisibility!r}",
+                fix="use a width of 32 or 64 and an int for the divisibility.",
+            )
+        if self.divisibility < 1:
+            raise ArgumentError(
+                f"the divisibility {self.divisibility} is not positive", fix="use 1 or more."
+            )
+
+    @property
+    def dtype(self) -> type[Integer]:
+        """`Int32` or `Int64`, by its width."""
+        return Int32 if self.width == 32 else Int64
+
+    @property
+    def key(self) -> object:
+        """:meta private:"""
+        return self.symbol or self
+
+    def _refuse(self, other: object) -> NoReturn:
+        raise LayoutError(
+            f"the symbolic integer {self} has no value before a call",
+            fix="compute with the tensor's extents inside the @cute.jit function.",
+        )
+
+    __lt__ = __le__ = __gt__ = __ge__ = __floordiv__ = __mod__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+
+    def __repr__(self) -> str:
+        notes = ["i64"] * (self.width == 64) + [f"div={self.divisibility}"] * (
+            self.divisibility > 1
+        )
+        return f"?{{{' '.join(notes)}}}" if notes else "?"
+
+
+def is_integer(x: object) -> bool:
+    """Whether `x` is a compile-time or run-time integer."""
+    return isinstance(x, Integer | SymInt) or isinstance(python_number(x), int)
+
+
+def as_leaf(x: Any) -> Leaf | None:
+    """`x` in the form that layouts store; None if it is no integer."""
+    if type(x) is int or isinstance(x, SymInt):
+        return x
+    if isinstance(x, Integer):
+        if x.is_constant:
+            return int(x)
+        return x if type(x) in (Int32, Int64) else _narrowest(x.value.facts)(x)
+    number = python_number(x)
+    return int(number) if isinstance(number, int) else None
+
+
+def describe(leaf: Leaf) -> Leaf:
+    """The leaf with a `SymInt` in place of its run-time value."""
+    if isinstance(leaf, ScaledBasis):
+        return ScaledBasis(describe(leaf.value), leaf.path)
+    if isinstance(leaf, Integer):
+        return int(leaf) if leaf.is_constant else SymInt(max(leaf.width, 32), divisor(leaf) or 1)
+    return leaf
+
+
+def divisor(leaf: Leaf) -> int:
+    """The largest number known to divide `leaf`. For 0 it is 0."""
+    if isinstance(leaf, ScaledBasis):
+        return divisor(leaf.value)
+    return leaf.divisibility if isinstance(leaf, SymInt) else facts_of(leaf).divisor
+
+
+def identity(leaf: Leaf) -> object:
+    """A hashable stand-in, equal for two leaves that are certain to be equal."""
+    if isinstance(leaf, ScaledBasis):
+        return (identity(leaf.value), leaf.path)
+    if isinstance(leaf, Integer):
+        return leaf.value if leaf.is_constant else leaf.value.identity
+    return leaf
+
+
+def same(a: Leaf, b: Leaf) -> bool:
+    """Whether two leaves are known, at compile time, to be equal."""
+    if type(a) is int and type(b) is int:
+        return a == b
+    return identity(a) == identity(b)
+
+
+def knowing(x: Leaf, facts: Facts) -> Leaf:
+    """`x`, with a promise that `facts` hold as well."""
+    if not isinstance(x, Integer) or x.is_constant:
+        return x
+    known = x.value.facts.clamped(facts)
+    return type(x)(x.value.knowing(known._replace(divisor=lcm(known.divisor, facts.divisor))))
+
+
+def natural(x: Leaf) -> Leaf:
+    """`x`, with a promise that it is not negative, as extents and coordinates are not."""
+    return knowing(x, _NATURAL)
+
+
+def magnitude(x: Leaf) -> Leaf:
+    return x if isinstance(x, SymInt) else natural(abs(x))
+
+
+def assume(src: Any, divby: int | None = None) -> Any:
+    """Promise that the integer `src` is a multiple of `divby`, so that accesses can be vectorised.
+
+    The host function checks a promise that depends on its arguments alone.
+    """
+    if divby is None:
+        return src
+    if not is_integer(src) or type(divby) is not int or divby < 1:
+        raise ArgumentError(
+            f"cannot assume that {src!r} is a multiple of {divby!r}",
+            fix="pass an integer and a positive Python int.",
+        )
+    message = f"{{}} was assumed to be a multiple of {divby}"
+    require(src % divby == 0, RunTimeCheckError, message, src, fix="assume a smaller divisor.")
+    return knowing(src, src.limits._replace(divisor=divby)) if isinstance(src, Integer) else src
+
+
+def _narrowest(*facts: Facts) -> type[Integer]:
+    return Int32 if all(each.within(Int32.limits) for each in facts) else Int64
+
+
+def _exact(operator: str, a: Leaf, b: Leaf) -> Leaf:
+    if isinstance(a, SymInt) or isinstance(b, SymInt):
+        multiple = divisor(a) * divisor(b) if operator == "mul" else 1
+        return SymInt(64, multiple) if multiple else 0
+    if not (is_integer(a) and is_integer(b)):
+        raise LayoutError(
+            f"`{operator}` is undefined for {a} and {b}", fix="use integer strides here."
+        )
+    known = analysis.of_operation(operator, facts_of(a), facts_of(b)) or Int64.limits
+    known = known.clamped(Int64.limits)
+    dtype = _narrowest(facts_of(a), facts_of(b), known)
+    result = operate(operator, dtype(a), dtype(b))
+    return as_leaf(_narrowest(known)(knowing(result, known)))
+
+
+def add(a: Leaf, b: Leaf) -> Leaf:
+    """The sum of offsets, or of coordinates, which add mode by mode."""
+    if type(a) is int and type(b) is int:
+        return a + b
+    a, b = as_coordinate(a), as_coordinate(b)
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return tuple(add(x, y) for x, y in zip_longest(a, b, fillvalue=0))
+    return b if same(a, 0) else a if same(b, 0) else _exact("add", a, b)
+
+
+def as_coordinate(offset: Leaf) -> Any:
+    """A step along a basis as the coordinate that it reaches."""
+    if not isinstance(offset, ScaledBasis):
+        return offset
+    coordinate = offset.value
+    for index in reversed(offset.path):
+        coordinate = (0,) * index + (coordinate,)
+    return coordinate
+
+
+def mul(a: Leaf, b: Leaf) -> Leaf:
+    if type(a) is int and type(b) is int:
+        return a * b
+    if isinstance(a, ScaledBasis):
+        a, b = b, a
+    if isinstance(b, ScaledBasis):
+        return ScaledBasis(mul(a, b.value) if is_integer(b.value) else b.value * a, b.path)
+    return b if same(a, 1) else a if same(b, 1) else _exact("mul", a, b)
+
+
+def floordiv(a: Leaf, b: Leaf) -> Leaf:
+    if type(a) is int and type(b) is int:
+        return a // b
+    return a if same(b, 1) else _exact("floordiv", a, b)
+
+
+def mod(a: Leaf, b: Leaf) -> Leaf:
+    return a % b if type(a) is int and type(b) is int else _exact("mod", a, b)
+
+
+def minimum(a: Leaf, b: Leaf) -> Leaf:
+    return min(a, b) if type(a) is int and type(b) is int else _exact("min", a, b)
+
+
+def maximum(a: Leaf, b: Leaf) -> Leaf:
+    return max(a, b) if type(a) is int and type(b) is int else _exact("max", a, b)
+
+
+def at_least_one(extent: Leaf) -> Leaf:
+    """An extent that is safe to divide by: an empty mode has no coordinate to get wrong."""
+    if isinstance(extent, Integer) and facts_of(extent).low >= 1:
+        return extent
+    return maximum(extent, 1)
+
+
+def ceil_div(a: Leaf, b: Leaf) -> Leaf:
+    if same(b, 0):
+        raise LayoutError(f"{describe(a)} is divided by zero", fix="use a positive divisor.")
+    if type(a) is int and type(b) is int:
+        return -(-a // b)
+    quotient, remainder = floordiv(a, b), mod(a, b)
+    if same(remainder, 0) or isinstance(quotient, SymInt):
+        return quotient
+    # Adding b - 1 first could overflow; rounding the quotient up cannot.
+    rounded = quotient + (remainder != 0)
+    if facts_of(a).low >= 0 and facts_of(b).low >= 0:
+        return knowing(rounded, Facts(0, -(-facts_of(a).high // max(facts_of(b).low, 1))))
+    return rounded
+
+
+def common_divisor(*leaves: Leaf) -> int:
+    return gcd(*map(divisor, leaves))

@@ -1,0 +1,95 @@
+"""Element types. Each class, such as `Int32`, is both a type and the class of its scalars.
+
+A scalar holds a constant, which is folded here, or a `RunTime` value, whose operations the
+dialect emits. So this package, and the algebra on top of it, needs no MLIR.
+"""
+
+from cute.core.numeric import scalars  # noqa: F401  (it must load first)
+from cute.core.numeric.dtypes import (
+    BFloat16,
+    Float4E2M1FN,
+    Float8E4M3FN,
+    Float8E5M2,
+    Float16,
+    Float32,
+    Float64,
+    Int4,
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    TFloat32,
+    Uint4,
+    Uint8,
+    Uint16,
+    Uint32,
+    Uint64,
+)
+from cute.core.numeric.operations import check_exponent, facts_of, operate, require, select
+from cute.core.numeric.operators import BITWISE, COMPARISONS, Operators, RunTime
+from cute.core.numeric.promotion import (
+    as_numeric,
+    common_dtype,
+    default_dtype,
+    operand_dtype,
+    promote,
+    refuse_arithmetic,
+)
+from cute.core.numeric.scalars import (
+    DTYPES,
+    Boolean,
+    DType,
+    Float,
+    Integer,
+    Numeric,
+    NumericMeta,
+    check_dtype,
+    check_same_width,
+    python_number,
+)
+
+__all__ = [
+    "BITWISE",
+    "COMPARISONS",
+    "DTYPES",
+    "BFloat16",
+    "Boolean",
+    "DType",
+    "Float",
+    "Float4E2M1FN",
+    "Float8E4M3FN",
+    "Float8E5M2",
+    "Float16",
+    "Float32",
+    "Float64",
+    "Int4",
+    "Int8",
+    "Int16",
+    "Int32",
+    "Int64",
+    "Integer",
+    "Numeric",
+    "NumericMeta",
+    "Operators",
+    "RunTime",
+    "TFloat32",
+    "Uint4",
+    "Uint8",
+    "Uint16",
+    "Uint32",
+    "Uint64",
+    "as_numeric",
+    "check_dtype",
+    "check_exponent",
+    "check_same_width",
+    "common_dtype",
+    "default_dtype",
+    "facts_of",
+    "operand_dtype",
+    "operate",
+    "promote",
+    "python_number",
+    "refuse_arithmetic",
+    "require",
+    "select",
+]

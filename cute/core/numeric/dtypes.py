@@ -1,0 +1,143 @@
+"""The element types of each width."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.core.numeric.scalars import (
+    Float,
+    Integer,
+)
+
+
+class Int4(Integer):
+    """A signed 4-bit integer. In memory two share a byte, the first in its low half."""
+
+    __slots__ = ()
+    short_name, width, signed = "i4", 4, True
+
+
+class Int8(Integer):
+    """A signed 8-bit integer."""
+
+    __slots__ = ()
+    short_name, width, signed = "i8", 8, True
+
+
+class Int16(Integer):
+    """A signed 16-bit integer."""
+
+    __slots__ = ()
+    short_name, width, signed = "i16", 16, True
+
+
+class Int32(Integer):
+    """A signed 32-bit integer."""
+
+    __slots__ = ()
+    short_name, width, signed = "i32", 32, True
+
+
+class Int64(Integer):
+    """A signed 64-bit integer."""
+
+    __slots__ = ()
+    short_name, width, signed = "i64", 64, True
+
+
+class Uint4(Integer):
+    """An unsigned 4-bit integer, packed as `Int4` is."""
+
+    __slots__ = ()
+    short_name, width, signed = "u4", 4, False
+
+
+class Uint8(Integer):
+    """An unsigned 8-bit integer."""
+
+    __slots__ = ()
+    short_name, width, signed = "u8", 8, False
+
+
+class Uint16(Integer):
+    """An unsigned 16-bit integer."""
+
+    __slots__ = ()
+    short_name, width, signed = "u16", 16, False
+
+
+class Uint32(Integer):
+    """An unsigned 32-bit integer."""
+
+    __slots__ = ()
+    short_name, width, signed = "u32", 32, False
+
+
+class Uint64(Integer):
+    """An unsigned 64-bit integer."""
+
+    __slots__ = ()
+    short_name, width, signed = "u64", 64, False
+
+
+class Float16(Float):
+    """IEEE half precision."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "f16", 16, 5, 10
+
+
+class BFloat16(Float):
+    """The upper half of a `Float32`."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "bf16", 16, 8, 7
+
+
+class Float32(Float):
+    """IEEE single precision."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "f32", 32, 8, 23
+
+
+class Float64(Float):
+    """IEEE double precision."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "f64", 64, 11, 52
+
+
+class TFloat32(Float):
+    """A `Float32` of which tensor cores read ten bits of mantissa."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "tf32", 32, 8, 23
+
+
+class Float8E4M3FN(Float):
+    """An 8-bit float for tensor cores. It can be converted, and multiplied by an MMA."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e4m3", 8, 4, 3
+    has_arithmetic, largest = False, 448.0
+
+
+class Float8E5M2(Float):
+    """An 8-bit float with a wider range. It can be converted, and multiplied by an MMA."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e5m2", 8, 5, 2
+    has_arithmetic, largest = False, 57344.0
+
+
+class Float4E2M1FN(Float):
+    """A 4-bit float, packed as `Int4` is. It can only be converted, and NaN becomes 6."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e2m1", 4, 2, 1
+    has_arithmetic, largest = False, 6.0
+
+    @classmethod
+    def _represent(cls, number: Any) -> float:
+        return cls.largest if number != number else super()._represent(number)

@@ -1,0 +1,89 @@
+"""Simpler forms of a layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from cute.core import leaves
+from cute.core.layout import (
+    Layout,
+    concatenate,
+    from_leaves,
+    on_domain,
+    trusted,
+    without_broadcasts,
+)
+from cute.core.leaves import Leaf, same
+from cute.core.tuples import Tree, as_tree, is_static_leaf, pretty_str
+from cute.errors import LayoutError
+
+
+def by_mode(
+    function: Callable[[Layout, Tree], Layout], layout: Layout, guide: tuple[Tree, ...]
+) -> list[Layout]:
+    """Apply `function` to each mode that `guide` has an entry for; keep the modes beyond."""
+    parts = list(layout)
+    if len(guide) > len(parts):
+        raise LayoutError(
+            f"{pretty_str(guide)} has {len(guide)} modes, but {layout} has only {len(parts)}",
+            fix="give at most one entry for each mode.",
+        )
+    return [*map(function, parts, guide), *parts[len(guide) :]]
+
+
+def merged(
+    pairs: Iterable[tuple[Leaf, Leaf]], *, run_time: bool = False
+) -> list[tuple[Leaf, Leaf]]:
+    """Drop extents of 1, and join each mode to the last where it carries on from it.
+
+    A run-time extent joins only if `run_time`, since that hides its neighbour's static extent.
+    """
+    result: list[tuple[Leaf, Leaf]] = []
+    for extent, stride in pairs:
+        if same(extent, 1):
+            continue
+        if result:
+            last_extent, last_stride = result[-1]
+            comparable = run_time or all(map(is_static_leaf, (extent, last_extent, last_stride)))
+            if comparable and same(leaves.mul(last_extent, last_stride), stride):
+                result[-1] = (leaves.mul(last_extent, extent), last_stride)
+                continue
+        result.append((extent, stride))
+    return result
+
+
+@on_domain
+def coalesce(input: Layout, target_profile: Tree = None) -> Layout:
+    """The layout with the fewest modes that maps each index as `input` does.
+
+    With `target_profile`, each mode of the profile is coalesced on its own.
+
+    Law: ``coalesce(a)(i) == a(i)`` for ``i < size(a)``, and the size is kept.
+
+    >>> print(coalesce(Layout((2, (1, 6)), (1, (6, 2)))))
+    12:1
+    """
+    if isinstance(target_profile, tuple | list):
+        return concatenate(by_mode(coalesce, input, tuple(target_profile)))
+    return from_leaves(merged(input.leaves()))
+
+
+@on_domain
+def filter_zeros(input: Layout, target_profile: Tree = None) -> Layout:
+    """Give extent 1 to each mode whose stride, or whose entry in `target_profile`, is 0.
+
+    >>> print(filter_zeros(Layout((3, 5), (0, 1))))
+    (1,5):(0,1)
+    """
+    guide = input.stride if target_profile is None else as_tree(target_profile)
+    return trusted(without_broadcasts(input.shape, guide), input.stride)
+
+
+@on_domain
+def filter(input: Layout) -> Layout:
+    """Drop the modes of stride 0, and coalesce the rest. The set of offsets is kept.
+
+    >>> print(filter(Layout((4, 3, 2), (1, 0, 4))))
+    8:1
+    """
+    return coalesce(filter_zeros(input))

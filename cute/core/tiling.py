@@ -1,0 +1,255 @@
+"""Divides, which cut a layout into tiles, and products, which repeat one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from cute.core import leaves, modes, tuples
+from cute.core.compose import as_tile, composition
+from cute.core.inverses import complement, tile_starts
+from cute.core.layout import (
+    Layout,
+    Shaped,
+    as_layout,
+    concatenate,
+    domain_of,
+    from_leaves,
+    make_ordered_layout,
+    trusted,
+)
+from cute.core.leaves import Leaf
+from cute.core.modes import append_ones, cosize, dice, rank, size, slice_
+from cute.core.numeric import Int32, Operators, Uint16, require
+from cute.core.simplify import by_mode, merged
+from cute.core.tuples import Tree, pretty_str
+from cute.errors import LayoutError
+
+Split = Callable[[Layout, Layout], Layout]
+"""Gives a layout of two modes: within a tile, and from tile to tile."""
+
+
+def _divide(layout: Layout, tile: Layout) -> Layout:
+    require(size(tile) > 0, LayoutError, "the tile {} is empty", tile, fix="use positive extents.")
+    extents = from_leaves(merged(layout.leaves(), run_time=True)).shape
+    divided: Layout = composition(layout, concatenate([tile, tile_starts(tile, extents)]))
+    return divided
+
+
+def _multiply(block: Layout, tiler: Layout) -> Layout:
+    places = complement(block, leaves.mul(size(block), cosize(tiler)))
+    return concatenate([block, composition(places, tiler)])
+
+
+def _logical(split: Split, layout: Layout, tiler: Any) -> Layout:
+    if tiler is None:
+        return layout
+    if isinstance(tiler, tuple | list):
+        return concatenate(by_mode(lambda m, t: _logical(split, m, t), layout, tuple(tiler)))
+    return split(layout, as_tile(tiler))
+
+
+def _zipped(split: Split, layout: Layout, tiler: Any) -> Layout:
+    if tiler is None:
+        return concatenate([trusted(1, 0), layout])
+    if not isinstance(tiler, tuple | list):
+        return split(layout, as_tile(tiler))
+    parts = by_mode(lambda mode, tile: _zipped(split, mode, tile), layout, tuple(tiler))
+    pairs, untouched = parts[: len(tiler)], parts[len(tiler) :]
+    tiles = concatenate(pair[0] for pair in pairs)
+    return concatenate([tiles, concatenate([*(pair[1] for pair in pairs), *untouched])])
+
+
+def _unpacked(layout: Layout) -> list[Layout]:
+    return list(layout) if rank(layout) > 1 else [layout]
+
+
+def _tiled(split: Split, layout: Layout, tiler: Any) -> Layout:
+    tile, rest = _zipped(split, layout, tiler)
+    return concatenate([tile, *_unpacked(rest)])
+
+
+def _flat(split: Split, layout: Layout, tiler: Any) -> Layout:
+    tile, rest = _zipped(split, layout, tiler)
+    return concatenate([*_unpacked(tile), *_unpacked(rest)])
+
+
+def _apply(form: Callable[[Split, Layout, Any], Layout], split: Split, x: Any, tiler: Any) -> Any:
+    domain = form(split, domain_of(x), tiler)
+    return x.with_domain(domain)
+
+
+def logical_divide(target: Shaped, tiler: Any) -> Any:
+    """Split `target` into (tile, rest); with a tuple for `tiler`, split each mode in that way.
+
+    A last tile that reaches past the end is kept, so the rest rounds up. None skips a mode.
+
+    Law: ``logical_divide(a, t) == composition(a, (t, complement(t, size(a))))``.
+
+    >>> print(logical_divide(Layout((8, 6), (6, 1)), (4, 2)))
+    ((4,2),(2,3)):((6,24),(1,2))
+    """
+    return _apply(_logical, _divide, target, tiler)
+
+
+def zipped_divide(target: Shaped, tiler: Any) -> Any:
+    """`logical_divide`, regrouped as ((tile M, tile N), (rest M, rest N, ...)).
+
+    >>> print(zipped_divide(Layout((10, 6), (6, 1)), (4, 3)))
+    ((4,3),(3,2)):((6,1),(24,3))
+    """
+    return _apply(_zipped, _divide, target, tiler)
+
+
+def tiled_divide(target: Shaped, tiler: Any) -> Any:
+    """`logical_divide`, regrouped as ((tile M, tile N), rest M, rest N, ...)."""
+    return _apply(_tiled, _divide, target, tiler)
+
+
+def flat_divide(target: Shaped, tiler: Any) -> Any:
+    """`logical_divide`, regrouped as (tile M, tile N, rest M, rest N, ...)."""
+    return _apply(_flat, _divide, target, tiler)
+
+
+def logical_product(block: Shaped, tiler: Any) -> Any:
+    """(block, copies): `block` repeated in the pattern of `tiler`, or mode by mode for a tuple.
+
+    Law: mode 0 is `block`, and mode 1 is ``composition(complement(block), tiler)``.
+
+    >>> print(logical_product(Layout(4, 1), 2))
+    (4,2):(1,4)
+    """
+    return _apply(_logical, _multiply, block, tiler)
+
+
+def zipped_product(block: Shaped, tiler: Any) -> Any:
+    """`logical_product`, regrouped as ((M, N), (copies in M, copies in N, ...))."""
+    return _apply(_zipped, _multiply, block, tiler)
+
+
+def tiled_product(block: Shaped, tiler: Any) -> Any:
+    """`logical_product`, regrouped as ((M, N), copies in M, copies in N, ...)."""
+    return _apply(_tiled, _multiply, block, tiler)
+
+
+def flat_product(block: Shaped, tiler: Any) -> Any:
+    """`logical_product`, regrouped as (M, N, copies in M, copies in N, ...)."""
+    return _apply(_flat, _multiply, block, tiler)
+
+
+def _interleave(block: Shaped, tiler: Any, *, block_first: bool) -> Any:
+    layouts = (domain_of(block), as_layout(tiler))
+    count = max(map(rank, layouts))
+    blocks, copies = _multiply(*(concatenate(append_ones(layout, count)) for layout in layouts))
+    pairs = zip(blocks, copies, strict=True)
+    return block.with_domain(
+        concatenate(concatenate(pair if block_first else pair[::-1]) for pair in pairs)
+    )
+
+
+def blocked_product(block: Shaped, tiler: Layout) -> Any:
+    """Whole copies of `block`, arranged as `tiler` is: ((M, copies), (N, copies)).
+
+    >>> print(blocked_product(Layout((2, 2)), Layout((3, 4))))
+    ((2,3),(2,4)):((1,4),(2,12))
+    """
+    return _interleave(block, tiler, block_first=True)
+
+
+def raked_product(block: Shaped, tiler: Layout) -> Any:
+    """Interleaved copies of `block`: ((copies, M), (copies, N)).
+
+    >>> print(raked_product(Layout((2, 2)), Layout((3, 4))))
+    ((3,2),(4,2)):((4,1),(12,2))
+    """
+    return _interleave(block, tiler, block_first=False)
+
+
+def tile_to_shape(atom: Shaped, trg_shape: Tree, order: Tree = None) -> Any:
+    """Repeat `atom` until it fills `trg_shape`, through the modes from lowest `order` to highest.
+
+    >>> print(tile_to_shape(Layout((2, 2), (2, 1)), (4, 6), order=(1, 0)))
+    ((2,2),(2,3)):((2,12),(1,4))
+    """
+    target = tuples.product_each(tuples.as_int_tuple(trg_shape, "shape"))
+    block = append_ones(atom, max(len(target), rank(domain_of(atom))))
+    extents = tuples.product_each(block.shape)
+    for whole, part in tuples.zip_modes(target, extents, "target shape"):
+        if type(whole) is int and type(part) is int and (not part or whole % part):
+            raise LayoutError(
+                f"copies of {atom} cannot fill the shape {pretty_str(trg_shape)}",
+                fix=f"make the extent {whole} a multiple of {part}, or use a smaller atom.",
+            )
+    counts = tuples.ceil_div(target, extents)
+    copies = Layout(counts) if order is None else make_ordered_layout(counts, tuples.modes(order))
+    return blocked_product(block, copies)
+
+
+def ceil_div(input: Any, tiler: Any) -> Tree:
+    """Divide, rounding up: how many tiles cover a shape.
+
+    >>> ceil_div(1000, 128), ceil_div((10, 6), (4, 3))
+    (8, (3, 2))
+    """
+    if any(isinstance(x, Operators) and hasattr(x, "shape") for x in (input, tiler)):
+        values: Any = input  # A tile or a vector stands for its elements, not for its shape.
+        return values // tiler + (values % tiler != 0)
+    if isinstance(tiler, Layout):
+        return complement(tiler, modes.shape(input)).shape
+    return tuples.ceil_div(modes.shape(input), modes.shape(tiler))
+
+
+def local_tile(input: Shaped, tiler: Any, coord: Tree, proj: Tree = None) -> Any:
+    """The tile at `coord`, followed by the modes of the rest where `coord` holds None.
+
+    `proj` first drops the entries of `tiler` and `coord` where it holds None. Entries of `coord`
+    past its end stay, and choose along the modes that `tiler` leaves whole.
+
+    >>> print(local_tile(Layout((8, 12), (12, 1)), (4, 3), (1, None)))
+    (4,3,4):(12,1,3)
+    """
+    if proj is not None:
+        extra = rank(coord) - rank(proj) if isinstance(proj, tuple | list) else 0
+        kept = (*proj, *[1] * extra) if extra > 0 else proj
+        tiler, coord = dice(tiler, proj), dice(coord, kept)
+    tiles = zipped_divide(input, tiler)
+    inside = tuples.repeat(None, rank(tiles, 0))
+    if isinstance(coord, tuple | list):
+        coord = (*coord, *[None] * (rank(tiles, 1) - len(coord)))
+        coord = coord if isinstance(tiles.shape[1], tuple) or len(coord) > 1 else coord[0]
+    return slice_(tiles, (inside, coord))
+
+
+def local_partition(target: Shaped, tiler: Any, index: Leaf, proj: Tree = 1) -> Any:
+    """The elements of `target` that thread `index` gets when the threads `tiler` tile it.
+
+    >>> print(local_partition(Layout((8, 6)), Layout((4, 2)), 5))
+    (2,3):(4,16)
+    """
+    threads, index = as_layout(tiler), tuples.as_int_tuple(index, "thread index")
+    count = cosize(threads) if modes.is_static(threads) else None
+    if isinstance(index, tuple) or (count is not None and not tuples.is_inside(index, count)):
+        raise LayoutError(
+            f"there is no thread {pretty_str(index)} in {threads}",
+            fix="pass one index, such as cute.arch.thread_idx()[0].",
+        )
+    coord = dice(tuples.modes(threads.get_flat_coord(index)), proj)
+    tiles = zipped_divide(target, dice(tuples.product_each(threads.shape), proj))
+    return slice_(tiles, (coord, tuples.repeat(None, rank(tiles, 1))))
+
+
+def make_layout_image_mask(lay: Layout, coord: Tree, mode: int) -> Any:
+    """A 16-bit mask of the values of `lay` along `mode` through `coord`, for TMA multicast.
+
+    >>> bin(make_layout_image_mask(Layout((2, 4)), (1, 3), mode=1))
+    '0b10101010'
+    """
+    mode = tuples.as_count(mode, "mode")
+    along = modes.static(modes.get(lay, mode))
+    if cosize(modes.static(lay)) > 16:
+        raise LayoutError(f"{lay} has values past 15", fix="a cluster has at most 16 blocks.")
+    others = list(tuples.modes(coord))
+    others[mode] = 0
+    first = lay(tuple(others) if isinstance(coord, tuple) else 0)
+    mask = sum({1 << along(index) for index in range(size(along))})
+    return mask << first if type(first) is int else Uint16(Int32(mask) << Int32(first))

@@ -1,0 +1,424 @@
+"""Nested tuples: the form of every shape, stride and coordinate."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
+from typing import Any, TypeAlias
+
+from cute.core import leaves
+from cute.core.basis import ScaledBasis
+from cute.core.leaves import Leaf, is_integer
+from cute.core.numeric import Numeric, require
+from cute.errors import LayoutError
+
+Tree: TypeAlias = Any
+"""A leaf, or a tuple of trees."""
+
+MAX_DEPTH = 64
+
+
+def deeper(depth: int) -> int:
+    if depth == MAX_DEPTH:
+        raise LayoutError(
+            f"a tuple is nested over {MAX_DEPTH} deep",
+            fix="flatten it, or group it in fewer levels.",
+        )
+    return depth + 1
+
+
+def pretty_str(x: Any) -> str:
+    """`x` as CuTe prints it.
+
+    >>> pretty_str(((2, 3), (4,), None))
+    '((2,3),(4),_)'
+    """
+    if isinstance(x, tuple | list):
+        return f"({','.join(map(pretty_str, x))})"
+    return "_" if x is None else str(leaves.describe(x))
+
+
+def as_int_tuple(
+    x: Any, role: str, *, basis: bool = False, holes: bool = False, depth: int = 0
+) -> Tree:
+    """Check and normalise what a user gave as a shape, stride or coordinate."""
+    if type(x) is int or (holes and x is None):
+        return x
+    if isinstance(x, tuple | list):
+        inner = deeper(depth)
+        return tuple(
+            [as_int_tuple(item, role, basis=basis, holes=holes, depth=inner) for item in x]
+        )
+    if basis and isinstance(x, ScaledBasis):
+        scale = leaves.as_leaf(x.value)
+        return x if scale is None else ScaledBasis(scale, x.path)
+    if (leaf := leaves.as_leaf(x)) is None:
+        fix = "use integers and tuples of them; divide with `//`, not `/`."
+        if isinstance(x, slice):
+            fix = "write None for a whole mode, and take a part of one with cute.local_tile."
+        raise LayoutError(f"a {role} holds integers, not the {type(x).__name__} {x}", fix=fix)
+    return leaf
+
+
+def as_tree(x: Any, depth: int = 0) -> Tree:
+    """`x` with its lists as tuples, since a list would otherwise count as one leaf."""
+    return tuple([as_tree(item, deeper(depth)) for item in x]) if isinstance(x, tuple | list) else x
+
+
+def as_subscript(key: Any) -> Tree:
+    """What stood in square brackets, as a coordinate. A bare ``:`` is None."""
+
+    def hole(part: Any) -> Any:
+        return None if isinstance(part, slice) and part == slice(None) else part
+
+    return as_int_tuple(transform_leaf(hole, as_tree(key)), "coordinate", holes=True)
+
+
+def as_count(x: Any, role: str) -> int:
+    """An integer that decides a structure, and so is needed at compile time."""
+    if type(x) is int:
+        return x
+    if not is_integer(x) or isinstance(x, leaves.SymInt):
+        raise LayoutError(f"a {role} cannot be {x!r:.80}", fix="pass a compile-time integer.")
+    return operator.index(x)
+
+
+def modes(x: Tree) -> tuple[Tree, ...]:
+    """The top-level modes. A leaf is its own only mode."""
+    return x if isinstance(x, tuple) else (x,)
+
+
+def zip_modes(a: Tree, b: Tree, what: str) -> Iterator[tuple[Tree, Tree]]:
+    if not (isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b)):
+        raise LayoutError(
+            f"the {what} {pretty_str(a)} does not match the modes of {pretty_str(b)}",
+            fix=f"give the {what} one entry for each mode.",
+        )
+    return zip(a, b, strict=True)
+
+
+def flatten_to_tuple(x: Tree) -> tuple[Leaf, ...]:
+    """The leaves, left to right.
+
+    >>> flatten_to_tuple(((1, 2), (3, (4,))))
+    (1, 2, 3, 4)
+    """
+    if not isinstance(x, tuple):
+        return (x,)
+    return tuple([leaf for item in x for leaf in flatten_to_tuple(item)])
+
+
+def unflatten(sequence: Iterable[Any], profile: Tree) -> Tree:
+    """Nest the items of `sequence` as `profile` is nested.
+
+    >>> unflatten([1, 2, 3], ((0, 0), 0))
+    ((1, 2), 3)
+    """
+    items = list(sequence)
+    if len(items) != len(flatten_to_tuple(profile)):
+        raise LayoutError(
+            f"{len(items)} items cannot fill the profile {pretty_str(profile)}",
+            fix="give one item for each leaf of the profile.",
+        )
+    remaining = iter(items)
+    return transform_leaf(lambda _: next(remaining), profile)
+
+
+def transform_leaf(f: Callable[..., Any], *args: Tree) -> Tree:
+    """Apply `f` to corresponding leaves, keeping the nesting of the first argument.
+
+    >>> transform_leaf(lambda a, b: a + b, (1, (2, 3)), (10, (20, 30)))
+    (11, (22, 33))
+    """
+    if not isinstance(args[0], tuple):
+        return f(*args)
+    for other in args[1:]:
+        zip_modes(args[0], other, "tuple")
+    return tuple([transform_leaf(f, *items) for items in zip(*args, strict=True)])
+
+
+def transform_apply(*args: Tree, f: Callable[..., Any], g: Callable[..., Any]) -> Any:
+    """``g(f(a[0], b[0], ...), f(a[1], b[1], ...), ...)`` for the tuples `a`, `b`, ..."""
+    for other in args[1:]:
+        zip_modes(modes(args[0]), modes(other), "tuple")
+    return g(*(f(*items) for items in zip(*map(modes, args), strict=True)))
+
+
+def tuple_cat(*tuples: Tree) -> tuple[Tree, ...]:
+    """Concatenate tuples; a leaf counts as a tuple of one."""
+    return tuple([item for each in tuples for item in modes(each)])
+
+
+def filter_tuple(*args: Tree, f: Callable[..., Any]) -> Any:
+    """Concatenate the tuples that `f` gives for each mode.
+
+    >>> filter_tuple((1, 2, 3), f=lambda x: (x,) if x % 2 else ())
+    (1, 3)
+    """
+    return transform_apply(*args, f=f, g=tuple_cat)
+
+
+def find_if(t: Tree, pred_fn: Callable[[Any, int], bool]) -> int | tuple[int, ...] | None:
+    """The position of the first leaf for which ``pred_fn(leaf, index)`` holds, or None.
+
+    A nested leaf's position is a path.
+
+    >>> find_if((3, (4, 5)), lambda leaf, index: leaf == 5)
+    (1, 1)
+    """
+    for index, item in enumerate(modes(t)):
+        if not isinstance(item, tuple):
+            if pred_fn(item, index):
+                return index
+        elif (inner := find_if(item, pred_fn)) is not None:
+            return (index, *modes(inner))
+    return None
+
+
+def find(t: Tree, x: int) -> int | tuple[int, ...] | None:
+    """The position of the first leaf that is known to equal `x`, or None."""
+    return find_if(t, lambda leaf, _: leaves.same(leaf, x))
+
+
+def get_leaves(x: Tree) -> list[Leaf]:
+    """The leaves as a list."""
+    return list(flatten_to_tuple(x))
+
+
+def repeat_as_tuple(x: Any, n: int) -> tuple[Any, ...]:
+    """A tuple of `n` copies of `x`."""
+    if (n := as_count(n, "count")) < 1:
+        raise LayoutError(f"cannot repeat a value {n} times", fix="use a count of 1 or more.")
+    return (x,) * n
+
+
+def repeat(x: Any, n: int) -> Any:
+    """A tuple of `n` copies of `x`; for one copy, `x` itself."""
+    return x if as_count(n, "count") == 1 else repeat_as_tuple(x, n)
+
+
+def repeat_like(x: Any, target: Tree) -> Tree:
+    """`target` with each leaf replaced by `x`."""
+    return transform_leaf(lambda _: x, target)
+
+
+def is_int_tuple(x: object) -> bool:
+    """Whether `x` is an integer or a nested tuple of integers."""
+    return all(map(is_integer, flatten_to_tuple(x)))
+
+
+def has_underscore(x: Tree) -> bool:
+    """Whether a coordinate holds `None`, which keeps a mode when slicing."""
+    return any(leaf is None for leaf in flatten_to_tuple(x))
+
+
+def get_divisibility(x: Leaf) -> int:
+    """The largest number that is known to divide the integer `x`, or each leaf of a tuple."""
+    return leaves.common_divisor(*flatten_to_tuple(as_int_tuple(x, "value", basis=True)))
+
+
+def product(a: Tree) -> Leaf:
+    """The product of all the leaves. It never wraps.
+
+    >>> product((2, (3, 4)))
+    24
+    """
+    if type(a) is int:
+        return a
+    return reduce(leaves.mul, flatten_to_tuple(as_int_tuple(a, "shape")), 1)
+
+
+def total(terms: Sequence[Leaf]) -> Leaf:
+    """The sum of one or more strides. One alone keeps its basis."""
+    return reduce(leaves.add, terms)
+
+
+def product_each(a: Tree) -> tuple[Leaf, ...]:
+    """The product of each top-level mode.
+
+    >>> product_each((2, (3, 4)))
+    (2, 12)
+    """
+    return tuple(map(product, modes(as_tree(a))))
+
+
+def product_like(a: Tree, target_profile: Tree) -> Tree:
+    """The product of whatever `a` holds at each leaf of `target_profile`."""
+    a, target_profile = as_tree(a), as_tree(target_profile)
+    if not isinstance(target_profile, tuple):
+        return product(a)
+    return tuple(product_like(x, p) for p, x in zip_modes(target_profile, a, "profile"))
+
+
+def _divide(a: Tree, b: Tree, divide: Callable[[Leaf, Leaf], Leaf]) -> Tree:
+    if not isinstance(a, tuple):
+        return divide(a, product(b))
+    if isinstance(b, tuple):
+        padded = b + (1,) * (len(a) - len(b))
+        return tuple(_divide(x, y, divide) for y, x in zip_modes(padded, a, "divisor"))
+    quotients = []
+    for index, mode in enumerate(a, 1):
+        quotients.append(_divide(mode, b, divide))
+        if index < len(a):
+            b = divide(b, leaves.at_least_one(product(mode)))
+    return tuple(quotients)
+
+
+def ceil_div(a: Tree, b: Tree) -> Tree:
+    return _divide(as_int_tuple(a, "shape"), as_int_tuple(b, "divisor"), leaves.ceil_div)
+
+
+def shape_div(lhs: Tree, rhs: Tree) -> Tree:
+    """Divide `rhs` out of the shape `lhs`, from the left. Of each pair, one must divide the other.
+
+    >>> shape_div((4, 5, 6), 40)
+    (1, 1, 3)
+    """
+
+    def divide(a: Leaf, b: Leaf) -> Leaf:
+        quotient = leaves.ceil_div(a, b)
+        require(
+            (leaves.mod(a, b) == 0) | (leaves.mod(b, leaves.at_least_one(a)) == 0),
+            LayoutError,
+            "shape_div({}, {}) is inexact: neither of {} and {} divides the other",
+            *(pretty_str(lhs), pretty_str(rhs), a, b),
+            fix="choose extents that divide, or round up with ceil_div.",
+        )
+        return quotient
+
+    return _divide(as_int_tuple(lhs, "shape"), as_int_tuple(rhs, "divisor"), divide)
+
+
+def round_up(a: Tree, b: Tree) -> Tree:
+    """Round each leaf of `a` up to a multiple of `b`'s.
+
+    >>> round_up((10, 16), (4, 8))
+    (12, 16)
+    """
+    a, b = as_tree(a), as_tree(b)
+    if isinstance(a, tuple):
+        padded = b + (1,) * (len(a) - len(b)) if isinstance(b, tuple) else b
+        return tuple(round_up(x, y) for y, x in zip_modes(padded, a, "multiple"))
+    return leaves.mul(ceil_div(a, b), product(b))
+
+
+def elem_less(lhs: Tree, rhs: Tree) -> Any:
+    """Whether every leaf of `lhs` is less than that of `rhs`: is a coordinate inside a shape?
+
+    >>> elem_less((1, 7), (2, 8)), elem_less((1, 8), (2, 8))
+    (True, False)
+    """
+    lhs, rhs = as_tree(lhs), as_tree(rhs)
+    if not isinstance(lhs, tuple):
+        return as_int_tuple(lhs, "coordinate") < product(rhs)
+    tests = [elem_less(a, b) for a, b in zip_modes(lhs, rhs, "coordinate")]
+    return reduce(lambda a, b: a & b, tests) if tests else True
+
+
+def is_inside(coord: Tree, shape: Tree, *, open_ended: bool = False) -> bool:
+    """False if a constant in `coord` is negative or, unless `open_ended`, past a known extent."""
+    if isinstance(coord, tuple):
+        pairs = zip_modes(coord, shape, "coordinate")
+        return all(is_inside(part, mode, open_ended=open_ended) for part, mode in pairs)
+    if type(coord) is not int:
+        return True
+    return coord >= 0 and (
+        open_ended or type(extent := product(shape)) is not int or coord < extent
+    )
+
+
+def check_inside(coord: Tree, shape: Tree, *, open_ended: bool = False) -> None:
+    if not is_inside(coord, shape, open_ended=open_ended):
+        raise LayoutError(
+            f"{pretty_str(coord)} is outside the shape {pretty_str(shape)}",
+            fix="use coordinates from 0 up to each extent; they do not count from the end.",
+        )
+
+
+def split_index(index: Leaf, shape: Sequence[Tree]) -> list[Leaf]:
+    """One index as an index for each mode, first mode fastest. The last mode has no end."""
+    parts = []
+    index = leaves.natural(index) if len(shape) > 1 else index
+    for mode in shape[:-1]:
+        extent = leaves.at_least_one(product(mode))
+        parts.append(leaves.mod(index, extent))
+        index = leaves.floordiv(index, extent)
+    return [*parts, index][: len(shape)]
+
+
+def match_modes(coord: Tree, shape: Tree) -> Iterable[tuple[Tree, Tree]]:
+    """Pair a coordinate's modes with a shape's. One index is split among them."""
+    if isinstance(coord, tuple):
+        return zip_modes(coord, shape, "coordinate")
+    return zip(split_index(coord, shape), shape, strict=True)
+
+
+def idx2crd(idx: Tree, shape: Tree) -> Tree:
+    """The coordinate of `shape`, nested like it, that `idx` stands for.
+
+    >>> idx2crd(11, (4, (2, 3)))
+    (3, (0, 1))
+    """
+    idx, shape = as_int_tuple(idx, "coordinate"), as_int_tuple(shape, "shape")
+    if not isinstance(shape, tuple) and not isinstance(idx, tuple):
+        return idx
+    return tuple(idx2crd(part, mode) for part, mode in match_modes(idx, shape))
+
+
+def plain_offset(coord: Any, shape: Tree, stride: Tree) -> int | None:
+    """A quick `offset_of`. It gives None unless all are Python's ints, and `coord` is inside."""
+    if type(coord) is int:
+        rest, total = _plain_split(coord, shape, stride)
+        return None if rest else total
+    if type(coord) is not tuple or type(shape) is not tuple or len(coord) != len(shape):
+        return None
+    total = 0
+    for part, extent, step in zip(coord, shape, stride, strict=True):
+        if (offset := plain_offset(part, extent, step)) is None:
+            return None
+        total += offset
+    return total
+
+
+def _plain_split(index: int, shape: Tree, stride: Tree) -> tuple[int, int]:
+    """What is left of `index` past `shape`, which is negative on a failure, and the offset."""
+    if type(shape) is not tuple:
+        if type(shape) is int and type(stride) is int and shape > 0:
+            return index // shape, index % shape * stride
+        return -1, 0
+    total = 0
+    for extent, step in zip(shape, stride, strict=True):
+        index, offset = _plain_split(index, extent, step)
+        total += offset
+    return index, total
+
+
+def offset_of(coord: Tree, shape: Tree, stride: Tree) -> Leaf:
+    """The inner product of a coordinate with the strides. `None` counts as 0."""
+    if coord is None:
+        return 0
+    if not isinstance(shape, tuple) and not isinstance(coord, tuple):
+        return leaves.mul(coord, stride)
+    total = 0
+    for index, (part, mode) in enumerate(match_modes(coord, shape)):
+        total = leaves.add(total, offset_of(part, mode, stride[index]))
+    return total
+
+
+def keep_modes(x: Tree, coord: Tree, *, sliced: bool) -> Tree:
+    """The parts of `x` where `coord` holds None (if `sliced`), or where it does not."""
+
+    def kept(part: Tree, at: Tree) -> list[Tree]:
+        if isinstance(at, tuple):
+            return [item for a, p in zip_modes(at, part, "coordinate") for item in kept(p, a)]
+        return [part] if (at is None) == sliced else []
+
+    whole = not isinstance(coord, tuple) and (coord is None) == sliced
+    return x if whole else tuple(kept(x, coord))
+
+
+def is_static_leaf(leaf: object) -> bool:
+    if isinstance(leaf, ScaledBasis):
+        return leaf.is_static()
+    return leaf.is_constant if isinstance(leaf, Numeric) else not isinstance(leaf, leaves.SymInt)

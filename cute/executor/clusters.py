@@ -1,0 +1,159 @@
+"""Setting up a cluster, and running its threads by turns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.core.numeric import Int64, select
+from cute.dialects.targets.cpu.abi import UNSET_BYTE
+from cute.executor import barriers, clocks, fibers, landings, tma
+from cute.executor.heap import out_of_memory
+from cute.executor.language import Word, Words, clear, fill, libc, module, native
+from cute.executor.registers import REGISTER_BYTES, Mark
+from cute.executor.shared_memory import check_visits
+from cute.executor.signals import check_signals
+from cute.executor.state import Block, Cluster, Launch, Thread, Wait, Warp, Worker
+from cute.isa.architecture import WARP_SIZE
+
+_READ_AND_WRITE, _PRIVATE_ANONYMOUS_UNRESERVED, _NO_HUGE_PAGES = 3, 0x4022, 15
+_PAGE = 4096
+_PASSES_PER_LOAD = 16
+
+
+def _rounded(size: Any, multiple: int) -> Any:
+    return (size + multiple - 1) & -multiple
+
+
+def _unravel(index: Any, extents: Words, into: Words) -> None:
+    into[0], rest = index % extents[0], index // extents[0]
+    into[1], into[2] = rest % extents[1], rest // extents[1]
+
+
+def _memory_bytes(launch: Launch) -> Any:
+    """Shared memory, with room to overrun. Tables of mbarriers and of accesses follow it."""
+    return _rounded(launch.shared_bytes + 1, 1024)
+
+
+@native
+def map_cluster(worker: Worker) -> Cluster:
+    """Memory for a cluster. Only the pages that get used are ever backed."""
+    launch = worker.launch
+    actors, stacks = launch.actors, launch.actors * launch.stack_bytes
+    sizes = {
+        "blocks": launch.cluster_blocks * Block.size,
+        "warps": actors // WARP_SIZE * Warp.size,
+        "threads": actors * Thread.size,
+        "memories": launch.cluster_blocks * 3 * _memory_bytes(launch),
+        "clocks": actors * 2 * clocks.clock_bytes(launch),
+        "stacks": stacks,
+        "marks": launch.is_checked * stacks // REGISTER_BYTES * Mark.size,
+    }
+    starts, total = {}, Int64(_rounded(Cluster.size, _PAGE))
+    for name, size in sizes.items():
+        starts[name], total = total, total + _rounded(size, _PAGE)
+    cluster = Cluster(libc("mmap", 0, total, _READ_AND_WRITE, _PRIVATE_ANONYMOUS_UNRESERVED, -1, 0))
+    if cluster.address == -1:
+        out_of_memory(worker, total)
+    libc("madvise", cluster, total, _NO_HUGE_PAGES)
+    cluster.launch, cluster.worker, cluster.mapped_bytes = launch, worker, total
+    for name, start in starts.items():
+        setattr(cluster, name, cluster.address + start)
+    for actor in range(actors):
+        thread, rank = cluster.threads.at(actor), actor // (launch.block_warps * WARP_SIZE)
+        thread.actor, thread.lane = actor, actor % WARP_SIZE
+        thread.number = actor - rank * launch.block_warps * WARP_SIZE
+        _unravel(thread.number, launch.block, thread.position)
+        thread.cluster, thread.block = cluster, cluster.blocks.at(rank)
+        thread.warp = cluster.warps.at(actor // WARP_SIZE)
+        thread.stack_top = cluster.stacks + (actor + 1) * launch.stack_bytes
+        thread.clock = cluster.clocks.address + actor * clocks.clock_bytes(launch)
+        thread.clock_at_fence = thread.clock.address + actors * clocks.clock_bytes(launch)
+    return cluster
+
+
+@native
+def set_up_block(cluster: Cluster, rank: Word) -> None:
+    launch, block = cluster.launch, cluster.blocks.at(rank)
+    clear(block, Block.size)
+    block.rank, block.live_warps = rank, launch.block_warps
+    _unravel(rank, launch.cluster, block.position_in_cluster)
+    for axis in (0, 1, 2):
+        first = cluster.position[axis] * launch.cluster[axis]
+        block.position[axis] = first + block.position_in_cluster[axis]
+    size = _memory_bytes(launch)
+    block.shared = cluster.memories + 3 * size * rank
+    block.mbarriers, block.accesses = block.shared + size, block.shared + 2 * size
+    fill(block.shared, UNSET_BYTE, size)
+    clear(block.mbarriers, select(launch.clock_length, size * 3 // 2, size))
+    block.warps = cluster.warps.at(rank * launch.block_warps)
+    clear(block.warps, launch.block_warps * Warp.size)
+    for number in range(launch.block_warps):
+        warp = block.warps.at(number)
+        warp.lanes = cluster.threads.at((rank * launch.block_warps + number) * WARP_SIZE)
+        warp.number, warp.registers = number, launch.registers
+        count = min(launch.block_threads - number * WARP_SIZE, WARP_SIZE)
+        warp.launched = warp.live = (Int64(1) << count) - 1
+
+
+@native
+def set_up_cluster(cluster: Cluster, index: Word) -> None:
+    launch, fresh = cluster.launch, cluster.place_of("position")
+    clear(fresh, cluster.address + Cluster.size - fresh)
+    cluster.era, cluster.index = cluster.era + (1 << 32), index
+    cluster.live = launch.cluster_blocks * launch.block_threads
+    _unravel(index, launch.clusters_along, cluster.position)
+    for rank in range(launch.cluster_blocks):
+        set_up_block(cluster, rank)
+    for actor in range(launch.actors):
+        thread = cluster.threads.at(actor)
+        clear(thread, Thread.actor.offset)
+        thread.watch = thread.place_of("actor")
+        thread.watched = select(thread.number < launch.block_threads, -1, actor)
+        if launch.clock_length:
+            clear(thread.clock, clocks.clock_bytes(launch))
+            clocks.tick(thread)
+
+
+@native
+def run_thread(thread: Thread) -> None:
+    cluster, block = thread.cluster, thread.block
+    module.get().call_at(cluster.launch.kernel, thread.address, cluster.launch.parameters)
+    if thread.stores.first.exists:
+        tma.finish_stores(thread)
+    barriers.leave_barriers(thread)
+    if cluster.launch.clock_length:
+        if cluster.launch.cluster_blocks > 1:
+            clocks.release(thread, block.exits)
+        if not block.live_warps:
+            landings.check_all_landed(cluster, block)
+        if not cluster.live:
+            for rank in range(cluster.launch.cluster_blocks):
+                check_visits(cluster, cluster.blocks.at(rank))
+    cluster.has_advanced = True
+    fibers.suspend(thread, 0, Wait.TURN, 0, thread.place_of("actor"), thread.actor)
+
+
+@native
+def run_pass(cluster: Cluster) -> Word:
+    """Let each thread that can run do so once. Says whether anything at all happened."""
+    launch, has_run = cluster.launch, False
+    cluster.has_advanced, cluster.passes = False, cluster.passes + 1
+    for actor in range(launch.actors):
+        thread = cluster.threads.at(actor)
+        if thread.watch[0] != thread.watched and not launch.is_stopped:
+            has_run = True
+            cluster.has_advanced |= not thread.idle_loop
+            if thread.stack_pointer:
+                fibers.switch(cluster.place_of("stack_pointer"), thread.stack_pointer)
+            else:
+                fibers.start(
+                    cluster.place_of("stack_pointer"), thread.stack_top, run_thread, thread
+                )
+            if thread.turns and thread.reason == Wait.TURN:  # Its slice may have been long.
+                check_signals(cluster.worker)
+    # A thread that counts while it polls never looks idle, so loads cannot wait for that alone.
+    if not cluster.has_advanced or cluster.passes % _PASSES_PER_LOAD == 0:
+        cluster.has_advanced |= landings.land_one(cluster, True)
+    if not cluster.has_advanced:
+        cluster.has_advanced = landings.land_one(cluster, False)
+    return has_run or cluster.has_advanced != 0

@@ -1,0 +1,91 @@
+"""cp.async. A copy reads and writes nothing until it is waited for."""
+
+from __future__ import annotations
+
+from cute.core.numeric import select
+from cute.dialects.targets.cpu.abi import Use
+from cute.executor import clocks, races
+from cute.executor.global_memory import access_global
+from cute.executor.heap import deallocate, enqueue
+from cute.executor.landings import Landing, start_landing
+from cute.executor.language import Field, String, Word, clear, libc, native
+from cute.executor.mbarriers import take_arrival
+from cute.executor.shared_memory import access_shared
+from cute.executor.state import Pending, Thread
+
+
+class Copy(Pending):
+    """Without a `source` it writes zeros."""
+
+    target = Field()
+    source = Field()
+    bytes = Field()
+    number = Field()
+
+
+class Arrival(Landing):
+    """It follows the first `copies` copies of its thread."""
+
+    copies = Field()
+
+
+@native
+def cp_async(
+    thread: Thread,
+    site: String,
+    target: Word,
+    source: Word,
+    origin: Word,
+    reads: Word,
+    size: Word,
+    uses_l1: Word,
+) -> None:
+    copy = enqueue(Copy, thread.copies, thread, site)
+    copy.target = access_shared(thread, site, target, size, races.CP_ASYNC)
+    copy.source, copy.bytes = select(reads, source, 0), size
+    copy.number, thread.copies_made = thread.copies_made, thread.copies_made + 1
+    if reads:
+        access_global(thread, site, source, origin, size, Use.READS)
+
+
+@native
+def cp_async_commit(thread: Thread, site: String) -> None:
+    thread.copies.groups += 1
+
+
+@native
+def finish_oldest_copy(thread: Thread, epoch: Word) -> None:
+    copy = Copy(thread.copies.first)
+    thread.copies.first = copy.next
+    if copy.source:
+        libc("memcpy", copy.target, copy.source, copy.bytes)
+    else:
+        clear(copy.target, copy.bytes)
+    if thread.cluster.launch.clock_length:
+        races.finish_copy(thread, copy.target - thread.block.shared, copy.bytes, epoch)
+    deallocate(thread.cluster, copy, Copy.size)
+
+
+@native
+def cp_async_wait(thread: Thread, site: String, pending: Word) -> None:
+    queue = thread.copies
+    while queue.first.exists and queue.first.group < queue.groups - pending:
+        finish_oldest_copy(thread, clocks.epoch_of(thread))
+
+
+@native
+def land_arrival(arrival: Arrival) -> None:
+    thread = arrival.thread
+    while (copy := Copy(thread.copies.first)).exists and copy.number < arrival.copies:
+        finish_oldest_copy(thread, arrival.epoch)
+    take_arrival(thread, arrival.site, arrival.barrier)
+    deallocate(thread.cluster, arrival, Arrival.size)
+
+
+@native
+def cp_async_arrive(thread: Thread, site: String, barrier: Word) -> None:
+    arrival = start_landing(Arrival, land_arrival, thread, site, thread.block, barrier)
+    arrival.copies = thread.copies_made
+    arrival.engine, arrival.epoch = thread.actor, clocks.epoch_of(thread)
+    if thread.cluster.launch.clock_length:
+        clocks.tick(thread)

@@ -1,0 +1,95 @@
+"""Getting the executor's machine code into this process, or into an export."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+
+from cute.dialects.targets import machine, portable
+from cute.dialects.targets.cpu import abi
+from cute.errors import ToolchainError
+from cute.executor.lending import FIRST_PAGE
+from cute.runtime import objects, versions
+from cute.runtime.cache import cached
+
+_OPT_LEVEL, _POOL_OPT_LEVEL = 2, 1
+_ROOTS = (
+    "launch",
+    "atomics",
+    "cp_async",
+    "hints",
+    "matrices",
+    "mma",
+    "numbers",
+    "polling",
+    "pool",
+    "registers",
+    "tensor_maps",
+    "wgmma",
+)
+
+
+def _compile(finish: Callable[[], bytes], *, pool_alone: bool) -> bytes:
+    from cute.executor import language
+
+    for name in ["pool"] if pool_alone else _ROOTS:
+        import_module(f"cute.executor.{name}")
+    return language.compile_all(finish, abi.POOL if pool_alone else ())
+
+
+def build(*, pool_alone: bool = False) -> bytes:
+    entry, level = abi.POOL[0], _POOL_OPT_LEVEL if pool_alone else _OPT_LEVEL
+    return _compile(lambda: machine.object_code(entry, level), pool_alone=pool_alone)
+
+
+def portable_bitcode(*, pool_alone: bool) -> bytes:
+    """The executor for any processor of this machine's family."""
+    _check_platform()
+
+    def finish() -> bytes:
+        return portable.optimised(machine.llvm_text(), _OPT_LEVEL)
+
+    key = [versions.of_compiler(), platform.machine(), pool_alone]
+    return cached("bitcode", key, lambda: _compile(finish, pool_alone=pool_alone))
+
+
+def _check_platform() -> None:
+    if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+        raise ToolchainError(
+            f"kernels cannot run on the CPU under {sys.platform} on {platform.machine()}",
+            fix="use Linux on x86-64 or aarch64.",
+        )
+
+
+@cache
+def _linked(pool_alone: bool) -> objects.LinkedObject:
+    """Pure tile kernels need only the pool, which is far quicker to build."""
+    _check_platform()
+    key = [versions.of_compiler(), objects.processor(), pool_alone]
+    linked = objects.LinkedObject(cached("executor", key, lambda: build(pool_alone=pool_alone)), {})
+    if not pool_alone:
+        _call(linked.address_of(f"{abi.PREFIX}set_lent_pages"), FIRST_PAGE)
+    return linked
+
+
+def _call(function: ctypes.c_void_p, word: int) -> None:
+    assert function.value
+    ctypes.CFUNCTYPE(None, ctypes.c_int64)(function.value)(word)
+
+
+_first: dict[bool, objects.LinkedObject] = {}
+
+
+def address_of(symbol: str) -> ctypes.c_void_p:
+    # Threads that race here may link it twice, but all use the first.
+    pool_alone = symbol in abi.POOL
+    return _first.setdefault(pool_alone, _linked(pool_alone)).address_of(symbol)
+
+
+def change_checking(step: int) -> None:
+    """Add to the number of open `checked` contexts. While there is one, launches are checked."""
+    _call(address_of(f"{abi.PREFIX}change_checking"), step)

@@ -1,0 +1,83 @@
+"""Accesses to register tensors, which lie on the thread's stack, and through generic pointers.
+
+When checking, each register has a `Mark` that says whether a wgmma may use it now.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.errors import MemoryAccessError, RaceError
+from cute.executor.global_memory import access_global
+from cute.executor.language import Field, String, Struct, Word, native
+from cute.executor.reports import fault, say, stop
+from cute.executor.shared_memory import MAPPED, access_mapped, verb_for
+from cute.executor.state import Thread
+
+REGISTER_BYTES = 4
+
+
+class Mark(Struct):
+    """Both counts include the cluster's era."""
+
+    groups_to_wait_for = Field()
+    wgmma_site = Field(String)
+    fences_before_use = Field()
+    use_site = Field(String)
+
+
+def _mark_at(thread: Thread, address: Any) -> Mark:
+    return Mark(thread.cluster.marks).at((address - thread.cluster.stacks) // REGISTER_BYTES)
+
+
+@native
+def start_accumulating(
+    thread: Thread, site: String, address: Word, count: Word, group: Word
+) -> None:
+    era, worker = thread.cluster.era, thread.cluster.worker
+    for index in range(count):
+        mark = _mark_at(thread, address).at(index)
+        is_unfenced = mark.fences_before_use == era + thread.wgmma_fences
+        if is_unfenced or not thread.wgmma_fences:
+            say(worker, "a wgmma fence is missing\n{} starts a wgmma\nat {}", thread, site)
+            if is_unfenced:
+                text = "\nwith no fence since it used register {} of the accumulator\nat {}"
+                say(worker, text, index, mark.use_site)
+            stop(worker, RaceError, "call warpgroup.fence() before the wgmma.")
+        mark.groups_to_wait_for, mark.wgmma_site = era + group + 1, site
+
+
+@native
+def access_registers(
+    thread: Thread, site: String, address: Word, start: Word, room: Word, size: Word, use: Word
+) -> Word:
+    cluster = thread.cluster
+    if not start <= address <= start + room - size:
+        text = "{} {} bytes at byte {} of a register tensor of {} bytes, which is out of bounds"
+        values = verb_for(use), size, address - start, room
+        fault(thread, site, MemoryAccessError, text, *values, fix="keep the index inside it.")
+    if cluster.launch.is_checked:
+        for place in range(address, address + size, REGISTER_BYTES):
+            mark = _mark_at(thread, place)
+            if mark.groups_to_wait_for > cluster.era + thread.wgmma_groups_done:
+                text = (
+                    "an accumulator is used before its wait\n{} {} its register {}\nat {}"
+                    "\nwhile this wgmma may still be running:\nat {}"
+                )
+                register = (place - start) // REGISTER_BYTES
+                say(cluster.worker, text, thread, verb_for(use), register, site, mark.wgmma_site)
+                fix = "call warpgroup.commit_group() and warpgroup.wait_group(0) first."
+                stop(cluster.worker, RaceError, fix)
+            mark.fences_before_use, mark.use_site = cluster.era + thread.wgmma_fences, site
+    return address
+
+
+@native
+def access_generic(thread: Thread, site: String, address: Word, size: Word, use: Word) -> Word:
+    cluster = thread.cluster
+    launch, bottom = cluster.launch, thread.stack_top - cluster.launch.stack_bytes
+    if bottom <= address < thread.stack_top:
+        return access_registers(thread, site, address, bottom, launch.stack_bytes, size, use)
+    if address & MAPPED:
+        return access_mapped(thread, site, address, size, use)
+    return access_global(thread, site, address, 0, size, use)

@@ -1,0 +1,90 @@
+"""Writing the message of a fault, and ending the launch with it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.core.numeric import Int64
+from cute.dialects.targets import native as c
+from cute.errors import CuteError
+from cute.executor.fibers import switch
+from cute.executor.language import String, Word, libc, module, native
+from cute.executor.state import MESSAGE_BYTES, NAME_BYTES, Launch, SharedArray, Thread, Worker
+from cute.runtime.native import error_kind
+
+_FIX_BYTES = 512
+
+
+@native
+def name_of(thread: Thread) -> String:
+    """A message can use two of these at a time."""
+    worker = thread.cluster.worker
+    worker.names_made += 1
+    name = worker.names.address + worker.names_made % 2 * NAME_BYTES
+    positions = [each.position[axis] for each in (thread, thread.block) for axis in range(3)]
+    module.get().format(name, NAME_BYTES, "thread ({},{},{}) of block ({},{},{})", *positions)
+    return String(name)
+
+
+def say(worker: Worker, text: str, *values: Any) -> None:
+    """Add to the message. A field can also show a `String` or a `Thread`."""
+    named = (name_of(value) if isinstance(value, Thread) else value for value in values)
+    shown = [c.Text(value.address) if isinstance(value, String) else value for value in named]
+    end, room = worker.message.address + worker.message_length, MESSAGE_BYTES - _FIX_BYTES
+    module.get().format(end, room - worker.message_length, text, *shown)
+    worker.message_length += libc("strlen", end)
+
+
+@native
+def halt(worker: Worker, error: String, fix: String) -> None:
+    """Stop the launch with the worker's message, unless another got there first. Never returns."""
+    launch = worker.launch
+    if c.compare_and_swap(launch.place_of("is_stopped"), Int64(0), 1) == 0:
+        launch.error = error
+        parts = c.Text(worker.message.address), c.Text(fix.address)
+        module.get().format(launch.message.address, MESSAGE_BYTES, "{}\nFix: {}", *parts)
+    switch(c.stack(8), worker.exit_stack_pointer)
+
+
+def stop(worker: Worker, error: type[CuteError], fix: Any) -> None:
+    halt(worker, error_kind(error), fix)
+
+
+def fault(
+    thread: Thread, site: String, error: type[CuteError], text: str, *values: Any, fix: str
+) -> None:
+    """End the launch because `thread` does what `text` says."""
+    say(thread.cluster.worker, f"{{}} {text}\nat {{}}", thread, *values, site)
+    stop(thread.cluster.worker, error, fix)
+
+
+@native
+def trap(thread: Thread, site: String, error: String, problem: String, fix: String) -> None:
+    say(thread.cluster.worker, "{}\nin {}\nat {}", problem, thread, site)
+    halt(thread.cluster.worker, error, fix)
+
+
+@native
+def array_at(launch: Launch, offset: Word) -> SharedArray:
+    for index in range(launch.array_count):
+        array = launch.arrays.at(index)
+        if 0 <= offset - array.start < array.count * array.element_bytes:
+            return array  # type: ignore[no-any-return]
+    return SharedArray()
+
+
+@native
+def say_element(worker: Worker, array: SharedArray, offset: Word) -> None:
+    if array.exists:
+        index = (offset - array.start) // array.element_bytes
+        say(
+            worker, "element {} of a shared array of {} {}s", index, array.count, array.element_type
+        )
+    else:
+        say(worker, "byte {} of shared memory", offset)
+
+
+@native
+def say_allocation(worker: Worker, array: SharedArray) -> None:
+    if array.exists:
+        say(worker, "\nThe array is allocated\nat {}", array.site)

@@ -1,0 +1,155 @@
+"""Accesses to a block's shared memory, by its own threads and by the rest of its cluster."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.core.numeric import select
+from cute.dialects.targets.cpu.abi import ARRAY_SHIFT, Use
+from cute.errors import MemoryAccessError, RaceError
+from cute.executor import clocks, races
+from cute.executor.heap import allocate
+from cute.executor.language import String, Word, as_word, native
+from cute.executor.reports import fault, say, say_allocation, say_element, stop
+from cute.executor.state import Block, Cluster, SharedArray, Thread, Visit
+
+_STAY = "end the kernel with a cluster barrier, or with the pipeline's producer_tail."
+_RANK_SHIFT, _MIDDLE = 52, 1 << 31
+MAPPED = 1 << 62
+"""A pointer into a block of the cluster has this bit, then the rank, then a shared address."""
+
+
+def offset_of(address: Any) -> Any:
+    """A shared address without the number of its array."""
+    return address << ARRAY_SHIFT >> ARRAY_SHIFT
+
+
+def verb_for(use: Any) -> String:
+    return String(select(use & Use.WRITES, as_word("writes"), as_word("reads")))
+
+
+@native
+def report_outside(
+    thread: Thread, site: String, array: SharedArray, offset: Word, use: Word
+) -> None:
+    worker = thread.cluster.worker
+    say(worker, "out of bounds: {} {} ", thread, verb_for(use))
+    say_element(worker, array, offset)
+    if not array.exists:
+        say(worker, ", of which the block has {}", thread.cluster.launch.shared_bytes)
+    say(worker, "\nat {}", site)
+    say_allocation(worker, array)
+    stop(worker, MemoryAccessError, "guard the access with a predicate, or allocate more.")
+
+
+@native
+def check_inside(thread: Thread, site: String, address: Word, size: Word, use: Word) -> Word:
+    """The offset of an access that stays in shared memory and, if checked, in its own array."""
+    launch, offset, number = thread.cluster.launch, offset_of(address), address >> ARRAY_SHIFT
+    array = SharedArray(
+        select(
+            (number > 0) & (number <= launch.array_count), launch.arrays.at(number - 1).address, 0
+        )
+    )
+    is_outside = offset < 0 or offset + size > launch.shared_bytes
+    if launch.is_checked and array.exists:
+        end = array.start + array.count * array.element_bytes
+        # The last array has whatever more the launch asked for.
+        is_outside |= (offset < array.start) | (offset + size > end) & (
+            end < launch.allocated_bytes
+        )
+    if is_outside:
+        report_outside(thread, site, array, offset, use)
+    return offset
+
+
+@native
+def check_aligned(thread: Thread, site: String, address: Word, alignment: Word) -> None:
+    if past := address & alignment - 1:
+        text = "makes a misaligned access: it is {} bytes past a {}-byte boundary"
+        fix = "promise only the alignment that holds, or use narrower accesses."
+        fault(thread, site, MemoryAccessError, text, past, alignment, fix=fix)
+
+
+@native
+def block_of_rank(thread: Thread, site: String, rank: Word) -> Block:
+    cluster = thread.cluster
+    if not 0 <= rank < cluster.launch.cluster_blocks:
+        text, fix = "names block {} of a cluster of {}", "launch with a `cluster` that has it."
+        fault(thread, site, MemoryAccessError, text, rank, cluster.launch.cluster_blocks, fix=fix)
+    return Block(cluster.blocks.at(rank))
+
+
+@native
+def check_running(thread: Thread, site: String, block: Block) -> None:
+    """Before one block uses another's memory, it must know that the other has started."""
+    if thread.cluster.launch.is_checked and block.address != thread.block.address:
+        text = "uses the shared memory of the cluster's block {}, which may {}"
+        if not thread.block.cluster_waits:
+            fix = "pass a cluster barrier first."
+            fault(thread, site, RaceError, text, block.rank, String("not have started"), fix=fix)
+        if not block.live_warps:
+            fault(thread, site, RaceError, text, block.rank, String("have exited"), fix=_STAY)
+
+
+@native
+def note_visit(thread: Thread, site: String, block: Block) -> None:
+    """A thread's own use of another block's memory. A multicast is that block's to wait for."""
+    if not thread.cluster.launch.clock_length or block.address == thread.block.address:
+        return
+    check_running(thread, site, block)
+    if not block.visits.exists:
+        block.visits = allocate(thread.cluster, thread.cluster.launch.actors * Visit.size)
+    visit = block.visits.at(thread.actor)
+    visit.site, visit.epoch = site, thread.clock[thread.actor]
+    visit.cluster_arrivals = thread.cluster_arrivals
+
+
+@native
+def check_visits(cluster: Cluster, block: Block) -> None:
+    """A block must outlast the uses of its memory. Even a relaxed cluster barrier sees to that."""
+    for actor in range(select(block.visits.exists, cluster.launch.actors, 0)):
+        visit = block.visits.at(actor)
+        is_awaited = visit.epoch <= block.exits.gathering[actor]
+        if not is_awaited and visit.cluster_arrivals >= block.cluster_waits:
+            text = "uses the shared memory of the cluster's block {}, which may have exited"
+            fault(cluster.threads.at(actor), visit.site, RaceError, text, block.rank, fix=_STAY)
+
+
+@native
+def access_in_block(
+    thread: Thread, site: String, block: Block, address: Word, size: Word, use: Word
+) -> Word:
+    """Check an ordinary access of up to 16 bytes, and return where they are kept."""
+    offset = check_inside(thread, site, address, size, use)
+    check_aligned(thread, site, offset, size)
+    if thread.cluster.launch.clock_length:
+        actor, epoch = (
+            thread.actor,
+            select(use == races.CP_ASYNC, races.IN_FLIGHT, thread.clock[thread.actor]),
+        )
+        if use == races.MBARRIER_SETUP:
+            actor = clocks.setup_engine(thread)
+            thread.clock[actor] = epoch = clocks.next_epoch(thread.cluster, actor)
+        now = races.access_by(thread, site, use, actor, epoch)
+        races.check_bytes(now, thread.clock, block, offset, size)
+    return block.shared + offset
+
+
+@native
+def access_shared(thread: Thread, site: String, address: Word, size: Word, use: Word) -> Word:
+    return access_in_block(thread, site, thread.block, address, size, use)
+
+
+@native
+def map_shared(thread: Thread, site: String, address: Word, rank: Word) -> Word:
+    block_of_rank(thread, site, rank)
+    return MAPPED | rank << _RANK_SHIFT | address ^ _MIDDLE  # So a step back borrows from nothing.
+
+
+@native
+def access_mapped(thread: Thread, site: String, pointer: Word, size: Word, use: Word) -> Word:
+    block = block_of_rank(thread, site, (pointer ^ MAPPED) >> _RANK_SHIFT)
+    note_visit(thread, site, block)
+    address = pointer & (1 << _RANK_SHIFT) - 1 ^ _MIDDLE
+    return access_in_block(thread, site, block, address, size, use)

@@ -1,0 +1,281 @@
+"""The state of a launch. All that is below a `Cluster` belongs to the one core that runs it."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+from cute.executor.language import Field, Floats, Inside, Registers, String, Struct, Words
+from cute.isa.architecture import NAMED_BARRIERS
+
+MESSAGE_BYTES = 8192
+NAME_BYTES = 128
+SIZE_CLASSES = 32
+MAX_MMA_COLUMNS, MAX_MMA_DEPTH, MMA_ROWS = 256, 32, 16
+
+
+class Clock(Registers):
+    """A vector clock. See `clocks`."""
+
+
+class Meeting(Struct):
+    """What a barrier passes on: the clocks of all arrivals, and of those in phases that ended."""
+
+    gathering = Field(Clock)
+    released = Field(Clock)
+
+
+class Pending(Struct):
+    """An asynchronous operation that has yet to take effect."""
+
+    next = Field("Pending")
+    group = Field()
+    thread = Field("Thread")
+    site = Field(String)
+
+
+class Queue(Struct):
+    """`groups` counts the commits so far."""
+
+    first = Field(Pending)
+    last = Field(Pending)
+    groups = Field()
+
+
+class Wait(IntEnum):
+    """What a thread is suspended for."""
+
+    TURN = 0
+    WARP = 1
+    BARRIER = 2
+    CLUSTER = 3
+    MBARRIER = 4
+    WARPGROUP = 5
+    REGISTERS = 6
+    POLL = 7
+
+
+class Thread(Struct):
+    """It can run when the word at `watch` differs from `watched`.
+
+    `actor` is its number in the cluster, and `number` that in its block.
+    """
+
+    watch = Field(Words)
+    watched = Field()
+    stack_pointer = Field()
+    idle_loop = Field()
+    """The number of the loop that it is in, if a turn of that changed nothing; else 0."""
+    idle_turns = Field()
+    effects = Field()
+    """Counts what it changes inside `while` loops."""
+    polls = Field()
+    turns = Field()
+    # What it waits for
+    reason = Field()
+    subject = Field()
+    site = Field(String)
+    # Its part in an instruction of the whole warp
+    instruction = Field()
+    lanes = Field()
+    operands = Inside(Words, 4)
+    result = Field()
+    # Asynchronous operations
+    copies = Inside(Queue)
+    copies_made = Field()
+    stores = Inside(Queue)
+    unread_stores = Field(Pending)
+    stores_to_write = Field()
+    wgmma_groups_done = Field()
+    wgmma_fences = Field()
+    cluster_arrivals = Field()
+    cluster_waits = Field()
+    has_fenced = Field()
+    has_fenced_cluster = Field()
+    has_used_atomics = Field()
+    # These stay the same from one cluster to the next.
+    actor = Field()
+    number = Field()
+    lane = Field()
+    position = Inside(Words, 3)
+    stack_top = Field()
+    cluster = Field("Cluster")
+    block = Field("Block")
+    warp = Field("Warp")
+    clock = Field(Clock)
+    clock_at_fence = Field(Clock)
+
+
+class Warp(Struct):
+    """`launched`, `live` and `waiting` are masks of lanes. `version` changes when those do."""
+
+    lanes = Field(Thread)
+    number = Field()
+    launched = Field()
+    live = Field()
+    waiting = Field()
+    version = Field()
+    wgmmas = Inside(Queue)
+    registers = Field()
+
+
+class NamedBarrier(Struct):
+    arrived = Field()
+    expected = Field()
+    phase = Field()
+    last_thread = Field(Thread)
+    last_site = Field(String)
+    meeting = Inside(Meeting)
+
+
+class Visit(Struct):
+    """A thread's latest use of another block's shared memory."""
+
+    site = Field(String)
+    epoch = Field()
+    cluster_arrivals = Field()
+
+
+class Block(Struct):
+    """`mbarriers` has a word for each 8 bytes of shared memory, and `accesses` one for each 16."""
+
+    rank = Field()
+    position = Inside(Words, 3)
+    position_in_cluster = Inside(Words, 3)
+    warps = Field(Warp)
+    live_warps = Field()
+    exited = Field(Thread)
+    spare_registers = Field()
+    barriers = Inside(NamedBarrier, NAMED_BARRIERS)
+    shared = Field()
+    mbarriers = Field(Words)
+    accesses = Field(Words)
+    visits = Field(Visit)
+    cluster_waits = Field()
+    exits = Inside(Meeting)
+    atomics = Inside(Meeting)
+
+
+class SharedArray(Struct):
+    start = Field()
+    count = Field()
+    element_bytes = Field()
+    element_type = Field(String)
+    site = Field(String)
+
+
+class Tensor(Struct):
+    """An argument of the host function."""
+
+    name = Field(String)
+    first = Field()
+    element_bytes = Field()
+    rank = Field()
+    extents = Field(Words)
+    strides = Field(Words)
+
+
+class Span(Struct):
+    """The bytes from a tensor's lowest to its highest."""
+
+    low = Field()
+    high = Field()
+    has_gaps = Field()
+
+
+class Launch(Struct):
+    """`epoch` changes whenever any cluster gets further."""
+
+    kernel = Field()
+    parameters = Field()
+    grid = Field(Words)
+    block = Field(Words)
+    cluster = Field(Words)
+    clusters_along = Inside(Words, 3)
+    block_threads = Field()
+    block_warps = Field()
+    cluster_blocks = Field()
+    actors = Field()
+    """The threads of a cluster, with each block's rounded up to whole warps."""
+    shared_bytes = Field()
+    allocated_bytes = Field()
+    stack_bytes = Field()
+    registers = Field()
+    arrays = Field(SharedArray)
+    array_count = Field()
+    tensors = Field(Tensor)
+    spans = Field(Span)
+    tensor_count = Field()
+    is_checked = Field()
+    clock_length = Field()
+    """0 if there can be no race to look for."""
+    clusters = Field()
+    most_resident = Field()
+    workers = Field("Worker")
+    worker_count = Field()
+    is_stopped = Field()
+    is_interrupted = Field()
+    error = Field(String)
+    message = Inside(Words, MESSAGE_BYTES // 8)
+    # All the workers write these, so they are kept away from the rest.
+    next_cluster = Field()
+    resident = Field()
+    working = Field()
+    epoch = Field()
+
+
+class Worker(Struct):
+    """One core. `stuck_at` is the launch's epoch when this last found nothing to do."""
+
+    launch = Field(Launch)
+    handle = Field()
+    exit_stack_pointer = Field()
+    clusters = Field("Cluster")
+    spare_clusters = Field("Cluster")
+    stuck_at = Field()
+    first_stuck = Field()
+    is_caller = Field()
+    next_signal_check = Field()
+    message_length = Field()
+    message = Inside(Words, MESSAGE_BYTES // 8)
+    names_made = Field()
+    names = Inside(Words, 2 * NAME_BYTES // 8)
+
+
+class Cluster(Struct):
+    """The blocks that run together, at the start of the mapping that holds all their state."""
+
+    launch = Field(Launch)
+    worker = Field(Worker)
+    next = Field("Cluster")
+    mapped_bytes = Field()
+    blocks = Field(Block)
+    warps = Field(Warp)
+    threads = Field(Thread)
+    memories = Field()
+    stacks = Field()
+    marks = Field()
+    clocks = Field(Clock)
+    era = Field()
+    """Larger for each cluster that uses this mapping, so that old marks count for nothing."""
+    left = Inside(Registers, MMA_ROWS * MAX_MMA_DEPTH)
+    right = Inside(Registers, MAX_MMA_DEPTH * MAX_MMA_COLUMNS)
+    product = Inside(Floats, MMA_ROWS * MAX_MMA_COLUMNS)
+    # These start as zero for each cluster.
+    position = Inside(Words, 3)
+    index = Field()
+    stack_pointer = Field()
+    live = Field()
+    has_advanced = Field()
+    may_be_waiting = Field()
+    passes = Field()
+    landings = Inside(Queue)
+    arrived = Field()
+    phase = Field()
+    meeting = Inside(Meeting)
+    atomics = Inside(Meeting)
+    engine_epochs = Field(Clock)
+    scratch_clock = Field(Clock)
+    chunks = Field(Words)
+    heap = Field()
+    heap_end = Field()
+    free = Inside(Words, SIZE_CLASSES)

@@ -1,0 +1,330 @@
+"""The tensor memory accelerator.
+
+A load lands when the cluster has nothing else to do. A store reads shared memory when it is waited
+for, and writes global memory only at a wait for that, or when its thread exits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+from cute.core.numeric import Int32, Int64, select
+from cute.dialects.targets.cpu.abi import ABSENT, Use, code
+from cute.errors import MemoryAccessError, RaceError
+from cute.executor import clocks, races
+from cute.executor.atomics import reduce_into
+from cute.executor.global_memory import check_in_tensor
+from cute.executor.heap import allocate, deallocate, enqueue, take_before
+from cute.executor.landings import Landing, start_landing
+from cute.executor.language import (
+    Field,
+    Inside,
+    Registers,
+    String,
+    Struct,
+    Word,
+    Words,
+    clear,
+    inlined,
+    libc,
+    native,
+)
+from cute.executor.reports import fault
+from cute.executor.shared_memory import block_of_rank, check_aligned, check_inside, check_running
+from cute.executor.state import Thread
+
+UNIT = 16
+MAP_MARK = 0x70616D5F616D74
+_MAX_RANK = 5
+_SHARED_ALIGNMENT = 128
+_MASK_BITS = 16
+_MAX_STORES_TO_WRITE = 16
+"""Past this many for a thread, the oldest is written, so that memory stays bounded."""
+
+
+def swizzled(offset: Any, row_bytes: Any) -> Any:
+    """A swizzle XORs the number of a 128-byte line into that of the 16-byte unit within a row."""
+    return offset ^ (offset >> 3 & row_bytes - UNIT)
+
+
+class TensorMap(Struct):
+    """It fits in the 128 bytes of a real one. `strides` are in bytes, from the second mode on.
+
+    `mark` tells one from other bytes. `awaited_release` is 0 unless it is edited and not acquired.
+    """
+
+    mark = Field()
+    awaited_release = Field()
+    first = Field()
+    rank = Field()
+    element_bytes = Field()
+    row_bytes = Field()
+    extents = Inside(Registers, _MAX_RANK)
+    box = Inside(Registers, _MAX_RANK)
+    strides = Inside(Words, _MAX_RANK - 1)
+
+
+class Transfer(Landing):
+    """One box, to or from one block. A bulk copy is the one box of a tensor of bytes.
+
+    A store has no barrier, and combines its elements with those in memory by `operation`.
+    """
+
+    map = Inside(TensorMap)
+    corner = Inside(Words, _MAX_RANK)
+    offset = Field()
+    bytes = Field()
+    buffer = Field()
+    operation = Field()
+    element = Field()
+
+
+class Step(IntEnum):
+    LOAD = 0
+    CHECK = 1
+    READ = 2
+    WRITE = 3
+
+
+@native
+def encode_tensor_map(
+    map: TensorMap,
+    element_bytes: Word,
+    row_bytes: Word,
+    rank: Word,
+    first: Word,
+    extents: Words,
+    strides: Words,
+    box: Registers,
+) -> None:
+    map.mark, map.awaited_release = MAP_MARK, 0
+    map.first, map.rank, map.element_bytes, map.row_bytes = first, rank, element_bytes, row_bytes
+    for mode in range(rank):
+        map.extents[mode], map.box[mode] = extents[mode], box[mode]
+    for mode in range(rank - 1):
+        map.strides[mode] = strides[mode]
+
+
+@native
+def move_unit(transfer: Transfer, step: Word, position: Word, address: Word, size: Word) -> None:
+    """The 16 bytes at `position` in the box. The first `size` are in the tensor, at `address`."""
+    thread, site, block = transfer.thread, transfer.site, transfer.block
+    offset = swizzled(transfer.offset + position, transfer.map.row_bytes)
+    if step == Step.LOAD:
+        clear(block.shared + offset, UNIT)
+        if size:
+            check_in_tensor(thread, site, address, transfer.map.first, size, Use.READS)
+            libc("memcpy", block.shared + offset, address, size)
+    elif size and step == Step.CHECK:
+        now = races.access_by(thread, site, races.TMA_STORE, transfer.engine, transfer.epoch)
+        races.check_bytes(now, thread.clock, block, offset, UNIT)
+    elif size and step == Step.READ:
+        libc("memcpy", transfer.buffer + position, block.shared + offset, UNIT)
+    elif size:  # The hardware clips a store only at whole units.
+        check_in_tensor(thread, site, address, transfer.map.first, UNIT, Use.WRITES)
+        if transfer.operation == code("operation", "exch"):
+            libc("memcpy", address, transfer.buffer + position, UNIT)
+        else:
+            reduce_into(
+                address, transfer.buffer + position, UNIT, transfer.element, transfer.operation
+            )
+
+
+@native
+def walk_box(transfer: Transfer, step: Word) -> None:
+    map = transfer.map
+    width, end = map.box[0] * map.element_bytes, map.extents[0] * map.element_bytes
+    for row in range(transfer.bytes // width):
+        start, rest, is_inside = map.first, row, True
+        for mode in range(1, map.rank):
+            index, rest = transfer.corner[mode] + rest % map.box[mode], rest // map.box[mode]
+            is_inside &= (index >= 0) & (index < map.extents[mode])
+            start += index * map.strides[mode - 1]
+        for column in range(0, width, UNIT):
+            at = transfer.corner[0] * map.element_bytes + column
+            size = select(is_inside & (at >= 0), max(min(end - at, UNIT), 0), 0)
+            move_unit(transfer, step, row * width + column, start + at, size)
+
+
+@native
+def describe_box(
+    transfer: Transfer, address: Word, map: TensorMap, corner: Registers, rank: Word, use: Word
+) -> None:
+    thread, site, size = transfer.thread, transfer.site, map.element_bytes
+    if rank != map.rank:
+        text = "gives TMA {} coordinates, but its descriptor has {} dimensions"
+        fix = "use a descriptor that was copied from this atom."
+        fault(thread, site, MemoryAccessError, text, rank, map.rank, fix=fix)
+    for mode in range(map.rank):
+        transfer.corner[mode], size = Int32(corner[mode]), size * map.box[mode]
+        if transfer.corner[mode] < 0 and not use & Use.WRITES:
+            text, fix = "starts a TMA store at the coordinate {}", "keep its coordinates from 0 up."
+            fault(thread, site, MemoryAccessError, text, transfer.corner[mode], fix=fix)
+    libc("memcpy", transfer.map, map, TensorMap.size)  # A kernel may edit it before this lands.
+    transfer.bytes = size
+    transfer.offset = check_inside(thread, site, address, size, use)
+    check_aligned(thread, site, transfer.offset, _SHARED_ALIGNMENT)
+    check_aligned(thread, site, transfer.corner[0] * map.element_bytes, UNIT)
+
+
+@native
+def describe_run(transfer: Transfer, address: Word, first: Word, size: Word, use: Word) -> None:
+    thread, site, map = transfer.thread, transfer.site, transfer.map
+    map.first, map.rank, map.element_bytes, map.row_bytes = first, 1, 1, UNIT
+    map.extents[0] = map.box[0] = transfer.bytes = size
+    transfer.offset = check_inside(thread, site, address, size, use)
+    check_aligned(thread, site, transfer.offset | first | size, UNIT)
+
+
+@native
+def land_load(load: Transfer) -> None:
+    walk_box(load, Step.LOAD)
+    load.barrier.bytes_due -= load.bytes
+    deallocate(load.thread.cluster, load, Transfer.size)
+
+
+@inlined
+def _start_loads(
+    thread: Thread, site: String, barrier: Any, blocks: Any, describe: Callable[[Transfer], None]
+) -> None:
+    cluster = thread.cluster
+    mask = select(blocks == ABSENT, Int64(1) << thread.block.rank, blocks)
+    for receiver in range(_MASK_BITS):
+        if mask >> receiver & 1:
+            block = block_of_rank(thread, site, receiver)
+            check_running(thread, site, block)
+            describe(load := start_landing(Transfer, land_load, thread, site, block, barrier))
+            if cluster.launch.clock_length:
+                load.engine = clocks.load_engine(cluster.launch, block, load.barrier.offset)
+                load.epoch = clocks.next_epoch(cluster, load.engine)
+                now = races.access_by(thread, site, races.TMA_LOAD, load.engine, load.epoch)
+                races.check_bytes(now, thread.clock, block, load.offset, load.bytes)
+
+
+@native
+def tma_load(
+    thread: Thread,
+    site: String,
+    target: Word,
+    barrier: Word,
+    blocks: Word,
+    policy: Word,
+    map: TensorMap,
+    corner: Registers,
+    rank: Word,
+) -> None:
+    _start_loads(
+        thread,
+        site,
+        barrier,
+        blocks,
+        lambda load: describe_box(load, target, map, corner, rank, Use.WRITES),
+    )
+
+
+@native
+def bulk_load(
+    thread: Thread,
+    site: String,
+    target: Word,
+    source: Word,
+    origin: Word,
+    barrier: Word,
+    blocks: Word,
+    policy: Word,
+    size: Word,
+) -> None:
+    if not size:
+        return
+    check_in_tensor(thread, site, source, origin, UNIT, Use.READS)
+    _start_loads(
+        thread,
+        site,
+        barrier,
+        blocks,
+        lambda load: describe_run(load, target, source, size, Use.WRITES),
+    )
+
+
+@native
+def start_store(store: Transfer, operation: Word, element: Word) -> None:
+    thread = store.thread
+    store.block, store.operation, store.element = thread.block, operation, element
+    if not thread.unread_stores.exists:
+        thread.unread_stores = store
+    if thread.cluster.launch.clock_length:
+        store.engine = clocks.store_engine(thread)
+        store.epoch = clocks.next_epoch(thread.cluster, store.engine)
+        walk_box(store, Step.CHECK)
+
+
+@native
+def tma_store(
+    thread: Thread,
+    site: String,
+    source: Word,
+    policy: Word,
+    map: TensorMap,
+    corner: Registers,
+    rank: Word,
+    operation: Word,
+    element: Word,
+) -> None:
+    store = enqueue(Transfer, thread.stores, thread, site)
+    describe_box(store, source, map, corner, rank, Use.READS)
+    start_store(store, operation, element)
+
+
+@native
+def bulk_store(
+    thread: Thread,
+    site: String,
+    target: Word,
+    origin: Word,
+    source: Word,
+    policy: Word,
+    size: Word,
+    operation: Word,
+    element: Word,
+) -> None:
+    if size:
+        check_in_tensor(thread, site, target, origin, UNIT, Use.WRITES)
+    store = enqueue(Transfer, thread.stores, thread, site)
+    describe_run(store, source, target, size, Use.READS)
+    start_store(store, operation, element)
+
+
+@native
+def bulk_commit(thread: Thread, site: String) -> None:
+    thread.stores.groups += 1
+
+
+@native
+def bulk_wait(thread: Thread, site: String, pending: Word, only_reads: Word) -> None:
+    cluster, groups = thread.cluster, thread.stores.groups - pending
+    while thread.unread_stores.exists and thread.unread_stores.group < groups:
+        store = Transfer(thread.unread_stores)
+        store.buffer = allocate(cluster, store.bytes)
+        walk_box(store, Step.READ)
+        if cluster.launch.clock_length:
+            thread.clock[store.engine] = max(thread.clock[store.engine], store.epoch)
+        thread.unread_stores, thread.stores_to_write = store.next, thread.stores_to_write + 1
+    most = select(only_reads, _MAX_STORES_TO_WRITE, 0)
+    while thread.stores_to_write > most and thread.stores.first.group < groups:
+        store = Transfer(take_before(thread.stores, groups))
+        walk_box(store, Step.WRITE)
+        deallocate(cluster, store.buffer, store.bytes)
+        deallocate(cluster, store, Transfer.size)
+        thread.stores_to_write -= 1
+
+
+@native
+def finish_stores(thread: Thread) -> None:
+    unread = thread.unread_stores
+    if unread.exists and thread.cluster.launch.is_checked:
+        text = "exits while its TMA store may still be reading shared memory"
+        fix = "call cp_async_bulk_commit_group() and cp_async_bulk_wait_group(0, read=True)."
+        fault(thread, unread.site, RaceError, text, fix=fix)
+    bulk_wait(thread, 0, -1, False)

@@ -1,0 +1,183 @@
+"""Instructions that the lanes of a warp execute together. The last to arrive does it for all."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any
+
+from cute.core.numeric import Int64, select
+from cute.dialects.targets.cpu.abi import code
+from cute.errors import BarrierError
+from cute.executor import clocks
+from cute.executor.atomics import update
+from cute.executor.fibers import suspend
+from cute.executor.language import String, Word, clear, libc, native, pick
+from cute.executor.races import lowest_bit
+from cute.executor.reports import fault, say, stop
+from cute.executor.state import Thread, Wait
+from cute.isa.architecture import WARP_SIZE
+
+ALL_LANES = 2**WARP_SIZE - 1
+_UNDEFINED = 2**32 - 1
+
+
+class Together(IntEnum):
+    """Lanes meet only at the same instruction. A variant of one adds a multiple of `VARIANT`."""
+
+    SYNC = 1
+    SHUFFLE = 2
+    VOTE = 3
+    ELECT = 4
+    BARRIER = 5
+    ALIGNED = 6
+    REDUCE = 7
+    VARIANT = 8
+
+
+def has(lanes: Any, lane: Any) -> Any:
+    return lanes >> lane & 1
+
+
+@native
+def have_all_arrived(thread: Thread) -> Word:
+    warp = thread.warp
+    needed = thread.lanes & warp.live
+    if needed & ~warp.waiting:
+        return False
+    for lane in range(WARP_SIZE):
+        other = warp.lanes.at(lane)
+        if has(needed, lane) and (
+            other.instruction != thread.instruction or other.lanes != thread.lanes
+        ):
+            return False
+    return True
+
+
+@native
+def converge(thread: Thread, site: String, instruction: Word, lanes: Word) -> Word:
+    """Wait for those of `lanes` that have not exited.
+
+    One of them gets their mask, and runs on before the others do, which get 0.
+    """
+    warp = thread.warp
+    if not has(lanes, thread.lane):
+        text = "is not in its own mask of lanes, 0x{:x}"
+        fix = "let only the lanes of the mask call this."
+        fault(thread, site, BarrierError, text, lanes, fix=fix)
+    thread.instruction, thread.lanes, thread.site = instruction, lanes, site
+    warp.waiting |= Int64(1) << thread.lane
+    while has(warp.waiting, thread.lane):
+        if have_all_arrived(thread):
+            warp.waiting &= ~lanes
+            warp.version += 1
+            return lanes & warp.live
+        suspend(thread, site, Wait.WARP, lanes, warp.place_of("version"), warp.version)
+    return 0
+
+
+@native
+def check_undiverged(thread: Thread, site: String, lanes: Word) -> None:
+    """Stop unless `lanes` of the warp are all at `site`."""
+    warp, worker = thread.warp, thread.cluster.worker
+    for lane in range(WARP_SIZE):
+        other = warp.lanes.at(lane)
+        if has(lanes, lane) and not (has(warp.live, lane) and other.site.address == site.address):
+            text = "a warp has diverged at an instruction that needs all of it\n{} is\nat {}"
+            say(worker, text, thread, site)
+            if has(warp.live, lane):
+                say(worker, "\nbut {} is\nat {}", other, other.site)
+            elif has(warp.launched, lane):
+                say(worker, "\nbut {} has exited", other)
+            else:
+                say(worker, "\nbut its warp has only {} threads", lane)
+            stop(worker, BarrierError, "move it out of any branch that differs within a warp.")
+
+
+@native
+def converge_whole(thread: Thread, site: String) -> Word:
+    """As `converge`, for an instruction that is defined only if all 32 lanes execute it."""
+    if lanes := converge(thread, site, Together.ALIGNED, ALL_LANES):
+        check_undiverged(thread, site, ALL_LANES)
+    return lanes
+
+
+@native
+def sync_warp(thread: Thread, site: String, mask: Word) -> None:
+    cluster, warp = thread.cluster, thread.warp
+    lanes = converge(thread, site, Together.SYNC, mask)
+    if lanes and cluster.launch.clock_length:
+        size = clocks.clock_bytes(cluster.launch)
+        joint = clocks.clock_in(cluster, cluster.place_of("scratch_clock"))
+        clear(joint, size)
+        for lane in range(WARP_SIZE):
+            if has(lanes, lane):
+                clocks.join(cluster.launch, joint, warp.lanes.at(lane).clock)
+        for lane in range(WARP_SIZE):
+            if has(lanes, lane):
+                libc("memcpy", warp.lanes.at(lane).clock, joint, size)
+                clocks.tick(warp.lanes.at(lane))
+
+
+@native
+def source_lane(lane: Word, offset: Word, control: Word, mode: Word) -> Word:
+    offset, clamp, segment = offset & 31, control & 31, control >> 8 & 31
+    first = lane & segment
+    bound, is_up = first | clamp & ~segment, mode == code("mode", "up")
+    moves = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
+    source = pick(mode, {code("mode", k): to for k, to in moves.items()}, first | offset & ~segment)
+    return select(select(is_up, source >= bound, source <= bound), source, lane)
+
+
+@native
+def shuffle(
+    thread: Thread, site: String, value: Word, offset: Word, control: Word, mask: Word, mode: Word
+) -> Word:
+    thread.operands[0], thread.operands[1] = value, source_lane(thread.lane, offset, control, mode)
+    if lanes := converge(thread, site, Together.SHUFFLE + mode * Together.VARIANT, mask):
+        for lane in range(WARP_SIZE):
+            if has(lanes, lane):
+                taker = thread.warp.lanes.at(lane)
+                giver = thread.warp.lanes.at(taker.operands[1])
+                taker.result = select(has(lanes, giver.lane), giver.operands[0], _UNDEFINED)
+    return thread.result
+
+
+@native
+def tell_lanes(thread: Thread, lanes: Word, result: Word) -> None:
+    for lane in range(WARP_SIZE):
+        if has(lanes, lane):
+            thread.warp.lanes.at(lane).result = result
+
+
+@native
+def vote(thread: Thread, site: String, predicate: Word, mask: Word, question: Word) -> Word:
+    thread.operands[0] = predicate
+    if lanes := converge(thread, site, Together.VOTE + question * Together.VARIANT, mask):
+        ayes = Int64(0)
+        for lane in range(WARP_SIZE):
+            ayes |= (has(lanes, lane) & thread.warp.lanes.at(lane).operands[0]) << lane
+        answers = {"any": ayes != 0, "all": ayes == lanes, "uni": (ayes == 0) | (ayes == lanes)}
+        answer = pick(question, {code("question", k): each for k, each in answers.items()}, ayes)
+        tell_lanes(thread, lanes, answer)
+    return thread.result
+
+
+@native
+def reduce_warp(
+    thread: Thread, site: String, value: Word, mask: Word, operation: Word, element: Word
+) -> Word:
+    thread.operands[0] = value
+    if lanes := converge(thread, site, Together.REDUCE + operation * Together.VARIANT, mask):
+        for lane in range(WARP_SIZE):
+            if has(lanes, lane) and lane != thread.lane:
+                other = thread.warp.lanes.at(lane).operands[0]
+                update(thread.operands, element, operation, other, 0, False)
+        tell_lanes(thread, lanes, thread.operands[0])
+    return thread.result
+
+
+@native
+def elect(thread: Thread, site: String) -> Word:
+    if lanes := converge(thread, site, Together.ELECT, ALL_LANES):
+        tell_lanes(thread, lanes, lowest_bit(lanes))
+    return thread.result == thread.lane

@@ -1,0 +1,107 @@
+"""From the requests of each site to what the report says of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cute.explain import hardware
+from cute.explain.allocations import Allocations, may_pair
+from cute.explain.hardware import IDLE
+from cute.explain.report import Access, Banks, Place, Sectors, expression_at
+from cute.explain.requests import Site
+from cute.tile.planning.accesses import SECTOR, WORD
+
+_MOST_REASONS = 3
+_MERGING = "each thread's accesses are neighbours: ptxas or LLVM may merge them into wider ones"
+
+
+def listed(reasons: set[str] | frozenset[str]) -> str:
+    some = sorted(reasons)
+    return " and ".join(some[:_MOST_REASONS]) + " and more" * (len(some) > _MOST_REASONS)
+
+
+def _costs(site: Site, cost: Callable[[Any], Any], period: int) -> tuple[Any, Any, Any, bool]:
+    """For each request: what it takes, what it need take, and how often it is made.
+
+    Where its start is unknown that is for the worst; the flag says whether the start ever matters.
+    """
+    parts, matters = [], False
+    for step, addresses, times in site.tables():
+        shifts = range(0, period, max(step, site.width)) if step else [0]
+        found = np.array([cost(np.where(addresses == IDLE, IDLE, addresses + x)) for x in shifts])
+        parts.append((found[:, 0].max(0), found[0, 1], times))
+        matters |= bool((found != found[0]).any())
+    taken, least, times = map(np.concatenate, zip(*parts, strict=True))
+    return taken, least, times, matters
+
+
+def _mean(values: Any, times: Any) -> float:
+    return float(np.average(values, weights=times))
+
+
+def _why_scattered(site: Site) -> str:
+    """Told of the request that wastes the most."""
+    addresses = np.concatenate([each for _, each, _ in site.tables()])
+    row = addresses[np.subtract(*hardware.sectors(addresses, site.width)).argmax()]
+    places = np.unique(row[row != IDLE])
+    gaps = np.diff(places)
+    runs = 1 + int((gaps > site.width).sum())
+    if runs == 1:
+        return f"a warp's bytes are together, but do not start on a {SECTOR}-byte boundary"
+    if runs == len(places) and (gaps == gaps[0]).all():
+        return (
+            f"lanes are {gaps[0]:,} bytes apart: let neighbouring lanes take neighbouring elements"
+        )
+    return f"a warp's bytes are in {runs} pieces: make each whole, aligned {SECTOR}-byte sectors"
+
+
+def _unpredictable(site: Site) -> str | None:
+    if site.space == "generic":
+        return "the pointer does not say which memory it is in"
+    if site.instruction.startswith("st.async"):
+        return "it writes to another block"
+    if site.space == "shared" and site.instruction.startswith("atom"):
+        return "atomics on shared memory are not modelled"
+    if not site.is_reached:
+        return "the blocks and the turns of loops that were sampled do not reach it"
+    return None if site.is_known else f"the addresses depend on {listed(site.lost_to)}"
+
+
+def describe(site: Site, allocations: Allocations, item: int, doubt: str | None) -> Access:
+    """`item` is the bytes of an element. With a `doubt` about the launch, nothing is predicted."""
+    access = Access(
+        Place.of(site.line),
+        expression_at(site.line),
+        site.instruction,
+        site.space,
+        len(site.nodes),
+        site.width,
+    )
+    if unknown := doubt or _unpredictable(site):
+        return replace(access, unknown=unknown)
+    notes: list[str] = []
+    if site.space == "global":
+        cost = partial(hardware.sectors, width=site.width)
+        taken, least, times, start_matters = _costs(site, cost, SECTOR)
+        access = replace(access, sectors=Sectors(_mean(taken, times), _mean(least, times)))
+        if any(np.subtract(*cost(each)).any() for _, each, _ in site.tables()):
+            notes.append(_why_scattered(site))
+    else:
+        cost = partial(hardware.wavefronts, width=site.width, may_pair=may_pair(site))
+        taken, least, times, start_matters = _costs(site, cost, WORD)
+        banks = Banks(
+            _mean(taken, times), _mean(taken - least, times), float((taken / least).max())
+        )
+        found = allocations.remedy_for(site, item) if banks.conflicts else None
+        notes += [found] if isinstance(found, str) else []
+        access = replace(access, banks=banks, remedy=None if isinstance(found, str) else found)
+    if start_matters:
+        notes.append(f"this is for the worst alignment, which depends on {listed(site.shifted_by)}")
+    if site.has_neighbours:
+        notes.append(_MERGING)
+    return replace(access, is_upper_bound=start_matters or not site.is_certain, notes=tuple(notes))

@@ -1,0 +1,76 @@
+"""Which allocation of shared memory each conflict is in, and what can be done about it there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from cute.explain.hardware import IDLE
+from cute.explain.remedies import Pattern, find_remedy
+from cute.explain.report import Remedy
+from cute.explain.requests import Requests, Site
+from cute.isa.shared_tiles import UNIT
+from cute.tile.planning.graph import Node
+
+_DESCRIPTOR_ADDRESS = 0x3FFF
+
+
+def may_pair(site: Site) -> bool:
+    return site.instruction.startswith("ld.")
+
+
+class Allocations:
+    """Those from `own_bytes` on are the tile layer's. Each is known by where it starts."""
+
+    def __init__(self, kernel: Node, requests: Requests, own_bytes: int | None) -> None:
+        arrays = (node for node in kernel.inner() if node.name == "isa.shared_array")
+        self._starts = np.unique([0, *(node.attribute("start") for node in arrays)])
+        self._own_bytes = own_bytes
+        self._patterns = {
+            site: dict(self._split(site))
+            for site in requests.sites
+            if site.space == "shared" and site.is_known
+        }
+        self._of_engines = {
+            int(self._start_of((x & _DESCRIPTOR_ADDRESS) * UNIT if node.name == "isa.wgmma" else x))
+            for node, seen in requests.engines.items()
+            for operands in seen
+            for x in operands
+            if x is not None
+        }
+        self._remedies: dict[tuple[frozenset[int], int], Remedy | None] = {}
+
+    def _start_of(self, address: Any) -> Any:
+        return self._starts[np.searchsorted(self._starts, address, "right") - 1]
+
+    def _split(self, site: Site) -> Iterator[tuple[int, Pattern]]:
+        for addresses in (each for step, each, _ in site.tables() if not step):
+            starts = self._start_of(addresses.max(1))
+            for start in np.unique(starts).tolist():
+                own = addresses[starts == start]
+                offsets = np.where(own < start, IDLE, own - start)
+                yield start, Pattern(offsets, site.width, may_pair(site))
+
+    def remedy_for(self, site: Site, item: int) -> Remedy | str:
+        """Or else why there is none. `item` is the bytes of an element."""
+        starts = frozenset(
+            at for at, each in self._patterns[site].items() if each.conflicts().any()
+        )
+        if not starts:
+            return "no remedy was sought, as it is unknown where in the tensor this is"
+        if self._own_bytes is not None and max(starts) >= self._own_bytes:
+            return "the tile layer chose this arrangement; another tile shape may do better"
+        if starts & self._of_engines:
+            return (
+                "TMA or wgmma also uses this memory, so it can have only their swizzles: "
+                "take the widest that fits from make_smem_layout_atom"
+            )
+        if (starts, item) not in self._remedies:
+            users = [x[at] for x in self._patterns.values() for at in starts if at in x]
+            self._remedies[starts, item] = find_remedy(users, item)
+        return self._remedies[starts, item] or (
+            "no swizzle or padding that was tried frees all the accesses to this memory: "
+            "change which elements each lane takes"
+        )

@@ -1,0 +1,95 @@
+"""Which ops of a lowered kernel use memory or tensor cores, and what PTX calls them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from cute.dialects.ir.builder import Function, Scope, Value, current
+from cute.dialects.lowering.driver import named_arguments
+from cute.dialects.lowering.memory import EVICTION, bit_width
+from cute.dialects.targets import ptx
+from cute.dialects.targets.ptx import mmas
+from cute.explain.dependence import moved_by
+from cute.explain.operations import length_of
+from cute.isa.architecture import WARP_SIZE
+from cute.isa.shared_tiles import UNIT
+from cute.tile.planning.graph import Node, Var
+
+_SPACES = {"i32": "shared", "!llvm.ptr<3>": "shared", "!llvm.ptr<1>": "global"}
+_MATRIX_ROWS = 8
+_OPCODE = re.compile(r"\b(?:cp|ld|st|ldmatrix|stmatrix|atom|mma|wgmma)\.\S+")
+ENGINE_COPIES = ("isa.tma_load", "isa.tma_store", "isa.bulk_load", "isa.bulk_store")
+
+
+class Side(NamedTuple):
+    """One address of an instruction: the first `lanes` lanes of a warp each move `width` bytes."""
+
+    address: Var
+    width: int
+    lanes: int = WARP_SIZE
+    guard: Var | None = None
+
+    @property
+    def space(self) -> str:
+        return _SPACES.get(self.address.type, "generic")
+
+
+def operands_of(node: Node) -> dict[str, Any]:
+    return named_arguments(node.op, node.listed)
+
+
+def _is_in_registers(pointer: Var) -> bool:
+    while pointer.node.name == "llvm.getelementptr":
+        pointer = pointer.node.listed[0]
+    return pointer.node.name == "llvm.alloca"
+
+
+def sides_of(node: Node) -> list[Side]:
+    """Nothing, unless each lane gives an address in memory."""
+    match node.name:
+        case "llvm.load" | "llvm.store" if not _is_in_registers(node.listed[-1]):
+            return [Side(node.listed[-1], bit_width(moved_by(node).type) // 8)]
+        case "isa.atomic" | "isa.atomic_load" | "isa.atomic_store":
+            moved = node.result if node.results else node.listed[1]
+            return [Side(node.listed[0], bit_width(moved.type) // 8)]
+        case "isa.ldmatrix" | "isa.stmatrix":
+            words = node.result if node.results else node.listed[1]
+            return [Side(node.listed[0], UNIT, _MATRIX_ROWS * (length_of(words) or 1))]
+        case "isa.store_async":
+            return [Side(node.listed[0], 4)]
+        case "isa.cp_async":
+            given = operands_of(node)
+            source = Side(given["src"], given["bytes"], guard=given["read"])
+            return [source, Side(given["dst"], given["bytes"])]
+    return []
+
+
+class Namer:
+    """Has the target spell an op, once for each kind. The module is then no longer valid."""
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str, ...], str] = {}
+
+    def __call__(self, node: Node) -> str:
+        if node.name in ("llvm.load", "llvm.store"):
+            (side,), hint = sides_of(node), node.attribute(EVICTION)
+            parts = ["ld" if node.results else "st", side.space, hint and f"L1::{hint}"]
+            return ".".join(each for each in parts if each and each != "generic")
+        attributes = (str(node.op.attributes[name]) for name in node.op.attributes)
+        key = (node.name, *attributes, *(each.type for each in (*node.listed, *node.results)))
+        if key not in self._names:
+            self._names[key] = _OPCODE.findall(_spelled(node))[0]
+        return self._names[key]
+
+
+def _spelled(node: Node) -> str:
+    builder = current()
+    holder = builder.operation("scf.execute_region", regions=1).regions[0].blocks.append()
+    with builder.entering(Scope(Function(is_kernel=True), holder)) as scope:
+        given = named_arguments(node.op, [Value(x, str(x.type), scope) for x in node.op.operands])
+        if node.name == "isa.wgmma":
+            return mmas.wgmma(0, "", given)[0]
+        ptx.spell(node.name.removeprefix("isa."), [each.type for each in node.results], given)
+    texts = (op.attributes["asm_string"].value for op in holder if "asm_string" in op.attributes)
+    return " ".join(texts)

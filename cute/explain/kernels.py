@@ -1,0 +1,94 @@
+"""Putting the report together, a kernel at a time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from cute.core.numeric import DTYPES
+from cute.dialects.ir.context import line_of
+from cute.dialects.lowering.driver import find_ops, lowering, operations
+from cute.dialects.lowering.kernels import kernels_of, lower_kernels
+from cute.errors import SourceLine
+from cute.explain import accesses, engines, lanes, resources
+from cute.explain.allocations import Allocations
+from cute.explain.instructions import Namer
+from cute.explain.launches import Launch, first_launches, launch_of
+from cute.explain.report import Kernel, Place, Report
+from cute.explain.requests import Requests
+from cute.explain.tiles import Decisions, decisions_in
+from cute.isa.architecture import Architecture
+from cute.tile.planning import graph
+from cute.tile.planning.graph import Node
+
+_SHARED_POINTER = re.compile(r'!cute\.ptr<"(\w+)", "smem"')
+
+
+def _element_bytes(source: Any) -> dict[SourceLine | None, int]:
+    """Those of the shared tensor that each expression uses. Lowering forgets them."""
+    return {
+        line_of(op.location): max(DTYPES[found[1]].memory_bits // 8, 1)
+        for op in find_ops(source, ("cute.load", "cute.store", "cute.copy", "isa."))
+        for operand in op.operands
+        if (found := _SHARED_POINTER.search(str(operand.type)))
+    }
+
+
+def _kernel(
+    source: Any, lowered: Node, launch: Launch, decided: Decisions, arch: Architecture, ptxas: str
+) -> Kernel:
+    name, name_of = lowered.attribute("sym_name"), Namer()
+    usage, requests = resources.usage_of(name, ptxas), Requests(lowered, launch, name_of)
+    allocations, items = Allocations(lowered, requests, decided.own_bytes), _element_bytes(source)
+    doubt = f"the block's size depends on {accesses.listed(lanes.reasons_of(launch.block))}"
+    found = [
+        accesses.describe(
+            site, allocations, items.get(site.line, 1), None if launch.threads else doubt
+        )
+        for site in requests.sites
+    ]
+    found += engines.bulk_copies(source, lowered, name_of)
+    asked = launch.shared_bytes.number
+    shared = None if asked is None else asked + usage.static_shared_bytes
+    limits = (x.attribute("count") for x in lowered.inner() if x.name == "isa.set_max_registers")
+    return Kernel(
+        name=name,
+        place=Place.of(line_of(source.location)),
+        grid=tuple(each.number for each in launch.grid),
+        block=tuple(each.number for each in launch.block),
+        cluster=launch.cluster,
+        registers=usage.registers,
+        register_limits=tuple(sorted(set(limits))),
+        stack_bytes=usage.stack_bytes,
+        spill_store_bytes=usage.spill_store_bytes,
+        spill_load_bytes=usage.spill_load_bytes,
+        shared_bytes=shared,
+        occupancy=resources.occupancy(arch, launch.threads, usage.registers, shared)
+        if launch.threads and shared is not None
+        else None,
+        accesses=tuple(sorted(found, key=lambda each: each.place)),
+        mmas=tuple(engines.mmas(source, lowered, requests, name_of)),
+        tiles=decided.tiles,
+        layout_changes=decided.changes,
+    )
+
+
+def explain(
+    name: str, traced: str, text: str, arch: Architecture, ptxas: str, examples: Sequence[Any]
+) -> Report:
+    """`text` is the module `traced` with its tiles lowered, and `ptxas` what that said of it.
+
+    `examples` has, for each native argument, an array's description, a scalar, or None.
+    """
+    with lowering(text, arch) as (module, _):
+        launches = first_launches(module, examples)
+        decided = decisions_in(traced, arch, launches)
+        lowered = list(operations(lower_kernels(module).regions[0].blocks[0]))
+        kernels = []
+        for source, op in zip(kernels_of(module), lowered, strict=True):
+            if (symbol := op.attributes["sym_name"].value) in launches:
+                root, plan = graph.read(op), decided.get(symbol, Decisions())
+                launch = launch_of(root, launches[symbol])
+                kernels.append(_kernel(source, root, launch, plan, arch, ptxas))
+    return Report(name, arch.name, tuple(kernels), resources.warnings_in(ptxas))

@@ -1,0 +1,174 @@
+"""The sizes and arguments of each launch, when the host function is called as it was compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cute.core.numeric import Integer
+from cute.core.tensor import PointerType
+from cute.dialects.ir import types
+from cute.dialects.ir.builder import Function, current
+from cute.dialects.ir.functions import function_body
+from cute.dialects.ir.packing import Handle
+from cute.dialects.ir.types import TensorType
+from cute.dialects.lowering.driver import Translator, segments
+from cute.dialects.lowering.views import POINTER, part_types, parts_of
+from cute.dialects.targets.host.function import host_function_of, parameters_of
+from cute.explain import lanes
+from cute.explain.lanes import Lanes, exactly, unknown
+from cute.explain.operations import Known, bits_of, filled
+from cute.explain.sampling import Sampler, Threads
+from cute.isa.architecture import WARP_SIZE
+from cute.runtime import dlpack
+from cute.tile.planning import graph
+from cute.tile.planning.graph import Node, Var
+
+_ARRAYS_APART = 1 << 44
+_KEPT_ALIGNMENT = {dlpack.CPU: 16, dlpack.CUDA: 256}
+"""How the device's allocations are aligned. Past that, an address is an accident."""
+
+
+class Launch(NamedTuple):
+    grid: list[Lanes]
+    block: list[Lanes]
+    cluster: tuple[int, ...]
+    shared_bytes: Lanes
+    arguments: list[Known]
+
+    @property
+    def threads(self) -> int | None:
+        extents = [each.number for each in self.block]
+        return None if None in extents else prod(filter(None, extents))
+
+    def active(self) -> Any:
+        """As (warp, lane). The last warp may be short."""
+        assert self.threads
+        return (
+            np.arange(self.threads + -self.threads % WARP_SIZE).reshape(-1, WARP_SIZE)
+            < self.threads
+        )
+
+    def special_registers(self, block: Sequence[int]) -> dict[str, Lanes]:
+        """Those of the block at these coordinates."""
+        rest = np.arange(self.active().size).reshape(-1, WARP_SIZE)
+        found = {"laneid": exactly(rest[:1]), "dynamic_smem_size": self.shared_bytes}
+        rank, ranks = 0, 1
+        for axis, at, grid, extent, size in zip(
+            "xyz", block, self.grid, self.block, self.cluster, strict=True
+        ):
+            rest, thread = np.divmod(rest, extent.values)
+            rank, ranks = rank + at % size * ranks, ranks * size
+            numbers = {
+                "tid": thread,
+                "ctaid": at,
+                "cluster.ctaid": at % size,
+                "clusterid": at // size,
+            }
+            clusters = lanes.apply("div", grid, exactly(size), 32)
+            found |= {f"{name}.{axis}": exactly(each) for name, each in numbers.items()}
+            found |= {
+                f"ntid.{axis}": extent,
+                f"nctaid.{axis}": grid,
+                f"nclusterid.{axis}": clusters,
+            }
+        return found | {"cluster.ctarank": exactly(rank)}
+
+
+def _parts(position: int, name: str, kind: Any, example: Any) -> Iterator[Lanes]:
+    """Those of one argument. Its `example` is an array's description, a scalar, or None."""
+    if not isinstance(kind, TensorType | PointerType):
+        is_known = isinstance(example, Integer)
+        yield (
+            exactly(np.uint64(int(example) % 2**64))
+            if is_known
+            else unknown([f"the argument `{name}`"], is_uniform=True)
+        )
+        return
+    offset = example.address % _KEPT_ALIGNMENT[example.device[0]] if example else 0
+    yield exactly((position + 1) * _ARRAYS_APART + offset)
+    if isinstance(kind, TensorType):
+        layout = types.pattern_of(kind.layout)
+        for role, field in {"shape": "shape", "stride": "strides"}.items():
+            for mode, leaf in enumerate(getattr(layout, role)):
+                if type(leaf) is not int and example:
+                    yield exactly(getattr(example, field)[mode])
+                elif type(leaf) is not int:
+                    symbol = unknown([f"`{name}.{role}[{mode}]`"], is_uniform=True)
+                    yield symbol._replace(step=leaf.divisibility & -leaf.divisibility)
+
+
+def _lower_host(function: Any) -> Any:
+    """Its arithmetic alone. A launch becomes a call of the kernel, with its sizes first."""
+    builder, body = current(), function.regions[0].blocks[0]
+
+    def opaque(op: Any, operands: list[Any]) -> Any:
+        kind = types.from_text(text := str(op.result.type))
+        value = builder.value("llvm.mlir.undef", POINTER if kind else text)
+        return Handle(value, kind) if kind else value
+
+    def launch(op: Any, operands: list[Any]) -> None:
+        _, *sizes, shared_bytes, arguments, _ = segments(op, operands)
+        views = [view for group in (*sizes[:6], shared_bytes, arguments) for view in group]
+        words, name = (
+            [x for view in views for x in parts_of(view)],
+            op.attributes["kernel"].value[-1],
+        )
+        builder.emit("isa.call", "i32", words=words, symbol=name, source="", types="")
+
+    def leave_out(op: Any, operands: list[Any]) -> None:
+        return None
+
+    def finish(op: Any, operands: list[Any]) -> None:
+        builder.operation("llvm.return")
+
+    overrides = {"cute.require": leave_out, "cute.print": leave_out, "func.return": finish}
+    translator = Translator(
+        overrides | {"cute.make_tensor_map": opaque, "cute.call": opaque, "gpu.launch_func": launch}
+    )
+    parts = [part for each in body.arguments for part in part_types(str(each.type))]
+    signature = {"sym_name": '"host"', "function_type": f"!llvm.func<void ({', '.join(parts)})>"}
+    lowered = builder.operation("llvm.func", attributes=signature, regions=1)
+    with function_body(lowered, Function(is_kernel=True), parts) as arguments:
+        translator.bind(body.arguments, arguments)
+        translator.block(body)
+    return lowered
+
+
+def _unreached(var: Var) -> Known:
+    if var.node.name == "arith.constant" and var.type[0] == "i":
+        return exactly(var.node.attribute("value"))
+    return filled(var, unknown(["a launch that these arguments do not reach"], is_uniform=True))
+
+
+def first_launches(module: Any, examples: Sequence[Any]) -> dict[str, list[Any]]:
+    """For each kernel that is launched: the grid, the block, the shared bytes, the arguments."""
+    function = host_function_of(module)
+    root, found = graph.read(_lower_host(function)), dict[Node, list[Any]]()
+    calls = {node: node.listed for node in root.inner() if node.name == "isa.call"}
+    parameters = enumerate(zip(parameters_of(function), examples, strict=True))
+    parts = (
+        x for at, ((name, kind), example) in parameters for x in _parts(at, name, kind, example)
+    )
+    arguments: list[Known] = [
+        part._replace(values=lanes.wrapped(part.values, bits_of(var)))
+        for part, var in zip(parts, root.blocks[0].arguments, strict=True)
+    ]
+
+    def note(call: Node, threads: Threads, operands: list[Any]) -> None:
+        found.setdefault(call, operands)
+
+    Sampler(root, calls).run(arguments, {}, lanes.EVERYBODY, note)
+    return {
+        call.attribute("symbol"): found.get(call) or list(map(_unreached, call.listed))
+        for call in calls
+    }
+
+
+def launch_of(kernel: Node, operands: list[Any]) -> Launch:
+    attributes = kernel.op.attributes
+    cluster = tuple(attributes["cute.cluster"]) if "cute.cluster" in attributes else (1, 1, 1)
+    return Launch(operands[:3], operands[3:6], cluster, operands[6], operands[7:])

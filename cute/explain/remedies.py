@@ -1,0 +1,79 @@
+"""Searching for a swizzle or a padding under which no access to a tensor has bank conflicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cute.core.swizzle import Swizzle
+from cute.explain import hardware
+from cute.explain.hardware import IDLE
+from cute.explain.report import Remedy
+from cute.tile.planning.accesses import WORD
+from cute.tile.planning.arrangement import BANK_BYTES
+
+_BANK_BITS = BANK_BYTES.bit_length() - 1
+_QUICK_TEST, _ROW_LENGTHS = 16, 4
+
+
+class Pattern(NamedTuple):
+    """Requests of one kind, as byte offsets from the start of their allocation."""
+
+    offsets: Any
+    width: int
+    may_pair: bool
+
+    def conflicts(self, move: Callable[[Any], Any] = np.asarray) -> Any:
+        moved = np.where(self.offsets == IDLE, IDLE, move(self.offsets))
+        return np.subtract(*hardware.wavefronts(moved, self.width, may_pair=self.may_pair))
+
+
+def _swizzles(unit: int, end: int) -> Iterator[Swizzle]:
+    """Those that keep each `unit` bytes together, the fewest bits first."""
+    lowest, top = unit.bit_length() - 1, end.bit_length()
+    for bits in range(1, _BANK_BITS - lowest + 1):
+        for base in range(lowest, _BANK_BITS - bits + 1):
+            for shift in range(bits, top - base - bits + 1):
+                yield Swizzle(bits, base, shift)
+
+
+def _paddings(unit: int, worst: list[Pattern]) -> Iterator[tuple[int, int]]:
+    """A row's length is likely to be a common distance from one lane to the next."""
+    rows = (np.unique(row[row != IDLE]) for each in worst for row in each.offsets)
+    gaps, counts = np.unique(np.concatenate([np.diff(row) for row in rows]), return_counts=True)
+    common = [int(gap) for gap in gaps[np.argsort(-counts)] if gap > unit and gap % unit == 0]
+    lengths = sorted([each for each in common if each >= BANK_BYTES // 2][:_ROW_LENGTHS])
+    for every in dict.fromkeys([*lengths, BANK_BYTES]):
+        for added in range(unit, min(every // 2, BANK_BYTES - 1) + 1, unit):
+            yield every, added
+
+
+def _padded(every: int, added: int, offsets: Any) -> Any:
+    return offsets + offsets // every * added
+
+
+def find_remedy(patterns: list[Pattern], item: int) -> Remedy | None:
+    """`item` is the bytes of an element. Each access stays as wide as it is."""
+    unit = max(WORD, item, *(each.width for each in patterns))
+    worst = [
+        each._replace(offsets=each.offsets[np.argsort(-conflicts)[:_QUICK_TEST]])
+        for each in patterns
+        if (conflicts := each.conflicts()).any()
+    ]
+
+    def works(move: Callable[[Any], Any]) -> bool:
+        return not any(each.conflicts(move).any() for each in (*worst, *patterns))
+
+    end = max(int(each.offsets.max()) for each in patterns)
+    swizzle = next(filter(works, _swizzles(unit, end)), None)
+    padding = next((x for x in _paddings(unit, worst) if works(partial(_padded, *x))), None)
+    if not (swizzle or padding):
+        return None
+    scaled = swizzle.rescaled(8 * item, 8) if swizzle else None
+    return Remedy(
+        (scaled.num_bits, scaled.num_base, scaled.num_shift) if scaled else None,
+        padding and (padding[0] // item, padding[1] // item),
+    )

@@ -1,0 +1,1 @@
+"""Instructions and architectures as data. The tracer, the lowering and the targets all read it."""

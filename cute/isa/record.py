@@ -1,0 +1,52 @@
+"""The base of the records that describe atoms, and their text in the dialect."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from cute.core.numeric import DTYPES, NumericMeta
+from cute.core.swizzle import Static
+from cute.errors import ArgumentError
+from cute.isa.architecture import AMPERE, Needs
+
+_FAMILIES: dict[str, type[Record]] = {}
+
+
+@dataclass(frozen=True)
+class Record(Static):
+    """One member of a family of instructions. It prints as ``family field=value ...``."""
+
+    family: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "family" in vars(cls):
+            _FAMILIES[cls.family] = cls
+
+    @property
+    def needs(self) -> Needs:
+        return AMPERE
+
+    def refuse_unless(self, condition: bool, fix: str) -> None:
+        if not condition:
+            raise ArgumentError(f"there is no instruction `{self}`", fix=fix)
+
+    def __str__(self) -> str:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        settings = (f"{name}={_text(value)}" for name, value in values.items())
+        return " ".join([self.family, *settings])
+
+
+def _text(value: Any) -> str:
+    return value.short_name if isinstance(value, NumericMeta) else str(value)
+
+
+def _value(text: str) -> Any:
+    words = {"True": True, "False": False, **DTYPES}
+    return int(text) if text.isdecimal() else words.get(text, text)
+
+
+def parse_record(text: str) -> Any:
+    family, *settings = text.split()
+    pairs = (setting.split("=") for setting in settings)
+    return _FAMILIES[family](**{name: _value(value) for name, value in pairs})

@@ -1,0 +1,28 @@
+"""Kernels to call and to read. Each is written in the public language alone."""
+
+from cute.kernels.products.activations import register_activation
+from cute.kernels.products.dense import gemm
+from cute.kernels.products.grouped import grouped_gemm
+from cute.kernels.products.int4 import Int4Weights, gemm_int4, pack_int4
+from cute.kernels.products.sparse import block_sparse_gemm
+from cute.kernels.rows.argmax import argmax
+from cute.kernels.rows.cross_entropy import cross_entropy
+from cute.kernels.rows.norms import layernorm, rmsnorm
+from cute.kernels.rows.softmax import softmax
+from cute.kernels.rows.transpose import transpose
+
+__all__ = [
+    "Int4Weights",
+    "argmax",
+    "block_sparse_gemm",
+    "cross_entropy",
+    "gemm",
+    "gemm_int4",
+    "grouped_gemm",
+    "layernorm",
+    "pack_int4",
+    "register_activation",
+    "rmsnorm",
+    "softmax",
+    "transpose",
+]

@@ -1,0 +1,53 @@
+"""What the library asks of the arrays that it is given, and how it makes new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from itertools import accumulate
+from math import prod
+from operator import mul
+from typing import Any, NamedTuple
+
+import cute
+from cute.runtime import dlpack, outputs
+from cute.runtime.dlpack import Array
+
+VECTOR_BYTES = 16
+"""The widest access. Every new array is aligned for it."""
+
+
+class Result(NamedTuple):
+    """A row-major array that a call allocates."""
+
+    dtype: type[cute.Numeric]
+    shape: tuple[int, ...]
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        spans = accumulate((max(extent, 1) for extent in reversed(self.shape)), mul, initial=1)
+        return tuple(spans)[:-1][::-1]
+
+    def described(self, device: tuple[int, int]) -> Array:
+        return Array(self.dtype, self.shape, self.strides, 0, device)
+
+    def allocate(self, like: Any) -> Any:
+        """In the framework of `like`, and on its device. The elements start unset."""
+        size = prod(self.shape)
+        return outputs.empty(like, self.dtype, self.shape, self.strides, size, VECTOR_BYTES)
+
+    def scratch(self, like: Any) -> Any:
+        """As `allocate`, for an array that only kernels see."""
+        return outputs.writable(self.allocate(like))
+
+
+def check_type(name: str, array: Array, allowed: Collection[type[cute.Numeric]]) -> None:
+    if array.dtype not in allowed:
+        raise cute.ArgumentError(
+            f"`{name}` holds {array.dtype}, which this function does not take",
+            fix=f"convert it to {' or '.join(dlpack.NAMES[dtype] for dtype in allowed)}.",
+        )
+
+
+def check_shape(name: str, array: Array, shape: Sequence[int], *, fix: str) -> None:
+    if array.shape != tuple(shape):
+        raise cute.ArgumentError(f"`{name}` needs {tuple(shape)}, not {array.shape}", fix=fix)

@@ -1,0 +1,187 @@
+"""Calling one of the library's functions with the arrays of any framework."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import cute
+from cute.dialects.ir.builder import is_building
+from cute.executor import is_checking
+from cute.kernels import torch_operators
+from cute.kernels.arrays import VECTOR_BYTES, Result
+from cute.kernels.variants import on_forget
+from cute.runtime import dlpack, outputs
+from cute.runtime.dlpack import Array
+from cute.runtime.overlap import may_overlap, repeats_elements
+
+Launch = Callable[..., object]
+_MOST_PLANS = 1024
+
+
+class Operator:
+    """A function of arrays and hashable options, all passed by position.
+
+    `schema` is PyTorch's, as in ``"(Tensor x, Tensor? bias, float eps) -> Tensor"``. An argument
+    that is written is a ``Tensor(a!)``; such an operator returns ``()``. Arrays are checked to be
+    on one device, and a written one to share no memory.
+
+    The two functions get an `Array` in place of each array, and are not called again for like ones.
+
+    - ``results(*arguments)`` checks types and shapes, and lists what to allocate. Under
+      `torch.compile` extents may be symbolic, and strides and addresses mean nothing.
+    - ``plan(*arguments, *results)`` returns the function to call with the real ones, or None if
+      there is nothing to do. An address is given only modulo 16 bytes.
+
+    `backward` and `setup_context` are as for `torch.library.register_autograd`. PyTorch knows the
+    operator as ``torch.ops.cute.<name>``, from when it first has to trace or differentiate it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        results: Callable[..., Sequence[Result]],
+        plan: Callable[..., Launch | None],
+        *,
+        backward: Callable[..., Any] | None = None,
+        setup_context: Callable[..., None] | None = None,
+    ) -> None:
+        parameters = re.findall(r"(\S+) (\w+)[,)]", schema.partition("->")[0][1:])
+        self.name, self._results, self._plan = name, results, plan
+        self._names = [name for _, name in parameters]
+        self._arrays = [at for at, (kind, _) in enumerate(parameters) if kind.startswith("Tensor")]
+        self._optional = {at for at in self._arrays if "?" in parameters[at][0]}
+        self._written = [at for at in self._arrays if "!" in parameters[at][0]]
+        self._has_backward = backward is not None
+        self._planned = lru_cache(_MOST_PLANS)(self._make_plan)
+        self._recent: dict[Hashable, tuple[Launch | None, list[tuple[Any, Any, Any]]]] = {}
+        """For torch tensors that were checked: the launch, and each result's layout and type."""
+        # Whether a written array overlaps another depends on all of their addresses' bits.
+        self._address_mask = -1 if self._written else VECTOR_BYTES - 1
+        on_forget(self._planned.cache_clear)
+        on_forget(self._recent.clear)
+        written = [self._names[at] for at in self._written]
+        torch_operators.DEFINITIONS[name] = torch_operators.Definition(
+            schema, written, self.run, results, backward, setup_context
+        )
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Returns the one result, a tuple of them, or None."""
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(arguments[self._arrays[0]], torch.Tensor):
+            return self.run(*arguments)
+        if torch.compiler.is_compiling() or self._concerns_torch(torch, arguments):
+            return torch_operators.call(self.name, arguments)
+        return self.run(*arguments)
+
+    def _concerns_torch(self, torch: Any, arguments: Sequence[Any]) -> bool:
+        """Whether autograd, a subclass of tensors or a tracer has to see the call."""
+        is_watched = bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+        forward = torch.autograd.forward_ad
+        for at in self._arrays:
+            if (array := arguments[at]) is None or not isinstance(array, torch.Tensor):
+                continue
+            if forward._current_level >= 0 and forward.unpack_dual(array).tangent is not None:
+                raise cute.ArgumentError(
+                    f"`{self._names[at]}` has a tangent, but {self.name} has no forward derivative",
+                    fix="differentiate backwards, or pass its primal.",
+                )
+            if array.requires_grad and torch.is_grad_enabled():
+                if not self._has_backward:
+                    raise cute.ArgumentError(
+                        f"`{self._names[at]}` requires a gradient, "
+                        f"but {self.name} has no backward pass",
+                        fix="call it under torch.no_grad(), or pass `.detach()`.",
+                    )
+                is_watched = True
+            elif type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
+                is_watched = True
+        return is_watched
+
+    def run(self, *arguments: Any) -> Any:
+        """Call it unseen by autograd and by tracers."""
+        like, key = arguments[self._arrays[0]], self._torch_key(arguments)
+        if (repeat := self._recent.get(key)) and not is_building():
+            launch, kinds = repeat
+            made = targets = []
+            for shape, strides, dtype in kinds:
+                made.append(like.new_empty_strided(shape, strides, dtype=dtype))
+        else:
+            launch, results = self._checked_plan(arguments)
+            made = [result.allocate(like) for result in results]
+            targets = list(map(outputs.writable, made))
+            if key:
+                if len(self._recent) >= _MOST_PLANS:
+                    self._recent.clear()
+                self._recent[key] = launch, [(tuple(x.shape), x.stride(), x.dtype) for x in made]
+        if launch:
+            launch(*arguments, *targets)
+        for at in self._written:
+            if dlpack.framework_of(arguments[at]) == "torch":
+                # So that autograd refuses to use a value that it saved before.
+                sys.modules["torch"].autograd.graph.increment_version(arguments[at])
+        return made[0] if len(made) == 1 else tuple(made) or None
+
+    def _torch_key(self, arguments: Sequence[Any]) -> Hashable:
+        """All that the checks and the plan depend on; or None, unless every array is torch's."""
+        key, mask = list(arguments), self._address_mask
+        try:
+            for at in self._arrays:
+                if (x := key[at]) is not None:
+                    key[at] = (
+                        x.data_ptr() & mask,
+                        not x.untyped_storage().data_ptr(),  # A freed slice has an address too.
+                        x.shape,
+                        x.stride(),
+                        x.dtype,
+                        x.device,
+                        x.is_neg(),
+                    )
+            return *key, arguments[self._arrays[0]].is_cpu and is_checking()
+        except (AttributeError, RuntimeError):
+            return None
+
+    def _checked_plan(self, arguments: Sequence[Any]) -> tuple[Launch | None, Sequence[Result]]:
+        if is_building():
+            raise cute.TraceError(
+                f"{self.name} is called while a function is traced",
+                fix="call it from plain Python, before or after the jit function.",
+            )
+        arrays = {
+            at: dlpack.describe(arguments[at], f"`{self._names[at]}`")
+            for at in self._arrays
+            if arguments[at] is not None or at not in self._optional
+        }
+        self._check_places(arrays)
+        described = list(arguments)
+        for at, array in arrays.items():
+            described[at] = array._replace(address=array.address % VECTOR_BYTES)
+        return self._planned(is_checking(), *described)
+
+    def _check_places(self, arrays: dict[int, Array]) -> None:
+        names, first = self._names, self._arrays[0]
+        for at, array in arrays.items():
+            if array.device != arrays[first].device:
+                raise cute.ArgumentError(
+                    f"`{names[first]}` is on {dlpack.name_of(arrays[first].device)}, "
+                    f"but `{names[at]}` is on {dlpack.name_of(array.device)}",
+                    fix="put all the arrays on one device.",
+                )
+            if at in self._written and (
+                repeats_elements(array)
+                or any(may_overlap(array, each) for other, each in arrays.items() if other != at)
+            ):
+                raise cute.ArgumentError(
+                    f"`{names[at]}`, with the strides {array.strides}, "
+                    "shares memory with itself or with another argument",
+                    fix="pass an array of its own.",
+                )
+
+    def _make_plan(self, _: bool, *described: Any) -> tuple[Launch | None, Sequence[Result]]:
+        """Checked calls on the CPU have plans of their own: those that a GPU would follow."""
+        results, device = self._results(*described), described[self._arrays[0]].device
+        return self._plan(*described, *(result.described(device) for result in results)), results

@@ -1,0 +1,1 @@
+"""The GEMM and its variants. All are the one tile program of `program.py`."""

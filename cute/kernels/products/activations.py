@@ -1,0 +1,125 @@
+"""What an epilogue can apply. PyTorch's operators take no functions, so each has a name."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cache
+from threading import Lock
+from typing import Any
+
+import cute
+from cute import tile
+from cute.compiler.decorators import unseen_by_dynamo
+from cute.compiler.fingerprint import fingerprint
+from cute.tile import Tile
+
+_CUBIC, _SLOPE = 0.044715, 2 * math.sqrt(2 / math.pi)
+
+
+def _sigmoid(x: Tile) -> Any:
+    """Two approximate instructions, each good to about 22 bits."""
+    return cute.rsqrt(1 + cute.exp(-x, fastmath=True), fastmath=True) ** 2
+
+
+def _normal_below(x: Tile) -> Any:
+    return 0.5 + 0.5 * cute.erf(x * math.sqrt(0.5))
+
+
+def _nearly_normal_below(x: Tile) -> Any:
+    return _sigmoid(x * (_SLOPE + _SLOPE * _CUBIC * x * x))
+
+
+def _gelu_tanh_slope(x: Tile) -> Any:
+    gate = _nearly_normal_below(x)
+    return gate + x * gate * (1 - gate) * (_SLOPE + 3 * _SLOPE * _CUBIC * x * x)
+
+
+def _gelu_slope(x: Tile) -> Any:
+    return _normal_below(x) + x * cute.exp(-0.5 * x * x, fastmath=True) * (2 * math.pi) ** -0.5
+
+
+_WITH_SLOPES: dict[str, tuple[Callable[[Tile], Any], Callable[[Tile], Any]]] = {
+    "relu": (lambda x: tile.maximum(x, 0), lambda x: x > 0),
+    "gelu": (lambda x: x * _normal_below(x), _gelu_slope),
+    "gelu_tanh": (lambda x: x * _nearly_normal_below(x), _gelu_tanh_slope),
+    "silu": (lambda x: x * _sigmoid(x), lambda x: (s := _sigmoid(x)) * (1 + x * (1 - s))),
+    "sigmoid": (_sigmoid, lambda x: (s := _sigmoid(x)) * (1 - s)),
+    "tanh": (cute.tanh, lambda x: 1 - cute.tanh(x) ** 2),
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    function: Callable[[Tile], Any] = field(repr=False, compare=False)
+    is_built_in: bool = True
+
+    def __call__(self, x: Tile) -> Tile:
+        y = self.function(x)
+        if not isinstance(y, Tile) or y.shape != x.shape:
+            raise cute.ArgumentError(
+                f"the activation is given the {x!r}, and returns {y!r:.80}",
+                fix="compute each element from its own, with operators, cute.math and cute.where.",
+            )
+        return y.to(cute.Float32)
+
+
+_BY_NAME = {
+    name + mark: Activation(name + mark, function)
+    for name, functions in _WITH_SLOPES.items()
+    for mark, function in zip(("", "'"), functions, strict=True)
+}
+_traced_names: dict[Hashable, str] = {}
+_registered: dict[str, Callable[[Tile], Any]] = {}
+_naming = Lock()
+
+
+def register_activation(function: Callable[[Tile], Any]) -> str:
+    """A name to pass as `activation` in place of `function`, which `torch.compile` can trace.
+
+    The function itself would break the graph. Register it once, outside what is compiled.
+    """
+    if not callable(function):
+        raise cute.ArgumentError(f"{function!r:.80} is no function", fix="pass one of a tile.")
+    with _naming:
+        _registered[name := f"registered function {len(_registered)}"] = function
+    return name
+
+
+def slope_of(name: str) -> str | None:
+    """The name of the derivative, if it is known."""
+    return f"{name}'" if name in _WITH_SLOPES else None
+
+
+def name_of(activation: Any) -> str | None:
+    if callable(activation):
+        # Dynamo guards only on a function's code, and would keep a name that had gone stale.
+        name: str = unseen_by_dynamo(_name_as_it_is_now)(activation)
+        return name
+    if activation is None or (
+        isinstance(activation, str) and (activation in _WITH_SLOPES or activation in _registered)
+    ):
+        return activation
+    raise cute.ArgumentError(
+        f"there is no activation {activation!r:.80}",
+        fix=f"pass a function of a tile, or one of {', '.join(_WITH_SLOPES)}.",
+    )
+
+
+def _name_as_it_is_now(function: Callable[[Tile], Any]) -> str:
+    """A function gets another name, and so another binary, when anything that it reads changes."""
+    key = fingerprint(function)
+    with _naming:
+        name = _traced_names.setdefault(key, f"function {len(_traced_names)}")
+        _BY_NAME[name] = Activation(name, function, is_built_in=False)
+    return name
+
+
+def planned(name: str | None, plan: Callable[[Activation | None], Callable[..., Any]]) -> Any:
+    """What `plan` gives for that activation; for a registered one, as it is at each call."""
+    if name is None or name not in _registered:
+        return plan(None if name is None else _BY_NAME[name])
+    function, launch_for = _registered[name], cache(lambda now: plan(_BY_NAME[now]))
+    return lambda *given: launch_for(_name_as_it_is_now(function))(*given)

@@ -1,0 +1,65 @@
+"""`argmax` along the last axis."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cute
+from cute import tile
+from cute.kernels.arrays import Result
+from cute.kernels.operators import Launch, Operator
+from cute.kernels.rows.blocks import Rows, Summary
+from cute.kernels.rows.config import RowConfig
+from cute.kernels.rows.launching import (
+    FLOATS,
+    INTEGERS,
+    check_rows,
+    form_of,
+    row_launcher,
+)
+from cute.runtime.dlpack import Array
+from cute.tile import Tile
+
+_NO_COLUMN = 2**31 - 1
+
+
+def _first_greatest(x: Tile, columns: Tile) -> Summary:
+    peak = x.max(1, keepdims=True)
+    wins = (x == peak) | (x != x)
+    return peak, tile.where(wins, columns, _NO_COLUMN).min(1, keepdims=True)
+
+
+@cute.kernel
+def argmax_kernel(config: RowConfig, x: cute.Tensor, positions: cute.Tensor) -> None:
+    rows, dtype = Rows(config, x), x.element_type
+    lowest = dtype(dtype.limits.low if issubclass(dtype, cute.Integer) else -math.inf)
+    read = rows.reader(x, fill=lowest)
+    _, column = rows.reduce(
+        lambda part: _first_greatest(read(part), part.columns),
+        _first_greatest,
+        (lowest, cute.Int32(_NO_COLUMN)),
+    )
+    rows.write_each(positions, column)
+
+
+def _results(x: Array) -> list[Result]:
+    check_rows("x", x, FLOATS + INTEGERS)
+    if x.shape[-1] == 0:
+        raise cute.ArgumentError(
+            f"the rows of `x`, of the shape {x.shape}, have no greatest element",
+            fix="pass at least one column.",
+        )
+    return [Result(cute.Int64, x.shape[:-1])]
+
+
+def _plan(x: Array, positions: Array) -> Launch | None:
+    return row_launcher(x, argmax_kernel, form_of(x), form_of(positions, kept=0), keeps=0)
+
+
+_forward = Operator("argmax", "(Tensor x) -> Tensor", _results, _plan)
+
+
+def argmax(x: Any) -> Any:
+    """The position of each row's first greatest element, or of its first NaN, as int64."""
+    return _forward(x.detach() if getattr(x, "requires_grad", False) else x)

@@ -1,0 +1,162 @@
+"""What a block does with its rows: read them, reduce them and write them, a part at a time.
+
+A kernel states its steps as functions of a `Part`. It is then the same whether the rows fit in
+one block's registers, are split over a cluster, or are gone through in a loop.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import gcd
+from typing import Any, TypeVar
+
+import cute
+from cute import tile
+from cute.kernels.rows.config import RowConfig
+from cute.tile import Tile
+
+_Result = TypeVar("_Result")
+Summary = tuple[Tile, ...]
+"""What a reduction knows of some columns. Each tile has one column, and a row for each row."""
+
+
+def wide_type(dtype: type[cute.Numeric]) -> type[cute.Numeric]:
+    """That in which floats are computed."""
+    return cute.Float64 if dtype is cute.Float64 else cute.Float32
+
+
+def widened(x: Tile) -> Tile:
+    return x.to(wide_type(x.dtype))
+
+
+def coordinates(number: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
+    """With the last fastest. The first is out of range if `number` is."""
+    found: tuple[Any, ...] = ()
+    for extent in extents[:0:-1]:
+        number, found = number // extent, (number % extent, *found)
+    return number, *found
+
+
+@dataclass(frozen=True)
+class Part:
+    """The `shape` elements from `row` and `column` on. Several modes may number a tensor's rows."""
+
+    row: Any
+    column: Any
+    shape: tuple[int, int]
+
+    def _at(self, x: cute.Tensor, column: Any) -> tuple[Any, ...]:
+        rows, extents = self.row, x.shape[:-1]
+        if len(extents) > 1 and self.shape[0] > 1:
+            rows += tile.iota(self.shape[0])[:, None]
+        return *coordinates(rows, extents), column
+
+    def load(self, x: cute.Tensor, fill: Any = 0) -> Tile:
+        loaded: Tile = tile.load(x, self._at(x, self.column), self.shape, fill=fill)
+        return loaded
+
+    def store(self, y: cute.Tensor, values: Tile) -> None:
+        tile.store(y, values.to(y.element_type), self._at(y, self.column), self.shape)
+
+    def for_columns(self, vector: cute.Tensor) -> Tile:
+        """From a tensor with one row, such as a weight."""
+        return Part(0, self.column, (1, self.shape[1])).load(vector)
+
+    def for_rows(self, x: cute.Tensor, column: Any = 0, fill: Any = 0) -> Tile:
+        """One element of each row. `column` may be a tile."""
+        return Part(self.row, column, (self.shape[0], 1)).load(x, fill)
+
+    @property
+    def columns(self) -> Tile:
+        numbers: Tile = (self.column + tile.iota(self.shape[1]))[None]
+        return numbers
+
+
+class Rows:
+    """This block's rows, of tensors that are as wide as `like`. Floats are summed in `dtype`."""
+
+    def __init__(self, config: RowConfig, like: cute.Tensor) -> None:
+        number, rank, _ = cute.arch.block_idx()
+        self._config, self._rank = config, rank if config.cluster > 1 else 0
+        self.length, self.dtype = like.shape[-1], wide_type(like.element_type)
+        self._share = 1 / self.dtype(self.length)
+        self.first = Part(cute.Int64(number) * config.rows, self._rank * config.width, config[:2])
+
+    def _columns(self) -> Any:
+        """Where each of the block's parts starts."""
+        if not self._config.is_looped:
+            return [self.first.column]
+        step = self._config.cluster * self._config.width
+        return cute.range(self.first.column, self.length, step, unroll=1)
+
+    def _part(self, column: Any) -> Part:
+        return Part(self.first.row, column, self.first.shape)
+
+    def has(self, part: Part) -> Any:
+        """Which of its columns are inside the rows."""
+        unit = gcd(
+            cute.get_divisibility(self.length), part.shape[1]
+        )  # So many share one comparison.
+        return tile.iota(part.shape[1]) // unit * unit < self.length - part.column
+
+    def kept(self, step: Callable[[Part], _Result]) -> Callable[[Part], _Result]:
+        """`step`; but if the block has only one part, it is taken now and never again."""
+        if self._config.is_looped:
+            return step
+        result = step(self.first)
+        return lambda _: result
+
+    def reader(self, x: cute.Tensor, fill: Any = 0) -> Callable[[Part], Tile]:
+        return self.kept(lambda part: part.load(x, fill))
+
+    @cute.jit
+    def reduce(
+        self,
+        summarise: Callable[[Part], Summary],
+        merge: Callable[..., Summary],
+        nothing: Sequence[cute.Numeric],
+    ) -> Summary:
+        """The summary of whole rows, in every block that has a part of them.
+
+        `merge` takes summaries side by side, and makes one. `nothing` is that of no columns.
+        """
+        if self._config.is_looped:
+            summary = tuple(tile.full((self._config.rows, 1), each) for each in nothing)
+            for column in self._columns():
+                summary = merge(*map(_side_by_side, summary, summarise(self._part(column))))
+        else:
+            summary = summarise(self.first)
+        if self._config.cluster > 1:
+            summary = merge(*[tile.all_gather(each[:, 0]).T for each in summary])
+        return summary
+
+    def sums(self, terms: Callable[[Part], Sequence[Tile]]) -> Summary:
+        """Of each of the `terms`, which must be 0 past the rows' end."""
+        # Only the number and types of these terms are used, so the compiler drops them.
+        zeros = [each.dtype(0) for each in terms(self.first)]
+        summary: Summary = self.reduce(lambda part: _sums(*terms(part)), _sums, zeros)
+        return summary
+
+    def means(self, terms: Callable[[Part], Sequence[Tile]]) -> Summary:
+        return tuple(each * self._share for each in self.sums(terms))
+
+    @cute.jit
+    def write(self, y: cute.Tensor, compute: Callable[[Part], Tile]) -> None:
+        for column in self._columns():
+            part = self._part(column)
+            part.store(y, compute(part))
+
+    @cute.jit
+    def write_each(self, y: cute.Tensor, values: Tile) -> None:
+        """One value for each row."""
+        if self._rank == 0:
+            Part(self.first.row, 0, (self._config.rows, 1)).store(y, values)
+
+
+def _side_by_side(left: Tile, right: Tile) -> Any:
+    return tile.where(tile.iota(2) == 0, left, right)
+
+
+def _sums(*terms: Tile) -> Summary:
+    return tuple(each.sum(1, keepdims=True) for each in terms)

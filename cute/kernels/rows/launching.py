@@ -1,0 +1,143 @@
+"""From arrays of any rank to the matrices that a kernel sees, and to its binary."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import cute
+from cute.kernels.arrays import check_type
+from cute.kernels.operators import Launch
+from cute.kernels.rows.config import choose_config
+from cute.kernels.variants import (
+    Access,
+    Machine,
+    access_of,
+    compile_for,
+    fake_tensor,
+    machine_of,
+    remembered,
+)
+from cute.runtime.dlpack import Array
+
+MAX_COLUMNS = 1 << 30
+_REGISTER_BYTES = 4
+FLOATS = (cute.Float32, cute.Float16, cute.BFloat16, cute.Float64)
+INTEGERS = (cute.Int64, cute.Int32, cute.Int16, cute.Int8, cute.Uint8)
+
+
+class Form(NamedTuple):
+    """All that a binary knows of an array.
+
+    Its last `kept` modes stay as they are. The others number its rows, and are merged into one mode
+    between each two `bounds`. A matrix with one row or one column stands for a vector.
+    """
+
+    dtype: type[cute.Numeric]
+    bounds: tuple[int, ...]
+    kept: int
+    access: Access
+
+    def fake(self) -> cute.Tensor:
+        extents = [cute.sym_int64() for _ in range(self.bounds[-1])]
+        extents += [cute.sym_int() for _ in range(self.kept)]
+        if self.access.leading is not None:
+            extents[-1] = cute.sym_int(divisibility=self.access.width)
+        return fake_tensor(self.dtype, extents, self.access)
+
+    def merged(self, x: cute.Tensor) -> cute.Tensor:
+        modes = list(zip(x.shape, x.stride, strict=True))
+        rows = [_as_one(modes[start:stop]) for start, stop in pairwise(self.bounds)]
+        shape, stride = zip(*rows, *(modes[self.bounds[-1] :] or [(1, 0)]), strict=True)
+        return cute.make_tensor(x.iterator, cute.make_layout(shape, stride=stride))
+
+
+def _as_one(modes: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    extent, stride = modes[0] if modes else (1, 0)
+    for inner, step in modes[1:]:
+        extent, stride = extent * inner, cute.where(inner == 1, stride, step)
+    return extent, stride
+
+
+def form_of(array: Array | None, kept: int = 1) -> Form | None:
+    if array is None:
+        return None
+    count = len(array.shape) - kept
+    stepping = [mode for mode in range(count) if array.shape[mode] > 1 and 0 not in array.shape]
+    gaps = [
+        inner
+        for outer, inner in pairwise(stepping)
+        if array.strides[outer] != array.strides[inner] * array.shape[inner]
+    ]
+    access = access_of(array, whole_runs=True)
+    if not kept or access.leading != len(array.shape) - 1:
+        access = Access(None, 1)
+    return Form(array.dtype, (0, *gaps, count), kept, access)
+
+
+Parameter = Form | type[cute.Numeric] | bool | None
+"""An array, the type of a number, or a compile-time constant."""
+
+
+@cute.jit
+def _launch(
+    kernel: cute.Constexpr[Any],
+    config: cute.Constexpr[Any],
+    parameters: cute.Constexpr[Any],
+    *given: Any,
+) -> None:
+    remaining, arguments = list(given), []
+    for each in parameters:
+        argument = remaining.pop(0) if _is_passed(each) else each
+        arguments.append(each.merged(argument) if isinstance(each, Form) else argument)
+    config.launch(kernel, *arguments)
+
+
+def _is_passed(parameter: Parameter) -> bool:
+    return isinstance(parameter, Form | type)
+
+
+@remembered
+def binary(arch: str, kernel: Any, config: Any, *parameters: Parameter) -> cute.CompiledFunction:
+    """It takes the arrays and numbers among `parameters`, and calls ``config.launch``."""
+    passed: list[Any] = list(filter(_is_passed, parameters))
+    examples = [each.fake() if isinstance(each, Form) else each(0) for each in passed]
+    variant = kernel.__module__, kernel.__name__, config, parameters
+    return compile_for(arch, variant, _launch, kernel, config, parameters, *examples)
+
+
+def launcher(machine: Machine, kernel: Any, config: Any, *parameters: Parameter) -> Launch:
+    """A function with an argument for each of `parameters`."""
+    compiled = binary(machine.arch, kernel, config, *parameters)
+    pick = itemgetter(*(at for at, each in enumerate(parameters) if _is_passed(each)))
+    runners: dict[tuple[type, ...], Callable[..., Any]] = {}
+
+    def launch(*arguments: Any) -> None:
+        passed = pick(arguments)
+        if not (run := runners.get(kinds := tuple(map(type, passed)))):
+            run = runners[kinds] = compiled.runner_for(passed)
+        run(*passed)
+
+    return launch
+
+
+def row_launcher(x: Array, kernel: Any, *parameters: Parameter, keeps: int = 1) -> Launch | None:
+    """For a kernel over the rows of `x`. It `keeps` so many wide floats for each element, or none
+    if it only reads."""
+    if 0 in x.shape:
+        return None
+    item, machine = x.dtype.memory_bits // 8, machine_of(x.device)
+    is_packed = access_of(x, whole_runs=True).width * item >= _REGISTER_BYTES
+    kept_bytes = max(item, _REGISTER_BYTES) * (keeps or 1) if keeps or not is_packed else item
+    return launcher(machine, kernel, choose_config(machine, x.shape[-1], kept_bytes), *parameters)
+
+
+def check_rows(name: str, x: Array, types: tuple[type[cute.Numeric], ...] = FLOATS) -> None:
+    check_type(name, x, types)
+    if not x.shape or x.shape[-1] > MAX_COLUMNS:
+        raise cute.ArgumentError(
+            f"`{name}` has the shape {x.shape}",
+            fix=f"pass one or more dimensions, with at most {MAX_COLUMNS:,} elements in the last.",
+        )

@@ -1,0 +1,178 @@
+"""`rmsnorm` and `layernorm`. The second differs by centring each row, and by its bias."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, NamedTuple
+
+import cute
+from cute import tile
+from cute.kernels.arrays import Result, check_shape, check_type
+from cute.kernels.operators import Launch, Operator
+from cute.kernels.rows.blocks import Part, Rows, wide_type, widened
+from cute.kernels.rows.columns import parameter_gradients
+from cute.kernels.rows.config import RowConfig
+from cute.kernels.rows.launching import FLOATS, check_rows, form_of, row_launcher
+from cute.runtime.dlpack import Array
+from cute.tile import Tile
+
+
+class Normalised(NamedTuple):
+    """`read` gives parts of ``(x - mean) * scale``. Past the rows' end they are only finite."""
+
+    read: Callable[[Part], Tile]
+    mean: Any
+    scale: Tile
+
+
+def _by_root_mean_square(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
+    (square,) = rows.means(lambda part: [(values := widened(read(part))) * values])
+    scale = cute.rsqrt(square + eps)
+    return Normalised(lambda part: widened(read(part)) * scale, None, scale)
+
+
+def _by_mean_and_variance(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
+    """The second pass also finds the first one's rounding, so a large mean costs no precision."""
+    (centre,) = rows.means(lambda part: [widened(read(part))])
+
+    def deviations(part: Part) -> Any:
+        return widened(read(part)) - tile.where(rows.has(part), centre, 0)
+
+    error, square = rows.means(lambda part: [values := deviations(part), values * values])
+    scale = cute.rsqrt(tile.maximum(square - error * error, 0) + eps)
+    return Normalised(lambda part: deviations(part) * scale - error * scale, centre + error, scale)
+
+
+def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Part], Any]:
+    """Ask for it before the reductions, which then hide its latency."""
+    if vector is None:
+        return lambda _: absent
+    read = rows.kept(lambda part: part.for_columns(vector))
+    return lambda part: read(part).to(rows.dtype)
+
+
+@cute.kernel
+def norm_kernel(
+    config: RowConfig,
+    x: cute.Tensor,
+    weight: cute.Tensor | None,
+    bias: cute.Tensor | None,
+    eps: Any,
+    is_centred: bool,
+    y: cute.Tensor,
+) -> None:
+    rows = Rows(config, x)
+    read, gain, offset = rows.reader(x), _parameter(rows, weight, 1), _parameter(rows, bias, -0.0)
+    normalised = (_by_mean_and_variance if is_centred else _by_root_mean_square)(rows, read, eps)
+    rows.write(y, lambda part: normalised.read(part) * gain(part) + offset(part))
+
+
+@cute.kernel
+def norm_backward_kernel(
+    config: RowConfig,
+    x: cute.Tensor,
+    weight: cute.Tensor | None,
+    dy: cute.Tensor,
+    eps: Any,
+    is_centred: bool,
+    dx: cute.Tensor,
+    means: cute.Tensor,
+    scales: cute.Tensor,
+) -> None:
+    rows = Rows(config, x)
+    read, read_dy, gain = rows.reader(x), rows.reader(dy), _parameter(rows, weight, 1)
+    normalised = (_by_mean_and_variance if is_centred else _by_root_mean_square)(rows, read, eps)
+
+    def gradient(part: Part) -> Any:
+        return widened(read_dy(part)) * gain(part)
+
+    slope, offset = rows.means(
+        lambda part: [(values := gradient(part)) * normalised.read(part), values]
+    )
+
+    def result(part: Part) -> Any:
+        values = gradient(part) - normalised.read(part) * slope
+        return (values - offset if is_centred else values) * normalised.scale
+
+    rows.write(dx, result)
+    rows.write_each(means, normalised.mean if is_centred else tile.zeros(slope.shape, eps.dtype))
+    rows.write_each(scales, normalised.scale)
+
+
+def _results(x: Array, weight: Array | None, bias: Array | None, *_: Any) -> list[Result]:
+    check_rows("x", x)
+    for name, vector in {"weight": weight, "bias": bias}.items():
+        if vector is not None:
+            check_type(name, vector, FLOATS)
+            check_shape(name, vector, x.shape[-1:], fix="give an element for each column of `x`.")
+    return [Result(x.dtype, x.shape)]
+
+
+def _plan(
+    x: Array, weight: Array | None, bias: Array | None, eps: float, is_centred: bool, y: Array
+) -> Launch | None:
+    forms = map(form_of, (x, weight, bias))
+    return row_launcher(x, norm_kernel, *forms, wide_type(x.dtype), is_centred, form_of(y))
+
+
+def _backward_results(x: Array, *_: Any) -> list[Result]:
+    return [Result(x.dtype, x.shape), *[Result(wide_type(x.dtype), x.shape[:-1])] * 2]
+
+
+def _plan_backward(
+    x: Array, weight: Array | None, dy: Array, eps: float, is_centred: bool, *results: Array
+) -> Launch | None:
+    inputs, outputs = map(form_of, (x, weight, dy)), map(form_of, results, (1, 0, 0))
+    return row_launcher(
+        x, norm_backward_kernel, *inputs, wide_type(x.dtype), is_centred, *outputs, keeps=2
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.options = inputs[3:]
+
+
+def _differentiate(ctx: Any, dy: Any) -> tuple[Any, ...]:
+    x, *parameters = ctx.saved_tensors
+    dx, means, scales = _backward(x, parameters[0], dy, *ctx.options)
+    needs = ctx.needs_input_grad[1:3]
+    wanted = [
+        each if is_needed else None for each, is_needed in zip(parameters, needs, strict=True)
+    ]
+    found = parameter_gradients(x, dy, means, scales, *wanted) if any(needs) else wanted
+    gradients = [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
+    return dx, *gradients, None, None
+
+
+_backward = Operator(
+    "norm_backward",
+    "(Tensor x, Tensor? weight, Tensor dy, float eps, bool is_centred) -> (Tensor, Tensor, Tensor)",
+    _backward_results,
+    _plan_backward,
+)
+_forward = Operator(
+    "norm",
+    "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool is_centred) -> Tensor",
+    _results,
+    _plan,
+    backward=_differentiate,
+    setup_context=_save,
+)
+
+
+def _checked(eps: Any) -> float:
+    if not isinstance(eps, (float, Real)) or not float(eps) >= 0:
+        raise cute.ArgumentError(f"`eps` is {eps!r:.80}", fix="pass a number that is not negative.")
+    return float(eps)
+
+
+def rmsnorm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> Any:
+    """``x / sqrt(mean(x * x) + eps) * weight`` along the last axis, in the type of `x`."""
+    return _forward(x, weight, None, _checked(eps), False)
+
+
+def layernorm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Any:
+    """``(x - mean) / sqrt(variance + eps) * weight + bias`` along the last axis, likewise."""
+    return _forward(x, weight, bias, _checked(eps), True)

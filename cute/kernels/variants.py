@@ -1,0 +1,100 @@
+"""Compiling for a kind of array, so that its type, order and alignment matter but not its size.
+
+A variant is a named tuple of all that selects a binary. Its `repr` is part of the disk cache's key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from math import gcd
+from typing import Any, NamedTuple, TypeVar
+
+import cute
+from cute.compiler.decorators import Compiler
+from cute.compiler.options import Options
+from cute.executor import is_checking
+from cute.isa.architecture import CPU_MULTIPROCESSORS, DEFAULT
+from cute.kernels.arrays import VECTOR_BYTES
+from cute.runtime import dlpack
+from cute.runtime.dlpack import Array
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_forgetters: list[Callable[[], None]] = []
+
+
+def remembered(function: _Function) -> _Function:
+    """`functools.cache`, for what `forget` is to drop."""
+    cached = cache(function)
+    on_forget(cached.cache_clear)
+    return cached  # type: ignore[return-value]
+
+
+def on_forget(drop: Callable[[], None]) -> None:
+    _forgetters.append(drop)
+
+
+def forget() -> None:
+    """Drop every binary and plan, and all that is known of the GPUs."""
+    for drop in _forgetters:
+        drop()
+
+
+class Machine(NamedTuple):
+    """Where a call runs. While it is checked, the CPU stands in for the default architecture."""
+
+    arch: str
+    multiprocessors: int
+    runs_loops: bool = False
+
+
+def machine_of(device: tuple[int, int]) -> Machine:
+    if device[0] == dlpack.CUDA:
+        return _gpu(device[1])
+    return Machine(DEFAULT.name, CPU_MULTIPROCESSORS, runs_loops=not is_checking())
+
+
+@remembered
+def _gpu(index: int) -> Machine:
+    info = cute.utils.HardwareInfo(index)
+    return Machine(info.get_arch(), info.get_device_multiprocessor_count())
+
+
+class Access(NamedTuple):
+    """How an array can be read: along which mode, and in aligned runs of how many elements."""
+
+    leading: int | None
+    width: int
+
+
+def access_of(array: Array, *, whole_runs: bool = False) -> Access:
+    """With `whole_runs`, no run may straddle an edge. Only a TMA load can clip one."""
+    leading, bits = dlpack.leading_mode(array), array.dtype.memory_bits
+    if leading is None:
+        return Access(None, 1)
+    modes = enumerate(zip(array.shape, array.strides, strict=True))
+    strides = [stride for mode, (extent, stride) in modes if mode != leading and extent > 1]
+    extent = array.shape[leading] if whole_runs else 0
+    start = 8 * array.address // bits
+    return Access(leading, gcd(8 * VECTOR_BYTES // bits, start, extent, *strides))
+
+
+def fake_tensor(dtype: type[cute.Numeric], extents: Sequence[Any], access: Access) -> cute.Tensor:
+    """A tensor that stands for every array with this access. Extents are ints or `sym_int`s."""
+    leading, width = access
+    strides = [1 if mode == leading else cute.sym_int64(width) for mode in range(len(extents))]
+    alignment = max(width * dtype.memory_bits // 8, 1)
+    return cute.runtime.make_fake_tensor(dtype, extents, strides, assumed_align=alignment)
+
+
+def compile_for(
+    arch: str, variant: Hashable, function: Any, *arguments: Any
+) -> cute.CompiledFunction:
+    """Compile a jit function of this package, whose `arguments` follow from `variant` alone.
+
+    The trace is then kept on disk too. Pass None for `variant` if a user's code is traced.
+    """
+    key = None if variant is None else f"{function.__module__}.{function.__name__} {variant!r}"
+    return Compiler(Options(trace_key=key, is_of_library=True))[cute.GPUArch(arch)](
+        function, *arguments
+    )

@@ -1,0 +1,156 @@
+"""Functions of floats: of a scalar, or of each element of a `TensorSSA`.
+
+With `fastmath`, a kernel uses the GPU's approximate instruction for types of up to 32 bits, which
+flushes subnormals to zero. Host code, and functions that have no such instruction, ignore it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from cute.core.numeric import (
+    Float,
+    Float32,
+    Float64,
+    Integer,
+    operate,
+    refuse_arithmetic,
+)
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.vectors import TensorSSA, common_shape, common_type, from_scalars, full
+
+__all__ = [
+    "absf",
+    "acos",
+    "asin",
+    "atan",
+    "atan2",
+    "ceil",
+    "copysign",
+    "cos",
+    "erf",
+    "exp",
+    "exp2",
+    "floor",
+    "fma",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "roundeven",
+    "rsqrt",
+    "sin",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+]
+
+
+def approximate(function: str, x: Any) -> Any:
+    return scalar(
+        current().emit("isa.approximate", "f32", x=value_of(x, Float32), function=function), Float32
+    )
+
+
+_OPS = {name: f"arith.{name}" for name in ("maximumf", "maxnumf", "minimumf", "minnumf")}
+_OPS["trunc"] = "llvm.intr.trunc"
+KEEP_INTEGERS: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("ceil", "floor", "roundeven", "trunc"), lambda x: x),
+    "absf": abs,
+    "fma": lambda a, b, c: a * b + c,
+    "maxnumf": partial(operate, "max"),
+    "minnumf": partial(operate, "min"),
+}
+"""These stay integers, which a float could not always hold."""
+_FAST: dict[str, Callable[[Any], Any]] = {
+    "exp": lambda x: approximate("ex2", x * math.log2(math.e)),
+    "exp2": lambda x: approximate("ex2", x),
+    "log": lambda x: approximate("lg2", x) * math.log(2),
+    "log2": lambda x: approximate("lg2", x),
+    "log10": lambda x: approximate("lg2", x) * math.log10(2),
+    **{name: partial(approximate, name) for name in ("sqrt", "rsqrt", "sin", "cos", "tanh")},
+}
+
+
+def _of_scalars(name: str, fastmath: bool, *operands: Any) -> Any:
+    dtype = common_type(operands)
+    if not dtype.has_arithmetic:
+        refuse_arithmetic(dtype)
+    if issubclass(dtype, Integer) and name in KEEP_INTEGERS:
+        return KEEP_INTEGERS[name](*map(dtype, operands))
+    wide = Float64 if dtype.width == 64 else Float32
+    if fastmath and name in _FAST and wide is Float32 and current().scope.function.is_kernel:
+        result = _FAST[name](Float32(operands[0]))
+    else:
+        values = (value_of(x, wide) for x in operands)
+        result = scalar(
+            current().pure(_OPS.get(name, f"math.{name}"), wide.short_name, *values), wide
+        )
+    return result.to(dtype) if issubclass(dtype, Float) else result
+
+
+def elementwise(name: str, fastmath: bool, *operands: Any) -> Any:
+    for x in operands:
+        if hasattr(x, "apply_function"):  # A tile.
+            return x.apply_function(name, fastmath, *operands)
+    if not any(isinstance(x, TensorSSA) for x in operands):
+        return _of_scalars(name, fastmath, *operands)
+    shape, dtype = common_shape(operands), common_type(operands)
+    spread = [
+        x.broadcast_to(shape).to(dtype) if isinstance(x, TensorSSA) else full(shape, x, dtype)
+        for x in operands
+    ]
+    rows = zip(*(x.scalars() for x in spread), strict=True)
+    return from_scalars([_of_scalars(name, fastmath, *row) for row in rows], shape)
+
+
+def _function(name: str, meaning: str) -> Callable[..., Any]:
+    def function(a: Any, fastmath: bool = False) -> Any:
+        return elementwise(name, fastmath, a)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"{meaning}."
+    return function
+
+
+acos = _function("acos", "The angle, in radians, whose cosine is `a`")
+asin = _function("asin", "The angle, in radians, whose sine is `a`")
+atan = _function("atan", "The angle, in radians, whose tangent is `a`")
+ceil = _function("ceil", "The least whole number that is not below `a`")
+cos = _function("cos", "The cosine of `a` radians")
+erf = _function("erf", "The error function")
+exp = _function("exp", "e to the power of `a`")
+exp2 = _function("exp2", "2 to the power of `a`")
+floor = _function("floor", "The greatest whole number that is not above `a`")
+log = _function("log", "The natural logarithm")
+log1p = _function("log1p", "``log(1 + a)``, accurate for a small `a`")
+log2 = _function("log2", "The logarithm to base 2")
+log10 = _function("log10", "The logarithm to base 10")
+roundeven = _function("roundeven", "The nearest whole number; of two, the even one")
+rsqrt = _function("rsqrt", "1 over the square root")
+sin = _function("sin", "The sine of `a` radians")
+sqrt = _function("sqrt", "The square root")
+tan = _function("tan", "The tangent of `a` radians")
+tanh = _function("tanh", "The hyperbolic tangent")
+trunc = _function("trunc", "The nearest whole number towards zero")
+absf = _function("absf", "The magnitude")
+
+
+def atan2(a: Any, b: Any, fastmath: bool = False) -> Any:
+    """The angle, in radians, of the point whose y is `a` and whose x is `b`."""
+    return elementwise("atan2", fastmath, a, b)
+
+
+def copysign(a: Any, b: Any) -> Any:
+    """The magnitude of `a` with the sign of `b`."""
+    return elementwise("copysign", False, a, b)
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """``a * b + c``, with no rounding between the two."""
+    return elementwise("fma", False, a, b, c)

@@ -1,0 +1,286 @@
+"""Asynchronous copies: cp.async for each thread, and TMA for whole tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from cute.arch.operands import immediate
+from cute.atom.base import expect
+from cute.atom.copy import CopyAtom, CopyOp
+from cute.core import leaves, make_layout_image_mask, modes, tuples
+from cute.core.compose import composition
+from cute.core.inverses import right_inverse
+from cute.core.layout import Layout, as_layout
+from cute.core.numeric import DType, TFloat32, check_dtype
+from cute.core.simplify import coalesce
+from cute.core.swizzle import ComposedLayout, Swizzle
+from cute.core.tensor import Tensor, check_tensor, domain_offset
+from cute.core.tiling import logical_divide
+from cute.core.tuples import Tree
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.handles import TensorMap
+from cute.dialects.ir.packing import pack
+from cute.dialects.ir.reductions import ReductionOp as ReductionOp
+from cute.dialects.ir.types import CopyType, text_of
+from cute.errors import ArgumentError, LayoutError
+from cute.isa import tma
+from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS
+from cute.isa.copy import REDUCED_TYPES, AsyncCopy, BulkLoad, BulkStore, TmaCopy, TmaLoad, TmaStore
+from cute.isa.shared_tiles import row_bytes_of
+from cute.nvgpu.tensor_maps import (
+    copy_tensormap,
+    cp_fence_tma_desc_release,
+    fence_tma_desc_acquire,
+    fence_tma_desc_release,
+    map_of,
+    update_tma_descriptor,
+)
+from cute.tensor import check_pointer
+
+__all__ = [
+    "CopyBulkG2SMulticastOp",
+    "CopyBulkG2SOp",
+    "CopyBulkS2GOp",
+    "CopyBulkTensorTileG2SMulticastOp",
+    "CopyBulkTensorTileG2SOp",
+    "CopyBulkTensorTileS2GOp",
+    "CopyG2SOp",
+    "CopyReduceBulkS2GOp",
+    "CopyReduceBulkTensorTileS2GOp",
+    "LoadCacheMode",
+    "copy_tensormap",
+    "cp_fence_tma_desc_release",
+    "create_tma_multicast_mask",
+    "fence_tma_desc_acquire",
+    "fence_tma_desc_release",
+    "make_tiled_tma_atom",
+    "prefetch_descriptor",
+    "tma_partition",
+    "update_tma_descriptor",
+]
+
+
+class LoadCacheMode(Enum):
+    """Where a load is cached: in L1 and L2 (`ALWAYS`), or in L2 alone (`GLOBAL`)."""
+
+    ALWAYS = "ca"
+    GLOBAL = "cg"
+
+
+@dataclass(frozen=True)
+class CopyG2SOp(CopyOp):
+    """cp.async: 32, 64 or 128 bits from global to shared memory. `GLOBAL` takes only 128."""
+
+    cache_mode: LoadCacheMode = LoadCacheMode.ALWAYS
+
+    def record(self, dtype: DType, bits: int | None) -> AsyncCopy:
+        mode = expect(self.cache_mode, LoadCacheMode, "LoadCacheMode")
+        return AsyncCopy(bits or dtype.memory_bits, l1=mode is LoadCacheMode.ALWAYS)
+
+
+@dataclass(frozen=True)
+class CopyBulkTensorTileG2SOp(CopyOp):
+    """A TMA load. What lies outside the tensor reads as zeros."""
+
+
+@dataclass(frozen=True)
+class CopyBulkTensorTileG2SMulticastOp(CopyOp):
+    """A TMA load into several blocks of a cluster, each of which issues a share of it."""
+
+
+@dataclass(frozen=True)
+class CopyBulkTensorTileS2GOp(CopyOp):
+    """A TMA store. What lies outside the tensor is dropped. Rows must be multiples of 16 bytes."""
+
+
+def _operation(kind: ReductionOp, dtype: DType) -> str:
+    operation = expect(kind, ReductionOp, "cute.ReductionOp").value
+    if dtype.short_name not in REDUCED_TYPES.get(operation, ()):
+        offered = [
+            name.upper() for name, types in REDUCED_TYPES.items() if dtype.short_name in types
+        ]
+        raise ArgumentError(
+            f"TMA cannot reduce {dtype} by {kind.name}",
+            fix=f"use {' or '.join(offered) or 'another type'}; or use atomics.",
+        )
+    return operation
+
+
+@dataclass(frozen=True)
+class CopyReduceBulkTensorTileS2GOp(CopyOp):
+    """A TMA store that atomically combines each element with what is in memory."""
+
+    reduction_kind: ReductionOp = ReductionOp.ADD
+
+
+@dataclass(frozen=True)
+class CopyBulkG2SOp(CopyOp):
+    """A load of contiguous bytes by TMA: of `num_bits_per_copy`, or else of a whole first mode.
+
+    Each thread that calls the copy issues it. Its size and addresses are multiples of 16 bytes.
+    """
+
+    def record(self, dtype: DType, bits: int | None) -> BulkLoad:
+        return BulkLoad(bits or 128, not bits)
+
+
+@dataclass(frozen=True)
+class CopyBulkG2SMulticastOp(CopyOp):
+    """As `CopyBulkG2SOp`, into each block of `mcast_mask`."""
+
+    def record(self, dtype: DType, bits: int | None) -> BulkLoad:
+        return BulkLoad(bits or 128, not bits, multicast=True)
+
+
+@dataclass(frozen=True)
+class CopyBulkS2GOp(CopyOp):
+    """As `CopyBulkG2SOp`, for a store. It is committed and waited for as a TMA store is."""
+
+    def record(self, dtype: DType, bits: int | None) -> BulkStore:
+        return BulkStore(bits or 128, not bits)
+
+
+@dataclass(frozen=True)
+class CopyReduceBulkS2GOp(CopyOp):
+    """As `CopyBulkS2GOp`, but it atomically combines each element with what is in memory."""
+
+    reduction_kind: ReductionOp = ReductionOp.ADD
+
+    def record(self, dtype: DType, bits: int | None) -> BulkStore:
+        return BulkStore(bits or 128, not bits, _operation(self.reduction_kind, dtype))
+
+
+def _tma_record(op: CopyOp, dtype: DType, bits: int, blocks: int) -> TmaCopy:
+    match op:
+        case CopyBulkTensorTileG2SMulticastOp():
+            return TmaLoad(bits, blocks, multicast=True)
+        case CopyBulkTensorTileG2SOp() if blocks == 1:
+            return TmaLoad(bits)
+        case CopyBulkTensorTileS2GOp() if blocks == 1:
+            return TmaStore(bits)
+        case CopyReduceBulkTensorTileS2GOp(kind) if blocks == 1:
+            return TmaStore(bits, operation=_operation(kind, dtype))
+    raise ArgumentError(
+        f"{op!r} is no TMA operation for num_multicast={blocks}",
+        fix="pass one of the CopyBulkTensorTile ops; only the multicast one takes several blocks.",
+    )
+
+
+def _swizzle_on_bytes(layout: Layout | ComposedLayout, dtype: DType) -> Swizzle | None:
+    if not isinstance(layout, ComposedLayout):
+        return None
+    swizzle = expect(layout.inner, Swizzle, "make_smem_layout_atom")
+    return swizzle if layout.element_bits else swizzle.rescaled(8, dtype.memory_bits)
+
+
+def _check_internal_type(op: CopyOp, dtype: DType, internal: Any) -> None:
+    check_dtype(internal)
+    if (
+        isinstance(op, CopyReduceBulkTensorTileS2GOp)
+        or internal is TFloat32
+        or min(dtype.memory_bits, internal.memory_bits) < 8
+    ):
+        raise ArgumentError(
+            f"TMA cannot round, unpack or reduce {dtype} as the internal_type {internal}",
+            fix="leave it out; cute.recast_tensor reinterprets a tensor's bits.",
+        )
+
+
+def make_tiled_tma_atom(
+    op: CopyOp,
+    gmem_tensor: Tensor,
+    smem_layout: Layout | ComposedLayout,
+    cta_tiler: Any,
+    num_multicast: int = 1,
+    *,
+    internal_type: DType | None = None,
+) -> tuple[CopyAtom, Tensor]:
+    """The atom that moves tiles of `gmem_tensor`, and the tensor of coordinates to cut them from.
+
+    Call it in host code, and pass both to the kernel. `smem_layout` lays out one tile of
+    `cta_tiler`; a further mode, of stages, is ignored. The descriptor is derived from the layouts.
+    `cta_tiler` may also be the tile itself, as cut from the identity layout of the tensor's shape.
+    An `internal_type` is taken only where TMA would move the same bytes with it as without.
+    """
+    builder = current()
+    builder.check_on_host("make_tiled_tma_atom")
+    builder.arch.check("TMA", HOPPER)
+    pointer = check_pointer(check_tensor(gmem_tensor, "`gmem_tensor`").iterator, "its iterator")
+    if internal_type not in (None, pointer.dtype):
+        _check_internal_type(op, pointer.dtype, internal_type)
+    blocks = immediate(num_multicast, "num_multicast", range(1, MAX_CLUSTER_BLOCKS + 1))
+    tile = smem_layout.domain if isinstance(smem_layout, ComposedLayout) else as_layout(smem_layout)
+    if modes.rank(tile) == modes.rank(cta_tiler) + 1:
+        tile = modes.select(tile, range(modes.rank(cta_tiler)))
+    row_bytes = row_bytes_of(_swizzle_on_bytes(smem_layout, pointer.dtype))
+    layout = as_layout(gmem_tensor.layout)
+    plan = tma.plan(layout, tile, cta_tiler, pointer.type.element_bytes, row_bytes, blocks)
+    tma.check_addressable(pointer.type, plan.view)
+    if any(type(d) is int and d < 0 and not leaves.same(s, 1) for s, d in layout.leaves()):
+        raise LayoutError(
+            f"TMA cannot step backwards through {layout}", fix="pass a tensor of positive strides."
+        )
+    record = _tma_record(op, pointer.dtype, plan.values * pointer.dtype.memory_bits, blocks)
+    if isinstance(record, TmaStore):
+        tma.check_storable(pointer.type, plan.view)
+    view = pack(Tensor(pointer, plan.view))
+    descriptor = builder.emit("cute.make_tensor_map", text_of(plan.map_type), tensor=view)
+    atom = CopyAtom(
+        op, CopyType(record, pointer.dtype), TensorMap(descriptor, plan.map_type), plan.order
+    )
+    return atom, Tensor((0,) * len(plan.map_type.box), plan.coordinates)
+
+
+def tma_partition(
+    atom: CopyAtom, cta_coord: Tree, cta_layout: Layout, smem_tensor: Tensor, gmem_tensor: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Order the tile in each tensor's first mode as TMA moves it: ((box, boxes), ...).
+
+    For a multicast, `cta_layout` numbers the blocks that share the tile, and the results start at
+    the share of the block `cta_coord`. Otherwise pass 0 and ``make_layout(1)``.
+    """
+    map_of(atom)
+    record, blocks = atom.type.record, as_layout(cta_layout)
+    assert isinstance(record, TmaCopy)
+    values = record.bits // atom.value_type.memory_bits
+    tiles = [
+        check_tensor(tensor, "a tensor for TMA").domain[0] for tensor in (smem_tensor, gmem_tensor)
+    ]
+    order = right_inverse(tiles[0])
+    if (
+        not modes.is_static(tiles[0])
+        or not modes.size(order) == modes.size(tiles[0]) == modes.size(tiles[1])
+        or modes.size(order) % values
+    ):
+        raise LayoutError(
+            f"the first modes {tiles[0]} and {tiles[1]} are not one tile of boxes of {values}",
+            fix="gather each tile's modes into the first with cute.group_modes(tensor, 0, 2).",
+        )
+    if modes.cosize(blocks) != record.blocks:
+        raise LayoutError(
+            f"the atom is shared among {record.blocks} blocks, but `cta_layout` is {blocks}",
+            fix=f"pass cute.make_layout({record.blocks}), or change num_multicast.",
+        )
+    tuples.check_inside(tuples.as_int_tuple(cta_coord, "coordinate"), blocks.shape)
+    share = leaves.mul(blocks(cta_coord), values // record.blocks)
+
+    def partition(tensor: Tensor) -> Tensor:
+        others = (None,) * (modes.rank(tensor) - 1)
+        by_box = coalesce(composition(tensor, (logical_divide(order, values), *others)), ((1, 1),))
+        return domain_offset(((share, 0), *tuples.repeat_like(0, others)), by_box)
+
+    return partition(smem_tensor), partition(gmem_tensor)
+
+
+def prefetch_descriptor(tma_atom: CopyAtom) -> None:
+    """Start to fetch the atom's descriptor, so that its first copy does not wait for it."""
+    current().emit("isa.tma_prefetch_map", map=map_of(tma_atom).value)
+
+
+def create_tma_multicast_mask(
+    cta_layout_vmnk: Layout, cta_coord_vmnk: Tree, mcast_mode: int
+) -> Any:
+    """The `mcast_mask` of the blocks that differ from this one only in the mode `mcast_mode`."""
+    return make_layout_image_mask(cta_layout_vmnk, cta_coord_vmnk, mcast_mode)

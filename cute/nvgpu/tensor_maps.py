@@ -1,0 +1,136 @@
+"""TMA descriptors that a kernel keeps in memory, so that it can point them at other tensors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from cute import arch
+from cute.atom.base import expect
+from cute.atom.copy import CopyAtom
+from cute.core import leaves
+from cute.core.layout import Layout, as_layout, concatenate, trusted
+from cute.core.numeric import Int32, Int64, require, select
+from cute.core.tensor import AddressSpace, PointerType, Tensor, check_tensor
+from cute.dialects.ir.arithmetic import value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.handles import Pointer, TensorMap, from_address
+from cute.dialects.ir.types import VectorType, text_of
+from cute.dialects.ir.vectors import TensorSSA
+from cute.errors import AlignmentError, ArgumentError, LayoutError
+from cute.isa import tma
+from cute.isa.copy import TmaStore
+from cute.isa.shared_tiles import UNIT
+from cute.tensor import check_pointer
+
+_WORDS = UNIT // 4
+
+
+def map_of(atom: CopyAtom) -> TensorMap:
+    maker = "make_tiled_tma_atom"
+    return expect(expect(atom, CopyAtom, maker).tensor_map, TensorMap, maker)
+
+
+def _place(pointer: Any, *spaces: AddressSpace) -> Pointer:
+    """A generic pointer is taken to be into global memory. The CPU checks the alignment."""
+    given = check_pointer(pointer, "a descriptor's address")
+    is_generic = given.memspace is AddressSpace.generic
+    kind = PointerType(Int32, AddressSpace.gmem if is_generic else given.memspace, UNIT)
+    if kind.space not in spaces or given.type.swizzle:
+        raise ArgumentError(
+            f"a TMA descriptor cannot be at {given} here",
+            fix=f"point into {' or '.join(space.name for space in spaces)}, with no swizzle.",
+        )
+    return from_address(given.toint(), kind) if is_generic else given.cast(kind)
+
+
+def map_at(pointer: Pointer, kind: str) -> Value:
+    """The descriptor in global memory at `pointer`, as an operand of the type `kind`."""
+    address = _place(pointer, AddressSpace.gmem).value
+    found: Value = current().emit("isa.map_in_memory", kind, address=address)
+    return found
+
+
+def copy_tensormap(tma_atom: CopyAtom, tensormap_ptr: Pointer) -> None:
+    """Copy the atom's descriptor to 128 bytes of global or shared memory. One thread calls this.
+
+    They are aligned to 64 bytes in global memory, and to 128 in shared memory.
+    """
+    first, kind = (
+        _place(tensormap_ptr, AddressSpace.gmem, AddressSpace.smem),
+        VectorType(Int32, _WORDS),
+    )
+    for offset in range(0, tma.MAP_BYTES, UNIT):
+        words = current().emit(
+            "isa.read_map", text_of(kind), map=map_of(tma_atom).value, offset=offset
+        )
+        Tensor(first + offset // 4, Layout(_WORDS)).store(TensorSSA(words, kind))
+
+
+def _view(atom: CopyAtom, tensor: Tensor) -> tuple[Pointer, Layout]:
+    """The tensor, with its modes in the order of the atom's descriptor."""
+    pointer = check_pointer(check_tensor(tensor, "`gmem_tensor`").iterator, "its iterator")
+    pairs = as_layout(tensor.layout).leaves()
+    if pointer.dtype is not atom.value_type or len(pairs) != len(atom.map_order):
+        raise ArgumentError(
+            f"the atom describes {len(atom.map_order)} modes of {atom.value_type}, unlike {tensor}",
+            fix="pass a tensor with the type and the modes of the one that it was made for.",
+        )
+    if pointer.memspace is AddressSpace.generic:
+        pointer = from_address(pointer.toint(), replace(pointer.type, space=AddressSpace.gmem))
+    tma.check_addressable(pointer.type, Layout(1))
+    view = concatenate(trusted(*pairs[index]) for index in atom.map_order)
+    (row, step), *others = view.leaves()
+    fix = "keep the contiguous mode of the tensor that the atom was made for."
+    message = "the descriptor's first dimension cannot have the stride {}"
+    require((row == 1) | (step == 1), LayoutError, message, step, fix=fix)
+    unit = UNIT // pointer.type.element_bytes
+    for extent, stride in others:
+        is_whole = (extent <= 1) | (stride >= 0) & (leaves.mod(stride, unit) == 0)
+        fix = f"pad it to a multiple of {unit}, from 0 up."
+        require(is_whole, AlignmentError, "TMA cannot take the stride {}", stride, fix=fix)
+    if isinstance(atom.type.record, TmaStore):
+        tma.check_storable(pointer.type, view)
+    return pointer, view
+
+
+def update_tma_descriptor(tma_atom: CopyAtom, gmem_tensor: Tensor, tma_desc_ptr: Pointer) -> None:
+    """Give a copy of the atom's descriptor the address, extents and strides of `gmem_tensor`.
+
+    A whole warp calls this, and one lane edits. TMA sees the edit after `fence_tma_desc_release`,
+    or for one in shared memory `cp_fence_tma_desc_release`; and then `fence_tma_desc_acquire`.
+    """
+    map_of(tma_atom)
+    place = _place(tma_desc_ptr, AddressSpace.gmem, AddressSpace.smem)
+    pointer, view = _view(tma_atom, gmem_tensor)
+    op = "isa.edit_shared_map" if place.memspace is AddressSpace.smem else "isa.edit_global_map"
+
+    def edit(field: str, ordinal: int, value: Any) -> None:
+        new = value_of(Int64(value), Int64)
+        current().emit(op, address=place.value, value=new, map_field=field, ordinal=ordinal)
+
+    with arch.elect_one():
+        edit("global_address", 0, pointer.toint())
+        for dimension, (extent, stride) in enumerate(view.leaves()):
+            edit("global_dim", dimension, extent)
+            if dimension:
+                step = select(Int64(extent) <= 1, 0, Int64(stride))
+                edit("global_stride", dimension - 1, step * Int64(pointer.type.element_bytes))
+
+
+def cp_fence_tma_desc_release(tma_desc_global_ptr: Pointer, tma_desc_shared_ptr: Pointer) -> None:
+    """Copy a descriptor from shared to global memory, and release it. A whole warp calls this."""
+    dst = _place(tma_desc_global_ptr, AddressSpace.gmem)
+    src = _place(tma_desc_shared_ptr, AddressSpace.smem)
+    arch.sync_warp()  # One lane made the edits.
+    current().emit("isa.publish_map", dst=dst.value, src=src.value)
+
+
+def fence_tma_desc_release() -> None:
+    """Release to TMA the edits so far of descriptors in global memory."""
+    current().emit("isa.release_maps")
+
+
+def fence_tma_desc_acquire(tma_desc_ptr: Pointer) -> None:
+    """Make later copies see what was released of the descriptor at `tma_desc_ptr`."""
+    current().emit("isa.acquire_map", address=_place(tma_desc_ptr, AddressSpace.gmem).value)

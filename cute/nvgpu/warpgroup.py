@@ -1,0 +1,126 @@
+"""wgmma: the asynchronous MMA of four warps on sm_90a, and the shared memory that it reads.
+
+Call `fence` before the first `cute.gemm`, `commit_group` after the last, and `wait_group` before
+anything else touches the accumulator or overwrites the operands.
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+
+from cute.arch.operands import immediate
+from cute.atom import mma
+from cute.atom.base import expect
+from cute.atom.mma import Field
+from cute.core.numeric import DType, check_dtype
+from cute.core.swizzle import ComposedLayout
+from cute.dialects.ir.builder import current
+from cute.isa.mma import WarpgroupMma
+from cute.isa.shared_tiles import layout_atom
+from cute.nvgpu.common import mma_fields
+
+__all__ = [
+    "Field",
+    "MmaF16BF16Op",
+    "MmaOp",
+    "OperandMajorMode",
+    "OperandSource",
+    "SmemLayoutAtomKind",
+    "commit_group",
+    "fence",
+    "make_smem_layout_atom",
+    "wait_group",
+]
+
+
+class OperandMajorMode(Enum):
+    """Which mode of an operand is contiguous in shared memory."""
+
+    K = "K"
+    MN = "MN"
+
+
+class OperandSource(Enum):
+    """Where A is."""
+
+    SMEM = "smem"
+    RMEM = "rmem"
+
+
+class SmemLayoutAtomKind(Enum):
+    """The contiguous mode, and the bytes in a swizzled row. `INTER` is not swizzled."""
+
+    K_INTER = ("K", 16)
+    K_SW32 = ("K", 32)
+    K_SW64 = ("K", 64)
+    K_SW128 = ("K", 128)
+    MN_INTER = ("MN", 16)
+    MN_SW32 = ("MN", 32)
+    MN_SW64 = ("MN", 64)
+    MN_SW128 = ("MN", 128)
+
+
+class MmaOp(mma.MmaOp):
+    """wgmma for f16, bf16, tf32, 8-bit integers or fp8. The shape is (64, N, 256 bits of K)."""
+
+    def __init__(
+        self,
+        a_dtype: DType,
+        b_dtype: DType,
+        acc_dtype: DType,
+        instruction_shape: tuple[int, int, int],
+        a_src: OperandSource = OperandSource.SMEM,
+        a_major_mode: OperandMajorMode = OperandMajorMode.K,
+        b_major_mode: OperandMajorMode = OperandMajorMode.K,
+    ) -> None:
+        in_registers = expect(a_src, OperandSource, "OperandSource") is OperandSource.RMEM
+        majors = (
+            expect(mode, OperandMajorMode, "OperandMajorMode").value
+            for mode in (a_major_mode, b_major_mode)
+        )
+        fields = mma_fields(a_dtype, b_dtype, acc_dtype, instruction_shape)
+        super().__init__(WarpgroupMma(*fields, in_registers, *majors))
+        self.a_src, self.a_major_mode, self.b_major_mode = a_src, a_major_mode, b_major_mode
+
+
+class MmaF16BF16Op(MmaOp):
+    """wgmma for f16 or bf16, with the shape (64, N, 16)."""
+
+    def __init__(
+        self,
+        ab_dtype: DType,
+        acc_dtype: DType,
+        instruction_shape: tuple[int, int, int],
+        a_src: OperandSource = OperandSource.SMEM,
+        a_major_mode: OperandMajorMode = OperandMajorMode.K,
+        b_major_mode: OperandMajorMode = OperandMajorMode.K,
+    ) -> None:
+        super().__init__(
+            ab_dtype, ab_dtype, acc_dtype, instruction_shape, a_src, a_major_mode, b_major_mode
+        )
+
+
+def make_smem_layout_atom(kind: SmemLayoutAtomKind, element_type: DType) -> ComposedLayout:
+    """The smallest (M or N, K) tile that wgmma and TMA can use. Repeat it with `tile_to_shape`.
+
+    >>> print(make_smem_layout_atom(SmemLayoutAtomKind.K_SW128, cute.Float16))
+    S<3,4,3> o smem_ptr[16b] o 0 o (8,64):(64,1)
+    """
+    check_dtype(element_type)
+    major, row_bytes = expect(kind, SmemLayoutAtomKind, "SmemLayoutAtomKind").value
+    return layout_atom(major, row_bytes, element_type)
+
+
+def fence() -> None:
+    """Let the wgmmas that follow see this warpgroup's registers as they are now."""
+    current().emit("isa.wgmma_fence")
+
+
+def commit_group() -> None:
+    """Close the group of the wgmmas so far."""
+    current().emit("isa.wgmma_commit")
+
+
+def wait_group(group: int) -> None:
+    """Wait until at most the last `group` groups of wgmmas are unfinished."""
+    current().emit("isa.wgmma_wait", pending=immediate(group, "the group count", range(8)))

@@ -1,0 +1,60 @@
+"""A finished picture, in each form that it can take."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cute.errors import ArgumentError
+from cute.pictures import svg, terminal
+from cute.pictures.panel import Sheet
+
+
+class Picture:
+    """What `picture` returns. A notebook shows it as an image, and `print` as plain text."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        self._sheet = sheet
+
+    @property
+    def svg(self) -> str:
+        """The text of an SVG image."""
+        return svg.document(self._sheet)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `svg` to a file."""
+        if Path(path).suffix.lower() not in (".svg", ""):
+            raise ArgumentError(
+                f"a picture is saved as SVG, unlike {path}", fix="end the file's name in .svg."
+            )
+        Path(path).expanduser().write_text(self.svg, encoding="utf-8")
+
+    def show(self) -> None:
+        """Print it: in colour on a terminal, and as an image in a notebook."""
+        from rich.console import Console
+
+        console = Console()
+        if console.is_jupyter:
+            sys.modules["IPython.display"].display(self)
+        elif console.is_terminal:
+            console.print(self, soft_wrap=True)
+        else:
+            print(self)
+
+    def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
+        from rich.text import Text
+
+        for line in terminal.lines(self._sheet, options.max_width):
+            yield Text.assemble(
+                *((text, terminal.style(colour, console.color_system)) for text, colour in line)
+            )
+
+    def _repr_svg_(self) -> str:
+        return self.svg
+
+    def __repr__(self) -> str:
+        lines = terminal.lines(self._sheet, sys.maxsize)
+        return "\n".join("".join(text for text, _ in line).rstrip() for line in lines)

@@ -1,0 +1,39 @@
+"""Rings of shared-memory stages that producers fill and consumers empty, guarded by mbarriers."""
+
+from cute.pipeline.agents import (
+    Agent,
+    CooperativeGroup,
+    NamedBarrier,
+    agent_sync,
+    arrive,
+    arrive_and_wait,
+    pipeline_init_arrive,
+    pipeline_init_wait,
+    sync,
+)
+from cute.pipeline.order import PipelineOrder
+from cute.pipeline.participants import PipelineConsumer, PipelineProducer
+from cute.pipeline.rings import PipelineAsync, PipelineCpAsync, PipelineTmaAsync, PipelineTmaStore
+from cute.pipeline.state import PipelineState, PipelineUserType, make_pipeline_state
+
+__all__ = [
+    "Agent",
+    "CooperativeGroup",
+    "NamedBarrier",
+    "PipelineAsync",
+    "PipelineConsumer",
+    "PipelineCpAsync",
+    "PipelineOrder",
+    "PipelineProducer",
+    "PipelineState",
+    "PipelineTmaAsync",
+    "PipelineTmaStore",
+    "PipelineUserType",
+    "agent_sync",
+    "arrive",
+    "arrive_and_wait",
+    "make_pipeline_state",
+    "pipeline_init_arrive",
+    "pipeline_init_wait",
+    "sync",
+]

@@ -1,0 +1,318 @@
+"""The pipelines. Each stage has a barrier that says it is full, and one that says it is empty."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cute import arch
+from cute.arch.indices import linear_thread_idx
+from cute.arch.operands import immediate, register
+from cute.atom.base import expect
+from cute.core import modes
+from cute.core.inverses import right_inverse
+from cute.core.layout import Layout, as_layout
+from cute.core.numeric import Boolean, Int32, Int64
+from cute.core.tensor import AddressSpace
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import only_if, unless
+from cute.dialects.ir.handles import Pointer
+from cute.errors import ArgumentError, LayoutError
+from cute.pipeline.agents import (
+    CooperativeGroup,
+    counts_warps,
+    pipeline_init_arrive,
+    pipeline_init_wait,
+    threads_in,
+)
+from cute.pipeline.participants import PipelineConsumer, PipelineProducer
+from cute.pipeline.state import (
+    ANY_STAGES,
+    STAGE_COUNTS,
+    PipelineState,
+    PipelineUserType,
+    make_pipeline_state,
+)
+from cute.tensor import check_pointer, recast_ptr
+from cute.utils import SmemAllocator
+
+
+def set_up_barriers(
+    storage: Pointer | None, arrivals: list[Any], cluster: Any, defer_sync: bool
+) -> Pointer:
+    """One barrier for each count in `arrivals`."""
+    if storage is None:
+        storage = SmemAllocator().allocate_array(Int64, len(arrivals))
+    first = recast_ptr(check_pointer(storage, "`barrier_storage`", AddressSpace.smem), dtype=Int64)
+    with only_if(linear_thread_idx() == 0):
+        for index, count in enumerate(arrivals):
+            arch.mbarrier_init(first + index, count)
+    if not defer_sync:
+        pipeline_init_arrive(cluster, is_relaxed=True)
+        pipeline_init_wait(cluster)
+    return first
+
+
+def _set_up_ring(
+    storage: Pointer | None, stages: int, arrivals: tuple[Any, Any], cluster: Any, defer_sync: bool
+) -> tuple[Pointer, Pointer, int]:
+    """`arrivals` are those that fill a stage, and those that empty it."""
+    stages = immediate(stages, "num_stages", STAGE_COUNTS)
+    counts = [count for count in arrivals for _ in range(stages)]
+    full = set_up_barriers(storage, counts, cluster, defer_sync)
+    return full, full + stages, stages
+
+
+@dataclass(frozen=True)
+class _Ring:
+    full: Pointer
+    empty: Pointer
+    num_stages: int
+
+    def _barrier(self, barriers: Pointer, state: PipelineState) -> Pointer:
+        if expect(state, PipelineState, "make_pipeline_state").stages not in (
+            ANY_STAGES,
+            self.num_stages,
+        ):
+            raise LayoutError(
+                f"the state counts {state.stages} stages, but the pipeline has {self.num_stages}",
+                fix="make both with the same number of stages.",
+            )
+        return barriers + state.index
+
+    def _wait(self, barriers: Pointer, state: PipelineState, token: Any) -> None:
+        with nullcontext() if token is None else unless(token):
+            arch.mbarrier_wait(self._barrier(barriers, state), state.phase)
+
+    def producer_try_acquire(self, state: PipelineState) -> Boolean:
+        """Whether the stage is empty now: a token that lets `producer_acquire` skip its wait."""
+        return arch.mbarrier_try_wait(self._barrier(self.empty, state), state.phase)
+
+    def consumer_try_wait(self, state: PipelineState) -> Boolean:
+        """Whether the stage is full now: a token that lets `consumer_wait` skip its wait."""
+        return arch.mbarrier_try_wait(self._barrier(self.full, state), state.phase)
+
+    def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
+        """Wait until the stage is empty."""
+        self._wait(self.empty, state, try_acquire_token)
+
+    def consumer_wait(self, state: PipelineState, try_wait_token: Any = None) -> None:
+        """Wait until the stage is full."""
+        self._wait(self.full, state, try_wait_token)
+
+    def producer_get_barrier(self, state: PipelineState) -> Pointer:
+        """The barrier that says the stage is full."""
+        return self._barrier(self.full, state)
+
+    def consumer_get_barrier(self, state: PipelineState) -> Pointer:
+        """The barrier that says the stage is empty."""
+        return self._barrier(self.empty, state)
+
+    def producer_tail(self, state: PipelineState) -> None:
+        """Wait until every stage is empty, so that no block exits while another signals it."""
+        for _ in range(self.num_stages):
+            self._wait(self.empty, state, None)
+            state.advance()
+
+    def make_producer(self) -> PipelineProducer:
+        """The producer's side, on the first stage."""
+        state = make_pipeline_state(PipelineUserType.Producer, self.num_stages)
+        return PipelineProducer(self, state)
+
+    def make_consumer(self) -> PipelineConsumer:
+        """The consumer's side, on the first stage."""
+        state = make_pipeline_state(PipelineUserType.Consumer, self.num_stages)
+        return PipelineConsumer(self, state)
+
+    def make_participants(self) -> tuple[PipelineProducer, PipelineConsumer]:
+        """`make_producer` and `make_consumer`."""
+        return self.make_producer(), self.make_consumer()
+
+
+def _block_named(mask: Any, role: str) -> Int32 | None:
+    """A block on its own has no cluster to address."""
+    if mask is None:
+        return None
+    blocks = modes.size(arch.block_in_cluster_dim())
+    register(mask, f"{role}, the rank of one of {blocks} blocks,", range(blocks))
+    return Int32(mask) if blocks > 1 else None
+
+
+@dataclass(frozen=True)
+class PipelineAsync(_Ring):
+    """Threads fill the stages, and threads empty them. Each thread of a group arrives."""
+
+    producer_mask: Int32 | None
+    consumer_mask: Int32 | None
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        num_stages: int,
+        producer_group: CooperativeGroup,
+        consumer_group: CooperativeGroup,
+        barrier_storage: Pointer | None = None,
+        producer_mask: Any = None,
+        consumer_mask: Any = None,
+        defer_sync: bool = False,
+    ) -> Self:
+        """Every thread calls this. `barrier_storage` has room for two `Int64` for each stage.
+
+        A mask is the rank of the block, in the cluster, whose barriers that side signals instead
+        of its own. Its group then counts the threads of all the blocks that signal there.
+        """
+        blocks = (
+            _block_named(producer_mask, "producer_mask"),
+            _block_named(consumer_mask, "consumer_mask"),
+        )
+        is_local = all(block is None for block in blocks)
+        cluster = None if is_local else arch.block_in_cluster_dim()
+        arrivals = threads_in(producer_group), threads_in(consumer_group)
+        ring = _set_up_ring(barrier_storage, num_stages, arrivals, cluster, defer_sync)
+        return cls(*ring, *blocks)
+
+    def producer_commit(self, state: PipelineState) -> None:
+        """Say that this thread has filled its part of the stage."""
+        arch.mbarrier_arrive(self._barrier(self.full, state), self.producer_mask)
+
+    def consumer_release(self, state: PipelineState) -> None:
+        """Say that this thread is done with the stage."""
+        arch.mbarrier_arrive(self._barrier(self.empty, state), self.consumer_mask)
+
+
+@dataclass(frozen=True)
+class PipelineCpAsync(PipelineAsync):
+    """Threads fill the stages with cp.async, and threads empty them."""
+
+    def producer_commit(self, state: PipelineState) -> None:
+        """Arrive once this thread's cp.async copies so far have ended, without waiting for them.
+
+        This does not cover its ordinary stores.
+        """
+        if self.producer_mask is not None:
+            raise ArgumentError(
+                "cp.async can signal only its own block, but the pipeline has a producer_mask",
+                fix="leave it out; or wait for the copies, and commit to a PipelineAsync.",
+            )
+        arch.cp_async_mbarrier_arrive_noinc(self._barrier(self.full, state))
+
+
+@dataclass(frozen=True)
+class PipelineTmaAsync(_Ring):
+    """One warp fills the stages with TMA loads of `tx_count` bytes in all, and warps empty them.
+
+    In a cluster, a stage is filled by the blocks of the same row and column, so each consuming
+    warp signals all of those.
+    """
+
+    tx_count: int
+    signals: Boolean
+    signalled_block: Int32 | None
+
+    @classmethod
+    def create(
+        cls,
+        *,
+        num_stages: int,
+        producer_group: CooperativeGroup,
+        consumer_group: CooperativeGroup,
+        tx_count: int,
+        barrier_storage: Pointer | None = None,
+        cta_layout_vmnk: Layout | None = None,
+        tidx: Any = None,
+        mcast_mode_mn: tuple[int, int] = (1, 1),
+        defer_sync: bool = False,
+    ) -> PipelineTmaAsync:
+        """Every thread calls this. `barrier_storage` has room for two `Int64` for each stage.
+
+        `producer_group` has size 1. `consumer_group` counts a block's consuming warps as
+        `Agent.Warp`; or as `Agent.Thread`, it is that count times the blocks that each signals.
+
+        In a cluster of the shape (1, m, n, 1) those are the ``m + n - 1`` blocks of its row and
+        column. `mcast_mode_mn` (1, 0) leaves the `n` that have its M coordinate, and so share A;
+        (0, 1) the `m` that share B. `tidx` numbers the consuming threads, in place of their lanes.
+        """
+        blocks = as_layout((1, 1, 1, 1) if cta_layout_vmnk is None else cta_layout_vmnk)
+        launched = modes.size(arch.block_in_cluster_dim())
+        # With a block in V or K, or two of one number, a barrier would get the wrong arrivals.
+        if (
+            modes.rank(blocks) != 4
+            or modes.size(modes.static(blocks)) not in (1, launched)
+            or modes.size(modes.select(blocks, (0, 3))) != 1
+            or modes.size(right_inverse(blocks)) != modes.size(blocks)
+        ):
+            raise LayoutError(
+                f"`cta_layout_vmnk` is {blocks}, but must number the cluster's {launched} blocks "
+                "in M and N",
+                fix="pass make_layout((1, m, n, 1)), and launch with cluster=(m, n, 1).",
+            )
+        if mcast_mode_mn not in ((1, 1), (1, 0), (0, 1)):
+            raise ArgumentError(
+                f"mcast_mode_mn cannot be {mcast_mode_mn!r}",
+                fix="pass (1, 0) if only A is multicast, (0, 1) for only B, or (1, 1).",
+            )
+        shares_a, shares_b = map(bool, mcast_mode_mn)
+        _, m, n, _ = map(modes.size, blocks)
+        signalled = 1 + shares_a * (n - 1) + shares_b * (m - 1)
+        releases = signalled if counts_warps(consumer_group) else 1
+        loaders = expect(producer_group, CooperativeGroup, "CooperativeGroup").size
+        arrivals = loaders, consumer_group.size * releases
+        ring = _set_up_ring(barrier_storage, num_stages, arrivals, blocks, defer_sync)
+        lane = arch.lane_idx() if tidx is None else Int32(tidx) % arch.WARP_SIZE
+        if modes.size(blocks) == 1:
+            return cls(*ring, tx_count, lane == 0, None)
+        # Lane i signals block i.
+        (_, row, column, _), (_, other_row, other_column, _) = map(
+            blocks.get_flat_coord, (arch.block_idx_in_cluster(), lane)
+        )
+        is_launched = lane < launched
+        in_row, in_column = row == other_row, column == other_column
+        shares = in_row | in_column if shares_a and shares_b else in_row if shares_a else in_column
+        return cls(*ring, tx_count, is_launched & shares, lane)
+
+    def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
+        """Wait until the stage is empty, and expect its bytes. The whole warp calls this."""
+        super().producer_acquire(state, try_acquire_token)
+        with arch.elect_one():
+            arch.mbarrier_arrive_and_expect_tx(self._barrier(self.full, state), self.tx_count)
+
+    def producer_commit(self, state: PipelineState) -> None:
+        """Nothing needs doing: the stage is full when its bytes have arrived."""
+
+    def consumer_release(self, state: PipelineState) -> None:
+        """Say that this warp is done with the stage. The whole warp calls this.
+
+        Or its first lane does, under `elect_one`, after a `sync_warp`.
+        """
+        if not current().scope.one_lane:
+            arch.sync_warp()
+        with only_if(self.signals):
+            arch.mbarrier_arrive(self._barrier(self.empty, state), self.signalled_block)
+
+
+@dataclass(frozen=True)
+class PipelineTmaStore:
+    """Stages that TMA stores empty. The warp that issues the stores calls each method."""
+
+    num_stages: int
+
+    @classmethod
+    def create(
+        cls, *, num_stages: int, producer_group: CooperativeGroup | None = None
+    ) -> PipelineTmaStore:
+        """It needs no barriers, so `producer_group` is unused."""
+        return cls(immediate(num_stages, "num_stages", STAGE_COUNTS))
+
+    def producer_acquire(self) -> None:
+        """Wait until the oldest stage has been read."""
+        arch.cp_async_bulk_wait_group(self.num_stages - 1, read=True)
+
+    def producer_commit(self) -> None:
+        """Close the stage whose stores were just issued."""
+        arch.cp_async_bulk_commit_group()
+
+    def producer_tail(self) -> None:
+        """Wait until every stage has been read."""
+        arch.cp_async_bulk_wait_group(0, read=True)

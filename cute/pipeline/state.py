@@ -1,0 +1,72 @@
+"""Where a producer or a consumer is in a ring of stages."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+from cute.arch.operands import immediate
+from cute.atom.base import expect
+from cute.core.numeric import Int32, select
+from cute.dialects.ir.loops import Stepping
+
+STAGE_COUNTS = range(1, 1025)
+ANY_STAGES = 1 << 30
+"""Kept in place of 0, as subclasses divide by it even for a pipeline that is left out."""
+
+
+class PipelineUserType(Enum):
+    """Which side of a pipeline a state is for."""
+
+    Producer = "producer"
+    Consumer = "consumer"
+
+
+def _counted(stages: int) -> int:
+    count = 0 if type(stages) is int and stages == ANY_STAGES else stages
+    return immediate(count, "the number of stages", STAGE_COUNTS)
+
+
+class PipelineState(Stepping):
+    """`index` is the stage, `phase` flips on each lap, and `count` counts the steps.
+
+    Made with 0 `stages`, it names a stage of any pipeline, and cannot advance.
+    """
+
+    def __init__(self, stages: int, count: Any, index: Any, phase: Any) -> None:
+        is_loose = type(stages) is int and stages in (0, ANY_STAGES)
+        self.stages = ANY_STAGES if is_loose else _counted(stages)
+        self.count, self.index, self.phase = Int32(count), Int32(index), Int32(phase)
+        if self.index.is_constant:
+            immediate(self.index, "the stage's index", range(self.stages))
+        if self.phase.is_constant:
+            immediate(self.phase, "the phase", range(2))
+
+    def advance(self) -> None:
+        """Move to the next stage."""
+        following = self.index + 1
+        wraps = following == _counted(self.stages)
+        self.index = Int32(select(wraps, 0, following))
+        self.phase ^= wraps
+        self.count += 1
+
+    def reverse(self) -> None:
+        """Move to the stage before."""
+        wraps = self.index == 0
+        self.index = Int32(select(wraps, _counted(self.stages), self.index) - 1)
+        self.phase ^= wraps
+        self.count -= 1
+
+    def reset_count(self) -> None:
+        """Count from 0 again. The stage and the phase stay."""
+        self.count = Int32(0)
+
+    def clone(self) -> PipelineState:
+        """A copy that advances on its own."""
+        return PipelineState(self.stages, self.count, self.index, self.phase)
+
+
+def make_pipeline_state(type: PipelineUserType, stages: int) -> PipelineState:
+    """The first state. A producer's starts a lap ahead, so that it finds every stage empty."""
+    is_producer = expect(type, PipelineUserType, "PipelineUserType") is PipelineUserType.Producer
+    return PipelineState(_counted(stages), count=0, index=0, phase=is_producer)

@@ -1,0 +1,107 @@
+"""Comparisons that Python would decide by the truth of others: ``in``, ``is``, those of tuples."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, KeysView, Sequence, ValuesView
+from functools import partial, reduce
+from typing import Any
+
+from cute.core.numeric import Boolean, Int64, Integer, Numeric
+from cute.dialects.ir.control import Body, and_, not_, truth
+from cute.dialects.ir.merging import check_distinct
+from cute.dialects.ir.state import Lost
+
+_SEARCHED = (tuple, list, set, frozenset, dict, range, KeysView, ValuesView)
+
+
+def _varies(x: Any) -> bool:
+    if isinstance(x, tuple | list):
+        return any(map(_varies, x))
+    return isinstance(x, Numeric) and not x.is_constant
+
+
+def _equal_items(a: Any, b: Any) -> Any:
+    return a is b or not_(not_(_order(operator.eq, a, b)))
+
+
+def _any(conditions: Iterable[Any]) -> Any:
+    return reduce(operator.or_, conditions, False)
+
+
+def _are_sequences(test: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
+    """Whether both are tuples, or both lists, that compare as Python's own do."""
+    method = f"__{test.__name__}__"
+    return any(
+        all(getattr(type(side), method) is getattr(kind, method) for side in (a, b))
+        for kind in (tuple, list)
+    )
+
+
+def _order(test: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    if isinstance(a, tuple | list) and _are_sequences(test, a, b) and _varies((a, b)):
+        return _order_sequences(test, a, b)
+    return test(a, b)
+
+
+def _order_sequences(test: Callable[[Any, Any], Any], a: Sequence[Any], b: Sequence[Any]) -> Any:
+    """The first items that differ decide, or else the lengths."""
+    is_equality = test in (operator.eq, operator.ne)
+    if is_equality and len(a) != len(b):
+        return test is operator.ne
+    tied, result = True, False
+    for x, y in zip(a, b, strict=False):
+        if (equal := _equal_items(x, y)) is True:
+            continue
+        verdict = test is operator.ne if is_equality else not_(not_(_order(test, x, y)))
+        result, tied = result | tied & not_(equal) & verdict, tied & equal
+        if truth(tied) is False:
+            break
+    return result | tied & test(len(a), len(b))
+
+
+def _is_in(item: Any, container: Any) -> Any:
+    if isinstance(container, range) and isinstance(item, Integer) and container:
+        wide = item if item.width == 64 else Int64(item)
+        (low, high), step = sorted((container[0], container[-1])), abs(container.step)
+        lowest, highest = max(low, wide.limits.low), min(high, wide.limits.high)
+        return lowest <= highest and (lowest <= wide) & (wide <= highest) & (
+            wide % step == low % step
+        )
+    if isinstance(container, _SEARCHED) and (_varies(item) or _varies(container)):
+        return _any(_equal_items(item, each) for each in container)
+    return item in container
+
+
+def _is(a: Any, b: Any) -> Any:
+    # A Python bool that a branch or a loop changes has become a Boolean.
+    if isinstance(a, Boolean | bool) and isinstance(b, Boolean | bool):
+        return a == b
+    for side in (a, b):
+        if isinstance(side, Lost):
+            side.refuse()
+    check_distinct(a, b)
+    return a is b
+
+
+_RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Eq": partial(_order, operator.eq),
+    "NotEq": partial(_order, operator.ne),
+    "Lt": partial(_order, operator.lt),
+    "LtE": partial(_order, operator.le),
+    "Gt": partial(_order, operator.gt),
+    "GtE": partial(_order, operator.ge),
+    "In": _is_in,
+    "NotIn": lambda a, b: not_(_is_in(a, b)),
+    "Is": _is,
+    "IsNot": lambda a, b: not_(_is(a, b)),
+}
+
+
+def compare(left: Any, relation: str, right: Any, *links: tuple[str, Body]) -> Any:
+    """One comparison, or a chain such as ``a < b < c`` whose later operands may not be needed."""
+    result = _RELATIONS[relation](left, right)
+    if not links:
+        return result
+    (following, operand), *rest = links
+    return and_(result, lambda: compare(right, following, operand(), *rest))

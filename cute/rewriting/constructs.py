@@ -1,0 +1,120 @@
+"""What rewritten functions call in place of Python's own control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from types import FunctionType
+from typing import Any
+
+from cute.core import numeric
+from cute.core.numeric import Boolean, Numeric
+from cute.dialects.ir.arithmetic import constant
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.control import (
+    Body,
+    Predicated,
+    and_,
+    branch,
+    choose,
+    landing,
+    not_,
+    or_,
+    truth,
+)
+from cute.dialects.ir.limits import MAX_STATIC_TURNS, ROLL_IT
+from cute.dialects.ir.loops import Range, for_loop, while_loop
+from cute.dialects.ir.merging import UNREAD
+from cute.errors import RunTimeCheckError, TraceError
+from cute.rewriting.comparisons import compare
+from cute.rewriting.stand_ins import is_reduction, reduce_items, traced
+
+__all__ = [
+    "UNREAD",
+    "and_",
+    "branch",
+    "choose",
+    "compare",
+    "for_loop",
+    "is_reduction",
+    "landing",
+    "not_",
+    "or_",
+    "reduce_items",
+    "traced",
+    "while_loop",
+]
+
+
+def const_expr(value: Any) -> Any:
+    """`value`, after a check that it is known at compile time.
+
+    A branch on a compile-time value is decided while tracing with or without this.
+    """
+    if not isinstance(value, Numeric):
+        return value
+    if isinstance(value.value, Value):
+        value.value.needed_at_compile_time()
+        raise TraceError(
+            f"const_expr was given a run-time {type(value)}",
+            fix="drop const_expr, or annotate the argument that it comes from with cute.Constexpr.",
+        )
+    return value.value
+
+
+def range_constexpr(*bounds: Any) -> range:
+    """A ``range`` that is always unrolled: the body is traced once for each Python int."""
+    checked = Range(*bounds)
+    turns = range(*map(const_expr, (checked.start, checked.stop, checked.step)))
+    if turns[MAX_STATIC_TURNS:]:
+        raise TraceError(
+            f"{turns} has over {MAX_STATIC_TURNS:,} turns, too many to unroll", fix=ROLL_IT
+        )
+    return turns
+
+
+def any_of(*flags: Any) -> Any:
+    return reduce(lambda a, b: a | b, flags)
+
+
+def bind(variable: FunctionType, value: Any) -> Any:
+    """``(x := value)``, given ``lambda: x``. Unlike ``:=``, it works from inside a lambda."""
+    if variable.__closure__:
+        variable.__closure__[0].cell_contents = value
+    else:
+        variable.__globals__[variable.__code__.co_names[0]] = value
+    return value
+
+
+def reserve(variable: FunctionType) -> None:
+    """Let the next loop carry `x` out, given ``lambda: x``, though it may have no value yet."""
+    try:
+        variable()
+    except NameError:
+        bind(variable, UNREAD)
+
+
+def is_sequence(subject: Any, length: int) -> bool:
+    """Whether a sequence pattern of `length` items could match."""
+    is_text = isinstance(subject, str | bytes | bytearray)
+    return isinstance(subject, Sequence) and not is_text and len(subject) == length
+
+
+def with_(manager: Any, body: Body) -> None:
+    if isinstance(manager, Predicated):
+        branch(manager.condition, body)
+    else:
+        with manager:
+            body()
+
+
+def assert_(condition: Any, source: str, explain: Body | None) -> None:
+    holds = truth(condition)
+    if source == "False" and current().scope.parent:  # It marks a run-time path as unreachable.
+        holds = constant(False, Boolean)
+    if isinstance(holds, Value):
+        text = f"assert {source}" if explain is None else str(explain())
+        fix = "change the arguments, or the code, so that the assertion holds."
+        numeric.require(Boolean(holds), RunTimeCheckError, "assertion failed: {}", text, fix=fix)
+    elif not holds:
+        raise AssertionError(*[explain()] if explain else ())

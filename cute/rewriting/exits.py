@@ -1,0 +1,73 @@
+"""Which variables a loop is certain to set, whichever way it is left."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from cute.rewriting.scopes import bound_names
+
+
+def is_endless(loop: ast.For | ast.While) -> bool:
+    test = getattr(loop, "test", None)
+    return isinstance(test, ast.Constant) and bool(test.value)
+
+
+def names_read(nodes: Iterable[ast.AST]) -> list[str]:
+    """Each once for every place that reads it, in inner scopes too."""
+    parts = (part for node in nodes for part in ast.walk(node))
+    return [
+        name.id
+        for part in parts
+        if isinstance(name := part.target if isinstance(part, ast.AugAssign) else part, ast.Name)
+        and (name is not part or not isinstance(name.ctx, ast.Store))
+    ]
+
+
+def _assigned(targets: Iterable[ast.expr]) -> set[str]:
+    parts = (getattr(target, "elts", [target]) for target in targets)
+    return {each.id for part in parts for each in part if isinstance(each, ast.Name)}
+
+
+def _may_leave(node: ast.AST, exits: tuple[type, ...]) -> bool:
+    """The jumps in the body of an inner loop are that loop's own."""
+    parts = node.orelse if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
+    return isinstance(node, exits) or any(_may_leave(part, exits) for part in parts)
+
+
+class _Paths:
+    """Follows the paths through some blocks. `unsure` gathers what an exit or a read may lack."""
+
+    def __init__(self, candidates: set[str]) -> None:
+        self.candidates, self.unsure = candidates, set[str]()
+
+    def follow(self, block: list[ast.stmt], known: set[str], exits: tuple[type, ...]) -> set[str]:
+        """What is set at the end of `block`: everything, if no path gets there."""
+        for node in block:
+            self.unsure |= {*names_read([node.test if isinstance(node, ast.If) else node])} - known
+            if isinstance(node, ast.If):
+                then = self.follow(node.body, known, exits)
+                known = then & self.follow(node.orelse, known, exits)
+                continue
+            if _may_leave(node, exits):
+                self.unsure |= self.candidates - known
+            if isinstance(node, ast.Break | ast.Continue | ast.Return | ast.Raise):
+                return self.candidates
+            if isinstance(node, ast.Assign):
+                known = known | _assigned(node.targets)
+        return known
+
+
+def set_on_every_exit(loop: ast.For | ast.While) -> set[str]:
+    """As `x` is in ``while True: x = ...; if x: break``, or by each `break` and an `else`.
+
+    The loop itself never reads one of them before it has set it in the same turn.
+    """
+    targets = [loop.target] if isinstance(loop, ast.For) else []
+    paths = _Paths(bound_names([*targets, *loop.body]))
+    paths.follow(loop.body, _assigned(targets), (ast.Break,))
+    if is_endless(loop):
+        return paths.candidates - paths.unsure
+    paths.unsure |= {*names_read([loop.test] if isinstance(loop, ast.While) else [])}
+    set_by_else = paths.follow(loop.orelse, set(), (ast.Break, ast.Continue))
+    return paths.candidates & set_by_else - paths.unsure

@@ -1,0 +1,280 @@
+"""Rewriting a function's control flow into calls, so that it can take run-time values.
+
+The body of an `if`, loop or `with` becomes an inner function that shares the variables.
+`return`, `break` and `continue` set the flag `JUMPED`, and what follows them runs unless it is set.
+The first two also set a flag of their own, which ends loops.
+Everything else is left to Python.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Iterable
+from itertools import count
+from typing import Any
+
+from cute.dialects.ir.control import JUMPED, RETURNED
+from cute.errors import BODY_PREFIX
+from cute.rewriting import patterns
+from cute.rewriting.exits import is_endless, names_read, set_on_every_exit
+from cute.rewriting.expressions import Expressions, as_loop_items
+from cute.rewriting.nodes import assign, call, construct, later, load, placed
+from cute.rewriting.scopes import bound_names, holds, own_nodes
+
+RESULT = "_cute_result"
+_ITEM = "_cute_item"
+
+
+def _any_of(flags: set[str]) -> ast.expr:
+    return call("any_of", *map(load, sorted(flags)))
+
+
+def _set(flags: Iterable[str], value: bool) -> list[ast.stmt]:
+    return [assign(flag, value) for flag in sorted({*flags, JUMPED})]
+
+
+def _landing(body: list[ast.stmt], *, of_returns: bool) -> list[ast.stmt]:
+    """`body`, at whose end the paths that have jumped join the others."""
+    return [ast.With([ast.withitem(call("landing", of_returns=of_returns))], body)]
+
+
+class _Function:
+    """Rewrites the statements of one function. Methods give new statements, and the flags that
+    those may leave set."""
+
+    def __init__(self, node: ast.FunctionDef) -> None:
+        self.node = node
+        declared = [
+            each for each in own_nodes(node.body) if isinstance(each, ast.Global | ast.Nonlocal)
+        ]
+        self.globals = {n for each in declared if isinstance(each, ast.Global) for n in each.names}
+        self.nonlocals = {n for each in declared for n in each.names} - self.globals
+        parameters = [*node.args.posonlyargs, *node.args.args]
+        self.expressions = Expressions(parameters[0].arg if parameters else None)
+        self.expression = self.expressions.visit
+        self.loops: list[str] = []
+        """The flag that `break` sets, for each enclosing loop."""
+        self.reads = Counter(names_read(node.body))
+        self.numbers = count()
+        self.shared: set[str] = set()
+        nested = (
+            child
+            for each in node.body
+            for child in ast.iter_child_nodes(each)
+            if not isinstance(each, ast.FunctionDef)
+        )
+        self.returns_early = holds(nested, ast.Return)
+
+    def rewrite(self) -> None:
+        node, ending = self.node, self.node.body[-1]
+        if self.returns_early:
+            body, _ = self.block([*node.body, placed(ast.Return(None), ending)])
+            start = [*_set([RETURNED], False), assign(RESULT, construct("UNREAD"))]
+            end = placed(ast.Return(load(RESULT)), ending)
+            body = [*start, *_landing(body, of_returns=True), end]
+        else:
+            body, _ = self.block(node.body)
+        # A bare annotation makes a name local without binding it, so that bodies can share it.
+        local = sorted((self.shared | self.expressions.bound) - self.globals - self.nonlocals)
+        declared = [
+            ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(0), None, 1) for name in local
+        ]
+        node.body = [*self._declare(self.globals, self.nonlocals), *declared, *body]
+
+    @staticmethod
+    def _declare(module_level: set[str], outer: set[str]) -> list[ast.stmt]:
+        kinds = ((ast.Global, module_level), (ast.Nonlocal, outer))
+        return [kind(sorted(names)) for kind, names in kinds if names]
+
+    def define(
+        self, body: list[ast.stmt], into: list[ast.stmt], *parameters: str
+    ) -> ast.expr | None:
+        """Add a function with `body` to `into`, and give its name."""
+        if not body:
+            return None
+        names = {
+            name for name in bound_names(body) if not name.startswith(BODY_PREFIX)
+        } - self.globals
+        self.shared |= names
+        function: Any = ast.parse(
+            f"def {BODY_PREFIX}_{next(self.numbers)}({', '.join(parameters)}): 0"
+        ).body[0]
+        for part in ast.walk(function):
+            for position in part._attributes:
+                delattr(part, position)
+        function.body = self._declare(self.globals, names) + body
+        into.append(function)
+        return load(function.name)
+
+    def block(self, statements: list[ast.stmt]) -> tuple[list[ast.stmt], set[str]]:
+        result: list[ast.stmt] = []
+        for index, statement in enumerate(statements, 1):
+            rewritten, flags = self.statement(statement)
+            if flags and statements[index:]:
+                flags |= self.unless(flags, statements[index:], rewritten)
+            result += [placed(each, _header(statement)) for each in rewritten]
+            if flags:
+                return result, flags
+        return result, set()
+
+    def unless(self, flags: set[str], statements: list[ast.stmt], into: list[ast.stmt]) -> set[str]:
+        """Add `statements` to `into`, to run unless one of `flags` was set; give their own flags.
+
+        Each side states what it knows of the flags, so that a jump on every path is seen as one.
+        """
+        body, more = self.block(statements)
+        left = self.define(_set(flags if len(flags) == 1 else (), True), into)
+        rest = self.define([*_set(flags, False), *body], into)
+        into.append(ast.Expr(call("branch", load(JUMPED), left, rest)))
+        return more
+
+    def statement(self, node: ast.stmt) -> tuple[list[ast.stmt], set[str]]:
+        match node:
+            case ast.If():
+                return self.branch(node)
+            case ast.For() | ast.While():
+                return self.loop(node)
+            case ast.With(items=[ast.withitem(manager, None)]):
+                result: list[ast.stmt] = []
+                body, flags = self.block(node.body)
+                function = self.define(body, result)
+                return [
+                    *result,
+                    ast.Expr(call("with_", self.expression(manager), function)),
+                ], flags
+            case ast.Return(value) if self.returns_early:
+                returned = self.expression(value) if value else ast.Constant(None)
+                return [assign(RESULT, returned), *_set([RETURNED], True)], {RETURNED}
+            case ast.Break() | ast.Continue():
+                flags = {self.loops[-1] if isinstance(node, ast.Break) else JUMPED}
+                return _set(flags, True), flags
+            case ast.Assert(test, message):
+                source, explain = (
+                    ast.Constant(ast.unparse(test)),
+                    message and later(self.expression(message)),
+                )
+                return [ast.Expr(call("assert_", self.expression(test), source, explain))], set()
+            case ast.AnnAssign(target, _, value):
+                # A shared variable cannot be annotated.
+                return [
+                    ast.Assign([target], self.expression(value)) if value else ast.Pass()
+                ], set()
+            case ast.Global() | ast.Nonlocal():
+                return [ast.Pass()], set()
+            case ast.FunctionDef():
+                rewrite_function(node)
+                return [node], set()
+            case ast.ClassDef() | ast.AsyncFunctionDef():
+                return [node], set()
+            case ast.Match() if patterns.is_plain(node):
+                return self.block(patterns.as_branches(node, f"_cute_subject_{next(self.numbers)}"))
+            case ast.Try() | ast.TryStar() | ast.With() | ast.Match():
+                return [node], self.in_place(node)
+        return [self.expression(node)], set()
+
+    def in_place(self, node: Any) -> set[str]:
+        """Rewrite the blocks of a statement that Python itself runs."""
+        flags: set[str] = set()
+        parts = (
+            part for each in ("items", "handlers", "cases") for part in getattr(node, each, ())
+        )
+        for holder in [node, *parts]:
+            for field in ("subject", "guard", "context_expr"):
+                if value := getattr(holder, field, None):
+                    setattr(holder, field, self.expression(value))
+            if hasattr(holder, "body"):
+                holder.body, more = self.block(holder.body)
+                flags |= more
+        if statements := getattr(node, "orelse", None):
+            node.orelse = []
+            if flags:
+                flags |= self.unless(flags, statements, node.orelse)
+            else:
+                node.orelse, flags = self.block(statements)
+        if statements := getattr(node, "finalbody", None):
+            # A jump that is under way waits for these statements, unless they make their own.
+            pending, number = sorted({*flags, JUMPED} if flags else ()), next(self.numbers)
+            saved = [assign(f"{flag}_saved_{number}", load(flag)) for flag in pending]
+            resumed = [assign(flag, load(f"{flag}_saved_{number}")) for flag in pending]
+            cleared = [assign(flag, False) for flag in pending]
+            steps = [placed(each, node) for each in (*saved, *cleared, *statements, *resumed)]
+            node.finalbody, more = self.block(steps)
+            flags |= more
+        return flags
+
+    def branch(self, node: ast.If) -> tuple[list[ast.stmt], set[str]]:
+        result: list[ast.stmt] = []
+        (then, flags), (otherwise, more) = self.block(node.body), self.block(node.orelse)
+        bodies = self.define(then, result), self.define(otherwise, result)
+        return [
+            *result,
+            ast.Expr(call("branch", self.expression(node.test), *bodies)),
+        ], flags | more
+
+    def loop(self, node: ast.For | ast.While) -> tuple[list[ast.stmt], set[str]]:
+        result: list[ast.stmt] = [
+            ast.Expr(call("reserve", later(load(name)))) for name in self.results_of(node)
+        ]
+        self.loops.append(broke := f"_cute_broke_{next(self.numbers)}")
+        body, flags = self.block(node.body)
+        self.loops.pop()
+        stops, escaping = flags - {JUMPED}, flags & {RETURNED}
+        if flags:
+            result += _set(flags - escaping, False)
+            body = [*_set(flags, False), *_landing(body, of_returns=False), assign(JUMPED, False)]
+        result.append(self.repeat(node, body, stops, result))
+        if stops == {RETURNED} and is_endless(node):
+            return [*result, *_set(stops, True)], escaping
+        if escaping:
+            result.append(assign(JUMPED, load(RETURNED)))
+        if broke in stops:
+            otherwise, more = self.block(node.orelse)
+            rest = self.define([*_set(stops, False), *otherwise] if otherwise else [], result)
+            result += [ast.Expr(call("branch", _any_of(stops), None, rest))] if rest else []
+            result.append(assign(broke, False))
+        elif escaping and node.orelse:
+            more = self.unless(escaping, node.orelse, result)
+        else:
+            otherwise, more = self.block(node.orelse)
+            result += otherwise
+        return result, escaping | more
+
+    def results_of(self, loop: ast.For | ast.While) -> list[str]:
+        """The variables that are read after `loop`, and need no value before it."""
+        if not loop.orelse and not is_endless(loop):
+            return []
+        inside = Counter(names_read([loop]))
+        names = sorted(name for name in set_on_every_exit(loop) if self.reads[name] > inside[name])
+        return [name for name in names if name not in self.globals]
+
+    def repeat(
+        self, node: ast.For | ast.While, body: list[ast.stmt], stops: set[str], into: list[ast.stmt]
+    ) -> ast.stmt:
+        """The call that runs the loop until one of the flags `stops` is set."""
+        if isinstance(node, ast.For):
+            items = as_loop_items(self.expression(node.iter))
+            function = self.define([ast.Assign([node.target], load(_ITEM)), *body], into, _ITEM)
+            stop = later(_any_of(stops)) if stops else None
+            return ast.Expr(call("for_loop", items, function, stop))
+        condition = self.define([placed(ast.Return(self.expression(node.test)), node.test)], into)
+        if stops:
+            condition = later(call("and_", call("not_", _any_of(stops)), condition))
+        return ast.Expr(call("while_loop", condition, self.define(body, into)))
+
+
+def _header(statement: ast.stmt) -> ast.AST:
+    """The part of a statement that an error in it should point at."""
+    items = getattr(statement, "items", None)
+    part = (
+        items[0].context_expr
+        if items
+        else getattr(statement, "test", getattr(statement, "iter", statement))
+    )
+    return part if hasattr(part, "lineno") else statement
+
+
+def rewrite_function(node: ast.FunctionDef) -> None:
+    """Rewrite in place. A generator is left alone: its bodies could not yield for it."""
+    if not holds(node.body, ast.Yield, ast.YieldFrom):
+        _Function(node).rewrite()

@@ -1,0 +1,38 @@
+"""Which names a piece of Python binds in its own scope."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator
+
+_NEW_SCOPE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+
+
+def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """All the nodes under `nodes`, but for those in inner scopes and comprehensions' targets."""
+    pending = list(nodes)
+    while pending:
+        yield (node := pending.pop())
+        if isinstance(node, ast.comprehension):
+            pending += [node.iter, *node.ifs]
+        elif not isinstance(node, _NEW_SCOPE):
+            pending += ast.iter_child_nodes(node)
+
+
+def bound_names(statements: Iterable[ast.AST]) -> set[str]:
+    names = set()
+    for node in own_nodes(statements):
+        match node:
+            case ast.Name(name, ast.Store() | ast.Del()):
+                names.add(name)
+            case ast.alias(name, renamed):
+                names.add(renamed or name.partition(".")[0])
+            case ast.MatchMapping(rest=str(name)):
+                names.add(name)
+            case _ if isinstance(defined := getattr(node, "name", None), str):
+                names.add(defined)
+    return names
+
+
+def holds(nodes: Iterable[ast.AST], *kinds: type[ast.AST]) -> bool:
+    return any(isinstance(node, kinds) for node in own_nodes(nodes))

@@ -1,0 +1,127 @@
+"""From a Python function to its rewritten twin, by way of its source."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import inspect
+import linecache
+import tokenize
+from functools import lru_cache
+from itertools import pairwise
+from types import CellType, CodeType, FunctionType
+
+from cute.errors import BODY_PREFIX
+from cute.rewriting import constructs
+from cute.rewriting.nodes import CONSTRUCTS
+from cute.rewriting.rewrite import rewrite_function
+
+_CONSTRUCTS_CELL = CellType(constructs)
+
+
+def source_lines(function: FunctionType) -> tuple[str, ...]:
+    """The lines of the function's file. Take them at once, before the file can change."""
+    file = function.__code__.co_filename
+    linecache.checkcache(file)
+    return tuple(linecache.getlines(file, function.__globals__))
+
+
+def rewritten(function: FunctionType, lines: tuple[str, ...]) -> FunctionType:
+    """The function with traceable control flow; itself if it has no source or has that already."""
+    original = function.__code__
+    code = (
+        None
+        if CONSTRUCTS in original.co_freevars
+        else _rewritten_code(original, original.co_filename, lines)
+    )
+    if code is None:
+        return function
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    closure = tuple(cells.get(name, _CONSTRUCTS_CELL) for name in code.co_freevars)
+    twin = FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, closure
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _parse(code: CodeType, lines: tuple[str, ...]) -> ast.FunctionDef | None:
+    first = code.co_firstlineno
+    if code.co_name == "<lambda>" or first > len(lines):
+        return None
+    try:
+        return _parse_block(code, "".join(lines[first - 1 : _likely_end(code, lines)]))
+    except SyntaxError:  # Some line, as of a string, is not indented. Only tokenizing can tell.
+        return _parse_block(code, "".join(inspect.getblock(list(lines[first - 1 :]))))
+
+
+def _likely_end(code: CodeType, lines: tuple[str, ...]) -> int:
+    """The number of the last line before one that is no more indented than the function's first."""
+
+    def depth(line: str) -> int:
+        return len(line) - len(line.lstrip())
+
+    own = depth(lines[code.co_firstlineno - 1])
+    end = max(line or code.co_firstlineno for *_, line in code.co_lines())
+    while end < len(lines) and (depth(lines[end]) > own or lines[end].lstrip()[:1] in ("", "#")):
+        end += 1
+    return end
+
+
+def _parse_block(code: CodeType, text: str) -> ast.FunctionDef | None:
+    first = code.co_firstlineno
+    is_indented = text[0].isspace()
+    # Blank lines and a wrapper, not dedenting, so that lines and columns stay as in the file.
+    node = ast.parse("\n" * (first - 1 - is_indented) + "if 1:\n" * is_indented + text).body[0]
+    node = node.body[0] if isinstance(node, ast.If) else node
+    return node if isinstance(node, ast.FunctionDef) and node.name == code.co_name else None
+
+
+@lru_cache(maxsize=256)
+def _rewritten_code(code: CodeType, file: str, lines: tuple[str, ...]) -> CodeType | None:
+    try:
+        node = _parse(code, lines)
+    except (SyntaxError, tokenize.TokenError):  # The file was edited after it was imported.
+        node = None
+    if node is None:
+        return None
+    node.decorator_list = []
+    rewrite_function(node)
+    # An outer function stands in for the closure, and a class for the mangling of private names.
+    owner = next((part for part in _classes_around(code)), "_")
+    shell = ast.parse(
+        f"class {owner}:\n def outer({', '.join([CONSTRUCTS, *code.co_freevars])}): 0"
+    )
+    outer = shell.body[0].body[0]  # type: ignore[attr-defined]
+    is_global = node.name not in code.co_freevars
+    outer.body = [ast.Global([node.name])] * is_global + [node]
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    found: CodeType = compile(
+        ast.fix_missing_locations(shell), file, "exec", flags, dont_inherit=True
+    )
+    for name in (owner, "outer", node.name):
+        found = _inner_code(found, name)
+    return _with_bodies_named(found, node.name)
+
+
+def _with_bodies_named(code: CodeType, function: str) -> CodeType:
+    """A traceback then shows each body as the `function` that it was written in."""
+    name = function if code.co_name.startswith(BODY_PREFIX) else code.co_name
+    constants = [
+        _with_bodies_named(each, name) if isinstance(each, CodeType) else each
+        for each in code.co_consts
+    ]
+    return code.replace(co_name=name, co_consts=tuple(constants))
+
+
+def _classes_around(code: CodeType) -> list[str]:
+    """From the innermost outwards. In a qualified name, a function is followed by ``<locals>``."""
+    parts = code.co_qualname.split(".")
+    pairs = pairwise(parts)
+    return [name for name, following in pairs if "<locals>" not in (name, following)][::-1]
+
+
+def _inner_code(code: CodeType, name: str) -> CodeType:
+    return next(
+        each for each in code.co_consts if isinstance(each, CodeType) and each.co_name == name
+    )

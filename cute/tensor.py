@@ -1,0 +1,235 @@
+"""Making pointers and tensors inside traced functions, and seeing them as other types."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from cute.core import leaves, modes, tuples
+from cute.core.basis import ScaledBasis
+from cute.core.layout import Layout, as_layout, fragment_layout
+from cute.core.numeric import Boolean, DType, check_dtype, require
+from cute.core.recast import recast_layout
+from cute.core.simplify import filter_zeros
+from cute.core.swizzle import ComposedLayout, Swizzle
+from cute.core.tensor import AddressSpace, PointerType, Tensor, check_tensor
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.handles import Pointer, from_address
+from cute.dialects.ir.printing import print_tensor, printf
+from cute.dialects.ir.reductions import ReductionOp
+from cute.dialects.ir.types import text_of
+from cute.dialects.ir.vectors import TensorSSA, full, static_size, where
+from cute.errors import AlignmentError, ArgumentError, LayoutError
+
+__all__ = [
+    "Pointer",
+    "ReductionOp",
+    "TensorSSA",
+    "all_",
+    "any_",
+    "empty_like",
+    "full",
+    "full_like",
+    "make_fragment",
+    "make_fragment_like",
+    "make_ptr",
+    "make_rmem_tensor",
+    "make_rmem_tensor_like",
+    "make_tensor",
+    "ones_like",
+    "print_tensor",
+    "printf",
+    "recast_ptr",
+    "recast_tensor",
+    "where",
+    "zeros_like",
+]
+
+_REGISTER_ALIGNMENT = 16
+
+
+def check_pointer(x: object, role: str, space: AddressSpace | None = None) -> Pointer:
+    if not isinstance(x, Pointer) or space not in (None, x.memspace):
+        raise ArgumentError(
+            f"{role} must be a pointer{f' into {space.name}' if space else ''}, not {x!r:.100}",
+            fix="pass a tensor's `.iterator`, or what SmemAllocator returned.",
+        )
+    return x
+
+
+def make_ptr(
+    dtype: DType,
+    value: Any,
+    mem_space: AddressSpace = AddressSpace.generic,
+    *,
+    assumed_align: int | None = None,
+) -> Pointer:
+    """A pointer to the integer address `value`, which `assumed_align` promises to be aligned."""
+    check_dtype(dtype)
+    if not isinstance(mem_space, AddressSpace) or mem_space is AddressSpace.rmem:
+        raise ArgumentError(
+            f"an integer cannot point into {mem_space}", fix="use AddressSpace.gmem or smem."
+        )
+    size = max(dtype.memory_bits // 8, 1)
+    return from_address(value, PointerType(dtype, mem_space, max(assumed_align or size, size)))
+
+
+def recast_ptr(
+    ptr: Pointer, swizzle_: Swizzle | None = None, dtype: DType | None = None
+) -> Pointer:
+    """The same address with another element type, or with a swizzle on its byte addresses.
+
+    The result has only the swizzle that is given here.
+    """
+    dtype = dtype or check_pointer(ptr, "`ptr`").dtype
+    check_dtype(dtype)
+    in_shared = check_pointer(ptr, "`ptr`").memspace is AddressSpace.smem
+    if swizzle_ is not None and not (isinstance(swizzle_, Swizzle) and in_shared):
+        raise ArgumentError(
+            f"cannot swizzle {ptr} by {swizzle_!r}",
+            fix="give a Swizzle for a pointer to shared memory, and a type as `dtype=`.",
+        )
+    swizzle = swizzle_ if swizzle_ and swizzle_.num_bits else None
+    whole = min(ptr.alignment, 1 << swizzle.num_base) if swizzle else ptr.alignment
+    if whole * 8 < dtype.memory_bits:
+        raise AlignmentError(
+            f"{dtype} needs {dtype.memory_bits // 8}-byte alignment, but {whole} is all that is "
+            f"known of {ptr}",
+            fix="promise more with assumed_align or cute.assume, or use `pointer.align(n)`.",
+        )
+    return ptr.cast(replace(ptr.type, dtype=dtype, swizzle=swizzle))
+
+
+def make_tensor(iterator: Any, layout: Any) -> Tensor:
+    """The tensor that sees `iterator` through `layout`, or through the compact layout of a shape.
+
+    An integer or a tuple for `iterator` makes a tensor of offsets or of coordinates.
+    """
+    if not isinstance(layout, ComposedLayout):
+        layout = as_layout(layout)
+    if tuples.is_int_tuple(iterator):
+        return Tensor(tuples.as_int_tuple(iterator, "coordinate"), layout)
+    if not hasattr(iterator, "read_all"):
+        check_pointer(iterator, "`iterator`")
+    if isinstance(layout, Layout) and any(isinstance(d, ScaledBasis) for _, d in layout.leaves()):
+        raise LayoutError(
+            f"{layout} gives coordinates, so it cannot address {iterator}",
+            fix="use integer strides, or cute.make_identity_tensor for a tensor of coordinates.",
+        )
+    if isinstance(layout, ComposedLayout) and layout.element_bits:
+        if layout.element_bits != iterator.type.dtype.memory_bits:
+            raise ArgumentError(
+                f"the layout {layout} is for {layout.element_bits}-bit elements, not {iterator}",
+                fix="give make_smem_layout_atom the tensor's element type.",
+            )
+        return Tensor(recast_ptr(iterator, layout.inner) + layout.offset, layout.outer)
+    return Tensor(iterator, layout)
+
+
+def recast_tensor(src: Tensor, dtype: DType) -> Tensor:
+    """The memory of `src` as elements of `dtype`. The mode of stride 1 grows or shrinks to fit."""
+    old = check_tensor(src, "`src`").element_type
+    pointer = recast_ptr(
+        src.iterator, check_pointer(src.iterator, "its iterator").type.swizzle, dtype
+    )
+    # An element is addressed by its lowest byte, which a backward mode reaches last.
+    if dtype.memory_bits != old.memory_bits and any(
+        type(stride) is int
+        and not leaves.same(extent, 1)
+        and (stride == -1 or -dtype.memory_bits < stride * old.memory_bits < 0)
+        for extent, stride in src.domain.leaves()
+    ):
+        raise LayoutError(
+            f"the layout {src.domain} of {old} runs backwards within elements of {dtype}",
+            fix="recast the tensor first, then reverse it.",
+        )
+    layout = recast_layout(dtype.memory_bits, old.memory_bits, src.layout)
+    counts = [modes.size(filter_zeros(each)) for each in (src.domain, layout.domain)]
+    require(
+        leaves.mul(counts[0], old.memory_bits) == leaves.mul(counts[1], dtype.memory_bits),
+        LayoutError,
+        f"the layout {{}} of {old} is not made of whole, contiguous elements of {dtype}",
+        src.domain,
+        fix="recast a tensor whose mode of stride 1 has a multiple of the wider type's bytes.",
+    )
+    return Tensor(pointer, layout)
+
+
+def make_rmem_tensor(layout_or_shape: Any, dtype: DType) -> Tensor:
+    """A new tensor in one thread's registers. Its elements start undefined.
+
+    Index it with compile-time coordinates, or it is kept in slow local memory instead.
+    """
+    check_dtype(dtype)
+    layout = as_layout(layout_or_shape)
+    static_size(layout, "kept in registers")
+    count = static_size(modes.footprint(layout), "kept in registers")
+    kind = PointerType(dtype, AddressSpace.rmem, _REGISTER_ALIGNMENT)
+    return Tensor(
+        Pointer(current().emit("cute.alloc_rmem", text_of(kind), count=count), kind), layout
+    )
+
+
+make_fragment = make_rmem_tensor
+
+
+def _element_type(like: Any, dtype: DType | None) -> DType:
+    if dtype is None and not isinstance(like, Tensor | TensorSSA):
+        raise ArgumentError(
+            f"the {type(like).__name__} {like!r:.80} has no element type",
+            fix="pass a tensor or a TensorSSA, or give `dtype`.",
+        )
+    return dtype or like.element_type
+
+
+def make_rmem_tensor_like(src: Any, dtype: DType | None = None) -> Tensor:
+    """A compact, column-major register tensor with the shape of a tensor or `TensorSSA`."""
+    return make_rmem_tensor(modes.shape(src), _element_type(src, dtype))
+
+
+def make_fragment_like(src: Any, dtype: DType | None = None) -> Any:
+    """A register tensor shaped as `src`, with its atom's values first and the rest in its order.
+
+    For a layout, and no `dtype`, this gives only the layout.
+    """
+    layout = fragment_layout(src.domain if hasattr(src, "domain") else Layout(modes.shape(src)))
+    dtype = dtype or getattr(src, "element_type", None)
+    return layout if dtype is None else make_rmem_tensor(layout, dtype)
+
+
+def full_like(a: Any, fill_value: Any, dtype: DType | None = None) -> TensorSSA:
+    """A `TensorSSA` of `fill_value`, with the shape and type of a tensor or `TensorSSA`."""
+    return full(modes.shape(a), fill_value, _element_type(a, dtype))
+
+
+def zeros_like(a: Any, dtype: DType | None = None) -> TensorSSA:
+    """`full_like` with 0."""
+    return full_like(a, 0, dtype)
+
+
+def ones_like(a: Any, dtype: DType | None = None) -> TensorSSA:
+    """`full_like` with 1."""
+    return full_like(a, 1, dtype)
+
+
+def empty_like(a: Any, dtype: DType | None = None) -> TensorSSA:
+    """As `zeros_like`, for a value that is about to be replaced. It promises no elements."""
+    return zeros_like(a, dtype)
+
+
+def _truths(x: TensorSSA) -> TensorSSA:
+    if not isinstance(x, TensorSSA):
+        raise ArgumentError(
+            f"{x!r:.100} is no TensorSSA", fix="pass what a tensor's .load() gives."
+        )
+    return x.to(Boolean)
+
+
+def any_(x: TensorSSA) -> Any:
+    """Whether any element is true."""
+    return _truths(x).reduce(ReductionOp.OR, False, 0)
+
+
+def all_(x: TensorSSA) -> Any:
+    """Whether every element is true."""
+    return _truths(x).reduce(ReductionOp.AND, True, 0)

@@ -1,0 +1,173 @@
+"""Timing a function on the device that its arguments are on."""
+
+from __future__ import annotations
+
+import builtins
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import cycle, islice
+from typing import Any
+
+from cute.arch.operands import immediate
+from cute.atom.base import expect
+from cute.compiler.parameters import is_stream
+from cute.errors import ArgumentError
+from cute.runtime import buffer, dlpack, driver, streams
+from cute.runtime.arguments import HostPointer, TensorArgument
+from cute.utils import HardwareInfo
+
+_COUNTS = range(1 << 62)
+_TIMES_L2 = 3
+"""A cache does not evict in order, so it takes more than its size to push a workspace out."""
+_DEFAULT_STREAMS = (0, 1)  # NULL and CU_STREAM_LEGACY
+
+
+class JitArguments:
+    """The arguments of one call, as `args` and `kwargs`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.args, self.kwargs = args, kwargs
+        self._kept: list[Any] = []
+
+    def add_to_scope(self, references: Any) -> None:
+        """Keep other objects alive with these arguments, such as the owners of raw pointers."""
+        self._kept.append(references)
+
+
+def get_workspace_count(one_workspace_bytes: int, warmup_iterations: int, iterations: int) -> int:
+    """How many sets of arguments `benchmark` must rotate through, so that none is still in L2."""
+    size = immediate(one_workspace_bytes, "one_workspace_bytes", _COUNTS[1:])
+    calls = sum(_call_counts(warmup_iterations, iterations))
+    info = HardwareInfo(driver.current_device() if driver.has_gpu() else 0)
+    return min(calls, _TIMES_L2 * info.get_l2_cache_size_in_bytes() // size + 1)
+
+
+def _call_counts(warmup_iterations: int, iterations: int) -> tuple[int, int]:
+    return (
+        immediate(warmup_iterations, "warmup_iterations", _COUNTS),
+        immediate(iterations, "iterations", _COUNTS[1:]),
+    )
+
+
+def _workspaces(given: Any, generate: Callable[[], Any] | None, count: int) -> list[JitArguments]:
+    count = immediate(count, "workspace_count", _COUNTS[1:])
+    if generate is None and (given is None or count > 1):
+        raise ArgumentError(
+            f"there is no workspace_generator to make {count} sets of arguments",
+            fix="pass one that returns a new JitArguments; or, for one set, `kernel_arguments`.",
+        )
+    made = [] if given is None else [given]
+    while generate and len(made) < count:
+        made.append(generate())
+    return [expect(each, JitArguments, "cute.testing.JitArguments") for each in made]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value.array if isinstance(value, TensorArgument) else value
+
+
+def _gpu_of(arguments: list[Any]) -> int | None:
+    """With no array to go by, a function runs on a GPU if there is one."""
+    places = {each.__dlpack_device__() for each in arguments if dlpack.is_array(each)}
+    gpus = {int(index) for kind, index in places if kind == dlpack.CUDA}
+    if len(gpus) > 1:
+        raise ArgumentError(
+            f"the arguments are on the GPUs {sorted(gpus)}", fix="time one GPU at a time."
+        )
+    has_pointer = not driver.is_hidden() and any(
+        isinstance(each, HostPointer) for each in arguments
+    )
+    if not gpus and (has_pointer or (not places and driver.has_gpu())):
+        return driver.current_device()
+    return gpus.pop() if gpus else None
+
+
+def _named_stream(arguments: list[Any], stream: Any) -> int | None:
+    named = [*filter(is_stream, arguments), *([] if stream is None else [stream])]
+    handles = set(map(streams.handle_of, named))
+    if len(handles) > 1:
+        raise ArgumentError(
+            f"`stream` and the arguments name the streams {', '.join(map(hex, sorted(handles)))}, "
+            "but only the work on one can be timed",
+            fix="use one stream for both, or leave `stream` out.",
+        )
+    return handles.pop() if handles else None
+
+
+def _seconds_on_gpu(
+    device: int,
+    stream: int | None,
+    use_graph: bool,
+    warm_up: Callable[[], None],
+    work: Callable[[], None],
+) -> float:
+    if use_graph and stream in _DEFAULT_STREAMS:
+        raise ArgumentError(
+            "a CUDA graph cannot be captured on the default stream",
+            fix="name a stream of your own, or none at all.",
+        )
+    with driver.using_device(device), ExitStack() as stack:
+        if stream is None:
+            stream = (
+                stack.enter_context(streams.temporary()) if use_graph else streams.current(device)
+            )
+        stack.enter_context(streams.using(device, stream))
+        buffer.synchronize()  # The arguments may have been filled on another stream.
+        warm_up()
+        return streams.seconds_taken(
+            stream, stack.enter_context(streams.captured(stream, work)) if use_graph else work
+        )
+
+
+def benchmark(
+    callable: Callable[..., Any],
+    *,
+    warmup_iterations: int = 10,
+    iterations: int = 100,
+    stream: Any = None,
+    kernel_arguments: JitArguments | None = None,
+    workspace_generator: Callable[[], JitArguments] | None = None,
+    workspace_count: int = 1,
+    use_cuda_graphs: bool = False,
+) -> float:
+    """The mean time of a call, in microseconds, over `iterations` calls that follow a warm-up.
+
+    Calls rotate through `workspace_count` sets of arguments: `kernel_arguments`, if it is given,
+    and the rest from `workspace_generator`. `get_workspace_count` says how many keep L2 cold.
+
+    On a GPU, events time one stream, which is made current: `stream`, or else the one among the
+    arguments, or else the current one. `use_cuda_graphs` replays the calls as a graph, which leaves
+    out the cost of launching. The CPU has neither streams nor graphs: for its arrays this is the
+    wall time.
+    """
+    if not builtins.callable(callable):
+        raise ArgumentError(
+            f"cannot time {callable!r:.100}", fix="pass the function itself, without calling it."
+        )
+    warmups, timed = _call_counts(warmup_iterations, iterations)
+    workspaces = _workspaces(kernel_arguments, workspace_generator, workspace_count)
+    arguments = list(_leaves([(each.args, each.kwargs) for each in workspaces]))
+    rotation = cycle(workspaces)
+
+    def run(count: int) -> None:
+        for each in islice(rotation, count):
+            callable(*each.args, **each.kwargs)
+
+    if (device := _gpu_of(arguments)) is None:
+        run(warmups)
+        start = time.perf_counter()
+        run(timed)
+        seconds = time.perf_counter() - start
+    else:
+        named, phases = (
+            _named_stream(arguments, stream),
+            (partial(run, warmups), partial(run, timed)),
+        )
+        seconds = _seconds_on_gpu(device, named, use_cuda_graphs, *phases)
+    return seconds * 1e6 / timed

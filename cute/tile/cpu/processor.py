@@ -1,0 +1,71 @@
+"""What the loops need to know of a processor."""
+
+from __future__ import annotations
+
+import platform
+from typing import Any, NamedTuple
+
+from cute.core.numeric import Int32
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import attribute_of, current
+from cute.dialects.ir.control import only_if
+from cute.dialects.targets import native as c
+from cute.runtime import objects
+
+_FMA_XSAVE_AVX_F16C = 1 << 12 | 1 << 27 | 1 << 28 | 1 << 29
+_AVX2_BMI = 1 << 5 | 1 << 3 | 1 << 8
+_YMM_STATE = 0b110
+
+
+class Processor(NamedTuple):
+    """`name` is LLVM's, where the code is not for the processor that its module is built for.
+
+    It can load and store some lanes of a vector if they have `masked_bytes` or more.
+    """
+
+    vector_bytes: int
+    registers: int
+    masked_bytes: int = 16
+    name: str = ""
+
+
+def this_machine() -> Processor:
+    family, _, *features = objects.processor().split()
+    if family == "aarch64":
+        return Processor(16, 32)
+    if "+avx512f" in features:
+        return Processor(64, 32, 1 if "+avx512bw" in features else 4)
+    return Processor(32, 16, 4) if "+avx" in features else Processor(16, 16)
+
+
+def of_this_family() -> list[Processor]:
+    """For an export: one that any machine of the family is, then better ones."""
+    if platform.machine() == "aarch64":
+        return [Processor(16, 32)]
+    return [Processor(16, 16), Processor(32, 16, 4, "x86-64-v3")]
+
+
+def has_better_vectors() -> Any:
+    """Emit the test for x86-64-v3, by the features that tell it apart. `cpuid` is slow."""
+    _, _, features, _ = _registers("cpuid", 1)
+    is_saved = c.array([0], Int32)
+    with only_if(features & _FMA_XSAVE_AVX_F16C == _FMA_XSAVE_AVX_F16C):
+        c.store(is_saved, _registers("xgetbv", 0)[0])
+    _, more, _, _ = _registers("cpuid", 7)
+    return (c.load(is_saved, Int32) & _YMM_STATE == _YMM_STATE) & (more & _AVX2_BMI == _AVX2_BMI)
+
+
+def _registers(instruction: str, eax: int) -> list[Any]:
+    builder, given = current(), [value_of(each, Int32) for each in (eax, 0)]
+    made = builder.value(
+        "llvm.inline_asm",
+        "!llvm.struct<(i32, i32, i32, i32)>",
+        *given,
+        asm_string=attribute_of(instruction),
+        constraints=attribute_of("={ax},={bx},={cx},={dx},{ax},{cx}"),
+        has_side_effects="unit",
+    )
+    places = (f"array<i64: {index}>" for index in range(4))
+    return [
+        scalar(builder.value("llvm.extractvalue", "i32", made, position=x), Int32) for x in places
+    ]

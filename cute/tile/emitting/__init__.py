@@ -1,0 +1,1 @@
+"""Writing a planned kernel in the thread-level language."""

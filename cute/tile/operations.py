@@ -1,0 +1,224 @@
+"""Making tiles, multiplying them, looping over them, and handing them to threads."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from math import prod
+from types import FrameType
+from typing import Any
+
+from cute.arch.operands import immediate
+from cute.atom.copy import TiledCopy
+from cute.atom.mma import TiledMma
+from cute.core import modes, numeric
+from cute.core.layout import Layout, concatenate, from_leaves
+from cute.core.numeric import Boolean, DType, Float32, Int32, Integer, Numeric
+from cute.core.tensor import Tensor
+from cute.core.tuples import pretty_str
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.definitions import STAGES
+from cute.dialects.ir.loops import Range
+from cute.dialects.ir.reductions import ReductionOp, combine
+from cute.dialects.ir.types import VectorType, text_of
+from cute.dialects.ir.vectors import TensorSSA
+from cute.errors import ArgumentError, LayoutError, TraceError
+from cute.tile.distribution import Distribution, Shape, digits, placed
+from cute.tile.memory import SharedTile
+from cute.tile.values import (
+    Tile,
+    as_sequence,
+    block_threads,
+    check_tile,
+    common_type,
+    full,
+    make,
+    pointwise,
+    tile_type,
+)
+
+MAX_STAGES = 16
+
+
+def zeros(shape: Any, dtype: DType = Float32) -> Tile:
+    """A tile of zeros."""
+    return full(shape, 0, dtype)
+
+
+def iota(extent: int) -> Tile:
+    """The tile 0, 1, ..., ``extent - 1``, of `Int32`."""
+    return make("iota", Int32, (extent,))
+
+
+def _extreme(op: ReductionOp, a: Any, b: Any) -> Any:
+    dtype = common_type((a, b))
+    if not dtype.has_arithmetic:
+        numeric.refuse_arithmetic(dtype)
+    if not (isinstance(a, Tile) or isinstance(b, Tile)):
+        return combine(op, dtype(a), dtype(b))
+    return pointwise(op.value, dtype, (a, dtype), (b, dtype))
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """The greater of each pair of elements. A NaN wins."""
+    return _extreme(ReductionOp.MAX, a, b)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    """The lesser of each pair of elements. A NaN wins."""
+    return _extreme(ReductionOp.MIN, a, b)
+
+
+def _value(x: Any, role: str) -> Tile:
+    return x.load() if isinstance(x, SharedTile) else check_tile(x, role)
+
+
+def _drops_result(caller: FrameType) -> bool:
+    """Whether the call that it is making is a statement by itself."""
+    following = filter(None, caller.f_code.co_code[caller.f_lasti + 2 :: 2])  # Caches are zeros.
+    return next(following, None) == dis.opmap["POP_TOP"]
+
+
+def gemm(a: Any, b: Any, acc: Any = None, *, warps: tuple[int, int] | None = None) -> Tile:
+    """``a @ b + acc``, for tiles of (M, K), (K, N) and (M, N). Write ``b.T`` to transpose one.
+
+    Without `acc` it sums in `Float32`, `Int32` or `Float64`. `warps` says among how many warps to
+    split the rows, and among how many the columns.
+    """
+    if acc is not None and _drops_result(sys._getframe(1)):
+        raise TraceError(
+            f"the result of this product is dropped, and the {acc!r:.80} stays as it was",
+            fix="write `acc = tile.gemm(a, b, acc)`.",
+        )
+    a, b = _value(a, "`a`"), _value(b, "`b`")
+    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
+        raise LayoutError(
+            f"cannot multiply the {a!r} by the {b!r}",
+            fix="pass (M, K) and (K, N); turn one round with `.T`.",
+        )
+    is_integer = issubclass(a.dtype, Integer)
+    if a.dtype is not b.dtype and not (
+        a.dtype.width == b.dtype.width == 8 and issubclass(b.dtype, Integer) == is_integer
+    ):
+        raise ArgumentError(
+            f"cannot multiply {a.dtype} by {b.dtype}", fix="convert one with `.to`."
+        )
+    shape = (a.shape[0], b.shape[1])
+    widest = a.dtype if a.dtype.width == 64 else Int32 if is_integer else Float32
+    acc = zeros(shape, widest) if acc is None else _value(acc, "`acc`").broadcast_to(shape)
+    if (
+        issubclass(acc.dtype, Integer) != is_integer
+        or not acc.dtype.has_arithmetic
+        or (acc.dtype.width < max(a.dtype.width, 16))
+    ):
+        raise ArgumentError(
+            f"products of {a.dtype} cannot be summed in {acc.dtype}", fix=f"make `acc` of {widest}."
+        )
+    split = tuple(
+        immediate(each, "a count of warps", range(1, 33)) for each in as_sequence(warps or ())
+    )
+    if split and (len(split) != 2 or split[0] * split[1] * 32 != block_threads()):
+        raise LayoutError(
+            f"the block has {block_threads() // 32} warps, which cannot be split as {warps}",
+            fix="give two counts with that product, or leave `warps` out.",
+        )
+    return make("gemm", acc.dtype, shape, a=a, b=b, acc=acc, split=pretty_str(split))
+
+
+def all_gather(x: Tile) -> Tile:
+    """The `x` of every block of the cluster, by their ranks along a new first axis.
+
+    All the blocks must call it equally often. With no cluster it is ``x[None]``.
+    """
+    x = _value(x, "`x`")
+    blocks = prod(current().scope.function.cluster or ())
+    if blocks == 1:
+        return x.reshape(1, *x.shape)
+    if x.dtype.width < 32:  # Blocks send each other whole words.
+        bits = x if x.dtype is Boolean else x.bitcast(numeric.DTYPES[f"u{x.dtype.width}"])
+        gathered = all_gather(bits.to(Int32)).to(bits.dtype)
+        return gathered if bits is x else gathered.bitcast(x.dtype)
+    return make("all_gather", x.dtype, (blocks, *x.shape), x=x)
+
+
+def pipelined(*bounds: Any, stages: int = 2) -> Range:
+    """A ``range`` whose loop loads its tiles ahead of time, with room for `stages` turns.
+
+    The count changes only the speed and the shared memory that is used, never a result.
+    """
+    turns = Range(*bounds, unroll=1)
+    turns.attributes[STAGES] = str(immediate(stages, "`stages`", range(1, MAX_STAGES + 1)))
+    return turns
+
+
+def _partitioned(tiled: TiledMma | TiledCopy, shape: Shape) -> Layout:
+    """The thread-value layout of what each thread's partition would hold."""
+    whole = Tensor(0, Layout(shape))
+    parts = [tiled.get_slice(thread) for thread in range(tiled.thread_count)]
+    shares = [
+        x.partition_C(whole) if isinstance(x, TiledMma) else x.partition_S(whole) for x in parts
+    ]
+    steps = [(d.extent, shares[at].iterator) for at, d in placed(digits(tiled.thread_count))]
+    threads = from_leaves(steps)
+    is_linear = all(threads(at) == share.iterator for at, share in enumerate(shares))
+    return concatenate([threads if is_linear else Layout(1), shares[0].domain])
+
+
+def _thread_values(layout: Any, shape: Shape) -> Layout:
+    found = _partitioned(layout, shape) if isinstance(layout, TiledMma | TiledCopy) else layout
+    if not (
+        isinstance(found, Layout)
+        and modes.rank(found) == 2
+        and modes.is_static(found)
+        and modes.size(found, 0) == block_threads()
+        and Distribution.of(found, shape)
+    ):
+        raise LayoutError(
+            f"{layout!s:.200} does not share a tile of {shape} among {block_threads()} threads",
+            fix="give a layout from (thread, value) to column-major indices that reaches each "
+            "element, and none twice in one thread; or a tiled MMA or copy that divides the tile.",
+        )
+    return found
+
+
+def pin(x: Tile, layout: Any) -> Tile:
+    """`x`, held in registers as `layout` says. The tiles that are computed with it follow suit.
+
+    `layout` maps (thread, value) to a column-major index. A tiled MMA stands for the layout of its
+    `partition_C`, and a tiled copy for that of its `partition_S`.
+    """
+    x = _value(x, "`x`")
+    return make("pin", x.dtype, x.shape, x=x, layout=str(_thread_values(layout, x.shape)))
+
+
+def to_threads(x: Tile, layout: Any) -> TensorSSA:
+    """This thread's values of `x` under `layout`, which is as for `pin`."""
+    x = _value(x, "`x`")
+    found = _thread_values(layout, x.shape)
+    kind = VectorType(x.dtype, found[1].shape)
+    return TensorSSA(
+        current().emit("tile.to_threads", text_of(kind), x=x.value, layout=str(found)), kind
+    )
+
+
+def from_threads(values: Any, shape: Any, layout: Any) -> Tile:
+    """The tile of which each thread has `values`: a `TensorSSA`, or a tensor in registers."""
+    values = values.load() if isinstance(values, Tensor) else values
+    if not isinstance(values, TensorSSA):
+        raise ArgumentError(
+            f"{values!r:.80} is no TensorSSA", fix="pass one, such as cute.full(1, x, dtype)."
+        )
+    extents = tile_type(values.dtype, shape).shape
+    found = _thread_values(layout, extents)
+    if modes.size(values) != modes.size(found, 1):
+        raise LayoutError(
+            f"{found} gives each thread {modes.size(found, 1)} values, unlike {values!r}",
+            fix="pass as many values as the layout's second mode has.",
+        )
+    return make("from_threads", values.dtype, extents, values=values, layout=str(found))
+
+
+def print(x: Any, label: str = "") -> None:
+    """Print a tile or a scalar when the kernel runs, once for each block."""
+    x = full((), x) if isinstance(x, Numeric | int | float) else _value(x, "`x`")
+    current().emit("tile.print", x=x.value, label=str(label))

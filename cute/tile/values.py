@@ -1,0 +1,389 @@
+"""`Tile`: an array that a block holds as one value. Its operators are NumPy's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NoReturn
+
+from cute.core import numeric
+from cute.core.numeric import (
+    COMPARISONS,
+    BFloat16,
+    Boolean,
+    DType,
+    Float,
+    Float16,
+    Float32,
+    Float64,
+    Int32,
+    Integer,
+    Numeric,
+    Operators,
+)
+from cute.core.tensor import NoLengthError
+from cute.core.tuples import pretty_str
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.packing import Handle
+from cute.dialects.ir.types import TileType, register_text, text_of
+from cute.dialects.ir.vectors import TensorSSA
+from cute.errors import ArchitectureError, ArgumentError, LayoutError, TraceError
+from cute.isa.architecture import WARP_SIZE
+from cute.math import KEEP_INTEGERS
+from cute.tile.distribution import Shape
+
+MAX_ELEMENTS = 1 << 18
+MAX_RANK = 5
+
+Axes = int | tuple[int, ...] | None
+
+
+def block_threads() -> int:
+    builder = current()
+    builder.check_in_kernel("a tile")
+    threads, *others = builder.scope.function.block
+    if not threads or threads % WARP_SIZE or others != [1, 1]:
+        raise LayoutError(
+            f"a block of {pretty_str(builder.scope.function.block)} threads cannot hold tiles",
+            fix=f"launch with one compile-time multiple of {WARP_SIZE}, as in `block=128`.",
+        )
+    return threads
+
+
+def as_int(x: Any, role: str) -> int:
+    if isinstance(x, Integer):
+        return x.__index__()
+    if type(number := numeric.python_number(x)) is not int:
+        raise ArgumentError(f"{role} is {x!r:.100}", fix="give a compile-time integer.")
+    return number
+
+
+def as_sequence(x: Any) -> tuple[Any, ...]:
+    return tuple(x) if isinstance(x, tuple | list) else (x,)
+
+
+def tile_type(dtype: DType, shape: Any) -> TileType:
+    numeric.check_dtype(dtype)
+    extents = tuple(as_int(each, "a tile's extent") for each in as_sequence(shape))
+    if min(extents, default=1) < 1 or prod(extents) > MAX_ELEMENTS or len(extents) > MAX_RANK:
+        # A tuner takes one that is only too large as a candidate that does not fit.
+        raise (ArchitectureError if prod(extents) > MAX_ELEMENTS else LayoutError)(
+            f"no tile can have the shape {extents}",
+            fix=f"use up to {MAX_RANK} positive extents, and {MAX_ELEMENTS:,} elements; loop over "
+            "a larger array in parts.",
+        )
+    if dtype.memory_bits < 8:
+        raise ArgumentError(
+            f"a tile cannot hold {dtype}",
+            fix="load the bytes, from cute.recast_tensor(x, cute.Uint8); then shift and mask them.",
+        )
+    return TileType(dtype, extents)
+
+
+def make(name: str, dtype: DType, shape: Any, /, **arguments: Any) -> Tile:
+    block_threads()
+    kind = tile_type(dtype, shape)
+    given = {key: x.value if isinstance(x, Handle) else x for key, x in arguments.items()}
+    return Tile(current().emit(f"tile.{name}", text_of(kind), **given), kind)
+
+
+def is_scalar(x: Any) -> bool:
+    return isinstance(x, Numeric) or numeric.python_number(x) is not None
+
+
+def check_scalar(x: Any, role: str, fix: str) -> None:
+    if not is_scalar(x):
+        raise ArgumentError(f"{role} must be a scalar, not {x!r:.80}", fix=fix)
+
+
+def full(shape: Any, value: Any, dtype: DType | None = None) -> Tile:
+    """A tile with the scalar `value`, which all threads agree on, in every element."""
+    check_scalar(value, "the value for every element", "use `x.broadcast_to(shape)` for a tile.")
+    dtype = dtype or type(numeric.as_numeric(value))
+    numeric.check_dtype(dtype)
+    return make("full", dtype, shape, scalar=value_of(value, dtype))
+
+
+def as_tile(x: Any, dtype: DType, shape: Shape) -> Tile:
+    return x.to(dtype).broadcast_to(shape) if isinstance(x, Tile) else full(shape, x, dtype)
+
+
+def check_tile(x: Any, role: str) -> Tile:
+    if not isinstance(x, Tile):
+        raise ArgumentError(
+            f"{role} must be a tile, not the {type(x).__name__} {x!r:.80}",
+            fix="make one with tile.load, tile.full or tile.from_threads.",
+        )
+    return x
+
+
+def common_shape(operands: Sequence[Any]) -> Shape:
+    shapes = [x.shape for x in operands if isinstance(x, Tile)]
+    rank = max(map(len, shapes))
+    columns = list(zip(*((1,) * (rank - len(each)) + each for each in shapes), strict=True))
+    if any(len({*column, 1}) > 2 for column in columns):
+        raise LayoutError(
+            f"tiles of the shapes {' and '.join(map(str, shapes))} cannot be combined",
+            fix="as in NumPy, last axes must match or be 1; add an axis with `x[:, None]`.",
+        )
+    return tuple(map(max, columns))
+
+
+def _types_and_numbers(operands: Sequence[Any]) -> tuple[list[DType], list[Any]]:
+    typed = [x.dtype for x in operands if isinstance(x, Tile | Numeric)]
+    others = (x for x in operands if not isinstance(x, Tile | Numeric))
+    return typed, [numeric.as_numeric(x).value if _is_odd(x) else x for x in others]
+
+
+def _is_odd(x: Any) -> bool:
+    return type(x) not in (bool, int, float)
+
+
+def common_type(operands: Sequence[Any]) -> DType:
+    return numeric.common_dtype(*_types_and_numbers(operands), widen=True)
+
+
+def pointwise(function: str, result: DType, *operands: tuple[Any, DType]) -> Tile:
+    shape = common_shape([x for x, _ in operands])
+    tiles = {name: as_tile(*each, shape) for name, each in zip("abc", operands, strict=False)}
+    return make("pointwise", result, shape, function=function, **tiles)
+
+
+class Tile(Handle, Operators, holds=TileType):
+    """An immutable array of a compile-time shape, which the threads of a block hold together.
+
+    Operators, `cute.where` and `cute.math` work element by element and broadcast as in NumPy.
+    Indexing takes compile-time integers, slices and None. A result with no axes is a scalar.
+    """
+
+    __slots__ = ()
+    __hash__ = None  # type: ignore[assignment]
+    type: TileType
+
+    @property
+    def shape(self) -> Shape:
+        """The extent of each axis."""
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return self.type.dtype
+
+    element_type = dtype
+
+    def to(self, dtype: DType) -> Tile:
+        """Convert each element.
+
+        16-bit floats that are widened again after a reduction stay narrow meanwhile, in half the
+        registers.
+        """
+        if dtype is Float32 and self.dtype in (Float16, BFloat16):
+            return make("pointwise", dtype, self.shape, function="convert", a=self, may_reuse=False)
+        return self if dtype is self.dtype else pointwise("convert", dtype, (self, self.dtype))
+
+    def bitcast(self, dtype: DType) -> Tile:
+        """The bits of each element, read as another type that is as wide."""
+        numeric.check_same_width(self.dtype, dtype)
+        return pointwise("bitcast", dtype, (self, self.dtype))
+
+    def _operate(self, operator: str, *operands: Any) -> Any:
+        if any(isinstance(x, TensorSSA) for x in operands):
+            raise ArgumentError(
+                f"the {self!r} is the whole block's, but a TensorSSA is one thread's",
+                fix="convert one with tile.from_threads or tile.to_threads.",
+            )
+        if not all(isinstance(x, Tile) or is_scalar(x) for x in operands):
+            return NotImplemented
+        dtype = numeric.operand_dtype(operator, *_types_and_numbers(operands))
+        if operator == "pow" and issubclass(dtype, Integer):
+            exponent = operands[1].value if isinstance(operands[1], Numeric) else operands[1]
+            numeric.check_exponent(numeric.python_number(exponent))
+        result = Boolean if operator in COMPARISONS else dtype
+        return pointwise(operator, result, *((x, dtype) for x in operands))
+
+    def apply_function(self, name: str, fastmath: bool, *operands: Any) -> Tile:
+        """:meta private:"""
+        if name == "select":
+            dtype, (condition, *sides) = common_type(operands[1:]), operands
+            return pointwise(name, dtype, (condition, Boolean), *((x, dtype) for x in sides))
+        dtype = common_type(operands)
+        if not dtype.has_arithmetic:
+            numeric.refuse_arithmetic(dtype)
+        if issubclass(dtype, Integer) and name not in KEEP_INTEGERS:
+            dtype = Float64 if dtype.width == 64 else Float32
+        function = f"{'fast' if fastmath else 'math'}.{name}"
+        return pointwise(function, dtype, *((x, dtype) for x in operands))
+
+    def __matmul__(self, other: Any) -> Any:
+        from cute.tile.operations import gemm
+
+        return gemm(self, other)
+
+    def broadcast_to(self, shape: Any) -> Tile:
+        """Repeat the axes of extent 1, and add axes in front."""
+        wanted = tile_type(self.dtype, shape).shape
+        own = (1,) * (len(wanted) - len(self.shape)) + self.shape
+        if len(own) > len(wanted) or any(a not in (1, b) for a, b in zip(own, wanted, strict=True)):
+            raise LayoutError(
+                f"the {self!r} cannot be broadcast to {wanted}",
+                fix="as in NumPy, last axes must match or be 1; add an axis with `x[:, None]`.",
+            )
+        x = self.reshape(own)
+        return x if own == wanted else make("broadcast", self.dtype, wanted, x=x)
+
+    def reshape(self, *shape: Any) -> Tile:
+        """The same elements under another shape, last axis fastest. One extent may be -1."""
+        given: list[Any] = [
+            as_int(x, "an extent") for x in (as_sequence(*shape) if len(shape) == 1 else shape)
+        ]
+        if given.count(-1) == 1 and prod(given):
+            given[given.index(-1)] = prod(self.shape) // -prod(given)
+        if prod(given) != prod(self.shape):
+            raise LayoutError(f"cannot reshape the {self!r} to {shape}", fix="keep its size.")
+        return self if tuple(given) == self.shape else make("reshape", self.dtype, given, x=self)
+
+    def _axes(self, axes: Axes) -> list[int]:
+        rank = len(self.shape)
+        given = range(rank) if axes is None else [as_int(x, "an axis") for x in as_sequence(axes)]
+        found = [axis % rank for axis in given if -rank <= axis < rank]
+        if len(set(found)) != len(given):
+            raise LayoutError(
+                f"the {self!r} has no axes {axes}", fix=f"name each once, from 0 to {rank - 1}."
+            )
+        return found
+
+    def transpose(self, *order: Any) -> Tile:
+        """With its axes in `order`; by default, reversed."""
+        axes = self._axes(order[0] if len(order) == 1 else order) or self._axes(None)[::-1]
+        if len(axes) != len(self.shape):
+            raise LayoutError(f"{order} is no order for the {self!r}", fix="name every axis.")
+        if len(order) == 2 and axes == [0, 1]:
+            raise LayoutError(
+                f"transpose{order} would leave the {self!r} as it is: it takes an order of all the "
+                "axes, not two to swap",
+                fix="write `x.T`.",
+            )
+        shape, text = [self.shape[axis] for axis in axes], pretty_str(tuple(axes))
+        is_same = axes == sorted(axes)
+        return self if is_same else make("transpose", self.dtype, shape, x=self, order=text)
+
+    @property
+    def T(self) -> Tile:
+        """With its axes reversed. As an operand of `gemm` this costs nothing."""
+        return self.transpose()
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = list(key) if isinstance(key, tuple) else [key]
+        spare = len(self.shape) - sum(each is not None and each is not ... for each in parts)
+        dots = [at for at, each in enumerate(parts) if each is ...] or [len(parts)]
+        if spare < 0 or len(dots) > 1:
+            raise LayoutError(f"the {self!r} cannot take the index {key}", fix="give fewer parts.")
+        parts[dots[0] : dots[0] + 1] = [slice(None)] * spare
+        extents, ranges, shape = iter(self.shape), [], []
+        for part in parts:
+            if part is not None:
+                ranges.append(self._range(part, next(extents)))
+            if part is None or isinstance(part, slice):
+                shape.append(1 if part is None else len(ranges[-1]))
+        x = self
+        if ranges != list(map(range, self.shape)):
+            starts, steps = (
+                pretty_str(tuple(getattr(r, n) for r in ranges)) for n in ("start", "step")
+            )
+            x = make("slice", self.dtype, list(map(len, ranges)), x=x, starts=starts, steps=steps)
+        return x.reshape(shape).or_scalar()
+
+    def _range(self, part: Any, extent: int) -> range:
+        def known(x: Any) -> Any:
+            if isinstance(x, Numeric) and not x.is_constant:
+                x.value.needed_at_compile_time()
+            if isinstance(x, Tile) or (isinstance(x, Numeric) and not x.is_constant):
+                raise TraceError(
+                    f"the {self!r} is indexed with a run-time value",
+                    fix="store it into a tile.shared, and take the part with tile.load; or choose "
+                    "elements with cute.where.",
+                )
+            return x if x is None else as_int(x, "an index")
+
+        if isinstance(part, slice):
+            start, stop, step = map(known, (part.start, part.stop, part.step))
+            found = range(extent)[start:stop:step] if step != 0 else range(0)
+        else:
+            found = range(extent)[known(part) :][: -extent <= known(part)]
+        if not found:
+            raise LayoutError(
+                f"the index {part} takes nothing from an axis of {extent}, of the {self!r}",
+                fix="keep it inside the shape.",
+            )
+        return found
+
+    def or_scalar(self) -> Any:
+        """:meta private:"""
+        if self.shape:
+            return self
+        item = current().emit("tile.item", register_text(self.dtype), x=self.value)
+        return scalar(item, self.dtype)
+
+    def _reduce(self, function: str, axis: Axes, keepdims: bool) -> Any:
+        if not self.dtype.has_arithmetic:
+            numeric.refuse_arithmetic(self.dtype)
+        x, axes = self, self._axes(axis)
+        for each in axes:
+            shape = (*x.shape[:each], 1, *x.shape[each + 1 :])
+            x = make("reduce", x.dtype, shape, x=x, function=function, axis=each)
+        kept = [extent for at, extent in enumerate(x.shape) if keepdims or at not in axes]
+        return x.reshape(kept).or_scalar()
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Any:
+        """The sum along some axes, or all. Types under 32 bits give `Float32` or `Int32`."""
+        wide = Float32 if issubclass(self.dtype, Float) else Int32
+        return (self.to(wide) if self.dtype.width < 32 else self)._reduce("add", axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Any:
+        """The greatest element along some axes, or all. A NaN wins."""
+        return self._reduce("max", axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Any:
+        """The least element along some axes, or all. A NaN wins."""
+        return self._reduce("min", axis, keepdims)
+
+    def _position_of(self, function: str, axis: int | None, keepdims: bool) -> Any:
+        if axis is None:
+            found = self.reshape(-1)._position_of(function, 0, False)
+            return full((1,) * len(self.shape), found) if keepdims else found
+        (along,) = self._axes(as_int(axis, "the axis"))
+        extent, later = self.shape[along], len(self.shape) - along - 1
+        positions = make("iota", Int32, extent).reshape(extent, *[1] * later)
+        wins = (self == self._reduce(function, along, True)) | (self != self)
+        return self.apply_function("select", False, wins, positions, extent).min(along, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        """The position of the first greatest element, or first NaN, as an `Int32`."""
+        return self._position_of("max", axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Any:
+        """The position of the first least element, or first NaN, as an `Int32`."""
+        return self._position_of("min", axis, keepdims)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TraceError(
+            f"the {self!r} cannot be changed",
+            fix="make a new one with cute.where; or keep it in a tile.shared, and use tile.store.",
+        )
+
+    def __iter__(self) -> Any:
+        return (self[index] for index in range(self.shape[0]))
+
+    def __len__(self) -> NoReturn:
+        raise NoLengthError(f"the {self!r} has no len()", fix="use `x.shape[0]`.")
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(
+            f"the {self!r} is not one number",
+            fix="for each element, use `&`, `|`, `~`, tile.where, tile.maximum or cute.math; or "
+            "reduce it, as in `x.max()`.",
+        )
+
+    __int__ = __float__ = __bool__

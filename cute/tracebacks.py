@@ -1,0 +1,119 @@
+"""How an exception leaves this package: as a `CuteError` if we raised it, and without our frames.
+
+With ``CUTE_TRACEBACK=full`` in the environment, every frame stays.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from types import TracebackType
+from typing import ParamSpec, TypeVar
+
+from cute.errors import BODY_PREFIX, CuteError, SourceLine, TraceError, is_library_module
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_NO_MISTAKE = (CuteError, ImportError, MemoryError, OSError, Warning)
+_BYSTANDERS = sys.stdlib_module_names | {"mlir", "numpy"}
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _module_of(entry: TracebackType) -> str:
+    names = entry.tb_frame.f_globals
+    # TVM-FFI makes up a frame, with this one global, for each native function.
+    return names.get("__name__") or ("tvm_ffi" if "_getframe" in names else "")
+
+
+def _acting_entries(error: BaseException) -> list[TracebackType]:
+    """Without the code that only does as its caller says, such as what stands in for `min`."""
+    return [
+        entry
+        for entry in _entries(error)
+        if _module_of(entry).partition(".")[0] not in _BYSTANDERS
+        and not _module_of(entry).startswith("cute.rewriting.")
+    ]
+
+
+def last_user_line(error: BaseException) -> SourceLine | None:
+    for entry in reversed(_acting_entries(error)):
+        if not is_library_module(_module_of(entry)):
+            return SourceLine.at(entry.tb_frame.f_code, entry.tb_lasti)
+    return None
+
+
+def _keeps_all() -> bool:
+    return os.environ.get("CUTE_TRACEBACK") == "full"
+
+
+def hide_our_frames(error: BaseException) -> None:
+    """Follow this with a bare ``raise``, which adds no frame."""
+    chain: list[BaseException] = []
+    link: BaseException | None = None if _keeps_all() else error
+    while link is not None and all(link is not each for each in chain):
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    for each in chain:
+        shown, is_block = None, False
+        for entry in reversed(_entries(each)):
+            if not is_library_module(_module_of(entry)):
+                if not is_block:  # A block stands for the function that it was written in.
+                    shown = TracebackType(shown, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+                name = entry.tb_frame.f_code.co_qualname.rpartition(".")[2]
+                is_block = name.startswith(BODY_PREFIX)
+        each.__traceback__ = shown
+
+
+def hide_outer_frames(error: BaseException) -> None:
+    """For a caller of an entry point: drop the frames that were added since that one's own went."""
+    while (entry := error.__traceback__) and is_library_module(_module_of(entry)):
+        if _keeps_all():
+            return
+        error.__traceback__ = entry.tb_next
+
+
+def _explain(error: Exception, kind: type[CuteError]) -> None:
+    """Raise a `kind` for an exception of Python's own, if a mistake made our code raise it."""
+    if isinstance(error, RecursionError):
+        problem = "calls, blocks or containers are nested too deeply for Python's stack"
+        fix = "end a recursion on a compile-time condition, or write it as a loop."
+    elif isinstance(error, _NO_MISTAKE) or not is_library_module(
+        _module_of(_acting_entries(error)[-1])
+    ):
+        return
+    else:
+        problem = f"{type(error).__name__}: {error!s:.500}"
+        fix = "compare the arguments on this line with the documentation."
+    cause = error if _keeps_all() else None
+    explained = kind(problem, fix=fix, where=last_user_line(error))
+    raise explained.with_traceback(error.__traceback__) from cause
+
+
+def entry_point(
+    function: Callable[_Arguments, _Result], kind: type[CuteError] = TraceError
+) -> Callable[_Arguments, _Result]:
+    """Mark a function that users call. `kind` is raised for a mistake that no check explains."""
+
+    @wraps(function)
+    def entered(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                _explain(error, kind)
+                raise
+        except Exception as error:
+            hide_our_frames(error)
+            raise
+
+    return entered

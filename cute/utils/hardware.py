@@ -1,0 +1,63 @@
+"""Facts about the GPU that a kernel's configuration may depend on."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from cute.arch.operands import immediate
+from cute.dialects.ir.builder import current
+from cute.dialects.targets import ptxas
+from cute.isa import architecture
+from cute.runtime import driver, occupancy
+
+_CPU = driver.Device(
+    "CPU", architecture.DEFAULT.generation, architecture.CPU_MULTIPROCESSORS, l2_bytes=50 << 20
+)
+
+
+def get_smem_capacity_in_bytes(compute_capability: str | None = None) -> int:
+    """The most shared memory that a block can have on, say, "sm_90"; by default, on the target."""
+    arch = current().arch if compute_capability is None else architecture.named(compute_capability)
+    return arch.shared_bytes
+
+
+@cache
+def _empty_kernel(arch: architecture.Architecture) -> bytes:
+    """The driver tells occupancy only for a kernel."""
+    ptx = f".version 8.8\n.target {arch.name}\n.address_size 64\n.visible .entry empty() {{ ret; }}"
+    return ptxas.assemble(ptx, arch).cubin
+
+
+class HardwareInfo:
+    """Asks the driver about one GPU. With none, it describes the H100 that the CPU acts as."""
+
+    def __init__(self, device_id: int = 0) -> None:
+        self._index = immediate(device_id, "device_id", range(1 << 31))
+        self._device = driver.device(self._index) if self._index or driver.has_gpu() else _CPU
+
+    def get_device_multiprocessor_count(self) -> int:
+        """How many multiprocessors the GPU has."""
+        return self._device.multiprocessors
+
+    def get_l2_cache_size_in_bytes(self) -> int:
+        """The size of L2."""
+        return self._device.l2_bytes
+
+    def get_arch(self) -> str:
+        """The name of the richest target that the GPU runs, such as "sm_90a"."""
+        return architecture.of_generation(self._device.generation).name
+
+    def get_max_active_clusters(self, cluster_size: int) -> int:
+        """How many clusters of that many blocks run at once, with one block to a multiprocessor.
+
+        A cluster stays within one group of multiprocessors, so on a GPU some may be left over.
+        """
+        size = immediate(
+            cluster_size, "cluster_size", range(1, architecture.MAX_CLUSTER_BLOCKS + 1)
+        )
+        if size == 1 or self._device is _CPU:
+            return self._device.multiprocessors // size
+        arch = architecture.of_generation(self._device.generation)
+        arch.check("a cluster", architecture.HOPPER)
+        cubin = _empty_kernel(arch)
+        return occupancy.active_clusters(self._index, cubin, "empty", size, arch.shared_bytes)

@@ -1,0 +1,174 @@
+"""The usual choices for a Hopper GEMM: its wgmma, its shared-memory layouts and its epilogue."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import Any
+
+from cute.atom import CopyAtom, TiledMma, make_copy_atom, make_tiled_mma
+from cute.atom.base import expect
+from cute.core import modes, tile_to_shape, tuples
+from cute.core.numeric import DType, check_dtype
+from cute.core.swizzle import ComposedLayout
+from cute.errors import ArgumentError, LayoutError
+from cute.isa.shared_tiles import ROW_BYTES
+from cute.nvgpu import CopyUniversalOp, warp, warpgroup
+from cute.nvgpu.warpgroup import OperandMajorMode, OperandSource, SmemLayoutAtomKind
+from cute.utils.layout_enum import LayoutEnum
+
+__all__ = [
+    "compute_tile_shape_or_override",
+    "get_smem_layout_atom",
+    "get_smem_store_op",
+    "make_smem_layout_a",
+    "make_smem_layout_b",
+    "make_smem_layout_epi",
+    "make_trivial_tiled_mma",
+    "sm90_get_smem_store_op",
+]
+
+_WGMMA_K_BITS = 256
+_PATTERN_ROWS = 8
+
+
+def _extents(tile: Any, rank: int, role: str) -> tuple[int, ...]:
+    """The size of each mode of a shape, or of a tuple of layouts."""
+    given = tile if isinstance(tile, tuple | list) else (tile,)
+    extents = tuple(modes.size(mode) for mode in given)
+    if len(extents) != rank or not all(type(extent) is int and extent > 0 for extent in extents):
+        raise ArgumentError(
+            f"{role} cannot be {tuples.pretty_str(tile)}",
+            fix=f"pass {rank} positive compile-time extents.",
+        )
+    return extents
+
+
+def _is_by_column(layout: LayoutEnum) -> bool:
+    return expect(layout, LayoutEnum, "LayoutEnum.from_tensor") is LayoutEnum.COL_MAJOR
+
+
+def make_trivial_tiled_mma(
+    a_dtype: DType,
+    b_dtype: DType,
+    a_leading_mode: OperandMajorMode,
+    b_leading_mode: OperandMajorMode,
+    acc_dtype: DType,
+    atom_layout_mnk: Any,
+    tiler_mn: Any,
+    a_source: OperandSource = OperandSource.SMEM,
+) -> TiledMma:
+    """A wgmma of `tiler_mn`, which is (64, N), on each warpgroup of `atom_layout_mnk`."""
+    check_dtype(a_dtype)
+    m, n = _extents(tiler_mn, 2, "`tiler_mn`")
+    shape = (m, n, _WGMMA_K_BITS // a_dtype.width)
+    op = warpgroup.MmaOp(
+        a_dtype, b_dtype, acc_dtype, shape, a_source, a_leading_mode, b_leading_mode
+    )
+    return make_tiled_mma(op, atom_layout_mnk)
+
+
+def get_smem_layout_atom(
+    layout: LayoutEnum, element_type: DType, major_mode_size: int
+) -> SmemLayoutAtomKind:
+    """The widest swizzle whose rows divide a contiguous extent of `major_mode_size` elements.
+
+    >>> get_smem_layout_atom(LayoutEnum.ROW_MAJOR, cute.Float16, 96).name
+    'K_SW64'
+    """
+    check_dtype(element_type)
+    (extent,) = _extents((major_mode_size,), 1, "`major_mode_size`")
+    for row_bytes in reversed(ROW_BYTES):
+        if extent * element_type.memory_bits % (8 * row_bytes) == 0:
+            return SmemLayoutAtomKind(("MN" if _is_by_column(layout) else "K", row_bytes))
+    raise LayoutError(
+        f"{extent} contiguous elements of {element_type} are no multiple of {ROW_BYTES[0]} bytes",
+        fix=f"use a multiple of {8 * ROW_BYTES[0] // element_type.memory_bits} elements.",
+    )
+
+
+def make_smem_layout_epi(
+    epi_dtype: DType,
+    epi_layout: LayoutEnum,
+    epi_tile: Any,
+    epi_stage: int,
+    smem_trg_shape: Any = None,
+    smem_order: tuple[int, ...] | None = None,
+) -> ComposedLayout:
+    """(M, N, stage) for the parts in which C goes out, contiguous as `epi_layout` and swizzled.
+
+    `smem_trg_shape` replaces that shape, to add modes, and `smem_order` ranks its modes from the
+    fastest.
+    """
+    tile, by_column = _extents(epi_tile, 2, "the tile"), _is_by_column(epi_layout)
+    stages = _extents((epi_stage,), 1, "the number of stages")
+    along, across = tile if by_column else tile[::-1]
+    if across % _PATTERN_ROWS:
+        raise LayoutError(
+            f"the tile {tile} has {across} contiguous lines, but the pattern has {_PATTERN_ROWS}",
+            fix=f"use a multiple of {_PATTERN_ROWS}.",
+        )
+    kind = get_smem_layout_atom(epi_layout, epi_dtype, along)
+    shape = (*tile, *stages) if smem_trg_shape is None else smem_trg_shape
+    if smem_order is None:
+        smem_order = (*((1, 0) if by_column else (0, 1)), *range(2, modes.rank(shape)))
+    atom = warpgroup.make_smem_layout_atom(kind, epi_dtype)
+    staged: ComposedLayout = tile_to_shape(atom, shape, order=smem_order)
+    return staged
+
+
+def make_smem_layout_a(
+    a_layout: LayoutEnum, mma_tiler_mnk: Any, a_dtype: DType, num_stages: int
+) -> ComposedLayout:
+    """(M, K, stage) for tiles of A that TMA writes and wgmma reads.
+
+    >>> print(make_smem_layout_a(LayoutEnum.ROW_MAJOR, (128, 256, 64), cute.Float16, 4))
+    S<3,4,3> o smem_ptr[16b] o 0 o ((8,16),(64,1),(1,4)):((64,512),(1,0),(0,8192))
+    """
+    m, _, k = _extents(mma_tiler_mnk, 3, "`mma_tiler_mnk`")
+    return make_smem_layout_epi(a_dtype, a_layout, (m, k), num_stages)
+
+
+def make_smem_layout_b(
+    b_layout: LayoutEnum, mma_tiler_mnk: Any, b_dtype: DType, num_stages: int
+) -> ComposedLayout:
+    """(N, K, stage) for tiles of B that TMA writes and wgmma reads."""
+    _, n, k = _extents(mma_tiler_mnk, 3, "`mma_tiler_mnk`")
+    return make_smem_layout_epi(b_dtype, b_layout, (n, k), num_stages)
+
+
+def get_smem_store_op(layout_d: LayoutEnum, elem_ty_d: DType, elem_ty_acc: DType) -> CopyAtom:
+    """The atom that writes an accumulator to shared memory, once converted to `elem_ty_d`.
+
+    It is stmatrix for 16-bit types, else ordinary stores. Every accumulator type holds its values
+    in the same threads, so `elem_ty_acc` does not change it.
+    """
+    check_dtype(elem_ty_d)
+    check_dtype(elem_ty_acc)
+    stmatrix = warp.StMatrix8x8x16bOp(_is_by_column(layout_d), num_matrices=4)
+    return make_copy_atom(stmatrix if elem_ty_d.width == 16 else CopyUniversalOp(), elem_ty_d)
+
+
+sm90_get_smem_store_op = get_smem_store_op
+
+
+def compute_tile_shape_or_override(
+    tile_shape_mnk: Any,
+    element_type: DType,
+    is_cooperative: bool = False,
+    epi_tile_override: tuple[int, int] | None = None,
+) -> tuple[int, int]:
+    """The (M, N) of the parts in which a tile of C goes out, unless `epi_tile_override` says.
+
+    `is_cooperative` means that two warpgroups share the tile's rows.
+    """
+    check_dtype(element_type)
+    m, n, _ = _extents(tile_shape_mnk, 3, "`tile_shape_mnk`")
+    if epi_tile_override is not None:
+        return epi_tile_override
+
+    def part(extent: int, most: int) -> int:
+        return extent if extent <= most else gcd(extent, most)
+
+    if is_cooperative:
+        return part(m, 128), part(n, 32)
+    return part(m, 64), part(n, 64 if element_type.width == 8 else 32)

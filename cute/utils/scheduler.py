@@ -1,0 +1,160 @@
+"""Sharing tiles among the blocks of a persistent kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from cute.core import leaves, modes, tuples
+from cute.core.facts import Facts
+from cute.core.layout import Layout
+from cute.core.numeric import Int32, require
+from cute.errors import ArgumentError
+
+_LIMIT = 1 << 30
+_COUNTS = Facts(0, _LIMIT)
+
+
+@dataclass(frozen=True)
+class WorkTileInfo:
+    """A block's tile, as (m, n, batch), and whether there was one left for it."""
+
+    tile_idx: tuple[Any, Any, Any]
+    is_valid_tile: Any
+
+
+class PersistentTileSchedulerParams:
+    """How many tiles there are in M, N and the batch, and in which order clusters take them.
+
+    Clusters sweep along M (or N, unless `raster_along_m`) in bands `swizzle_size` clusters wide,
+    so that those running at one time share operands in L2. Where the cluster's shape does not
+    divide the counts, some blocks get a tile past the edge.
+    """
+
+    def __init__(
+        self,
+        problem_shape_ntile_mnl: tuple[Any, ...],
+        cluster_shape_mnk: tuple[int, int, int],
+        swizzle_size: int = 1,
+        raster_along_m: bool = True,
+    ) -> None:
+        cluster = modes.static(tuples.as_int_tuple(cluster_shape_mnk, "cluster shape"))
+        ranks = (modes.rank(problem_shape_ntile_mnl), modes.rank(cluster), modes.depth(cluster))
+        if ranks != (3, 3, 1) or cluster[2] != 1 or min(cluster) < 1:
+            raise ArgumentError(
+                f"cannot schedule {problem_shape_ntile_mnl} tiles on clusters of {cluster}",
+                fix="pass the tile counts (m, n, batch) and the cluster shape (m, n, 1).",
+            )
+        swizzle_size = tuples.as_int_tuple(swizzle_size, "swizzle size")
+        message = "the swizzle_size {} is not positive"
+        require(swizzle_size > 0, ArgumentError, message, swizzle_size, fix="use 1 or more.")
+        tiles = tuples.product_each(problem_shape_ntile_mnl)
+        for count in tiles:
+            require(
+                count >= 0, ArgumentError, "there cannot be {} tiles", count, fix="pass counts."
+            )
+        counts = tuples.ceil_div(tiles, cluster)
+        total = tuples.product(counts)
+        message = f"{{}} tiles are more than the scheduler's limit of {_LIMIT}"
+        require(total < _LIMIT, ArgumentError, message, total, fix="use larger tiles.")
+        self.cluster_shape_mn = cluster[:2]
+        self.swizzle_size, self.raster_along_m = swizzle_size, raster_along_m
+        self.problem_shape_ncluster_mnl = tuple(Int32(count) for count in counts)
+        self.cluster_count = Int32(total)
+
+    @property
+    def cluster_shape_mnk(self) -> tuple[int, int, int]:
+        """A cluster's extents, in blocks."""
+        m, n = self.cluster_shape_mn
+        return m, n, 1
+
+    @property
+    def problem_layout_ncluster_mnl(self) -> Layout:
+        """The column-major layout of the clusters that cover the tiles."""
+        return Layout(self.problem_shape_ncluster_mnl)
+
+    def get_grid_shape(self, max_active_clusters: Any) -> tuple[Any, Any, Any]:
+        """The grid of as many clusters as can run at once, or as there is work for."""
+        require(
+            max_active_clusters > 0,
+            ArgumentError,
+            "with max_active_clusters={}, no tile would be computed",
+            max_active_clusters,
+            fix="pass 1 or more.",
+        )
+        return (*self.cluster_shape_mn, leaves.minimum(self.cluster_count, max_active_clusters))
+
+
+class StaticPersistentTileScheduler:
+    """Gives cluster `i` of `n` the tiles `i`, `i + n`, `i + 2n`, ... Launch on `get_grid_shape`."""
+
+    def __init__(
+        self, params: PersistentTileSchedulerParams, block_idx: Any, grid_dim: Any
+    ) -> None:
+        if modes.rank(block_idx) != 3 or modes.rank(grid_dim) != 3:
+            raise ArgumentError(
+                f"{block_idx} and {grid_dim} are no block index and grid of three modes",
+                fix="pass cute.arch.block_idx() and cute.arch.grid_dim().",
+            )
+        self.params, self.position, self.step = params, block_idx[2], grid_dim[2]
+        self.place_in_cluster = tuple(
+            b % c for b, c in zip(block_idx, params.cluster_shape_mn, strict=False)
+        )
+        self.num_tiles_executed = Int32(0)
+
+    @classmethod
+    def create(
+        cls,
+        params: PersistentTileSchedulerParams,
+        block_idx: Any,
+        grid_dim: Any,
+        *more: Any,
+        **named: Any,
+    ) -> Self:
+        """The scheduler of the block at `block_idx`. It takes what the constructor does."""
+        return cls(params, block_idx, grid_dim, *more, **named)
+
+    @staticmethod
+    def get_grid_shape(
+        params: PersistentTileSchedulerParams, max_active_clusters: Any
+    ) -> tuple[Any, Any, Any]:
+        """The same as ``params.get_grid_shape(max_active_clusters)``."""
+        return params.get_grid_shape(max_active_clusters)
+
+    def get_current_work(self) -> WorkTileInfo:
+        """This block's tile now."""
+        params = self.params
+        m, n, _ = (
+            leaves.knowing(leaves.at_least_one(count), _COUNTS)
+            for count in params.problem_shape_ncluster_mnl
+        )
+        length, breadth = (m, n) if params.raster_along_m else (n, m)
+        batch, index = _split(self.position, m * n)
+        widest = leaves.minimum(params.swizzle_size, breadth)
+        band, index = _split(index, length * widest)
+        along, across = _split(index, leaves.minimum(widest, breadth - band * widest))
+        across += band * widest
+        cluster = (along, across) if params.raster_along_m else (across, along)
+        tile_m, tile_n = (
+            leaves.natural(Int32(at * extent + place))
+            for at, extent, place in zip(
+                cluster, params.cluster_shape_mn, self.place_in_cluster, strict=True
+            )
+        )
+        return WorkTileInfo((tile_m, tile_n, batch), self.position < params.cluster_count)
+
+    def initial_work_tile_info(self) -> WorkTileInfo:
+        """The same as `get_current_work`."""
+        return self.get_current_work()
+
+    def advance_to_next_work(self, *, advance_count: int = 1) -> None:
+        """Count one tile in `num_tiles_executed`, and move `advance_count` tiles on."""
+        self.position += self.step * advance_count
+        self.num_tiles_executed += 1
+
+
+def _split(index: Any, extent: Any) -> tuple[Any, Any]:
+    """Quotient and remainder of counts, for which an unsigned division is enough."""
+    dividend, divisor = leaves.knowing(index, _COUNTS), leaves.knowing(extent, Facts(1, _LIMIT))
+    quotient = dividend // divisor
+    return quotient, dividend - quotient * divisor

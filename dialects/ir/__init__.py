@@ -1,0 +1,1 @@
+"""Building IR: definitions, builders, run-time values and control flow."""

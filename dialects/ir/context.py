@@ -1,0 +1,101 @@
+"""MLIR contexts that know this project's dialects, and modules as text."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+from mlir import ir
+
+# The bindings import a dialect's module when they first wrap one of its ops: not in a compile.
+from mlir.dialects import arith, func, gpu, irdl, llvm, nvvm, scf, vector  # noqa: F401
+from mlir.passmanager import PassManager
+
+from cute.dialects.ir.definitions import SWIZZLE, irdl_text
+from cute.errors import SourceLine, ToolchainError
+
+# Without these they would retry a failed import for every op of ours, at 20 times the cost.
+for _name in ("mlir.dialects.cute", "mlir.dialects.isa", "mlir.dialects.tile"):
+    sys.modules.setdefault(_name, ModuleType(_name))
+
+_UPSTREAM = ["arith", "func", "gpu", "llvm", "math", "nvvm", "scf", "ub", "vector"]
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A compile's many short-lived objects would set off full collections, of 0.1 s with torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
+def new_context() -> Iterator[None]:
+    """Work in a context of one's own. It has no threads, which a forked child would wait for."""
+    context = ir.Context(load_on_create_dialects=_UPSTREAM)
+    context.enable_multithreading(False)
+    with _collector_paused(), context, ir.Location.unknown():
+        irdl.load_dialects(ir.Module.parse(irdl_text()))
+        yield
+
+
+@contextmanager
+def diagnosing(what: str, fix: str) -> Iterator[None]:
+    """Turn MLIR's diagnostics into a `ToolchainError` at the line that they name."""
+    try:
+        yield
+    except ir.MLIRError as error:
+        first = error.error_diagnostics[0] if error.error_diagnostics else None
+        detail, where = (first.message, line_of(first.location)) if first else (error, None)
+        raise ToolchainError(f"{what}: {detail!s:.2000}", fix=fix, where=where) from None
+
+
+def line_of(location: ir.Location) -> SourceLine | None:
+    if not location.is_a_file():
+        return None
+    start, end = location.start_col - 1, location.end_col - 1
+    return SourceLine(location.filename, location.start_line, start, end if end > start else None)
+
+
+def location_of(line: SourceLine) -> ir.Location:
+    end = line.column if line.end_column is None else line.end_column
+    file = line.file.encode(errors="replace").decode()
+    return ir.Location.file(file, line.line, line.column + 1, line.line, end + 1)
+
+
+def has_tiles(text: str) -> bool:
+    return "!tile." in text or f"{SWIZZLE} = " in text
+
+
+def count_kernels(text: str, attribute: str = "") -> int:
+    """Of those in a printed module, which have that attribute. Strings hold no line break."""
+    return len(re.findall(rf"^ *gpu\.func .*{re.escape(attribute)}", text, re.MULTILINE))
+
+
+def parse_module(text: str) -> ir.Module:
+    with diagnosing("this is no valid module", "pass the text of `compiled.mlir`."):
+        return ir.Module.parse(text)
+
+
+def print_module(module: ir.Module) -> str:
+    """The whole program, with the source line of each op."""
+    with diagnosing("the compiler built an invalid module", "please report this as a bug."):
+        module.operation.verify()
+    return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
+
+
+def run_passes(module: ir.Module, *passes: str, is_verified: bool = False) -> None:
+    with diagnosing("MLIR could not lower the module", "please report this as a bug."):
+        if not is_verified:
+            module.operation.verify()
+        manager = PassManager.parse(f"builtin.module({','.join(passes)})")
+        manager.enable_verifier(False)
+        manager.run(module.operation)

@@ -1,0 +1,160 @@
+"""The functions of a module: one host function, and a kernel for each launch in it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mlir import ir
+
+from cute.core.numeric import Int32, Int64
+from cute.core.tensor import AddressSpace
+from cute.dialects.ir import merging
+from cute.dialects.ir.arithmetic import constant, value_of
+from cute.dialects.ir.builder import (
+    Builder,
+    Function,
+    Scope,
+    Value,
+    attribute_of,
+    current,
+    segment_sizes,
+)
+from cute.dialects.ir.control import Carried, arguments_of
+from cute.dialects.ir.handles import Stream
+from cute.dialects.ir.merging import Fixed
+from cute.dialects.ir.types import StreamType
+from cute.errors import ArgumentError
+
+KERNELS = "kernels"
+
+
+def symbol(name: str) -> str:
+    """A name that C and PTX accept."""
+    return re.sub(r"^(?![A-Za-z])", "f", re.sub(r"[^A-Za-z0-9_]", "_", name))
+
+
+def _signature(inputs: Sequence[str], results: Sequence[str]) -> str:
+    return f"({', '.join(inputs)}) -> ({', '.join(results)})"
+
+
+@contextmanager
+def function_body(op: Any, function: Function, types: Sequence[str]) -> Iterator[list[Value]]:
+    """Give the function `op` its block, and append to that."""
+    builder = current()
+    places = [builder.here()] * len(types)
+    function.entry = op.regions[0].blocks.append(*map(builder.type, types), arg_locs=places)
+    with builder.entering(Scope(function, function.entry)) as scope:
+        yield arguments_of(scope, types)
+
+
+def add_kernel_module() -> Any:
+    """Start the module that holds the kernels, and return its block."""
+    builder = current()
+    builder.module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
+    op = builder.operation("gpu.module", attributes={"sym_name": attribute_of(KERNELS)}, regions=1)
+    return op.regions[0].blocks.append()
+
+
+def kernel_block(builder: Builder) -> Any:
+    return builder.module.body.operations[0].regions[0].blocks[0]
+
+
+def build_host(
+    name: str,
+    parameters: Sequence[tuple[str, str, str]],
+    body: Callable[[list[Value]], tuple[Value, str] | None],
+) -> None:
+    """Build the host function. A parameter is a name, a type and, for a scalar, its element type.
+
+    `body` takes the arguments, and may give a scalar to return, with its element type.
+    """
+    builder, types = current(), [text for _, text, _ in parameters]
+    add_kernel_module()
+    notes = [
+        ir.DictAttr.get({"cute.name": attribute_of(label), "cute.element": attribute_of(element)})
+        for label, _, element in parameters
+    ]
+    attributes = {"sym_name": attribute_of(symbol(f"host_{name}")), "cute.name": attribute_of(name)}
+    op = builder.operation("func.func", attributes=attributes, regions=1)
+    with function_body(op, Function(is_kernel=False), types) as arguments:
+        result = body(arguments)
+        returned = [result[0]] if result else []
+        builder.operation("func.return", (), returned)
+    op.attributes["function_type"] = builder.attribute(
+        _signature(types, [v.type for v in returned])
+    )
+    op.attributes["arg_attrs"] = ir.ArrayAttr.get(notes)
+    op.attributes["cute.result"] = attribute_of(result[1] if result else "")
+
+
+def _check_passable(kind: Any, label: str) -> None:
+    pointer = getattr(kind, "iterator", kind)
+    if getattr(pointer, "space", None) is AddressSpace.rmem:
+        raise ArgumentError(
+            f"`{label}` is in the host's registers, which a kernel cannot reach",
+            fix="pass its elements as scalars, or make it inside the kernel.",
+        )
+
+
+def build_launch(
+    name: str,
+    body: Callable[[], object],
+    function: Function,
+    grid: Sequence[Any],
+    block: Sequence[Any],
+    shared_bytes: Callable[[int], Any],
+    stream: Stream | None,
+    min_blocks: int,
+    flags: Sequence[str],
+    schedule: dict[str, int],
+) -> None:
+    """Trace `body` as a kernel, and launch it. It is passed each run-time value that it can reach.
+
+    `shared_bytes` is told how much shared memory the kernel allocates, and says how much it gets.
+    """
+    builder, carried = current(), Carried([body], "launch")
+    for place in carried.snapshot.places():
+        template = merging.opened(carried.initial(place), carried.snapshot, at_launch=True)
+        kinds = list(merging.kinds_in([template]))
+        if not isinstance(template, Fixed) and StreamType() not in kinds:
+            carried.templates[place] = template
+            for kind in kinds:
+                _check_passable(kind, carried.snapshot.label(place))
+    operands, types = carried.flatten({}), carried.types
+
+    kernels = kernel_block(builder)
+    taken = {each.attributes["sym_name"].value for each in kernels.operations}
+    candidates = (symbol(f"{name}_{number}") for number in range(len(taken) + 1))
+    unique = next(candidate for candidate in candidates if candidate not in taken)
+    attributes = {
+        "sym_name": attribute_of(unique),
+        "function_type": _signature(types, []),
+        "gpu.kernel": "unit",
+        "cute.block": f"array<i32: {', '.join(str(extent or 0) for extent in function.block)}>",
+        "cute.min_blocks": f"{min_blocks} : i32",
+    }
+    attributes |= {name: attribute_of(number) for name, number in schedule.items()}
+    if function.cluster:
+        attributes["cute.cluster"] = f"array<i32: {', '.join(map(str, function.cluster))}>"
+    op = builder.operation(
+        "gpu.func", attributes=attributes, regions=1, at=ir.InsertionPoint(kernels)
+    )
+    try:
+        with function_body(op, function, types) as arguments:
+            carried.run(body, starting_from=arguments)
+            builder.operation("gpu.return")
+        bytes_value = value_of(shared_bytes(function.shared_bytes), Int32)
+    except BaseException:
+        op.erase()
+        raise
+    op.attributes["cute.shared_bytes"] = builder.attribute(f"{function.shared_bytes} : i32")
+
+    sizes = [[value_of(extent, Int64)] for extent in (*grid, *block)]
+    clusters = [[constant(extent, Int64)] for extent in function.cluster or ()] or [[], [], []]
+    groups = [[], *sizes, *clusters, [bytes_value], operands, [stream.value] if stream else []]
+    launch = {"kernel": f"@{KERNELS}::@{unique}", "operandSegmentSizes": segment_sizes(groups)}
+    launch |= {f"cute.{flag}": "unit" for flag in flags}
+    builder.operation("gpu.launch_func", (), [value for group in groups for value in group], launch)

@@ -1,0 +1,418 @@
+"""Run-time loops.
+
+What a loop carries is found by tracing its body, and tracing it again with whatever changed made
+variable, until nothing more changes. A loop with constant bounds is run in Python instead if its
+body turns out to need constants, or to emit nothing.
+"""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+from cute.core import leaves, numeric
+from cute.core.facts import Facts
+from cute.core.numeric import Boolean, Int32, Int64, Integer, Uint32, Uint64, facts_of, select
+from cute.dialects.ir import packing
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import (
+    Loop,
+    Scope,
+    Unroll,
+    Value,
+    count_step,
+    current,
+    is_building,
+    loops_of,
+)
+from cute.dialects.ir.control import (
+    Body,
+    Carried,
+    arguments_of,
+    branch,
+    finish,
+    scratch_blocks,
+    truth,
+)
+from cute.dialects.ir.limits import (
+    MAX_LOOP_NESTING,
+    MAX_STATIC_TURNS,
+    MAX_UNROLLED_TURNS,
+    refuse_nesting,
+)
+from cute.dialects.ir.merging import Fixed, Varying
+from cute.dialects.ir.state import Lost, Place
+from cute.dialects.ir.types import ScalarType, register_text
+from cute.errors import ArgumentError, RunTimeCheckError, TraceError
+
+MAX_TRACES = 16
+MAX_FAILURES = 8
+"""After so many errors a constant loop is unrolled at once. Each loop around an error retries, so
+this keeps the work from doubling with each level."""
+
+
+class Range:
+    """``range`` for run-time loops: its bounds may be run-time integers.
+
+    `unroll` asks for that many copies of the body (1: none; 0: leave it to the compiler), and
+    `unroll_full` runs a loop with constant bounds at compile time.
+    """
+
+    def __init__(self, *bounds: Any, unroll: int = 0, unroll_full: bool = False) -> None:
+        given: list[Any] = [leaves.as_leaf(bound) for bound in bounds]
+        if not 1 <= len(given) <= 3 or any(bound is None for bound in given):
+            raise ArgumentError(
+                f"range takes one to three integers, not {bounds}",
+                fix="write range(stop) or range(start, stop, step); divide with `//`.",
+            )
+        if type(unroll) is not int or not -1 <= unroll <= MAX_UNROLLED_TURNS:
+            raise ArgumentError(
+                f"cannot unroll {unroll!r} times", fix=f"use an int up to {MAX_UNROLLED_TURNS}."
+            )
+        self.start, self.stop, self.step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
+        self.unroll, self.unroll_full = unroll, unroll_full
+        self.attributes: dict[str, str] = {}
+        message, fix = "the step of a range is {}", "use a step other than zero."
+        numeric.require(self.step != 0, RunTimeCheckError, message, self.step, fix=fix)
+
+    @property
+    def constant(self) -> builtins.range | None:
+        """:meta private:"""
+        bounds = (self.start, self.stop, self.step)
+        return range(*bounds) if all(type(bound) is int for bound in bounds) else None
+
+    @property
+    def is_narrow(self) -> bool:
+        """:meta private:"""
+        bounds = (self.start, self.stop, self.step)
+        return all(facts_of(bound).within(Int32.limits) for bound in bounds)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(*map(operator.index, (self.start, self.stop, self.step))))
+
+
+class Stepping:
+    """A base for objects whose `Int32` attributes step together, though not all at each step.
+
+    A loop that changes one carries them all, which spares it a trace to find out about the rest.
+    """
+
+
+@dataclass
+class _Counter:
+    """A range as turns 0, 1, 2, ..., which cannot overflow as ``index + step`` could."""
+
+    start: Any
+    step: Any
+    turns: Any
+    facts: Facts
+
+    @classmethod
+    def of(cls, bounds: Range) -> _Counter:
+        first, last, step = map(facts_of, (bounds.start, bounds.stop, bounds.step))
+        signed, unsigned = (Int32, Uint32) if bounds.is_narrow else (Int64, Uint64)
+        start, stop, stride = map(signed, (bounds.start, bounds.stop, bounds.step))
+        low, high = select(stride > 0, start, stop), select(stride > 0, stop, start)
+        size = unsigned(select(stride > 0, stride, -stride))
+        turns = select(low < high, (unsigned(high) - unsigned(low) - 1) // size + 1, unsigned(0))
+        lowest = first.low if step.low > 0 else min(first.low, last.low + 1)
+        highest = first.high if step.high < 0 else max(first.high, last.high - 1)
+        return cls(start, stride, turns, Facts(lowest, highest, first.union(step).divisor))
+
+    def index(self, turn: Any) -> Any:
+        return leaves.knowing(self.start + type(self.start)(turn) * self.step, self.facts)
+
+
+class _Tracing:
+    """Traces one loop's body until what it carries is known."""
+
+    def __init__(self, bodies: Sequence[Any], *, can_unroll: bool) -> None:
+        self.builder = builder = current()
+        if len(builder.loops) == MAX_LOOP_NESTING:
+            refuse_nesting("loops", MAX_LOOP_NESTING)
+        self.carried = Carried(bodies, "run-time loop")
+        self.loop = Loop(len(builder.loops), can_unroll)
+        self.lesson: dict[Any, Any] = {}
+        if builder.loops:
+            outer, site = builder.loops[-1], _site(bodies[0])
+            outer.visits[site] += 1
+            self.lesson = outer.lessons.setdefault((site, outer.visits[site]), {})
+            self.loop.lessons = self.lesson.setdefault(None, {})
+        for place, name in self._names().items() if len(self.lesson) > 1 else ():
+            kind = self.lesson.get(name)
+            if kind and isinstance(
+                self.carried.snapshot.before(place), numeric.Numeric | int | float
+            ):
+                self.carried.cover(place, Varying(kind), self.carried.initial(place), in_loop=True)
+
+    def _names(self) -> dict[Place, tuple[str, int]]:
+        """What each place is known by in the next trace. Two objects may both be called `self`."""
+        snapshot, numbers = self.carried.snapshot, defaultdict[str, Iterator[int]](count)
+        labels = ((place, snapshot.label(place)) for place in snapshot.places())
+        return {place: (label, next(numbers[label])) for place, label in labels}
+
+    def trace(
+        self, new_block: Callable[..., Any], leading: list[str], body: Callable[..., list[Value]]
+    ) -> Scope:
+        """The block of the body. `body` takes its `leading` arguments, and gives those to yield."""
+        builder, carried = self.builder, self.carried
+        for _ in range(MAX_TRACES):
+            shared_bytes, checks = builder.scope.function.shared_bytes, len(builder.final_checks)
+            types = leading + carried.types
+            scope = builder.inner_scope(new_block(types))
+            self.loop.output.clear()
+            self.loop.visits.clear()
+            builder.loops.append(self.loop)
+            kept, escaped = False, builder.escaped
+            try:
+                with builder.entering(scope):
+                    kept = self._attempt(arguments_of(scope, types), len(leading), body)
+            except Exception:
+                if self.loop.can_unroll:  # With Python's own ints, the body may well work.
+                    builder.escaped = escaped
+                    raise Unroll(self.loop) from None
+                kept = True  # What it printed helps to find the error.
+                raise
+            finally:
+                builder.loops.pop()
+                del builder.final_checks[checks:]
+                if kept:
+                    for output in self.loop.output:
+                        show(output)
+                else:
+                    builder.scope.function.shared_bytes = shared_bytes
+            if kept:
+                return scope
+        raise TraceError(
+            "the types of the values that this loop carries keep changing",
+            fix="give each a type before the loop, as in `total = cute.Float32(0)`.",
+        )
+
+    def _attempt(
+        self, arguments: list[Value], leading: int, body: Callable[..., list[Value]]
+    ) -> bool:
+        carried = self.carried
+        yielded: list[Value] = []
+        for argument in arguments:
+            argument.loops = frozenset([self.loop])
+
+        changes = carried.run(
+            lambda: yielded.extend(body(*arguments[:leading])), starting_from=arguments[leading:]
+        )
+        before, lost_before = dict(carried.templates), set(carried.lost)
+        carried.complete(changes, before)
+        for place in before | changes:
+            if place not in lost_before:
+                old = before.get(place) or carried.initial(place)
+                carried.cover(place, old, changes[place], in_loop=True)
+        if all(
+            self._is_settled(place, before)
+            for place in {*carried.templates, *carried.lost} - lost_before
+        ):
+            self.builder.operation("scf.yield", (), yielded + carried.flatten(changes))
+            return True
+        self._carry_counters_whole()
+        for place, name in self._names().items():
+            template = carried.templates.get(place)
+            if isinstance(template, Varying) and isinstance(template.kind, ScalarType):
+                self.lesson[name] = template.kind
+        return False
+
+    def _carry_counters_whole(self) -> None:
+        carried, snapshot = self.carried, self.carried.snapshot
+        stepped = {at.owner for at in carried.templates if isinstance(snapshot.owner(at), Stepping)}
+        anything = Varying(ScalarType(Int32, Int32.limits))
+        for place in snapshot.places():
+            is_counter = place.owner in stepped and type(snapshot.before(place)) is Int32
+            if is_counter and place not in carried.lost:
+                seen = carried.templates.get(place)
+                if not isinstance(seen, Varying) or getattr(seen.kind, "dtype", None) is Int32:
+                    carried.templates[place] = anything
+
+    def _is_settled(self, place: Place, before: dict[Place, Any]) -> bool:
+        """Whether the body was traced with `place` as it really is at the start of a turn."""
+        initial, snapshot = self.carried.initial(place), self.carried.snapshot
+        if place in self.carried.lost:
+            if initial.value is None or isinstance(initial.value, tuple | list | str):
+                self.unroll_if_possible()  # A sequence that grows, or state that starts as None.
+            return isinstance(initial.value, Lost) or initial.value is snapshot.once_lost(place, "")
+        template = self.carried.templates[place]
+        return template is before.get(place, initial) or isinstance(template, Fixed)
+
+    def unroll_if_possible(self) -> None:
+        if self.loop.can_unroll:
+            raise Unroll(self.loop)
+
+    @contextmanager
+    def unrolling_if_nothing_emitted(self) -> Iterator[None]:
+        """If a turn is all Python, the loop is computing compile-time values."""
+        operations = self.builder.scope.block.operations
+        emitted = len(operations)
+        yield
+        if len(operations) == emitted:
+            self.unroll_if_possible()
+
+
+def show(output: Callable[[], None]) -> None:
+    """Print now, or once it is certain that the enclosing loop's trace is kept."""
+    loops = current().loops
+    loops[-1].output.append(output) if loops else output()
+
+
+def _roll_for(tracing: _Tracing, bounds: Range, body: Callable[[Any], object]) -> None:
+    counter, plain = _Counter.of(bounds), leaves.same(bounds.step, 1)
+    dtype: type[Integer] = type(counter.start if plain else counter.turns)
+    limits = (bounds.start, bounds.stop, 1) if plain else (0, counter.turns, 1)
+    operands = [value_of(limit, dtype) for limit in limits]
+    depends = loops_of(
+        [v for b in (bounds.start, bounds.stop, bounds.step) for v in packing.values_in(b)]
+    )
+
+    def turn(position: Value) -> list[Value]:
+        position.loops = None if depends is None else depends | {tracing.loop}
+        index = (
+            scalar(position, dtype, counter.facts)
+            if plain
+            else counter.index(scalar(position, dtype))
+        )
+        with tracing.unrolling_if_nothing_emitted():
+            body(index)
+        return []
+
+    attributes = bounds.attributes | ({} if plain else {"unsignedCmp": "unit"})
+    if bounds.unroll > 0:
+        setting = "disable = true" if bounds.unroll == 1 else f"count = {bounds.unroll} : i32"
+        attributes["loop_annotation"] = f"#llvm.loop_annotation<unroll = <{setting}>>"
+    with scratch_blocks() as new_block:
+        scope, carried = tracing.trace(new_block, [register_text(dtype)], turn), tracing.carried
+        results = finish(
+            "scf.for", carried.types, operands + carried.flatten({}), [scope.block], **attributes
+        )
+    carried.assign(results)
+
+
+def _roll_while(tracing: _Tracing, first: Any, body: Body, test: Body, **attributes: str) -> None:
+    """The condition is tested after each turn and carried, so that it too may change things."""
+    builder, carried = tracing.builder, tracing.carried
+
+    def turn() -> list[Value]:
+        with tracing.unrolling_if_nothing_emitted():
+            body()
+            again = Boolean(truth(test()))
+        return [value_of(again, Boolean)]
+
+    with scratch_blocks() as new_block:
+        scope = tracing.trace(new_block, [], turn)
+        types = ["i1", *carried.types]
+        with builder.entering(builder.inner_scope(new_block(types))) as header:
+            builder.operation("scf.condition", (), arguments_of(header, types))
+        initial = [value_of(first, Boolean), *carried.flatten({})]
+        results = finish(
+            "scf.while", carried.types, initial, [header.block, scope.block], **attributes
+        )
+    carried.assign(results)
+
+
+def _try_rolling(bodies: Sequence[Any], roll: Callable[[_Tracing], None], can_unroll: bool) -> bool:
+    if can_unroll and current().failed_loops[_site(bodies[0])] >= MAX_FAILURES:
+        return False
+    tracing = _Tracing(bodies, can_unroll=can_unroll)
+    try:
+        roll(tracing)
+    except Unroll as request:
+        if request.loop is not tracing.loop:
+            raise
+        return False
+    return True
+
+
+def _site(body: Any) -> object:
+    """The same for each run of one loop in the source."""
+    return getattr(body, "__code__", None)
+
+
+@contextmanager
+def _counting_failures(body: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        if is_building():
+            current().failed_loops[_site(body)] += 1
+        raise
+
+
+def while_loop(test: Body, body: Body) -> None:
+    """``while test(): body()``."""
+    with _counting_failures(body):
+        for turn in range(MAX_STATIC_TURNS + 1):
+            holds = truth(test())
+            if holds is False:
+                return
+            if turn == 0 or holds is not True:
+                roll = partial(_roll_while, first=Boolean(holds), body=body, test=test)
+                if _try_rolling((body, test), roll, can_unroll=holds is True):
+                    return
+            count_step()
+            body()
+        raise TraceError(
+            f"this loop has run over {MAX_STATIC_TURNS:,} times at compile time",
+            fix="make sure that it ends, or give its condition a run-time value.",
+        )
+
+
+def _roll_until(
+    tracing: _Tracing, bounds: Range, body: Callable[[Any], object], stop: Body, turn: list[Any]
+) -> None:
+    counter = _Counter.of(bounds)
+
+    def step() -> None:
+        body(counter.index(turn[0]))
+        turn[0] += 1
+
+    def test() -> Any:
+        return (turn[0] < counter.turns) & ~Boolean(truth(stop()))
+
+    _roll_while(tracing, test(), step, test, **bounds.attributes)
+
+
+def for_loop(items: Iterable[Any], body: Callable[[Any], object], stop: Body | None = None) -> None:
+    """``for item in items: body(item)``, which ends early once `stop` gives true."""
+    if isinstance(items, Range):
+        constant = items.constant
+        is_short = constant is not None and not constant[MAX_UNROLLED_TURNS:]
+        if constant is None or (constant and not (items.unroll_full and is_short)):
+            turn = [Uint32(0) if items.is_narrow else Uint64(0)]
+            roll = (
+                partial(_roll_until, bounds=items, body=body, stop=stop, turn=turn)
+                if stop
+                else partial(_roll_for, bounds=items, body=body)
+            )
+            if _try_rolling((body, stop, turn), roll, can_unroll=is_short):
+                return
+    with _counting_failures(body):
+        _unroll(items, body, stop)
+
+
+def _unroll(items: Iterable[Any], body: Callable[[Any], object], stop: Body | None) -> None:
+    undecided = 0
+    for item in items:
+        if stop is None:
+            count_step()
+            body(item)
+            continue
+        branch(stop(), None, lambda item=item: body(item))  # type: ignore[misc]
+        if (stopped := truth(stop())) is True:
+            break
+        if (undecided := undecided + (stopped is not False)) > MAX_UNROLLED_TURNS:
+            raise TraceError(
+                f"this loop is unrolled, and goes on for over {MAX_UNROLLED_TURNS} turns after a "
+                "run-time `break` or `return`",
+                fix="loop over a range, or with `while`; both are run-time loops.",
+            )

@@ -1,0 +1,132 @@
+"""Between Python's view of a value and one typed SSA value."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import gcd
+from typing import Any
+
+from cute.core import numeric
+from cute.core.layout import Immutable, Layout
+from cute.core.numeric import Integer, Numeric
+from cute.core.swizzle import ComposedLayout
+from cute.core.tensor import PointerType, Tensor
+from cute.core.tuples import pretty_str
+from cute.dialects.ir import types
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.types import CoordType, LayoutType, ScalarType, TensorType, text_of
+from cute.errors import TraceError
+
+_HANDLES: dict[type, type[Handle]] = {}
+
+
+class Handle(Immutable):
+    """One SSA value with its type. A subclass names the class of types that it `holds`."""
+
+    __slots__ = ("type", "value")
+    value: Value
+    type: Any
+
+    def __init_subclass__(cls, holds: Any = None) -> None:
+        if holds:
+            _HANDLES[holds] = cls
+
+    def __init__(self, value: Value, type: Any) -> None:
+        self._set(value=value, type=type)
+
+    def __repr__(self) -> str:
+        return str(self.type)
+
+
+def _iterator_type(iterator: Any) -> Any:
+    if isinstance(iterator, Handle):
+        return iterator.type
+    if hasattr(iterator, "type"):
+        raise TraceError(
+            f"the array behind {iterator} is not an argument of the function being compiled",
+            fix="pass the array to the @cute.jit function, and from there to the kernel.",
+        )
+    return CoordType(pretty_str(iterator))
+
+
+def type_of(x: Any) -> Any:
+    """The type of the one SSA value that can stand for `x`, or None."""
+    if isinstance(x, Numeric):
+        return ScalarType(type(x), numeric.facts_of(x) if isinstance(x, Integer) else None)
+    if isinstance(x, Layout | ComposedLayout):
+        return LayoutType(str(x))
+    if isinstance(x, Tensor):
+        return TensorType(_iterator_type(x.iterator), LayoutType(str(x.layout)))
+    return x.type if isinstance(x, Handle) else None
+
+
+def values_in(x: Any) -> list[Value]:
+    """The SSA values that a scalar, handle, layout or tensor is made of."""
+    if isinstance(x, Tensor):
+        return values_in(x.iterator) + values_in(x.layout)
+    if isinstance(x, ComposedLayout):
+        return values_in(x.inner) + values_in(x.offset) + values_in(x.outer)
+    parts = types.run_time_leaves(x) if isinstance(x, Layout | tuple) else [x]
+    values = [getattr(part, "value", None) for part in parts]
+    return [value for value in values if isinstance(value, Value)]
+
+
+def pack(x: Any, kind: Any = None) -> Value:
+    """`x` as an SSA value, of its own type or of the wider type `kind`."""
+    builder, kind = current(), kind or type_of(x)
+    value: Value
+    if isinstance(kind, ScalarType):
+        value = value_of(x, kind.dtype)
+    elif isinstance(kind, TensorType):
+        iterator, layout = pack(x.iterator, kind.iterator), pack(x.layout, kind.layout)
+        value = builder.emit("cute.make_tensor", text_of(kind), iterator=iterator, layout=layout)
+    elif isinstance(kind, LayoutType | CoordType):
+        open_leaves = types.run_time_leaves(x)
+        if not all(isinstance(leaf, Integer) for leaf in open_leaves):
+            raise TraceError(
+                f"{pretty_str(x)} has extents that no argument of this function gives",
+                fix="take the layout from a tensor that is an argument.",
+            )
+        value = builder.emit(
+            "cute.make_layout" if isinstance(kind, LayoutType) else "cute.make_coord",
+            text_of(kind),
+            narrow=[value_of(leaf, numeric.Int32) for leaf in open_leaves if leaf.width <= 32],
+            wide=[leaf.value for leaf in open_leaves if leaf.width > 32],
+        )
+    else:
+        value = x.value if x.type == kind else x.cast(kind).value
+    return value
+
+
+def unpack(value: Value, kind: Any) -> Any:
+    """Python's view of `value`: a scalar, a handle, a layout or a tensor."""
+    builder = current()
+    if isinstance(kind, ScalarType):
+        return scalar(value, kind.dtype, kind.facts)
+    if isinstance(kind, TensorType):
+        iterator = builder.emit("cute.iterator_of", text_of(kind.iterator), tensor=value)
+        layout = builder.emit("cute.layout_of", text_of(kind.layout), tensor=value)
+        return Tensor(unpack(iterator, kind.iterator), unpack(layout, kind.layout))
+    if isinstance(kind, LayoutType | CoordType):
+        open_leaves = enumerate(types.run_time_leaves(types.pattern_of(kind)))
+        values = [
+            builder.emit("cute.leaf", f"i{s.width}", of=value, index=i) for i, s in open_leaves
+        ]
+        return types.filled(kind, values)
+    return _HANDLES[type(kind)](value, kind)
+
+
+def join(a: Any, b: Any) -> Any:
+    """A type for both `a` and `b`, each a type or a Python number; None if there is none."""
+    if all(isinstance(side, ScalarType | int | float) for side in (a, b)):
+        typed = [side.dtype for side in (a, b) if isinstance(side, ScalarType)]
+        numbers = [side for side in (a, b) if not isinstance(side, ScalarType)]
+        dtype = numeric.common_dtype(typed, numbers, widen=True)
+        if not issubclass(dtype, Integer):
+            return ScalarType(dtype)
+        first, second = (getattr(side, "facts", None) or numeric.facts_of(side) for side in (a, b))
+        return ScalarType(dtype, first.union(second))
+    if isinstance(a, PointerType) and isinstance(b, PointerType):
+        a, b = (replace(side, alignment=gcd(a.alignment, b.alignment)) for side in (a, b))
+    return a if a == b else None

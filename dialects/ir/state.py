@@ -1,0 +1,351 @@
+"""What a piece of Python can change: variables, attributes and the items of containers.
+
+Branches, loops and launches all trace a function between a `Snapshot` and its `restore`. What the
+function changed, by assignment or through any method, is then put back in place, so objects keep
+their identity.
+"""
+
+from __future__ import annotations
+
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
+from functools import cached_property, lru_cache, partial
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple, NoReturn
+
+from cute.core.layout import Immutable, Shaped
+from cute.core.numeric import Numeric, Operators
+from cute.core.swizzle import Static
+from cute.dialects.ir.packing import Handle
+from cute.errors import TraceError, is_library_module
+
+ABSENT: Any = object()
+"""What an unbound variable, or a missing attribute or item, holds."""
+
+GIVE_A_VALUE = "give it a value of one type before the branch or loop, and keep that type."
+
+_NOT_USERS = sys.stdlib_module_names | {"cupy", "jax", "numpy", "torch"}
+INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_CONTAINERS = (list, dict, set, deque)
+
+
+@dataclass(frozen=True)
+class Globals:
+    """The part of a module's namespace that one function names."""
+
+    namespace: dict[str, Any]
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ClassAttributes:
+    """The data that one class holds itself, as opposed to its methods."""
+
+    kind: type
+
+
+class Lost(Operators, Static):
+    """What an attribute or a global holds if only some paths set it. Any use of it is refused.
+
+    If it were missing, ``getattr`` and ``hasattr`` would answer as if no path had set it.
+    """
+
+    def __init__(self, label: str, reason: str) -> None:
+        self._label, self._reason = label, reason
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TraceError(f"`{self._label}` has no value here: {self._reason}", fix=GIVE_A_VALUE)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self.refuse()
+
+    def __repr__(self) -> str:
+        return f"<`{self._label}`, which has no value: {self._reason}>"
+
+    _operate = __bool__ = __index__ = __call__ = __getitem__ = __setitem__ = __iter__ = refuse
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (
+        name for each in code.co_consts if isinstance(each, CodeType) for name in names_in(each)
+    )
+    return tuple(dict.fromkeys([*code.co_names, *inner]))
+
+
+def _slot_names(kind: type) -> list[str]:
+    """As they are stored, so with private names mangled."""
+    members = (
+        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return [name for name, member in members if isinstance(member, MemberDescriptorType)]
+
+
+class Form(Enum):
+    ATOM = "has no parts that tracing cares about"
+    FROZEN = "has parts, which never change"
+    MUTABLE = "has parts that can change"
+
+
+_FORMS: dict[type, Form] = {}
+
+
+def form_of(value: object) -> Form:
+    kind = type(value)
+    if (form := _FORMS.get(kind)) is None:
+        form = _classify(kind)
+        if is_library_module(kind.__module__) or kind.__module__ == "builtins":
+            _FORMS[kind] = form  # Caching a user's class would keep it alive.
+    return form
+
+
+def _classify(kind: type) -> Form:
+    if issubclass(kind, (*_CONTAINERS, SimpleNamespace, CellType, Globals, ClassAttributes)):
+        return Form.MUTABLE
+    if issubclass(kind, Numeric | Handle | Static | Enum | type | ModuleType):
+        return Form.ATOM
+    is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    if issubclass(kind, tuple | Immutable) or is_frozen:
+        return Form.FROZEN
+    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    is_standard &= not hasattr(kind, "__dataclass_params__")  # `make_dataclass` names `types`.
+    foreign = is_standard or hasattr(kind, "__dlpack__")
+    has_attributes = kind.__dictoffset__ or _slot_names(kind)
+    return Form.MUTABLE if has_attributes and not foreign else Form.ATOM
+
+
+def _is_data(member: Any) -> bool:
+    return not hasattr(type(member), "__get__")
+
+
+def _class_member(owner: Any, key: Any) -> Any:
+    """What reading the attribute `key` finds if `owner` itself lacks it."""
+    if isinstance(owner, (*_CONTAINERS, CellType, Globals)):
+        return ABSENT
+    bases = owner.kind.__mro__[1:] if isinstance(owner, ClassAttributes) else type(owner).__mro__
+    return next((vars(base)[key] for base in bases if key in vars(base)), ABSENT)
+
+
+def _default(owner: Any, key: Any) -> Any:
+    member = _class_member(owner, key)
+    return member if _is_data(member) else ABSENT
+
+
+def parts_of(value: Any) -> dict[Any, Any]:
+    """The parts of a value that is no atom, by index, key or name."""
+    if isinstance(value, tuple | list | deque):
+        return dict(enumerate(value))
+    if isinstance(value, dict | set):
+        return dict(value) if isinstance(value, dict) else dict.fromkeys(value)
+    if isinstance(value, CellType):
+        try:
+            return {None: value.cell_contents}
+        except ValueError:
+            return {}
+    if isinstance(value, Globals):
+        return {name: value.namespace[name] for name in value.names if name in value.namespace}
+    if isinstance(value, ClassAttributes):
+        members = vars(value.kind).items()
+        return {name: each for name, each in members if _is_data(each) and name[:2] != "__"}
+    if form_of(value) is Form.FROZEN and is_dataclass(value):
+        names = [field.name for field in fields(value)]
+    else:
+        names = [*_slot_names(type(value)), *getattr(value, "__dict__", ())]
+    return {name: part for name in names if (part := getattr(value, name, ABSENT)) is not ABSENT}
+
+
+def set_parts(owner: Any, parts: dict[Any, Any]) -> None:
+    """Make `parts` the whole of a mutable object's contents."""
+    if isinstance(owner, list | deque):
+        owner.clear()
+        owner.extend(parts[index] for index in sorted(parts))
+    elif isinstance(owner, dict | set):
+        owner.clear()
+        owner.update(parts)
+    else:
+        for key in {*parts_of(owner), *parts}:
+            _set_part(owner, key, parts.get(key, ABSENT))
+
+
+def _set_part(owner: Any, key: Any, value: Any) -> None:
+    if isinstance(owner, Globals):
+        owner.namespace.pop(key) if value is ABSENT else owner.namespace.update({key: value})
+        return
+    if isinstance(owner, ClassAttributes):
+        delattr(owner.kind, key) if value is ABSENT else setattr(owner.kind, key, value)
+        return
+    name = "cell_contents" if isinstance(owner, CellType) else key
+    object.__delattr__(owner, name) if value is ABSENT else object.__setattr__(owner, name, value)
+
+
+def rebuilt(prototype: Any, parts: dict[Any, Any]) -> Any:
+    """A new object of the class of `prototype`, with other parts. No constructor runs."""
+    kind: Any = type(prototype)
+    if isinstance(prototype, tuple):
+        return tuple.__new__(kind, parts.values())
+    made = kind.__new__(kind)
+    set_parts(made, parts)
+    return made
+
+
+def _is_users(module: str) -> bool:
+    package = module.partition(".")[0]
+    return not is_library_module(package) and package not in _NOT_USERS
+
+
+def _holds_users_data(module: str) -> bool:
+    """The data of an installed package can reach most of the process."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return _is_users(module) and not file.startswith(INSTALLED)
+
+
+def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
+    """What calling `value` can reach."""
+    if isinstance(value, MethodType):
+        yield from (("self", value.__self__), ("", value.__func__))
+    elif isinstance(value, BuiltinMethodType):
+        yield "self", value.__self__
+    elif isinstance(value, property | classmethod):
+        yield from (("", getattr(value, name, None)) for name in ("fget", "fset", "__func__"))
+    elif isinstance(value, partial):
+        yield "", (value.func, value.args, *value.keywords.values())
+    elif isinstance(value, FunctionType):
+        yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        if not is_library_module(value.__globals__.get("__name__") or ""):
+            yield "", Globals(value.__globals__, names_in(value.__code__))
+            yield "", (value.__defaults__, *(value.__kwdefaults__ or {}).values())
+    if isinstance(value, type):
+        yield from (("", base) for base in value.__bases__ if _is_users(base.__module__))
+        if _holds_users_data(value.__module__):
+            yield value.__name__, ClassAttributes(value)
+        if _is_users(value.__module__):
+            yield from (("", member) for member in vars(value).values() if not _is_data(member))
+    else:
+        yield "", getattr(value, "__wrapped__", None)
+
+
+def _modules_named(scope: Globals, done: set[Any]) -> Iterator[tuple[str, Globals]]:
+    """``settings.count += 1`` changes a global of the module `settings`."""
+    for found in map(scope.namespace.get, scope.names):
+        is_users = isinstance(found, ModuleType) and _holds_users_data(found.__name__)
+        if is_users and (key := (id(found), scope.names)) not in done:
+            done.add(key)
+            yield "", Globals(vars(found), scope.names)
+
+
+def _label(owner: Any, name: str, key: Any) -> str:
+    if isinstance(owner, CellType | Globals):
+        return str(key or name)
+    return (
+        f"{name}[{key!r}]"
+        if isinstance(owner, tuple | list | deque | dict | set)
+        else f"{name}.{key}"
+    )
+
+
+class Place(NamedTuple):
+    """One variable, attribute or item. `owner` counts the mutable objects of a snapshot."""
+
+    owner: int
+    key: Any
+
+
+class Snapshot:
+    """The contents of every mutable object that can be reached from some named roots."""
+
+    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+        self.owners: list[tuple[Any, str, dict[Any, Any]]] = []
+        self._seen: dict[int, Any] = {}
+        claimed_globals: set[tuple[int, str]] = set()
+        named_modules: set[tuple[int, tuple[str, ...]]] = set()
+        pending = deque(roots)
+        while pending:
+            name, value = pending.popleft()
+            form = form_of(value)
+            runs = callable(value) or isinstance(value, property | classmethod)
+            if (form is Form.ATOM and not runs) or id(value) in self._seen:
+                continue
+            self._seen[id(value)] = value
+            if isinstance(value, Globals):
+                fresh = [n for n in value.names if (id(value.namespace), n) not in claimed_globals]
+                claimed_globals.update((id(value.namespace), n) for n in fresh)
+                pending.extend(_modules_named(value, named_modules))
+                value = Globals(value.namespace, tuple(fresh))
+            if form is Form.ATOM:
+                pending.extend(_captured_by(value))
+            elif not isinstance(value, Shaped):  # A layout or tensor holds nothing mutable.
+                parts = parts_of(value)
+                if form is Form.MUTABLE:
+                    self.owners.append((value, name, parts))
+                pending.extend((_label(value, name, key), part) for key, part in parts.items())
+                pending.append((name, type(value)))  # Its methods may change globals.
+                if isinstance(value, _CONTAINERS) and hasattr(value, "__dict__"):
+                    pending.append((name, vars(value)))
+
+    def reaches(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def places(self) -> Iterator[Place]:
+        for index, (_, _, parts) in enumerate(self.owners):
+            yield from (Place(index, key) for key in parts)
+
+    def owner(self, place: Place) -> Any:
+        return self.owners[place.owner][0]
+
+    def before(self, place: Place) -> Any:
+        owner, _, parts = self.owners[place.owner]
+        return parts[place.key] if place.key in parts else _default(owner, place.key)
+
+    def once_lost(self, place: Place, reason: str) -> Any:
+        """What `place` holds when it has no one value. A cached property is computed again."""
+        is_cache = isinstance(_class_member(self.owner(place), place.key), cached_property)
+        return ABSENT if is_cache or self.is_variable(place) else Lost(self.label(place), reason)
+
+    def label(self, place: Place) -> str:
+        owner, name, _ = self.owners[place.owner]
+        return _label(owner, name, place.key)
+
+    def is_variable(self, place: Place) -> bool:
+        return isinstance(self.owner(place), CellType)
+
+    def is_item(self, place: Place) -> bool:
+        return isinstance(self.owner(place), _CONTAINERS)
+
+    def changes(self) -> dict[Place, Any]:
+        """What each place that has changed holds now."""
+        changed = {}
+        for index, (owner, _, before) in enumerate(self.owners):
+            now = parts_of(owner)
+            for key in before | now:
+                if now.get(key, ABSENT) is not before.get(key, ABSENT):
+                    changed[Place(index, key)] = now[key] if key in now else _default(owner, key)
+        return changed
+
+    def restore(self) -> None:
+        for index in {place.owner for place in self.changes()}:
+            owner, _, before = self.owners[index]
+            set_parts(owner, before)
+
+    def assign(self, values: dict[Place, Any]) -> None:
+        """Set some places of a restored snapshot."""
+        updated: dict[int, dict[Any, Any]] = {}
+        for place, value in values.items():
+            updated.setdefault(place.owner, dict(self.owners[place.owner][2]))[place.key] = value
+        for index, parts in updated.items():
+            present = {key: part for key, part in parts.items() if part is not ABSENT}
+            set_parts(self.owners[index][0], present)

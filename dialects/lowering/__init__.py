@@ -1,0 +1,1 @@
+"""From the `cute` dialect to scf, arith, vector, llvm and `isa` ops."""

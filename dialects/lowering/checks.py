@@ -1,0 +1,64 @@
+"""Which of a kernel's `cute.require` ops the host function can make before it launches.
+
+There a failure is an exception with a message. In the kernel it can only be a trap.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from mlir import ir
+
+from cute.dialects.ir.definitions import OPS
+from cute.dialects.lowering.driver import find_ops
+
+
+class HostCheck(NamedTuple):
+    """`op` applies where each condition in `guards` has the paired value."""
+
+    op: Any
+    guards: list[tuple[Any, bool]]
+
+
+class ArgumentChecks:
+    """`inputs` lists, in order, the ops that the `checks` need; they read arguments alone."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._entry = kernel.regions[0].blocks[0]
+        self._known: dict[Any, bool] = {}
+        self.inputs: list[Any] = []
+        found = map(self._as_host_check, find_ops(kernel, "cute.require"))
+        self.checks = [check for check in found if check]
+
+    def _is_known(self, value: Any) -> bool:
+        """Whether `value` is computed from the arguments alone. Iterative: chains can be long."""
+        pending = [value]
+        while pending:
+            top = pending[-1]
+            op = None if isinstance(top.owner, ir.Block) else top.owner.operation
+            if top in self._known:
+                pending.pop()
+            elif op is None or not _is_pure(op):
+                self._known[top] = op is None and top.owner == self._entry
+            elif unseen := [operand for operand in op.operands if operand not in self._known]:
+                pending += unseen
+            else:
+                self._known[top] = all(self._known[operand] for operand in op.operands)
+                self.inputs += [op] * self._known[top]
+        return self._known[value]
+
+    def _as_host_check(self, op: Any) -> HostCheck | None:
+        if not all(map(self._is_known, op.operands)):
+            return None
+        guards, inner = [], op
+        while (outer := inner.parent).name != "gpu.func":
+            if outer.name == "scf.if" and self._is_known(outer.operands[0]):
+                guards.append((outer.operands[0], inner.block == outer.regions[0].blocks[0]))
+            elif op.attributes["error"].value != "LayoutError":
+                return None  # An `assert` that no thread reaches must not fail.
+            inner = outer
+        return HostCheck(op, guards)
+
+
+def _is_pure(op: Any) -> bool:
+    return op.name.startswith("arith.") or (op.name.startswith("cute.") and OPS[op.name].pure)

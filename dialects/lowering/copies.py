@@ -1,0 +1,249 @@
+"""The rule for `cute.copy`: one instruction for each of the atom's groups of values."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from functools import singledispatch
+from typing import Any
+
+from cute.core import leaves, modes, tuples
+from cute.core.compose import composition
+from cute.core.numeric import Boolean, Int32
+from cute.core.tensor import AddressSpace, Tensor
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.control import only_if
+from cute.dialects.ir.loops import Range, for_loop
+from cute.dialects.ir.operands import box_corner, check_copy, values_per_instruction
+from cute.dialects.ir.types import CopyType, register_text
+from cute.dialects.lowering import memory
+from cute.dialects.lowering.driver import lowers
+from cute.dialects.lowering.views import Atom, address_at
+from cute.isa.copy import (
+    AsyncCopy,
+    BulkCopy,
+    BulkLoad,
+    BulkStore,
+    CopyRecord,
+    MatrixLoad,
+    MatrixStore,
+    OrderedCopy,
+    TmaLoad,
+    TmaStore,
+    VectorCopy,
+)
+
+
+class Access:
+    """The values of one tensor that one instruction moves."""
+
+    def __init__(self, tensor: Tensor, number: Any, count: int) -> None:
+        self.tensor, self.first, self.count = tensor, leaves.mul(number, count), count
+
+    @property
+    def address(self) -> Any:
+        return address_at(self.tensor, self.first)
+
+    @property
+    def bytes(self) -> Value:
+        return value_of(leaves.mul(self.count, self.tensor.iterator.type.element_bytes), Int32)
+
+    def _values(self) -> tuple[Tensor, range]:
+        """A tensor, and compile-time indices into it."""
+        if type(self.first) is int:
+            return self.tensor, range(self.first, self.first + self.count)
+        layout = self.tensor.domain
+        own = self.tensor.with_domain(composition(layout, self.count), layout(self.first))
+        return own, range(self.count)
+
+    def read(self, eviction: str = memory.NORMAL) -> Value:
+        return memory.read(*self._values(), eviction)
+
+    def write(self, values: Value, eviction: str = memory.NORMAL) -> None:
+        tensor, indices = self._values()
+        memory.write(tensor, values, indices, eviction)
+
+    def coordinates(self, rank: int) -> list[Value]:
+        return box_corner(self.tensor, self.first, rank)
+
+
+@lowers("cute.make_copy_atom")
+def _make_copy_atom(kind: CopyType, **state: Any) -> Atom:
+    return Atom(kind, state)
+
+
+@lowers("cute.copy")
+def _copy(atom: Atom, src: Tensor, dst: Tensor, pred: Tensor | None) -> None:
+    check_copy(atom.type, src, dst, pred, atom.state["map"])
+    record, (in_src, in_dst) = atom.type.record, values_per_instruction(atom.type)
+    count = leaves.floordiv(modes.size(src), in_src)
+    if isinstance(record, BulkCopy) and record.whole:
+        in_src = in_dst = modes.size(src, 0)
+        count = tuples.product(tuples.modes(src.shape)[1:]) if not leaves.same(in_src, 0) else 0
+    if (
+        isinstance(record, VectorCopy)
+        and record.widen
+        and pred is None
+        and modes.is_static((src.shape, dst.shape))
+    ):
+        return (
+            memory.write(dst, memory.read(src, None, record.eviction), None, record.eviction)
+            if count
+            else None
+        )
+
+    def instruction(number: Any) -> None:
+        wanted = (
+            None
+            if pred is None
+            else Boolean(scalar(memory.load(address_at(pred, number)), pred.element_type))
+        )
+        _issue(record, Access(src, number, in_src), Access(dst, number, in_dst), wanted, atom.state)
+
+    return for_loop(range(count) if type(count) is int else Range(count), instruction)
+
+
+@singledispatch
+def _issue(
+    record: CopyRecord, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    raise TypeError(f"`{record}` is no copy")
+
+
+@_issue.register
+def _vector(
+    record: VectorCopy, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    with nullcontext() if wanted is None else only_if(wanted):
+        dst.write(src.read(record.eviction), record.eviction)
+
+
+@_issue.register
+def _ordered(
+    record: OrderedCopy, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    dtype = src.tensor.element_type
+    how = {"element": dtype.short_name, "scope": record.scope}
+    load_order, store_order = (
+        order if record.order in (order, "acq_rel") else "relaxed"
+        for order in ("acquire", "release")
+    )
+    with nullcontext() if wanted is None else only_if(wanted):
+        for index in range(src.count):
+            source, target = (address_at(x.tensor, leaves.add(x.first, index)) for x in (src, dst))
+            if src.tensor.memspace is AddressSpace.rmem:
+                value = memory.load(source)
+            else:
+                value = current().emit(
+                    "isa.atomic_load",
+                    register_text(dtype),
+                    address=source.swizzled,
+                    order=load_order,
+                    **how,
+                )
+            if dst.tensor.memspace is AddressSpace.rmem:
+                memory.store(target, value)
+            else:
+                current().emit(
+                    "isa.atomic_store",
+                    address=target.swizzled,
+                    value=value,
+                    order=store_order,
+                    **how,
+                )
+
+
+@_issue.register
+def _cp_async(
+    record: AsyncCopy, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    current().emit(
+        "isa.cp_async",
+        dst=dst.address.swizzled,
+        src=src.address.swizzled,
+        read=None if wanted is None else value_of(wanted, Boolean),
+        bytes=record.bits // 8,
+        l1=record.l1,
+    )
+
+
+@_issue.register
+def _ldmatrix(
+    record: MatrixLoad, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    result = register_text(Int32, record.count)
+    words = current().emit(
+        "isa.ldmatrix", result, src=src.address.swizzled, transpose=record.transpose
+    )
+    dst.write(memory.bitcast(words, register_text(dst.tensor.element_type, dst.count)))
+
+
+@_issue.register
+def _stmatrix(
+    record: MatrixStore, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    words = memory.as_words(src.read(), src.tensor.element_type)
+    current().emit(
+        "isa.stmatrix", dst=dst.address.swizzled, words=words, transpose=record.transpose
+    )
+
+
+@_issue.register
+def _tma_load(
+    record: TmaLoad, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    # TMA applies the swizzle itself.
+    current().emit(
+        "isa.tma_load",
+        dst=dst.address.value,
+        map=state["map"].value,
+        barrier=state["barrier"].value,
+        blocks=state["blocks"],
+        policy=state["policy"],
+        coord=src.coordinates(len(state["map"].type.box)),
+    )
+
+
+@_issue.register
+def _tma_store(
+    record: TmaStore, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    current().emit(
+        "isa.tma_store",
+        src=src.address.value,
+        map=state["map"].value,
+        policy=state["policy"],
+        coord=dst.coordinates(len(state["map"].type.box)),
+        operation=record.operation,
+        element=src.tensor.element_type.short_name,
+    )
+
+
+@_issue.register
+def _bulk_load(
+    record: BulkLoad, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    current().emit(
+        "isa.bulk_load",
+        dst=dst.address.swizzled,
+        src=src.address.value,
+        barrier=state["barrier"].value,
+        blocks=state["blocks"],
+        policy=state["policy"],
+        bytes=src.bytes,
+    )
+
+
+@_issue.register
+def _bulk_store(
+    record: BulkStore, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+) -> None:
+    current().emit(
+        "isa.bulk_store",
+        dst=dst.address.value,
+        src=src.address.swizzled,
+        policy=state["policy"],
+        bytes=src.bytes,
+        operation=record.operation,
+        element=src.tensor.element_type.short_name,
+    )

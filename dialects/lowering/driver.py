@@ -1,0 +1,164 @@
+"""The pass that reads a function and builds its lowered form.
+
+Each old value maps to a Python view: a `Value` for a builtin type, and an address, layout or tensor
+for the dialect's own. Rules work on views, with the same algebra as the tracer. An op that has no
+rule is copied, with each view spread over the builtin values that it is made of.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from mlir import ir
+
+from cute.core.facts import Facts
+from cute.dialects.ir.builder import Builder, Value, current
+from cute.dialects.ir.context import line_of, new_context, parse_module
+from cute.dialects.ir.control import arguments_of
+from cute.dialects.ir.definitions import OPS
+from cute.dialects.ir.limits import Budget
+from cute.dialects.ir.types import from_text
+from cute.dialects.lowering import views, wide
+from cute.errors import CuteError, ToolchainError
+from cute.isa.architecture import Architecture
+
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def lowers(name: str) -> Callable[[_Rule], _Rule]:
+    """Register the rule for an op. It gets the result's type, if any, then the rest by name."""
+
+    def register(rule: _Rule) -> _Rule:
+        RULES[name] = rule
+        return rule
+
+    return register
+
+
+def named_arguments(op: Any, operands: list[Any]) -> dict[str, Any]:
+    """The operands and attributes of a `cute` or `isa` op, by the names in its definition."""
+    definition, remaining = OPS[op.name], iter(operands)
+    spare = len(operands) - sum(kind[-1] not in "?*" for kind in definition.operands.values())
+    sizes = list(op.attributes["operandSegmentSizes"]) if definition.has_segments else None
+    arguments = {name: op.attributes[name].value for name in definition.attributes}
+    for index, (name, kind) in enumerate(definition.operands.items()):
+        count = sizes[index] if sizes else spare if kind[-1] in "?*" else 1
+        group = [next(remaining) for _ in range(count)]
+        arguments[name] = group if kind[-1] == "*" else next(iter(group), None)
+    return arguments
+
+
+def segments(op: Any, operands: list[Any]) -> list[list[Any]]:
+    remaining = iter(operands)
+    return [[next(remaining) for _ in range(size)] for size in op.attributes["operandSegmentSizes"]]
+
+
+def operations(block: Any) -> Iterator[Any]:
+    return (view.operation for view in block)
+
+
+def find_ops(root: Any, prefix: str | tuple[str, ...]) -> list[Any]:
+    """The ops inside `root` whose names start with `prefix`, in order."""
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name.startswith(prefix):
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def find_built(root: Any, prefix: str) -> list[Any]:
+    """`find_ops` in the module being built. It spares a search, which calls Python for each op."""
+    is_built = any(name.startswith(prefix) for name in current().built)
+    return find_ops(root, prefix) if is_built else []
+
+
+@contextmanager
+def lowering(text: str, arch: Architecture) -> Iterator[tuple[Any, Builder]]:
+    """Parse a module, and build another from it. Errors name the line of the op being lowered."""
+    with new_context():
+        source, builder = parse_module(text), Builder(arch, Budget.for_lowering())
+        builder.location = source.operation.location
+        try:
+            with builder.active():
+                yield source, builder
+        except CuteError as error:
+            error.where = line_of(builder.location) or error.where
+            raise
+        except Exception as error:
+            raise ToolchainError(
+                f"cannot lower this module: {type(error).__name__}: {error}",
+                fix="if its text was edited, make its types agree; else report this as a bug.",
+                where=line_of(builder.location),
+            ) from error
+
+
+class Translator:
+    """Lowers the ops of one function. `overrides` take whole ops that a target handles itself."""
+
+    def __init__(self, overrides: Mapping[str, Callable[[Any, list[Any]], Any]]) -> None:
+        self.builder, self.overrides = current(), overrides
+        self.views: dict[Any, Any] = {}
+        self._texts: dict[Any, str] = {}
+
+    def text_of(self, value: Any) -> str:
+        kind = value.type
+        if (text := self._texts.get(kind)) is None:
+            text = self._texts[kind] = str(kind)
+        return text
+
+    def lowered_types(self, values: Iterable[Any]) -> list[str]:
+        return [part for value in values for part in views.part_types(self.text_of(value))]
+
+    def bind(self, olds: Iterable[Any], parts: Iterable[Value]) -> None:
+        remaining = iter(parts)
+        for old in olds:
+            self.views[old] = views.assemble(from_text(self.text_of(old)), remaining)
+
+    def block(self, block: Any) -> None:
+        for op in operations(block):
+            self.lower(op)
+
+    def lower(self, op: Any) -> None:
+        name, self.builder.location = op.name, op.location
+        operands = [self.views[operand] for operand in op.operands]
+        if name in self.overrides:
+            view = self.overrides[name](op, operands)
+        elif name in RULES:
+            texts = [self.text_of(result) for result in op.results]
+            kinds = [from_text(text) or text for text in texts]
+            view = RULES[name](*kinds, **named_arguments(op, operands))
+        else:
+            return self.copy(op, operands)
+        if view is not None:
+            self.views[op.result] = view
+        return None
+
+    def copy(self, op: Any, operands: list[Any]) -> None:
+        builder, types = self.builder, self.lowered_types(op.results)
+        if (split := wide.by_element(op, operands, types)) is not None:
+            return self.bind(op.results, [split])
+        parts = [part for view in operands for part in views.parts_of(view)]
+        attributes = {name: op.attributes[name] for name in op.attributes}
+        if op.name.startswith("isa."):
+            builder.check_instruction(op.name)
+        new = builder.operation(op.name, types, parts, attributes, regions=len(op.regions))
+        for region, target in zip(op.regions, new.regions, strict=True):
+            for block in region.blocks:
+                inner_types = self.lowered_types(block.arguments)
+                places = [op.location] * len(inner_types)
+                copied = target.blocks.append(*map(builder.type, inner_types), arg_locs=places)
+                with builder.entering(builder.inner_scope(copied)) as scope:
+                    self.bind(block.arguments, arguments_of(scope, inner_types))
+                    self.block(block)
+        results = builder.results_of(new, types)
+        if op.name == "arith.constant" and types[0] in ("i1", "i32", "i64"):
+            results[0].facts = Facts.exactly(int(attributes["value"].value))
+        self.bind(op.results, results)

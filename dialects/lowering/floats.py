@@ -1,0 +1,122 @@
+"""Rules for the floats of 8 and 4 bits, and rounding that no instruction of the processor does."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.core.numeric import (
+    DTYPES,
+    Float,
+    Float8E4M3FN,
+    Float16,
+    Float32,
+    Float64,
+    Int32,
+    Uint8,
+    Uint16,
+    Uint32,
+    Uint64,
+    select,
+)
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.types import VectorType
+from cute.dialects.ir.vectors import TensorSSA, elements, from_elements, where
+from cute.dialects.lowering.driver import lowers
+from cute.isa.architecture import ADA
+
+_NAN = 0x7F
+_DOUBLE_BITS = 53
+
+
+def to_odd_float32(x: Any) -> Any:
+    """A 64-bit number as a `Float32` that rounds to any narrower type as the number itself does.
+
+    It is cut towards zero, and has its last bit set if anything was lost. It may be a `TensorSSA`.
+    """
+    if x.dtype is not Float64:
+        size, low = abs(x).to(Uint64), 2 ** (64 - _DOUBLE_BITS) - 1
+        fitted = where(
+            size < 2**_DOUBLE_BITS, size, (size | (size & low) + low) & (2**64 - 1 - low)
+        ).to(Float64)
+        x = where(x < 0, -fitted, fitted)
+    nearest = x.to(Float32)
+    cut = nearest.bitcast(Uint32) - (abs(nearest.to(Float64)) > abs(x)).to(Uint32)
+    return (cut | (nearest.to(Float64) != x).to(Uint32)).bitcast(Float32)
+
+
+def encode_float(x: Any, dtype: type[Float]) -> Any:
+    """The bits of the finite `dtype` that is nearest to a `Float32`, with ties to even."""
+    kept, bias = dtype.mantissa_width, 2 ** (dtype.exponent_width - 1) - 1
+    size, lost = select(abs(x) > dtype.largest, dtype.largest, abs(x)), 23 - kept
+    bits = size.bitcast(Int32)
+    normal = (bits + (2 ** (lost - 1) - 1) + (bits >> lost & 1) >> lost) - (127 - bias << kept)
+    # Adding a number whose last place is the smallest subnormal leaves the rounding to the adder.
+    magic = Float32(2.0 ** (24 - bias - kept))
+    subnormal = (size + magic).bitcast(Int32) - magic.bitcast(Int32)
+    top = 1 << dtype.width - 1
+    sign = x.bitcast(Int32) >> 32 - dtype.width & top
+    return DTYPES[f"u{dtype.width}"](
+        select(x != x, top - 1, sign | select(size < 2.0 ** (1 - bias), subnormal, normal))
+    )
+
+
+def decode_float(bits: Any, dtype: type[Float]) -> Any:
+    """The `Float16` that `bits` stand for. They are an unsigned integer, or a `TensorSSA`."""
+    bits, top = bits.to(Uint16), 1 << dtype.width - 1
+    if dtype.exponent_width == Float16.exponent_width:
+        return (bits << 8).bitcast(Float16)
+    moved = (bits & top) << 16 - dtype.width | (bits & top - 1) << 10 - dtype.mantissa_width
+    scaled = moved.bitcast(Float16) * 2.0 ** (16 - 2 ** (dtype.exponent_width - 1))
+    return where(bits & _NAN == _NAN, Float16.nan, scaled) if dtype is Float8E4M3FN else scaled
+
+
+def _has_instructions(element: str) -> bool:
+    is_fp8 = DTYPES[element].width == 8
+    return is_fp8 and current().scope.function.is_kernel and current().arch.has(ADA)
+
+
+def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(items[::2], [*items[1::2], items[-1]], strict=False))
+
+
+def _each(values: Value) -> list[Value]:
+    return elements(values) if values.lanes else [values]
+
+
+def _like(values: Value, parts: list[Any]) -> Value:
+    made = [value_of(part, type(part)) for part in parts]
+    return from_elements(made[: values.lanes]) if values.lanes else made[0]
+
+
+@lowers("cute.encode_float")
+def _encode(kind: str, values: Value, element: str) -> Value:
+    given = [scalar(each, DTYPES[values.element]) for each in _each(values)]
+    floats = [to_odd_float32(x) if isinstance(x, Float64) else x for x in given]
+    if not _has_instructions(element):
+        return _like(values, [encode_float(x, DTYPES[element]) for x in floats])  # type: ignore[arg-type]
+    pairs = (
+        current().emit("isa.pack_fp8", "i16", low=low.value, high=high.value, element=element)
+        for low, high in _pairs(floats)
+    )
+    return _like(values, [Uint8(scalar(pair, Uint16) >> at) for pair in pairs for at in (0, 8)])
+
+
+@lowers("cute.decode_float")
+def _decode(kind: str, values: Value, element: str) -> Value:
+    unsigned = DTYPES[f"u{DTYPES[element].width}"]
+    if not _has_instructions(element):
+        bits = (
+            scalar(values, unsigned)
+            if not values.lanes
+            else TensorSSA(values, VectorType(unsigned, values.lanes))
+        )
+        decoded: Value = decode_float(bits, DTYPES[element]).value  # type: ignore[arg-type]
+        return decoded
+    given = [Uint16(scalar(each, Uint8)) for each in _each(values)]
+    pairs = (
+        current().emit("isa.unpack_fp8", "i32", pair=(low | high << 8).value, element=element)
+        for low, high in _pairs(given)
+    )
+    halves = [Uint16(scalar(pair, Uint32) >> at) for pair in pairs for at in (0, 16)]
+    return _like(values, [half.bitcast(Float16) for half in halves])

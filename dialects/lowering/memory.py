@@ -1,0 +1,147 @@
+"""Loads and stores, as wide as a tensor's layout and alignment allow."""
+
+from __future__ import annotations
+
+import re
+from math import gcd, prod
+from typing import Any
+
+from mlir import ir
+
+from cute.core import leaves, modes, tuples
+from cute.core.numeric import Boolean, DType, Int32, Uint8
+from cute.core.simplify import merged
+from cute.core.tensor import AddressSpace, Tensor
+from cute.dialects.ir import arithmetic
+from cute.dialects.ir.builder import Value, attribute_of, current
+from cute.dialects.ir.operands import aligned_run
+from cute.dialects.ir.types import register_text
+from cute.dialects.ir.vectors import elements, from_elements
+from cute.dialects.lowering.views import POINTER, Address, address_at
+from cute.errors import TraceError
+
+WIDEST_ACCESS = 16
+REGISTER_BYTES = 4
+NORMAL = "evict_normal"
+EVICTION = "cute.eviction"
+"""The attribute of a load or a store that has a hint for L1."""
+
+
+def allocate(text: str, count: int, alignment: int) -> Value:
+    """Stack space. It goes first in the function, where LLVM can turn it into registers."""
+    builder = current()
+    entry = builder.scope.function.entry
+    one = builder.operation(
+        "arith.constant",
+        ["i32"],
+        (),
+        {"value": "1 : i32"},
+        at=ir.InsertionPoint.at_block_begin(entry),
+    )
+    attributes = {"elem_type": f"!llvm.array<{count} x {text}>", "alignment": str(alignment)}
+    size = Value(one.result, "i32", builder.scope)
+    op = builder.operation(
+        "llvm.alloca", [POINTER], [size], attributes, at=ir.InsertionPoint.after(one)
+    )
+    return Value(op.result, POINTER, builder.scope)
+
+
+def stored_as(dtype: DType) -> DType:
+    return Uint8 if dtype is Boolean else dtype
+
+
+def _pointer(address: Address) -> Value:
+    if address.type.space is not AddressSpace.rmem and not current().scope.function.reaches_tensors:
+        raise TraceError(
+            "host code cannot read or write a tensor that is on the GPU, or that kernels use",
+            fix="access it in a @cute.kernel function, or pass the value as a scalar.",
+        )
+    place = address.swizzled
+    return current().pure("llvm.inttoptr", "!llvm.ptr<3>", place) if place.type == "i32" else place
+
+
+def _attributes(address: Address, lanes: int | None, eviction: str) -> dict[str, Any]:
+    is_hinted = eviction != NORMAL and address.type.space is AddressSpace.gmem
+    hint = {EVICTION: attribute_of(eviction)} if is_hinted else {}
+    return {"alignment": str(address.type.element_bytes * (lanes or 1)), **hint}
+
+
+def load(address: Address, lanes: int | None = None, eviction: str = NORMAL) -> Value:
+    """One element, or one aligned vector of `lanes`."""
+    dtype = address.type.dtype
+    text = register_text(stored_as(dtype), lanes)
+    value = current().value(
+        "llvm.load", text, _pointer(address), **_attributes(address, lanes, eviction)
+    )
+    return (
+        arithmetic.convert(value.knowing(Uint8.limits), Uint8, Boolean)
+        if dtype is Boolean
+        else value
+    )
+
+
+def store(address: Address, value: Value, eviction: str = NORMAL) -> None:
+    if address.type.dtype is Boolean:
+        value = arithmetic.convert(value, Boolean, Uint8)
+    current().operation(
+        "llvm.store", (), [value, _pointer(address)], _attributes(address, value.lanes, eviction)
+    )
+
+
+def _accesses(tensor: Tensor, indices: range) -> list[range]:
+    """`indices` in groups whose elements are neighbours in memory, and can move together."""
+    pairs = merged(tensor.domain.leaves())
+    position = next((i for i, (_, stride) in enumerate(pairs) if leaves.same(stride, 1)), None)
+    gap = None if position is None else tuples.product(tuple(e for e, _ in pairs[:position]))
+    run = 1
+    if position is not None and type(gap) is int and gcd(indices.start, len(indices)) % gap == 0:
+        # Registers are accessed a register at a time, so that LLVM gives each a value of its own.
+        widest = REGISTER_BYTES if tensor.memspace is AddressSpace.rmem else WIDEST_ACCESS
+        limit = max(widest // tensor.iterator.type.element_bytes, 1)
+        run = gcd(aligned_run(tensor, position), limit, indices.start // gap, len(indices) // gap)
+    step = gap if run > 1 and gap else 1
+    return [range(i, i + run * step, step) for i in indices if i // step % run == 0]
+
+
+def read(tensor: Tensor, indices: range | None = None, eviction: str = NORMAL) -> Value:
+    """The elements at `indices`, or all of them, as a vector."""
+    indices = range(modes.size(tensor)) if indices is None else indices
+    found: dict[int, Value] = {}
+    for group in _accesses(tensor, indices):
+        value = load(address_at(tensor, group[0]), len(group) if len(group) > 1 else None, eviction)
+        if len(group) == len(indices) > 1:
+            return value
+        found.update(zip(group, elements(value) if value.lanes else [value], strict=True))
+    return from_elements([found[index] for index in indices])
+
+
+def write(
+    tensor: Tensor, values: Value, indices: range | None = None, eviction: str = NORMAL
+) -> None:
+    indices = range(modes.size(tensor)) if indices is None else indices
+    groups = _accesses(tensor, indices)
+    if len(groups) == 1 and len(indices) > 1:
+        return store(address_at(tensor, indices[0]), values, eviction)
+    given = dict(zip(indices, elements(values), strict=True))
+    for group in groups:
+        parts = [given[index] for index in group]
+        store(
+            address_at(tensor, group[0]),
+            from_elements(parts) if len(parts) > 1 else parts[0],
+            eviction,
+        )
+    return None
+
+
+def bit_width(text: str) -> int:
+    """That of a builtin type."""
+    return 64 if "ptr" in text else prod(map(int, re.findall(r"\d+", text)))
+
+
+def bitcast(values: Value, text: str) -> Value:
+    return values if values.type == text else current().pure("llvm.bitcast", text, values)
+
+
+def as_words(values: Value, dtype: DType) -> Value:
+    """A vector as the 32-bit registers that instructions take."""
+    return bitcast(values, register_text(Int32, (values.lanes or 1) * dtype.width // 32))

@@ -1,0 +1,88 @@
+"""The rule for `cute.gemm`: one instruction for each (M, N, K) of the fragments."""
+
+from __future__ import annotations
+
+from itertools import product
+
+from cute.core import modes, tuples
+from cute.core.numeric import Boolean, DType, Uint32, Uint64
+from cute.core.tensor import Tensor
+from cute.dialects.ir import arithmetic
+from cute.dialects.ir.arithmetic import constant, scalar, value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.operands import check_gemm
+from cute.dialects.ir.types import MmaType, register_text
+from cute.dialects.lowering import memory
+from cute.dialects.lowering.driver import lowers
+from cute.dialects.lowering.views import Address, Atom
+from cute.isa.mma import Fma, MmaRecord, WarpgroupMma
+
+
+@lowers("cute.make_mma_atom")
+def _make_mma_atom(kind: MmaType, accumulate: Value) -> Atom:
+    return Atom(kind, {"accumulate": accumulate})
+
+
+@lowers("cute.gemm")
+def _gemm(atom: Atom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
+    record, accumulate = atom.type.record, atom.state["accumulate"]
+    check_gemm(record, d, a, b, c)
+    (_, rows, depth), columns = tuples.product_each(a.shape), modes.size(b, 1)
+    if isinstance(record, WarpgroupMma):
+        if c is not d:
+            memory.write(d, memory.read(c))
+        for k, m, n in product(range(depth), range(rows), range(columns)):
+            adds = accumulate if k == 0 else constant(True, Boolean)
+            _wgmma(record, d[None, m, n], a[None, m, k], b[None, n, k], adds)
+        return
+    # Every operand is read before any result is written, so `d` may overlap them.
+    in_a = {(m, k): memory.read(a[None, m, k]) for m, k in product(range(rows), range(depth))}
+    in_b = {(n, k): memory.read(b[None, n, k]) for n, k in product(range(columns), range(depth))}
+    sums = {(m, n): memory.read(c[None, m, n]) for m, n in product(range(rows), range(columns))}
+    if accumulate.facts.low != accumulate.facts.high or not accumulate.facts.low:
+        sums = {
+            at: arithmetic.apply("select", record.c, accumulate, v, 0) for at, v in sums.items()
+        }
+    for k, n in product(range(depth), range(columns)):
+        # Back and forth, so that consecutive instructions share an operand.
+        for m in reversed(range(rows)) if n % 2 else range(rows):
+            sums[m, n] = _multiply_add(record, in_a[m, k], in_b[n, k], sums[m, n])
+    for (m, n), values in sums.items():
+        memory.write(d[None, m, n], values)
+
+
+def _registers(values: Value, dtype: DType) -> Value:
+    return values if dtype.width == 64 else memory.as_words(values, dtype)
+
+
+def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value) -> Value:
+    if isinstance(record, Fma):
+        return arithmetic.apply("add", record.c, arithmetic.apply("mul", record.c, a, b), c)
+    addend = c if record.c.width >= 32 else memory.as_words(c, record.c)
+    result = current().emit(
+        "isa.mma",
+        addend.type,
+        a=_registers(a, record.a),
+        b=_registers(b, record.b),
+        c=addend,
+        atom=str(record),
+    )
+    return memory.bitcast(result, register_text(record.c, c.lanes))
+
+
+def _descriptor(start: Address) -> Value:
+    """Only the low half of a descriptor changes from tile to tile."""
+    low = Uint64(scalar(start.value, Uint32))
+    return value_of(low | start.type.descriptor >> 32 << 32, Uint64)
+
+
+def _wgmma(record: WarpgroupMma, d: Tensor, a: Tensor, b: Tensor, accumulate: Value) -> None:
+    in_registers = record.a_in_registers
+    current().emit(
+        "isa.wgmma",
+        accumulator=d.iterator.value,
+        a=_registers(memory.read(a), record.a) if in_registers else _descriptor(a.iterator),
+        b=_descriptor(b.iterator),
+        accumulate=accumulate,
+        atom=str(record),
+    )

@@ -1,0 +1,48 @@
+"""What kernels for the CPU and the executor agree on.
+
+The executor's function for `isa.name` is ``cute_name(thread, site, ...)``, where `site` is a C
+string for the user's line. Then come the op's operands and modifiers, in order, as 64-bit words:
+
+- a scalar as its bits, and one that is left out as `ABSENT`;
+- a shared address with `ARRAY_SHIFT`ed above it the number of its array, from 1, or 0 if unknown;
+- a global address, then the parameter that it was computed from, or 0 if unknown;
+- a vector or a list as an address and a count. So is a vector result, which comes last;
+- a string as its index in `CHOICES`, and an MMA atom as the address of its `atom_words`.
+"""
+
+from __future__ import annotations
+
+from enum import IntFlag
+
+from cute.isa.instructions import CHOICES
+from cute.isa.mma import MmaRecord
+
+PREFIX = "cute_"
+_CHECKS = ("is_in_arrays", "is_array_apart", "reach", "fail_block")
+POOL = tuple(PREFIX + name for name in ("run_blocks", "go_on", "move_lanes", *_CHECKS))
+"""All that pure tile kernels, and their launches, call."""
+ANSWER_BYTES = 64
+"""So much of a core's workspace is zero when it joins a job."""
+ABSENT = -1
+ARRAY_SHIFT = 32
+UNSET_BYTE = 0xFF
+"""What memory holds before it is written: -1 as an integer, and NaN as any float."""
+
+
+class Use(IntFlag):
+    """What an access does."""
+
+    READS = 1
+    WRITES = 2
+    ATOMIC = 4
+
+
+def code(modifier: str, choice: str) -> int:
+    return CHOICES[modifier].index(choice)
+
+
+def atom_words(record: MmaRecord) -> list[int]:
+    """The types of A, B and C; M, N and K; and whether A, and B, is MN-major."""
+    types = [code("element", dtype.short_name) for dtype in (record.a, record.b, record.c)]
+    majors = [getattr(record, name, "K") == "MN" for name in ("a_major", "b_major")]
+    return [*types, *record.shape, *map(int, majors)]

@@ -1,0 +1,182 @@
+"""The host function's calls to the CUDA driver: contexts, TMA descriptors and launches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cute.core.numeric import Int32, Int64, Uint8, Uint32, select
+from cute.dialects.ir.arithmetic import scalar
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import only_if, unless
+from cute.dialects.targets.host.arguments import Arguments
+from cute.dialects.targets.host.device import Device, Modes, Parameters, TensorMap, table_of
+from cute.dialects.targets.native import Native, Text, array, literal, load, stack, store
+from cute.errors import DriverError
+from cute.isa.shared_tiles import ROW_BYTES
+from cute.runtime import dlpack
+
+_MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
+_MOST_SHARED_BYTES = 97  # CUdevice_attribute
+_DEFAULT_SHARED_BYTES = 48 * 1024
+_MAX_DEVICES = 64
+_TENSOR_MAP_TYPES = ("u8", "u16", "u32", "i32", "u64", "i64", "f16", "f32", "f64", "bf16")
+_L2_PROMOTION_128_BYTES = 2
+_LAUNCH_ATTRIBUTES = {"cooperative": 2, "use_pdl": 6}
+_NO_DEVICE_FIX = "check that nvidia-smi lists the device."
+
+
+def _launch_config(numbers: list[Any], stream: Any, flags: list[int]) -> Any:
+    """A CUlaunchConfig. Each of its attributes is a key, and a value that is padded to 64 bytes."""
+    attributes = array([word for key in flags for word in (key, 1, *[0] * 7)], Int64)
+    config = array([*numbers, *[0] * 7], Int32)
+    for offset, word in {32: stream, 40: attributes, 48: Int64(len(flags))}.items():
+        store(config + offset, word)
+    return config
+
+
+def tensor_map_codes(contents: TensorMap) -> dict[str, int]:
+    """The enumerations that cuTensorMapEncodeTiled takes, in its order."""
+    name = contents.dtype.short_name  # It matters only to a reduction; else TMA just moves bits.
+    known = name if name in _TENSOR_MAP_TYPES else f"u{contents.dtype.memory_bits}"
+    return {
+        "data_type": _TENSOR_MAP_TYPES.index(known),
+        "interleave": 0,
+        "swizzle": ROW_BYTES.index(contents.kind.row_bytes),
+        "l2_promotion": _L2_PROMOTION_128_BYTES,
+        "out_of_bounds_fill": 0,  # Zeros.
+    }
+
+
+def call_driver(native: Native, name: str, *arguments: Any, doing: str, fix: str) -> None:
+    status = native.call(name, *arguments)
+    with unless(status == 0):
+        text, unknown = array([0], Int64), native.string("unknown error")
+        native.call("cuGetErrorString", status, text)  # It gives null for a code that it lacks.
+        reason = select(load(text, Int64) == 0, unknown, load(text, Int64))
+        message = f"the CUDA driver could not {literal(doing)}: {{}} (error {{}})\nFix: {fix}"
+        native.fail(DriverError, message, Text(reason), status)
+
+
+def device_attribute(native: Native, attribute: int, device: Any) -> Any:
+    found = stack(4)
+    given = "cuDeviceGetAttribute", found, attribute, Int32(device)
+    call_driver(native, *given, doing="describe the GPU", fix=_NO_DEVICE_FIX)
+    return load(found, Int32)
+
+
+def current_device(native: Native) -> Any:
+    """That of this thread's context, or -1 if it has none."""
+    found = array([-1], Int32)
+    return select(native.call("cuCtxGetDevice", found) == 0, load(found, Int32), -1)
+
+
+class Cuda(Device):
+    def __init__(self, native: Native, cubin: bytes) -> None:
+        super().__init__(native)
+        self.cubin = cubin
+        self.device: Any = None
+        self._library = native.variable(8)
+
+    def _call(self, name: str, *arguments: Any, doing: str, fix: str) -> None:
+        call_driver(self.native, name, *arguments, doing=doing, fix=fix)
+
+    def enter(self, arguments: Arguments, state: Any) -> None:
+        """Make the tensors' device current, if it is not; then `state` gets its number."""
+        now = current_device(self.native)
+        self.device = select(now < 0, 0, now) if arguments.device is None else arguments.device
+        with only_if(now != self.device):
+            context, fix = stack(8), _NO_DEVICE_FIX
+            self._call("cuInit", 0, doing="start", fix=fix)
+            self._call(
+                "cuDevicePrimaryCtxRetain", context, self.device, doing="open the GPU", fix=fix
+            )
+            self._call("cuCtxPushCurrent_v2", load(context, Int64), doing="select the GPU", fix=fix)
+            store(state, Int32(self.device))
+
+    def leave(self, state: Any) -> None:
+        """The context stays retained: the kernel may still be running in it."""
+        with only_if(load(state, Int32) >= 0):
+            self.native.call("cuCtxPopCurrent_v2", stack(8))
+
+    def _encode(self, descriptor: Any, contents: TensorMap) -> None:
+        codes = tensor_map_codes(contents)
+        self._call(
+            "cuTensorMapEncodeTiled",
+            descriptor,
+            codes.pop("data_type"),
+            *contents.as_c(),
+            array([1] * len(contents.extents), Uint32),
+            *codes.values(),
+            doing="describe a tensor to TMA",
+            fix="check the tensor's strides and alignment.",
+        )
+
+    def _kernel(self, name: str, shared_bytes: Any) -> Any:
+        """The kernel's handle, loaded on first use. Threads that race load it twice, harmlessly."""
+        arch, handle = current().arch.name, self.native.variable(8)()
+        fix = f"it was compiled for {arch}; compile with the cute.GPUArch of this GPU, or none."
+        with only_if(load(handle, Int64) == 0):
+            made, library, none = stack(8), self._library(), Int64(0)
+            with only_if(load(library, Int64) == 0):
+                image = self.native.constant(self.cubin)
+                self._call(
+                    "cuLibraryLoadData",
+                    made,
+                    image,
+                    none,
+                    none,
+                    0,
+                    none,
+                    none,
+                    0,
+                    doing="load the CUBIN",
+                    fix=fix,
+                )
+                store(library, load(made, Int64))
+            self._call(
+                "cuLibraryGetKernel",
+                made,
+                load(library, Int64),
+                self.native.string(name),
+                doing=f"find {name}",
+                fix=fix,
+            )
+            store(handle, load(made, Int64))
+        kernel = load(handle, Int64)
+        # Raising the limit to the most, once, leaves nothing for threads to race over.
+        raised = self.native.variable(_MAX_DEVICES)() + self.device % _MAX_DEVICES
+        with only_if((shared_bytes > _DEFAULT_SHARED_BYTES) & (load(raised, Uint8) == 0)):
+            # A CUBIN for sm_80 also runs on sm_86 and sm_89, which have less.
+            most = device_attribute(self.native, _MOST_SHARED_BYTES, self.device)
+            self._call(
+                "cuKernelSetAttribute",
+                _MAX_DYNAMIC_SHARED_SIZE,
+                most,
+                kernel,
+                Int32(self.device),
+                doing=f"give {name} its shared memory",
+                fix=fix,
+            )
+            store(raised, Uint8(1))
+        return kernel
+
+    def _start(
+        self, name: str, sizes: list[Any], shared_bytes: Any, parameters: Parameters, modes: Modes
+    ) -> None:
+        kernel, numbers = self._kernel(name, shared_bytes), [*map(Int32, sizes[:6]), shared_bytes]
+        stream = scalar(modes.stream, Int64) if modes.stream else self._current_stream()
+        flags = [key for mode, key in _LAUNCH_ATTRIBUTES.items() if getattr(modes, mode)]
+        if flags:
+            start = ["cuLaunchKernelEx", _launch_config(numbers, stream, flags), kernel]
+        else:
+            start = ["cuLaunchKernel", kernel, *numbers, stream]
+        self._call(
+            *start,
+            table_of(parameters),
+            Int64(0),
+            doing=f"launch {name}",
+            fix=f"check that the GPU is {current().arch.name}, and no earlier kernel failed.",
+        )
+
+    def _current_stream(self) -> Any:
+        return self.native.call("TVMFFIEnvGetStream", dlpack.CUDA, Int32(self.device), result="i64")

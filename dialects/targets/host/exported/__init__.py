@@ -1,0 +1,1 @@
+"""Host functions for other processes: their entry points, and their description as data."""

@@ -1,0 +1,127 @@
+"""What a host function expects of its process, made so that an export links with libc alone.
+
+The driver and the user's C functions are looked up at the first call. TVM-FFI's functions are
+used only by a call that came through TVM-FFI; one from C keeps its stream and its error here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from cute.core.numeric import Int32, Int64
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import Function, Value
+from cute.dialects.ir.control import only_if, unless
+from cute.dialects.targets import native as c
+from cute.dialects.targets.host.cuda import call_driver
+from cute.dialects.targets.host.exported.variants import DRIVER, Import
+from cute.errors import ArgumentError, DriverError
+
+_RTLD_NOW, _RTLD_DEFAULT = 2, 0
+_ERROR_BYTES = c.MESSAGE_BYTES + 64
+_OWN_DRIVER_CALLS = {
+    "cuInit": ["i32"],
+    "cuCtxGetDevice": ["i64"],
+    "cuGetErrorString": ["i32", "i64"],
+    "cuDeviceGetAttribute": ["i64", "i32", "i32"],
+}
+_NO_GPU_FIX = "run it on a machine with an NVIDIA GPU and a CUDA 13 driver."
+
+
+class Environment(c.Native):
+    """`is_from_c`, `stream` and `error` give addresses of this thread's own."""
+
+    def __init__(self, imports: Mapping[str, Import]) -> None:
+        super().__init__()
+        self.is_from_c, self.stream, self.error = (
+            self.variable(size, per_thread=True) for size in (8, 8, _ERROR_BYTES)
+        )
+        self._wanted = dict(imports)
+        self.uses_driver = any(each.library == DRIVER for each in imports.values())
+        for name, types in _OWN_DRIVER_CALLS.items() if self.uses_driver else ():
+            self._wanted[name] = Import(DRIVER, name, "i32", types)
+        self._addresses = {name: self.variable(8) for name in self._wanted}
+        self._define_errors()
+        self._define_query("TVMFFIEnvGetStream", ["i32", "i32"], self.stream)
+        self._define_query("TVMFFIEnvCheckSignals", [], None)
+        for name, (_, _, result, types) in self._wanted.items():
+            with self.function(name, types, result) as arguments:
+                address = c.load(self._addresses[name](), Int64)
+                self.end(*self.call_through(address, arguments, result))
+        self._define_start()
+
+    @contextmanager
+    def function(self, name: str, types: Sequence[str], result: str) -> Iterator[list[Value]]:
+        with self.define(name, types, result, Function(is_kernel=False)) as arguments:
+            yield arguments
+
+    def end(self, *results: Value) -> None:
+        self.builder.operation("llvm.return", (), results)
+
+    def start(self) -> None:
+        """Find the imports, or else leave the function."""
+        status = self.call("environment.start")
+        with unless(status == 0):
+            self.leave(status)
+
+    @contextmanager
+    def _through_tvm_ffi(self, name: str) -> Iterator[Any]:
+        """Give the address of TVM-FFI's own function, in code that runs if it is the caller."""
+        kept = self.variable(8)()
+        with only_if(c.load(self.is_from_c(), Int64) == 0):
+            with only_if(c.load(kept, Int64) == 0):
+                c.store(kept, self._look_up(Int64(_RTLD_DEFAULT), name))
+            with only_if(c.load(kept, Int64) != 0):
+                yield c.load(kept, Int64)
+
+    def _look_up(self, library: Any, symbol: str) -> Any:
+        return self.call("dlsym", library, self.string(symbol), result="i64")
+
+    def _define_errors(self) -> None:
+        name = "TVMFFIErrorSetRaisedFromCStr"
+        with self.function(name, ["i64", "i64"], "void") as arguments:
+            texts = (c.Text(scalar(each, Int64)) for each in arguments)
+            self.format(self.error(), _ERROR_BYTES, "{}: {}", *texts)
+            with self._through_tvm_ffi(name) as address:
+                self.call_through(address, arguments, "void")
+            self.end()
+
+    def _define_query(self, name: str, types: list[str], answer_for_c: Any) -> None:
+        """One with an `answer_for_c` returns a pointer. Any other returns an int, which is 0."""
+        result, dtype = ("i64", Int64) if answer_for_c else ("i32", Int32)
+        with self.function(name, types, result) as arguments:
+            answer = c.array([c.load(answer_for_c(), Int64) if answer_for_c else 0], dtype)
+            with self._through_tvm_ffi(name) as address:
+                c.store(answer, *self.call_through(address, arguments, result))
+            self.end(value_of(c.load(answer, dtype), dtype))
+
+    def _require(self, found: Any, library: str, what: str) -> None:
+        error, fix = ArgumentError, "add its folder to LD_LIBRARY_PATH, or link the program to it."
+        with only_if(found == 0):
+            reason = c.Text(self.call("dlerror", result="i64"))
+            if library == DRIVER:
+                self.fail(DriverError, f"cannot find {what}: {{}}\nFix: {_NO_GPU_FIX}", reason)
+            else:
+                self.fail(error, f"cannot find {c.literal(what)}: {{}}\nFix: {fix}", reason)
+
+    def _define_start(self) -> None:
+        """Threads that race here store the same addresses."""
+        with self.function("environment.start", [], "i32"):
+            is_done = self.variable(8)()
+            with unless(c.compare_and_swap(is_done, Int64(1), 1) == 1):
+                handles: dict[str, Any] = {"": Int64(_RTLD_DEFAULT)}
+                for name, (library, symbol, *_) in self._wanted.items():
+                    if library not in handles:
+                        file = self.string(library)
+                        handles[library] = self.call("dlopen", file, _RTLD_NOW, result="i64")
+                        what = "a CUDA driver" if library == DRIVER else f"the library of {symbol}"
+                        self._require(handles[library], library, what)
+                    address = self._look_up(handles[library], symbol)
+                    self._require(address, library, f"the C function {symbol}")
+                    c.store(self._addresses[name](), address)
+                if self.uses_driver:
+                    call_driver(self, "cuInit", 0, doing="start", fix=_NO_GPU_FIX)
+                c.compare_and_swap(is_done, Int64(0), 1)
+            self.end(value_of(0, Int32))

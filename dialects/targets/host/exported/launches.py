@@ -1,0 +1,178 @@
+"""What a host function asks of the driver, as data from which any program can do the same.
+
+The host function is built as usual, but with marks in place of its checks and of the driver's
+calls. So the description cannot disagree with the code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from string import Formatter
+from typing import Any
+
+from cute.core.numeric import Boolean, Int64
+from cute.core.tensor import PointerType, Tensor
+from cute.dialects.ir.arithmetic import value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.control import truth
+from cute.dialects.ir.types import TensorType
+from cute.dialects.lowering.driver import find_ops, lowering, operations
+from cute.dialects.targets.host.arguments import Arguments
+from cute.dialects.targets.host.cuda import tensor_map_codes
+from cute.dialects.targets.host.device import Device, Modes, Parameters, TensorMap
+from cute.dialects.targets.host.exported.steps import Beyond, Operand, Steps, bits_of
+from cute.dialects.targets.host.function import Host
+from cute.dialects.targets.native import Native
+from cute.errors import CuteError
+from cute.isa import tma
+from cute.isa.architecture import Architecture
+from cute.runtime import dlpack
+
+_MARK = "cute.require"
+_Describe = Callable[[Steps, Operand], dict[str, Any] | None]
+
+
+def _word(x: Any) -> Any:
+    return value_of(x, Int64).ir
+
+
+class _Marks(Native):
+    """Each mark names a list, and a function that makes its item from when the mark is reached."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.items: list[tuple[str, _Describe]] = []
+        self.is_unpacking = True
+
+    def mark(self, group: str, describe: _Describe) -> None:
+        number, true = str(len(self.items)), value_of(True, Boolean)
+        self.builder.emit(_MARK, condition=true, values=[], error="", message=number)
+        self.items.append((group, describe))
+
+    def check(
+        self, condition: Any, error: type[CuteError] | str, message: str, *values: Any
+    ) -> None:
+        if truth(condition) is True or (self.is_unpacking and truth(condition) is False):
+            return
+        holds, is_unpacking = value_of(condition, Boolean).ir, self.is_unpacking
+        parts = Formatter().parse(message)
+        text = "".join(plain + "_" * (field is not None) for plain, field, *_ in parts)
+
+        def describe(steps: Steps, when: Operand) -> dict[str, Any] | None:
+            try:
+                return {"when": when, "holds": steps.operand(holds), "message": text}
+            except Beyond:
+                if is_unpacking:  # It is about a type, a rank or a device: the signature says it.
+                    return None
+                raise
+
+        self.mark("checks", describe)
+
+
+class _Recorder(Device):
+    def __init__(self, marks: _Marks) -> None:
+        super().__init__(marks)
+        self._marks, self._maps = marks, dict[Any, Callable[[Steps], dict[str, Any]]]()
+
+    def enter(self, arguments: Arguments, state: Any) -> None:
+        self._marks.is_unpacking = False
+
+    def _encode(self, descriptor: Any, contents: TensorMap) -> None:
+        address, codes = _word(contents.address), tensor_map_codes(contents)
+        extents, strides = (list(map(_word, each)) for each in (contents.extents, contents.strides))
+        self._last_map = lambda steps: {
+            "address": steps.operand(address),
+            "extents": list(map(steps.operand, extents)),
+            "strides": list(map(steps.operand, strides)),
+            "box": list(contents.kind.box),
+            **codes,
+        }
+
+    def encode_tensor_map(self, kind: tma.TensorMapType, tensor: Tensor) -> Value:
+        descriptor = super().encode_tensor_map(kind, tensor)
+        self._maps[descriptor.ir] = self._last_map
+        return descriptor
+
+    def _parameter(self, steps: Steps, value: Value, is_map: bool) -> dict[str, Any]:
+        if not is_map:
+            return {"bytes": max(bits_of(value.ir) // 8, 1), "value": steps.operand(value.ir)}
+        if value.ir not in self._maps:
+            raise Beyond("it chooses a TMA descriptor at run time")
+        return {"tensor_map": self._maps[value.ir](steps)}
+
+    def _start(
+        self, name: str, sizes: list[Any], shared_bytes: Any, parameters: Parameters, modes: Modes
+    ) -> None:
+        words = list(map(_word, [*[*sizes, 1, 1, 1][:9], shared_bytes]))
+
+        def describe(steps: Steps, when: Operand) -> dict[str, Any]:
+            numbers = list(map(steps.operand, words))
+            return {
+                "kernel": name,
+                "when": when,
+                "grid": numbers[:3],
+                "block": numbers[3:6],
+                "cluster": numbers[6:9],
+                "shared_bytes": numbers[9],
+                "stream": steps.operand(modes.stream.ir) if modes.stream else None,
+                "use_pdl": modes.use_pdl,
+                "cooperative": modes.cooperative,
+                "parameters": [self._parameter(steps, *each) for each in parameters],
+            }
+
+        self._marks.mark("launches", describe)
+
+
+class _MarkedHost(Host):
+    def __init__(self, source: Any, cubin: bytes) -> None:
+        super().__init__(source, dlpack.CUDA, cubin)
+        self.native = self.marks = _Marks()
+        self.device = _Recorder(self.marks)
+        self.inputs: dict[Any, Operand] = {}
+        self._count = 0
+
+    def _unpack(self, arguments: Arguments, slot: Any, name: str, kind: Any) -> list[Value]:
+        parts, index = super()._unpack(arguments, slot, name, kind), self._count
+        self._count += 1
+        if isinstance(kind, TensorType):
+            passed = arguments.tensors[-1]
+            self.inputs[_word(passed.address)] = f"{index}.data"
+            for role, leaves in {"shape": passed.extents, "strides": passed.strides}.items():
+                self.inputs |= {_word(x): f"{index}.{role}.{mode}" for mode, x in enumerate(leaves)}
+        elif isinstance(kind, PointerType):
+            self.inputs[parts[0].ir.owner.operands[0]] = f"{index}.data"
+        else:
+            self.inputs[parts[0].ir] = f"{index}.value"
+        return parts
+
+
+def _collect(block: Any, when: Operand, marks: _Marks, steps: Steps, found: dict[str, Any]) -> None:
+    for op in operations(block):
+        if op.name == _MARK and not op.attributes["error"].value:
+            group, describe = marks.items[int(op.attributes["message"].value)]
+            found[group] += filter(None, [describe(steps, when)])
+        elif any(not each.attributes["error"].value for each in find_ops(op, _MARK)):
+            if op.name != "scf.if":
+                raise Beyond("it launches or checks in a loop")
+            for region, test in zip(op.regions, ("ne", "eq"), strict=True):
+                taken = steps.step(test, 1, steps.operand(op.operands[0]), 0)
+                inner = taken if when == 1 else steps.step("and", 1, when, taken)
+                for each in region.blocks:
+                    _collect(each, inner, marks, steps, found)
+
+
+def describe_launches(text: str, arch: Architecture, cubin: bytes) -> dict[str, Any]:
+    """Its "steps", "checks" and "launches"; or else, as "beyond", why it has no description."""
+    with lowering(text, arch) as (source, _):
+        host, found = _MarkedHost(source, cubin), dict[str, Any](checks=[], launches=[])
+        if find_ops(host.function, ("cute.call", "cute.print")):
+            return {"beyond": "it prints or calls a C function"}
+        host.build()
+        steps = Steps(host.inputs)
+        functions = (op for op in operations(current().module.body) if op.name == "llvm.func")
+        try:
+            for block in (block for op in functions for block in op.regions[0].blocks):
+                _collect(block, 1, host.marks, steps, found)
+        except Beyond as reason:
+            return {"beyond": str(reason)}
+        return {"steps": steps.listed, **found}

@@ -1,0 +1,54 @@
+"""One architecture's host function, as bitcode to link into an export."""
+
+from __future__ import annotations
+
+import re
+from pathlib import PurePath
+from typing import NamedTuple
+
+from cute.dialects.lowering.driver import lowering, operations
+from cute.dialects.targets import machine, portable
+from cute.dialects.targets.host.function import CpuMaker, Host
+from cute.isa.architecture import Architecture
+
+DRIVER = "libcuda.so.1"
+
+
+class Import(NamedTuple):
+    """A function to find when the code runs: in `library`, or in the process if that is empty."""
+
+    library: str
+    symbol: str
+    result: str
+    parameters: list[str]
+
+
+class Variant(NamedTuple):
+    """`imports` go by the names under which the function `entry` calls them."""
+
+    arch: Architecture
+    entry: str
+    bitcode: bytes
+    imports: dict[str, Import]
+
+
+def _types(function_type: object) -> tuple[str, list[str]]:
+    result, *parameters = re.findall(r"\w+", str(function_type).removeprefix("!llvm.func"))
+    return result, ["!llvm.ptr" if each == "ptr" else each for each in parameters]
+
+
+def compile_variant(
+    text: str, arch: Architecture, device_type: int, cubin: bytes | None, cpu: CpuMaker
+) -> Variant:
+    with lowering(text, arch) as (source, builder):
+        host = Host(source, device_type, cubin, entry=f"variant.{arch.name}", cpu=cpu)
+        host.build()
+        places = {name: (DRIVER, name) for name in host.native.imports if re.match("cu[A-Z]", name)}
+        for alias, (symbol, library) in host.foreign.items():
+            places[alias] = (PurePath(library).name, symbol)
+        imports = {
+            name: Import(*places[name], *_types(op.attributes["function_type"].value))
+            for op in operations(builder.module.body)
+            if (name := op.attributes["sym_name"].value) in places
+        }
+        return Variant(arch, host.entry, portable.optimised(machine.llvm_text(), 1), imports)

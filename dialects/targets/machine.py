@@ -1,0 +1,118 @@
+"""From a module of native code to machine code for this processor."""
+
+from __future__ import annotations
+
+import ctypes
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import llvm
+from mlir.execution_engine import ExecutionEngine
+
+from cute.core.numeric import DTYPES, BFloat16, Float64
+from cute.dialects.ir.arithmetic import scalar
+from cute.dialects.ir.builder import Builder, Function, Scope, Value, current
+from cute.dialects.ir.context import new_context, run_passes
+from cute.dialects.ir.types import VectorType
+from cute.dialects.ir.vectors import TensorSSA
+from cute.dialects.lowering.driver import find_ops
+from cute.dialects.lowering.floats import to_odd_float32
+from cute.dialects.targets.native import resolve_leaves
+from cute.errors import ToolchainError
+from cute.isa import architecture
+
+_WIDEN_BFLOAT16 = (
+    "math-extend-to-supported-types{extra-types=f16 target-type=f32}",
+    "arith-emulate-unsupported-floats{source-types=bf16 target-type=f32}",
+)
+_TO_BRANCHES = ("arith-expand{include-bf16=true}", "convert-scf-to-cf")
+_TO_LLVM = (
+    "convert-vector-to-llvm",
+    "convert-math-to-llvm{approximate-log1p=false}",
+    "convert-math-to-libm",
+    "convert-to-llvm",
+    "reconcile-unrealized-casts",
+)
+_INTEGER_SOURCES = {"arith.sitofp": "i", "arith.uitofp": "u"}
+
+
+def _round_once(op: Any) -> None:
+    """The processor reaches a 16-bit float by way of f32, and so would round twice."""
+    builder = current()
+    with builder.entering(Scope(Function(is_kernel=False), op)) as scope:
+        given, result = (Value(v, str(v.type), scope) for v in (op.operands[0], op.result))
+        target = DTYPES.get(result.element)
+        if op.name in _INTEGER_SOURCES and target is BFloat16 and given.element != "i1":
+            source = DTYPES[_INTEGER_SOURCES[op.name] + given.element[1:]]
+            wide = source if source.width == 64 else Float64
+        elif given.element == "f64" and target and target.width == 16:
+            source = wide = Float64
+        else:
+            return
+        lanes = given.lanes
+        x = TensorSSA(given, VectorType(source, lanes)) if lanes else scalar(given, source)
+        op.result.replace_all_uses_with(to_odd_float32(x.to(wide)).to(target).value.ir)
+    op.erase()
+
+
+def _keep_bfloat16_as_bits(module: Any) -> None:
+    """By now they are only moved. LLVM would move some by way of f32, which can flush them."""
+    builder = current()
+    for op in find_ops(module.operation, ""):
+        arguments = [each for region in op.regions for block in region for each in block.arguments]
+        for value in (*op.results, *arguments):
+            if "bf16" in (text := str(value.type)):
+                bits = builder.type(text.replace("bf16", "i16"))
+                if op.name == "arith.constant":
+                    with ir.InsertionPoint.after(op), op.location:
+                        cast = ir.Operation.create("arith.bitcast", [bits], [value])
+                    value.replace_all_uses_except(cast.result, cast)
+                else:
+                    value.set_type(bits)
+
+
+def _to_llvm_dialect(module: Any) -> None:
+    for op in find_ops(module.operation, ("cute.require", "arith.truncf", *_INTEGER_SOURCES)):
+        # What checks are left repeat the tracer's.
+        op.erase() if op.name == "cute.require" else _round_once(op)
+    run_passes(module, *_WIDEN_BFLOAT16)
+    for op in find_ops(module.operation, "arith.extf"):
+        if "fastmath" in op.attributes:  # It would let MLIR skip the rounding between two steps.
+            del op.attributes["fastmath"]
+    run_passes(module, *_TO_BRANCHES)
+    _keep_bfloat16_as_bits(module)
+    resolve_leaves(module)
+    run_passes(module, *_TO_LLVM)
+
+
+@contextmanager
+def new_module() -> Iterator[None]:
+    """Build a module that is made from no traced function."""
+    with new_context():
+        builder = Builder(architecture.DEFAULT)
+        builder.location = ir.Location.unknown()
+        with builder.active():
+            yield
+
+
+def llvm_text() -> str:
+    """The current module in LLVM's IR, which is for no processor yet."""
+    _to_llvm_dialect(current().module)
+    return str(llvm.translate_module_to_llvmir(current().module.operation))
+
+
+def object_code(entry: str, opt_level: int, imports: Iterable[str] = ()) -> bytes:
+    """The current module as an object file. It may call `imports` that this process lacks."""
+    _to_llvm_dialect(current().module)
+    engine = ExecutionEngine(current().module, opt_level=opt_level, enable_pic=True)
+    for name in imports:  # The engine gives only code that it could link.
+        engine.raw_register_runtime(name, ctypes.c_void_p(1))
+    if not engine.raw_lookup(entry):  # This is what generates the code.
+        raise ToolchainError("native code could not be linked", fix="see the symbols on stderr.")
+    with tempfile.TemporaryDirectory() as folder:
+        engine.dump_to_object_file(str(file := Path(folder, "module.o")))
+        return file.read_bytes()

@@ -1,0 +1,214 @@
+"""The NVIDIA target: from the text of a module to PTX."""
+
+from __future__ import annotations
+
+import faulthandler
+import re
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import gpu
+
+from cute.core.numeric import Int32, Int64
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import Function, Scope, Value, attribute_of, current
+from cute.dialects.ir.context import line_of, print_module, run_passes
+from cute.dialects.ir.raw import GPU_ONLY
+from cute.dialects.ir.settings import Settings
+from cute.dialects.lowering.driver import (
+    find_built,
+    find_ops,
+    lowering,
+    named_arguments,
+    operations,
+)
+from cute.dialects.lowering.kernels import lower_kernels
+from cute.dialects.lowering.memory import EVICTION
+from cute.dialects.targets import ptx
+from cute.dialects.targets.accumulators import Accumulators
+from cute.dialects.targets.native import c_format, literal
+from cute.errors import ArgumentError, SourceLine, ToolchainError
+from cute.isa.architecture import HOPPER, Architecture
+
+_PTX_VERSION = 88
+_TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64, nvvm.grid_constant}"
+_TO_NVVM = (
+    "convert-scf-to-cf",
+    "gpu.module(convert-vector-to-llvm,convert-gpu-to-nvvm,convert-ub-to-llvm)",
+    "convert-nvvm-to-llvm",
+    "reconcile-unrealized-casts",
+)
+_LINE_INFO = ("ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}",)
+_IN_THE_DRIVER = ("vprintf", "malloc", "free", "__assertfail")
+_LINK_FIX = (
+    "give cute.ffi a file of LLVM bitcode or text as its `source`; or name a `__nv_` function."
+)
+_TO_PTX = "gpu-module-to-binary{format=isa}"
+
+
+def to_lowered(text: str, arch: Architecture) -> str:
+    """The kernels as they are before a target takes them."""
+    with lowering(text, arch) as (source, builder):
+        lower_kernels(source)
+        return print_module(builder.module)
+
+
+def to_ptx(text: str, arch: Architecture) -> str:
+    may_abort = '"cute.call"' in text or GPU_ONLY in text
+    return apart(_to_ptx, text, arch) if may_abort else _to_ptx(text, arch)
+
+
+def apart(stage: Callable[[str, Architecture], str], text: str, arch: Architecture) -> str:
+    """Run a stage in a child process, as MLIR and LLVM abort on some of what users give them."""
+    with ProcessPoolExecutor(1, get_context("fork"), faulthandler.disable) as child:
+        try:
+            return child.submit(stage, text, arch).result()
+        except BrokenProcessPool:
+            raise ToolchainError(
+                "MLIR gave up on this module",
+                fix="if its text was edited, make its types agree; if it links a file, check that.",
+            ) from None
+
+
+def _to_ptx(text: str, arch: Architecture) -> str:
+    with lowering(text, arch) as (source, builder):
+        kernels, settings = lower_kernels(source), Settings.of(source)
+        _settle_checks(kernels, settings.assertions)
+        formats = {op.attributes["format"].value for op in find_built(kernels, "isa.print")}
+        calls = find_built(kernels, "isa.call")
+        linked = ", ".join(map(str, _files_to_link(calls)))
+        places = {op.attributes["symbol"].value: line_of(op.location) for op in calls}
+        for op in list(operations(kernels.regions[0].blocks[0])):
+            _declare_entry(op)
+            _spell_instructions(op)
+            _spell_hinted_accesses(op)
+        with builder.entering(builder.inner_scope(kernels.regions[0].blocks[0])):
+            ptx.declare_symbols(formats)
+        target = (
+            f'O = {settings.opt_level:d}, chip = "{arch.name}", features = "+ptx{_PTX_VERSION}"'
+        )
+        target += f", link = [{linked}]" * bool(linked)
+        kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{target}>]")
+        run_passes(builder.module, *_TO_NVVM, *_LINE_INFO * settings.line_info)
+        try:
+            run_passes(builder.module, _TO_PTX, is_verified=True)
+        except ToolchainError as error:
+            error.fix = _LINK_FIX if linked else error.fix
+            raise
+        objects = builder.module.body.operations[0].attributes["objects"]
+        assembly = bytes(gpu.ObjectAttr(objects[0]).object).decode()
+    _check_linked(assembly, places)
+    return assembly
+
+
+def _files_to_link(calls: list[Any]) -> list[Any]:
+    declared: dict[str, tuple[str, str]] = {}
+    for op in calls:
+        current().location = op.location
+        symbol, source, types = (
+            op.attributes[name].value for name in ("symbol", "source", "types")
+        )
+        if source and not Path(source).is_file():
+            raise ArgumentError(f"there is no file {source} to link", fix=_LINK_FIX)
+        if declared.setdefault(symbol, mine := (source, types.replace("shared", "ptr"))) != mine:
+            raise ArgumentError(
+                f"the kernels call {symbol} from two sources, or with two signatures",
+                fix="declare it once with cute.ffi; give another function another name.",
+            )
+    return [
+        attribute_of(source) for source in sorted({each for each, _ in declared.values()} - {""})
+    ]
+
+
+def _check_linked(assembly: str, places: dict[str, SourceLine | None]) -> None:
+    for symbol in re.findall(r"^\.extern \.func\s+(?:\(.*?\) )?(\w+)", assembly, re.MULTILINE):
+        if symbol in places and symbol not in _IN_THE_DRIVER:
+            raise ArgumentError(
+                f"nothing that is linked defines {symbol}", fix=_LINK_FIX, where=places[symbol]
+            )
+
+
+def _settle_checks(kernels: Any, assertions: str) -> None:
+    builder = current()
+    for op in find_built(kernels, "isa.trap"):
+        if assertions == "ignore":
+            op.erase()
+        elif assertions == "report":
+            builder.location = op.location
+            with builder.entering(Scope(Function(is_kernel=True), op)) as scope:
+                where = [
+                    scalar(
+                        builder.emit("isa.special_register", "i32", register=f"{name}.{axis}"),
+                        Int32,
+                    )
+                    for name in ("tid", "ctaid")
+                    for axis in "xyz"
+                ]
+                values = [
+                    *(value_of(x, Int64) for x in where),
+                    *(Value(x, "i64", scope) for x in op.operands),
+                ]
+                heading = (
+                    literal(f"{line_of(op.location)}: ") + "thread ({},{},{}) of block ({},{},{}): "
+                )
+                pattern = c_format(f"{heading}{op.attributes['message'].value}\n")
+                builder.emit("isa.print", values=values, format=pattern)
+
+
+def _declare_entry(kernel: Any) -> None:
+    builder, attributes = current(), kernel.attributes
+    builder.location = kernel.location
+    attributes["nvvm.kernel"] = ir.UnitAttr.get()
+    notes = [_TENSOR_MAP if "cute.tensor_map" in each else "{}" for each in attributes["arg_attrs"]]
+    attributes["arg_attrs"] = builder.attribute(f"[{', '.join(notes)}]")
+    if all(attributes["cute.block"]):
+        attributes["nvvm.reqntid"] = attributes["cute.block"]
+    # Without a count of blocks ptxas has no register limit to start from, and drops setmaxnreg.
+    blocks = attributes["cute.min_blocks"].value or len(find_built(kernel, "isa.set_max")[:1])
+    if blocks:
+        attributes["nvvm.minctasm"] = builder.attribute(f"{blocks} : i32")
+    if "cute.cluster" in attributes:
+        builder.arch.check("a cluster", HOPPER)
+        attributes["nvvm.cluster_dim"] = attributes["cute.cluster"]
+
+
+def _spell_instructions(kernel: Any) -> None:
+    """Replace each `isa` op in place. Accumulators are pinned before a fence and after a wait."""
+    builder, ops = current(), find_ops(kernel, "isa.")
+    accumulators = Accumulators(kernel, ops)
+    function = Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
+    for op in ops:
+        name, builder.location = op.name.removeprefix("isa."), op.location
+        with builder.entering(Scope(function, op)) as scope:
+            if name == "wgmma":
+                done = accumulators.spell(op)
+            else:
+                operands, done = [Value(each, str(each.type), scope) for each in op.operands], [op]
+                if name == "wgmma_fence":
+                    accumulators.pin(op)
+                types = list(map(str, op.results.types))
+                if (result := ptx.spell(name, types, named_arguments(op, operands))) is not None:
+                    op.result.replace_all_uses_with(result.ir)
+                if name == "wgmma_wait":
+                    accumulators.pin(op)
+        for each in done:
+            each.erase()
+
+
+def _spell_hinted_accesses(kernel: Any) -> None:
+    builder = current()
+    for op in find_ops(kernel, ("llvm.load", "llvm.store")) if EVICTION in builder.built else ():
+        if EVICTION in op.attributes:
+            builder.location, eviction = op.location, op.attributes[EVICTION].value
+            with builder.entering(Scope(Function(is_kernel=True), op)) as scope:
+                operands = [Value(each, str(each.type), scope) for each in op.operands]
+                if op.name == "llvm.store":
+                    ptx.hinted_store(eviction, *operands)
+                else:
+                    loaded = ptx.hinted_load(eviction, str(op.result.type), *operands)
+                    op.result.replace_all_uses_with(loaded.ir)
+            op.erase()

@@ -1,0 +1,116 @@
+"""Which allocation or parameter each address of a lowered kernel is computed from."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from cute.dialects.ir.builder import current
+from cute.dialects.lowering.driver import find_ops, operations
+from cute.errors import TraceError
+from cute.isa.mma import WarpgroupMma
+from cute.isa.record import parse_record
+
+_MOVES = ("llvm.inttoptr", "llvm.ptrtoint", "arith.addi", "arith.subi", "arith.andi", "arith.xori")
+_ACCESSES = ("llvm.load", "llvm.store", "isa.wgmma")
+"""After any other use of an address, there may be accesses that have no origin."""
+_SEVERAL = object()
+
+
+class InRegisters(NamedTuple):
+    """`offset` and `size` are in bytes. An offset that is a run-time value is None."""
+
+    allocation: Any
+    size: int
+    offset: int | None
+
+
+class InShared(NamedTuple):
+    """`number` counts the kernel's `isa.shared_array` ops."""
+
+    number: int
+
+
+class InParameter(NamedTuple):
+    number: int
+
+
+def _displaced(origin: Any, op: Any) -> Any:
+    if not isinstance(origin, InRegisters) or origin.offset is None:
+        return origin
+    steps, step = (
+        op.attributes["rawConstantIndices"][0],
+        op.attributes["elem_type"].value.width // 8,
+    )
+    return origin._replace(offset=origin.offset + steps * step if len(op.operands) == 1 else None)
+
+
+def origins_in(kernel: Any) -> dict[Any, Any]:
+    """An address that is loaded, or that a branch or loop chooses, has no entry."""
+    parameters = enumerate(kernel.regions[0].blocks[0].arguments)
+    found: dict[Any, Any] = {p: InParameter(n) for n, p in parameters if "ptr" in str(p.type)}
+    arrays = 0
+    for op in find_ops(kernel, ("llvm.alloca", "llvm.getelementptr", "isa.shared_array", *_MOVES)):
+        if op.name == "llvm.alloca":
+            found[op.result] = InRegisters(op.result, allocated_bytes(op), 0)
+        elif op.name == "isa.shared_array":
+            found[op.result], arrays = InShared(arrays), arrays + 1
+        elif op.name == "llvm.getelementptr":
+            if op.operands[0] in found:
+                found[op.result] = _displaced(found[op.operands[0]], op)
+        elif sources := [found[operand] for operand in op.operands if operand in found]:
+            is_plain = len(sources) == 1 and not isinstance(sources[0], InRegisters)
+            found[op.result] = sources[0] if is_plain else _SEVERAL
+    return {value: origin for value, origin in found.items() if origin is not _SEVERAL}
+
+
+def allocated_bytes(alloca: Any) -> int:
+    count, _, element = str(alloca.attributes["elem_type"].value)[12:-1].partition(" x ")
+    return int(count) * int(element.lstrip("bfi")) // 8
+
+
+def accumulators_of(
+    ops: list[Any], origins: dict[Any, Any]
+) -> Iterator[tuple[InRegisters, WarpgroupMma]]:
+    """Where each wgmma among `ops` accumulates."""
+    for op in ops:
+        if op.name == "isa.wgmma":
+            current().location, origin = op.location, origins.get(op.operands[0])
+            if not isinstance(origin, InRegisters) or origin.offset is None:
+                raise TraceError(
+                    "which registers this wgmma accumulates into is not known at compile time",
+                    fix="slice the accumulator with constants, and do not choose it in a run-time "
+                    "branch.",
+                )
+            yield origin, parse_record(op.attributes["atom"].value)
+
+
+def _steps(block: Any) -> Iterator[list[Any]]:
+    """The ops of `block` in order. Those of a loop are one step, as any may follow any other."""
+    for op in operations(block):
+        if op.name == "scf.if":
+            for inner in (each for region in op.regions for each in region.blocks):
+                yield from _steps(inner)
+        else:
+            yield find_ops(op, "") if len(op.regions) else [op]
+
+
+def in_use_at(kernel: Any, origins: dict[Any, Any], prefix: tuple[str, ...]) -> dict[Any, set[Any]]:
+    """For each op named with `prefix`, the allocations whose uses it is among or just before."""
+    groups: list[list[Any]] = [[]]
+    spans: dict[Any, tuple[int, int]] = {}
+    for step in _steps(kernel.regions[0].blocks[0]):
+        if marked := [op for op in step if op.name.startswith(prefix)]:
+            groups.append(marked)
+        for op in (each for each in step if each.name != "llvm.getelementptr"):
+            for origin in map(origins.get, op.operands):
+                if isinstance(origin, InRegisters):
+                    first, end = spans.get(origin.allocation, (len(groups) - 1, 0))
+                    reach = len(groups) if op.name in _ACCESSES else sys.maxsize
+                    spans[origin.allocation] = (first, max(end, reach))
+    in_use: dict[Any, set[Any]] = {op: set() for group in groups for op in group}
+    for allocation, (first, end) in spans.items():
+        for op in (op for group in groups[first:end] for op in group):
+            in_use[op].add(allocation)
+    return in_use

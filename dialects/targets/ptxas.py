@@ -1,0 +1,45 @@
+"""From PTX to CUBIN, with NVIDIA's assembler."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cute.dialects.ir.settings import Settings
+from cute.dialects.targets.toolkit import find_ptxas as find_ptxas
+from cute.errors import ToolchainError
+from cute.isa.architecture import Architecture
+
+_DEFAULT = Settings()
+
+
+class Assembled(NamedTuple):
+    """`report` gives each kernel's registers, stack frame and spills, and any warnings."""
+
+    cubin: bytes
+    report: str
+
+
+def assemble(
+    ptx: str, arch: Architecture, settings: Settings = _DEFAULT, flags: Sequence[str] = ()
+) -> Assembled:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernels.ptx").write_text(ptx)
+        command = [find_ptxas(), f"-arch={arch.name}", "-v", f"-O{settings.opt_level:d}"]
+        command += [
+            *["-lineinfo"] * settings.line_info,
+            *flags,
+            "kernels.ptx",
+            "-o",
+            "kernels.cubin",
+        ]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode or not Path(folder, "kernels.cubin").exists():
+            raise ToolchainError(
+                f"ptxas rejected the kernels for {arch.name}\n{done.stderr.strip():.2000}",
+                fix="find the lines that it names in `compiled.ptx`, and check any PtxasOptions.",
+            )
+        return Assembled(Path(folder, "kernels.cubin").read_bytes(), done.stderr)

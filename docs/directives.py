@@ -1,0 +1,89 @@
+"""The manual's own directives: entries of the reference, and tables of the dialects."""
+
+import importlib
+import inspect
+import textwrap
+from enum import Enum
+
+from sphinx.util.docutils import SphinxDirective
+
+from cute.dialects.ir import definitions
+from cute.isa.instructions import INSTRUCTIONS
+
+
+def _entry(module, name):
+    value = getattr(module, name)
+    if not inspect.isclass(value):
+        return f".. autofunction:: {module.__name__}.{name}"
+    # What a class has from a public base is listed under that base.
+    public = {getattr(module, each) for each in module.__all__ if each[0].isupper()}
+    bases = [base.__name__ for base in value.__mro__[1:] if base in public]
+    lines = [
+        f".. autoclass:: {module.__name__}.{name}",
+        f":inherited-members: {', '.join([*bases, 'BaseException', 'Enum', 'tuple'])}",
+        ":undoc-members:" if issubclass(value, Enum) else "",
+    ]
+    return "\n   ".join(lines + [f"\n   It is a kind of `{base}`." for base in bases[:1]])
+
+
+class Names(SphinxDirective):
+    """``.. names:: module`` documents each name in its body."""
+
+    required_arguments, has_content = 1, True
+
+    def run(self):
+        module = importlib.import_module(self.arguments[0])
+        entries = [_entry(module, name) for name in " ".join(self.content).split()]
+        return self.parse_text_to_nodes("\n\n".join(entries))
+
+
+def _table(*rows):
+    cells = "".join("* - " + "\n  - ".join(row) + "\n" for row in rows)
+    return ".. list-table::\n   :header-rows: 1\n\n" + textwrap.indent(cells, "   ")
+
+
+def _code(items):
+    return ", ".join(f"``{item}``" for item in items)
+
+
+def _pairs(kinds):
+    return _code(f"{name}: {kind}" for name, kind in kinds.items())
+
+
+def _op_row(name, op):
+    dialect, short_name = name.split(".")
+    result = _code([op.result] if op.result else []) + ", pure" * op.pure
+    row = [_code([short_name]), op.summary, _pairs(op.operands), _code(op.attributes), result]
+    if dialect == "isa":
+        needs = INSTRUCTIONS[short_name].needs
+        row.append(needs.only or f"sm_{needs.since}")
+    return row
+
+
+class Ops(SphinxDirective):
+    """``.. ops:: dialect`` lists its types and its ops."""
+
+    required_arguments = 1
+
+    def run(self):
+        (dialect,) = self.arguments
+        heads = ["Op", "Meaning", "Operands", "Attributes", "Result", "Needs"]
+        ops = [_op_row(*op) for op in definitions.OPS.items() if op[0].startswith(f"{dialect}.")]
+        text = _table(heads[: len(ops[0])], *ops)
+        if types := {"cute": definitions.TYPES, "tile": definitions.TILE_TYPES}.get(dialect):
+            rows = [[_code([f"!{dialect}.{name}"]), _pairs(of)] for name, of in types.items()]
+            text = _table(["Type", "Parameters"], *rows) + "\n" + text
+        return self.parse_text_to_nodes(text)
+
+
+class Constraints(SphinxDirective):
+    """Lists the constraints that stand for several types."""
+
+    def run(self):
+        rows = [[_code([name]), _code(kinds)] for name, kinds in definitions.UNIONS.items()]
+        return self.parse_text_to_nodes(_table(["Constraint", "Any of"], *rows))
+
+
+def setup(app):
+    for directive in (Names, Ops, Constraints):
+        app.add_directive(directive.__name__.lower(), directive)

@@ -1,0 +1,111 @@
+"""`load`: from a bundle to a callable, with no compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from cute.errors import ArchitectureError, ArgumentError, CuteError, ToolchainError
+from cute.export.binding import Binder, from_literal
+from cute.export.manifest import Manifest
+from cute.export.storage import Place
+from cute.runtime import calling, driver, native, outputs
+from cute.tracebacks import entry_point, hide_our_frames
+
+_libraries: dict[str, ctypes.CDLL] = {}
+"""By digest. They stay loaded, as a queued launch or a captured graph may still use a CUBIN."""
+
+
+class LoadedFunction:
+    """What `load` returns. Call it as the compiled function was called."""
+
+    manifest: dict[str, Any]
+    """The bundle's manifest."""
+    tvm_ffi: Any
+    """The native function, as a `tvm_ffi.Function` of the flat arguments."""
+
+    def __init__(self, manifest: Manifest, function: Any) -> None:
+        self.__name__, self.manifest, self.tvm_ffi = manifest["name"], manifest, function
+        signature = manifest["signature"]
+        arguments = signature["arguments"]
+        self._names = [each["name"] for each in arguments]
+        self._binder = Binder(self.__name__, signature["parameters"], len(arguments))
+        self._outputs = [outputs.Output(**each) for each in signature["outputs"]]
+        self._written = {n for n, each in enumerate(arguments) if each.get("written")}
+        self._written -= {each.position for each in self._outputs}
+        self._result = signature["result"]
+        self._constant = from_literal(signature["constant_result"])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            arguments, made = self._binder.native_arguments(args, kwargs), self._constant
+            if self._outputs:
+                made = outputs.allocate(self._outputs, arguments, self._names)
+            result = calling.call(self.tvm_ffi, arguments, self._names, lambda: self._written)
+        except CuteError as error:
+            hide_our_frames(error)
+            raise
+        if self._result is None:
+            return made
+        return result % 2**64 if self._result == "u64" else result  # TVM-FFI has only int64.
+
+    def __repr__(self) -> str:
+        targets = ", ".join(self.manifest["architectures"]) or self.manifest["device"]
+        parameters = ", ".join(self._binder.signatures.short.parameters)
+        return f"<exported {self.__name__}({parameters}) for {targets}>"
+
+
+def _check_machine(manifest: Manifest) -> None:
+    """With no GPU a bundle loads all the same, and a call says what is missing."""
+    name, here = manifest["name"], f"{sys.platform}-{platform.machine()}"
+    if manifest["platform"] != here:
+        raise ArchitectureError(
+            f"the bundle {name} is for {manifest['platform']}, but this machine is {here}",
+            fix=f"export it on {here}.",
+        )
+    built = manifest["architectures"]
+    present = sorted({each.generation for each in driver.devices()}) if built else []
+    spans = (each["runs_on"] for each in built.values())
+    if present and not any(low <= each <= high for low, high in spans for each in present):
+        raise ArchitectureError(
+            f"the bundle {name} is for {', '.join(built)}, but this machine has "
+            f"{', '.join(f'sm_{each}' for each in present)}",
+            fix="export it with the cute.GPUArch of this GPU too.",
+        )
+
+
+def _library(file: str, contents: bytes, digest: str) -> ctypes.CDLL:
+    """Load a copy: the system would take a path that it has seen for the library that was there."""
+    if digest not in _libraries:
+        try:
+            with tempfile.TemporaryDirectory(suffix=digest) as folder:
+                Path(folder, file).write_bytes(contents)
+                _libraries[digest] = ctypes.CDLL(str(Path(folder, file)))
+        except OSError as error:
+            raise ToolchainError(
+                f"cannot load {file}: {error}",
+                fix="export it on a system no newer than this; let TMPDIR allow running code.",
+            ) from None
+    return _libraries[digest]
+
+
+@entry_point
+def load(folder: str | os.PathLike[str], name: str) -> LoadedFunction:
+    """The function in a bundle, once its files are checked. It needs no MLIR and no compiler.
+
+    A bundle is native code: load only those that you trust.
+    """
+    manifest, files = Place(folder, name).read()
+    _check_machine(manifest)
+    if (file := f"{name}.so") not in files:
+        raise ArgumentError(
+            f"the bundle {name} has no {file}", fix="export it without shared_library=False."
+        )
+    library = _library(file, files[file], manifest["files"][file])
+    address = ctypes.cast(library[f"__tvm_ffi_{name}"], ctypes.c_void_p)
+    return LoadedFunction(manifest, native.function_at(address, library))

@@ -1,0 +1,23 @@
+"""Arguments: wrapping arrays, describing ones that do not exist yet, and streams. CPU threads."""
+
+from cute.runtime.arguments import (
+    from_dlpack,
+    make_fake_compact_tensor,
+    make_fake_stream,
+    make_fake_tensor,
+    make_ptr,
+    sym_int,
+    sym_int64,
+)
+from cute.runtime.threads import set_num_threads
+
+__all__ = [
+    "from_dlpack",
+    "make_fake_compact_tensor",
+    "make_fake_stream",
+    "make_fake_tensor",
+    "make_ptr",
+    "set_num_threads",
+    "sym_int",
+    "sym_int64",
+]

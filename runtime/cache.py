@@ -1,0 +1,105 @@
+"""Compiled code on disk. It is disposable: an entry that is missing or damaged is built again.
+
+An entry is one file, which appears whole by a rename. So there are no locks for a killed process to
+leave behind, and at worst two processes build the same thing.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import secrets
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from cute.errors import ArgumentError
+
+_SHARDS = "0123456789abcdef"
+"""Each has an equal part of the room, so that making room reads a small part of the cache."""
+_DEFAULT_MEGABYTES = "1024"
+_ENTRY = re.compile(r"[0-9a-f]{40}\.([a-z]+)(\.[0-9a-f]{16})?")
+_DIGEST_BYTES = 32
+
+
+class Entry(NamedTuple):
+    """`used` is when it was last written or read."""
+
+    used: float
+    size: int
+    kind: str
+    file: Path
+
+
+def folder() -> Path:
+    chosen = os.environ.get("CUTE_CACHE_DIR")
+    return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("opencute")
+
+
+def most_bytes() -> int:
+    given = os.environ.get("CUTE_CACHE_MB", "").strip() or _DEFAULT_MEGABYTES
+    if not given.isdecimal():
+        raise ArgumentError(
+            f"CUTE_CACHE_MB is {given!r}",
+            fix="set it to a whole number of megabytes, or to 0 for no cache.",
+        )
+    return int(given) << 20
+
+
+def entries(shards: str = _SHARDS) -> list[Entry]:
+    """Least recently used first. Other files, which the folder may have too, are never touched."""
+    found = []
+    for file in (file for shard in shards for file in (folder() / shard).glob("*")):
+        if name := _ENTRY.fullmatch(file.name):
+            with suppress(OSError):  # Another process may just have removed it.
+                status = file.stat()
+                found.append(Entry(status.st_mtime, status.st_size, name[1], file))
+    return sorted(found)
+
+
+def _make_room(shard: str) -> None:
+    held = entries(shard)
+    excess = sum(entry.size for entry in held) - most_bytes() // len(_SHARDS)
+    for entry in held:
+        if excess > 0:
+            entry.file.unlink(missing_ok=True)
+            excess -= entry.size
+
+
+def _seal(file: Path, contents: bytes) -> bytes:
+    return sha256(file.name.encode() + contents).digest()
+
+
+def _store(file: Path, contents: bytes) -> None:
+    draft = file.with_name(f"{file.name}.{secrets.token_hex(8)}")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(_seal(file, contents) + contents)
+        draft.replace(file)
+        _make_room(file.parent.name)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        text = f"compiled code cannot be kept in {folder()}: {error.strerror}; set CUTE_CACHE_DIR"
+        warnings.warn(text, stacklevel=1)
+
+
+def cached(kind: str, key: Sequence[object], build: Callable[[], bytes]) -> bytes:
+    """What `build` returns. The text of `key` holds all that this depends on."""
+    if not most_bytes():
+        return build()
+    digest = sha256(ascii(tuple(key)).encode()).hexdigest()
+    file = folder() / digest[0] / f"{digest[:40]}.{kind}"
+    with suppress(OSError):
+        stored = file.read_bytes()
+        if _seal(file, stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]:
+            with suppress(OSError):
+                file.touch()
+            return stored[_DIGEST_BYTES:]
+    _store(file, contents := build())
+    return contents

@@ -1,0 +1,116 @@
+"""The CUDA driver. It is loaded only when a GPU is asked about or used."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+from cute.errors import DriverError
+
+_MULTIPROCESSOR_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76  # CUdevice_attribute
+
+_NO_GPU_FIX = (
+    "run on a machine with an NVIDIA GPU and its driver, or pass NumPy arrays or CPU tensors to "
+    "run the kernels on the CPU. For a CuTe DSL program, use `cute run --cpu script.py`."
+)
+
+
+class Device(NamedTuple):
+    """`generation` is the compute capability without its point: 90 for Hopper."""
+
+    name: str
+    generation: int
+    multiprocessors: int
+    l2_bytes: int
+
+
+@cache
+def library() -> Any:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise DriverError(
+            f"there is no CUDA driver to run kernels: {error}", fix=_NO_GPU_FIX
+        ) from None
+    if status := driver.cuInit(0):
+        raise DriverError(f"the CUDA driver found no GPU (error {status})", fix=_NO_GPU_FIX)
+    return driver
+
+
+def address_of(name: str) -> ctypes.c_void_p:
+    if not hasattr(library(), name):
+        raise DriverError(f"the CUDA driver is too old to have {name}", fix="install a newer one.")
+    return ctypes.cast(getattr(library(), name), ctypes.c_void_p)
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), name)(*arguments):
+        raise DriverError(f"{name} failed (error {status})", fix="check the GPU with nvidia-smi.")
+
+
+@contextmanager
+def using_device(index: int) -> Iterator[None]:
+    """Make a GPU current. What was allocated on it is freed at the end, unless others use it."""
+    context = ctypes.c_void_p()
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), index)
+    call("cuCtxPushCurrent_v2", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent_v2", ctypes.byref(context))
+        call("cuDevicePrimaryCtxRelease_v2", index)
+
+
+_hidden = False
+
+
+def hide() -> None:
+    """Let the CPU stand for the GPU from now on: raw addresses are then in its memory."""
+    global _hidden
+    _hidden = True
+
+
+def is_hidden() -> bool:
+    return _hidden
+
+
+def has_gpu() -> bool:
+    if _hidden:
+        return False
+    try:
+        library()
+    except DriverError:
+        return False
+    return True
+
+
+def devices() -> list[Device]:
+    """All the GPUs; none if there is no driver."""
+    count = ctypes.c_int(0)
+    if has_gpu():
+        call("cuDeviceGetCount", ctypes.byref(count))
+    return [device(index) for index in range(count.value)]
+
+
+def current_device() -> int:
+    """The device of this thread's context, or else the first."""
+    index = ctypes.c_int(0)
+    library().cuCtxGetDevice(ctypes.byref(index))
+    return index.value
+
+
+@cache
+def device(index: int) -> Device:
+    def attribute(code: int) -> int:
+        value = ctypes.c_int()
+        if status := library().cuDeviceGetAttribute(ctypes.byref(value), code, index):
+            raise DriverError(f"there is no GPU {index} (error {status})", fix=_NO_GPU_FIX)
+        return value.value
+
+    generation, name = 10 * attribute(_MAJOR) + attribute(_MINOR), ctypes.create_string_buffer(256)
+    library().cuDeviceGetName(name, len(name), index)
+    sizes = attribute(_MULTIPROCESSOR_COUNT), attribute(_L2_BYTES)
+    return Device(name.value.decode(), generation, *sizes)

@@ -1,0 +1,41 @@
+"""Asking the driver how much of a kernel can run at once."""
+
+from __future__ import annotations
+
+from ctypes import Structure, addressof, byref, c_int, c_uint32, c_void_p
+
+from cute.runtime.driver import call, using_device
+
+_MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
+_CLUSTER_DIMENSION = 4  # CUlaunchAttributeID
+
+
+class _LaunchAttribute(Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_uint32 * 16))
+
+
+class _LaunchConfig(Structure):
+    _fields_ = (
+        ("grid", c_uint32 * 3),
+        ("block", c_uint32 * 3),
+        ("shared_bytes", c_uint32),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint32),
+    )
+
+
+def active_clusters(device: int, cubin: bytes, name: str, blocks: int, shared_bytes: int) -> int:
+    """How many clusters of `blocks` blocks fit, if each block takes `shared_bytes`."""
+    cluster = _LaunchAttribute(_CLUSTER_DIMENSION, 0, (blocks, 1, 1))
+    config = _LaunchConfig((blocks, 1, 1), (128, 1, 1), shared_bytes, None, addressof(cluster), 1)
+    module, function, count = c_void_p(), c_void_p(), c_int()
+    with using_device(device):
+        call("cuModuleLoadData", byref(module), cubin)
+        try:
+            call("cuModuleGetFunction", byref(function), module, name.encode())
+            call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
+            call("cuOccupancyMaxActiveClusters", byref(count), function, byref(config))
+        finally:
+            call("cuModuleUnload", module)
+    return count.value

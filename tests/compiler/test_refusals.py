@@ -1,0 +1,242 @@
+"""Control flow that cannot mean what it does in Python is refused, at its line."""
+
+from itertools import count
+
+import numpy as np
+import pytest
+
+import cute
+from tests.compiler.test_control_flow import Counter, Frozen
+from tests.helpers import refused
+
+
+def test_a_variable_set_on_one_path_is_refused_where_it_is_read():
+    @cute.jit
+    def partial(n):
+        if n > 0:
+            y = 1
+        return y + 1
+
+    with refused(cute.TraceError, "`y`", "only some paths", at="y + 1"):
+        partial(1)
+
+
+def test_a_variable_that_a_jump_skips_is_refused_where_that_lands():
+    @cute.jit
+    def after_break(n):
+        for weight in (1, 2, 3):
+            if weight > n:
+                break
+            last = weight
+        return last
+
+    @cute.jit
+    def after_return(n):
+        if n > 5:
+            last = 1
+
+        def update():
+            nonlocal last
+            if n > 0:
+                return
+            last = 2
+
+        update()
+        return last
+
+    for function in (after_break, after_return):
+        with refused(cute.TraceError, "`last`", "only some paths", at="return last"):
+            function(7)
+
+
+def test_a_variable_of_two_kinds_is_refused_only_if_read():
+    @cute.jit
+    def reuse(n, read: cute.Constexpr):
+        scratch = "text"
+        for i in range(n):
+            scratch = i
+        return scratch if read else 1
+
+    assert reuse(3, False) == 1
+    with refused(cute.TraceError, "`scratch`", "'text'"):
+        reuse(3, True)
+
+
+def test_a_list_cannot_grow_at_run_time():
+    @cute.jit
+    def grow(n):
+        items = []
+        for i in range(n):
+            items.append(i)
+
+    with refused(cute.TraceError, "items[0]", at="range(n)"):
+        grow(3)
+
+
+def test_changing_an_object_chosen_at_run_time_is_refused():
+    @cute.jit
+    def change(n):
+        first, second = Counter(), Counter()
+        chosen = first if n else second
+        chosen.bump(1)
+        return first.count
+
+    with refused(cute.TraceError, "decided at run time", at="first if n"):
+        change(1)
+
+
+SHARED = Counter()
+
+
+def test_changing_a_global_object_chosen_at_run_time_is_refused():
+    def choose(n, first, second):
+        return first if n else second
+
+    @cute.jit
+    def change(n):
+        cute.jit(choose)(n, SHARED, Counter()).bump(1)
+        return SHARED.count
+
+    with refused(cute.TraceError, "decided at run time"):
+        change(1)
+
+
+def test_the_identity_of_an_object_chosen_at_run_time_is_refused():
+    @cute.jit
+    def is_first(n):
+        first = Frozen(1)
+        chosen = first if n else Frozen(2)
+        assert chosen is not None
+        return chosen is first
+
+    with refused(cute.TraceError, "same Frozen", at="chosen is first"):
+        is_first(1)
+
+
+def test_a_value_cannot_escape_its_branch_or_its_compile():
+    hidden = np.empty(1, object)
+
+    @cute.jit
+    def leak(n):
+        if n > 0:
+            hidden[0] = n + 1
+        return hidden[0] * 2
+
+    @cute.jit
+    def reuse(n):
+        return hidden[0] + n
+
+    with refused(cute.TraceError, "outside the run-time branch", at="hidden[0] * 2"):
+        leak(1)
+    with refused(cute.TraceError, "earlier compile", at="hidden[0] + n"):
+        reuse(1)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda each: each.flag + 1, lambda each: cute.Int32(getattr(each, "flag", 0))],
+    ids=["plainly", "with a default"],
+)
+def test_an_attribute_set_on_one_path_is_refused_where_it_is_read(read):
+    @cute.jit
+    def after_a_branch(n):
+        counter = Counter()
+        if n > 0:
+            counter.flag = 1
+        return read(counter)
+
+    @cute.jit
+    def in_the_next_turn(n):
+        counter = Counter()
+        for _ in range(n):
+            if hasattr(counter, "flag"):
+                n = read(counter)
+            counter.flag = 1
+
+    for function in (after_a_branch, in_the_next_turn):
+        with refused(cute.TraceError, "`counter.flag`", "only some paths", at="lambda each"):
+            function(1)
+
+
+def test_run_time_values_where_python_needs_its_own():
+    def plain(n):
+        return 1 if n else 2
+
+    with refused(cute.TraceError, "truth value", "@cute.jit", at="1 if n"):
+        cute.jit(lambda n: plain(n))(1)
+    with refused(cute.TraceError, "compile-time integer"):
+        cute.jit(lambda n: [1, 2][n])(1)
+    with refused(cute.TraceError, "const_expr"):
+        cute.jit(lambda n: cute.const_expr(n > 0))(1)
+
+
+def test_a_function_without_source_works_until_it_branches():
+    scope = {"cute": cute}
+    exec("@cute.jit\ndef f(n): return n + 1\n@cute.jit\ndef g(n): return 1 if n else 2", scope)
+    assert scope["f"](1) == 2
+    with pytest.raises(cute.TraceError, match="source is in a file"):
+        scope["g"](1)
+
+
+def test_run_time_checks():
+    @cute.jit
+    def checked(a, b):
+        assert a != 3
+        for _ in range(0, 4, a):
+            pass
+        return a // b
+
+    with refused(cute.RunTimeCheckError, "a != 3"):
+        checked(3, 1)
+    with refused(cute.RunTimeCheckError, "step of a range is 0"):
+        checked(0, 1)
+    with refused(cute.RunTimeCheckError, "division by zero"):
+        checked(1, 0)
+    assert checked(-(2**31), -1) == -(2**31)
+
+
+def test_an_exception_cannot_decide_a_run_time_path():
+    @cute.jit
+    def guarded(n, catch: cute.Constexpr):
+        try:
+            if n > 0:
+                raise KeyError(n)
+        except catch:
+            return 1
+        return 2
+
+    with refused(cute.TraceError, "KeyError", "caught outside", at="raise KeyError"):
+        guarded(0, Exception)
+    with pytest.raises(KeyError, match="whatever the condition"):
+        guarded(0, ValueError)
+
+
+def test_assert_false_marks_a_path_as_unreachable():
+    @cute.jit
+    def sign(n):
+        if n == 0:
+            assert False, "zero has no sign"  # noqa: B011
+        return n // abs(n)
+
+    assert sign(-5) == -1
+    with refused(cute.RunTimeCheckError, "zero has no sign"):
+        sign(0)
+
+
+def test_an_endless_iterator_is_refused():
+    @cute.jit
+    def search(n):
+        for i in count():
+            if i > n:
+                break
+
+    with refused(cute.TraceError, "1024 turns", at="count()"):
+        search(3)
+
+
+def test_a_merged_float_widens_rather_than_overflow():
+    @cute.jit
+    def limit(x: cute.Float16):
+        return x if x > 0 else 1e6
+
+    assert [limit(2.0), limit(-1.0)] == [2.0, 1e6]

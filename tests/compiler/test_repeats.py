@@ -1,0 +1,172 @@
+"""A repeated call skips most work, but must notice whatever has changed."""
+
+import copy
+import sys
+import types
+from typing import ClassVar
+
+import numpy as np
+import pytest
+import torch
+
+import cute
+from cute.compiler import decorators
+from tests.helpers import refused
+
+GAIN = 2
+TABLE = {"gains": [2]}
+HELPERS = types.ModuleType("helpers")
+HELPERS.__file__, HELPERS.gain = __file__, 2
+
+
+class Holder:
+    gain = 2
+
+    @cute.jit
+    def method(self, x):
+        return x[0] * self.gain
+
+
+def global_gain(extra=1):
+    return GAIN * extra
+
+
+def closing():
+    gain = 2
+
+    def change():
+        nonlocal gain
+        gain = 5
+
+    return lambda: gain, change
+
+
+def changes(patch):
+    holder, module = Holder(), sys.modules[__name__]
+    return {
+        "global": (global_gain, lambda: patch.setattr(module, "GAIN", 5)),
+        "code": (
+            global_gain,
+            lambda: patch.setattr(global_gain, "__code__", (lambda extra=1: 5).__code__),
+        ),
+        "default": (global_gain, lambda: patch.setattr(global_gain, "__defaults__", (2.5,))),
+        "item": (lambda: TABLE["gains"][0], lambda: patch.setitem(TABLE, "gains", [5])),
+        "module": (lambda: HELPERS.gain, lambda: patch.setattr(HELPERS, "gain", 5)),
+        "class": (lambda: holder.gain, lambda: patch.setattr(Holder, "gain", 5)),
+        "attribute": (lambda: holder.gain, lambda: setattr(holder, "gain", 5)),
+        "built-in": (lambda: len("ab"), lambda: patch.setitem(globals(), "len", lambda x: 5)),
+        "cell": closing(),
+    }
+
+
+@pytest.fixture
+def fresh_calls(monkeypatch):
+    calls, original = [], decorators.classify_all
+    monkeypatch.setattr(decorators, "classify_all", lambda x: (calls.append(1), original(x))[1])
+    return calls
+
+
+@pytest.mark.parametrize("what", list(changes(None)))
+def test_a_change_is_noticed(monkeypatch, fresh_calls, what):
+    (gain, change), x = changes(monkeypatch)[what], torch.ones(1)
+    function = cute.jit(lambda x: x[0] * gain())
+    assert [function(x) for _ in range(3)] == [2] * 3 and fresh_calls == [1]
+    change()
+    assert function(x) == 5
+
+
+def test_a_method_follows_its_own_object(fresh_calls):
+    first, second, x = Holder(), Holder(), np.ones(1)
+    second.gain = 3
+    assert [each.method(x) for each in (first, second) * 2] == [2, 3, 2, 3]
+    assert fresh_calls == [1, 1]
+    first.gain = 4
+    assert first.method(x) == 4
+
+
+def test_each_argument_is_told_apart():
+    @cute.jit
+    def describe(x, n=1, *, scale: cute.Constexpr = 1, shift=0):
+        return f"{x.element_type} {x.stride} {type(n)} {scale!r} {type(shift)}"
+
+    x = torch.ones(2, 2)
+    calls = [
+        lambda: describe(x),
+        lambda: describe(x.T),
+        lambda: describe(x.int()),
+        lambda: describe(x, 2**31),
+        lambda: describe(x, 1.0),
+        lambda: describe(x, None),
+        lambda: describe(x, scale=2),
+        lambda: describe(x, scale=-0.0),
+        lambda: describe(x, scale=0.0),
+        lambda: describe(x, shift=True),
+    ]
+    first = [call() for call in calls]
+    assert len(set(first)) == len(calls) and [call() for call in calls] == first
+
+
+def test_keywords_and_defaults_reach_their_parameters():
+    function = cute.jit(lambda a, b=20, c=300: a + 2 * b + 3 * c)
+    for _ in range(2):
+        assert [function(1), function(c=1, a=2), function(1, c=2, b=3)] == [941, 45, 13]
+
+
+def test_a_call_whose_two_readings_agree_is_taken():
+    function = cute.jit(lambda x, stream, bias=None: x[0] + 1)
+    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
+    assert cute.compile(function, x := torch.ones(1), stream, None)(x, None) == 2
+
+
+def test_a_class_may_keep_its_compiled_functions():
+    """Each holds a fingerprint of the class, which must not go into the next."""
+
+    class Adder:
+        compiled: ClassVar[dict] = {}
+
+        @cute.jit
+        def __call__(self, x, step: cute.Constexpr):
+            return x + step
+
+    for step in range(60):
+        Adder.compiled[step] = cute.compile(Adder(), 1, step)
+    assert Adder.compiled[59](1) == 60
+
+
+def test_a_call_that_may_or_may_not_repeat_a_constant_is_refused():
+    @cute.jit
+    def function(x, tile: cute.Constexpr, bias=0):
+        return x[0] * tile * 100 + bias
+
+    compiled = cute.compile(function, x := torch.ones(1), 4)
+    for _ in range(2):
+        assert [compiled(x), compiled(x, 7), compiled(x, bias=4), compiled(x, 4, 1)] == [
+            400,
+            407,
+            404,
+            401,
+        ]
+        with refused(cute.ArgumentError, "may repeat `tile`"):
+            compiled(x, 4)
+
+
+def test_a_repeated_constant_is_compared_with_what_was_compiled():
+    @cute.jit
+    def function(n, gains: cute.Constexpr):
+        return n * gains[0]
+
+    compiled = cute.compile(function, 1, gains := [2])
+    assert compiled(3, gains) == 6
+    gains[0] = 5
+    with refused(cute.ArgumentError, "`gains` was compiled as"):
+        compiled(3, gains)
+
+
+def test_a_view_of_a_dict_is_watched_and_a_result_is_not_shared():
+    view = types.MappingProxyType(table := {"gain": 2})
+    function = cute.jit(lambda: [view["gain"]])
+    for _ in range(2):
+        function().append(0)
+    assert function() == [2]
+    table["gain"] = 5
+    assert copy.deepcopy(function)() == [5]

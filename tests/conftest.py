@@ -1,0 +1,53 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import cute
+from cute.kernels import variants
+from cute.runtime import driver
+from tests.fake_gpu import FakeDriver
+
+
+def pytest_configure(config):
+    """The tests keep compiled code and tuning results in the checkout, not among the user's."""
+    os.environ["CUTE_CACHE_DIR"] = str(Path(config.rootpath, "build/cache"))
+    os.environ["CUTE_TUNING_DIR"] = str(Path(config.rootpath, "build/tuning"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not driver.has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture
+def checked():
+    with cute.testing.checked():
+        yield
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, checked):
+    """Where a test's kernels run. On the CPU they must also pass every check."""
+    return request.param
+
+
+@pytest.fixture
+def interruptible():
+    """Makes SIGINT raise, even in a shell's background job, which starts with it ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Puts a `FakeDriver` in place of the real one."""
+    fake = FakeDriver()
+    monkeypatch.setattr(driver, "library", lambda: fake.library)
+    driver.device.cache_clear()
+    variants.forget()
+    yield fake
+    variants.forget()
+    driver.device.cache_clear()

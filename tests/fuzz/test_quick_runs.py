@@ -1,0 +1,45 @@
+"""A short run of each generator. Their modules say how to make a long one."""
+
+import pytest
+
+from cute.rewriting import comparisons
+from cute.tile.emitting.room import Room
+from tests.fuzz import meaning, mistakes, tiles
+
+
+def test_random_programs_mean_what_python_means():
+    report = meaning.check(range(150))
+    assert not report.failures, "\n".join(report.failures)
+    assert report.outcomes["refused"] <= 2 and report.outcomes["agreed as a kernel"] >= 28
+
+
+def test_the_comparison_finds_a_seeded_fault(monkeypatch):
+    monkeypatch.setitem(comparisons._RELATIONS, "Lt", comparisons._RELATIONS["GtE"])
+    failures = meaning.check(range(meaning.BATCH)).failures  # On the host: no executor is built.
+    assert any(": note " in failure for failure in failures)
+
+
+def test_mistakes_raise_only_our_errors():
+    report = mistakes.check(range(600))
+    assert not report.failures, "\n".join(report.failures)
+    assert report.outcomes["refused"] > 10 * report.outcomes["refused in general terms"]
+
+
+@pytest.mark.parametrize("first", range(0, 16, 4))
+def test_random_tile_programs_agree_with_numpy(first):
+    report = tiles.check(range(first, first + 4))
+    assert not report.failures, "\n".join(report.failures)
+    assert report.outcomes["agreed"] >= 3
+
+
+@pytest.mark.parametrize("first", range(16, 32, 4))
+def test_random_tile_programs_agree_with_numpy_as_loops(first):
+    report = tiles.check(range(first, first + 4), "loops")
+    assert not report.failures, "\n".join(report.failures)
+    assert report.paths["loops"] >= 3
+
+
+def test_the_tile_programs_find_a_missing_barrier(monkeypatch):
+    monkeypatch.setenv("CUTE_CACHE_MB", "0")
+    monkeypatch.setattr(Room, "barrier", lambda room: None)
+    assert any(tiles.run(seed).outcome == "failed" for seed in range(10))

@@ -1,0 +1,176 @@
+"""The tile language in NumPy, and the arrays that its random programs take.
+
+Those programs compute only integers that their types hold exactly, so one `int64` serves for all.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from math import prod
+from types import SimpleNamespace
+
+import numpy as np
+
+LIMITS = {
+    "Boolean": (0, 1),
+    "Float8E5M2": (-8, 8),
+    "Float8E4M3FN": (-16, 16),
+    "BFloat16": (-256, 256),
+    "Float16": (-2048, 2048),
+    "TFloat32": (-2048, 2048),
+    "Int8": (-128, 127),
+    "Uint8": (0, 255),
+    "Int16": (-(2**15), 2**15 - 1),
+    "Uint16": (0, 2**16 - 1),
+    **dict.fromkeys(("Float32", "Float64", "Int32", "Int64"), (-(2**22), 2**22)),
+    **dict.fromkeys(("Uint32", "Uint64"), (0, 2**22)),
+}
+"""The integers that a program may give each type."""
+
+STORAGE = {name: name.lower() for name in LIMITS} | {
+    "Boolean": "bool",
+    "TFloat32": "float32",
+    "Float8E5M2": "float8_e5m2",
+    "Float8E4M3FN": "float8_e4m3fn",
+}
+MARGIN = 64
+
+
+def item_bytes(dtype):
+    return max((bits for bits in (16, 32, 64) if dtype.endswith(str(bits))), default=8) // 8
+
+
+@dataclass
+class Argument:
+    """A view of a buffer with margins, which must come back unchanged."""
+
+    name: str
+    dtype: str
+    shape: tuple
+    strides: tuple
+    offset: int
+    low: int
+    high: int
+    form: str
+    """How it is passed: "bare", "aligned", "static" or "dynamic"."""
+
+    def buffer(self, random):
+        reach = sum(
+            (extent - 1) * step for extent, step in zip(self.shape, self.strides, strict=True)
+        )
+        return random.integers(self.low, self.high + 1, reach + 1 + self.offset + MARGIN)
+
+    def view(self, buffer):
+        steps = [each * buffer.itemsize for each in self.strides]
+        return np.lib.stride_tricks.as_strided(buffer[self.offset :], self.shape, steps)
+
+
+class Tile(np.ndarray):
+    def to(self, dtype):
+        return as_tile(self != 0 if dtype is bool else self.astype(np.int64))
+
+    def broadcast_to(self, shape):
+        return as_tile(np.broadcast_to(self, shape))
+
+    def argmax(self, axis=None, keepdims=False):
+        return as_tile(np.asarray(self).argmax(axis, keepdims=keepdims))
+
+    def argmin(self, axis=None, keepdims=False):
+        return as_tile(np.asarray(self).argmin(axis, keepdims=keepdims))
+
+
+def as_tile(x):
+    return np.asarray(x).view(Tile)
+
+
+def _places(memory, at, spans, mask):
+    """The coordinates of the elements that are accessed, and which of the tile's those are."""
+    spans = (None,) * (memory.ndim - len(spans)) + tuple(spans)
+    shape = tuple(each for each in spans if each is not None)
+    grids, places = iter(np.indices(shape, sparse=True)), []
+    for start, span in zip(at, spans, strict=True):
+        grid = 0 if span is None else next(grids)
+        if np.ndim(start) == 1 and span is not None:
+            start = start.reshape(grid.shape)
+        places.append(np.broadcast_to(start if np.ndim(start) else start + grid, shape))
+    wanted = np.broadcast_to(True if mask is None else mask, shape).astype(bool)
+    for place, extent in zip(places, memory.shape, strict=True):
+        wanted = wanted & (place >= 0) & (place < extent)
+    return tuple(place[wanted] for place in places), wanted
+
+
+def load(memory, at, spans, mask=None, fill=0):
+    places, wanted = _places(memory, at, spans, mask)
+    found = np.full(wanted.shape, fill, np.int64)
+    found[wanted] = memory[places]
+    return as_tile(found)
+
+
+def store(memory, x, at, spans, mask=None):
+    places, wanted = _places(memory, at, spans, mask)
+    memory[places] = np.broadcast_to(x, wanted.shape)[wanted]
+
+
+def _atomic(function, memory, x, at, spans, mask=None):
+    old, (places, wanted) = load(memory, at, spans, mask), _places(memory, at, spans, mask)
+    function.at(memory, places, np.broadcast_to(x, wanted.shape)[wanted])
+    return old
+
+
+def _gemm(a, b, acc=0, warps=None):
+    return as_tile((a.astype(float) @ b.astype(float)).astype(np.int64) + acc)
+
+
+def _indices(layout):
+    """The column-major index of each (thread, value)."""
+    threads, values = (
+        np.array([np.dot(at[::-1], stride) for at in product(*map(range, shape[::-1]))])
+        for shape, stride in zip(*layout, strict=True)
+    )
+    return threads[:, None] + values
+
+
+def _from_threads(values, shape, layout):
+    flat = np.zeros(prod(shape), np.int64)
+    flat[_indices(layout)] = values
+    return as_tile(flat.reshape(shape, order="F"))
+
+
+def _full(shape, value, dtype=None):
+    return as_tile(np.full(shape, value, np.int64))
+
+
+TILE = SimpleNamespace(
+    load=load,
+    store=store,
+    atomic_add=partial(_atomic, np.add),
+    atomic_max=partial(_atomic, np.maximum),
+    atomic_min=partial(_atomic, np.minimum),
+    gemm=_gemm,
+    full=_full,
+    shared=lambda shape, dtype: _full(shape, -99),
+    iota=lambda extent: as_tile(np.arange(extent)),
+    where=lambda *operands: as_tile(np.where(*operands)),
+    maximum=np.maximum,
+    minimum=np.minimum,
+    pipelined=lambda *bounds, stages: range(*bounds),
+    pin=lambda x, layout: x,
+    to_threads=lambda x, layout: as_tile(x.ravel("F")[_indices(layout)]),
+    from_threads=_from_threads,
+)
+
+
+def namespace(threads, block):
+    """The names that a kernel's source uses. The list `block` has the position of the block."""
+    arch = SimpleNamespace(
+        block_idx=lambda: block, thread_idx=lambda: (np.arange(threads)[:, None], 0, 0)
+    )
+    allocator = SimpleNamespace(allocate_tensor=lambda _, layout, **more: _full(layout[0], -99))
+    cute = SimpleNamespace(
+        arch=arch,
+        kernel=lambda f: f,
+        jit=lambda f: f,
+        make_layout=lambda shape, stride: (shape, stride),
+        utils=SimpleNamespace(SmemAllocator=lambda: allocator),
+    )
+    return {"cute": cute, "tile": TILE, **dict.fromkeys(LIMITS, int), "Boolean": bool}

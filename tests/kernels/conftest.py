@@ -1,0 +1,1 @@
+from tests.kernels.products import matrix, tiled  # noqa: F401

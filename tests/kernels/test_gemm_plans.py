@@ -1,0 +1,130 @@
+"""What can be known of the GEMM without a GPU."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cute
+from cute.kernels import gemm
+from cute.kernels.arrays import Result
+from cute.kernels.products import dense, int4, launching, sparse
+from cute.kernels.products.choice import Kind, Problem, choose
+from cute.kernels.variants import Machine
+from tests.helpers import refused
+
+HOPPER, SIZE = Machine("sm_90a", 132), 8192
+
+
+def described(*shape, dtype=cute.BFloat16):
+    return Result(dtype, shape).described((1, 0))
+
+
+def dense_plan(dtype, out_dtype=cute.BFloat16):
+    a, out = described(SIZE, SIZE, dtype=dtype), described(SIZE, SIZE, dtype=out_dtype)
+    return dense._plan(a, a._replace(strides=(1, SIZE)), *[None] * 5, False, None, out)
+
+
+SQUARE_ARRAY, SKINNY_ARRAY = described(SIZE, SIZE), described(16, SIZE)
+PLANS = {
+    "bf16": lambda: dense_plan(cute.BFloat16),
+    "fp8": lambda: dense_plan(cute.Float8E4M3FN),
+    "sparse": lambda: sparse._plan(
+        SQUARE_ARRAY, SQUARE_ARRAY, described(64, 64, dtype=cute.Boolean), 128, 128, SQUARE_ARRAY
+    ),
+    "int4": lambda: int4._plan(
+        SKINNY_ARRAY,
+        described(32, SIZE, 64, dtype=cute.Int16),
+        described(64, SIZE),
+        *(None, SIZE, 128, None),
+        SKINNY_ARRAY,
+    ),
+}
+
+
+@pytest.fixture
+def binaries(monkeypatch, checked):
+    found, compile_product = [], launching.compile_product
+
+    def noting(*arguments):
+        found.append(compile_product(*arguments))
+        return found[-1]
+
+    monkeypatch.setattr(launching, "compile_product", noting)
+    return found
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_large_products_stay_in_registers_and_asynchronous(binaries, name):
+    PLANS[name]()
+    (compiled,) = binaries
+    assert "wgmma.mma_async" in compiled.ptx and "cp.async.bulk.tensor" in compiled.ptx
+    assert set(re.findall(r"(\d+) bytes (?:stack|spill)", compiled.ptxas_report)) == {"0"}
+    assert not re.search("warning|serializ|ignored|Performance Loss", compiled.ptxas_report)
+    assert "shr.u16" not in compiled.ptx
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_120a"])
+def test_other_targets(binaries, monkeypatch, arch):
+    monkeypatch.setattr(dense, "machine_of", lambda _: Machine(arch, 108))
+    dense_plan(cute.BFloat16)
+    assert "mma.sync" in binaries[0].ptx and " 0 bytes spill stores" in binaries[0].ptxas_report
+    if arch == "sm_80":
+        with refused(cute.ArchitectureError, "fp8 needs sm_89"):
+            dense_plan(cute.Float8E4M3FN)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(16, 8192, 8192), (8192, 16, 8192), (128, 128, 1 << 16), (1024,) * 3, (2304, 2048, 8192)],
+    ids=str,
+)
+def test_the_choice_keeps_the_multiprocessors_busy(shape):
+    config, split = choose(Problem(Kind(cute.BFloat16), shape), HOPPER)
+    tiles = cute.size(cute.ceil_div(shape[:2], config.tile[:2]))
+    whole = tiles - (split.tiles if split else 0)
+    turns = cute.ceil_div(whole, 132) + (1 / split.parts if split else 0)
+    assert tiles / (132 * turns) > 0.7
+
+
+def test_one_binary_serves_many_shapes(binaries):
+    for m, n, k in [(8192, 8192, 8192), (8190, 16384, 1000), (33_000, 4096, 4104)]:
+        dense._plan(described(m, k), described(k, n), *[None] * 5, False, None, described(m, n))
+    assert len(binaries) == 3 and len(set(map(id, binaries))) < 3
+
+
+def array(*shape, dtype=np.float16):
+    return np.zeros(shape, dtype)
+
+
+SQUARE, WIDE = array(8, 8), array(8, 16)
+HUGE = np.broadcast_to(array(1, 1), (8, 1 << 31))
+
+
+@pytest.mark.parametrize(
+    ("operands", "options", "phrase"),
+    [
+        ((array(8, 4), SQUARE), {}, "cannot multiply `a` of (8, 4) by `b` of (8, 8)"),
+        ((SQUARE, SQUARE, array(8, 9)), {}, "`out` needs (8, 8)"),
+        ((SQUARE[0], SQUARE), {}, "`a` has the shape (8,)"),
+        ((HUGE, HUGE.T), {}, "`a` has the shape (8, 2147483648)"),
+        ((array(2, 8, 8), array(3, 8, 8)), {}, "do not broadcast"),
+        ((SQUARE, array(8, 8, dtype=np.float32)), {}, "`a` holds Float16, but `b` holds Float32"),
+        ((array(8, 8, dtype=np.int8), SQUARE), {}, "`a` holds Int8"),
+        ((SQUARE, SQUARE, array(8, 8, dtype=ml_dtypes.float8_e5m2)), {}, "`out` holds"),
+        ((SQUARE, SQUARE, array(8, 8)), {"out_dtype": np.float32}, "`out` holds Float16"),
+        ((SQUARE, SQUARE), {"out_dtype": np.int32}, "cannot be int32"),
+        ((SQUARE, SQUARE), {"bias": array(7)}, "does not broadcast to (8, 8)"),
+        ((SQUARE, SQUARE), {"scale_a": array(8)}, "does not broadcast to (8, 1)"),
+        ((array(2, 8, 8), SQUARE), {"bias": array(7)}, "does not broadcast to (2, 8, 8)"),
+        ((array(2, 8, 8), SQUARE), {"scale_a": array(8)}, "does not broadcast to (2, 8, 1)"),
+        ((SQUARE, SQUARE), {"scale_b": 2.0}, "`scale_b` must be an array"),
+        ((SQUARE, SQUARE), {"activation": "relu'"}, "there is no activation"),
+        ((SQUARE, array(8, 8), SQUARE), {}, "shares memory"),
+        ((WIDE[:, :8], SQUARE, WIDE[:, 4:12]), {}, "shares memory"),
+    ],
+)
+def test_bad_operands(operands, options, phrase):
+    with refused(cute.ArgumentError, phrase, at="gemm("):
+        gemm(*operands, **options)
