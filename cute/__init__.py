@@ -11,6 +11,7 @@ from cute import core, typing
 from cute.core import *  # noqa: F403
 from cute.errors import *  # noqa: F403
 from cute.errors import __all__ as _errors
+from cute.slips import no_attribute as _no_attribute
 from cute.tracebacks import entry_point as _entry_point
 from cute.typing import *  # noqa: F403
 
@@ -153,7 +154,7 @@ else:
         if name in _PACKAGES:
             return _import_module(f"cute.{name}")
         if name not in _HOMES:
-            raise AttributeError(f"module 'cute' has no attribute {name!r}")
+            raise _no_attribute(_import_module(__name__), name)
         _publish(name, getattr(_import_module(f"cute.{_HOMES[name]}"), name), ArgumentError)  # noqa: F405
         return globals()[name]
 

@@ -12,7 +12,8 @@ from functools import wraps
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
-from cute.errors import BODY_PREFIX, CuteError, SourceLine, TraceError, is_library_module
+from cute import slips
+from cute.errors import BODY_PREFIX, CuteError, SourceLine, TraceError, is_library_module, user_line
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -46,10 +47,13 @@ def _acting_entries(error: BaseException) -> list[TracebackType]:
 
 
 def last_user_line(error: BaseException) -> SourceLine | None:
-    for entry in reversed(_acting_entries(error)):
-        if not is_library_module(_module_of(entry)):
-            return SourceLine.at(entry.tb_frame.f_code, entry.tb_lasti)
-    return None
+    entry = _last_user_entry(error)
+    return entry and SourceLine.at(entry.tb_frame.f_code, entry.tb_lasti)
+
+
+def _last_user_entry(error: BaseException) -> TracebackType | None:
+    entries = reversed(_acting_entries(error))
+    return next((each for each in entries if not is_library_module(_module_of(each))), None)
 
 
 def _keeps_all() -> bool:
@@ -82,21 +86,28 @@ def hide_outer_frames(error: BaseException) -> None:
         error.__traceback__ = entry.tb_next
 
 
-def _explain(error: Exception, kind: type[CuteError]) -> None:
-    """Raise a `kind` for an exception of Python's own, if a mistake made our code raise it."""
+def _explained(
+    error: Exception, entered: Callable[..., object], kind: type[CuteError]
+) -> CuteError | None:
+    """What to raise for an exception of Python's own, if a mistake in using this package did it."""
+    if isinstance(error, _NO_MISTAKE):
+        return None
+    where = last_user_line(error) or user_line()
     if isinstance(error, RecursionError):
         problem = "calls, blocks or containers are nested too deeply for Python's stack"
         fix = "end a recursion on a compile-time condition, or write it as a loop."
-    elif isinstance(error, _NO_MISTAKE) or not is_library_module(
-        _module_of(_acting_entries(error)[-1])
-    ):
-        return
-    else:
-        problem = f"{type(error).__name__}: {error!s:.500}"
-        fix = "compare the arguments on this line with the documentation."
-    cause = error if _keeps_all() else None
-    explained = kind(problem, fix=fix, where=last_user_line(error))
-    raise explained.with_traceback(error.__traceback__) from cause
+        return kind(problem, fix=fix, where=where)
+    is_raised_by_us = is_library_module(_module_of(_acting_entries(error)[-1]))
+    if isinstance(error, AttributeError) and not is_raised_by_us:
+        return slips.of_attribute(error, where)
+    if isinstance(error, TypeError):
+        frame = entry.tb_frame if (entry := _last_user_entry(error)) else None
+        if slip := slips.of_call(error, entered, frame, where):
+            return slip
+    if not is_raised_by_us:
+        return None
+    fix = "compare the arguments on this line with the documentation."
+    return kind(f"{type(error).__name__}: {error!s:.500}", fix=fix, where=where)
 
 
 def entry_point(
@@ -110,8 +121,10 @@ def entry_point(
             try:
                 return function(*args, **kwargs)
             except Exception as error:
-                _explain(error, kind)
-                raise
+                if (explained := _explained(error, function, kind)) is None:
+                    raise
+                cause = error if _keeps_all() else None
+                raise explained.with_traceback(error.__traceback__) from cause
         except Exception as error:
             hide_our_frames(error)
             raise

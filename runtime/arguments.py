@@ -14,6 +14,7 @@ from cute.core.tensor import MAX_ALIGNMENT, AddressSpace, MemoryIterator, Pointe
 from cute.core.tuples import as_int_tuple, repeat_like
 from cute.errors import AlignmentError, ArgumentError, LayoutError
 from cute.runtime import dlpack, driver
+from cute.slips import Advising
 
 
 class HostPointer(MemoryIterator):
@@ -49,7 +50,7 @@ def _pointer_type(dtype: DType, assumed_align: int | None) -> PointerType:
     return replace(promised, alignment=min(max(promised.alignment, size), MAX_ALIGNMENT))
 
 
-class TensorArgument(Tensor):
+class TensorArgument(Tensor, Advising):
     """An array, or a fake one, with the layout that a function is to be compiled for.
 
     `order` lists the modes of a compact tensor from the fastest to the slowest: its strides then

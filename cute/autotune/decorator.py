@@ -30,6 +30,7 @@ from cute.dialects.ir.builder import is_building
 from cute.errors import ArgumentError, TraceError
 from cute.runtime import calling
 from cute.runtime.arguments import FakeStream, TensorArgument
+from cute.slips import Advising
 from cute.tracebacks import entry_point, hide_outer_frames
 
 _MOST_KEYS = 1024
@@ -71,13 +72,14 @@ def _plain(value: Any) -> Any:
     return number
 
 
-class TunedFunction(Static):
+class TunedFunction(Static, Advising):
     """What `cute.autotune` returns. Call it as the jit function, without the tuned parameters.
 
     `function` is that jit function, for a call or a `cute.compile` with values of your own.
     """
 
     __name__: str
+    _advice = "give its `.function` to `cute.compile`, with the values of `.tune(...).best`."
 
     def __init__(
         self, function: JitFunction, configs: list[dict[str, Any]], settings: _Settings

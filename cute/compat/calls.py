@@ -40,6 +40,7 @@ jit, kernel = _always_rewriting(cute.jit), _always_rewriting(cute.kernel)
 _launch, _call_afresh = KernelLauncher.launch, JitFunction._call_afresh
 
 
+@wraps(_launch)
 def _launch_with_hints(self: KernelLauncher, **options: Any) -> None:
     """None of them changes what a kernel computes."""
     _launch(self, **{name: each for name, each in options.items() if name not in _LAUNCH_HINTS})

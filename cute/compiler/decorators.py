@@ -176,6 +176,8 @@ def unseen_by_dynamo(function: Callable[..., Any]) -> Any:
 
 
 class JitFunction(Traceable):
+    _advice = "compile it: `cute.compile(f, *arguments)` has `.ptx`, `.cubin` and the rest."
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self._compiled: dict[Hashable, CompiledFunction] = {}
@@ -220,6 +222,11 @@ class JitFunction(Traceable):
 
 
 class KernelFunction(Traceable):
+    _advice = (
+        "write `kernel(*arguments).launch(grid=..., block=...)` in a @cute.jit function; "
+        "`cute.compile` of that function has the `.ptx`."
+    )
+
     def __call__(self, *args: Any, **kwargs: Any) -> KernelLauncher:
         return KernelLauncher(self, args, kwargs)
 

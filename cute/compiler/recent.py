@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.fingerprint import Watch
-from cute.compiler.parameters import Constant, Parameter, Passed, is_stream
+from cute.compiler.parameters import Constant, Parameter, Passed
+from cute.dialects.ir.types import StreamType
 from cute.runtime import dlpack
 
 _MOST_CALLS = 1024
@@ -32,7 +33,7 @@ def _key_text(parameter: Parameter, value: Any) -> str | None:
         return None
     if dlpack.is_array(value):
         return _OF_ARRAYS.get(dlpack.framework_of(value))
-    if type(value) in (bool, float) or is_stream(value):
+    if type(value) in (bool, float) or isinstance(parameter.kind, StreamType):
         return "None"
     return _OF_INT if type(value) is int and value >> 63 in (0, -1) else None
 

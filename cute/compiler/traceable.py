@@ -15,11 +15,12 @@ from cute.core.numeric import DTYPES, Numeric, python_number
 from cute.core.swizzle import Static
 from cute.errors import ArgumentError
 from cute.rewriting.source import rewritten, source_lines
+from cute.slips import Advising
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-class Traceable(Static):
+class Traceable(Static, Advising):
     """The base of what `jit` and `kernel` return. As a class attribute, it binds like a method."""
 
     __wrapped__: Any

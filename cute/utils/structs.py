@@ -17,6 +17,7 @@ from cute.core.tensor import Tensor
 from cute.core.tuples import round_up
 from cute.dialects.ir.handles import Pointer
 from cute.errors import AlignmentError, ArgumentError, LayoutError, SourceLine
+from cute.slips import NoAttributeError
 from cute.tensor import check_pointer, make_tensor, recast_ptr
 from cute.utils.annotations import annotations_of
 from cute.utils.room import as_alignment, bytes_of, room_for
@@ -25,10 +26,6 @@ __all__ = ["struct"]
 
 PointerTo: TypeAlias = Callable[[DType, int, int, SourceLine | None], Pointer]
 """Gives the pointer to an array from its element type, count, byte offset and declaration."""
-
-
-class NoFieldError(ArgumentError, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` and `getattr` work on a struct."""
 
 
 class MemoryType(Static):
@@ -291,7 +288,7 @@ class StructView(Immutable):
             raise AttributeError(name)
         names = [each.name for each in self._type._fields]
         if name not in names:
-            raise NoFieldError(
+            raise NoAttributeError(
                 f"{self._type} has no field `{name}`", fix=f"use one of ({', '.join(names)})."
             )
         return self._members[names.index(name)]

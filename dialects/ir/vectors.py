@@ -65,6 +65,7 @@ class TensorSSA(Handle, Operators, holds=VectorType):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+    _advice = "use `cute.size(x)`, `x.to(dtype)`, `x.reduce(cute.ReductionOp.ADD, 0)` or cute.math."
     type: VectorType
 
     @property

@@ -1,0 +1,173 @@
+"""Python's own errors about our names and calls, said again with a fix.
+
+They are recognised after the fact, so that the values and functions of a trace pay nothing.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from importlib import import_module
+from inspect import Signature, getattr_static, signature, unwrap
+from types import FrameType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from cute.errors import ArgumentError, CuteError, SourceLine
+
+_SEARCHED = ("arch", "kernels", "tile", "runtime", "utils", "pipeline", "nvgpu", "testing")
+_MOST_LISTED = 12
+_ADVICE = {
+    tuple: "index it or unpack it, as in `x, y, z = cute.arch.thread_idx()`.",
+    FunctionType: "call it, and use what it returns.",
+}
+"""For Python's classes. Ours have an `_advice` of their own."""
+
+
+class CallError(ArgumentError, TypeError):
+    """Also the `TypeError` that Python raises for such a call."""
+
+
+class NoAttributeError(ArgumentError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` and `getattr` work."""
+
+    _find_fix: Callable[[], str] | None = None
+
+    @property
+    def fix(self) -> str | None:
+        """Found when it is read: the search imports the compiler, and `hasattr` never asks."""
+        return self._find_fix() if self._find_fix else self._fix
+
+    @fix.setter
+    def fix(self, text: str | None) -> None:
+        self._fix = text
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, vars(self) | {"_fix": self.fix, "_find_fix": None}
+
+
+class Advising:
+    """For what users hold outside a trace, where no entry point sees their slips."""
+
+    __slots__ = ()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise no_attribute(self, name)
+
+
+def _folded(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+def _alike(name: str, among: Iterable[str]) -> list[str]:
+    return [each for each in among if _folded(each) == _folded(name)]
+
+
+def _public(name: str, packages: Iterable[str] = _SEARCHED) -> Iterator[tuple[str, Any]]:
+    """The path and value of each public thing that is called `name`, however that is spelled."""
+    for path in ("cute", *(f"cute.{each}" for each in packages)):
+        with suppress(ImportError, CuteError):  # MLIR may be missing.
+            module = import_module(path)
+            for each in _alike(name, module.__all__):
+                yield f"{path}.{each}", getattr(module, each)
+
+
+def _guess(names: Iterable[str]) -> str:
+    listed = " or ".join(f"`{each}`" for each in names)
+    return listed and f"did you mean {listed}?"
+
+
+def _attribute_fix(owner: Any, name: str) -> str:
+    from difflib import get_close_matches
+
+    own = [each for each in dir(owner) if not each.startswith("_") and each != name]
+    if isinstance(owner, ModuleType):
+        own, named = vars(owner).get("__all__", own), [path for path, _ in _public(name)]
+    else:
+        functions = (path for path, each in _public(name, ()) if isinstance(each, FunctionType))
+        named = _alike(name, own) or [f"{path}(...)" for path in functions]
+    guess = _guess(named or get_close_matches(name, own, 2, 0.8))
+    advice = getattr(type(owner), "_advice", None) or _ADVICE.get(type(owner))
+    if guess or advice:
+        return f"{guess} Otherwise, {advice}" if guess and advice else guess or str(advice)
+    if 0 < len(own) <= _MOST_LISTED:
+        return f"use one of {', '.join(own)}."
+    return "look the name up in the reference."
+
+
+def no_attribute(owner: Any, name: str, where: SourceLine | None = None) -> NoAttributeError:
+    is_named = isinstance(owner, ModuleType | type | FunctionType)
+    label = owner.__name__ if is_named else f"this {type(owner).__name__}"
+    error = NoAttributeError(f"{label} has no attribute `{name}`", where=where)
+    error._find_fix = lambda: _attribute_fix(owner, name)
+    return error
+
+
+def _is_ours(value: Any) -> bool:
+    if type(value) is tuple:
+        return any(map(_is_ours, value))
+    home = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return str(home).partition(".")[0] == "cute"
+
+
+def of_attribute(error: AttributeError, where: SourceLine | None) -> NoAttributeError | None:
+    return (
+        no_attribute(error.obj, error.name, where) if error.name and _is_ours(error.obj) else None
+    )
+
+
+def _follow(start: Any, path: Iterable[str]) -> Any:
+    """It runs no property, as one might emit an op."""
+    for name in path:
+        look_up: Any = getattr if isinstance(start, ModuleType) else getattr_static
+        start = look_up(start, name, None)
+    return getattr(start, "__func__", start)
+
+
+def _callee(frame: FrameType, where: SourceLine) -> Any:
+    """What the call at `where` calls, if it is written as a dotted name."""
+    text, carets = where.quote() or ("", "")
+    first, *path = re.split(r"[^\w.]", text[carets.count(" ") :])[0].split(".")
+    return _follow(frame.f_locals.get(first, frame.f_globals.get(first)), path)
+
+
+def _bad_call(error: TypeError, suspects: list[Any], where: SourceLine | None) -> CallError | None:
+    called, _, complaint = str(error).partition("() ")
+    if "." in called:  # A method may be called on what has no name, as `launch` is.
+        suspects = [*suspects, _follow(import_module("cute"), called.split("."))]
+    for suspect in suspects:
+        function = _follow(suspect, ["__init__"]) if isinstance(suspect, type) else suspect
+        is_ours = isinstance(function, FunctionType) and _is_ours(function)
+        if not is_ours or function.__qualname__ != called:
+            continue
+        name = called.removesuffix(".__init__").rpartition(".")[2]
+        parameters = [
+            each.replace(annotation=each.empty, default=each.empty)
+            for each in signature(function).parameters.values()
+            if each.name not in ("self", "cls")
+        ]
+        fix = f"pass its arguments: {Signature(parameters)}." if parameters else "pass it nothing."
+        namesakes = () if "." in called else _public(name)
+        others = (path for path, each in namesakes if unwrap(each) is not unwrap(function))
+        if guess := _guess(others):
+            fix += f" Or {guess}"
+        return CallError(f"`{name}` {complaint}", fix=fix, where=where)
+    return None
+
+
+def of_call(
+    error: TypeError, entered: Callable[..., Any], frame: FrameType | None, where: SourceLine | None
+) -> CallError | None:
+    """For the user's call in `frame`, or that of the entry point `entered`."""
+    callee = _callee(frame, where) if frame and where else None
+    operand = re.match(r"operand '(\w+)' does not support ufuncs", str(error))
+    if operand and any(_public(operand[1], ["tile"])):
+        guess = _guess(path for path, _ in _public(getattr(callee, "__name__", ""), ()))
+        return CallError(
+            f"NumPy computes at compile time, so it cannot take this {operand[1]}",
+            fix=guess or "use Python's operators, `min`, `max` and `abs`, or cute.math.",
+            where=where,
+        )
+    return _bad_call(error, [entered, callee], where)
