@@ -10,6 +10,10 @@ from cute.core.numeric import DTYPES, DType
 from cute.errors import ArgumentError
 from cute.pictures.drawing import DEFAULT_LIMIT
 
+# As in CUDA and torch. NumPy's `float` and `int` are twice as wide.
+_C_NAMES = {"half": "f16", "float": "f32", "double": "f64"}
+_C_NAMES |= {"char": "i8", "short": "i16", "int": "i32", "long": "i64"}
+
 
 def _extents(text: str, option: str) -> tuple[int, ...]:
     parts = re.split(r"[\s,x\u00d7]+", text.strip(" ()[],").lower())
@@ -20,7 +24,9 @@ def _extents(text: str, option: str) -> tuple[int, ...]:
 
 def _dtype(text: str) -> DType:
     names = DTYPES | {dtype.__name__.lower(): dtype for dtype in DTYPES.values()}
-    name = text.strip().lower().rpartition(".")[2].replace("_", "").replace("fp", "f")
+    names |= {name: DTYPES[short] for name, short in _C_NAMES.items()}
+    bare = re.sub(r"^.*[.:]|^__(nv_)?|_t$", "", text.strip().lower())
+    name = bare.replace("_", "").replace("fp", "f")
     if name not in names:
         raise ArgumentError(f"{text!r:.80} is no type", fix=f"use one of {', '.join(DTYPES)}.")
     return names[name]

@@ -216,6 +216,22 @@ def test_the_command_prints_or_saves(tmp_path, capsys):
     assert ElementTree.parse(file).find("{*}title").text == "S<3,3,3>"
 
 
+@pytest.mark.parametrize(
+    ("spelling", "dtype"),
+    [
+        ("half", cute.Float16),
+        ("cutlass::half_t", cute.Float16),
+        ("__nv_bfloat16", cute.BFloat16),
+        ("torch.float", cute.Float32),
+        ("uint8_t", cute.Uint8),
+        ("double", cute.Float64),
+    ],
+)
+def test_the_command_takes_the_types_of_cuda_and_torch(spelling, dtype, capsys):
+    assert main(["show", "(8,8):(8,1)", "--dtype", spelling]) == 0
+    assert capsys.readouterr().out == f"{cute.picture('(8,8):(8,1)', dtype=dtype)}\n"
+
+
 def test_a_terminal_gets_colour_and_every_column():
     console = Console(
         file=io.StringIO(), width=40, force_terminal=True, color_system="truecolor", record=True
