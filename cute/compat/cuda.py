@@ -18,7 +18,7 @@ def as_stream(address: int) -> Any:
     except ImportError:
         raise ToolchainError(
             "CuTe DSL's streams are those of cuda-bindings, which is not installed",
-            fix="pip install 'opencute[compat]'.",
+            fix="pip install cuda-bindings.",
         ) from None
 
 

@@ -110,6 +110,7 @@ def test_doctor_survives_what_is_missing_or_broken(tmp_path):
         "was not found",
         "not checked",
         "Fix: pip install",
+        "--force-reinstall xtc-mlir-python-bindings==",
     ):
         assert phrase in done.stdout
 
