@@ -66,5 +66,5 @@ def call(
         and (place := by_framework["jax"].__dlpack_device__())[0] == dlpack.CUDA
     ):
         with driver.using_device(place[1]):
-            driver.call("cuCtxSynchronize")
+            driver.synchronize()
     return result

@@ -51,6 +51,10 @@ def call(name: str, *arguments: Any) -> None:
         raise DriverError(f"{name} failed (error {status})", fix="check the GPU with nvidia-smi.")
 
 
+def synchronize() -> None:
+    call("cuCtxSynchronize")
+
+
 @contextmanager
 def using_device(index: int) -> Iterator[None]:
     """Make a GPU current. What was allocated on it is freed at the end, unless others use it."""

@@ -18,6 +18,12 @@ _NON_BLOCKING = 1  # CUstream_flags
 _CAPTURE_RELAXED = 2  # CUstreamCaptureMode
 
 
+def is_stream(x: object) -> bool:
+    return (
+        hasattr(x, "__cuda_stream__") or hasattr(x, "cuda_stream") or type(x).__name__ == "CUstream"
+    )
+
+
 def handle_of(stream: Any) -> int:
     """The address of a stream of torch, CuPy or cuda-python."""
     if hasattr(stream, "__cuda_stream__"):

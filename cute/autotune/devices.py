@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from cute.compiler.parameters import is_stream
 from cute.errors import ArgumentError
 from cute.runtime import buffer, dlpack, driver, streams
 
@@ -71,10 +70,9 @@ class Gpu(Cpu):
         if torch and torch.cuda.is_initialized():  # Its pool may hold all the free memory.
             self._kept.append(torch.empty(size, dtype=torch.uint8, device=f"cuda:{self._index}"))
             return int(self._kept[-1].data_ptr())
-        address = c_uint64()
-        driver.call("cuMemAlloc_v2", byref(address), c_size_t(size))
-        self._stack.callback(driver.library().cuMemFree_v2, address)
-        return address.value
+        address = buffer.allocate(size)
+        self._stack.callback(driver.library().cuMemFree_v2, c_uint64(address))
+        return address
 
     def read(self, address: int, size: int) -> Any:
         self.wait()
@@ -83,8 +81,7 @@ class Gpu(Cpu):
 
     def write(self, address: int, contents: Any) -> None:
         self.wait()
-        source = c_void_p(contents.ctypes.data)
-        driver.call("cuMemcpyHtoD_v2", c_uint64(address), source, c_size_t(contents.nbytes))
+        buffer.write(address, contents)
         self.wait()  # The copy may still be under way, on a stream that is not ours.
 
     def copy(self, address: int, source: int, size: int) -> None:
@@ -92,7 +89,7 @@ class Gpu(Cpu):
         driver.call("cuMemcpyDtoDAsync_v2", *given)
 
     def wait(self) -> None:
-        buffer.synchronize()
+        driver.synchronize()
 
     def seconds(self, run: Callable[[], None]) -> float:
         given = c_uint64(self._flushed), 0, c_size_t(self._flushed_bytes), c_void_p(self._stream)
@@ -101,7 +98,7 @@ class Gpu(Cpu):
 
 
 def _stream_for(index: int, arguments: Sequence[Any]) -> int:
-    named = {streams.handle_of(each) for each in arguments if is_stream(each)}
+    named = {streams.handle_of(each) for each in arguments if streams.is_stream(each)}
     if len(named) > 1:
         raise ArgumentError(
             f"the arguments name {len(named)} streams, but only the work on one can be timed",

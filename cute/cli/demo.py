@@ -107,7 +107,7 @@ def _check_and_time(compiled: cute.CompiledFunction, gpu: driver.Device) -> None
             start = time.perf_counter()
             for _ in range(calls):
                 compiled(*pointers, gpu.multiprocessors)
-            buffer.synchronize()
+            driver.synchronize()
         seconds = (time.perf_counter() - start) / TIMED_CALLS
         buffer.download(pointers[2].address, c)
     print(f"\nRan on {gpu.name}")

@@ -19,6 +19,7 @@ from cute.dialects.ir.types import LayoutType, ScalarType, StreamType, TensorTyp
 from cute.errors import ArgumentError, is_library_module
 from cute.runtime import arguments, dlpack
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
+from cute.runtime.streams import is_stream
 from cute.typing import Constexpr
 
 _Adapter = TypeVar("_Adapter", bound=Callable[[Any], Any])
@@ -122,12 +123,6 @@ Parameter = Passed | Constant | Group
 
 CLASSIFIERS: list[Callable[[str, Any], Parameter | None]] = []
 """Further kinds of argument, from the layers above. Each gives None for a value of another."""
-
-
-def is_stream(x: object) -> bool:
-    return (
-        hasattr(x, "__cuda_stream__") or hasattr(x, "cuda_stream") or type(x).__name__ == "CUstream"
-    )
 
 
 def classify(name: str, value: Any) -> Parameter:

@@ -12,9 +12,8 @@ from typing import Any
 
 from cute.arch.operands import immediate
 from cute.atom.base import expect
-from cute.compiler.parameters import is_stream
 from cute.errors import ArgumentError
-from cute.runtime import buffer, dlpack, driver, streams
+from cute.runtime import dlpack, driver, streams
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.utils import HardwareInfo
 
@@ -89,7 +88,7 @@ def _gpu_of(arguments: list[Any]) -> int | None:
 
 
 def _named_stream(arguments: list[Any], stream: Any) -> int | None:
-    named = [*filter(is_stream, arguments), *([] if stream is None else [stream])]
+    named = [*filter(streams.is_stream, arguments), *([] if stream is None else [stream])]
     handles = set(map(streams.handle_of, named))
     if len(handles) > 1:
         raise ArgumentError(
@@ -118,7 +117,7 @@ def _seconds_on_gpu(
                 stack.enter_context(streams.temporary()) if use_graph else streams.current(device)
             )
         stack.enter_context(streams.using(device, stream))
-        buffer.synchronize()  # The arguments may have been filled on another stream.
+        driver.synchronize()  # The arguments may have been filled on another stream.
         warm_up()
         return streams.seconds_taken(
             stream, stack.enter_context(streams.captured(stream, work)) if use_graph else work
