@@ -75,16 +75,23 @@ def _seal(file: Path, contents: bytes) -> bytes:
     return sha256(file.name.encode() + contents).digest()
 
 
-def _store(file: Path, contents: bytes) -> None:
+def write_whole(file: Path, contents: bytes) -> None:
+    """No other process sees a part of it."""
     draft = file.with_name(f"{file.name}.{secrets.token_hex(8)}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_seal(file, contents) + contents)
+        draft.write_bytes(contents)
         draft.replace(file)
-        _make_room(file.parent.name)
-    except OSError as error:
+    finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _store(file: Path, contents: bytes) -> None:
+    try:
+        write_whole(file, _seal(file, contents) + contents)
+        _make_room(file.parent.name)
+    except OSError as error:
         text = f"compiled code cannot be kept in {folder()}: {error.strerror}; set CUTE_CACHE_DIR"
         warnings.warn(text, stacklevel=1)
 

@@ -9,10 +9,8 @@ from __future__ import annotations
 import json
 import math
 import os
-import secrets
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +18,7 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from cute.autotune.report import DROPPED, Report, Trial, spelled
+from cute.runtime.cache import write_whole
 
 VERSION = 1
 
@@ -74,15 +73,8 @@ def load(key: Key, configs: Sequence[Mapping[str, Any]]) -> Report | None:
 def save(key: Key, report: Report) -> None:
     trials = [vars(each) | {"config": spelled(each.config)} for each in report.trials]
     text = json.dumps({"version": VERSION, "key": key._asdict(), "trials": trials}, indent=1)
-    file = file_of(key)
-    draft = file.with_suffix(f".{secrets.token_hex(8)}")
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text + "\n")
-        draft.replace(file)
+        write_whole(file_of(key), f"{text}\n".encode())
     except OSError as error:
         text = f"tuning results cannot be kept in {folder()}: {error.strerror}; set CUTE_TUNING_DIR"
         warnings.warn(text, stacklevel=1)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
