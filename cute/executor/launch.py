@@ -22,9 +22,8 @@ from cute.executor.language import (
 from cute.executor.signals import INTERRUPTED, check_signals
 from cute.executor.state import Launch, SharedArray, Span, Tensor, Worker
 from cute.executor.workers import FINISHED, work
-from cute.isa.architecture import CPU_MULTIPROCESSORS, WARP_SIZE
+from cute.isa.architecture import CPU_MULTIPROCESSORS, DEFAULT, RESERVED_SHARED_BYTES, WARP_SIZE
 
-_WARPS_PER_MULTIPROCESSOR, _BLOCKS_PER_MULTIPROCESSOR, _RESERVED_SHARED_BYTES = 64, 32, 1024
 _REGISTERS_PER_LANE = 2048
 """A multiprocessor has 64K registers, so its warps share this many for each lane."""
 _MODEL_STACK_BYTES = 64 * 1024
@@ -65,10 +64,10 @@ def size_up(launch: Launch, sizes: Words, most_shared_bytes: Word, min_blocks: W
     launch.block_warps = (launch.block_threads + WARP_SIZE - 1) // WARP_SIZE
     launch.actors = launch.cluster_blocks * launch.block_warps * WARP_SIZE
     blocks = min(
-        _BLOCKS_PER_MULTIPROCESSOR,
-        _WARPS_PER_MULTIPROCESSOR // launch.block_warps,
-        (most_shared_bytes + _RESERVED_SHARED_BYTES)
-        // (launch.shared_bytes + _RESERVED_SHARED_BYTES),
+        DEFAULT.resident_blocks,
+        DEFAULT.resident_warps // launch.block_warps,
+        (most_shared_bytes + RESERVED_SHARED_BYTES)
+        // (launch.shared_bytes + RESERVED_SHARED_BYTES),
     )
     launch.most_resident = CPU_MULTIPROCESSORS * blocks // launch.cluster_blocks
     share = _REGISTERS_PER_LANE // (launch.block_warps * max(min_blocks, 1))

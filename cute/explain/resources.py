@@ -8,10 +8,10 @@ from typing import NamedTuple
 from cute.core.tuples import round_up
 from cute.errors import ToolchainError
 from cute.explain.report import Occupancy
-from cute.isa.architecture import WARP_SIZE, Architecture
+from cute.isa.architecture import RESERVED_SHARED_BYTES, WARP_SIZE, Architecture
 
 _SCHEDULERS, _SCHEDULER_REGISTERS, _REGISTER_UNIT = 4, 16384, 8
-_RESERVED_SHARED_BYTES, _SHARED_UNIT = 1024, 128
+_SHARED_UNIT = 128
 
 
 class Usage(NamedTuple):
@@ -46,10 +46,10 @@ def warnings_in(report: str) -> tuple[str, ...]:
 def occupancy(arch: Architecture, threads: int, registers: int, shared_bytes: int) -> Occupancy:
     warps = -(-threads // WARP_SIZE)
     warp_registers = round_up(max(registers, 1), _REGISTER_UNIT) * WARP_SIZE
-    block_bytes = round_up(shared_bytes + _RESERVED_SHARED_BYTES, _SHARED_UNIT)
+    block_bytes = round_up(shared_bytes + RESERVED_SHARED_BYTES, _SHARED_UNIT)
     limits = {
         "registers": _SCHEDULER_REGISTERS // warp_registers * _SCHEDULERS // warps,
-        "shared memory": (arch.shared_bytes + _RESERVED_SHARED_BYTES) // block_bytes,
+        "shared memory": (arch.shared_bytes + RESERVED_SHARED_BYTES) // block_bytes,
         "warps": arch.resident_warps // warps,
         "blocks": arch.resident_blocks,
     }

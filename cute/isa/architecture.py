@@ -13,6 +13,8 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_CLUSTER_BLOCKS = 8
 NAMED_BARRIERS = 16
+RESERVED_SHARED_BYTES = 1024
+"""What the system takes of a multiprocessor's shared memory for each block."""
 
 
 @dataclass(frozen=True)
