@@ -83,11 +83,14 @@ class Call:
             return architecture.DEFAULT
         return architecture.of_generation(driver.device(driver.current_device()).generation)
 
+    def _has_memory(self) -> bool:
+        return any(isinstance(p.example, TensorArgument | HostPointer) for p in self.passed)
+
     def _device_type(self, trace: tracing.Trace) -> int:
         """Where the function will likely run. With no array to go by, on a GPU if there is one."""
         if self.device:
             return self.device[0]
-        if any(isinstance(p.example, TensorArgument | HostPointer) for p in self.passed):
+        if self._has_memory():
             return HostPointer.device_type()
         return dlpack.CUDA if trace.has_kernels and driver.has_gpu() else dlpack.CPU
 
@@ -124,8 +127,7 @@ class Call:
         parameters = {name: _without_arrays(each) for name, each in self.parameters.items()}
         name, signature = self.function.__name__, signature.replace(parameters=visible)
         device_type = self._device_type(trace)
-        has_memory = any(isinstance(p.example, TensorArgument | HostPointer) for p in self.passed)
-        for_gpu = bool(options.arch) or (has_memory and device_type == dlpack.CUDA)
+        for_gpu = bool(options.arch) or (self._has_memory() and device_type == dlpack.CUDA)
         program = Program(trace, replace(options, arch=arch), exports_for_gpu=for_gpu)
         if not options.is_of_library:  # Tiles that do not fit are refused now, not in a call.
             program.source_for(Target(dlpack.CUDA) if for_gpu else program.target_for(device_type))
