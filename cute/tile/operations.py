@@ -17,7 +17,7 @@ from cute.core.numeric import Boolean, DType, Float32, Int32, Integer, Numeric
 from cute.core.tensor import Tensor
 from cute.core.tuples import pretty_str
 from cute.dialects.ir.builder import current
-from cute.dialects.ir.definitions import STAGES
+from cute.dialects.ir.definitions import ALTERNATE, OVERLAP, STAGES
 from cute.dialects.ir.loops import Range
 from cute.dialects.ir.reductions import ReductionOp, combine
 from cute.dialects.ir.types import VectorType, text_of
@@ -141,13 +141,20 @@ def all_gather(x: Tile) -> Tile:
     return make("all_gather", x.dtype, (blocks, *x.shape), x=x)
 
 
-def pipelined(*bounds: Any, stages: int = 2) -> Range:
+def pipelined(
+    *bounds: Any, stages: int = 2, overlap: bool = False, alternate: bool = False
+) -> Range:
     """A ``range`` whose loop loads its tiles ahead of time, with room for `stages` turns.
 
-    The count changes only the speed and the shared memory that is used, never a result.
+    For a loop with several products, on Hopper: with `overlap`, its last product runs beside the
+    work that follows the next turn's first. With `alternate`, warpgroups take turns to start
+    theirs. All three change only the speed and the memory that is used, never a result.
     """
     turns = Range(*bounds, unroll=1)
     turns.attributes[STAGES] = str(immediate(stages, "`stages`", range(1, MAX_STAGES + 1)))
+    turns.attributes |= {
+        name: "1" for name, on in {OVERLAP: overlap, ALTERNATE: alternate}.items() if on
+    }
     return turns
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from cute.core.numeric import Boolean, DType, Int32
+from cute.core.numeric import DTYPES, Boolean, DType, Int32
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import arguments_of, only_if, truth
@@ -14,6 +14,7 @@ from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA, elements, from_elements
 from cute.tensor import make_rmem_tensor
 from cute.tile.distribution import Distribution
+from cute.tile.planning.graph import Node
 
 
 class Fragment(NamedTuple):
@@ -42,6 +43,11 @@ def picker(values: TensorSSA) -> Any:
     return lambda places: vector((parts[each] for each in places), values.dtype)
 
 
+def hidden_zero() -> Any:
+    """Neither LLVM nor ptxas knows its value."""
+    return scalar(current().emit("isa.hidden_zero", "i32"), Int32)
+
+
 def when(condition: Any) -> AbstractContextManager[None]:
     return nullcontext() if truth(condition) is True else only_if(condition)
 
@@ -57,6 +63,12 @@ def counting(start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
     with builder.entering(builder.inner_scope(block)) as scope:
         yield scalar(arguments_of(scope, ["i32"])[0], Int32, Int32.limits._replace(low=0))
         builder.operation("scf.yield")
+
+
+def counter_type(loop: Node) -> Any:
+    """That in which the bounds of an `scf.for` compare."""
+    sign = "u" if "unsignedCmp" in loop.op.attributes else "i"
+    return DTYPES[sign + loop.listed[0].type[1:]]
 
 
 class Cell:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from cute.core.numeric import DType, Int32, Uint16
@@ -19,7 +20,8 @@ from cute.tile.distribution import Distribution, Mapping, same_place
 from cute.tile.emitting import pointwise
 from cute.tile.emitting.basics import Fragment
 from cute.tile.emitting.exchange import Threads
-from cute.tile.emitting.room import GLOBAL, Access
+from cute.tile.emitting.flights import Flights
+from cute.tile.emitting.room import GLOBAL, Access, Span
 from cute.tile.emitting.shared import Shared
 from cute.tile.planning import views
 from cute.tile.planning.graph import LOOPS, Block, Channel, Node, Slice, Var
@@ -27,6 +29,7 @@ from cute.tile.planning.memory import effects_of
 from cute.tile.planning.placement import is_widened_again, last_use
 from cute.tile.planning.plan import Plan
 
+Hook = Callable[[], AbstractContextManager[Any]]
 Rule = Callable[["Emitter", Node], Any]
 _Rule = TypeVar("_Rule", bound=Rule)
 
@@ -51,9 +54,7 @@ class Hooks:
     `around` encloses an op, and `starts` opens each turn of a loop. `rules` replace ops' own.
     """
 
-    around: dict[Node, list[Callable[[], AbstractContextManager[Any]]]] = field(
-        default_factory=lambda: defaultdict(list)
-    )
+    around: dict[Node, list[Hook]] = field(default_factory=lambda: defaultdict(list))
     starts: dict[Node, Callable[[], None]] = field(default_factory=dict)
     rules: dict[Node, Rule] = field(default_factory=dict)
 
@@ -71,10 +72,12 @@ class Emitter:
     registers: dict[str, Any] = field(default_factory=dict)
     wanted: Slice | None = None
     hooks: Hooks = field(default_factory=Hooks)
+    flights: Flights = field(default_factory=Flights)
     _is_in_thread_code: bool = False
 
     def for_slice(self, wanted: Slice, rules: dict[Node, Rule]) -> Emitter:
-        return replace(self, views=dict(self.views), wanted=wanted, hooks=Hooks(rules=rules))
+        own = {"views": dict(self.views), "hooks": Hooks(rules=rules), "flights": Flights()}
+        return replace(self, wanted=wanted, **own)  # type: ignore[arg-type]
 
     def unpacked(self, var: Var) -> Any:
         return unpack(self.views[var], var.kind)
@@ -132,17 +135,25 @@ class Emitter:
         return replace(place, for_wgmma=var in self.plan.read_by_wgmma)
 
     def allocate_until_unused(self, var: Var) -> Shared:
-        place, last = self.allocate(var), last_use(var)
-        self.after(last, lambda: self.threads.room.free(place.span))
+        place = self.allocate(var)
+        self.free_after(last_use(var), place.span)
         return place
 
-    def after(self, node: Node, action: Callable[[], None]) -> None:
+    def free_after(self, node: Node, span: Span) -> None:
+        def free() -> None:
+            self.hooks.around[node].remove(hook)  # A turn that is emitted again has its own room.
+            self.flights.after_reads([span], partial(self.threads.room.free, span))
+
+        hook = self.after(node, free)
+
+    def after(self, node: Node, action: Callable[[], None]) -> Hook:
         @contextmanager
         def then() -> Iterator[None]:
             yield
             action()
 
         self.hooks.around[node].insert(0, then)  # Outermost: a wgmma may read until its loop ends.
+        return then
 
     def accesses(self, *nodes: Node, kind: str | None = None) -> Iterator[Access]:
         reserved = self.threads.room.reserved
@@ -160,10 +171,13 @@ class Emitter:
             return False
         return self.wanted is None or item is None or item in self.wanted
 
-    def _type(self, var: Var) -> str:
+    def kept(self, variables: list[Var]) -> list[Var]:
+        return [each for each in variables if self._keeps(each.channel)]
+
+    def type_of(self, var: Var) -> str:
         return register_text(var.dtype, self.plan.held(var).size) if var.is_tile else var.type
 
-    def _bind(self, variables: list[Var], values: list[Value]) -> None:
+    def bind(self, variables: list[Var], values: list[Value]) -> None:
         for var, value in zip(variables, values, strict=True):
             held = self.plan.held(var) if var.is_tile else None
             self.views[var] = (
@@ -172,27 +186,41 @@ class Emitter:
                 else value
             )
 
-    def _operands(self, node: Node) -> list[Value]:
+    def carried(self, var: Var, channel: Channel | None = None) -> Value:
+        """As `channel`, or else its own, carries it."""
+        if not var.is_tile:
+            return self.views[var]  # type: ignore[no-any-return]
+        return self.fetch(var, self.plan.held(channel.targets[0] if channel else var)).value
+
+    def operands(self, node: Node) -> list[Value]:
         pairs = ((var, node.carries.get(at)) for at, var in enumerate(node.listed))
-        return [
-            self.fetch(var, self.plan.held(channel.targets[0])).value
-            if var.is_tile and channel
-            else self.views[var]
-            for var, channel in pairs
-            if self._keeps(channel)
-        ]
+        return [self.carried(var, channel) for var, channel in pairs if self._keeps(channel)]
 
     def body(self, block: Block) -> None:
         """All but the last op, which ends the block."""
         for node in filter(self._keeps, block.nodes[:-1]):
-            with self._hooked(node):
+            if self.flights.running:
+                node.blame()
+                self.flights.land_for(node) if self.plan.overlap.lets_run(
+                    node
+                ) else self.flights.land()
+            with self.hooked(node):
                 self._emit(node)
+        self.flights.land()
+
+    def turn(self, block: Block) -> list[Value]:
+        """Emit a block once. The result is what it yields."""
+        if start := self.hooks.starts.get(block.owner):
+            start()
+        self.body(block)
+        with self.hooked(block.nodes[-1]):
+            return self.operands(block.nodes[-1])
 
     @contextmanager
-    def _hooked(self, node: Node) -> Iterator[None]:
+    def hooked(self, node: Node, hooks: list[Hook] | None = None) -> Iterator[None]:
         node.blame()
         with ExitStack() as stack:
-            for hook in self.hooks.around.get(node, ()):
+            for hook in list(hooks or self.hooks.around.get(node, ())):
                 stack.enter_context(hook())
             yield
             node.blame()
@@ -206,40 +234,38 @@ class Emitter:
         elif node.name == "isa.special_register" and node.attribute("register") in self.registers:
             self.views[node.result] = value_of(self.registers[node.attribute("register")], Int32)
         elif self._is_in_thread_code or node in self.plan.with_tiles:
-            self._copy(node)
+            self.copy(node)
         else:
             self.threads.room.touch(*self.accesses(*filter(self._keeps, (node, *node.inner()))))
-            replace(self, _is_in_thread_code=True)._copy(node) if node.blocks else self._copy(node)
+            replace(self, _is_in_thread_code=True).copy(node) if node.blocks else self.copy(node)
 
-    def _copy(self, node: Node) -> None:
+    def copy(self, node: Node, operands: list[Value] | None = None) -> None:
         builder, room, attributes = current(), self.threads.room, node.op.attributes
-        results = [each for each in node.results if self._keeps(each.channel)]
-        types, operands = list(map(self._type, results)), self._operands(node)
+        results = self.kept(node.results)
+        types, operands = list(map(self.type_of, results)), operands or self.operands(node)
         if node.name in LOOPS and not self._is_in_thread_code:
             room.settle_writes()
         copied = {name: attributes[name] for name in attributes if not name.startswith("tile.")}
         made = builder.operation(node.name, types, operands, copied, regions=len(node.op.regions))
         pending: set[Any] = set()
+        running, self.flights.running = self.flights.running, []  # They run on past a branch.
         for block, region in zip(node.blocks, made.regions, strict=False):
             with room.perhaps(pending):
                 self._region(block, region)
         room.join(pending)
-        self._bind(results, builder.results_of(made, types))
+        self.flights.running = running
+        self.bind(results, builder.results_of(made, types))
 
     def _region(self, block: Block, region: Any) -> None:
         builder, end = current(), block.nodes[-1]
-        arguments = [each for each in block.arguments if self._keeps(each.channel)]
-        types = list(map(self._type, arguments))
+        arguments = self.kept(block.arguments)
+        types = list(map(self.type_of, arguments))
         places = [block.owner.location] * len(types)
         made = region.blocks.append(*map(builder.type, types), arg_locs=places)
         with builder.entering(builder.inner_scope(made)) as scope:
-            self._bind(arguments, arguments_of(scope, types))
+            self.bind(arguments, arguments_of(scope, types))
             with ExitStack() as stack:
                 if block.owner.name in LOOPS and not self._is_in_thread_code:
                     stack.enter_context(self.threads.room.repeatedly())
-                if start := self.hooks.starts.get(block.owner):
-                    start()
-                self.body(block)
-                with self._hooked(end):
-                    operands = self._operands(end)
+                operands = self.turn(block)
             builder.operation(end.name, (), operands)

@@ -22,6 +22,7 @@ from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.epilogue import Epilogue
 from cute.tile.emitting.exchange import Move, Threads
 from cute.tile.emitting.gathering import Gathers
+from cute.tile.emitting.overlapping import overlap_loops
 from cute.tile.emitting.prefetching import Prefetcher
 from cute.tile.emitting.rings import Consumer, Producer, Stages, keep_streaming
 from cute.tile.emitting.room import Room
@@ -149,9 +150,7 @@ class Kernel:
             Prefetcher(emitter, loop, prefetch)
         for each in self._stages if not self.schedule.multiprocessors else ():
             for place in each.places.values():
-                emitter.after(
-                    each.ring.last.within(body) or plan.root, partial(self.room.free, place.span)
-                )
+                emitter.free_after(each.ring.last.within(body) or plan.root, place.span)
         for node in plan.root.inner() if self._stages else ():
             if node.name == "isa.barrier_sync" and len(node.listed) == 1:
                 emitter.hooks.rules[node] = self._barrier_of_consumers
@@ -159,8 +158,10 @@ class Kernel:
         epilogue = Epilogue(
             emitter, self.parameters, is_repeated=bool(self.schedule.multiprocessors)
         )
+        turns = overlap_loops(emitter)
         with self.schedule.each_block(emitter, self.parameters):
             emitter.body(body)
+        turns.finish()
         epilogue.finish()
 
     def _barrier_of_consumers(self, emitter: Emitter, node: Node) -> None:

@@ -6,11 +6,10 @@ from typing import Any
 
 from cute.core import modes
 from cute.core.numeric import BFloat16, DType, Float, Float16, Float32, Int32, Uint16, Uint32
-from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import TensorSSA, full, regrouped, where
 from cute.math import elementwise
-from cute.tile.emitting.basics import vector
+from cute.tile.emitting.basics import hidden_zero, vector
 
 
 def is_in_pairs(x: TensorSSA) -> bool:
@@ -19,8 +18,7 @@ def is_in_pairs(x: TensorSSA) -> bool:
 
 def veiled(x: TensorSSA) -> TensorSSA:
     """The same pairs, which LLVM and ptxas take for others, so that they reuse nothing of `x`'s."""
-    zero = scalar(current().emit("isa.hidden_zero", "i32"), Int32)
-    return regrouped(regrouped(x, Int32) ^ zero, x.dtype)
+    return regrouped(regrouped(x, Int32) ^ hidden_zero(), x.dtype)
 
 
 def _widened(x: TensorSSA) -> TensorSSA:

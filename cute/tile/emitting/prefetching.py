@@ -9,7 +9,7 @@ from typing import Any
 from cute import arch
 from cute.core.numeric import DTYPES, Boolean, Int32, select
 from cute.dialects.ir.arithmetic import value_of
-from cute.tile.emitting.basics import Cell, when
+from cute.tile.emitting.basics import Cell, counter_type, when
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.room import Access
 from cute.tile.emitting.transfers import start_copy
@@ -26,7 +26,7 @@ class Prefetcher:
         self._emitter, self._loop, self._plan = emitter, loop, plan
         self._turn = loop.blocks[0].arguments[0]
         self._unsigned = DTYPES[f"u{self._turn.type[1:]}"]
-        self._dtype = self._unsigned if "unsignedCmp" in loop.op.attributes else _dtype(self._turn)
+        self._dtype = counter_type(loop)
         emitter.hooks.around[loop].append(self._around)
         emitter.hooks.starts[loop] = self._start_turn
         for load in plan.loads:

@@ -25,6 +25,7 @@ from cute.tensor import make_rmem_tensor
 from cute.tile.distribution import Coordinates, Mapping
 from cute.tile.emitting.basics import Fragment, counting
 from cute.tile.emitting.emitter import Emitter, emits
+from cute.tile.emitting.flights import Flight
 from cute.tile.emitting.room import Access
 from cute.tile.planning import views
 from cute.tile.planning.arrangement import PATTERN_ROWS
@@ -87,28 +88,48 @@ def _descriptors(
     )
 
 
-def start_wgmma(emitter: Emitter, node: Node, acc: Tensor, *, adds: bool = True) -> None:
-    """Issue and commit the instructions. The caller waits for them."""
-    plan: Product = emitter.plan.products[node]
-    (m, n, _), (down, across), (rows, columns, depth) = plan.shape, plan.split, plan.repeats
-    group = emitter.threads.warp // (WARPGROUP_SIZE // arch.WARP_SIZE)
-    if is_shared := node.named.get("a_is_shared", False):
-        a_major, a = _descriptors(emitter, node, "a", group % down * (m // down))
-    else:
-        registers = in_registers(emitter.fetch(node["a"], plan.a), rows, depth)
-        a_major, a = "K", lambda i, k: registers[None, i, k]
-    b_major, b = _descriptors(emitter, node, "b", group // down % across * (n // across))
-    record: Any = plan.record
-    atom = MmaAtom(
-        MmaOp(replace(record, a_in_registers=not is_shared, a_major=a_major, b_major=b_major))
-    )
-    places = (emitter.views[views.root_of(node[role])] for role in ("ab" if is_shared else "b"))
-    emitter.threads.room.touch(*(Access(each.span, "read") for each in places))
-    warpgroup.fence()
-    for k, i, j in product(range(depth), range(rows), range(columns)):
-        atom.set(Field.ACCUMULATE, adds or k > 0)
-        gemm(atom, acc[None, i, j], a(i, k), b(j, k), acc[None, i, j])
-    warpgroup.commit_group()
+class Wgmma:
+    """A product whose operands are ready. A is fetched unless it is shared, or in `registers`."""
+
+    def __init__(self, emitter: Emitter, node: Node, registers: Tensor | None = None) -> None:
+        plan: Product = emitter.plan.products[node]
+        self._emitter, self._plan = emitter, plan
+        (m, n, _), (down, across), (rows, _, depth) = plan.shape, plan.split, plan.repeats
+        group = emitter.threads.warp // (WARPGROUP_SIZE // arch.WARP_SIZE)
+        if is_shared := node.named.get("a_is_shared", False):
+            a_major, self._a = _descriptors(emitter, node, "a", group % down * (m // down))
+        else:
+            held = registers or in_registers(emitter.fetch(node["a"], plan.a), rows, depth)
+            a_major, self._a = "K", lambda i, k: held[None, i, k]
+        b_major, self._b = _descriptors(emitter, node, "b", group // down % across * (n // across))
+        record: Any = plan.record
+        self._atom = MmaAtom(
+            MmaOp(replace(record, a_in_registers=not is_shared, a_major=a_major, b_major=b_major))
+        )
+        roots = (views.root_of(node[role]) for role in ("ab" if is_shared else "b"))
+        self._reads = [Access(emitter.views[each].span, "read") for each in roots]
+        emitter.threads.room.touch(*self._reads)
+
+    def start(self, acc: Tensor, *, adds: bool = True) -> None:
+        """Issue and commit the instructions. The caller waits for them."""
+        rows, columns, depth = self._plan.repeats
+        warpgroup.fence()
+        for k, i, j in product(range(depth), range(rows), range(columns)):
+            self._atom.set(Field.ACCUMULATE, adds or k > 0)
+            gemm(self._atom, acc[None, i, j], self._a(i, k), self._b(j, k), acc[None, i, j])
+        warpgroup.commit_group()
+
+    def launch(self, acc: Tensor, result: Var, *, adds: bool = True) -> None:
+        """As `start`, but the emitter waits, before the first op that needs it to."""
+        emitter, held = self._emitter, self._plan.c
+
+        def land() -> None:
+            emitter.views[result] = Fragment(values_of(acc, held.size), held)
+            for each in self._reads:  # They have run on past any barrier since.
+                emitter.threads.room.note(each)
+
+        self.start(acc, adds=adds)
+        emitter.flights.running.append(Flight(result, [x.span for x in self._reads], [land]))
 
 
 def _is_zero(emitter: Emitter, var: Var) -> bool:
@@ -119,15 +140,13 @@ def _is_zero(emitter: Emitter, var: Var) -> bool:
     )
 
 
-def _wgmma(emitter: Emitter, node: Node, plan: Product) -> TensorSSA:
-    adds = not _is_zero(emitter, node["acc"])
+def first_sums(emitter: Emitter, node: Node) -> tuple[Tensor, bool]:
+    """A wgmma's accumulator, and whether what it holds is to be added."""
+    plan, adds = emitter.plan.products[node], not _is_zero(emitter, node["acc"])
     first = (
         emitter.fetch(node["acc"], plan.c) if adds else _undefined(plan.c.size, node.result.dtype)
     )
-    acc = in_registers(first, *plan.repeats[:2])
-    start_wgmma(emitter, node, acc, adds=adds)
-    warpgroup.wait_group(0)
-    return values_of(acc, plan.c.size)
+    return in_registers(first, *plan.repeats[:2]), adds
 
 
 def _mma(emitter: Emitter, node: Node, plan: Product) -> TensorSSA:
@@ -199,7 +218,10 @@ def _at_depth(axis: int, depth: int) -> Mapping:
 
 
 @emits("tile.gemm")
-def _gemm(emitter: Emitter, node: Node) -> Fragment:
+def _gemm(emitter: Emitter, node: Node) -> Fragment | None:
     plan = emitter.plan.products[node]
-    method = _wgmma if plan.is_wgmma else _mma if plan.record else _by_each_thread
-    return Fragment(method(emitter, node, plan), plan.c)
+    if plan.is_wgmma:
+        acc, adds = first_sums(emitter, node)
+        Wgmma(emitter, node).launch(acc, node.result, adds=adds)
+        return None
+    return Fragment((_mma if plan.record else _by_each_thread)(emitter, node, plan), plan.c)

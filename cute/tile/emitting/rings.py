@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate, product
 from math import prod
 from operator import mul
@@ -22,7 +23,7 @@ from cute.nvgpu import warpgroup
 from cute.tile.emitting.basics import Cell, Fragment
 from cute.tile.emitting.boxes import Boxes, Parameters, as_operands
 from cute.tile.emitting.emitter import Emitter
-from cute.tile.emitting.products import in_registers, start_wgmma, values_of
+from cute.tile.emitting.products import Wgmma, in_registers, values_of
 from cute.tile.emitting.room import Access, address_of
 from cute.tile.planning.arrangement import BANK_BYTES
 from cute.tile.planning.graph import Node
@@ -170,7 +171,11 @@ class Consumer(_Side):
             arch.mbarrier_arrive(self._stages.empty(stage), lane % blocks if blocks > 1 else None)
 
     def _move_on(self) -> None:
-        self.let_go(self.stage) if self._lingering else self._release(self.stage)
+        if self._lingering:
+            self.let_go(self.stage)
+        else:
+            spans = [place.span for place in self._stages.places.values()]
+            self._emitter.flights.after_reads(spans, partial(self._release, self.stage))
         self._advance()
 
     def let_go(self, in_use: Any = _NONE) -> None:
@@ -193,7 +198,7 @@ def keep_streaming(emitter: Emitter, stream: Stream, consumers: list[Consumer]) 
         warpgroup.fence()
 
         def start(emitter: Emitter, gemm: Node) -> None:
-            start_wgmma(emitter, gemm, acc)
+            Wgmma(emitter, gemm).start(acc)
             warpgroup.wait_group(1)
 
         emitter.hooks.rules[stream.gemm] = start

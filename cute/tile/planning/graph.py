@@ -118,7 +118,7 @@ class Node:
         return OPS[self.name].pure if self.name in OPS else self.name.startswith(_PURE)
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        return self.op.attributes[name].value if name in self.op.attributes else default
+        return self.op.attributes[name].value if self.op and name in self.op.attributes else default
 
     def outwards(self) -> Iterator[Node]:
         """The loops and branches around it, from the innermost."""

@@ -105,6 +105,10 @@ def _first_use(var: Var) -> Node:
     return min(users, key=lambda node: node.position)
 
 
+def _feeds_pipeline(load: Node) -> bool:
+    return stages_of(load) > 1 or _first_use(load.result).attribute(STAGES, 1) > 1
+
+
 def _needs_one_warp(node: Node) -> bool:
     """Of tile ops, those that load a scalar need no more."""
     if node.name in ("tile.full", "tile.item", "tile.load"):
@@ -152,6 +156,9 @@ class Lookahead:
         self.producer = slice_for([*self.ring_of, *repeated], root)
         self._plan_prefetches([load for load in loads if load not in self.ring_of])
 
+    def is_early(self, load: Node) -> bool:
+        return load in self.ring_of or any(load in each.loads for each in self.prefetches.values())
+
     def _passed(self, load: Node, inside: Node, part: Slice) -> list[tuple[Var, Var]] | None:
         """The pairs that it takes for `part` to run early in `inside`; None if it must not."""
         crossed: list[tuple[Effect, Effect]] = []
@@ -197,7 +204,7 @@ class Lookahead:
                 and all(_needs_one_warp(node) for node in ops_of(part) if node is not load)
                 and not any(isinstance(x, Channel) and x.targets[0].is_tile for x in part)
                 and (pairs := self._passed(load, self._root, part)) is not None
-                and (stages_of(load) > 1 or not pairs)
+                and (_feeds_pipeline(load) or not pairs)
                 and (later := self._overtaking(load, part)) is not None
                 and (not later or any(stages_of(each) > 1 for each in loads))
             ):

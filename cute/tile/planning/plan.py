@@ -9,6 +9,7 @@ from cute.tile.distribution import Distribution
 from cute.tile.planning import graph, inference, placement, views
 from cute.tile.planning.graph import LOOPS, Channel, Node, Var
 from cute.tile.planning.lookahead import Lookahead, Ring
+from cute.tile.planning.overlap import Overlap
 from cute.tile.planning.products import Product, plan_product
 from cute.tile.planning.uniformity import check_uniform
 
@@ -58,9 +59,11 @@ class Plan:
         )
         self._check_registers()
         self.ahead = Lookahead(root, self.threads, self.cluster, self.shared)
-        found = (self._stream(gemm) for gemm in gemms if self.products[gemm].is_wgmma)
-        self.streams = list(filter(None, found))
+        wgmmas = [gemm for gemm in gemms if self.products[gemm].is_wgmma]
+        self.streams = list(filter(None, map(self._stream, wgmmas)))
+        self.overlap = Overlap(root, self.threads, wgmmas, self.ahead, self.shared)
         self.in_place = {channel for each in self.streams for channel in each.channels}
+        self.in_place |= {lag.channel for lag in self.overlap.lags.values()}
         users = (
             node for node in root.inner() if any(x.is_tile for x in (*node.operands, *node.results))
         )
