@@ -1,5 +1,10 @@
 """Kernels to call and to read. Each is written in the public language alone."""
 
+from cute.kernels.attending.dense import attention
+from cute.kernels.attending.latent import mla_decode
+from cute.kernels.attending.selected import native_sparse_attention
+from cute.kernels.attending.selecting import select_blocks
+from cute.kernels.attending.sparse import block_sparse_attention
 from cute.kernels.products.activations import register_activation
 from cute.kernels.products.dense import gemm
 from cute.kernels.products.grouped import grouped_gemm
@@ -14,15 +19,20 @@ from cute.kernels.rows.transpose import transpose
 __all__ = [
     "Int4Weights",
     "argmax",
+    "attention",
+    "block_sparse_attention",
     "block_sparse_gemm",
     "cross_entropy",
     "gemm",
     "gemm_int4",
     "grouped_gemm",
     "layernorm",
+    "mla_decode",
+    "native_sparse_attention",
     "pack_int4",
     "register_activation",
     "rmsnorm",
+    "select_blocks",
     "softmax",
     "transpose",
 ]

@@ -12,6 +12,7 @@ import cute
 from cute.runtime import dlpack, outputs
 from cute.runtime.dlpack import Array
 
+HALVES = (cute.BFloat16, cute.Float16)
 VECTOR_BYTES = 16
 """The widest access. Every new array is aligned for it."""
 
@@ -45,6 +46,13 @@ def check_type(name: str, array: Array, allowed: Collection[type[cute.Numeric]])
         raise cute.ArgumentError(
             f"`{name}` holds {array.dtype}, which this function does not take",
             fix=f"convert it to {' or '.join(dlpack.NAMES[dtype] for dtype in allowed)}.",
+        )
+
+
+def check_rank(name: str, array: Array, ranks: Collection[int], expected: str) -> None:
+    if len(array.shape) not in ranks:
+        raise cute.ArgumentError(
+            f"`{name}` has the shape {array.shape}", fix=f"pass an array of {expected}."
         )
 
 

@@ -7,21 +7,13 @@ from itertools import zip_longest
 from typing import Any
 
 import cute
-from cute.kernels.arrays import check_type
+from cute.kernels.arrays import HALVES, check_type
 from cute.kernels.products.launching import MAX_EXTENT
 from cute.runtime.dlpack import Array
 
-HALVES = (cute.BFloat16, cute.Float16)
 FLOATS = (*HALVES, cute.Float32)
 FP8 = (cute.Float8E4M3FN, cute.Float8E5M2)
 MAX_RANK = 5
-
-
-def check_rank(name: str, array: Array, ranks: Collection[int], expected: str) -> None:
-    if len(array.shape) not in ranks:
-        raise cute.ArgumentError(
-            f"`{name}` has the shape {array.shape}", fix=f"pass an array of {expected}."
-        )
 
 
 def check_extents(**arrays: Array) -> None:

@@ -9,13 +9,14 @@ from typing import Any
 
 import cute
 from cute.isa import architecture
-from cute.kernels.arrays import Result, check_shape, check_type
+from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.forms import direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.products import activations, checks
 from cute.kernels.products.checks import FLOATS, FP8
 from cute.kernels.products.choice import Kind, Problem
 from cute.kernels.products.config import Config
-from cute.kernels.products.launching import Launch, broadcast, direct, is_by_columns, streamed
+from cute.kernels.products.launching import Launch, broadcast, is_by_columns
 from cute.kernels.products.program import Epilogue, Factors, multiply
 from cute.kernels.variants import machine_of
 from cute.runtime import dlpack
@@ -56,7 +57,7 @@ def _results(
     out_dtype: str | None,
 ) -> Sequence[Result]:
     for name, array in {"a": a, "b": b}.items():
-        checks.check_rank(name, array, range(2, checks.MAX_RANK + 1), "two to five dimensions")
+        check_rank(name, array, range(2, checks.MAX_RANK + 1), "two to five dimensions")
     checks.check_factors(a, b, (*FLOATS, *FP8))
     *batch, m, n = shape = (*checks.batch_of(a, b), a.shape[-2], b.shape[-1])
     checks.check_broadcasts("bias", bias, shape)

@@ -8,12 +8,13 @@ from typing import Any
 
 import cute
 from cute import arch, tile
-from cute.kernels.arrays import Result, check_shape, check_type
+from cute.kernels.arrays import HALVES, Result, check_rank, check_shape, check_type
+from cute.kernels.forms import Argument, Form, direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.products import checks
 from cute.kernels.products.choice import Kind, Problem
 from cute.kernels.products.config import Config
-from cute.kernels.products.launching import Argument, Form, Launch, direct, streamed
+from cute.kernels.products.launching import Launch
 from cute.kernels.products.program import Epilogue, Factors, multiply
 from cute.kernels.products.schedule import Place, Schedule, Work
 from cute.kernels.variants import Access, machine_of
@@ -78,9 +79,9 @@ def ragged_gemm(
 
 
 def _results(a: Array, b: Array, sizes: Array) -> Sequence[Result]:
-    checks.check_rank("a", a, [2], "(M, K)")
-    checks.check_rank("b", b, [3], "(groups, K, N)")
-    checks.check_factors(a, b, checks.HALVES)
+    check_rank("a", a, [2], "(M, K)")
+    check_rank("b", b, [3], "(groups, K, N)")
+    checks.check_factors(a, b, HALVES)
     check_type("group_sizes", sizes, [cute.Int32, cute.Int64])
     check_shape("group_sizes", sizes, b.shape[:1], fix="give one size for each matrix of `b`.")
     return [Result(a.dtype, (a.shape[0], b.shape[2]))]

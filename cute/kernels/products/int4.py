@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
-from cute.kernels.arrays import Result, check_shape, check_type
+from cute.kernels.arrays import HALVES, Result, check_rank, check_shape, check_type
+from cute.kernels.forms import Form, direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.products import activations, checks
 from cute.kernels.products.choice import Kind, Problem
 from cute.kernels.products.config import Config
-from cute.kernels.products.launching import Form, Launch, broadcast, direct, streamed
+from cute.kernels.products.launching import Launch, broadcast
 from cute.kernels.products.program import Epilogue, Factors, multiply
 from cute.kernels.products.schedule import Place
 from cute.kernels.variants import compile_for, machine_of, remembered
@@ -134,8 +135,8 @@ def _packed_shapes(depth: Any, columns: Any, group_size: int) -> list[tuple[Any,
 
 
 def _packing_results(weights: Array, group_size: int) -> Sequence[Result]:
-    checks.check_rank("weights", weights, [2], "(K, N)")
-    check_type("weights", weights, checks.HALVES)
+    check_rank("weights", weights, [2], "(K, N)")
+    check_type("weights", weights, HALVES)
     packed, scales = _packed_shapes(weights.shape[0], weights.shape[1], group_size)
     return [Result(cute.Int16, packed), Result(weights.dtype, scales)]
 
@@ -163,11 +164,11 @@ def _results(
     group_size: int,
     activation: str | None,
 ) -> Sequence[Result]:
-    checks.check_rank("a", a, [2], "(M, K)")
-    checks.check_rank("scales", scales, [2], "(groups, N)")
-    check_type("a", a, checks.HALVES)
+    check_rank("a", a, [2], "(M, K)")
+    check_rank("scales", scales, [2], "(groups, N)")
+    check_type("a", a, HALVES)
     check_type("packed", packed, [cute.Int16])
-    check_type("scales", scales, checks.HALVES)
+    check_type("scales", scales, HALVES)
     check_shape("a", a, (a.shape[0], depth), fix=f"the weights have {depth} rows.")
     shapes, fix = _packed_shapes(depth, scales.shape[1], group_size), "make it with pack_int4."
     check_shape("packed", packed, shapes[0], fix=fix)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute
-from cute.kernels.arrays import Result, check_shape, check_type
+from cute.kernels.arrays import HALVES, Result, check_rank, check_shape, check_type
+from cute.kernels.forms import Argument, Form, direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.products import checks
 from cute.kernels.products.choice import Kind, Problem
 from cute.kernels.products.config import Config
-from cute.kernels.products.launching import Argument, Form, Launch, direct, streamed
+from cute.kernels.products.launching import Launch
 from cute.kernels.products.program import Epilogue, Factors, multiply
 from cute.kernels.products.schedule import Place
 from cute.kernels.variants import Access, machine_of
@@ -50,9 +51,9 @@ def sparse_gemm(
 
 
 def _results(a: Array, b: Array, mask: Array, rows: int, columns: int) -> Sequence[Result]:
-    checks.check_rank("a", a, [2], "(M, K)")
-    checks.check_rank("b", b, [2], "(K, N)")
-    checks.check_factors(a, b, checks.HALVES)
+    check_rank("a", a, [2], "(M, K)")
+    check_rank("b", b, [2], "(K, N)")
+    checks.check_factors(a, b, HALVES)
     check_type("mask", mask, [cute.Boolean])
     shape = [(x + size - 1) // size for x, size in zip(a.shape, (rows, columns), strict=True)]
     check_shape("mask", mask, shape, fix=f"give each {rows} x {columns} block of `a` one element.")

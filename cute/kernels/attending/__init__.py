@@ -1,0 +1,1 @@
+"""Attention: dense, sparse and over a paged cache, around one online softmax."""

@@ -1,0 +1,195 @@
+"""`attention`, and its backward pass."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import cute
+from cute.kernels.arrays import Result
+from cute.kernels.attending import checks, config
+from cute.kernels.attending.backward import differentiate
+from cute.kernels.attending.bands import MAX_LENGTH, Visibility
+from cute.kernels.attending.config import Config
+from cute.kernels.attending.forward import Operands, attend
+from cute.kernels.attending.launching import Call, by_element
+from cute.kernels.attending.online import Scale
+from cute.kernels.forms import Argument, direct, streamed
+from cute.kernels.operators import Operator
+from cute.kernels.variants import Machine, machine_of
+from cute.runtime.dlpack import Array
+
+Tensor = cute.Tensor
+_FEW_QUERIES = 64
+
+
+@cute.jit
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_lengths: Tensor | None,
+    key_lengths: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    before: cute.Int32,
+    after: cute.Int32,
+    aligns_ends: cute.Int32,
+    scale: cute.Float32,
+    is_positive: cute.Constexpr[bool],
+    tiles: cute.Constexpr[Config],
+) -> None:
+    visibility = Visibility(before, after, aligns_ends, query_lengths, key_lengths)
+    attend(tiles, Operands(q, k, v, Scale(scale, is_positive), visibility), out, lse)
+
+
+@cute.jit
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_lengths: Tensor | None,
+    key_lengths: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    table: Tensor,
+    before: cute.Int32,
+    after: cute.Int32,
+    aligns_ends: cute.Int32,
+    scale: cute.Float32,
+    is_positive: cute.Constexpr[bool],
+    tiles: cute.Constexpr[tuple[Config, Config]],
+) -> None:
+    visibility = Visibility(before, after, aligns_ends, query_lengths, key_lengths)
+    given = Operands(q, k, v, Scale(scale, is_positive), visibility)
+    differentiate(tiles, given, (out, lse), (dout, dlse), table, (dq, dk, dv))
+
+
+def _results(q: Array, k: Array, v: Array, *rest: Any) -> list[Result]:
+    out = checks.result_of(q, k, v)
+    for name, lengths in zip(("query_lengths", "key_lengths"), rest, strict=False):
+        checks.check_lengths(name, lengths, q.shape[0])
+    return [out, Result(cute.Float32, q.shape[:3])]
+
+
+def _inputs(given: tuple[Any, ...]) -> tuple[Machine, dict[int, Argument | None], list[float]]:
+    """From the arguments that both passes start with."""
+    q, k, v, query_lengths, key_lengths, before, after, aligns_ends, scale = given[:9]
+    checks.check_extents(q=q, k=k)
+    machine = machine_of(q.device)
+    arrays = [streamed(each, machine, along=-1) for each in (q, k, v)]
+    arguments = dict(enumerate([*arrays, by_element(query_lengths), by_element(key_lengths)]))
+    return machine, arguments, [before, after, int(aligns_ends), checks.scale_for(q, scale)]
+
+
+def _plan(*given: Any) -> Call | None:
+    (q, _, v), (out, lse) = given[:3], given[9:]
+    if 0 in lse.shape:
+        return None
+    machine, arguments, numbers = _inputs(given)
+    rows = _FEW_QUERIES * (1 if q.shape[2] <= _FEW_QUERIES else 2)
+    tiles = config.forward(machine, config.padded(q.shape[3], v.shape[3]), rows)
+    if config.has_wgmma(machine) and not machine.runs_loops and tiles.rows > _FEW_QUERIES:
+        tiles = tiles._replace(multiprocessors=machine.multiprocessors)
+    arguments |= {9: direct(out), 10: by_element(lse)}
+    constants = checks.is_positive(numbers[-1]), tiles
+    return Call(forward, machine, arguments, numbers=numbers, constants=constants)
+
+
+def _plan_backward(*given: Any) -> Call | None:
+    (q, k, v), (out, lse, dout, dlse, *targets) = given[:3], given[9:]
+    if 0 in k.shape[:2]:
+        return None
+    machine, arguments, numbers = _inputs(given)
+    sizes = config.padded(q.shape[3], v.shape[3])
+    tiles = config.for_queries(machine, sizes), config.for_keys(machine, sizes)
+    rest = direct(out), by_element(lse), streamed(dout, machine, along=-1), by_element(dlse)
+    arguments |= dict(enumerate([*rest, *map(direct, targets)], start=9))
+    table = Result(cute.Float32, (*q.shape[:2], 2, cute.round_up(q.shape[2], tiles[1].width)))
+    constants = checks.is_positive(numbers[-1]), tiles
+    return Call(backward, machine, arguments, scratch=[table], numbers=numbers, constants=constants)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.options = inputs[5:]
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
+    *inputs, out, lse = ctx.saved_tensors
+    dout = sys.modules["torch"].zeros_like(out) if dout is None else dout
+    return *_BACKWARD(*inputs, *ctx.options, out, lse, dout, dlse), *[None] * 6
+
+
+_PARAMETERS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? query_lengths, Tensor? key_lengths, "
+    "int before, int after, bool aligns_ends, float? scale"
+)
+_BACKWARD = Operator(
+    "attention_backward",
+    f"({_PARAMETERS}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse) "
+    "-> (Tensor, Tensor, Tensor)",
+    lambda *given: [Result(each.dtype, each.shape) for each in given[:3]],
+    _plan_backward,
+)
+_FORWARD = Operator(
+    "attention",
+    f"({_PARAMETERS}) -> (Tensor, Tensor)",
+    _results,
+    _plan,
+    backward=_gradients,
+    setup_context=_save,
+)
+
+
+def _reach(window: Any) -> tuple[int, int]:
+    """How many keys before and after its own place a query sees."""
+    if window is None:
+        return MAX_LENGTH, MAX_LENGTH
+    if isinstance(window, tuple | list) and len(window) == 2:
+        before, after = (MAX_LENGTH if x is None else checks.whole("window", x, 0) for x in window)
+        return before, after
+    reach = checks.whole("window", window, 1) - 1
+    return reach, reach
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    window: int | tuple[int | None, int | None] | None = None,
+    query_lengths: Any = None,
+    key_lengths: Any = None,
+    align_ends: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """``softmax(scale * q @ k.mT) @ v``, as PyTorch's `scaled_dot_product_attention`.
+
+    All are (batch, heads, length, size), of bfloat16 or float16, with sizes up to 256. `k` and `v`
+    may have fewer heads, each shared by a run of those of `q`. `scale` is by default
+    ``size ** -0.5``.
+
+    Query i stands at key i; with `align_ends`, the last query stands at the last key. With `causal`
+    it sees no key after that. An int `window` lets it see keys fewer than so many places away, and
+    a pair so many before and after, with None for all. A query that sees no key gives zeros.
+
+    `query_lengths` and `key_lengths` are arrays of an integer for each of the batch. What lies past
+    them reaches no result, and results there are zero.
+
+    With `return_lse` it also returns the float32 log-sum-exp of each query's scaled scores, of
+    (batch, heads, length). Both results can be differentiated.
+    """
+    before, after = _reach(window)
+    after = 0 if checks.flag("causal", causal) else after
+    options = before, after, checks.flag("align_ends", align_ends), checks.number("scale", scale)
+    out, lse = _FORWARD(q, k, v, query_lengths, key_lengths, *options)
+    return (out, lse) if return_lse else out

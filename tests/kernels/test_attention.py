@@ -1,0 +1,198 @@
+"""`attention` and its gradients against float64, and beside PyTorch's own kernel."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import cute
+from cute.kernels import attention
+from cute.kernels.arrays import Result
+from cute.kernels.attending import config, dense
+from tests.helpers import refused
+from tests.kernels.attending import band, check, check_close, error, exact
+from tests.kernels.products import only_on_a_gpu
+
+
+def with_gradients(function, inputs, upstream):
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    out = function(*inputs)
+    return out.detach(), *torch.autograd.grad(out, inputs, upstream.to(out.dtype))
+
+
+def compare_with_pytorch(heads, shape, sources, keys, dtype, causal):
+    batch, _, _, size = shape
+    q, upstream = heads(*shape, dtype=dtype), heads(*shape, dtype=dtype)
+    inputs = q, *(heads(batch, sources, keys, size, dtype=dtype) for _ in "kv")
+    sees = band(shape[2], keys, high=0 if causal else None)
+    ours = with_gradients(lambda *x: attention(*x, causal), inputs, upstream)
+    theirs = with_gradients(
+        lambda *x: scaled_dot_product_attention(*x, is_causal=causal, enable_gqa=True),
+        inputs,
+        upstream,
+    )
+    wanted = with_gradients(lambda *x: exact(*x, sees)[0], [x.double() for x in inputs], upstream)
+    for own, other, right in zip(ours, theirs, wanted, strict=True):
+        check_close(own, right)
+        assert error(own, right) <= 2 * error(other, right)
+
+
+@pytest.mark.parametrize(
+    ("arch", "size", "dtype"),
+    [
+        ("sm_90a", 64, torch.bfloat16),
+        ("sm_90a", 128, torch.float16),
+        ("sm_90a", 256, torch.bfloat16),
+        ("sm_80", 128, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_errors_are_within_twice_those_of_pytorch(heads, machine, arch, size, dtype):
+    machine(arch)
+    compare_with_pytorch(heads, (1, 2, 150, size), 1, 270, dtype, causal=False)
+    compare_with_pytorch(heads, (1, 2, 270, size), 2, 270, dtype, causal=True)
+
+
+@only_on_a_gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_many_more_tiles_than_multiprocessors(heads, machine, arch, size):
+    machine(arch, 132)
+    for causal in (False, True):
+        compare_with_pytorch(heads, (3, 12, 1500, size), 4, 1500, torch.bfloat16, causal)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "options", "low", "high"),
+    [
+        (300, 300, {"causal": True, "window": 70}, -69, 0),
+        (300, 200, {"window": 20}, -19, 19),
+        (130, 400, {"window": (None, 3)}, None, 3),
+        (130, 400, {"causal": True, "align_ends": True, "window": (140, 9)}, 130, 270),
+        (300, 70, {"causal": True, "align_ends": True}, None, -230),
+        (200, 9, {"scale": 0.05}, None, None),
+    ],
+    ids=str,
+)
+def test_bands(heads, machine, queries, keys, options, low, high):
+    machine()
+    inputs = heads(1, 2, queries, 64), heads(1, 1, keys, 64), heads(1, 1, keys, 64)
+    sees, upstream = band(queries, keys, low, high), heads(1, 2, queries, 64)
+    ours = with_gradients(lambda *x: attention(*x, **options), inputs, upstream)
+    wanted = with_gradients(lambda *x: exact(*x, sees, options.get("scale"))[0], inputs, upstream)
+    check(ours[0], wanted[0])
+    for own, right in zip(ours[1:], wanted[1:], strict=True):
+        check_close(own, right)
+
+
+def test_junk_past_the_lengths_reaches_nothing(heads, machine, device):
+    machine()
+    lengths = torch.tensor([[150, 7, 0, 99, 1 << 40], [133, 140, 50, -2, 129]], device=device)
+    exists = torch.arange(150, device=device) < lengths[:, :, None]
+    of_queries, of_keys = exists[:, :, None, :, None]
+    clean, upstream = [heads(5, 1, 150, 64) for _ in "qkv"], heads(5, 1, 150, 64)
+    kept = of_queries, of_keys, of_keys
+    junk = [x.where(each, torch.nan) for x, each in zip(clean, kept, strict=True)]
+    options = {"query_lengths": lengths[0], "key_lengths": lengths[1].int()}
+    ours = with_gradients(
+        lambda *x: attention(*x, **options), junk, upstream.where(of_queries, torch.nan)
+    )
+    wanted = with_gradients(lambda *x: exact(*x, of_queries & of_keys.mT)[0], clean, upstream)
+    for own, right in zip(ours, wanted, strict=True):
+        check(own, right)
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0])
+def test_the_log_sum_exp_and_its_gradient_with_any_scale(scale):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 1, n, 64).half().requires_grad_() for n in (100, 90, 90))
+    out, lse = attention(q, k, v, True, scale=scale, align_ends=True, return_lse=True)
+    right_out, right = exact(q, k, v, band(100, 90, high=-10), scale)
+    check(out, right_out)
+    torch.testing.assert_close(lse, right.float(), atol=1e-5, rtol=1e-5)
+    ours, wanted = (torch.autograd.grad(x[..., 10:].sum(), (q, k)) for x in (lse, right))
+    for own, other in zip(ours, wanted, strict=True):
+        check_close(own, other)
+
+
+def test_large_scores(heads, machine):
+    machine()
+    q, k, v = heads(1, 1, 70, 64) * 300, heads(1, 1, 300, 64) * 300, heads(1, 1, 300, 64)
+    check(attention(q, k, v), exact(q, k, v)[0])
+
+
+def test_strided_arrays_and_odd_sizes(heads):
+    q = heads(2, 5, 3, 21).transpose(1, 2)
+    k, v = heads(1, 1, 21, 40).mT.expand(2, -1, -1, -1), heads(2, 1, 80, 72)[:, :, ::2]
+    check(attention(q, k, v), exact(q, k, v)[0])
+
+
+def test_numpy_and_empty_arrays():
+    q = np.random.default_rng(0).standard_normal((1, 2, 9, 64)).astype(ml_dtypes.bfloat16)
+    wide = torch.tensor(q.astype(np.float64))
+    out = attention(q, q, q)
+    assert out.dtype == q.dtype
+    check(torch.tensor(out.astype(np.float32)).bfloat16(), exact(wide, wide, wide)[0])
+    out, lse = attention(q, q[:, :, :0], q[:, :, :0], return_lse=True)
+    assert out.shape == q.shape and not out.any() and (lse == -np.inf).all()
+    assert attention(q[:, :, :0], q, q).shape == (1, 2, 0, 64)
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 2, 3, 4, 7, 30])
+def test_a_persistent_grid_takes_each_tile_once_and_shares_causal_work_evenly(multiprocessors):
+    tiles = config.Config(1, 1, (64, 64), 32, multiprocessors=multiprocessors)
+
+    @cute.kernel
+    def record(x):
+        x[(*config.place(tiles, x), 0)] += 1 + cute.arch.block_idx()[0]
+
+    @cute.jit
+    def host(x):
+        record(x).launch(grid=config.grid(tiles, x))
+
+    for shape in ((1, 1, 1), (2, 3, 7), (1, 5, 4), (1, multiprocessors, 8)):
+        host(numbers := np.zeros((*shape, 1), np.int32))
+        assert sorted(numbers.flat) == list(range(1, numbers.size + 1))
+    work = np.bincount((numbers.ravel() - 1) % multiprocessors, np.arange(numbers.size) % 8)
+    assert set(work) == {28}
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
+def test_ptxas_neither_spills_nor_serialises(machine, monkeypatch, arch):
+    monkeypatch.setattr(dense, "machine_of", lambda _: dense.Machine(arch, 132))
+    x, lse = (
+        Result(*each).described((1, 0))
+        for each in ((cute.BFloat16, (2, 2, 512, 128)), (cute.Float32, (2, 2, 512)))
+    )
+    report = dense._plan(x, x, x, None, None, 0, 0, False, None, x, lse).compiled.ptxas_report
+    assert not re.search(r"warning|serializ|Performance Loss|[1-9]\d* bytes spill", report)
+
+
+X = torch.zeros(2, 4, 8, 16, dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "phrase"),
+    [
+        ((X[0], X, X), {}, "(4, 8, 16)"),
+        ((X.float(), X, X), {}, "Float32"),
+        ((X, X.bfloat16(), X), {}, "`k` holds BFloat16"),
+        ((X, X[:1], X[:1]), {}, "`k` needs (2, 4, 8, 16)"),
+        ((X, X, X[:, :, :7]), {}, "`v` needs (2, 4, 8, 16)"),
+        ((X, X[:, :3], X[:, :3]), {}, "cannot share the 3"),
+        ((X, X, X.repeat(1, 1, 1, 17)), {}, "272"),
+        ((X, X, X, X > 0), {}, "`causal`"),
+        ((X, X, X), {"window": 0}, "`window`"),
+        ((X, X, X), {"window": (-1, 0)}, "`window`"),
+        ((X, X, X), {"scale": float("nan")}, "`scale`"),
+        ((X, X, X), {"scale": torch.ones(())}, "`scale`"),
+        ((X, X, X), {"key_lengths": torch.ones(3).int()}, "`key_lengths` needs (2,)"),
+        ((X, X, X), {"query_lengths": torch.ones(2)}, "`query_lengths` holds Float32"),
+    ],
+)
+def test_refusals(arguments, options, phrase):
+    with refused(cute.ArgumentError, phrase):
+        attention(*arguments, **options)

@@ -1,0 +1,103 @@
+"""`mla_decode` against float64."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import cute
+from cute.kernels import mla_decode
+from tests.helpers import refused
+from tests.kernels.attending import check, error, exact
+from tests.kernels.products import only_on_a_gpu
+
+
+def paged(heads, lengths, count):
+    """Queries, and a cache in which all but the requests' own keys are NaN."""
+    width = cute.ceil_div(max(lengths), 64)
+    q, cache = heads(len(lengths), count, 576), heads(len(lengths) * width, 64, 576)
+    table = heads(len(cache), dtype=torch.float32).argsort().int().view(len(lengths), width)
+    lengths = torch.tensor(lengths, dtype=torch.int32, device=q.device)
+    exists = torch.arange(width * 64, device=q.device) < lengths[:, None]
+    cache[table] = cache[table].masked_fill(~exists.view(-1, width, 64, 1), torch.nan)
+    return q, cache, table, lengths
+
+
+def gathered(q, cache, table, lengths):
+    """As the arguments of dense attention, whose queries are the heads."""
+    is_there = (table >= 0) & (table < len(cache))
+    sees = torch.arange(table.shape[1] * 64, device=q.device) < lengths[:, None]
+    sees &= is_there.repeat_interleave(64, 1)
+    keys = cache[table * is_there].flatten(1, 2).masked_fill(~sees[..., None], 0)[:, None]
+    return q[:, None], keys, keys[..., :512], sees[:, None, None]
+
+
+def compare(*arguments):
+    result, dense = mla_decode(*arguments), gathered(*arguments)
+    wanted = exact(*dense)[0][:, 0]
+    check(result, wanted)
+    theirs = scaled_dot_product_attention(*dense)[:, 0].nan_to_num()
+    assert error(result, wanted) <= 2 * error(theirs, wanted)
+
+
+@pytest.mark.parametrize(
+    ("arch", "count", "multiprocessors"), [("sm_90a", 16, 7), ("sm_90a", 72, 14), ("sm_86", 20, 14)]
+)
+def test_requests_of_any_length(heads, machine, arch, count, multiprocessors):
+    machine(arch, multiprocessors)
+    compare(*paged(heads, [1, 0, 700, 64, 0, 130], count))
+
+
+def test_one_request_is_shared_by_many_workers(heads, machine):
+    machine(multiprocessors=40)
+    compare(*paged(heads, [4500], 3))
+
+
+def test_more_requests_than_are_counted_at_a_time():
+    compare(
+        *paged(
+            lambda *shape, dtype=torch.float16: torch.randn(shape).to(dtype),
+            [n * 7 % 100 for n in range(300)],
+            2,
+        )
+    )
+
+
+def test_pages_and_lengths_that_are_out_of_range(heads, machine):
+    machine(multiprocessors=7)
+    q, cache, table, lengths = paged(heads, [320] * 4, 16)
+    table[0, 1], table[0, 3], table[1] = len(cache), -1, 2**31 - 1
+    lengths[2], lengths[3] = 2**31 - 1, -5
+    compare(q, cache, table, lengths)
+
+
+@only_on_a_gpu
+@pytest.mark.parametrize("count", [16, 32, 128])
+def test_a_graph_follows_the_lengths(heads, count):
+    q, cache, table, lengths = arguments = paged(heads, [n * 97 % 3000 for n in range(70)], count)
+    compare(*arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = mla_decode(*arguments)
+    lengths //= 3
+    graph.replay()
+    check(result, exact(*gathered(q, cache, table, lengths))[0][:, 0])
+
+
+Q, CACHE = torch.zeros(2, 16, 576).half(), torch.zeros(3, 64, 576).half()
+TABLE, LENGTHS = torch.zeros(2, 4).int(), torch.zeros(2).int()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ((Q[:, None], CACHE, TABLE, LENGTHS), "(2, 1, 16, 576)"),
+        ((Q[..., :512], CACHE, TABLE, LENGTHS), "`q` needs (2, 16, 576)"),
+        ((Q, CACHE[:, :16], TABLE, LENGTHS), "`kv_cache` needs (3, 64, 576)"),
+        ((Q, CACHE.bfloat16(), TABLE, LENGTHS), "BFloat16"),
+        ((Q, CACHE, TABLE[:1], LENGTHS), "`block_table` needs (2, 4)"),
+        ((Q, CACHE, TABLE, LENGTHS.float()), "`seq_lens` holds Float32"),
+        ((Q, CACHE, TABLE[:, :1].expand(2, 1 << 24), LENGTHS), "16777216"),
+    ],
+)
+def test_refusals(arguments, phrase):
+    with refused(cute.ArgumentError, phrase):
+        mla_decode(*arguments)
