@@ -98,10 +98,10 @@ def first_compile(options, name, flags):
 
 
 def compare(label, rivals, flop, ours, exact, options):
-    from gemm import time_round
+    from measuring import time_rounds
 
     rounds, calls = (1, 1) if options.cpu else (5, 10)
-    times = [time_round(rivals, calls) for _ in range(rounds + 1)][1:]
+    times = time_rounds(rivals, calls, rounds)
     error = float((ours.float() - exact).norm() / exact.norm())
     ratios = [theirs / own for own, theirs in times]
     rates = (flop / median(each) / 1e12 for each in zip(*times, strict=True))

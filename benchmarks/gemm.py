@@ -10,14 +10,13 @@ float64, in 256 of its rows.
 """
 
 import argparse
-import json
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 from typing import NamedTuple
 
+import measuring
 import torch
 
 from cute import kernels
@@ -168,25 +167,6 @@ def cases():
         )
 
 
-def time_round(rivals, calls, clean=False):
-    """The median seconds of each rival, over `calls` turns."""
-    scratch = torch.empty(256 << 20, device="cuda", dtype=torch.uint8)
-    spans = [[] for _ in rivals]
-    for turn in range(calls):
-        order = list(zip(rivals, spans, strict=True))
-        for rival, own in order[:: 1 if turn % 2 else -1]:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            scratch.zero_()
-            if clean:
-                scratch.view(torch.float32).sum()
-            start.record()
-            rival()
-            end.record()
-            own.append((start, end))
-    torch.cuda.synchronize()
-    return [median(start.elapsed_time(end) for start, end in own) / 1e3 for own in spans]
-
-
 def error_of(result, case):
     rows = torch.linspace(0, result.shape[-2] - 1, CHECKED_ROWS, device=DEVICE).long()
     exact = case.exact(rows)
@@ -196,39 +176,16 @@ def error_of(result, case):
 
 def measure(title, shape, case, rounds, clean):
     calls = min(max(int(FLOP_PER_ROUND / case.flop), 10), 40)
-    times = [time_round(case[:2], calls, clean) for _ in range(rounds + 1)][1:]
+    times = measuring.time_rounds(case[:2], calls, rounds, clean)
     if not (error := error_of(case.ours(), case)) < case.tolerance:
         raise SystemExit(f"{title} {shape}: the relative error is {error}")
     ratios = [theirs / ours for ours, theirs in times]
     ours, theirs = (median(each) * 1e6 for each in zip(*times, strict=True))
-    print(
-        f"| {title} | {', '.join(map(str, shape))} | {ours:.1f} | {theirs:.1f} "
-        f"| {case.flop / ours / 1e6:.0f} | {median(ratios):.3f} "
-        f"| {min(ratios):.2f} to {max(ratios):.2f} | {error:.1e} |",
-        flush=True,
-    )
+    speeds = f"{ours:.1f}", f"{theirs:.1f}", f"{case.flop / ours / 1e6:.0f}"
+    sizes = ", ".join(map(str, shape))
+    measuring.print_row(title, sizes, *speeds, *measuring.ratio_cells(ratios), f"{error:.1e}")
     figures = {"microseconds": ours, "peer_microseconds": theirs, "ratio": median(ratios)}
     return {"case": title, "shape": shape, **figures, "ratios": ratios, "error": error}
-
-
-def plot(card, rows):
-    """An SVG with a bar for each ratio."""
-    left, unit, height = 380, 100, 16 * len(rows) + 24
-    parts = [f'<text x="4" y="14" font-weight="bold">{card}: the peer\'s time over ours</text>']
-    for at, row in enumerate(rows):
-        y, width = 24 + 16 * at, unit * row["ratio"]
-        parts += [
-            f'<text x="4" y="{y + 10}">{row["case"]} {tuple(row["shape"])}</text>',
-            f'<rect x="{left}" y="{y}" width="{width:.0f}" height="12" fill="steelblue"/>',
-            f'<text x="{left + max(width, unit) + 4:.0f}" y="{y + 10}">{row["ratio"]:.2f}</text>',
-        ]
-    width = left + 50 + unit * max(1, *(row["ratio"] for row in rows))
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{height}" '
-        'font-family="sans-serif" font-size="12"><rect width="100%" height="100%" fill="white"/>\n'
-        + "\n".join(parts)
-        + f'\n<path d="M{left + unit} 20V{height}" stroke="black"/></svg>\n'
-    )
 
 
 def main():
@@ -236,27 +193,19 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only", default="", help="run the cases whose titles hold this")
     parser.add_argument("--clean", action="store_true", help="leave L2 nothing to write back")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    parser.add_argument("--plot", type=Path, help="also draw the ratios in this SVG file")
+    measuring.add_files(parser)
     options = parser.parse_args()
-    card = torch.cuda.get_device_name()
-    print(f"{card}, torch {torch.__version__}\n")
-    print("| Case | M, N, K | µs | Peer | TFLOP/s | Ratio | Range | Error |")
-    print("|---|---|---|---|---|---|---|---|")
+    card = measuring.card_of()
+    heads = "Case", "M, N, K", "µs", "Peer", "TFLOP/s", "Ratio", "Range", "Error"
+    measuring.print_head(card, *heads)
     rows = [
         measure(title, shape, make(*shape), options.rounds, options.clean)
         for title, shape, make in cases()
         if options.only in title
     ]
-    for title in dict.fromkeys(row["case"] for row in rows):
-        if len(ratios := [row["ratio"] for row in rows if row["case"] == title]) > 2:
-            print(
-                f"\n{title}: geometric mean {geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}"
-            )
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "rows": rows}, indent=1))
-    if options.plot:
-        options.plot.write_text(plot(card, rows))
+    measuring.print_means([(row["case"], row["ratio"]) for row in rows])
+    bars = [(f"{row['case']} {row['shape']}", row["ratio"]) for row in rows]
+    measuring.write_files(options, card, rows, [measuring.Panel("the peer's time over ours", bars)])
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import gemm
+from measuring import time_round
 
 from cute.kernels import variants
 from cute.kernels.products import choice
@@ -66,7 +67,7 @@ def is_in_part(tiling, part, parts):
 
 def measure(case, problem, tiling):
     error = gemm.error_of(case.ours(), case)
-    ours, peer = gemm.time_round(case[:2], min(max(int(FLOP_PER_CANDIDATE / case.flop), 4), 12))
+    ours, peer = time_round(case[:2], min(max(int(FLOP_PER_CANDIDATE / case.flop), 4), 12))
     return {
         "config": tiling.config._asdict(),
         "split": tiling.split,

@@ -1,19 +1,17 @@
 """The row kernels beside a device copy and `torch.compile`, on 512 MB of random bfloat16.
 
-    python benchmarks/rows.py [--rounds 7] [--no-compile] [--json FILE]
+    python benchmarks/rows.py [--rounds 7] [--no-compile] [--json FILE] [--plot FILE]
 
 The method is that of `gemm.py`. Bandwidth counts the matrix once for being read, and once more if
 one like it is written. Each result is checked against float64.
 """
 
 import argparse
-import json
 from functools import partial
-from pathlib import Path
 from statistics import median
 
+import measuring
 import torch
-from gemm import time_round
 from torch.nn import functional
 
 from cute import kernels
@@ -68,21 +66,24 @@ def measure(name, columns, rounds, with_compile):
     if not (error := error_of(name, result, *arguments)) < TOLERANCE:
         raise SystemExit(f"{name} of {columns} columns: the relative error is {error}")
     moved = x.nbytes * (1 + (result.numel() == x.numel()))
-    times = [time_round(rivals, CALLS) for _ in range(rounds + 1)][1:]
+    times = measuring.time_rounds(rivals, CALLS, rounds)
     rates = [
         [moved / ours, 2 * x.nbytes / copy, *(moved / t for t in peer)]
         for ours, copy, *peer in times
     ]
     ours, copy, *peer = (median(each) / 1e12 for each in zip(*rates, strict=True))
     ratios = [each[0] / each[1] for each in rates]
-    against = f"{peer[0]:.2f} | {ours / peer[0]:.2f}" if peer else " | "
-    print(
-        f"| `{name}` | {columns:,} | {ours:.2f} | {copy:.2f} | {median(ratios):.3f} "
-        f"| {min(ratios):.2f} to {max(ratios):.2f} | {against} | {error:.1e} |",
-        flush=True,
-    )
+    against = (f"{peer[0]:.2f}", f"{ours / peer[0]:.2f}") if peer else ("", "")
+    cells = f"{ours:.2f}", f"{copy:.2f}", *measuring.ratio_cells(ratios), *against
+    measuring.print_row(f"`{name}`", f"{columns:,}", *cells, f"{error:.1e}")
     figures = {"rate": ours, "copy_rate": copy, "compiled_rate": peer[0] if peer else None}
     return {"case": name, "columns": columns, **figures, "ratios": ratios, "error": error}
+
+
+def panels(rows):
+    for key, peer in {"copy_rate": "a copy", "compiled_rate": "torch.compile"}.items():
+        bars = [(f"{x['case']}, {x['columns']:,}", x["rate"] / x[key]) for x in rows if x[key]]
+        yield measuring.Panel(f"our bandwidth over that of {peer}", bars)
 
 
 def main():
@@ -90,18 +91,17 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--columns", type=int, nargs="+", default=[4096, 65536])
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    measuring.add_files(parser)
     options = parser.parse_args()
-    print(f"{(card := torch.cuda.get_device_name())}, torch {torch.__version__}\n")
-    print("| Kernel | Columns | TB/s | Copy | Ratio | Range | `torch.compile` | Ratio | Error |")
-    print("|---" * 9 + "|")
+    card = measuring.card_of()
+    beside = "Copy", "Ratio", "Range", "`torch.compile`", "Ratio"
+    measuring.print_head(card, "Kernel", "Columns", "TB/s", *beside, "Error")
     rows = [
         measure(name, columns, options.rounds, not options.no_compile)
         for columns in options.columns
         for name in PEERS
     ]
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "rows": rows}, indent=1))
+    measuring.write_files(options, card, rows, panels(rows))
 
 
 if __name__ == "__main__":

@@ -1,20 +1,19 @@
 """The tile layer's examples beside cuBLAS and PyTorch, on random bfloat16 data.
 
-    python benchmarks/tiles.py [--rounds 7] [--json FILE]
+    python benchmarks/tiles.py [--rounds 7] [--json FILE] [--plot FILE]
 
 The method is that of `gemm.py`. Attention has 16 heads of size 128, and is timed against PyTorch's
 flash backend. Each result is checked against one computed in float32.
 """
 
 import argparse
-import json
 import runpy
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import measuring
 import torch
-from gemm import time_round
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -62,25 +61,22 @@ def softmax_case(softmax, size):
 
 def measure(name, case, rounds):
     rivals, work, results = case
-    times = [time_round(rivals, CALLS) for _ in range(rounds + 1)][1:]
+    times = measuring.time_rounds(rivals, CALLS, rounds)
     result, exact = results()
     error = float((result.float() - exact).norm() / exact.norm())
     if not error < TOLERANCE:
         raise SystemExit(f"{name}: the relative error is {error}")
     ratios = [theirs / ours for ours, theirs in times]
     ours, theirs = (work / median(each) / 1e12 for each in zip(*times, strict=True))
-    print(
-        f"| {name} | {ours:.3g} | {theirs:.3g} | {median(ratios):.3f} "
-        f"| {min(ratios):.2f} to {max(ratios):.2f} | {error:.1e} |",
-        flush=True,
-    )
+    cells = f"{ours:.3g}", f"{theirs:.3g}", *measuring.ratio_cells(ratios)
+    measuring.print_row(name, *cells, f"{error:.1e}")
     return {"case": name, "rate": ours, "peer_rate": theirs, "ratios": ratios, "error": error}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    measuring.add_files(parser)
     options = parser.parse_args()
     matmul = example("13_tile_gemm.py", "matmul")
     attention = example("14_tile_attention.py", "attention")
@@ -93,11 +89,11 @@ def main():
             softmax_case, example("12_tile_softmax.py", "softmax"), 4096
         ),
     }
-    print(f"{(card := torch.cuda.get_device_name())}, torch {torch.__version__}\n")
-    print("| Case | Tiles | Peer | Ratio | Range | Error |\n|---|---|---|---|---|---|")
+    card = measuring.card_of()
+    measuring.print_head(card, "Case", "Tiles", "Peer", "Ratio", "Range", "Error")
     rows = [measure(name, case(), options.rounds) for name, case in cases.items()]
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "rows": rows}, indent=1))
+    bars = [(row["case"], median(row["ratios"])) for row in rows]
+    measuring.write_files(options, card, rows, [measuring.Panel("the peer's time over ours", bars)])
 
 
 if __name__ == "__main__":
