@@ -1,0 +1,73 @@
+"""One decoding step of multi-head latent attention over a paged cache, for Hopper."""
+
+import math
+
+import torch
+
+import cute
+from cute import tile
+
+HEADS, PAGE, KEY, VALUE = 64, 64, 576, 512  # A block takes HEADS heads, and a page in each turn.
+
+
+@cute.kernel
+def decode_kernel(q, cache, table, lengths, parts, logs):
+    group, split, request = cute.arch.block_idx()
+    length, scale = lengths[request], math.log2(math.e) / math.sqrt(KEY)
+    pages, splits = cute.ceil_div(length, PAGE), cute.arch.grid_dim()[1]
+    queries = tile.load(q, (request, group * HEADS, 0), (HEADS, KEY))
+    top, total = tile.full((HEADS, 1), -math.inf), tile.zeros((HEADS, 1))
+    acc = tile.zeros((HEADS, VALUE))
+    for step in tile.pipelined(pages * split // splits, pages * (split + 1) // splits, stages=2):
+        # The last page's tile starts early, where it reads zeros, and ends before the junk.
+        early = max((step + 1) * PAGE - length, 0)
+        keys = tile.load(cache, (table[request, step], -early, 0), (PAGE, KEY))
+        scores = tile.where(tile.iota(PAGE) >= early, tile.gemm(queries, keys.T), -math.inf)
+
+        new_top = tile.maximum(top, scores.max(1, keepdims=True) * scale)
+        weights = cute.exp2(scores * scale - new_top, fastmath=True)
+        shrink = cute.exp2(top - new_top, fastmath=True)
+        top, total = new_top, total * shrink + weights.sum(1, keepdims=True)
+        acc = tile.gemm(weights.to(keys.dtype), keys[:, :VALUE], acc * shrink)
+
+    inverse = tile.where(total == 0, 0.0, 1 / total)  # A split may have no page.
+    tile.store(parts, acc * inverse, (request, split, group * HEADS, 0))
+    tile.store(logs, top + cute.log2(total), (request, split, group * HEADS, 0))
+
+
+@cute.kernel
+def combine_kernel(parts, logs, out, splits: cute.Constexpr):
+    head, request, _ = cute.arch.block_idx()
+    results = tile.load(parts, (request, 0, head, 0), (splits, None, VALUE))
+    log = tile.load(logs, (request, 0, head, 0), (splits, None, 1))
+    weights = cute.exp2(log - log.max())
+    result = tile.where(log.max() == -math.inf, 0.0, (weights * results).sum(0) / weights.sum())
+    tile.store(out, result.to(out.element_type), (request, head, 0))
+
+
+@cute.jit
+def mla_decode(q, cache, table, lengths, parts, logs, out, splits: cute.Constexpr):
+    """`parts` is scratch of (batch, splits, heads, VALUE) floats; `logs` has one for each row."""
+    (batch, heads, _), (q, cache, parts, out) = q.shape, map(tile.aligned, (q, cache, parts, out))
+    grid = cute.ceil_div(heads, HEADS), splits, batch
+    decode_kernel(q, cache, table, lengths, parts, logs).launch(grid=grid, block=256)
+    combine_kernel(parts, logs, out, splits).launch(grid=(heads, batch), block=128)
+
+
+if __name__ == "__main__":
+    is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    with torch.device("cuda" if is_hopper else "cpu"):
+        batch, heads, splits = 3, 72, 2
+        lengths = torch.tensor([270, 5, 0], dtype=torch.int32)
+        table = torch.randperm(batch * 5, dtype=torch.int32).view(batch, 5)
+        q, cache = torch.randn(batch, heads, KEY), torch.full((batch * 5, PAGE, KEY), math.nan)
+        q, cache, expected = q.bfloat16(), cache.bfloat16(), torch.zeros(batch, heads, VALUE)
+        for request, length in enumerate(lengths.tolist()):
+            keys, at = torch.randn(length, KEY).bfloat16(), torch.arange(length)
+            cache[table[request, at // PAGE], at % PAGE] = keys  # All else stays NaN.
+            scores = q[request].float() @ keys.float().T / math.sqrt(KEY)
+            expected[request] = scores.softmax(1) @ keys[:, :VALUE].float()
+        parts, logs = (torch.empty(batch, splits, heads, size) for size in (VALUE, 1))
+    mla_decode(q, cache, table, lengths, parts, logs, out := q.new_empty(expected.shape), splits)
+    torch.testing.assert_close(out.float(), expected, atol=1e-2, rtol=1e-2)
+    print("MLA decoding is right")
