@@ -14,7 +14,7 @@ from cute.explain.allocations import Allocations, may_pair
 from cute.explain.hardware import IDLE
 from cute.explain.report import Access, Banks, Place, Sectors, expression_at
 from cute.explain.requests import Site
-from cute.tile.planning.accesses import SECTOR, WORD
+from cute.isa.architecture import SECTOR, WORD
 
 _MOST_REASONS = 3
 _MERGING = "each thread's accesses are neighbours: ptxas or LLVM may merge them into wider ones"

@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cute.isa.architecture import WARP_SIZE
-from cute.tile.planning.accesses import SECTOR, WORD
-from cute.tile.planning.arrangement import BANK_BYTES
+from cute.isa.architecture import BANK_BYTES, SECTOR, WARP_SIZE, WORD
 
 IDLE = -1
 _LANE = np.arange(WARP_SIZE)

@@ -12,8 +12,7 @@ from cute.core.swizzle import Swizzle
 from cute.explain import hardware
 from cute.explain.hardware import IDLE
 from cute.explain.report import Remedy
-from cute.tile.planning.accesses import WORD
-from cute.tile.planning.arrangement import BANK_BYTES
+from cute.isa.architecture import BANK_BYTES, WORD
 
 _BANK_BITS = BANK_BYTES.bit_length() - 1
 _QUICK_TEST, _ROW_LENGTHS = 16, 4

@@ -17,8 +17,7 @@ from cute.explain.instructions import ENGINE_COPIES, Namer, Side, operands_of, s
 from cute.explain.lanes import Lanes
 from cute.explain.launches import Launch
 from cute.explain.sampling import LATER_TURNS, Sampler, Threads
-from cute.isa.architecture import WARP_SIZE
-from cute.tile.planning.accesses import SECTOR
+from cute.isa.architecture import SECTOR, WARP_SIZE
 from cute.tile.planning.graph import Block, Node, Var
 
 _ADDRESSES = 1 << 62

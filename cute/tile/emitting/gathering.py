@@ -17,10 +17,10 @@ from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.vectors import regrouped
+from cute.isa.architecture import WORD
 from cute.tile.emitting.basics import Cell, when
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.shared import Shared
-from cute.tile.planning.accesses import WORD
 from cute.tile.planning.arrangement import Arrangement
 from cute.tile.planning.graph import Node
 from cute.tile.planning.views import readers

@@ -18,14 +18,13 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.handles import Pointer, from_address
 from cute.isa import tma
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.architecture import BANK_BYTES, WARP_SIZE
 from cute.nvgpu import warpgroup
 from cute.tile.emitting.basics import Cell, Fragment
 from cute.tile.emitting.boxes import Boxes, Parameters, as_operands
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.products import Wgmma, in_registers, values_of
 from cute.tile.emitting.room import Access, address_of
-from cute.tile.planning.arrangement import BANK_BYTES
 from cute.tile.planning.graph import Node
 from cute.tile.planning.lookahead import Ring, box_rows
 from cute.tile.planning.memory import Part

@@ -17,14 +17,14 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import Pointer, from_address
 from cute.dialects.ir.types import VectorType, register_text
 from cute.dialects.ir.vectors import TensorSSA, regrouped
-from cute.isa.architecture import HOPPER, WARP_SIZE
+from cute.isa.architecture import BANK_BYTES, HOPPER, WARP_SIZE
 from cute.isa.shared_tiles import UNIT
 from cute.tile.distribution import Distribution, Mapping, placed, same_place
 from cute.tile.emitting.basics import Fragment, assembled, picker, when
 from cute.tile.emitting.room import Span
 from cute.tile.planning import accesses
 from cute.tile.planning.accesses import Form
-from cute.tile.planning.arrangement import BANK_BYTES, Arrangement
+from cute.tile.planning.arrangement import Arrangement
 
 _REMEMBERED = 8
 

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.architecture import BANK_BYTES, SECTOR, WARP_SIZE, WORD
 from cute.isa.shared_tiles import UNIT
 from cute.tile.distribution import Distribution, Mapping, same_place
-from cute.tile.planning.arrangement import BANK_BYTES, Arrangement
+from cute.tile.planning.arrangement import Arrangement
 
-WORD = 4
-SECTOR = 32
 _SAMPLES = 4
 
 

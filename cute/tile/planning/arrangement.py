@@ -9,10 +9,10 @@ from typing import Any
 
 from cute.core.swizzle import Swizzle
 from cute.core.tuples import round_up
+from cute.isa.architecture import BANK_BYTES
 from cute.isa.shared_tiles import ROW_BYTES, UNIT, swizzle_for
 from cute.tile.distribution import Coordinates, Shape
 
-BANK_BYTES = 128
 PATTERN_ROWS = 8
 
 

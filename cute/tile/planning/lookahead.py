@@ -17,9 +17,9 @@ from math import prod
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.definitions import STAGES
 from cute.isa import tma
-from cute.isa.architecture import HOPPER, MAX_BLOCK_THREADS, WARPGROUP_SIZE
+from cute.isa.architecture import BANK_BYTES, HOPPER, MAX_BLOCK_THREADS, WARPGROUP_SIZE
 from cute.tile.planning import views
-from cute.tile.planning.arrangement import BANK_BYTES, PATTERN_ROWS, Arrangement
+from cute.tile.planning.arrangement import PATTERN_ROWS, Arrangement
 from cute.tile.planning.graph import LOOPS, Channel, Node, Slice, Var, ops_of, slice_for
 from cute.tile.planning.memory import Effect, Part, effects_of
 from cute.tile.planning.placement import last_use, stages_of
