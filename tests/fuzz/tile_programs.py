@@ -65,10 +65,8 @@ class Program:
     def __init__(self, seed, *, is_pure=False):
         self.random = random = Random(seed)
         self.is_pure = is_pure
-        self.target = random.choice(("sm_80", "sm_80", "sm_89", "sm_90", *["sm_90a"] * 6))
-        self.threads = random.choice((32, 64, 96, 128, 128, 128, 128, 256, 256, 256, 384, 512))
-        self.tidy = random.choice((0.3, 0.8, 0.95, 1))
-        """How likely each choice is to be the one that lets fast instructions be used."""
+        self.choose_machine()
+        self.overlaps = ", overlap=True" * (seed % 3 != 0) + ", alternate=True" * (seed % 7 < 4)
         self.extents = [self._extent() for _ in range(3)]
         self.options = self._launch_options()
         self.arguments, self.lines, self.indent, self.turns = [], [], 1, 1
@@ -77,9 +75,19 @@ class Program:
         self.budget = random.choice((3, 6, 10, 16))
         self.line("i, j, _ = cute.arch.block_idx()")
         self.line(f"block, smem = i + j * {self.grid[0]}, cute.utils.SmemAllocator()")
-        for _ in range(random.choice((1, 1, 2, 3))):
+        self.write_outputs()
+
+    def choose_machine(self):
+        random = self.random
+        self.target = random.choice(("sm_80", "sm_80", "sm_89", "sm_90", *["sm_90a"] * 6))
+        self.threads = random.choice((32, 64, 96, 128, 128, 128, 128, 256, 256, 256, 384, 512))
+        self.tidy = random.choice((0.3, 0.8, 0.95, 1))
+        """How likely each choice is to be the one that lets fast instructions be used."""
+
+    def write_outputs(self):
+        for _ in range(self.random.choice((1, 1, 2, 3))):
             self.budget = max(self.budget, 2)
-            self.output(self.new(self.shape(), random.choice(TYPES)))
+            self.output(self.new(self.shape(), self.random.choice(TYPES)))
             self.perhaps_write()
 
     def _launch_options(self):
@@ -605,7 +613,7 @@ class Program:
             self.line(f"{(carried := self.name('p'))} = Int32({self.scalar()} % 4)")
         stages = random.choice((1, 2, 2, 2, 3, 3, 4, 5, 6))
         turns = (
-            f"tile.pipelined({bounds}, stages={stages})"
+            f"tile.pipelined({bounds}, stages={stages}{self.overlaps})"
             if self.chance(0.85)
             else f"range({bounds})"
         )

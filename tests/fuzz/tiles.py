@@ -25,16 +25,21 @@ import cute
 from cute import tile
 from tests.fuzz import tile_model, workers
 from tests.fuzz.meaning import run_cell
+from tests.fuzz.tile_chains import Chain
 from tests.fuzz.tile_model import LIMITS, STORAGE
 from tests.fuzz.tile_programs import Program
 
 ASSEMBLE_EVERY = 8
 """On the CPU, one program in so many also goes through ptxas."""
 
+CHAIN_EVERY = 5
+
 DOCUMENTED_REFUSALS = ("shared memory has no room", "registers in each thread")
 
 PATHS = {
     "wgmma": r'mma_atom<"wgmma',
+    "overlapped wgmma": r'isa\.wgmma_wait"\(\) [<{]*pending = [1-9]',
+    "alternating warpgroups": r"isa\.barrier_arrive",
     "mma.sync": r'mma_atom<"mma',
     "TMA load": r"isa\.tma_load",
     "TMA store": r"isa\.tma_store",
@@ -50,6 +55,11 @@ class Result(NamedTuple):
     outcome: str
     problem: str = ""
     paths: tuple = ()
+
+
+def program_for(seed, device):
+    kind = Chain if seed % CHAIN_EVERY == CHAIN_EVERY - 1 else Program
+    return kind(seed, is_pure=device == "loops")
 
 
 def expected(program, buffers):
@@ -111,7 +121,7 @@ def stored(program, buffers, device):
 
 
 def run(seed, device="cpu"):
-    program, paths = Program(seed, is_pure=device == "loops"), ()
+    program, paths = program_for(seed, device), ()
     wanted = expected(program, given := inputs(program, seed))
     try:
         buffers = stored(program, given, "cuda" if device == "cuda" else "cpu")
@@ -134,7 +144,7 @@ def run(seed, device="cpu"):
 
 
 def listing(seed, device):
-    program = Program(seed, is_pure=device == "loops")
+    program = program_for(seed, device)
     return "\n".join(
         [f"# for {program.target}", *(f"# {x}" for x in program.arguments), program.source()]
     )

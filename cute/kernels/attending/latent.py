@@ -159,7 +159,7 @@ def _results(q: Array, pages: Array, table: Array, lengths: Array, *_: Any) -> l
     check_rank("kv_cache", pages, [3], f"(pages, {PAGE}, {KEY_SIZE})")
     check_rank("block_table", table, [2], "(batch, most pages of a request)")
     checks.check_types(q=q, kv_cache=pages)
-    batch, heads, _ = q.shape
+    batch, heads = q.shape[:2]
     fix = f"join the {VALUE_SIZE} latent and the {KEY_SIZE - VALUE_SIZE} rotary columns."
     check_shape("q", q, (batch, heads, KEY_SIZE), fix=fix)
     fix = f"pass pages of {PAGE} keys, with the columns of `q`."

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from cute.core.numeric import DType, Int32, Uint16
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
@@ -99,17 +101,25 @@ class Emitter:
         if node.name == "tile.full":
             return self.number(node["scalar"], var.dtype)
         if node.name == "tile.iota":
-            own = held.of_thread(self.threads.index)
-            places = (
-                [a + b for a, b in zip(own, held.of_value(v), strict=True)]
-                for v in range(held.size)
-            )
-            return from_scalars([Int32(at(each)[0]) for each in places], held.size)
+            return self._iota(held, at)
         if var in self.plan.formulas:
             return self.compute(node, held, at)
         if isinstance(view := self.views[var], Shared):
             return self.threads.read(view, held, at)
         return self.threads.exchange(view, held, at, var)
+
+    def _iota(self, held: Distribution, at: Mapping) -> TensorSSA:
+        """Most of a thread's values differ from an earlier one by a constant."""
+        table = held.table(lambda thread, value: at(held(thread, value))[0])
+        bases: dict[bytes, Any] = {np.zeros_like(table[:, 0]).tobytes(): Int32(0)}
+
+        def element(value: int) -> Any:
+            first = int(table[0, value])
+            if (pattern := (table[:, value] - first).tobytes()) not in bases:
+                bases[pattern] = Int32(at(held(self.threads.index, value))[0]) - first
+            return bases[pattern] + first
+
+        return from_scalars(list(map(element, range(held.size))), held.size)
 
     def compute(self, node: Node, held: Distribution, at: Mapping = same_place) -> TensorSSA:
         first, *rest = node.operands
@@ -220,7 +230,7 @@ class Emitter:
     def hooked(self, node: Node, hooks: list[Hook] | None = None) -> Iterator[None]:
         node.blame()
         with ExitStack() as stack:
-            for hook in list(hooks or self.hooks.around.get(node, ())):
+            for hook in list(hooks or self.hooks.around.get(node, [])):
                 stack.enter_context(hook())
             yield
             node.blame()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from cute import arch
@@ -57,7 +57,8 @@ class Leader:
     """The rule for a loop's first wgmma. `follower` starts another right behind it."""
 
     def __init__(self, turns: Turns) -> None:
-        self._turns, self.follower = turns, lambda: None
+        self._turns = turns
+        self.follower: Callable[[], None] = lambda: None
 
     def __call__(self, emitter: Emitter, gemm: Node) -> None:
         acc, adds = first_sums(emitter, gemm)

@@ -1,0 +1,94 @@
+"""Work that goes on while a wgmma runs. It changes the waits, and never the result."""
+
+import re
+
+import pytest
+import torch
+
+import cute
+from cute import tile
+from tests.tile.support import compiled, numbers, run
+
+
+def chain(turns, *, reads_sums_first=False, **options):
+    """As attention, with a running maximum in place of the softmax."""
+
+    def kernel(q, k, v, out):
+        queries, sums = tile.load(q, (0, 0), (128, 32)), tile.full((128, 32), 1.0)
+        top = tile.zeros((128, 1))
+        for step in tile.pipelined(*turns(k.shape[0] // 32), **options):
+            if reads_sums_first:
+                sums = -sums
+            scores = tile.gemm(queries, tile.load(k, (32 * step, 0), (32, 32)).T)
+            top = tile.maximum(top, scores.max(1, keepdims=True))
+            weights = (scores - top).to(cute.Float16)
+            sums = tile.gemm(weights, tile.load(v, (32 * step, 0), (32, 32)), -sums)
+        tile.store(out, sums + top)
+
+    return kernel
+
+
+def expected(q, k, v, steps, sign=-1):
+    top, sums = torch.zeros(128, 1), torch.ones(128, 32)
+    for step in steps:
+        keys, values = (each[32 * step : 32 * step + 32].float() for each in (k, v))
+        scores = q.float() @ keys.T
+        top = torch.maximum(top, scores.amax(1, keepdim=True))
+        sums = (scores - top) @ values + sign * sums
+    return sums + top
+
+
+def operands(count):
+    q, k, v = (numbers(rows, 32, seed=n) for n, rows in enumerate((128, 32 * count, 32 * count)))
+    return q, k, v, torch.zeros(128, 32)
+
+
+def waits(function):
+    return [int(each) for each in re.findall(r"wgmma.wait_group.sync.aligned\s+(\d)", function.ptx)]
+
+
+@pytest.mark.parametrize(
+    ("turns", "options", "wanted"),
+    [
+        (lambda n: (n,), {"overlap": True, "alternate": True}, [0, 0, 0, 1]),
+        (lambda n: (n - 1, 0, -2), {"overlap": True, "stages": 3}, [0, 0, 0, 1]),
+        (lambda n: (n,), {"overlap": True, "alternate": True, "stages": 1}, [0, 0]),
+    ],
+)
+def test_a_loop_of_any_length(device, turns, options, wanted):
+    kernel = chain(turns, **options)
+    for count in (0, 1, 2, 7):
+        *arrays, out = operands(count)
+        function = run(kernel, *arrays, out, device=device, block=256)
+        assert torch.equal(out, expected(*arrays, range(*turns(count))))
+    assert sorted(waits(function)) == wanted and "serialized" not in function.ptxas_report
+    assert bool(re.search(r"\sbar\S*\.arrive", function.ptx)) == ("alternate" in options)
+
+
+def test_a_product_does_not_lag_behind_a_reader_of_its_result(device):
+    *arrays, out = operands(3)
+    kernel = chain(lambda n: (n,), reads_sums_first=True, overlap=True)
+    function = run(kernel, *arrays, out, device=device, block=256)
+    assert torch.equal(out, expected(*arrays, range(3), sign=1)) and waits(function) == [0, 0]
+
+
+def test_a_wgmma_is_waited_for_where_its_result_is_read():
+    def kernel(a, out):
+        x = tile.load(a, (0, 0), (64, 64))
+        first, second = tile.gemm(x, x), tile.gemm(x, x.T)
+        tile.store(out, cute.exp(first) + second)
+
+    assert waits(compiled(kernel, numbers(64, 64), torch.zeros(64, 64))) == [1, 0]
+
+
+def test_an_operand_is_not_overwritten_while_a_wgmma_reads_it(device):
+    def kernel(a, out):
+        held = tile.shared((128, 128), cute.Float16)
+        held.store(tile.load(a, (0, 0), (128, 128)) + 1)
+        first = tile.gemm(held, held)
+        held.store(2)
+        tile.store(out, tile.gemm(held, held) + first)
+
+    a, out = numbers(128, 128), torch.zeros(128, 128)
+    run(kernel, a, out, device=device, block=256)
+    assert torch.equal(out, (a.float() + 1) @ (a.float() + 1) + 512)
