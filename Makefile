@@ -7,6 +7,8 @@ demo: .venv/.installed
 	$(BIN)/cute demo
 
 test: .venv/.installed-test
+	@# Many tests start a process, which may not be allowed to keep its bytecode.
+	$(BIN)/python -m compileall -q cute cute/dialects/ cute/export/ cute/runtime/
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
 lint: .venv/.installed-dev
