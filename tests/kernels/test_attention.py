@@ -9,7 +9,13 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import cute
-from cute.kernels import attention
+from cute.kernels import (
+    attention,
+    block_sparse_attention,
+    mla_decode,
+    native_sparse_attention,
+    select_blocks,
+)
 from cute.kernels.arrays import Result
 from cute.kernels.attending import config, dense
 from tests.helpers import refused
@@ -141,6 +147,29 @@ def test_numpy_and_empty_arrays():
     assert attention(q[:, :, :0], q, q).shape == (1, 2, 0, 64)
 
 
+def test_torch_compile_traces_one_graph_for_all_lengths():
+    def layers(x, scores, cache, table):
+        window, scale, fixed = x.shape[2] // 2, 1 / np.sqrt(80), x.detach()
+        mask = select_blocks(scores, scores.shape[1] - 1)
+        return (
+            *attention(x, fixed, fixed, True, window=window, scale=scale, return_lse=True),
+            block_sparse_attention(fixed, fixed, fixed, mask, block=16),
+            native_sparse_attention(fixed, fixed, fixed, table[0, :1].expand(*x.shape[:3], 1)),
+            mla_decode(cache[:, :2], cache, table, table[:, 0] + 5),
+        )
+
+    torch.manual_seed(0)
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")
+    cache, table = torch.randn(2, 64, 576).half(), torch.tensor([[0], [1]]).int()
+    for blocks, stance in ((5, "default"), (7, "fail_on_recompile")):
+        x = torch.randn(1, 1, 16 * blocks, 64).half().requires_grad_()
+        given = x, torch.randn(blocks, blocks), cache, table
+        with torch.compiler.set_stance(stance):
+            both = compiled(*given), layers(*given)
+        ours, wanted = ((*y, *torch.autograd.grad(y[0].sum() + y[1].sum(), x)) for y in both)
+        assert all(map(torch.equal, ours, wanted))
+
+
 @pytest.mark.parametrize("multiprocessors", [1, 2, 3, 4, 7, 30])
 def test_a_persistent_grid_takes_each_tile_once_and_shares_causal_work_evenly(multiprocessors):
     tiles = config.Config(1, 1, (64, 64), 32, multiprocessors=multiprocessors)
@@ -186,7 +215,8 @@ X = torch.zeros(2, 4, 8, 16, dtype=torch.float16)
         ((X, X, X.repeat(1, 1, 1, 17)), {}, "272"),
         ((X, X, X, X > 0), {}, "`causal`"),
         ((X, X, X), {"window": 0}, "`window`"),
-        ((X, X, X), {"window": (-1, 0)}, "`window`"),
+        ((X, X, X), {"window": (-1, 0)}, "or None for all"),
+        ((X, X, X), {"return_lse": X}, "`return_lse`"),
         ((X, X, X), {"scale": float("nan")}, "`scale`"),
         ((X, X, X), {"scale": torch.ones(())}, "`scale`"),
         ((X, X, X), {"key_lengths": torch.ones(3).int()}, "`key_lengths` needs (2,)"),

@@ -68,6 +68,11 @@ def test_selecting_the_best_scores(heads, device):
         assert torch.equal(select_blocks(scores, top_k, threshold=threshold), wanted)
 
 
+def test_a_threshold_is_rounded_as_the_scores_are():
+    scores = torch.tensor([0.69, 0.7]).bfloat16()
+    assert select_blocks(scores, threshold=0.7).tolist() == [False, True]
+
+
 X = torch.zeros(2, 4, 200, 16, dtype=torch.float16)
 MASK, INDICES = torch.ones(2, 2, dtype=torch.bool), torch.zeros(2, 4, 200, 3, dtype=torch.int32)
 
@@ -84,6 +89,7 @@ MASK, INDICES = torch.ones(2, 2, dtype=torch.bool), torch.zeros(2, 4, 200, 3, dt
         (lambda: native_sparse_attention(X, X, X, INDICES.float()), "Float32"),
         (lambda: select_blocks(X), "which blocks"),
         (lambda: select_blocks(X, -1), "`top_k`"),
+        (lambda: select_blocks(X, threshold=torch.nan), "`threshold`"),
         (lambda: select_blocks(torch.zeros(20000), 1), "20,000"),
     ],
 )

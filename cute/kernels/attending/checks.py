@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -68,27 +67,31 @@ def check_lengths(name: str, lengths: Array | None, batch: int) -> None:
         check_shape(name, lengths, (batch,), fix="give one length for each of the batch.")
 
 
+def _scalar(x: Any) -> Any:
+    """To `torch.compile`, a NumPy scalar is an array with no dimensions."""
+    return x.item() if isinstance(x, (np.ndarray, np.generic)) and x.ndim == 0 else x
+
+
 def number(name: str, x: Any) -> float | None:
-    if x is not None and not isinstance(x, int | float | np.floating | np.integer):
+    if not ((x := _scalar(x)) is None or isinstance(x, int | float)):
         raise cute.ArgumentError(f"`{name}` cannot be {x!r:.80}", fix="pass a Python float.")
     return x if x is None else float(x)
 
 
-def whole(name: str, x: Any, least: int) -> int:
-    if isinstance(x, bool) or not isinstance(x, int | np.integer) or x < least:
+def whole(name: str, x: Any, least: int, otherwise: str = "") -> int:
+    """`otherwise` ends the fix, with what else the argument may be."""
+    if isinstance(x := _scalar(x), bool) or not isinstance(x, int) or x < least:
         raise cute.ArgumentError(
-            f"`{name}` cannot be {x!r:.80}", fix=f"pass an int of {least} or more."
+            f"`{name}` cannot be {x!r:.80}", fix=f"pass an int of {least} or more{otherwise}."
         )
-    return min(operator.index(x), MAX_LENGTH)
+    return min(x, MAX_LENGTH)
 
 
 def flag(name: str, x: Any) -> bool:
     """PyTorch has a mask where `causal` stands here."""
-    if not isinstance(x, bool | int | np.bool_):
-        raise cute.ArgumentError(
-            f"`{name}` cannot be {x!r:.80}",
-            fix="pass True or False. For a mask of blocks, call block_sparse_attention.",
-        )
+    if not isinstance(x := _scalar(x), int):
+        hint = " For a mask of blocks, call block_sparse_attention." * (name == "causal")
+        raise cute.ArgumentError(f"`{name}` cannot be {x!r:.80}", fix=f"pass True or False.{hint}")
     return bool(x)
 
 
@@ -102,7 +105,9 @@ def block_extent(x: Any) -> int:
 
 def scale_for(q: Array, scale: float | None) -> float:
     if scale is not None and not abs(scale) <= _LARGEST_SCALE:
-        raise cute.ArgumentError(f"`scale` cannot be {scale}", fix="pass a finite float32.")
+        raise cute.ArgumentError(
+            f"`scale` cannot be {scale}", fix=f"pass a number within {_LARGEST_SCALE} of zero."
+        )
     return 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
 
 

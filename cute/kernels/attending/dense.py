@@ -129,7 +129,7 @@ def _gradients(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
 
 _PARAMETERS = (
     "Tensor q, Tensor k, Tensor v, Tensor? query_lengths, Tensor? key_lengths, "
-    "int before, int after, bool aligns_ends, float? scale"
+    "SymInt before, SymInt after, bool aligns_ends, float? scale"
 )
 _BACKWARD = Operator(
     "attention_backward",
@@ -153,9 +153,12 @@ def _reach(window: Any) -> tuple[int, int]:
     if window is None:
         return MAX_LENGTH, MAX_LENGTH
     if isinstance(window, tuple | list) and len(window) == 2:
-        before, after = (MAX_LENGTH if x is None else checks.whole("window", x, 0) for x in window)
+        before, after = (
+            MAX_LENGTH if x is None else checks.whole("window", x, 0, ", or None for all that side")
+            for x in window
+        )
         return before, after
-    reach = checks.whole("window", window, 1) - 1
+    reach = checks.whole("window", window, 1, ", None, or a pair (before, after)") - 1
     return reach, reach
 
 
@@ -192,4 +195,4 @@ def attention(
     after = 0 if checks.flag("causal", causal) else after
     options = before, after, checks.flag("align_ends", align_ends), checks.number("scale", scale)
     out, lse = _FORWARD(q, k, v, query_lengths, key_lengths, *options)
-    return (out, lse) if return_lse else out
+    return (out, lse) if checks.flag("return_lse", return_lse) else out

@@ -33,6 +33,7 @@ def select_kernel(
 ) -> None:
     at = (*cute.idx2crd(arch.block_idx()[0], scores.shape[:3]), 0)
     row = tile.load(scores, at, width, fill=-math.inf).to(cute.Float32)
+    least = least.to(scores.element_type).to(cute.Float32)
     is_kept = (row >= least) & (row > -math.inf)
     merits, bar = tile.where(is_kept, _merits(row), 0), cute.Int64(0)
     if most < scores.shape[3]:
@@ -63,11 +64,13 @@ def _results(scores: Array, *_: Any) -> list[Result]:
 
 
 def _plan(scores: Array, most: int, least: float, mask: Array) -> Call | None:
-    if (blocks := scores.shape[3]) > MAX_BLOCKS or math.isnan(least):
+    if (blocks := scores.shape[3]) > MAX_BLOCKS:
         raise cute.ArgumentError(
-            f"cannot select among {blocks:,} blocks with the threshold {least}",
-            fix=f"use at most {MAX_BLOCKS:,} in a row, and a threshold that is a number.",
+            f"a row of `scores` has {blocks:,} blocks",
+            fix=f"use larger blocks, so that there are at most {MAX_BLOCKS:,}.",
         )
+    if math.isnan(least):
+        raise cute.ArgumentError("`threshold` cannot be nan", fix="pass a number, or None.")
     if 0 in scores.shape:
         return None
     width = max(1 << (blocks - 1).bit_length(), _NARROWEST)
@@ -77,7 +80,7 @@ def _plan(scores: Array, most: int, least: float, mask: Array) -> Call | None:
 
 
 _OPERATOR = Operator(
-    "select_blocks", "(Tensor scores, int top_k, float threshold) -> Tensor", _results, _plan
+    "select_blocks", "(Tensor scores, SymInt top_k, float threshold) -> Tensor", _results, _plan
 )
 
 
@@ -85,8 +88,9 @@ def select_blocks(scores: Any, top_k: int | None = None, *, threshold: float | N
     """A Boolean mask, for `block_sparse_attention`, of the best `scores` along the last axis.
 
     It marks the `top_k` greatest, or those that reach `threshold`; given both, those that do both.
-    The earlier of equal scores wins. A score of ``-inf`` or NaN is never marked, so ``-inf`` rules
-    a block out and ``+inf`` forces one in.
+    The threshold is rounded to the scores' type, as in ``scores >= threshold``. The earlier of
+    equal scores wins. A score of ``-inf`` or NaN is never marked, so ``-inf`` rules a block out
+    and ``+inf`` forces one in.
     """
     if top_k is None and threshold is None:
         raise cute.ArgumentError(

@@ -139,8 +139,8 @@ def block_sparse_attention(
 
     The Boolean mask is (batch, heads, blocks of queries, blocks of keys). Its batch and heads may
     be 1 or left out, and its heads may be those of `k`. `block` counts queries and keys, in
-    multiples of 16. Other blocks are not read, and a query that sees no key gives zeros.
-    `select_blocks` makes a mask from scores.
+    multiples of 16. Other blocks are not read, and a query that sees no key gives zeros. With
+    `causal`, query i sees no key after key i. `select_blocks` makes a mask from scores.
     """
     is_pair = isinstance(block, tuple | list) and len(block) == 2
     extents = [checks.block_extent(x) for x in (block if is_pair else (block, block))]  # type: ignore[union-attr]
