@@ -200,6 +200,17 @@ def test_ptxas_neither_spills_nor_serialises(machine, monkeypatch, arch):
     assert not re.search(r"warning|serializ|Performance Loss|[1-9]\d* bytes spill", report)
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+def test_the_largest_backward_pass_fits_shared_memory(machine, monkeypatch, arch):
+    monkeypatch.setattr(dense, "machine_of", lambda _: dense.Machine(arch, 108))
+    x, lse = (
+        Result(*each).described((1, 0))
+        for each in ((cute.BFloat16, (2, 2, 512, config.MAX_SIZE)), (cute.Float32, (2, 2, 512)))
+    )
+    call = dense._plan_backward(x, x, x, None, None, 0, 0, False, None, x, lse, x, None, x, x, x)
+    assert f".target {arch}" in call.compiled.ptx
+
+
 X = torch.zeros(2, 4, 8, 16, dtype=torch.float16)
 
 

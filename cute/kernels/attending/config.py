@@ -15,7 +15,7 @@ STAGES = 2
 _PANEL = 64
 _WIDTHS = (128, 64, 32, 16)
 _REGISTERS_FOR_TILES = 192
-_BYTES_BESIDE_TILES = 2048
+_BYTES_BESIDE_TILES = 1024
 
 
 class Config(NamedTuple):
@@ -50,13 +50,15 @@ def _fitted(
 ) -> Config:
     """With the widest step that fits. Each row has `kept` elements in shared memory throughout."""
     room = ARCHITECTURES[machine.arch].shared_bytes - _BYTES_BESIDE_TILES
+    # Warps that split a row pass its weights to each other.
+    passed = config.rows * (config.threads > 2 * config.rows)
     # mma.sync takes both operands from registers.
     most = _REGISTERS_FOR_TILES - 32 * (not has_wgmma(machine))
     fitting = (
         width
         for width in _WIDTHS
         if config.width % width == 0
-        and 2 * (config.rows * kept + STAGES * width * sum(config.sizes)) <= room
+        and 2 * (config.rows * kept + width * (STAGES * sum(config.sizes) + passed)) <= room
         and config.rows * registers(width) / config.threads <= most
     )
     return config._replace(width=next(fitting, _WIDTHS[-1]))
