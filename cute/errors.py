@@ -29,6 +29,7 @@ __all__ = [
 _PLUMBING = frozenset(
     {"cute", "cutlass", "contextlib", "dataclasses", "functools", "tvm_ffi", "runpy"}
 )
+_TORCH_DISPATCH = ("torch._", "torch.autograd", "torch.utils._")
 
 BODY_PREFIX = "_cute_body"
 """How the functions are named that rewriting makes of the blocks in a user's function."""
@@ -116,7 +117,8 @@ def user_frame(also: str | None = None) -> FrameType | None:
 
 @lru_cache(maxsize=1024)
 def _is_users(module: str, also: str | None) -> bool:
-    return not is_library_module(module) or bool(also and module.startswith(also))
+    is_passed_over = is_library_module(module) or module.startswith(_TORCH_DISPATCH)
+    return not is_passed_over or bool(also and module.startswith(also))
 
 
 def user_line() -> SourceLine | None:

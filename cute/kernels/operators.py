@@ -37,7 +37,7 @@ class Operator:
       there is nothing to do. An address is given only modulo 16 bytes.
 
     `backward` and `setup_context` are as for `torch.library.register_autograd`. PyTorch knows the
-    operator as ``torch.ops.cute.<name>``, from when it first has to trace or differentiate it.
+    operator as ``torch.ops.cute.<name>``, from when it first traces or differentiates any.
     """
 
     def __init__(
@@ -74,13 +74,23 @@ class Operator:
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(arguments[self._arrays[0]], torch.Tensor):
             return self.run(*arguments)
-        if torch.compiler.is_compiling() or self._concerns_torch(torch, arguments):
-            return torch_operators.call(self.name, arguments)
-        return self.run(*arguments)
+        if not self._concerns_torch(torch, arguments):
+            return self.run(*arguments)
+        for at in self._arrays:
+            is_left_out = arguments[at] is None and at in self._optional
+            if not is_left_out and not isinstance(arguments[at], torch.Tensor):
+                raise cute.ArgumentError(
+                    f"`{self._names[at]}` is a {type(arguments[at]).__name__}, "
+                    "but PyTorch differentiates or traces this call",
+                    fix="pass a torch tensor.",
+                )
+        return torch_operators.call(self.name, arguments)
 
     def _concerns_torch(self, torch: Any, arguments: Sequence[Any]) -> bool:
         """Whether autograd, a subclass of tensors or a tracer has to see the call."""
-        is_watched = bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
+        is_watched = torch.compiler.is_compiling() or bool(
+            torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+        )
         forward = torch.autograd.forward_ad
         for at in self._arrays:
             if (array := arguments[at]) is None or not isinstance(array, torch.Tensor):

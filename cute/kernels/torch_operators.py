@@ -1,4 +1,4 @@
-"""The library's functions as PyTorch's operators. Each is registered when it is first needed."""
+"""The library's functions as PyTorch's operators. All are registered when one is first needed."""
 
 from __future__ import annotations
 
@@ -31,21 +31,21 @@ _registering = Lock()
 
 
 def call(name: str, arguments: Sequence[Any]) -> Any:
-    _register(name)
+    _register()
     return getattr(sys.modules["torch"].ops.cute, name).default(*arguments)
 
 
-def _register(name: str) -> None:
+def _register() -> None:
+    """All at once: a backward graph from PyTorch's cache names operators that nothing traced."""
     with _registering:
-        if name in _registered:
-            return
-        schema, written, run, results, backward, setup_context = DEFINITIONS[name]
-        library = sys.modules["torch"].library
-        operator = library.custom_op(f"cute::{name}", run, mutates_args=written, schema=schema)
-        operator.register_fake(partial(_fake_results, results))
-        if backward:
-            operator.register_autograd(backward, setup_context=setup_context)
-        _registered[name] = operator
+        for name in DEFINITIONS.keys() - _registered.keys():
+            schema, written, run, results, backward, setup_context = DEFINITIONS[name]
+            library = sys.modules["torch"].library
+            operator = library.custom_op(f"cute::{name}", run, mutates_args=written, schema=schema)
+            operator.register_fake(partial(_fake_results, results))
+            if backward:
+                operator.register_autograd(backward, setup_context=setup_context)
+            _registered[name] = operator
 
 
 # The mark of `torch.compiler.assume_constant_result`, which cannot be had without importing torch.

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cute
+from cute.kernels import rmsnorm
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Operator
 from cute.kernels.variants import Access, access_of, compile_for, fake_tensor, remembered
@@ -91,6 +92,32 @@ def test_gradients_follow_a_call_without_them():
     assert x.grad.tolist() == [3.0] * 4
     with refused(cute.ArgumentError, "test_scale_into has no backward pass"):
         scale_into(x, 3.0, torch.empty(4))
+
+
+def test_errors_name_the_callers_line_when_autograd_is_between():
+    x = torch.ones(2, 4, requires_grad=True)
+    with refused(cute.ArgumentError, "`weight`", at="rmsnorm(x, torch.ones(5))"):
+        rmsnorm(x, torch.ones(5))
+
+
+@pytest.mark.parametrize("weight", [[1.0] * 4, np.ones(4, np.float32)])
+def test_autograd_takes_only_torch_tensors(weight):
+    with refused(cute.ArgumentError, f"`weight` is a {type(weight).__name__}"):
+        rmsnorm(torch.ones(2, 4, requires_grad=True), weight)
+
+
+def test_a_missing_backward_pass_is_named_under_torch_compile():
+    compiled = torch.compile(lambda x, out: scale_into(x, 3.0, out), backend="aot_eager")
+    with refused(cute.ArgumentError, "test_scale_into has no backward pass"):
+        compiled(torch.ones(4, requires_grad=True), torch.empty(4))
+
+
+def test_a_cached_backward_graph_finds_its_operator():
+    program = (
+        "import torch, cute.kernels; cute.kernels.softmax(torch.ones(2, 4, requires_grad=True));"
+        "torch.ops.cute.softmax_backward.default"
+    )
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
 def test_a_tangent_is_not_dropped():
