@@ -76,15 +76,18 @@ class Operator:
             return self.run(*arguments)
         if not self._concerns_torch(torch, arguments):
             return self.run(*arguments)
-        for at in self._arrays:
-            is_left_out = arguments[at] is None and at in self._optional
-            if not is_left_out and not isinstance(arguments[at], torch.Tensor):
+        for at in self._given_arrays(arguments):
+            if not isinstance(arguments[at], torch.Tensor):
                 raise cute.ArgumentError(
                     f"`{self._names[at]}` is a {type(arguments[at]).__name__}, "
                     "but PyTorch differentiates or traces this call",
                     fix="pass a torch tensor.",
                 )
         return torch_operators.call(self.name, arguments)
+
+    def _given_arrays(self, arguments: Sequence[Any]) -> list[int]:
+        """Their positions. None in place of a required one counts, so that it is refused."""
+        return [at for at in self._arrays if arguments[at] is not None or at not in self._optional]
 
     def _concerns_torch(self, torch: Any, arguments: Sequence[Any]) -> bool:
         """Whether autograd, a subclass of tensors or a tracer has to see the call."""
@@ -163,8 +166,7 @@ class Operator:
             )
         arrays = {
             at: dlpack.describe(arguments[at], f"`{self._names[at]}`")
-            for at in self._arrays
-            if arguments[at] is not None or at not in self._optional
+            for at in self._given_arrays(arguments)
         }
         self._check_places(arrays)
         described = list(arguments)

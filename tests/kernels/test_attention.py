@@ -189,13 +189,16 @@ def test_a_persistent_grid_takes_each_tile_once_and_shares_causal_work_evenly(mu
     assert set(work) == {28}
 
 
+def described_heads(size):
+    """An operand and its log-sum-exp, as a plan sees them."""
+    results = Result(cute.BFloat16, (2, 2, 512, size)), Result(cute.Float32, (2, 2, 512))
+    return [each.described((1, 0)) for each in results]
+
+
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
 def test_ptxas_neither_spills_nor_serialises(machine, monkeypatch, arch):
     monkeypatch.setattr(dense, "machine_of", lambda _: dense.Machine(arch, 132))
-    x, lse = (
-        Result(*each).described((1, 0))
-        for each in ((cute.BFloat16, (2, 2, 512, 128)), (cute.Float32, (2, 2, 512)))
-    )
+    x, lse = described_heads(128)
     report = dense._plan(x, x, x, None, None, 0, 0, False, None, x, lse).compiled.ptxas_report
     assert not re.search(r"warning|serializ|Performance Loss|[1-9]\d* bytes spill", report)
 
@@ -203,10 +206,7 @@ def test_ptxas_neither_spills_nor_serialises(machine, monkeypatch, arch):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 def test_the_largest_backward_pass_fits_shared_memory(machine, monkeypatch, arch):
     monkeypatch.setattr(dense, "machine_of", lambda _: dense.Machine(arch, 108))
-    x, lse = (
-        Result(*each).described((1, 0))
-        for each in ((cute.BFloat16, (2, 2, 512, config.MAX_SIZE)), (cute.Float32, (2, 2, 512)))
-    )
+    x, lse = described_heads(config.MAX_SIZE)
     call = dense._plan_backward(x, x, x, None, None, 0, 0, False, None, x, lse, x, None, x, x, x)
     assert f".target {arch}" in call.compiled.ptx
 
