@@ -24,14 +24,12 @@ from cute.kernels.thread_gemms import choose_variant, compile_variant
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import describe
 
-SHAPES = [
+BALANCED_SHAPES = [
     *[(size,) * 3 for size in (2048, 4096, 8192)],
-    (8192, 28672, 8192),
     (4096, 4096, 14336),
     (4000, 3000, 5000),
-    (128, 8192, 8192),
-    (16, 8192, 8192),
 ]
+SHAPES = [*BALANCED_SHAPES, (8192, 28672, 8192), (128, 8192, 8192), (16, 8192, 8192)]
 OTHER_SHAPES = [
     *[(size,) * 3 for size in (512, 1024, 3072, 4097)],
     (1, 4096, 4096),
@@ -41,6 +39,7 @@ OTHER_SHAPES = [
     (256, 256, 65536),
     (16384, 4096, 256),
 ]
+ORDERS = list(product(("row", "column"), repeat=2))
 DEVICE, CHECKED_ROWS, FLOP_PER_ROUND = "cuda", 256, 1e13
 
 
@@ -64,8 +63,9 @@ def rows_of(a, b):
     return lambda rows: a[..., rows, :].double() @ b.double()
 
 
-def dense(m, n, k, order="row", batch=(), dtype=torch.bfloat16, tf32=False):
-    a, b = random(*batch, m, k, dtype=dtype), random(*batch, k, n, order=order, dtype=dtype)
+def dense(m, n, k, orders=("row", "column"), batch=(), dtype=torch.bfloat16, tf32=False):
+    a = random(*batch, m, k, order=orders[0], dtype=dtype)
+    b = random(*batch, k, n, order=orders[1], dtype=dtype)
     ours, theirs = (a.new_full((*batch, m, n), torch.nan) for _ in range(2))
     torch.backends.cuda.matmul.allow_tf32 = tf32
     return Case(
@@ -77,8 +77,8 @@ def dense(m, n, k, order="row", batch=(), dtype=torch.bfloat16, tf32=False):
     )
 
 
-def by_threads(m, n, k, orders):
-    a, b = random(m, k, order=orders[0]), random(k, n, order=orders[1])
+def by_threads(m, n, k):
+    a, b = random(m, k), random(k, n, order="column")
     ours, theirs = (a.new_full((m, n), torch.nan) for _ in range(2))
     arrays = [describe(each, "an operand") for each in (a, b, ours)]
     machine = machine_of(arrays[0].device)
@@ -147,24 +147,22 @@ def grouped(m, n, k, groups):
 def cases():
     """Each is a title, a shape, and the function that makes the case for that."""
     cube, large, skinny = (4096,) * 3, (8192,) * 3, (16, 8192, 8192)
-    for order in ("row", "column"):
-        yield from ((f"bf16, B by {order}s", x, partial(dense, order=order)) for x in SHAPES)
-    yield from (("bf16, other shapes", x, partial(dense, order="column")) for x in OTHER_SHAPES)
-    yield "bf16, batch of 64", (1024, 1024, 128), partial(dense, order="column", batch=(64,))
+    for orders in ORDERS:
+        title = "bf16, A by {}s, B by {}s".format(*orders)
+        shapes = SHAPES if orders[0] == "row" else BALANCED_SHAPES
+        yield from ((title, x, partial(dense, orders=orders)) for x in shapes)
+    yield from (("bf16, other shapes", x, dense) for x in OTHER_SHAPES)
+    yield "bf16, batch of 64", (1024, 1024, 128), partial(dense, batch=(64,))
     yield "bf16, bias and GELU", cube, fused
-    yield "f32", cube, partial(dense, dtype=torch.float32)
-    yield "tf32", cube, partial(dense, order="column", dtype=torch.float32, tf32=True)
+    yield "f32", cube, partial(dense, orders=ORDERS[0], dtype=torch.float32)
+    yield "tf32", cube, partial(dense, dtype=torch.float32, tf32=True)
     for title, fast in {"fp8": False, "fp8, fast accumulation": True}.items():
         yield from ((title, x, partial(fp8, fast=fast)) for x in (cube, large))
     yield from (("int4, against bf16", x, int4) for x in (skinny, (128, 8192, 8192)))
     yield "a quarter of the blocks, against all", large, sparse
     yield "8 groups", (16384, 4096, 4096), partial(grouped, groups=8)
     yield "64 groups", (2048, 2048, 4096), partial(grouped, groups=64)
-    for orders in product(("row", "column"), repeat=2):
-        title = "thread level, A by {}s, B by {}s".format(*orders)
-        yield from (
-            (title, x, partial(by_threads, orders=orders)) for x in SHAPES[:3] + SHAPES[4:6]
-        )
+    yield from (("thread level", x, by_threads) for x in BALANCED_SHAPES)
 
 
 def error_of(result, case):

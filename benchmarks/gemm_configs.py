@@ -85,7 +85,7 @@ def main():
     parser.add_argument("--compile", type=int, nargs=2, metavar=("PART", "PARTS"))
     options = parser.parse_args()
     for title, shape, make in gemm.cases():
-        if not any(each in title for each in options.only):
+        if make is gemm.by_threads or not any(each in title for each in options.only):
             continue
         (problem, machine), rows = problem_of(case := make(*shape)), []
         for tiling in candidates(problem, machine, options.best):
