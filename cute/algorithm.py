@@ -31,6 +31,7 @@ from cute.dialects.ir.packing import pack
 from cute.dialects.ir.types import CopyType, text_of
 from cute.errors import ArgumentError, LayoutError
 from cute.isa.copy import BulkCopy, BulkLoad, CopyRecord, TmaCopy, TmaLoad
+from cute.isa.tma import EVICT_FIRST
 from cute.nvgpu import CopyUniversalOp
 from cute.nvgpu.tensor_maps import map_at, map_of
 from cute.tensor import check_pointer
@@ -50,7 +51,7 @@ __all__ = [
 # What `createpolicy.fractional` gives for all of the accesses.
 _L2_POLICIES = {
     CacheEvictionPriority.EVICT_NORMAL: 0x1000000000000000,
-    CacheEvictionPriority.EVICT_FIRST: 0x12F0000000000000,
+    CacheEvictionPriority.EVICT_FIRST: EVICT_FIRST,
     CacheEvictionPriority.EVICT_LAST: 0x14F0000000000000,
 }
 

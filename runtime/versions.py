@@ -6,6 +6,7 @@ import importlib.util
 import os
 import secrets
 from functools import cache
+from glob import glob
 from hashlib import sha256
 from pathlib import Path
 
@@ -29,12 +30,14 @@ def llvm_library() -> Path:
 @cache
 def of_compiler() -> str:
     """This package's source, LLVM, MLIR and TVM-FFI."""
-    package, digest = Path(errors.__file__).parent, sha256()
-    # A glob does not go down the links to the folders at the top level, unless it names them.
-    for file in sorted([*package.glob("*.py"), *package.glob("*/**/*.py")]):
-        digest.update(f"{file.relative_to(package)}\0".encode() + file.read_bytes())
-        if file.stat().st_ctime > errors.IMPORTED_AT:  # So this process may be running older code.
-            digest.update(secrets.token_bytes())
+    package, digest = os.path.dirname(errors.__file__), sha256()
+    # Strings, as making hundreds of `Path`s takes longer than reading the files.
+    for name in sorted(glob("**/*.py", root_dir=package, recursive=True)):
+        with open(os.path.join(package, name), "rb") as file:
+            digest.update(f"{name}\0".encode() + file.read())
+            # Then this process may be running older code.
+            if os.fstat(file.fileno()).st_ctime > errors.IMPORTED_AT:
+                digest.update(secrets.token_bytes())
     bindings = importlib.util.find_spec("mlir._mlir_libs._mlir")
     assert bindings and bindings.origin
     tools = (of_file(llvm_library())[1:3], of_file(bindings.origin)[1:3], tvm_ffi.__version__)

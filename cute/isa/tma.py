@@ -23,6 +23,8 @@ from cute.isa.shared_tiles import UNIT
 MAX_RANK = 5
 MAX_BOX_EXTENT = 256
 SHARED_ALIGNMENT = 128
+EVICT_FIRST = 0x12F0 << 48
+"""The policy that ``createpolicy.fractional.L2::evict_first`` gives."""
 MAP_BYTES = 128
 MAP_ALIGNMENT = 64
 

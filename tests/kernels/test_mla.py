@@ -40,7 +40,8 @@ def compare(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("arch", "count", "multiprocessors"), [("sm_90a", 16, 7), ("sm_90a", 72, 14), ("sm_86", 20, 14)]
+    ("arch", "count", "multiprocessors"),
+    [("sm_90a", 16, 7), ("sm_90a", 72, 14), ("sm_90a", 40, 5), ("sm_86", 20, 14)],
 )
 def test_requests_of_any_length(heads, machine, arch, count, multiprocessors):
     machine(arch, multiprocessors)
@@ -62,12 +63,15 @@ def test_more_requests_than_are_counted_at_a_time():
     )
 
 
-def test_pages_and_lengths_that_are_out_of_range(heads, machine):
+@pytest.mark.parametrize(("count", "index"), [(16, torch.int32), (128, torch.int64)])
+def test_pages_and_lengths_that_are_out_of_range(heads, machine, count, index):
     machine(multiprocessors=7)
-    q, cache, table, lengths = paged(heads, [320] * 4, 16)
-    table[0, 1], table[0, 3], table[1] = len(cache), -1, 2**31 - 1
+    q, cache, table, lengths = paged(heads, [320] * 4, count)
+    table, lengths = table.to(index), lengths.to(index)
+    table[0, 1], table[0, 3], table[1] = len(cache), -1, torch.iinfo(index).max
     lengths[2], lengths[3] = 2**31 - 1, -5
     compare(q, cache, table, lengths)
+    assert not mla_decode(q, cache[:0], table, lengths).any()
 
 
 @only_on_a_gpu

@@ -39,9 +39,14 @@ def exact_loss(x, target, reduction="none"):
     return loss.view(target.shape) if reduction == "none" else loss
 
 
+def exact_rmsnorm(x, weight):
+    """On a GPU, PyTorch's own makes all of a row NaN if it has an infinity."""
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
 FUNCTIONS = {
     "softmax": (softmax, lambda x: x.softmax(-1), 0),
-    "rmsnorm": (rmsnorm, lambda x, w: functional.rms_norm(x, w.shape, w, 1e-6), 1),
+    "rmsnorm": (rmsnorm, exact_rmsnorm, 1),
     "layernorm": (layernorm, lambda x, w, b: functional.layer_norm(x, w.shape, w, b), 2),
     "cross_entropy": (
         lambda x: cross_entropy(x, labels(x), reduction="none"),

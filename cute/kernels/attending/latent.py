@@ -3,63 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import cute
 from cute import arch, tile
+from cute.kernels import counting
 from cute.kernels.arrays import Result, check_rank, check_shape, check_type
-from cute.kernels.attending import checks, config, counting
-from cute.kernels.attending.bands import MAX_LENGTH, clamped
+from cute.kernels.attending import checks, config, relay
+from cute.kernels.attending.bands import MAX_LENGTH
 from cute.kernels.attending.launching import Call, by_element
 from cute.kernels.attending.online import LOWEST, OnlineSoftmax, Scale, exp2, product, reciprocal
+from cute.kernels.attending.paging import KEY_SIZE, PAGE, VALUE_SIZE, Cache, Pieces, Tiles
 from cute.kernels.attending.shares import GAP, Shares, share_kernel, slot
+from cute.kernels.chaining import overlaps_launches, wait_for_last
 from cute.kernels.forms import direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.variants import Machine, machine_of
 from cute.runtime.dlpack import Array
 
-PAGE, KEY_SIZE, VALUE_SIZE = 64, 576, 512
-_MERGING_THREADS, _MERGED_ROWS = 256, 32
-
-
-class Tiles(NamedTuple):
-    """A block takes `heads`, and `width` keys in a step. `merged` pieces are added at a time."""
-
-    heads: int
-    width: int
-    threads: int
-    is_transposed: bool
-    merged: int
-
-
-class Cache(NamedTuple):
-    pages: cute.Tensor
-    table: cute.Tensor
-    lengths: cute.Tensor
-
-    @property
-    def longest(self) -> Any:
-        return cute.Int32(self.table.shape[1]) * PAGE
-
-    def step(self, request: Any, first: Any, length: Any, width: int) -> tuple[Any, Any]:
-        """A tile that ends with the step's keys, and how many those are.
-
-        What precedes the page reads as zeros, so junk past the length is never even loaded.
-        """
-        page, count = self.table[request, first // PAGE], tile.minimum(length - first, width)
-        keys = tile.load(self.pages, (page, first % PAGE + count - width, 0), (width, KEY_SIZE))
-        return keys, tile.where((page >= 0) & (page < self.pages.shape[0]), count, 0)
-
-
-class Pieces(NamedTuple):
-    """The results for parts of requests, (slots, heads, 512), and their log-sum-exps in base 2."""
-
-    results: cute.Tensor
-    logarithms: cute.Tensor
-
-
-def _overlaps_launches() -> bool:
-    return arch.target().generation >= 90
+_MERGING_THREADS, _MERGED_ROWS = 256, 16
 
 
 @cute.kernel
@@ -72,16 +34,19 @@ def decode_kernel(
     pieces: Pieces,
     out: cute.Tensor,
 ) -> None:
-    (m, n, _, is_transposed, _), (part, worker, _) = tiles, arch.block_idx()
-    if _overlaps_launches():
-        arch.griddepcontrol_wait()
+    (m, n, _, is_transposed, *_), (part, worker, _) = tiles, arch.block_idx()
+    wait_for_last()
     for request in range(*shares.requests(worker)):
-        length = clamped(cache.lengths[request], cache.longest)
+        length = cache.length(request)
         first, end = shares.steps(worker, request, cute.ceil_div(length, n))
         queries = tile.load(q, (request, part * m, 0), (m, KEY_SIZE))
         softmax = OnlineSoftmax(m, VALUE_SIZE, scale, n, is_transposed=is_transposed)
         for step in tile.pipelined(first, end, stages=config.STAGES):
-            keys, count = cache.step(request, step * n, length, n)
+            page = cache.table[request, step * n // PAGE]
+            row, count = cache.window(page, step * n, length, n)
+            keys = tile.load(
+                cache.pages, (page, row, 0), (n, KEY_SIZE), evict_first=tiles.is_read_once
+            )
             scores = scale.prepared(product(queries, keys.T, is_transposed=is_transposed))
             softmax.add(
                 tile.where(tile.iota(n) >= n - count, scores, -math.inf), keys[:, :VALUE_SIZE]
@@ -99,8 +64,7 @@ def decode_kernel(
 def merge_kernel(tiles: Tiles, shares: Shares, pieces: Pieces, out: cute.Tensor) -> None:
     """An online softmax over a request's pieces, in a fixed order."""
     (request, part, _), n, m = arch.block_idx(), tiles.merged, _MERGED_ROWS // tiles.merged
-    if _overlaps_launches():
-        arch.griddepcontrol_wait()
+    wait_for_last()
     starter, finisher = shares.sharers(request)
     if starter != finisher:
         peak, total, sums = (
@@ -116,7 +80,7 @@ def merge_kernel(tiles: Tiles, shares: Shares, pieces: Pieces, out: cute.Tensor)
             higher = tile.maximum(peak, logarithms[:, :, None].max(0))
             weights, shrink = exp2(logarithms[:, :, None] - higher), exp2(peak - higher)
             peak, total = higher, total * shrink + weights.sum(0)
-            sums = sums * shrink + (weights * results).sum(0)
+            sums = sums * shrink + (weights * results.to(cute.Float32)).sum(0)
         result = sums * reciprocal(total)
         tile.store(out, result.to(out.element_type), (request, part * m, 0))
 
@@ -142,15 +106,19 @@ def decode(
     share_kernel(lengths, cache.longest, tiles.width, shares).launch(
         grid=count, block=counting.THREADS
     )
-    decode_kernel(tiles, q, cache, Scale(scale, is_positive), shares, pieces, out).launch(
-        grid=(cute.ceil_div(heads, tiles.heads), count),
-        block=tiles.threads,
-        use_pdl=_overlaps_launches(),
-    )
+    given = q, cache, Scale(scale, is_positive), shares, pieces, out
+    if tiles.relayed:
+        relay.relay(tiles, *given)
+    else:
+        decode_kernel(tiles, *given).launch(
+            grid=(cute.ceil_div(heads, tiles.heads), count),
+            block=tiles.threads,
+            use_pdl=overlaps_launches(),
+        )
     merge_kernel(tiles, shares, pieces, out).launch(
         grid=(batch, cute.ceil_div(heads, _MERGED_ROWS // tiles.merged)),
         block=_MERGING_THREADS,
-        use_pdl=_overlaps_launches(),
+        use_pdl=overlaps_launches(),
     )
 
 
@@ -170,7 +138,7 @@ def _results(q: Array, pages: Array, table: Array, lengths: Array, *_: Any) -> l
     return [Result(q.dtype, (batch, heads, VALUE_SIZE))]
 
 
-def choose(machine: Machine, batch: int, heads: int) -> tuple[Tiles, int]:
+def choose(machine: Machine, batch: int, heads: int, pages: int) -> tuple[Tiles, int]:
     """With the number of workers. Each has a block for every `Tiles.heads`."""
     if not config.has_wgmma(machine):
         shape = 16, PAGE // 2, 128, False
@@ -178,8 +146,13 @@ def choose(machine: Machine, batch: int, heads: int) -> tuple[Tiles, int]:
         shape = cute.round_up(heads, 16), PAGE, 128, True
     else:
         shape = 64, PAGE, 256, False
-    workers = max(machine.multiprocessors // cute.ceil_div(heads, shape[0]), 1)
-    return Tiles(*shape, merged=2 if 4 * batch > workers else 16), workers
+    parts = cute.ceil_div(heads, shape[0])
+    workers = max(machine.multiprocessors // parts, 1)
+    # Threads cannot describe an empty cache to TMA.
+    is_relayed = shape[0] == relay.HEADS and pages > 0 and not machine.runs_loops
+    merged = 2 if 4 * batch > workers else 16
+    relayed = math.gcd(parts, 2) * is_relayed
+    return Tiles(*shape, merged, relayed, is_read_once=parts == max(relayed, 1)), workers
 
 
 def _plan(*given: Any) -> Call | None:
@@ -193,7 +166,7 @@ def _plan(*given: Any) -> Call | None:
             f"`block_table` has the shape {table.shape}",
             fix=f"pass at most {MAX_LENGTH // PAGE:,} columns, and {MAX_LENGTH // 8:,} elements.",
         )
-    tiles, workers = choose(machine, batch, heads)
+    tiles, workers = choose(machine, batch, heads, pages.shape[0])
     arrays = [
         *(streamed(x, machine, along=-1) for x in (q, pages)),
         *map(by_element, (table, lengths)),
@@ -205,7 +178,7 @@ def _plan(*given: Any) -> Call | None:
         scratch=[
             Result(cute.Int32, (batch, 2)),
             Result(cute.Int32, (workers, 3)),
-            Result(cute.Float32, (2 * workers, heads, VALUE_SIZE)),
+            Result(q.dtype if tiles.relayed else cute.Float32, (2 * workers, heads, VALUE_SIZE)),
             Result(cute.Float32, (2 * workers, cute.round_up(heads, 4))),
         ],
         numbers=[scale],

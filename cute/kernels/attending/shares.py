@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
-from cute.kernels.attending.counting import CHUNK, sums_before
+from cute.kernels.chaining import let_next_start
+from cute.kernels.counting import CHUNK, sums_before
 
 GAP = 2
 _SHORTEST_STRETCH = 4
@@ -51,8 +52,7 @@ def share_kernel(
 ) -> None:
     """A block for each worker, whose steps take `width` keys."""
     worker, batch = arch.block_idx()[0], cute.Int32(lengths.shape[0])
-    if arch.target().generation >= 90:
-        arch.griddepcontrol_launch_dependents()
+    let_next_start()
 
     def costs(first: Any) -> Any:
         given = tile.minimum(tile.maximum(tile.load(lengths, first, CHUNK), 1), longest)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import cute
-from cute import arch, tile
+from cute import arch
 from cute.kernels.arrays import Result, check_rank, check_type
 from cute.kernels.attending import checks, config
 from cute.kernels.attending.bands import MAX_LENGTH, Band, Visibility
 from cute.kernels.attending.config import Config
-from cute.kernels.attending.counting import CHUNK, THREADS, sums_before
 from cute.kernels.attending.forward import Operands, attend
 from cute.kernels.attending.launching import Call, by_element
 from cute.kernels.attending.online import Scale
+from cute.kernels.counting import THREADS, list_kept
 from cute.kernels.forms import direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.variants import machine_of
@@ -53,14 +53,8 @@ class Lists(NamedTuple):
 @cute.kernel
 def list_kernel(mask: cute.Tensor, band: Band, lists: Lists) -> None:
     row, (m, n) = cute.idx2crd(arch.block_idx()[0], mask.shape[:3]), lists.block
-    end, count = cute.ceil_div(band.reach(cute.Int32(row[2]) * m, m)[1], n), cute.Int32(0)
-    for first in range(0, end, CHUNK):
-        columns = first + tile.iota(CHUNK)
-        is_kept = tile.load(mask, (*row, first), CHUNK) & (columns < end)
-        places = 1 + count + sums_before(is_kept.to(cute.Int32))
-        tile.store(lists.table, columns, (*row, places), mask=is_kept)
-        count += is_kept.to(cute.Int32).sum()
-    tile.store(lists.table, count, (*row, 0))
+    end = cute.ceil_div(band.reach(cute.Int32(row[2]) * m, m)[1], n)
+    list_kept(mask, row, end, lists.table)
 
 
 @cute.jit

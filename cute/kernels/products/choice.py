@@ -16,7 +16,7 @@ from cute.kernels.variants import Machine
 
 _ROW_BYTES = 128
 """Of a step along K: the widest that TMA swizzles."""
-_STORE_BYTES, _BARRIER_BYTES = 32 << 10, 2 << 10
+_STORE_BYTES, _BARRIER_BYTES = 16 << 10, 2 << 10
 _MOST_STAGES = 8
 _LARGE_BYTES = 24 << 20
 _LOOP_TILE = 256, 256, 128
@@ -93,7 +93,9 @@ def with_hints(problem: Problem, config: Config) -> Config:
     passing = (
         name for name, size, is_once in uses if is_once and problem.batch * size > _LARGE_BYTES
     )
-    return config._replace(passing="".join(passing))
+    config = config._replace(passing="".join(passing))
+    # Sparse rows differ in their work, and each reads little of B, so more of them should share it.
+    return config if problem.density == 1 else config._replace(band=32, is_persistent=False)
 
 
 def _shapes(kind: Kind, has_wgmma: bool) -> list[tuple[int, int]]:
@@ -103,7 +105,8 @@ def _shapes(kind: Kind, has_wgmma: bool) -> list[tuple[int, int]]:
         return [(128, 128), (64, 64), (64, 16)]
     if kind.is_packed or not has_wgmma:
         return [(128, 128), *narrow]
-    return [*[(128, 256)] * (not kind.needs_registers), (128, 192), (128, 128), *narrow]
+    widest = 192 if kind.needs_registers else 256
+    return [*((128, columns) for columns in range(widest, 64, -16)), *narrow]
 
 
 @cache

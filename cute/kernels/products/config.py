@@ -11,7 +11,7 @@ class Config(NamedTuple):
     If `is_transposed`, a block computes the transpose of its tile, so that M is the extent that the
     tensor cores can make narrow. `band` is how many rows of tiles a sweep over the result takes.
     `blocks` share each of the `multiprocessors`. `passing` names those of "a", "b" and "c" that L2
-    is not to keep.
+    is not to keep. Unless it `is_persistent`, the GPU hands out tiles as blocks end.
     """
 
     tile: tuple[int, int, int]
@@ -23,6 +23,7 @@ class Config(NamedTuple):
     band: int = 16
     blocks: int = 1
     passing: str = ""
+    is_persistent: bool = True
 
 
 class Split(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any
 import cute
 from cute import arch, tile
 from cute.kernels.arrays import HALVES, Result, check_rank, check_shape, check_type
+from cute.kernels.chaining import let_next_start
 from cute.kernels.forms import Argument, Form, direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.products import checks
@@ -18,7 +19,6 @@ from cute.kernels.products.launching import Launch
 from cute.kernels.products.program import Epilogue, Factors, multiply
 from cute.kernels.products.schedule import Place, Schedule, Work
 from cute.kernels.variants import Access, machine_of
-from cute.runtime import outputs
 from cute.runtime.dlpack import Array
 
 _THREADS = 128
@@ -33,6 +33,7 @@ def list_tiles_kernel(sizes: cute.Tensor, table: cute.Tensor, rows: Any, height:
 
     The rows after the last group count as one more, and tiles that are left over get none.
     """
+    let_next_start()
     number = arch.block_idx()[0] * _THREADS + arch.thread_idx()[0]
     start, tiles, groups = cute.Int32(0), cute.Int32(0), sizes.shape[0]
     found = groups, cute.Int32(0), cute.Int32(0)
@@ -51,6 +52,7 @@ def list_tiles_kernel(sizes: cute.Tensor, table: cute.Tensor, rows: Any, height:
 @dataclass(frozen=True, kw_only=True)
 class GroupedFactors(Factors):
     table: cute.Tensor
+    is_listed: bool = True
 
     def work(self, schedule: Schedule) -> Work:
         place, _, steps, *_ = super().work(schedule)
@@ -106,7 +108,7 @@ def _plan(a: Array, b: Array, sizes: Array, out: Array) -> Any:
     height = launch.config.tile[0]
     table = Result(cute.Int32, (cute.ceil_div(rows, height) + min(groups, rows), _FIELDS))
     checks.check_extents(a=a._replace(shape=(table.shape[0] * height, depth)), b=b)
-    return lambda a, b, sizes, out: launch(a, b, sizes, outputs.writable(table.allocate(a)), out)
+    return lambda a, b, sizes, out: launch(a, b, sizes, table.scratch(a), out)
 
 
 _OPERATOR = Operator(

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
+from cute.kernels.chaining import let_next_start, overlaps_launches, wait_for_last
 from cute.kernels.products.config import Config
 from cute.kernels.products.schedule import Place, Schedule, Work
 from cute.tile import Tile
 
-_SUMMING_THREADS, _SUMMED_ROWS = 128, 4
+_SUMMING_THREADS, _SUMMED_ROWS, _SUMMED_PARTS = 128, 4, 8
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,20 @@ class Factors:
     """Dense matrices, or batches of them.
 
     With `promotes`, the tensor cores sum only one step. They keep about 14 bits of a sum of fp8.
+    If `is_listed`, the kernel that is launched just before this one lists its work.
     """
 
     a: cute.Tensor
     b: cute.Tensor
     config: Config
     promotes: bool = False
+    is_listed: bool = False
+
+    def steps(self, place: Place) -> Any:
+        return cute.ceil_div(self.a.shape[-1], self.config.tile[2])
 
     def work(self, schedule: Schedule) -> Work:
-        return schedule.work(cute.ceil_div(self.a.shape[-1], self.config.tile[2]))
+        return schedule.work(self.steps)
 
     def add_step(self, total: Tile, place: Place, step: Any) -> Tile:
         (m, n, k), passing = self.config.tile, self.config.passing
@@ -83,9 +89,11 @@ def _beside(x: Tile, tensor: cute.Tensor, place: Place) -> Any:
 def gemm_kernel(
     factors: Factors, epilogue: Epilogue, partials: cute.Tensor | None, schedule: Schedule
 ) -> None:
+    if factors.is_listed:
+        wait_for_last()
     config, work = factors.config, factors.work(schedule)
-    if partials is not None and _overlaps_launches():
-        arch.griddepcontrol_launch_dependents()
+    if partials is not None:
+        let_next_start()
     m, n, _ = config.tile
     total = tile.zeros((n, m) if config.is_transposed else (m, n))
     for step in tile.pipelined(work.first_step, work.end_step, stages=config.stages):
@@ -102,16 +110,12 @@ def sum_parts_kernel(epilogue: Epilogue, partials: cute.Tensor, schedule: Schedu
     """Finish some rows of a tile that was cut. The sum has a fixed order, so it repeats."""
     (number, strip, _), n = arch.block_idx(), schedule.config.tile[1]
     place, first = schedule.place_of_cut(number), strip * _SUMMED_ROWS
-    if _overlaps_launches():
-        arch.griddepcontrol_wait()
+    wait_for_last()
     total = tile.zeros((_SUMMED_ROWS, n))
-    for part in cute.range(partials.shape[0], unroll=4):
-        total += tile.load(partials, (part, number, first, 0), total.shape)
+    for part in range(0, partials.shape[0], _SUMMED_PARTS):
+        shape = (_SUMMED_PARTS, None, *total.shape)
+        total += tile.load(partials, (part, number, first, 0), shape).sum(0)
     epilogue.finish(total, place._replace(row=place.row + first))
-
-
-def _overlaps_launches() -> bool:
-    return arch.target().generation >= 90
 
 
 def multiply(
@@ -125,11 +129,12 @@ def multiply(
         block=config.threads,
         cluster=config.cluster,
         min_blocks_per_mp=config.blocks,
-        persistent=config.multiprocessors,
+        persistent=config.multiprocessors * config.is_persistent,
+        use_pdl=factors.is_listed and overlaps_launches(),
     )
     if partials is not None:
         sum_parts_kernel(epilogue, partials, schedule).launch(
             grid=(partials.shape[1], config.tile[0] // _SUMMED_ROWS),
             block=_SUMMING_THREADS,
-            use_pdl=_overlaps_launches(),
+            use_pdl=overlaps_launches(),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -92,16 +93,18 @@ class Schedule:
         member = number % down, number // down % across
         return self.place(self.whole + number // (down * across), member)
 
-    def work(self, steps: Any) -> Work:
-        """That of the running block, if a whole tile takes `steps`."""
+    def work(self, steps_for: Callable[[Place], Any]) -> Work:
+        """That of the running block. `steps_for` gives the steps that a whole tile takes."""
         number, member = arch.cluster_idx()[0], arch.block_in_cluster_idx()
         if not (self.cut and self.parts):
-            return Work(self.place(number, member), 0, steps)
+            return Work(place := self.place(number, member), 0, steps_for(place))
         is_part, (down, across) = number >= self.whole, self.config.cluster
         part, patch = divmod(tile.maximum(number - self.whole, 0), self.cut)
-        length = cute.where(is_part, (steps - 1) // self.parts + 1, steps)
+        place = self.place(cute.where(is_part, self.whole + patch, number), member)
+        steps = steps_for(place)
+        length = cute.where(is_part, tile.maximum(steps - 1, 0) // self.parts + 1, steps)
         return Work(
-            self.place(cute.where(is_part, self.whole + patch, number), member),
+            place,
             part * length,
             tile.minimum((part + 1) * length, steps),
             is_part,

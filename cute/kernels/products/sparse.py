@@ -1,4 +1,4 @@
-"""`block_sparse_gemm`: the main loop skips the steps that a mask rules out."""
+"""`block_sparse_gemm`: one kernel lists a mask's blocks, and the main loop walks the lists."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute
+from cute import arch
 from cute.kernels.arrays import HALVES, Result, check_rank, check_shape, check_type
+from cute.kernels.chaining import let_next_start
+from cute.kernels.counting import THREADS, list_kept
 from cute.kernels.forms import Argument, Form, direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.products import checks
@@ -25,16 +28,27 @@ _USUAL_DENSITY = 0.25
 """For choosing tiles, as only the GPU can read the mask."""
 
 
+@cute.kernel
+def list_kernel(mask: cute.Tensor, table: cute.Tensor) -> None:
+    let_next_start()
+    list_kept(mask, arch.block_idx()[:1], mask.shape[1], table)
+
+
 @dataclass(frozen=True, kw_only=True)
 class SparseFactors(Factors):
-    mask: cute.Tensor
-    block: tuple[int, int]
+    """For each row of the mask, `table` has how many blocks are kept, and then their columns."""
 
-    @cute.jit
+    table: cute.Tensor
+    block: tuple[int, int]
+    is_listed: bool = True
+
+    def steps(self, place: Place) -> Any:
+        return self.table[place.row // self.block[0], 0] * (self.block[1] // self.config.tile[2])
+
     def add_step(self, total: Tile, place: Place, step: Any) -> Tile:
-        if self.mask[place.row // self.block[0], step // (self.block[1] // self.config.tile[2])]:
-            total = Factors.add_step(self, total, place, step)
-        return total
+        each = self.block[1] // self.config.tile[2]
+        column = self.table[place.row // self.block[0], 1 + step // each]
+        return super().add_step(total, place, column * each + step % each)
 
 
 @cute.jit
@@ -42,12 +56,14 @@ def sparse_gemm(
     a: cute.Tensor,
     b: cute.Tensor,
     mask: cute.Tensor,
+    table: cute.Tensor,
     out: cute.Tensor,
     partials: cute.Tensor | None,
     config: cute.Constexpr[Config],
     block: cute.Constexpr[tuple[int, int]],
 ) -> None:
-    multiply(SparseFactors(a, b, config, mask=mask, block=block), Epilogue(out), partials)
+    list_kernel(mask, table).launch(grid=mask.shape[0], block=THREADS)
+    multiply(SparseFactors(a, b, config, table=table, block=block), Epilogue(out), partials)
 
 
 def _results(a: Array, b: Array, mask: Array, rows: int, columns: int) -> Sequence[Result]:
@@ -66,10 +82,13 @@ def _plan(a: Array, b: Array, mask: Array, rows: int, columns: int, out: Array) 
         return None
     machine, block = machine_of(a.device), (rows, columns)
     marks = Argument(Form.of(mask, Access(None, 1)))
-    arguments = streamed(a, machine), streamed(b, machine), marks, direct(out)
+    table = Result(cute.Int32, (mask.shape[0], 1 + mask.shape[1]))
+    lists = Argument(Form(cute.Int32, (-1, -1), Access(1, 1)))
+    arguments = streamed(a, machine), streamed(b, machine), marks, lists, direct(out)
     shape = (a.shape[0], b.shape[1], a.shape[1])
     problem = Problem(Kind(a.dtype, block=block), shape, density=_USUAL_DENSITY)
-    return Launch(sparse_gemm, problem, machine, arguments, block)
+    launch = Launch(sparse_gemm, problem, machine, arguments, block)
+    return lambda a, b, mask, *rest: launch(a, b, mask, table.scratch(a), rest[-1])
 
 
 _OPERATOR = Operator(

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from functools import reduce
 from typing import Any, NamedTuple
 
 from cute.core.numeric import Int32, Int64, facts_of, select
-from cute.core.tensor import Tensor
-from cute.dialects.ir.arithmetic import value_of
+from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Scope, Value, current
 from cute.dialects.ir.types import text_of
 from cute.isa.shared_tiles import UNIT
-from cute.isa.tma import TensorMapType
+from cute.isa.tma import EVICT_FIRST, TensorMapType
 from cute.tile.distribution import Coordinates
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.planning.arrangement import Arrangement
@@ -19,8 +17,6 @@ from cute.tile.planning.graph import Var
 from cute.tile.planning.memory import Part
 
 _OUTSIDE = -(1 << 30)
-_EVICT_FIRST = 0x12F0 << 48
-"""What ``createpolicy.fractional.L2::evict_first`` gives."""
 
 
 class Description(NamedTuple):
@@ -31,15 +27,24 @@ class Description(NamedTuple):
     kind: TensorMapType
 
 
+class Presence(NamedTuple):
+    """Whether a tensor has elements, and so a descriptor.
+
+    TMA faults at the null address of an empty one, even for a box that is all outside it.
+    """
+
+    tensor: Var
+
+
 class Parameters:
     """Those that are added to a kernel, each with what the host is to pass."""
 
     def __init__(self, entry: Scope) -> None:
         self._entry = entry
-        self.added: dict[Description | int, Value] = {}
+        self.added: dict[Description | Presence | int, Value] = {}
 
-    def get(self, what: Description | int) -> Value:
-        """A descriptor, or the extent of the grid along an axis."""
+    def get(self, what: Description | Presence | int) -> Value:
+        """An int stands for the extent of the grid along that axis."""
         if what not in self.added:
             builder, text = (
                 current(),
@@ -48,6 +53,9 @@ class Parameters:
             argument = self._entry.block.add_argument(builder.type(text), builder.here())
             self.added[what] = Value(argument, text, self._entry)
         return self.added[what]
+
+    def has_elements(self, part: Part) -> Any:
+        return scalar(self.get(Presence(part.memory)), Int32) != 0
 
 
 class Boxes:
@@ -69,19 +77,13 @@ class Boxes:
         box = (columns, rows, *[1] * len(order))[: len(order)]
         kind = TensorMapType(box, arrangement.row_bytes if arrangement.swizzle else UNIT)
         self.map = parameters.get(Description(part.memory, tuple(order), kind))
-        self.policy = value_of(_EVICT_FIRST, Int64) if part.node["evict_first"] else None
+        self.policy = value_of(EVICT_FIRST, Int64) if part.node["evict_first"] else None
         starts = emitter.unpacked(part.node["at"])
         self._starts = [(_narrowed(starts[mode]), axes[mode]) for mode in order]
-        # An empty tensor is described as having elements, so every box must miss those.
-        outside = select(is_empty(emitter.unpacked(part.memory)), _OUTSIDE, self._starts[0][0])
-        self._starts[0] = outside, self._starts[0][1]
+        self.exists = parameters.has_elements(part)
 
     def corner(self, at: Coordinates) -> list[Any]:
         return [start + at[axis] if axis >= 0 else start for start, axis in self._starts]
-
-
-def is_empty(tensor: Tensor) -> Any:
-    return reduce(lambda a, b: a | b, (Int64(each) == 0 for each in tensor.shape))
 
 
 def _narrowed(x: Any) -> Any:

@@ -149,7 +149,7 @@ class Epilogue:
                 self._issue(boxes, stage, at)
 
     def _issue(self, boxes: Boxes, stage: Shared, at: list[Any]) -> None:
-        is_inside = Boolean(True)
+        is_inside = boxes.exists
         for each in at:
             is_inside &= each >= 0
         with arch.elect_one():

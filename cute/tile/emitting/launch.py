@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from math import prod
+from operator import or_
 from typing import Any
 
-from cute.core import leaves, numeric
+from cute.core import numeric
 from cute.core.layout import concatenate, trusted
 from cute.core.numeric import Int32, Int64, operate
 from cute.core.tensor import Tensor
@@ -15,7 +17,7 @@ from cute.dialects.ir.packing import pack, unpack
 from cute.dialects.ir.types import text_of
 from cute.dialects.lowering.driver import segments
 from cute.errors import ArgumentError, LaunchError
-from cute.tile.emitting.boxes import Description, is_empty
+from cute.tile.emitting.boxes import Description, Presence
 from cute.tile.emitting.kernel import REGISTER_FILE, Kernel
 from cute.tile.emitting.schedule import MOST_CLUSTERS
 from cute.tile.planning.graph import Var
@@ -50,10 +52,11 @@ class _Host:
         found: Tensor = unpack(self._value(var), var.kind)
         return found
 
-    def describe(self, what: Description) -> Value:
+    def describe(self, what: Description | Presence) -> Value:
         tensor = self.tensor(what.tensor)
-        # TMA cannot describe an extent of 0.
-        pairs = [(leaves.at_least_one(extent), step) for extent, step in tensor.domain.leaves()]
+        if isinstance(what, Presence):
+            return value_of(Int32(~_is_empty(tensor)), Int32)
+        pairs = tensor.domain.leaves()
         view = Tensor(tensor.iterator, concatenate(trusted(*pairs[mode]) for mode in what.order))
         made: Value = current().emit("cute.make_tensor_map", text_of(what.kind), tensor=pack(view))
         return made
@@ -66,10 +69,14 @@ def _bytes_of(tensor: Tensor) -> tuple[Any, Any]:
     return start + low * item, start + (high + 1) * item
 
 
+def _is_empty(tensor: Tensor) -> Any:
+    return reduce(or_, (Int64(extent) == 0 for extent, _ in tensor.domain.leaves()))
+
+
 def _check_apart(read: Tensor, written: Tensor) -> None:
     (a, a_end), (b, b_end) = _bytes_of(read), _bytes_of(written)
     numeric.require(
-        (a_end <= b) | (b_end <= a) | is_empty(read) | is_empty(written),
+        (a_end <= b) | (b_end <= a) | _is_empty(read) | _is_empty(written),
         ArgumentError,
         "a pipelined loop loads ahead from a tensor that overlaps one which the kernel writes",
         fix="pass separate arrays; or use stages=1, or one argument for both.",
@@ -122,7 +129,7 @@ def relaunch(launch: Any, kernel: Kernel) -> None:
     grid = [scalar(x, Int64) if _constant(x) is None else Int64(_constant(x)) for (x,) in sizes[:3]]
     grid, counts = (grid, []) if kernel.schedule.is_plain else _in_a_row(kernel, grid)
     added = [
-        host.describe(what) if isinstance(what, Description) else value_of(counts[what], Int32)
+        value_of(counts[what], Int32) if isinstance(what, int) else host.describe(what)
         for what in kernel.parameters.added
     ]
     extents = [[value_of(each, Int64)] for each in (*grid, kernel.threads, 1, 1)]

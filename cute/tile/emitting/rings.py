@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, product
 from math import prod
@@ -11,20 +12,22 @@ from operator import mul
 from typing import Any
 
 from cute import arch
+from cute.core.layout import Layout
 from cute.core.numeric import Int32, Int64, Uint16, select
-from cute.core.tensor import AddressSpace, PointerType
+from cute.core.tensor import AddressSpace, PointerType, Tensor
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
-from cute.dialects.ir.control import only_if
+from cute.dialects.ir.control import only_if, unless
 from cute.dialects.ir.handles import Pointer, from_address
 from cute.isa import tma
-from cute.isa.architecture import BANK_BYTES, WARP_SIZE
+from cute.isa.architecture import BANK_BYTES, WARP_SIZE, WORD
 from cute.nvgpu import warpgroup
-from cute.tile.emitting.basics import Cell, Fragment
+from cute.tile.emitting.basics import Cell, Fragment, counting, when
 from cute.tile.emitting.boxes import Boxes, Parameters, as_operands
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.products import Wgmma, in_registers, values_of
 from cute.tile.emitting.room import Access, address_of
+from cute.tile.emitting.shared import Shared
 from cute.tile.planning.graph import Node
 from cute.tile.planning.lookahead import Ring, box_rows
 from cute.tile.planning.memory import Part
@@ -85,12 +88,28 @@ class Producer(_Side):
         super().__init__(stages, phase=1)
         self._parameters = parameters
         emitter.hooks.rules |= dict.fromkeys(stages.places, self._load)
+        for load, place in stages.places.items():
+            with unless(parameters.has_elements(Part(load))):
+                self._clear(place, emitter.threads.index % WARP_SIZE)
+
+    def _clear(self, place: Shared, lane: Any) -> None:
+        """Nothing is loaded from an empty tensor, so its stages stay zero."""
+        with counting(
+            lane, self._stages.ring.stages * place.arrangement.bytes // WORD, WARP_SIZE
+        ) as at:
+            words = replace(place, dtype=Int32).pointer(at * WORD, WORD)
+            Tensor(words, Layout(1))[0] = 0
+        place.publish()
+        arch.sync_warp()
 
     def _load(self, emitter: Emitter, load: Node) -> None:
         stages, loads = self._stages, list(self._stages.places)
         if load is loads[0]:
             self._wait(stages.empty)
-            total = sum(prod(each.result.shape) * Part(each).item for each in loads)
+            total = sum(
+                select(self._parameters.has_elements(part), prod(part.tile.shape) * part.item, 0)
+                for part in map(Part, loads)
+            )
             with arch.elect_one():
                 arch.mbarrier_arrive_and_expect_tx(stages.full(self.stage), total)
         self._issue(emitter, load)
@@ -108,7 +127,7 @@ class Producer(_Side):
         boxes = Boxes(emitter, self._parameters, Part(load), arrangement, rows, columns)
         share, receivers = _share(cluster, axes) if axes else (0, None)
         count = arrangement.rows // sharers
-        with arch.elect_one():
+        with when(boxes.exists), arch.elect_one():
             for column, row in product(
                 range(0, arrangement.shape[axis], columns), range(0, count, rows)
             ):

@@ -21,7 +21,7 @@ _NOTATED = ("axes", "gathered", "layout", "order", "split", "starts", "steps")
 _PURE = ("arith.", "math.", "vector.", "ub.", "llvm.bitcast", "llvm.intr.", "llvm.extractelement")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Var:
     """`node` computes it, or has the block that it is an argument of."""
 
@@ -59,7 +59,7 @@ class Var:
         return f"the {self.kind}{f' for `{named[1]}`' if named else ''}{place}"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Channel:
     """One value that a loop or branch carries: the operands that give it, and who receives it."""
 
@@ -72,14 +72,14 @@ class Channel:
         return [node.operands[index] for node, index in self.sources]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Block:
     owner: Node
     arguments: list[Var] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     """An op. A tile op has `named` operands and attributes; others have `listed` operands."""
 
