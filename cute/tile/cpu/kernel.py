@@ -43,6 +43,16 @@ class Lowered(NamedTuple):
     work: int
 
 
+def _same_in_all_blocks(root: Node) -> set[Var]:
+    """The parameters, and what is made from them alone. Tracing makes each tensor anew."""
+    found = set(root.blocks[0].arguments)
+    for node in root.inner():
+        is_function = node.is_pure and not node.name.startswith(("isa.", "tile.", "ub."))
+        if is_function and found.issuperset(node.operands):
+            found.update(node.results)
+    return found
+
+
 class Block(Translator):
     """Lowers ops on scalars as for any target, and those on tiles by `RULES`."""
 
@@ -65,7 +75,7 @@ class Block(Translator):
             tuple(attributes["cute.cluster"]) if "cute.cluster" in attributes else (1,) * 3
         )
         self._left_to_host = {check.op for check in ArgumentChecks(root.op).checks}
-        self._body, self._answers = root.blocks[0], 0
+        self._body, self._answers, self._constant = root.blocks[0], 0, _same_in_all_blocks(root)
         self._nodes = {node.op: node for node in root.inner()}
         self.fusion, self.carrying = Fusion(root), Carrying(space, root)
         used = (node for node in root.inner() if node not in self.fusion.unused)
@@ -91,8 +101,8 @@ class Block(Translator):
         return self._native.call(abi.PREFIX + name, self._core, *map(Int64, words), result="i64")
 
     def asked_once(self, about: Var, question: Callable[[], Any]) -> Any:
-        """The answer. If it is about a parameter, a core keeps it from block to block."""
-        if about not in self._body.arguments or self._answers == abi.ANSWER_BYTES:
+        """The answer. If it is about the same thing in every block, a core keeps it."""
+        if about not in self._constant or self._answers == abi.ANSWER_BYTES:
             return question()
         answer, self._answers = self.space.start + self._answers, self._answers + 1
         with only_if(c.load(answer, Uint8) == 0):
