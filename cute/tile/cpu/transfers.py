@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from cute.core import leaves, tuples
 from cute.core.layout import Layout
-from cute.core.numeric import DTYPES, Boolean, Int64, Uint64, operate, select
+from cute.core.numeric import DTYPES, Boolean, Int64, Uint8, Uint64, operate, select
 from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import value_of
-from cute.dialects.ir.builder import current
+from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import truth
 from cute.dialects.ir.reductions import ReductionOp, combine
-from cute.dialects.ir.vectors import full
+from cute.dialects.ir.vectors import TensorSSA, full
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import word
 from cute.tile.cpu.loops import sweep
@@ -31,6 +31,8 @@ from cute.tile.planning.views import varies
 
 if TYPE_CHECKING:
     from cute.tile.cpu.kernel import Block
+
+_MASKED, _ANYWHERE = "llvm.intr.masked.", {"alignment": "1 : i32"}
 
 
 def _all(conditions: Iterable[Any]) -> Any:
@@ -161,52 +163,75 @@ class Site:
         """A bit for each lane."""
         return word(self._mask(at, lanes).value) if self._mask else _every(lanes)
 
-    def move(
+    def fetch(self, at: Coordinates, target: Any, fill: TensorSSA) -> None:
+        """Copy a vector to `target`, with `fill` in the lanes that are not wanted."""
+        lanes = fill.shape
+
+        def whole(address: Any) -> None:
+            write(target, read(address, self.dtype, lanes))
+
+        def partly(address: Any, bits: Any) -> None:
+            if self._has_masks:
+                operands = c.as_pointer(address), _mask(bits, lanes), (old := _raw(fill))
+                c.store(target, current().value(_MASKED + "load", old.type, *operands, **_ANYWHERE))
+            else:
+                write(target, fill)
+                self._block.call("move_lanes", address, target, bytes_of(self.dtype), bits)
+
+        self._move(at, lanes, whole, partly, lambda: write(target, fill))
+
+    def send(self, at: Coordinates, values: TensorSSA, spare: Any) -> None:
+        """Store the lanes that are wanted. `spare` is the address of room for all."""
+
+        def partly(address: Any, bits: Any) -> None:
+            if self._has_masks:
+                operands = [_raw(values), c.as_pointer(address), _mask(bits, values.shape)]
+                current().operation(_MASKED + "store", (), operands, _ANYWHERE)
+            else:
+                write(spare, values)
+                self._block.call("move_lanes", spare, address, bytes_of(self.dtype), bits)
+
+        self._move(at, values.shape, lambda address: write(address, values), partly, lambda: None)
+
+    @property
+    def _has_masks(self) -> bool:
+        return bytes_of(self.dtype) >= self._block.space.processor.masked_bytes
+
+    def _move(
         self,
         at: Coordinates,
         lanes: int,
         whole: Callable[[Any], None],
-        prepare: Callable[[], Any],
-        *,
-        is_store: bool,
+        partly: Callable[[Any, Any], None],
+        not_at_all: Callable[[], None],
     ) -> None:
-        """Call `whole` with a vector's address, if all of it is wanted.
-
-        Else the wanted lanes are copied to or from the address that `prepare` gives.
-        """
+        """Call one of them. `partly` gets the vector's address, and a bit for each wanted lane."""
         (address, place), wanted, mode = self.locate(at), self.wanted(at, lanes), self._mode
         first, size = (0, 1) if mode is None else (place[mode], self._sizes[mode])
         is_inside = self.is_inside(place, but=mode)
 
-        def partly() -> None:
-            own = prepare()
-            if lanes > 1:
-                with when(_all([is_inside, first > -lanes, first < size, wanted != 0])):
-                    end = operate("min", size - Int64(first), lanes)
-                    bits = Int64(Uint64(2**64 - 1) >> Uint64(64 - end)) & wanted
-                    bits &= Int64(-1) << operate("max", -Int64(first), 0)
-                    ends = (own, address) if is_store else (address, own)
-                    self._move_lanes(*ends, bits, lanes, is_store)
+        def some() -> None:
+            end = operate("min", size - Int64(first), lanes)
+            bits = Int64(Uint64(2**64 - 1) >> Uint64(64 - end)) & wanted
+            partly(address, bits & Int64(-1) << operate("max", -Int64(first), 0))
+
+        def not_all() -> None:
+            tests = [is_inside, first > -lanes, first < size, wanted != 0]
+            either(_all(tests), some, not_at_all)
 
         tests = [is_inside, first >= 0, first <= size - lanes, wanted == _every(lanes)]
-        either(_all(tests), lambda: whole(address), partly)
+        either(_all(tests), lambda: whole(address), not_all if lanes > 1 else not_at_all)
 
-    def _move_lanes(self, source: Any, target: Any, bits: Any, lanes: int, is_store: bool) -> None:
-        item, builder = bytes_of(self.dtype), current()
-        if item < self._block.space.processor.masked_bytes:
-            self._block.call("move_lanes", source, target, item, bits)
-            return
-        raw, options = DTYPES[f"u{8 * item}"], {"alignment": "1 : i32"}
-        narrow = value_of(bits, Int64)
-        narrow = narrow if lanes == 64 else builder.pure("arith.trunci", f"i{lanes}", narrow)
-        mask = builder.pure("llvm.bitcast", f"vector<{lanes}xi1>", narrow)
-        if is_store:
-            operands = [c.load(source, raw, lanes).value, c.as_pointer(target), mask]
-            builder.operation("llvm.intr.masked.store", (), operands, options)
-        else:
-            old, pointer = c.load(target, raw, lanes).value, c.as_pointer(source)
-            new = builder.value("llvm.intr.masked.load", old.type, pointer, mask, old, **options)
-            c.store(target, new)
+
+def _raw(values: TensorSSA) -> Value:
+    raw = values.to(Uint8) if values.dtype is Boolean else values
+    return raw.bitcast(DTYPES[f"u{raw.dtype.memory_bits}"]).value
+
+
+def _mask(bits: Any, lanes: int) -> Value:
+    builder, narrow = current(), value_of(bits, Int64)
+    narrow = narrow if lanes == 64 else builder.pure("arith.trunci", f"i{lanes}", narrow)
+    return builder.pure("llvm.bitcast", f"vector<{lanes}xi1>", narrow)
 
 
 def _every(lanes: int) -> Any:
@@ -239,14 +264,7 @@ def _copied(block: Block, node: Node, site: Site, is_wanted: Any = True, first: 
     fill = block.number(node["fill"], dtype) if node["fill"] else dtype(0)
 
     def fetch(at: Coordinates, lanes: int) -> None:
-        def filled() -> Any:
-            write(copy(at), full(lanes, fill, dtype))
-            return copy(at)
-
-        def whole(address: Any) -> None:
-            write(copy(at), read(address, dtype, lanes))
-
-        site.move(at, lanes, whole, filled, is_store=False)
+        site.fetch(at, copy(at), full(lanes, fill, dtype))
 
     with when(Boolean(is_wanted)):
         lanes = site.reader(Splat(fill), site.axis).lanes
@@ -281,13 +299,7 @@ def store(block: Block, node: Node) -> None:
     spare = block.space.take(reader.lanes * bytes_of(site.dtype))
 
     def send(at: Coordinates, lanes: int) -> None:
-        values = reader(at, lanes)
-
-        def spilled() -> Any:
-            write(spare, values)
-            return spare
-
-        site.move(at, lanes, lambda address: write(address, values), spilled, is_store=True)
+        site.send(at, reader(at, lanes), spare)
 
     sweep(site.shape, site.axis, reader.lanes, send, site.ends())
 
