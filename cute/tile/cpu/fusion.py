@@ -49,7 +49,7 @@ class Fusion:
 
     def __init__(self, root: Node) -> None:
         nodes = list(root.inner())
-        self._writes = [node for node in nodes if node.name in _WRITES]
+        self.writes = [node for node in nodes if node.name in _WRITES]
         self._readers: dict[Var, set[Node]] = {}
         self._last_read: dict[Var, int] = {}
         self.unused = set[Node]()
@@ -123,5 +123,5 @@ class Fusion:
     def writes_during(self, load: Node) -> list[Node]:
         """Those that come after a load, and before the last op that reads its tile has ended."""
         ends = (load.position, self._last_read[load.result])
-        first, last = (bisect_right(self._writes, x, key=lambda n: n.position) for x in ends)
-        return self._writes[first:last]
+        first, last = (bisect_right(self.writes, x, key=lambda n: n.position) for x in ends)
+        return self.writes[first:last]

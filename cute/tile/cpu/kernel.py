@@ -100,11 +100,20 @@ class Block(Translator):
         assert abi.PREFIX + name in abi.POOL, name
         return self._native.call(abi.PREFIX + name, self._core, *map(Int64, words), result="i64")
 
+    def lasting_byte(self, about: list[Var]) -> Any:
+        """The address of one that starts as 0 and that a core keeps from block to block.
+
+        It is None if what it is `about` can differ between blocks, or if no more are left.
+        """
+        if not self._constant.issuperset(about) or self._answers == abi.ANSWER_BYTES:
+            return None
+        self._answers += 1
+        return self.space.start + (self._answers - 1)
+
     def asked_once(self, about: Var, question: Callable[[], Any]) -> Any:
         """The answer. If it is about the same thing in every block, a core keeps it."""
-        if about not in self._constant or self._answers == abi.ANSWER_BYTES:
+        if (answer := self.lasting_byte([about])) is None:
             return question()
-        answer, self._answers = self.space.start + self._answers, self._answers + 1
         with only_if(c.load(answer, Uint8) == 0):
             c.store(answer, Uint8(question()) + Uint8(1))
         return c.load(answer, Uint8) == 2

@@ -238,10 +238,9 @@ def _every(lanes: int) -> Any:
     return Int64(Uint64((1 << lanes) - 1))
 
 
-def _is_unchanged(block: Block, load: Node) -> Any:
-    """Whether the memory of a load is certain to stay as it is while the tile is in use."""
-    writes, memory = block.fusion.writes_during(load), load["memory"]
-    if memory.is_tile:
+def _is_untouched(block: Block, load: Node, writes: list[Node]) -> Any:
+    """Whether it is certain that none of the `writes` reaches the memory of a load."""
+    if (memory := load["memory"]).is_tile:
         return Boolean(not any(each.named.get("memory") is memory for each in writes))
     targets = dict.fromkeys(effect.argument for each in writes for effect in effects_of(each))
     if None in targets or effects_of(load)[0].argument in targets:
@@ -259,23 +258,30 @@ def _is_unchanged(block: Block, load: Node) -> Any:
 
 
 def _copied(block: Block, node: Node, site: Site, is_wanted: Any = True, first: Any = 0) -> Array:
-    """The tile, if it is wanted, from `first` on along its dense axis."""
+    """The tile, if it is wanted, from `first` on along its dense axis.
+
+    A core keeps its copy of one that is the same for every block, such as a row of weights.
+    """
     copy, dtype = block.space.array(site.dtype, site.shape, site.axis), site.dtype
     fill = block.number(node["fill"], dtype) if node["fill"] else dtype(0)
+    is_there = block.lasting_byte(node.operands)
 
     def fetch(at: Coordinates, lanes: int) -> None:
         site.fetch(at, copy(at), full(lanes, fill, dtype))
 
-    with when(Boolean(is_wanted)):
+    with when(_all([is_wanted, is_there is None or c.load(is_there, Uint8) == 0])):
         lanes = site.reader(Splat(fill), site.axis).lanes
         sweep(site.shape, site.axis, lanes, fetch, first=first)
+        if is_there is not None:
+            write(is_there, _is_untouched(block, node, block.fusion.writes))
     return copy
 
 
 def load(block: Block, node: Node) -> View:
     site = Site(block, node)
     part, axis, unit = site.in_place, site.axis, block.space.processor.vector_bytes
-    is_unchanged = _is_unchanged(block, node) if part else Boolean(False)
+    writes = block.fusion.writes_during(node)
+    is_unchanged = _is_untouched(block, node, writes) if part else Boolean(False)
     is_direct = _all([site.fits(), is_unchanged])
     if part is None or truth(is_unchanged) is False:
         return _copied(block, node, site)
