@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Any
+from typing import Any, TypeGuard
 
 from cute.core.numeric import Boolean, DType, Uint8, operate
 from cute.core.tuples import round_up
@@ -164,9 +164,14 @@ class Reader:
         return view.dtype(view(at)) + _steps(view.dtype, lanes, step)
 
 
+def lies_across(view: View, axis: int | None) -> TypeGuard[Array]:
+    """Whether a transposition is all that it takes to have vectors along `axis`."""
+    return isinstance(view, Array) and view.dense_axis not in (None, axis) and not view.is_broadcast
+
+
 def assign(space: Workspace, target: Array, view: View, shape: Shape) -> None:
     axis = target.dense_axis
-    if isinstance(view, Array) and view.dense_axis not in (None, axis) and not view.is_broadcast:
+    if lies_across(view, axis):
         return _transpose(space, target, view, shape)
     reader = Reader(space, view, shape, axis, is_whole=True)
     return sweep(shape, axis, reader.lanes, lambda at, lanes: write(target(at), reader(at, lanes)))

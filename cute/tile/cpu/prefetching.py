@@ -25,8 +25,13 @@ Fetcher = Callable[[Iterable[Coordinates], int], None]
 """What a pass calls with the starts of the vectors that it takes, and their length."""
 
 
+def fits_caches(dtype: DType, count: Any) -> Any:
+    return Int64(count) * bytes_of(dtype) <= _CACHED_BYTES
+
+
 def prefetch(address: Any, size: int) -> None:
-    for offset in range(0, size, LINE_BYTES):
+    """Of the two lines that unaligned bytes lie in, the first came with the bytes before."""
+    for offset in range(min(size, LINE_BYTES) - 1, size, LINE_BYTES):
         pointer = c.as_pointer(address + offset)
         current().operation("llvm.intr.prefetch", (), [pointer], _INTO_SECOND_CACHE)
 
@@ -44,11 +49,10 @@ class Forecast:
     shape: Shape
     words: Any
 
-    def note(self, part: Array, axis: int, tensor_size: Any) -> None:
+    def note(self, part: Array, axis: int, is_cached: Any) -> None:
         """For a tensor that the caches hold, asking would only cost time: the next start is 0."""
-        is_large = Int64(tensor_size) * bytes_of(self.dtype) > _CACHED_BYTES
         start, last = part.start, c.load(self.words, Int64)
-        guess = select(is_large, 2 * start - last, 0)
+        guess = select(is_cached, 0, 2 * start - last)
         for at, word in enumerate([start, guess, *in_rows(part.strides, axis)[:-1]]):
             c.store(self.words + 8 * at, Int64(word))
 

@@ -20,8 +20,8 @@ from cute.dialects.ir.vectors import TensorSSA, full
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import word
 from cute.tile.cpu.loops import sweep
-from cute.tile.cpu.passes import Reader, Workspace, read, write
-from cute.tile.cpu.prefetching import LINE_BYTES, Forecast, in_rows
+from cute.tile.cpu.passes import Reader, Workspace, assign, lies_across, read, write
+from cute.tile.cpu.prefetching import LINE_BYTES, Forecast, fits_caches, in_rows
 from cute.tile.cpu.values import Array, Ragged, Splat, View, bytes_of, extents, spread, squeezed
 from cute.tile.distribution import Coordinates
 from cute.tile.emitting.basics import either, when
@@ -98,9 +98,13 @@ class Site:
         self.in_place = None if part.is_selective else self._as_part()
         """The tile as a part of the tensor, which it is only if it `fits`."""
         if self.in_place and self.axis is not None and (forecast := block.forecasts.get(node)):
-            forecast.note(self.in_place, self.axis, prod(self._sizes))
+            forecast.note(self.in_place, self.axis, self.is_cached)
         with when(~self.is_safe):
             sweep(self.shape, None, 1, self._check)
+
+    @property
+    def is_cached(self) -> Any:
+        return fits_caches(self.dtype, prod(self._sizes))
 
     def _check(self, at: Coordinates, _: int) -> None:
         address, place = self.locate(at)
@@ -291,23 +295,35 @@ def load(block: Block, node: Node) -> View:
         cut = select(_all([site.fits(axis), is_unchanged]), Int64(site.ends()[axis]) & -unit, 0)
         cut = select(is_direct, site.shape[axis], cut)
         return Ragged(part, _copied(block, node, site, ~is_direct, cut), axis, cut)
-    copy = _copied(block, node, site, ~is_direct)
+    return _chosen(is_direct, part, _copied(block, node, site, ~is_direct), axis)
+
+
+def _chosen(is_direct: Any, part: Array, copy: Array, axis: int | None) -> Array:
     steps = (
         a if each == axis else select(is_direct, Int64(a), Int64(b))
         for each, (a, b) in enumerate(zip(part.strides, copy.strides, strict=True))
     )
-    return Array(site.dtype, select(is_direct, part.start, copy.start), tuple(steps))
+    return Array(part.dtype, select(is_direct, part.start, copy.start), tuple(steps))
 
 
 def store(block: Block, node: Node) -> None:
-    site = Site(block, node)
-    reader = Reader(block.space, block.view(node["x"]), site.shape, site.axis, is_last=True)
-    spare = block.space.take(reader.lanes * bytes_of(site.dtype))
+    """A tile is transposed straight into its place, unless the caches do not hold the tensor:
+    memory is twice as quick to take one row after another."""
+    site, x, space = Site(block, node), block.view(node["x"]), block.space
+    is_direct = Boolean(False)
+    if site.in_place and site.axis is not None and lies_across(x, site.axis):
+        is_direct = _all([site.fits(), site.is_cached])
+        copy = space.array(site.dtype, site.shape, site.axis)
+        assign(space, _chosen(is_direct, site.in_place, copy, site.axis), x, site.shape)
+        x = copy
+    with when(~is_direct):
+        reader = Reader(space, x, site.shape, site.axis, is_last=True)
+        spare = space.take(reader.lanes * bytes_of(site.dtype))
 
-    def send(at: Coordinates, lanes: int) -> None:
-        site.send(at, reader(at, lanes), spare)
+        def send(at: Coordinates, lanes: int) -> None:
+            site.send(at, reader(at, lanes), spare)
 
-    sweep(site.shape, site.axis, reader.lanes, send, site.ends())
+        sweep(site.shape, site.axis, reader.lanes, send, site.ends())
 
 
 def _update(address: Any, op: ReductionOp, x: Any, old: Any) -> None:
