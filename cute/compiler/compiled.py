@@ -198,16 +198,17 @@ class CompiledFunction(Static):
             )
         return result % 2**64 if trace.returns is Uint64 else result  # TVM-FFI has only int64.
 
-    def runner_for(self, arguments: Sequence[Any]) -> Callable[..., Any]:
+    def runner_for(self, arguments: Sequence[Any], *, as_now: bool = False) -> Callable[..., Any]:
         """`run`, or what is quicker for arrays of the same classes and device, and not negated.
+
+        With `as_now`, it may be checked or not as a call would be now, and need not ask each time.
 
         :meta private:
         """
         frameworks = set(map(dlpack.framework_of, filter(dlpack.is_array, arguments)))
         is_direct = frameworks == {"torch"} and self._returns_as_it_is
-        return (
-            self._host(_device_type_of(arguments) or self._device_type) if is_direct else self.run
-        )
+        host = self._function if as_now else self._host
+        return host(_device_type_of(arguments) or self._device_type) if is_direct else self.run
 
     def _flat(self, given: dict[str, Any]) -> list[Any]:
         return [

@@ -22,6 +22,11 @@ Launch = Callable[..., object]
 _MOST_PLANS = 1024
 
 
+def _kind(new: Any, like: Any) -> tuple[Any, Any, Any]:
+    """What allocates such a tensor again. PyTorch is slow to parse a keyword."""
+    return tuple(new.shape), new.stride(), {} if new.dtype == like.dtype else {"dtype": new.dtype}
+
+
 class Operator:
     """A function of arrays and hashable options, all passed by position.
 
@@ -121,8 +126,8 @@ class Operator:
         if (repeat := self._recent.get(key)) and not is_building():
             launch, kinds = repeat
             made = targets = []
-            for shape, strides, dtype in kinds:
-                made.append(like.new_empty_strided(shape, strides, dtype=dtype))
+            for shape, strides, options in kinds:
+                made.append(like.new_empty_strided(shape, strides, **options))
         else:
             launch, results = self._checked_plan(arguments)
             made = [result.allocate(like) for result in results]
@@ -130,7 +135,7 @@ class Operator:
             if key:
                 if len(self._recent) >= _MOST_PLANS:
                     self._recent.clear()
-                self._recent[key] = launch, [(tuple(x.shape), x.stride(), x.dtype) for x in made]
+                self._recent[key] = launch, [_kind(each, like) for each in made]
         if launch:
             launch(*arguments, *targets)
         for at in self._written:

@@ -117,7 +117,7 @@ def launcher(machine: Machine, kernel: Any, config: Any, *parameters: Parameter)
     def launch(*arguments: Any) -> None:
         passed = pick(arguments)
         if not (run := runners.get(kinds := tuple(map(type, passed)))):
-            run = runners[kinds] = compiled.runner_for(passed)
+            run = runners[kinds] = compiled.runner_for(passed, as_now=machine.runs_loops)
         run(*passed)
 
     return launch
