@@ -203,6 +203,10 @@ class Builder(Static):
             found = self._types[text] = ir.Type.parse(text)
         return found
 
+    def has_type_with(self, element: str) -> bool:
+        """If not, the module need not be searched for one."""
+        return any(element in text for text in self._types)
+
     def attribute(self, text: str) -> Any:
         if (found := self._attributes.get(text)) is None:
             found = self._attributes[text] = ir.Attribute.parse(text)

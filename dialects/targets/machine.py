@@ -84,7 +84,8 @@ def _to_llvm_dialect(module: Any) -> None:
         if "fastmath" in op.attributes:  # It would let MLIR skip the rounding between two steps.
             del op.attributes["fastmath"]
     run_passes(module, *_TO_BRANCHES)
-    _keep_bfloat16_as_bits(module)
+    if current().has_type_with("bf16"):
+        _keep_bfloat16_as_bits(module)
     resolve_leaves(module)
     run_passes(module, *_TO_LLVM)
 

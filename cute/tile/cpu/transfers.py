@@ -19,10 +19,20 @@ from cute.dialects.ir.reductions import ReductionOp, combine
 from cute.dialects.ir.vectors import TensorSSA, full
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import word
-from cute.tile.cpu.loops import sweep
+from cute.tile.cpu.loops import repeat, sweep
 from cute.tile.cpu.passes import Reader, Workspace, assign, lies_across, read, write
 from cute.tile.cpu.prefetching import LINE_BYTES, Forecast, fits_caches, in_rows
-from cute.tile.cpu.values import Array, Ragged, Splat, View, bytes_of, extents, spread, squeezed
+from cute.tile.cpu.values import (
+    Array,
+    Ragged,
+    Splat,
+    View,
+    bytes_of,
+    dense_strides,
+    extents,
+    spread,
+    squeezed,
+)
 from cute.tile.distribution import Coordinates
 from cute.tile.emitting.basics import either, when
 from cute.tile.planning.graph import Node, Var
@@ -100,13 +110,16 @@ class Site:
         if self.in_place and self.axis is not None and (forecast := block.forecasts.get(node)):
             forecast.note(self.in_place, self.axis, self.is_cached)
         with when(~self.is_safe):
-            sweep(self.shape, None, 1, self._check)
+            repeat((0, prod(self.shape), 1), self._check)
 
     @property
     def is_cached(self) -> Any:
         return fits_caches(self.dtype, prod(self._sizes))
 
-    def _check(self, at: Coordinates, _: int) -> None:
+    def _check(self, number: Any) -> None:
+        """This is seldom run, and one loop is far quicker to compile than a nest."""
+        steps = zip(dense_strides(self.shape, 1), self.shape, strict=True)
+        at: Coordinates = [Int64(Uint64(number) // step % extent) for step, extent in steps]
         address, place = self.locate(at)
         with when(_all([self.is_inside(place), self.wanted(at, 1) != 0])):
             self._block.check("reach", address, bytes_of(self.dtype))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from functools import reduce
+from itertools import count
+from struct import Struct
 from typing import Any, NamedTuple
 
 from cute.core import leaves, tuples
@@ -49,6 +51,7 @@ ANY_BYTES, _PAYLOAD, _OBJECT_HEADER = 16, 8, 24
 _DATA, _DEVICE_TYPE, _DEVICE_ID, _RANK, _DTYPE = 0, 8, 12, 16, 20
 _SHAPE, _STRIDES, _BYTE_OFFSET = 24, 32, 40
 
+_NAMED_TYPE, _UNNAMED = Struct("=i19sx"), "something else"
 _RECOMPILE = "pass a tensor like the one that it was compiled with, or compile for this one."
 
 
@@ -134,10 +137,20 @@ class Arguments:
         return as_pointer(address, address_type(kind))
 
     def _name_of(self, code: Any, names: dict[int, str]) -> Text:
-        text = self.native.string("something else")
+        text = self.native.string(_UNNAMED)
         for key, name in names.items():
             text = select(code == key, self.native.string(name), text)
         return Text(text)
+
+    def _name_of_type(self, code: Any) -> Text:
+        """From a hash table. Comparing with each type would be a third of the code to compile."""
+        names = {dlpack.code_of(each): str(each).encode() for each in reversed(DTYPES.values())}
+        size = next(n for n in count(1) if len({key % n for key in names}) == len(names))
+        rows = [_NAMED_TYPE.pack(0, _UNNAMED.encode())] * size
+        for key, name in names.items():
+            rows[key % size] = _NAMED_TYPE.pack(key, name)
+        row = self.native.constant(b"".join(rows)) + Int64(code % size) * _NAMED_TYPE.size
+        return Text(select(load(row, Int32) == code, row + 4, self.native.string(_UNNAMED)))
 
     def _tensor(self, tensor: Any, kind: TensorType) -> list[Value]:
         pointer, layout = kind.iterator, types.pattern_of(kind.layout)
@@ -149,9 +162,8 @@ class Arguments:
                 (code == dlpack.code_of(Int8)) | (code == dlpack.code_of(Uint8)), wanted, code
             )
         with unless(code == wanted):
-            names = {dlpack.code_of(each): str(each) for each in reversed(DTYPES.values())}
             problem = f"must hold {pointer.dtype}, but holds {{}}"
-            self._check(False, problem, self._name_of(code, names), fix=_RECOMPILE)
+            self._check(False, problem, self._name_of_type(code), fix=_RECOMPILE)
         rank, expected = load(tensor + _RANK, Int32), layout.leaves()
         problem = f"must have {len(expected)} dimensions, but has {{}}"
         self._check(rank == len(expected), problem, rank, fix=_RECOMPILE)
