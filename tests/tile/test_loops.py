@@ -13,6 +13,7 @@ import torch
 import cute
 from cute import tile
 from cute.tile.cpu import processor
+from cute.tile.cpu.kernel import Block
 from tests.helpers import refused
 from tests.tile.support import numbers
 
@@ -246,6 +247,43 @@ def test_what_a_core_learnt_of_the_arrays_does_not_outlive_the_call():
     function(x, y)
     function(y, y)
     assert (y == 3).all()
+
+
+def test_a_copy_that_a_core_keeps_sees_the_writes_to_its_tensor():
+    def kernel(x, y, seen):
+        for turn in cute.range(3):
+            tile.store(seen, tile.load(x, 0, 128, fill=-1), (turn, 0))
+            tile.store(y, tile.full(128, cute.Float32(turn + 1)))
+
+    x, y, seen = torch.zeros(100), torch.zeros(100), torch.zeros(3, 128)
+    function = built(kernel, x, y, seen)
+    function(x, y, seen)
+    assert not seen[:, :100].any() and (seen[:, 100:] == -1).all()
+    function(x, x, seen)
+    assert torch.equal(seen[:, :100], torch.arange(3.0)[:, None].expand(3, 100))
+
+
+def test_a_core_asks_about_each_tensor_once(monkeypatch):
+    def kernel(x, y):
+        at = cute.arch.block_idx()[0], 0
+        tile.store(y, tile.load(x, at, 256) + 1, at)
+
+    answers, ask = [], Block.lasting_byte
+    monkeypatch.setenv("CUTE_CACHE_MB", "0")
+    monkeypatch.setattr(Block, "lasting_byte", lambda *x: answers.append(ask(*x)) or answers[-1])
+    loop(kernel, *torch.ones(2, 3, 256), grid=3)
+    assert sum(each is not None for each in answers) == 3  # Each is safe, and they are apart.
+
+
+@pytest.mark.parametrize("shape", [(70, 45), (1030, 520)], ids=["cached", "large"])
+def test_a_transposed_store_stays_inside_its_tensor(shape):
+    def kernel(x, y):
+        i, j, _ = (24 * each - 5 for each in cute.arch.block_idx())
+        tile.store(y, tile.load(x, (i, j), (24, 24)).T, (j, i))
+
+    x, room = torch.randn(shape), torch.zeros(shape[1] + 16, shape[0] + 16)
+    loop(kernel, x, room[8:-8, 8:-8], grid=[cute.ceil_div(n + 5, 24) for n in shape])
+    assert torch.equal(room, torch.nn.functional.pad(x.T, [8] * 4))
 
 
 @pytest.mark.parametrize("count", [2, 5, 64])
