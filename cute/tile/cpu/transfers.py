@@ -10,19 +10,29 @@ from typing import TYPE_CHECKING, Any
 
 from cute.core import leaves, tuples
 from cute.core.layout import Layout
-from cute.core.numeric import DTYPES, Boolean, Int64, Uint64, operate, select
+from cute.core.numeric import DTYPES, Boolean, Int64, Uint8, Uint64, operate, select
 from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import value_of
-from cute.dialects.ir.builder import current
+from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import truth
 from cute.dialects.ir.reductions import ReductionOp, combine
-from cute.dialects.ir.vectors import full
+from cute.dialects.ir.vectors import TensorSSA, full
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import word
-from cute.tile.cpu.loops import sweep
-from cute.tile.cpu.passes import Reader, Workspace, read, write
-from cute.tile.cpu.prefetching import LINE_BYTES, Forecast, in_rows
-from cute.tile.cpu.values import Array, Ragged, Splat, View, bytes_of, extents, spread, squeezed
+from cute.tile.cpu.loops import repeat, sweep
+from cute.tile.cpu.passes import Reader, Workspace, assign, lies_across, read, write
+from cute.tile.cpu.prefetching import LINE_BYTES, Forecast, fits_caches, in_rows
+from cute.tile.cpu.values import (
+    Array,
+    Ragged,
+    Splat,
+    View,
+    bytes_of,
+    dense_strides,
+    extents,
+    spread,
+    squeezed,
+)
 from cute.tile.distribution import Coordinates
 from cute.tile.emitting.basics import either, when
 from cute.tile.planning.graph import Node, Var
@@ -31,6 +41,8 @@ from cute.tile.planning.views import varies
 
 if TYPE_CHECKING:
     from cute.tile.cpu.kernel import Block
+
+_MASKED, _ANYWHERE = "llvm.intr.masked.", {"alignment": "1 : i32"}
 
 
 def _all(conditions: Iterable[Any]) -> Any:
@@ -96,11 +108,18 @@ class Site:
         self.in_place = None if part.is_selective else self._as_part()
         """The tile as a part of the tensor, which it is only if it `fits`."""
         if self.in_place and self.axis is not None and (forecast := block.forecasts.get(node)):
-            forecast.note(self.in_place, self.axis, prod(self._sizes))
+            forecast.note(self.in_place, self.axis, self.is_cached)
         with when(~self.is_safe):
-            sweep(self.shape, None, 1, self._check)
+            repeat((0, prod(self.shape), 1), self._check)
 
-    def _check(self, at: Coordinates, _: int) -> None:
+    @property
+    def is_cached(self) -> Any:
+        return fits_caches(self.dtype, prod(self._sizes))
+
+    def _check(self, number: Any) -> None:
+        """This is seldom run, and one loop is far quicker to compile than a nest."""
+        steps = zip(dense_strides(self.shape, 1), self.shape, strict=True)
+        at: Coordinates = [Int64(Uint64(number) // step % extent) for step, extent in steps]
         address, place = self.locate(at)
         with when(_all([self.is_inside(place), self.wanted(at, 1) != 0])):
             self._block.check("reach", address, bytes_of(self.dtype))
@@ -161,62 +180,84 @@ class Site:
         """A bit for each lane."""
         return word(self._mask(at, lanes).value) if self._mask else _every(lanes)
 
-    def move(
+    def fetch(self, at: Coordinates, target: Any, fill: TensorSSA) -> None:
+        """Copy a vector to `target`, with `fill` in the lanes that are not wanted."""
+        lanes = fill.shape
+
+        def whole(address: Any) -> None:
+            write(target, read(address, self.dtype, lanes))
+
+        def partly(address: Any, bits: Any) -> None:
+            if self._has_masks:
+                operands = c.as_pointer(address), _mask(bits, lanes), (old := _raw(fill))
+                c.store(target, current().value(_MASKED + "load", old.type, *operands, **_ANYWHERE))
+            else:
+                write(target, fill)
+                self._block.call("move_lanes", address, target, bytes_of(self.dtype), bits)
+
+        self._move(at, lanes, whole, partly, lambda: write(target, fill))
+
+    def send(self, at: Coordinates, values: TensorSSA, spare: Any) -> None:
+        """Store the lanes that are wanted. `spare` is the address of room for all."""
+
+        def partly(address: Any, bits: Any) -> None:
+            if self._has_masks:
+                operands = [_raw(values), c.as_pointer(address), _mask(bits, values.shape)]
+                current().operation(_MASKED + "store", (), operands, _ANYWHERE)
+            else:
+                write(spare, values)
+                self._block.call("move_lanes", spare, address, bytes_of(self.dtype), bits)
+
+        self._move(at, values.shape, lambda address: write(address, values), partly, lambda: None)
+
+    @property
+    def _has_masks(self) -> bool:
+        return bytes_of(self.dtype) >= self._block.space.processor.masked_bytes
+
+    def _move(
         self,
         at: Coordinates,
         lanes: int,
         whole: Callable[[Any], None],
-        prepare: Callable[[], Any],
-        *,
-        is_store: bool,
+        partly: Callable[[Any, Any], None],
+        not_at_all: Callable[[], None],
     ) -> None:
-        """Call `whole` with a vector's address, if all of it is wanted.
-
-        Else the wanted lanes are copied to or from the address that `prepare` gives.
-        """
+        """Call one of them. `partly` gets the vector's address, and a bit for each wanted lane."""
         (address, place), wanted, mode = self.locate(at), self.wanted(at, lanes), self._mode
         first, size = (0, 1) if mode is None else (place[mode], self._sizes[mode])
         is_inside = self.is_inside(place, but=mode)
 
-        def partly() -> None:
-            own = prepare()
-            if lanes > 1:
-                with when(_all([is_inside, first > -lanes, first < size, wanted != 0])):
-                    end = operate("min", size - Int64(first), lanes)
-                    bits = Int64(Uint64(2**64 - 1) >> Uint64(64 - end)) & wanted
-                    bits &= Int64(-1) << operate("max", -Int64(first), 0)
-                    ends = (own, address) if is_store else (address, own)
-                    self._move_lanes(*ends, bits, lanes, is_store)
+        def some() -> None:
+            end = operate("min", size - Int64(first), lanes)
+            bits = Int64(Uint64(2**64 - 1) >> Uint64(64 - end)) & wanted
+            partly(address, bits & Int64(-1) << operate("max", -Int64(first), 0))
+
+        def not_all() -> None:
+            tests = [is_inside, first > -lanes, first < size, wanted != 0]
+            either(_all(tests), some, not_at_all)
 
         tests = [is_inside, first >= 0, first <= size - lanes, wanted == _every(lanes)]
-        either(_all(tests), lambda: whole(address), partly)
+        either(_all(tests), lambda: whole(address), not_all if lanes > 1 else not_at_all)
 
-    def _move_lanes(self, source: Any, target: Any, bits: Any, lanes: int, is_store: bool) -> None:
-        item, builder = bytes_of(self.dtype), current()
-        if item < self._block.space.processor.masked_bytes:
-            self._block.call("move_lanes", source, target, item, bits)
-            return
-        raw, options = DTYPES[f"u{8 * item}"], {"alignment": "1 : i32"}
-        narrow = value_of(bits, Int64)
-        narrow = narrow if lanes == 64 else builder.pure("arith.trunci", f"i{lanes}", narrow)
-        mask = builder.pure("llvm.bitcast", f"vector<{lanes}xi1>", narrow)
-        if is_store:
-            operands = [c.load(source, raw, lanes).value, c.as_pointer(target), mask]
-            builder.operation("llvm.intr.masked.store", (), operands, options)
-        else:
-            old, pointer = c.load(target, raw, lanes).value, c.as_pointer(source)
-            new = builder.value("llvm.intr.masked.load", old.type, pointer, mask, old, **options)
-            c.store(target, new)
+
+def _raw(values: TensorSSA) -> Value:
+    raw = values.to(Uint8) if values.dtype is Boolean else values
+    return raw.bitcast(DTYPES[f"u{raw.dtype.memory_bits}"]).value
+
+
+def _mask(bits: Any, lanes: int) -> Value:
+    builder, narrow = current(), value_of(bits, Int64)
+    narrow = narrow if lanes == 64 else builder.pure("arith.trunci", f"i{lanes}", narrow)
+    return builder.pure("llvm.bitcast", f"vector<{lanes}xi1>", narrow)
 
 
 def _every(lanes: int) -> Any:
     return Int64(Uint64((1 << lanes) - 1))
 
 
-def _is_unchanged(block: Block, load: Node) -> Any:
-    """Whether the memory of a load is certain to stay as it is while the tile is in use."""
-    writes, memory = block.fusion.writes_during(load), load["memory"]
-    if memory.is_tile:
+def _is_untouched(block: Block, load: Node, writes: list[Node]) -> Any:
+    """Whether it is certain that none of the `writes` reaches the memory of a load."""
+    if (memory := load["memory"]).is_tile:
         return Boolean(not any(each.named.get("memory") is memory for each in writes))
     targets = dict.fromkeys(effect.argument for each in writes for effect in effects_of(each))
     if None in targets or effects_of(load)[0].argument in targets:
@@ -234,30 +275,30 @@ def _is_unchanged(block: Block, load: Node) -> Any:
 
 
 def _copied(block: Block, node: Node, site: Site, is_wanted: Any = True, first: Any = 0) -> Array:
-    """The tile, if it is wanted, from `first` on along its dense axis."""
+    """The tile, if it is wanted, from `first` on along its dense axis.
+
+    A core keeps its copy of one that is the same for every block, such as a row of weights.
+    """
     copy, dtype = block.space.array(site.dtype, site.shape, site.axis), site.dtype
     fill = block.number(node["fill"], dtype) if node["fill"] else dtype(0)
+    is_there = block.lasting_byte(node.operands)
 
     def fetch(at: Coordinates, lanes: int) -> None:
-        def filled() -> Any:
-            write(copy(at), full(lanes, fill, dtype))
-            return copy(at)
+        site.fetch(at, copy(at), full(lanes, fill, dtype))
 
-        def whole(address: Any) -> None:
-            write(copy(at), read(address, dtype, lanes))
-
-        site.move(at, lanes, whole, filled, is_store=False)
-
-    with when(Boolean(is_wanted)):
+    with when(_all([is_wanted, is_there is None or c.load(is_there, Uint8) == 0])):
         lanes = site.reader(Splat(fill), site.axis).lanes
         sweep(site.shape, site.axis, lanes, fetch, first=first)
+        if is_there is not None:
+            write(is_there, _is_untouched(block, node, block.fusion.writes))
     return copy
 
 
 def load(block: Block, node: Node) -> View:
     site = Site(block, node)
     part, axis, unit = site.in_place, site.axis, block.space.processor.vector_bytes
-    is_unchanged = _is_unchanged(block, node) if part else Boolean(False)
+    writes = block.fusion.writes_during(node)
+    is_unchanged = _is_untouched(block, node, writes) if part else Boolean(False)
     is_direct = _all([site.fits(), is_unchanged])
     if part is None or truth(is_unchanged) is False:
         return _copied(block, node, site)
@@ -267,29 +308,35 @@ def load(block: Block, node: Node) -> View:
         cut = select(_all([site.fits(axis), is_unchanged]), Int64(site.ends()[axis]) & -unit, 0)
         cut = select(is_direct, site.shape[axis], cut)
         return Ragged(part, _copied(block, node, site, ~is_direct, cut), axis, cut)
-    copy = _copied(block, node, site, ~is_direct)
+    return _chosen(is_direct, part, _copied(block, node, site, ~is_direct), axis)
+
+
+def _chosen(is_direct: Any, part: Array, copy: Array, axis: int | None) -> Array:
     steps = (
         a if each == axis else select(is_direct, Int64(a), Int64(b))
         for each, (a, b) in enumerate(zip(part.strides, copy.strides, strict=True))
     )
-    return Array(site.dtype, select(is_direct, part.start, copy.start), tuple(steps))
+    return Array(part.dtype, select(is_direct, part.start, copy.start), tuple(steps))
 
 
 def store(block: Block, node: Node) -> None:
-    site = Site(block, node)
-    reader = Reader(block.space, block.view(node["x"]), site.shape, site.axis, is_last=True)
-    spare = block.space.take(reader.lanes * bytes_of(site.dtype))
+    """A tile is transposed straight into its place, unless the caches do not hold the tensor:
+    memory is twice as quick to take one row after another."""
+    site, x, space = Site(block, node), block.view(node["x"]), block.space
+    is_direct = Boolean(False)
+    if site.in_place and site.axis is not None and lies_across(x, site.axis):
+        is_direct = _all([site.fits(), site.is_cached])
+        copy = space.array(site.dtype, site.shape, site.axis)
+        assign(space, _chosen(is_direct, site.in_place, copy, site.axis), x, site.shape)
+        x = copy
+    with when(~is_direct):
+        reader = Reader(space, x, site.shape, site.axis, is_last=True)
+        spare = space.take(reader.lanes * bytes_of(site.dtype))
 
-    def send(at: Coordinates, lanes: int) -> None:
-        values = reader(at, lanes)
+        def send(at: Coordinates, lanes: int) -> None:
+            site.send(at, reader(at, lanes), spare)
 
-        def spilled() -> Any:
-            write(spare, values)
-            return spare
-
-        site.move(at, lanes, lambda address: write(address, values), spilled, is_store=True)
-
-    sweep(site.shape, site.axis, reader.lanes, send, site.ends())
+        sweep(site.shape, site.axis, reader.lanes, send, site.ends())
 
 
 def _update(address: Any, op: ReductionOp, x: Any, old: Any) -> None:
