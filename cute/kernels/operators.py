@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from cute.dialects.ir.builder import is_building
 from cute.executor import is_checking
 from cute.kernels import torch_operators
 from cute.kernels.arrays import VECTOR_BYTES, Result
+from cute.kernels.repeats import Repeat, Repeats, picker
 from cute.kernels.variants import on_forget
 from cute.runtime import dlpack, outputs
 from cute.runtime.dlpack import Array
@@ -27,6 +28,10 @@ def _kind(new: Any, like: Any) -> tuple[Any, Any, Any]:
     return tuple(new.shape), new.stride(), {} if new.dtype == like.dtype else {"dtype": new.dtype}
 
 
+def _returned(made: list[Any]) -> Any:
+    return made[0] if len(made) == 1 else tuple(made) or None
+
+
 class Operator:
     """A function of arrays and hashable options, all passed by position.
 
@@ -39,7 +44,8 @@ class Operator:
     - ``results(*arguments)`` checks types and shapes, and lists what to allocate. Under
       `torch.compile` extents may be symbolic, and strides and addresses mean nothing.
     - ``plan(*arguments, *results)`` returns the function to call with the real ones, or None if
-      there is nothing to do. An address is given only modulo 16 bytes.
+      there is nothing to do. An address is given only modulo 16 bytes. That function may have a
+      method ``on_tensors(arguments)``, which offers a quicker one for just the torch tensors.
 
     `backward` and `setup_context` are as for `torch.library.register_autograd`. PyTorch knows the
     operator as ``torch.ops.cute.<name>``, from when it first traces or differentiates any.
@@ -63,24 +69,33 @@ class Operator:
         self._written = [at for at in self._arrays if "!" in parameters[at][0]]
         self._has_backward = backward is not None
         self._planned = lru_cache(_MOST_PLANS)(self._make_plan)
-        self._recent: dict[Hashable, tuple[Launch | None, list[tuple[Any, Any, Any]]]] = {}
-        """For torch tensors that were checked: the launch, and each result's layout and type."""
-        # Whether a written array overlaps another depends on all of their addresses' bits.
-        self._address_mask = -1 if self._written else VECTOR_BYTES - 1
-        on_forget(self._planned.cache_clear)
-        on_forget(self._recent.clear)
+        # Those that PyTorch need not see, and those that it passes on.
+        self._direct, self._dispatched = (
+            Repeats(self._arrays, is_written=bool(self._written)) for _ in range(2)
+        )
+        for each in (self._planned.cache_clear, self._direct.clear, self._dispatched.clear):
+            on_forget(each)
         written = [self._names[at] for at in self._written]
         torch_operators.DEFINITIONS[name] = torch_operators.Definition(
-            schema, written, self.run, results, backward, setup_context
+            schema, written, self._run_for_torch, results, backward, setup_context
         )
 
     def __call__(self, *arguments: Any) -> Any:
         """Returns the one result, a tuple of them, or None."""
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(arguments[self._arrays[0]], torch.Tensor):
-            return self.run(*arguments)
-        if not self._concerns_torch(torch, arguments):
-            return self.run(*arguments)
+            return self._run(arguments)[0]
+        is_traced = (
+            torch.compiler.is_compiling()
+            or torch._C._len_torch_dispatch_stack()
+            or torch._C._is_tracing()
+        )
+        if not is_traced and torch.autograd.forward_ad._current_level < 0:
+            repeat, tensors, _ = self._direct.find(torch, arguments)
+            if repeat and not is_building():
+                return repeat(arguments, tensors)
+        if not (self._concerns_torch(torch, arguments) or is_traced):
+            return self._run_and_keep(torch, arguments, self._direct)
         for at in self._given_arrays(arguments):
             if not isinstance(arguments[at], torch.Tensor):
                 raise cute.ArgumentError(
@@ -95,10 +110,8 @@ class Operator:
         return [at for at in self._arrays if arguments[at] is not None or at not in self._optional]
 
     def _concerns_torch(self, torch: Any, arguments: Sequence[Any]) -> bool:
-        """Whether autograd, a subclass of tensors or a tracer has to see the call."""
-        is_watched = torch.compiler.is_compiling() or bool(
-            torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-        )
+        """Whether autograd or a subclass of tensors has to see the call."""
+        is_watched = False
         forward = torch.autograd.forward_ad
         for at in self._arrays:
             if (array := arguments[at]) is None or not isinstance(array, torch.Tensor):
@@ -120,48 +133,48 @@ class Operator:
                 is_watched = True
         return is_watched
 
-    def run(self, *arguments: Any) -> Any:
-        """Call it unseen by autograd and by tracers."""
-        like, key = arguments[self._arrays[0]], self._torch_key(arguments)
-        if (repeat := self._recent.get(key)) and not is_building():
-            launch, kinds = repeat
-            made = targets = []
-            for shape, strides, options in kinds:
-                made.append(like.new_empty_strided(shape, strides, **options))
-        else:
-            launch, results = self._checked_plan(arguments)
-            made = [result.allocate(like) for result in results]
-            targets = list(map(outputs.writable, made))
-            if key:
-                if len(self._recent) >= _MOST_PLANS:
-                    self._recent.clear()
-                self._recent[key] = launch, [_kind(each, like) for each in made]
+    def _run_for_torch(self, *arguments: Any) -> Any:
+        repeat, tensors, _ = self._dispatched.find(torch := sys.modules["torch"], arguments)
+        if repeat and not is_building():
+            return repeat(arguments, tensors)
+        return self._run_and_keep(torch, arguments, self._dispatched)
+
+    def _run(self, arguments: Sequence[Any]) -> tuple[Any, Launch | None, list[Any]]:
+        """What the call returns, its plan, and the arrays that it made."""
+        launch, results = self._checked_plan(arguments)
+        made = [result.allocate(arguments[self._arrays[0]]) for result in results]
         if launch:
-            launch(*arguments, *targets)
+            launch(*arguments, *map(outputs.writable, made))
         for at in self._written:
             if dlpack.framework_of(arguments[at]) == "torch":
                 # So that autograd refuses to use a value that it saved before.
                 sys.modules["torch"].autograd.graph.increment_version(arguments[at])
-        return made[0] if len(made) == 1 else tuple(made) or None
+        return _returned(made), launch, made
 
-    def _torch_key(self, arguments: Sequence[Any]) -> Hashable:
-        """All that the checks and the plan depend on; or None, unless every array is torch's."""
-        key, mask = list(arguments), self._address_mask
-        try:
-            for at in self._arrays:
-                if (x := key[at]) is not None:
-                    key[at] = (
-                        x.data_ptr() & mask,
-                        not x.untyped_storage().data_ptr(),  # A freed slice has an address too.
-                        x.shape,
-                        x.stride(),
-                        x.dtype,
-                        x.device,
-                        x.is_neg(),
-                    )
-            return *key, arguments[self._arrays[0]].is_cpu and is_checking()
-        except (AttributeError, RuntimeError):
-            return None
+    def _run_and_keep(self, torch: Any, arguments: Sequence[Any], repeats: Repeats) -> Any:
+        returned, launch, made = self._run(arguments)
+        if all(isinstance(arguments[at], torch.Tensor) for at in self._given_arrays(arguments)):
+            repeats.add(torch, arguments, self._repeat(torch, arguments, launch, made))
+        return returned
+
+    def _repeat(
+        self, torch: Any, first: Sequence[Any], launch: Launch | None, made: list[Any]
+    ) -> Repeat:
+        kinds = [_kind(each, first[self._arrays[0]]) for each in made]
+        written, touch = picker(self._written), torch._C._increment_version
+        on_tensors = getattr(launch, "on_tensors", lambda _: None)((*first, *made))
+
+        def repeat(arguments: Sequence[Any], tensors: Sequence[Any]) -> Any:
+            made = []
+            for shape, strides, options in kinds:
+                made.append(tensors[0].new_empty_strided(shape, strides, **options))
+            if on_tensors:
+                on_tensors(*tensors, *made)
+            elif launch:
+                launch(*arguments, *made)
+            return _returned(made) if made else touch(written(arguments))
+
+        return repeat
 
     def _checked_plan(self, arguments: Sequence[Any]) -> tuple[Launch | None, Sequence[Result]]:
         if is_building():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import cute
-from cute.kernels import rmsnorm
+from cute.kernels import gemm, rmsnorm
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Operator
 from cute.kernels.variants import Access, access_of, compile_for, fake_tensor, remembered
@@ -73,6 +73,20 @@ def test_like_calls_share_a_plan_but_no_result():
     assert scale(x, 2.0).data_ptr() != first.data_ptr()
     assert torch.equal(scale(other, 2.0), 2 * other) and not plans
     assert torch.equal(scale(x[1:], 3.0), 3 * x[1:]) and len(plans) == 1
+
+
+def test_a_call_that_only_resembles_the_last_is_not_taken_for_it():
+    x, pairs = torch.randn(4), torch.randn(4, 2)
+    for given, factor in [(x, 2.0), (x, 2.0), (x, 3.0), (pairs[:, 0], 3.0), (x, 2.0)]:
+        assert torch.equal(scale(given, factor), factor * given)
+    with refused(cute.ArgumentError, "negat"):
+        scale(x._neg_view(), 2.0)
+    with refused(cute.ArgumentError, "`x` holds Int32"):
+        scale(x.view(torch.int32), 2.0)
+    a, out = torch.ones(4, 4), torch.empty(4, 4)
+    for bias in (None, None, x.numpy(), x, x, None):
+        gemm(a, a, out, bias=bias)
+        assert torch.equal(out[0], 4 + (0 * x if bias is None else x))
 
 
 @pytest.mark.parametrize("start", [0, 4])
@@ -170,12 +184,14 @@ def test_torch_compile_registers_an_operator_and_traces_it_whole():
 def test_a_tracer_sees_the_call():
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    scale(torch.zeros(3), 2.0)
     graph = make_fx(lambda x: scale(x, 2.0))(torch.zeros(3))
     assert graph(torch.ones(3)).tolist() == [2.0] * 3
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_torchscript_records_the_call():
+    scale(torch.zeros(3), 2.0)
     traced = torch.jit.trace(lambda x: scale(x, 2.0), torch.zeros(3))
     assert traced(torch.arange(5.0)).tolist() == [0, 2, 4, 6, 8]
 

@@ -248,7 +248,10 @@ def gemm(
             tf32 if getattr(getattr(a, "dtype", None), "itemsize", 4) == 4 else fast_accumulation
         )
     options = (
-        *(bias, scale_a, scale_b, None),
+        bias,
+        scale_a,
+        scale_b,
+        None,
         activation if activation is None else activations.name_of(activation),
         is_fast,
         out_dtype if out_dtype is None else _name_of_type(out_dtype),

@@ -75,6 +75,10 @@ class Launch:
         self._realigned = [(at, each.realign) for at, each in given if each.realign]
         self._runners: dict[Hashable, Callable[..., Any]] = {}
 
+    def on_tensors(self, given: Sequence[Any]) -> Callable[..., Any] | None:
+        is_direct = not (self._realigned or self._partials)
+        return self._compiled.runner_for(self._arrays(given)) if is_direct else None
+
     def __call__(self, *given: Any) -> None:
         # Whatever is allocated here is freed in the order of the stream that the kernels run on.
         passed = [*self._arrays(given)]

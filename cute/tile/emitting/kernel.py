@@ -95,6 +95,8 @@ class Kernel:
             for each in self._stages:
                 each.initialise()
             fence = current().operation("isa.mbarrier_init_fence")
+        for each in self._stages:
+            each.clear_unloaded(self.parameters, emitter.threads.index, self.threads)
         if any(each.ring.is_multicast for each in self._stages):
             arch.cluster_arrive_relaxed()  # A release would wait for all of the GPU's memory.
             arch.cluster_wait()

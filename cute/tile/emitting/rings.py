@@ -27,7 +27,6 @@ from cute.tile.emitting.boxes import Boxes, Parameters, as_operands
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.products import Wgmma, in_registers, values_of
 from cute.tile.emitting.room import Access, address_of
-from cute.tile.emitting.shared import Shared
 from cute.tile.planning.graph import Node
 from cute.tile.planning.lookahead import Ring, box_rows
 from cute.tile.planning.memory import Part
@@ -63,6 +62,16 @@ class Stages:
             arch.mbarrier_init(self.full(stage), 1)
             arch.mbarrier_init(self.empty(stage), self._releases)
 
+    def clear_unloaded(self, parameters: Parameters, thread: Any, threads: int) -> None:
+        """Nothing is loaded from an empty tensor, so its stages stay zero. All threads call it."""
+        for load, place in self.places.items():
+            with unless(parameters.has_elements(Part(load))):
+                words = self.ring.stages * place.arrangement.bytes // WORD
+                with counting(thread, words, threads) as word:
+                    Tensor(replace(place, dtype=Int32).pointer(word * WORD, WORD), Layout(1))[0] = 0
+                place.publish()
+                arch.sync_threads()
+
 
 class _Side:
     """Where one side has got to in a ring. It moves on each time that the loads are reached."""
@@ -88,19 +97,6 @@ class Producer(_Side):
         super().__init__(stages, phase=1)
         self._parameters = parameters
         emitter.hooks.rules |= dict.fromkeys(stages.places, self._load)
-        for load, place in stages.places.items():
-            with unless(parameters.has_elements(Part(load))):
-                self._clear(place, emitter.threads.index % WARP_SIZE)
-
-    def _clear(self, place: Shared, lane: Any) -> None:
-        """Nothing is loaded from an empty tensor, so its stages stay zero."""
-        with counting(
-            lane, self._stages.ring.stages * place.arrangement.bytes // WORD, WARP_SIZE
-        ) as at:
-            words = replace(place, dtype=Int32).pointer(at * WORD, WORD)
-            Tensor(words, Layout(1))[0] = 0
-        place.publish()
-        arch.sync_warp()
 
     def _load(self, emitter: Emitter, load: Node) -> None:
         stages, loads = self._stages, list(self._stages.places)

@@ -1,0 +1,92 @@
+"""Recognising a call with torch tensors like those of an earlier one, so that it is not checked.
+
+Reading each tensor's attributes from Python would cost as much as the launch. PyTorch's own guard
+compares classes, types, devices, shapes, strides and dispatch keys at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import itemgetter
+from typing import Any
+
+from cute.executor import is_checking
+from cute.kernels.arrays import VECTOR_BYTES
+
+Repeat = Callable[[Sequence[Any], Sequence[Any]], Any]
+"""It takes a call's arguments, and the tensors among those."""
+
+_MOST_CALLS, _MOST_ALIKE = 1024, 32
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `itemgetter`, but it always gives a sequence."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def _addresses(tensors: Sequence[Any]) -> tuple[int, ...]:
+    return tuple([each.data_ptr() for each in tensors])
+
+
+def _alignments(tensors: Sequence[Any]) -> tuple[int, ...]:
+    """With -1 for one whose storage was freed. A slice of that still has an address."""
+    return tuple(
+        [x.data_ptr() % VECTOR_BYTES if x.untyped_storage().data_ptr() else -1 for x in tensors]
+    )
+
+
+class _Kind:
+    """Calls that differ only in their addresses, by which `repeats` has them."""
+
+    def __init__(self, torch: Any, arguments: Sequence[Any], given: list[int]) -> None:
+        self.pick = picker(given)
+        self.others = picker([at for at in range(len(arguments)) if at not in given])
+        self.values = self.others(arguments)
+        self.suits = torch._C._dynamo.guards.TensorGuards(
+            *self.pick(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None
+        ).check
+        self.repeats: dict[tuple[int, ...], Repeat] = {}
+
+
+class Repeats:
+    """`arrays` are the positions of those among the arguments. The first is a tensor.
+
+    Whether a written tensor overlaps another depends on all of their addresses, and so, if any
+    `is_written`, these must repeat too.
+    """
+
+    def __init__(self, arrays: list[int], *, is_written: bool) -> None:
+        self._arrays, self._first = arrays, arrays[0]
+        self._places = _addresses if is_written else _alignments
+        self.clear()
+
+    def clear(self) -> None:
+        self._kinds: dict[Hashable, list[_Kind]] = {}
+        self._count = 0
+
+    def find(self, torch: Any, arguments: Sequence[Any]) -> tuple[Repeat | None, Any, Any]:
+        """With the tensors among the arguments, and the kind of call, if that is known."""
+        try:
+            for kind in self._kinds.get(_key(torch, arguments[self._first]), ()):
+                tensors = kind.pick(arguments)
+                if kind.suits(*tensors) and kind.others(arguments) == kind.values:
+                    return kind.repeats.get(self._places(tensors)), tensors, kind
+        except (RuntimeError, TypeError, ValueError):
+            pass  # A shape is symbolic, or an array was compared with None.
+        return None, (), None
+
+    def add(self, torch: Any, arguments: Sequence[Any], repeat: Repeat) -> None:
+        if self._count >= _MOST_CALLS:
+            self.clear()
+        self._count += 1
+        if not (kind := self.find(torch, arguments)[2]):
+            kind = _Kind(torch, arguments, [at for at in self._arrays if arguments[at] is not None])
+            kinds = self._kinds.setdefault(_key(torch, arguments[self._first]), [])
+            kinds[:] = kind, *kinds[: _MOST_ALIKE - 1]
+        kind.repeats[self._places(kind.pick(arguments))] = repeat
+
+
+def _key(torch: Any, first: Any) -> Hashable:
+    return first.shape, torch.is_grad_enabled(), first.is_cpu and is_checking()
