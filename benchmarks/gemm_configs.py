@@ -41,7 +41,7 @@ def candidates(problem, machine, count):
     ranked = sorted(choice.options(problem, machine), key=lambda x: choice.nanoseconds(problem, x))
     first = {}
     for config, split in ranked:
-        first.setdefault((config, not split), Tiling(choice.with_hints(problem, config), split))
+        first.setdefault((config, not split), Tiling(config, split))
     best = list(first.values())[:count]
     return list(dict.fromkeys([*best, *neighbours(problem, machine, best[0])]))
 

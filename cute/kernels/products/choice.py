@@ -13,6 +13,7 @@ from cute import ceil_div
 from cute.isa import architecture
 from cute.kernels.products.config import Config, Split, Tiling
 from cute.kernels.variants import Machine
+from cute.runtime.dlpack import Array
 
 _ROW_BYTES = 128
 """Of a step along K: the widest that TMA swizzles."""
@@ -22,18 +23,29 @@ _LARGE_BYTES = 24 << 20
 _LOOP_TILE = 256, 256, 128
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
-# A Hopper multiprocessor's rates, for each nanosecond. Only their ratios matter, so other GPUs use
-# them too. `benchmarks/gemm_configs.py` compares the model's choices with the best.
+# Fitted to an H100's times for many tilings of two dozen shapes. Only their ratios matter, so other
+# GPUs use them too. `benchmarks/gemm_configs.py` compares the model's choices with the best.
+# A multiprocessor's rates, for each nanosecond
 _PRODUCTS = {8: 6400, 16: 3200, 32: 1600}
 _PLAIN_PRODUCTS = 240
-_SHARED_BYTES = 205
-_LOADED_BYTES = 75
-_STORED_BYTES = 50
-_MEMORY_BYTES = 28
+_SHARED_BYTES = 232
+_LOADED_BYTES = 100
+_STORED_BYTES = 92
+_MEMORY_BYTES = 21
+_SUMMED_BYTES = 14
 _UNPACKED_WEIGHTS = 70
 # Nanoseconds
 _TILE_START = 300
-_SECOND_KERNEL = 2500
+_CLUSTER_START = 530
+_CLUSTER_STEP = 190
+_SHARING_A = 16
+_SECOND_KERNEL = 1300
+# Factors
+_LOADING_SHOWS = 0.03
+_STRADDLING = 2
+_ACROSS_ROWS = 2.5
+_OVERLAP = 3.5
+_DISPLACED_BYTES = 12 << 20
 
 
 class Kind(NamedTuple):
@@ -53,21 +65,32 @@ class Kind(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """`batch` products of (M, N, K), of which the fraction `density` is computed."""
+    """`batch` products of (M, N, K), of which the fraction `density` is computed.
+
+    `straddling` names those of "a" and "b" whose rows do not start on lines of L2.
+    """
 
     kind: Kind
     shape: tuple[int, int, int]
     batch: int = 1
     out_is_by_columns: bool = False
     density: float = 1
+    straddling: str = ""
+
+
+def straddling(**operands: Array) -> str:
+    return "".join(
+        name
+        for name, x in operands.items()
+        if max(map(abs, x.strides[-2:])) * x.dtype.memory_bits // 8 % _ROW_BYTES
+    )
 
 
 def choose(problem: Problem, machine: Machine) -> Tiling:
     """The one place where a product's configuration is decided."""
     if machine.runs_loops:
         return Tiling(_config_of_loops(problem, machine))
-    config, split = min(options(problem, machine), key=lambda each: nanoseconds(problem, each))
-    return Tiling(with_hints(problem, config), split)
+    return min(options(problem, machine), key=lambda each: nanoseconds(problem, each))
 
 
 def _config_of_loops(problem: Problem, machine: Machine) -> Config:
@@ -80,7 +103,8 @@ def _config_of_loops(problem: Problem, machine: Machine) -> Config:
 
 def options(problem: Problem, machine: Machine) -> Iterator[Tiling]:
     for config in configs(problem.kind, machine):
-        yield from (Tiling(config, split) for split in splits(problem, config))
+        hinted = with_hints(problem, config)
+        yield from (Tiling(hinted, split) for split in splits(problem, config))
 
 
 def with_hints(problem: Problem, config: Config) -> Config:
@@ -173,37 +197,51 @@ def splits(problem: Problem, config: Config) -> Iterator[Split | None]:
             yield Split(left * prod(config.cluster), parts)
 
 
-def _step_nanoseconds(kind: Kind, config: Config) -> float:
+def _step_nanoseconds(problem: Problem, config: Config) -> float:
     """The slowest of multiplying, reading shared memory, and loading from L2."""
-    (m, n, k), (down, across) = config.tile, config.cluster
+    (m, n, k), (down, across), kind = config.tile, config.cluster, problem.kind
     a, b = _step_bytes(kind, config.tile)
     rate: float = _PRODUCTS[kind.dtype.width]
     if kind.dtype is cute.Float32:  # A thread reads a row and a column for its square of sums.
         rate = _PLAIN_PRODUCTS / (1 + 4 * (config.threads / (m * n)) ** 0.5)
     reread = (a if config.is_transposed else b) * (config.threads // 128 - 1)
-    loading = (a / across + b / down) / _LOADED_BYTES
-    return 0.03 * loading + max(
-        m * n * k / rate + n * k * kind.is_packed / _UNPACKED_WEIGHTS,
-        (2 * (a + b) + reread) / _SHARED_BYTES,
-        loading,
+    in_a, in_b = (_STRADDLING if name in problem.straddling else 1 for name in "ab")
+    loading = (a * in_a / across + b * in_b / down) / _LOADED_BYTES
+    return (
+        _LOADING_SHOWS * loading
+        + _SHARING_A * (across > 1)
+        + max(
+            m * n * k / rate + n * k * kind.is_packed / _UNPACKED_WEIGHTS,
+            (2 * (a + b) + reread) / _SHARED_BYTES,
+            loading,
+            _CLUSTER_STEP * (down * across > 1),
+        )
     )
 
 
+def _memory_nanoseconds(problem: Problem, config: Config) -> float:
+    """What L2 keeps displaces lines that must first be written back."""
+    sizes = [problem.batch * each for each in _step_bytes(problem.kind, problem.shape)]
+    kept = sum(size for name, size in zip("ab", sizes, strict=True) if name not in config.passing)
+    moved = sum(sizes) + min(kept, _DISPLACED_BYTES)
+    return moved / (_MEMORY_BYTES * config.multiprocessors)
+
+
 def nanoseconds(problem: Problem, tiling: Tiling) -> float:
-    (config, split), kind = tiling, problem.kind
+    """Leaving out the launch."""
+    config, split = tiling
     (m, n, k), (patches, at_once) = config.tile, _patches(problem, config)
-    steps, step = -(-problem.shape[2] // k), _step_nanoseconds(kind, config) * problem.density
+    steps, step = -(-problem.shape[2] // k), _step_nanoseconds(problem, config) * problem.density
     # Stores across the tensor cores' rows are narrower.
-    stored = 2 * m * n * (1 if config.is_transposed == problem.out_is_by_columns else 1.5)
+    stored = 2 * m * n * (1 if config.is_transposed == problem.out_is_by_columns else _ACROSS_ROWS)
     waves = patches // at_once if split else -(-patches // at_once)
     busy = waves * (_TILE_START + steps * step + stored / _STORED_BYTES)
-    summing = 0.0
+    after = _CLUSTER_START * (prod(config.cluster) > 1)
     if split:
         piece = _TILE_START + -(-steps // split.parts) * step + 4 * m * n / _STORED_BYTES
         busy += piece * -(-(patches % at_once) * split.parts // at_once)
         summed = 4 * m * n * split.tiles * split.parts
-        summing = _SECOND_KERNEL + summed / (_MEMORY_BYTES * config.multiprocessors)
-    operands = problem.batch * sum(_step_bytes(kind, problem.shape))
-    waiting = operands / (_MEMORY_BYTES * config.multiprocessors)
+        after += _SECOND_KERNEL + summed / (_SUMMED_BYTES * config.multiprocessors)
     # They overlap, but not perfectly.
-    return (busy**4 + waiting**4) ** 0.25 + summing  # type: ignore[no-any-return]
+    waiting = _memory_nanoseconds(problem, config)
+    return (busy**_OVERLAP + waiting**_OVERLAP) ** (1 / _OVERLAP) + after  # type: ignore[no-any-return]

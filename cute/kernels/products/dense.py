@@ -14,7 +14,7 @@ from cute.kernels.forms import direct, streamed
 from cute.kernels.operators import Operator
 from cute.kernels.products import activations, checks
 from cute.kernels.products.checks import FLOATS, FP8
-from cute.kernels.products.choice import Kind, Problem
+from cute.kernels.products.choice import Kind, Problem, straddling
 from cute.kernels.products.config import Config
 from cute.kernels.products.launching import Launch, broadcast, is_by_columns
 from cute.kernels.products.program import Epilogue, Factors, multiply
@@ -109,7 +109,8 @@ def _plan(
         target := direct(out),
     ]
     *batch, m, n = out.shape
-    problem = Problem(kind, (m, n, a.shape[-1]), prod(batch), is_by_columns(target))
+    shape, across_lines = (m, n, a.shape[-1]), straddling(a=a, b=b)
+    problem = Problem(kind, shape, prod(batch), is_by_columns(target), straddling=across_lines)
     plan = partial(Launch, dense_gemm, problem, machine, arguments, kind)
     return activations.planned(activation, plan)
 
