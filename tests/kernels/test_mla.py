@@ -1,11 +1,15 @@
 """`mla_decode` against float64."""
 
+import re
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import cute
 from cute.kernels import mla_decode
+from cute.kernels.attending import latent
+from cute.runtime.dlpack import describe
 from tests.helpers import refused
 from tests.kernels.attending import check, error, exact
 from tests.kernels.products import only_on_a_gpu
@@ -72,6 +76,14 @@ def test_pages_and_lengths_that_are_out_of_range(heads, machine, count, index):
     lengths[2], lengths[3] = 2**31 - 1, -5
     compare(q, cache, table, lengths)
     assert not mla_decode(q, cache[:0], table, lengths).any()
+
+
+def test_many_heads_keep_their_products_asynchronous(checked):
+    arrays = Q[:, :1].repeat(1, 128, 1), CACHE, TABLE, LENGTHS
+    q, *others = (describe(each, "an array") for each in arrays)
+    call = latent._plan(q, *others, None, latent._results(q, *others)[0].described(q.device))
+    assert "relay_kernel" in call.compiled.ptx
+    assert not re.search("serializ|ignored", call.compiled.ptxas_report)
 
 
 @only_on_a_gpu

@@ -35,7 +35,7 @@ def exp2(x: Any) -> Any:
     return cute.exp2(x, fastmath=True)
 
 
-def reciprocal(total: Tile) -> Any:
+def reciprocal(total: Any) -> Any:
     """Of a sum of weights; 0 if there were none."""
     return tile.where(total == 0, 0.0, 1 / total)
 

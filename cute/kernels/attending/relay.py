@@ -20,11 +20,9 @@ from cute.kernels.attending.paging import KEY_SIZE, PAGE, VALUE_SIZE, Cache, Pie
 from cute.kernels.attending.shares import Shares, slot
 from cute.nvgpu import cpasync, warp, warpgroup
 from cute.nvgpu.warpgroup import OperandMajorMode, OperandSource
-from cute.pipeline.rings import set_up_barriers
 from cute.utils import hopper_helpers
 
 HEADS = 64
-LAG = 24
 _STAGES, _GROUP, _ADDERS = 3, 128, 2
 _ADDED, _ROTARY = VALUE_SIZE // _ADDERS, KEY_SIZE - VALUE_SIZE
 _GROUP_WARPS = _GROUP // arch.WARP_SIZE
@@ -34,6 +32,8 @@ _WEIGHERS = 1
 _DEPTH = 16
 _HELD_STEPS, _OTHER_STEPS = 31, 5
 """Of `_DEPTH` columns of the queries. ptxas lets wgmma use 156 of 184; scores take 32."""
+_HANDOVER_STEP = 24
+"""A page goes to the adders this far into the next one's scores, to be added during its softmax."""
 
 
 class Source(NamedTuple):
@@ -48,7 +48,8 @@ class Source(NamedTuple):
     def of(cls, x: cute.Tensor, blocks: int, is_read_once: bool) -> Source:
         alone, shared = cpasync.CopyBulkTensorTileG2SOp, cpasync.CopyBulkTensorTileG2SMulticastOp
         op = shared() if blocks > 1 else alone()
-        return cls(*_describe(op, x, KEY_SIZE, blocks), blocks, is_read_once)
+        atom, coordinates = _describe(op, x, KEY_SIZE, blocks)
+        return cls(atom, coordinates, blocks, is_read_once)
 
     def load(self, matrix: Any, row: Any, target: cute.Tensor, barrier: cute.Pointer) -> None:
         rank = arch.block_idx_in_cluster() if self.blocks > 1 else 0
@@ -121,16 +122,24 @@ class Ring:
         self.shrinks = smem.allocate_tensor(Float32, cute.make_layout((2, HEADS // 2, _STAGES)))
         self.counts = smem.allocate_tensor(Int32, cute.make_layout(_STAGES))
         self.slots = smem.allocate_tensor(Int32, cute.make_layout(_STAGES))
-        kinds = 1, _GROUP, blocks * _ADDERS * _GROUP_WARPS
-        arrivals = [count for count in kinds for _ in range(_STAGES)]
-        self.full = set_up_barriers(None, arrivals, (blocks, 1, 1), defer_sync=False)
-        self.weighed, self.empty = self.full + _STAGES, self.full + 2 * _STAGES
+        self.full, self.weighed, self.empty = (
+            smem.allocate_array(cute.Int64, _STAGES) for _ in range(3)
+        )
         self.blocks = blocks
 
-    def columns(self, stage: Any, width: int, number: Any) -> cute.Tensor:
+    @cute.jit
+    def set_up(self) -> None:
+        if (stage := arch.thread_idx()[0]) < _STAGES:
+            arch.mbarrier_init(self.full + stage, 1)
+            arch.mbarrier_init(self.weighed + stage, _GROUP)
+            arch.mbarrier_init(self.empty + stage, self.blocks * _ADDERS * _GROUP_WARPS)
+        pipeline.pipeline_init_arrive((self.blocks, 1, 1), is_relaxed=True)
+        pipeline.pipeline_init_wait((self.blocks, 1, 1))
+
+    def columns(self, stage: Any, width: int, number: Any) -> Any:
         return cute.local_tile(self.tiles[None, None, stage], (PAGE, width), (0, number))
 
-    def last_columns(self, stage: Any) -> cute.Tensor:
+    def last_columns(self, stage: Any) -> Any:
         return self.columns(stage, _ROTARY, VALUE_SIZE // _ROTARY)
 
 
@@ -168,11 +177,13 @@ class Feeder:
         if self._step * PAGE < self._length:  # Asked for now, so that it is there in time.
             self._page = self._cache.table[self._request, self._step]
 
-    def _start(self, ring: Ring, stage: Any, count: Any, source: Source, *at: Any) -> None:
+    def _start(
+        self, ring: Ring, stage: Any, count: Any, source: Source, matrix: Any, row: Any
+    ) -> None:
         with arch.elect_one():
             ring.counts[stage] = count
             arch.mbarrier_arrive_and_expect_tx(ring.full + stage, 2 * PAGE * KEY_SIZE)
-        source.load(*at, ring.tiles[None, None, stage], ring.full + stage)
+        source.load(matrix, row, ring.tiles[None, None, stage], ring.full + stage)
 
 
 def _mma(dtype: Any, columns: int, a: OperandSource, b: OperandMajorMode) -> cute.TiledMma:
@@ -226,7 +237,7 @@ def _scores(
         atom, a, at = (mma, queries, k) if k < _HELD_STEPS else (shared, rest, k - _HELD_STEPS)
         atom.set(warpgroup.Field.ACCUMULATE, k > 0)
         cute.gemm(atom, scores, a[None, None, at], keys[None, None, k], scores)
-        if k == LAG:
+        if k == _HANDOVER_STEP:
             arch.mbarrier_arrive(ring.weighed + last)
     warpgroup.commit_group()
     warpgroup.wait_group(0)
@@ -286,10 +297,8 @@ def _write(mma: cute.TiledMma, values: cute.Tensor, target: cute.Tensor, barrier
     dtype = target.element_type
     atom = cute.make_copy_atom(warp.StMatrix8x8x16bOp(False, num_matrices=4), dtype)
     copy = cute.make_tiled_copy_C(atom, mma)
-    own, narrow = (
-        copy.get_slice(arch.thread_idx()[0] % _GROUP),
-        cute.make_fragment_like(values, dtype),
-    )
+    own = copy.get_slice(arch.thread_idx()[0] % _GROUP)
+    narrow = cute.make_fragment_like(values, dtype)
     _meet(barrier)
     narrow.store(values.load().to(dtype))
     cute.copy(copy, own.retile(narrow), own.partition_D(target))
@@ -359,6 +368,7 @@ def relay_kernel(
         for each in (*sources, *targets):
             cpasync.prefetch_descriptor(each.atom)
     ring = Ring(cache.pages.element_type, sources[1].blocks)
+    ring.set_up()
     arch.griddepcontrol_wait()
     if arch.make_warp_uniform(arch.warp_idx()) < _GROUP_WARPS:
         arch.setmaxregister_increase(_WEIGHING_REGISTERS)

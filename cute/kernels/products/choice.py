@@ -236,7 +236,7 @@ def nanoseconds(problem: Problem, tiling: Tiling) -> float:
     stored = 2 * m * n * (1 if config.is_transposed == problem.out_is_by_columns else _ACROSS_ROWS)
     waves = patches // at_once if split else -(-patches // at_once)
     busy = waves * (_TILE_START + steps * step + stored / _STORED_BYTES)
-    after = _CLUSTER_START * (prod(config.cluster) > 1)
+    after: float = _CLUSTER_START * (prod(config.cluster) > 1)
     if split:
         piece = _TILE_START + -(-steps // split.parts) * step + 4 * m * n / _STORED_BYTES
         busy += piece * -(-(patches % at_once) * split.parts // at_once)
