@@ -80,7 +80,9 @@ NO_SWIZZLE = Swizzle(0, 4, 3)
 
 
 class ComposedLayout(Shaped, Drawn):
-    """The function ``inner(offset + outer(coord))``, where `inner` is a swizzle or a layout.
+    """The function ``inner(offset + outer(coord))``.
+
+    `inner` is a swizzle or a layout; or a Python function, which is called for each element.
 
     The shared-memory layouts of wgmma and TMA have `element_bits` set: their swizzle acts on byte
     addresses, as the hardware's does, and moves onto the pointer of a tensor made with them.
@@ -95,10 +97,10 @@ class ComposedLayout(Shaped, Drawn):
     def __init__(
         self, inner: Any, offset: Tree, outer: Any, element_bits: int | None = None
     ) -> None:
-        if not isinstance(inner, Swizzle | Layout | ComposedLayout):
+        if not callable(inner) or isinstance(inner, type):
             raise LayoutError(
                 f"the inner function of a composed layout cannot be {inner!r}",
-                fix="pass a swizzle or a layout, then the offset, then the outer layout.",
+                fix="pass a swizzle, a layout or a function; then the offset and the outer layout.",
             )
         offset = tuples.as_int_tuple(offset, "offset")
         outer = outer if isinstance(outer, ComposedLayout) else as_layout(outer)
