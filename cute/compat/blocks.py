@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
+from cute import arch
 from cute.algorithm import copy
 from cute.atom.copy import CopyAtom
 from cute.compat.lacking import LackingError
 from cute.core.layout import Layout
 from cute.core.tensor import Tensor, check_tensor
-from cute.nvgpu.cpasync import tma_partition
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import only_if
+from cute.errors import ArgumentError
+from cute.isa.copy import TmaLoad
+from cute.nvgpu.cpasync import create_tma_multicast_mask, tma_partition
 from cute.utils import SmemAllocator
 
 __all__ = ["SmemPartition", "block_copy"]
@@ -21,13 +27,37 @@ def block_copy(
 ) -> None:
     """TMA moves the tile in each tensor's first mode. A whole warp calls this.
 
-    Blocks that would share a multicast each load all of the tile, and so get the same bytes.
+    With `tma_multicast`, the blocks of the cluster that have the same coordinate in its
+    `multicast_dim` share the tile. The atom's box is the whole tile's, so the first loads for all.
     """
     if tma_multicast and tma_multicast.get("use_2cta_mma_inst"):
         raise LackingError.of("block_copy for an MMA of two blocks")
     step = 1 if check_tensor(src, "`src`").in_memory else -1
     tiles = tma_partition(atom, 0, Layout(1), *(src, dst)[::step])
-    copy(atom, *tiles[::step], **options)
+    record = atom.type.record
+    if not (tma_multicast and isinstance(record, TmaLoad) and (peers := _peers(tma_multicast))):
+        return copy(atom, *tiles[::step], **options)
+    is_first, mask = peers
+    kind = replace(atom.type, record=replace(record, multicast=True))
+    shared = CopyAtom(atom.op, kind, atom.tensor_map, atom.map_order)
+    with only_if(is_first):
+        return copy(shared, *tiles[::step], mcast_mask=mask, **options)
+
+
+def _peers(multicast: dict[str, Any]) -> tuple[Any, Any] | None:
+    """Whether this is the first of the blocks that share a tile, and their mask. None if alone."""
+    shape, fixed = tuple(multicast.get("cluster_shape", ())), multicast.get("multicast_dim")
+    if len(shape) != 2 or fixed not in ("M", "N"):
+        raise ArgumentError(
+            f"{multicast} describes no multicast",
+            fix='give a `cluster_shape` of (M, N), and a `multicast_dim` of "M" or "N".',
+        )
+    along, cluster = int(fixed == "M"), current().scope.function.cluster or (1, 1, 1)
+    # Where the launch numbers its blocks in another way, each safely loads for itself.
+    if cluster[:2] != shape or shape[along] == 1:
+        return None
+    coord = arch.block_in_cluster_idx()
+    return coord[along] == 0, create_tma_multicast_mask(Layout(cluster), coord, along)
 
 
 class SmemPartition(Enum):
