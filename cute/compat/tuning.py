@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, wraps
+from functools import partial
 from itertools import product
 from typing import Any
 
 from cute.compiler import compile
+from cute.compiler.decorators import JitFunction
+from cute.dialects.ir.builder import is_building
 from cute.errors import ArgumentError, CuteError
 from cute.testing import JitArguments, benchmark
 
@@ -69,11 +70,17 @@ def autotune_jit(
 ) -> Callable[[Any], Callable[..., Any]]:
     """Tune a jit function at its first call, and for each new value of `update_on_change`.
 
-    Tuning runs it many times, on the call's own arguments.
+    Tuning runs it many times, on the call's own arguments. `cute.compile`, and a call from traced
+    code, tune nothing: they take the parameters that are given, or the defaults.
     """
 
     def decorate(function: Any) -> Callable[..., Any]:
-        signature, best = inspect.signature(function), dict[Any, dict[str, Any]]()
+        if not isinstance(function, JitFunction):
+            raise ArgumentError(
+                f"{function!r:.100} is not a @cute.jit function",
+                fix="put @autotune_jit above @cute.jit.",
+            )
+        signature, best = function.signature, dict[Any, dict[str, Any]]()
         if unknown := {*params_dict, *(update_on_change or ())} - signature.parameters.keys():
             raise ArgumentError(
                 f"{function.__name__} has no parameter `{min(unknown)}`",
@@ -83,16 +90,18 @@ def autotune_jit(
         def prepare(*args: Any, **kwargs: Any) -> Callable[[], Any]:
             return partial(compile(function, *args, **kwargs), *args, **kwargs)
 
-        @wraps(function, updated=())
-        def tuned(*args: Any, **kwargs: Any) -> Any:
-            given = signature.bind_partial(*args, **kwargs).arguments
-            free = {name: values for name, values in params_dict.items() if name not in given}
-            key = (*free, *(given.get(name) for name in update_on_change or ()))
-            if key not in best:
-                arguments = JitArguments(*args, **kwargs)
-                best[key] = tune(prepare, free, arguments, warmup_iterations, iterations)
-            return function(*args, **kwargs, **best[key])
+        class Tuned(JitFunction):
+            def __call__(self, *args: Any, **kwargs: Any) -> Any:
+                if is_building():
+                    return function(*args, **kwargs)
+                given = signature.bind_partial(*args, **kwargs).arguments
+                free = {name: values for name, values in params_dict.items() if name not in given}
+                key = (*free, *(given.get(name) for name in update_on_change or ()))
+                if key not in best:
+                    arguments = JitArguments(*args, **kwargs)
+                    best[key] = tune(prepare, free, arguments, warmup_iterations, iterations)
+                return function(*args, **kwargs, **best[key])
 
-        return tuned
+        return Tuned(function.__wrapped__)
 
     return decorate

@@ -139,6 +139,8 @@ def test_tuning_passes_over_refusals_and_finds_the_fastest():
     for n in (1, 1, 2):
         tuned(x, n), totals.append(x.item())
     assert totals == [4, 6, 10]
+    cute.compile(tuned, x, 1, amount=5.0)(x, 1)
+    assert x.item() == 15
 
 
 def test_an_exported_object_links_and_loads(tmp_path):
