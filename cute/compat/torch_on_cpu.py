@@ -10,11 +10,12 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
@@ -28,6 +29,11 @@ _ANSWERS = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_device": 0}
 _on_gpu: set[int] = set()
 """The ids of the storages that stand for a GPU's memory."""
 _addressed: dict[int, Any] = {}
+_ALIGNMENT = 256
+_ALLOCATING = {
+    *(f"{fill}_like" for fill in ("empty", "full", "ones", "zeros")),
+    *(f"new_{fill}" for fill in ("empty", "full", "ones", "zeros")),
+}
 _MOST_KEPT, _MOST_KEPT_BYTES = 1024, 1 << 29
 
 
@@ -67,6 +73,26 @@ def _keep(storage: Any) -> None:
         del _addressed[next(iter(_addressed))]
 
 
+def _move(tensor: Any, storage: Any) -> None:
+    storage.copy_(tensor.untyped_storage())
+    moved = torch.empty(0, dtype=tensor.dtype, device=_CPU)
+    tensor.data = moved.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _align(tensor: Any) -> None:
+    """torch aligns the CPU's memory to 64 bytes, and scripts promise what a GPU's has."""
+    for storage in _storages(tensor):
+        if storage.data_ptr() % _ALIGNMENT:
+            room = torch.UntypedStorage(storage.nbytes() + _ALIGNMENT, device=_CPU)
+            start = -room.data_ptr() % _ALIGNMENT
+            _move(tensor, room[start : start + storage.nbytes()])
+
+
+def _make_resizable(tensor: Any) -> None:
+    if not (storage := tensor.untyped_storage()).resizable():
+        _move(tensor, torch.UntypedStorage(storage.nbytes(), device=_CPU))
+
+
 def _kind_of(device: Any) -> str | None:
     if isinstance(device, torch.Tensor):
         return "cuda" if any(id(each) in _on_gpu for each in _storages(device)) else "cpu"
@@ -103,17 +129,42 @@ class _Redirection(TorchFunctionMode):  # type: ignore[misc]
         if wanted == "cuda" and kwargs.get("device") is not None:
             kwargs["device"] = _CPU
         kwargs.pop("pin_memory", None)
-        result = func(*args, **kwargs)
+        if name in ("resize_", "resize_as_") and was_on_gpu:
+            _make_resizable(args[0])
+        with _differentiating() if was_on_gpu and name in ("backward", "grad") else nullcontext():
+            result = func(*args, **kwargs)
         is_on_gpu = was_on_gpu if wanted is None else wanted == "cuda"
         is_borrowed = name in ("as_tensor", "asarray") and not given
         if is_on_gpu != was_on_gpu and (
             is_borrowed or any(id(each) in given for each in _storages(result))
         ):
             result = result.clone()  # A move between devices is a copy.
+        is_made = is_on_gpu and (wanted or name in _ALLOCATING) and type(result) is torch.Tensor
+        if is_made and not any(id(each) in given for each in _storages(result)):
+            _align(result)
         for storage in _storages(result) if is_on_gpu else ():
             if id(storage) not in given and id(storage) not in _on_gpu:
                 _note(storage)
         return result
+
+
+@contextmanager
+def _differentiating() -> Iterator[None]:
+    """torch runs the `backward` of a script's own function with the redirection switched off."""
+    plain = BackwardCFunction.apply
+
+    def apply(self: Any, *gradients: Any) -> Any:
+        for storage in _storages(gradients):
+            if id(storage) not in _on_gpu:
+                _note(storage)
+        with _Redirection():
+            return plain(self, *gradients)
+
+    BackwardCFunction.apply = apply
+    try:
+        yield
+    finally:
+        BackwardCFunction.apply = plain
 
 
 class Stream:
