@@ -1,4 +1,4 @@
-"""Where a slice of a swizzled tensor keeps its offset: here in its layout, not in its pointer."""
+"""Where CuTe DSL's slices and tiles are not those of CuTe in C++, as ours are."""
 
 from __future__ import annotations
 
@@ -6,25 +6,44 @@ from typing import Any
 
 import cute
 from cute.core import leaves
+from cute.core.layout import concatenate
 from cute.core.swizzle import ComposedLayout
 from cute.core.tensor import Tensor
 from cute.dialects.ir import raw
 from cute.dialects.ir.handles import Pointer
 from cute.errors import LayoutError
 
-__all__ = ["make_tensor"]
+__all__ = ["local_tile", "make_tensor"]
 
 
 def make_tensor(iterator: Any, layout: Any) -> Tensor:
-    """An address that the program has computed may hold that offset too, and count it twice."""
+    """A slice of a swizzled tensor keeps its offset in its layout here, not in its pointer.
+
+    An address that the program has computed may hold that offset too, and count it twice. One that
+    it has swizzled by hand is that of the slice's first element, so the offset is taken off it.
+    """
     if (
         isinstance(layout, ComposedLayout)
         and not leaves.same(layout.offset, 0)
         and isinstance(iterator, Pointer)
         and raw.is_from_integer(iterator)
     ):
+        swizzle = raw.swizzle_behind(iterator)
+        if swizzle and swizzle.rescaled(iterator.dtype.memory_bits, 8) == layout.on_elements:
+            on_elements = ComposedLayout(layout.on_elements, layout.offset, layout.outer)
+            return cute.make_tensor(iterator - layout(0), on_elements)
         raise LayoutError(
             f"{layout} holds the offset of a slice, which CuTe DSL may move to the slice's pointer",
             fix="use the slice itself; or make the whole tensor at the address, and then slice it.",
         )
     return cute.make_tensor(iterator, layout)
+
+
+def local_tile(input: Any, tiler: Any, coord: Any, proj: Any = None) -> Any:
+    """The one mode of a tiler such as ``(128,)`` is a mode of the result, not a tuple of one."""
+    tile = cute.local_tile(input, tiler, coord, proj)
+    kept = tiler if proj is None else cute.dice(tiler, proj)
+    if not isinstance(kept, tuple | list) or len(kept) != 1:
+        return tile
+    first, *rest = tile.domain
+    return tile.with_domain(concatenate([first[0], *rest]))

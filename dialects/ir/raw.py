@@ -15,7 +15,7 @@ from typing import Any
 from mlir import ir
 
 from cute.core.numeric import DTYPES, Boolean, DType, Numeric
-from cute.core.swizzle import Static
+from cute.core.swizzle import Static, Swizzle
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
@@ -96,8 +96,23 @@ def loaded_from(x: Numeric) -> Pointer | None:
 
 
 def is_from_integer(pointer: Pointer) -> bool:
-    op = current().use(pointer.value).owner
-    return getattr(getattr(op, "operation", None), "name", None) == "cute.int_to_ptr"
+    return bool(_made_by(current().use(pointer.value), "cute.int_to_ptr"))
+
+
+def _made_by(value: Any, name: str) -> list[Any]:
+    """The operands of the op that gave `value`, if it has that name."""
+    op = getattr(value.owner, "operation", None)
+    return list(op.operands) if getattr(op, "name", None) == name else []  # type: ignore[union-attr]
+
+
+def swizzle_behind(pointer: Pointer) -> Swizzle | None:
+    """The swizzle of `p`, if `pointer` was made from ``p.toint() ^ bits``."""
+    for address in _made_by(current().use(pointer.value), "cute.int_to_ptr"):
+        for side in _made_by(address, "arith.xori"):
+            for source in _made_by(side, "cute.ptr_to_int"):
+                swizzle: Swizzle | None = from_text(str(source.type)).swizzle
+                return swizzle
+    return None
 
 
 def to_value(x: Numeric | TensorSSA | Raw) -> Value:
