@@ -8,12 +8,13 @@ from importlib import import_module
 from types import FunctionType
 from typing import Any
 
-from cute.compat import arguments, blocks, calls, dsl, pipelines, retyping
+from cute.compat import arguments, blocks, calls, dsl, overruns, pipelines, retyping
 from cute.compat.members import MEMBERS
 from cute.compat.vectors import Vector
 from cute.compiler import parameters
 from cute.core.layout import Layout
 from cute.core.numeric import DType, Numeric, NumericMeta
+from cute.core.numeric.promotion import Rules
 from cute.core.tensor import Tensor
 from cute.dialects.ir import raw
 from cute.dialects.ir.arithmetic import reinterpret
@@ -110,12 +111,14 @@ def _ignore_places(kind: type) -> None:
 
 
 def add_all() -> None:
+    Rules.widen_integers = True
     parameters.CLASSIFIERS.append(arguments.classify)
     for kind, members in (
         *_ADDED.items(),
         *MEMBERS.items(),
         *blocks.MEMBERS.items(),
         *calls.MEMBERS.items(),
+        *overruns.MEMBERS.items(),
         *pipelines.MEMBERS.items(),
     ):
         for name, member in members.items():

@@ -26,6 +26,13 @@ from cute.core.numeric.scalars import (
 from cute.errors import ArgumentError, TraceError
 
 
+class Rules:
+    """What the `cutlass` alias changes."""
+
+    widen_integers = False
+    """Whether an `int` that does not fit an integer operand's type widens the operation."""
+
+
 def refuse_arithmetic(dtype: DType) -> NoReturn:
     raise TraceError(
         f"{dtype} has no arithmetic",
@@ -96,7 +103,12 @@ def common_dtype(dtypes: list[DType], numbers: list[Any], *, widen: bool) -> DTy
 
 def operand_dtype(operator: str, dtypes: list[DType], numbers: list[Any]) -> DType:
     """The type in which `operator` is computed."""
-    dtype = common_dtype(dtypes, numbers, widen=operator in (*COMPARISONS, "min", "max"))
+    widen = operator in (*COMPARISONS, "min", "max") or (
+        Rules.widen_integers
+        and all(issubclass(each, Integer) for each in dtypes)
+        and all(isinstance(each, int) for each in numbers)
+    )
+    dtype = common_dtype(dtypes, numbers, widen=widen)
     if not dtype.has_arithmetic:
         refuse_arithmetic(dtype)
     if operator in (*BITWISE, "lshift", "rshift", "invert") and issubclass(dtype, Float):
