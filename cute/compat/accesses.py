@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cute import arch
@@ -16,11 +16,9 @@ from cute.dialects.ir.raw import Raw
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArgumentError
 from cute.tensor import make_rmem_tensor, make_tensor, recast_ptr
-from cute.utils.room import as_alignment
-from cute.utils.smem import start_of_pool
 
 _ATOMICS = [name for name in arch.__all__ if name.startswith("atomic_")]
-__all__ = ["get_dyn_smem", "load", "red", "store"]
+__all__ = ["inline_ptx", "load", "red", "store"]
 __all__ += _ATOMICS
 
 _NORMAL, _FIRST = CacheEvictionPriority.EVICT_NORMAL, CacheEvictionPriority.EVICT_FIRST
@@ -90,6 +88,11 @@ def red(ptr: Any, val: Any, *, op: str, dtype: Any, sem: Any = None, scope: Any 
         getattr(arch, f"atomic_{op}")(pointer + index, value, sem=sem, scope=scope)
 
 
+def inline_ptx(ptx_code: str, *, read_only_args: Sequence[Any] = (), **rest: Any) -> Any:
+    operands = [pointer_of(x) if isinstance(x, Raw) else x for x in read_only_args]
+    return arch.inline_ptx(ptx_code, read_only_args=operands, **rest)
+
+
 def _atomic(name: str) -> Callable[..., Any]:
     def atomic(ptr: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(ptr, Raw):  # An LLVM pointer has no type, so the value gives it.
@@ -101,7 +104,3 @@ def _atomic(name: str) -> Callable[..., Any]:
 
 
 globals().update({name: _atomic(name) for name in _ATOMICS})
-
-
-def get_dyn_smem(element_type: DType, alignment: int | None = None) -> Pointer:
-    return start_of_pool(element_type).align(as_alignment(alignment or 1))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce, wraps
 from typing import Any
 
+from cute.compiler import CompiledFunction as JitCompiledFunction
+from cute.compiler import range as range_dynamic
 from cute.core.layout import Shaped
-from cute.core.numeric import Float, Numeric, NumericMeta, operate
+from cute.core.numeric import Boolean, Float, Numeric, NumericMeta, operate
 from cute.core.numeric import select as select_
 from cute.dialects.ir import raw
 from cute.dialects.ir.control import not_
@@ -17,12 +20,16 @@ from cute.dialects.ir.state import Form, form_of, parts_of, rebuilt
 from cute.errors import ArgumentError
 from cute.errors import CuteError as DSLRuntimeError
 from cute.math import elementwise
+from cute.tensor import TensorSSA
 
 __all__ = [
     "DSLRuntimeError",
+    "JitCompiledFunction",
     "NumericMeta",
     "T",
+    "all_",
     "and_",
+    "any_",
     "dsl_user_op",
     "extract_mlir_values",
     "max",
@@ -30,6 +37,7 @@ __all__ = [
     "new_from_mlir_values",
     "not_",
     "or_",
+    "range_dynamic",
     "select_",
 ]
 
@@ -86,6 +94,18 @@ def and_(*operands: Any) -> Any:
 
 def or_(*operands: Any) -> Any:
     return reduce(lambda a, b: select_(a, a, b), operands)
+
+
+def _truths(items: Iterable[Any]) -> Iterable[Any]:
+    return map(Boolean, items.scalars() if isinstance(items, TensorSSA) else items)
+
+
+def all_(iterable: Iterable[Any]) -> Any:
+    return reduce(operator.and_, _truths(iterable), Boolean(True))
+
+
+def any_(iterable: Iterable[Any]) -> Any:
+    return reduce(operator.or_, _truths(iterable), Boolean(False))
 
 
 def _is_one_value(x: Any) -> bool:

@@ -9,10 +9,13 @@ from functools import partial, wraps
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import Distribution
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 from cute.compat.extensions import without_places
+from cute.compat.facts import __version__
 from cute.compat.lacking import Lacking, LackingError
 from cute.compat.names import LACKING, MODULES
 from cute.dialects.ir import raw
@@ -52,12 +55,25 @@ class View(ModuleType):
         return sorted(name for name in {*offered} if hasattr(self, name))
 
 
+class _Release(Distribution):
+    def read_text(self, filename: str) -> str | None:
+        return f"Name: opencute\nVersion: {__version__}\n" if filename == "METADATA" else None
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(__file__).parent / path
+
+
 class Finder(MetaPathFinder, Loader):
     """It answers for every name under `cutlass`, so that none is looked for on disk."""
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         is_ours = fullname.partition(".")[0] == "cutlass"
         return ModuleSpec(fullname, self, is_package=True) if is_ours else None
+
+    def find_distributions(self, context: Any = None) -> list[Distribution]:
+        """Libraries choose spellings by that distribution's version. It is in no listing."""
+        name = re.sub("[_.]", "-", getattr(context, "name", None) or "").lower()
+        return [_Release()] if name == "nvidia-cutlass-dsl" else []
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return (View if spec.name in MODULES else Lacking)(spec.name)

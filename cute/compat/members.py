@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import gcd
 from typing import Any
 
 from cute.atom.copy import TiledCopy
-from cute.compat import arguments, runtime
+from cute.compat import arguments, cuda_errors, runtime
 from cute.compiler import CompiledFunction
 from cute.compiler.traceable import Traceable
 from cute.core import leaves
@@ -17,7 +18,7 @@ from cute.core.swizzle import Swizzle
 from cute.core.tensor import AddressSpace, PointerType, Tensor
 from cute.dialects.ir import loops, raw
 from cute.dialects.ir.handles import Pointer
-from cute.errors import ArgumentError
+from cute.errors import ArgumentError, DriverError
 from cute.runtime import dlpack
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.tensor import make_tensor
@@ -52,6 +53,18 @@ def _field_pointer(field: Numeric) -> Pointer:
     if (pointer := raw.loaded_from(field)) is None:
         raise AttributeError("only a scalar field of a struct has a `ptr`")
     return pointer
+
+
+def _field_pointer_getter(field: Numeric) -> Callable[[], Pointer]:
+    pointer = _field_pointer(field)
+    return lambda: pointer
+
+
+def _address_of(tensor: TensorArgument) -> int:
+    if tensor.array is None:
+        raise AttributeError("a fake tensor has no `data_ptr`")
+    address: int = tensor.iterator.address
+    return address
 
 
 def _store(pointer: Pointer, value: Any) -> None:
@@ -90,7 +103,11 @@ MEMBERS: dict[type, dict[str, Any]] = {
         "is_same_kind": _is_same_kind,
         "numpy_dtype": property(lambda kind: dlpack.numpy_dtype(kind).type),
     },
-    Numeric: {**arguments.PROTOCOL, "ptr": property(_field_pointer)},
+    Numeric: {
+        **arguments.PROTOCOL,
+        "ptr": property(_field_pointer),
+        "data_ptr": property(_field_pointer_getter),
+    },
     # Its text holds all that is static about it, as its type does.
     Shaped: {"type": property(str)},
     Tensor: {"_dtype": Tensor.element_type},
@@ -111,7 +128,8 @@ MEMBERS: dict[type, dict[str, Any]] = {
         "_pointer": property(lambda self: self.address),
         "memspace": property(lambda self: self.type.space),
     },
-    TensorArgument: {**arguments.PROTOCOL},
+    TensorArgument: {**arguments.PROTOCOL, "data_ptr": property(_address_of)},
+    DriverError: {"error_code": property(cuda_errors.error_code)},
     CompiledFunction: {"export_to_c": runtime.export_to_c},
     Traceable: {"set_name_prefix": _set_name_prefix},
     loops.Range: {"__init__": _make_hinted_range},

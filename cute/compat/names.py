@@ -4,6 +4,7 @@ from __future__ import annotations
 
 _DSL = (
     "cute.compat.calls",
+    "cute.compat.cuda_errors",
     "cute.compat.dsl",
     "cute.compat.generated",
     "cute.compat.targets",
@@ -15,21 +16,34 @@ _BASE = ("arch", "ast_preprocessor", "common", "enums", "typing")
 _DIALECTS = ("arith", "builtin", "llvm", "math", "nvvm", "scf", "ub", "vector")
 
 _CUTE = {
-    "": ("cute.compat.calls", "cute.compat.slices", "cute", "cute.compat.runtime"),
-    ".core": ("cute.compat.slices", "cute", "cute.compat.internals"),
+    "": (
+        "cute.compat.calls",
+        "cute.compat.slices",
+        "cute.compat.functions",
+        "cute",
+        "cute.compat.runtime",
+        "cute.compat.spellings",
+    ),
+    ".core": ("cute.compat.slices", "cute", "cute.compat.internals", "cute.compat.spellings"),
     ".tensor": ("cute.compat.slices", "cute", "cute.compat.internals"),
     ".experimental": (),
     ".experimental.iket": ("cute.compat.markers",),
-    ".atom": ("cute",),
+    ".atom": ("cute", "cute.compat.spellings"),
     ".algorithm": ("cute",),
     ".typing": _DSL,
     ".arch.nvvm_wrappers": ("cute.arch.warp", "cute.arch", "cute.compat.spellings"),
-    ".nvgpu": ("cute.nvgpu",),
+    ".nvgpu": ("cute.nvgpu", "cute.compat.spellings"),
     ".testing": _TESTING,
     ".runtime": ("cute.compat.runtime", "cute.runtime"),
-    ".math": ("cute.compat.numbers", "cute.math"),
-    ".arch": ("cute.compat.numbers", "cute.compat.accesses", "cute.arch", "cute.compat.spellings"),
-    ".nvgpu.common": ("cute.nvgpu",),
+    ".math": ("cute.compat.functions", "cute.compat.numbers", "cute.math"),
+    ".arch": (
+        "cute.compat.numbers",
+        "cute.compat.accesses",
+        "cute.compat.shared_memory",
+        "cute.arch",
+        "cute.compat.spellings",
+    ),
+    ".nvgpu.common": ("cute.nvgpu", "cute.compat.spellings"),
     ".nvgpu.cpasync": ("cute.nvgpu.cpasync", "cute.compat.spellings"),
     ".nvgpu.warp": ("cute.nvgpu.warp", "cute.compat.spellings"),
     ".nvgpu.warpgroup": ("cute.nvgpu.warpgroup", "cute.compat.spellings"),
@@ -42,6 +56,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cutlass.utils.tensor_helpers": ("cute.compat.torch",),
     "cutlass.cutlass_dsl": _DSL,
     "cutlass.memory": ("cute.utils",),
+    "cutlass.tensor_utils": ("cute.utils",),
     "cutlass.pipeline": ("cute.pipeline", "cute.compat.pipelines"),
     "cutlass.runtime": _CUTE[".runtime"],
     "cutlass.testing": _TESTING,
@@ -53,10 +68,12 @@ MODULES: dict[str, tuple[str, ...]] = {
         ("cutlass.base_dsl", *(f"cutlass.base_dsl.{name}" for name in _BASE)),
         (*_DSL, "cute.compat.internals"),
     ),
+    "cutlass.base_dsl.runtime": (),
+    "cutlass.base_dsl.runtime.cuda": ("cute.compat.cuda", "cute.compat.cuda_errors"),
     "cutlass.experimental": (),
     "cutlass.experimental.primitives": ("cute.compat.primitives",),
     "cutlass._mlir_helpers": (),
-    "cutlass._mlir_helpers.math": ("cute.compat.numbers", "cute.math"),
+    "cutlass._mlir_helpers.math": _CUTE[".math"],
     "cutlass._mlir": (),
     "cutlass._mlir.ir": ("cute.compat.ir", "mlir.ir"),
     "cutlass._mlir.extras": (),
@@ -86,7 +103,7 @@ _PARTS = {
 MODULES |= {f"{name}.{part}": MODULES[name] for name, parts in _PARTS.items() for part in parts}
 
 LACKING = (
-    r".*\.(tcgen05|blackwell_helpers|sm100|blockscaled_layout|experimental\.[\w.]+|base_dsl\.runtime"
+    r".*\.(tcgen05|blackwell_helpers|sm100|blockscaled_layout|experimental\.[\w.]+|base_dsl\.runtime\.[\w.]+"
     r"|TmaInfo|Float6\w+"
     r"|Float8E8M0FNU|Float8E4M3|Float8E4M3B11FNUZ|Float4E2M1FNx2|Int128|Uint128"
     r"|\w*(Umma|Tmem|tmem|Clc|clc|MmaMX)\w*)"

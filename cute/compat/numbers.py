@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cute import arch, math
+from cute.compat.functions import flushed
 from cute.compat.lacking import LackingError
 from cute.core.numeric import Float32, Int32, select
 
@@ -19,7 +20,6 @@ __all__ = [
     "fmin",
     "mul_packed_f32x2",
     "rcp",
-    "sqrt",
     "sub_packed_f32x2",
 ]
 
@@ -42,16 +42,10 @@ fmax, fmin = _extreme(arch.fmax), _extreme(arch.fmin)
 abs = math.absf
 
 
-def sqrt(a: Any, fastmath: bool = False, *, approx: bool = False) -> Any:
-    return math.sqrt(a, fastmath or approx)
-
-
 def rcp(a: Any, fastmath: bool = False, *, approx: bool = False, ftz: bool = False) -> Any:
     if fastmath or (approx and ftz):
         return arch.rcp_approx(a)
-    if ftz:
-        raise LackingError.of("rcp(ftz=True) without approx=True")
-    return 1 / a
+    return flushed(1 / flushed(a)) if ftz else 1 / a
 
 
 def _by_pairs(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:

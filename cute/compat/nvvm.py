@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from enum import Enum
 from typing import Any
 
 from cute import arch
-from cute.core.numeric import Boolean, Int32, Int64, Uint16
+from cute.compat import numbers
+from cute.core.numeric import Boolean, Int32, Int64, Uint16, Uint32, Uint64, as_numeric
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir import raw
 from cute.dialects.ir.arithmetic import value_of
@@ -17,12 +19,16 @@ from cute.dialects.ir.raw import Raw
 from cute.errors import ArgumentError
 from cute.isa.tma import MAX_RANK
 from cute.nvgpu.tensor_maps import map_at
-from cute.tensor import check_pointer
+from cute.tensor import check_pointer, recast_ptr
 
 __all__ = [
+    "AtomicOpKind",
     "CpAsyncBulkTensorGlobalToSharedClusterOp",
+    "atomicrmw",
     "cp_async_bulk_tensor_shared_cluster_global",
     "elect_sync",
+    "fmax",
+    "fmin",
     "mbarrier_try_wait_parity_timelimit",
 ]
 
@@ -34,6 +40,49 @@ def pointer_of(x: Raw | Pointer) -> Pointer:
             fix="pass a cute.Pointer's `.llvm_ptr` as it is.",
         )
     return pointer
+
+
+def _of_up_to_three(of_two: Callable[..., Any]) -> Callable[..., Any]:
+    """Before Blackwell, a third operand takes a second instruction."""
+
+    def extreme(a: Any, b: Any, *, c: Any = None, nan: bool = False) -> Any:
+        result = of_two(a, b, nan=nan)
+        return result if c is None else of_two(result, c, nan=nan)
+
+    return extreme
+
+
+fmax, fmin = _of_up_to_three(numbers.fmax), _of_up_to_three(numbers.fmin)
+
+
+class AtomicOpKind(Enum):
+    ADD = FADD = "add"
+    MIN = "min"
+    MAX = "max"
+    UMIN = "umin"
+    UMAX = "umax"
+    AND = "and"
+    OR = "or"
+    XOR = "xor"
+    INC = "inc"
+    DEC = "dec"
+    EXCH = "exch"
+
+
+_UNSIGNED = ("umin", "umax", "inc", "dec")
+
+
+def atomicrmw(op: AtomicOpKind, ptr: Any, a: Any) -> Any:
+    """Relaxed, for the whole GPU. `INC` and `DEC` wrap at `a`."""
+    value, name = as_numeric(a), AtomicOpKind(op).value
+    dtype: Any = type(value)
+    if name in (*_UNSIGNED, "min", "max"):  # The operation gives the sign, not the operand.
+        pairs = (
+            {Int32: Uint32, Int64: Uint64} if name in _UNSIGNED else {Uint32: Int32, Uint64: Int64}
+        )
+        dtype = pairs.get(dtype, dtype)
+    update = getattr(arch, f"atomic_{name.removeprefix('u')}")
+    return type(value)(update(recast_ptr(pointer_of(ptr), dtype=dtype), dtype(value)))
 
 
 def elect_sync() -> Any:

@@ -6,14 +6,15 @@ from enum import Enum
 from typing import Any
 
 from cute import arch
-from cute.compat.nvvm import pointer_of
-from cute.core.numeric import DType, Int32, Uint32, as_numeric
+from cute.compat.nvvm import AtomicOpKind as AtomicOp
+from cute.compat.nvvm import atomicrmw, pointer_of
+from cute.core.numeric import DType, Int32, as_numeric
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
 from cute.errors import ArgumentError
 from cute.isa.copy import REDUCED_TYPES
-from cute.tensor import check_pointer, recast_ptr
+from cute.tensor import check_pointer
 
 __all__ = [
     "AtomicOp",
@@ -69,20 +70,6 @@ def prmt(lo: Any, selector: Any, mode: PermuteMode, *, hi: Any) -> Any:
 
 def mov_b32(value: Any, *, target_type: DType) -> Any:
     return as_numeric(value).bitcast(target_type)
-
-
-class AtomicOp(Enum):
-    ADD = "add"
-    INC = "inc"
-    DEC = "dec"
-
-
-def atomicrmw(op: AtomicOp, ptr: Any, a: Any) -> Any:
-    """Relaxed, for the whole GPU. `INC` and `DEC` wrap at `a`."""
-    value, name = as_numeric(a), AtomicOp(op).value
-    dtype = Uint32 if name != "add" and type(value) is Int32 else type(value)
-    old = getattr(arch, f"atomic_{name}")(recast_ptr(pointer_of(ptr), dtype=dtype), dtype(value))
-    return type(value)(old)
 
 
 def _bulk_store(dst: Any, src: Any, size: Any, operation: str, element: str) -> None:

@@ -14,6 +14,7 @@ import tvm_ffi
 from cute import export
 from cute.compiler import CompiledFunction
 from cute.core.leaves import SymInt
+from cute.core.tensor import AddressSpace
 from cute.errors import ArgumentError
 from cute.runtime import arguments, dlpack
 from cute.runtime.arguments import HostPointer as Pointer
@@ -27,6 +28,7 @@ __all__ = [
     "from_dlpack",
     "load_module",
     "make_ptr",
+    "nullptr",
     "sym_int32",
 ]
 
@@ -65,6 +67,13 @@ def make_ptr(dtype: Any, value: Any, *args: Any, **kwargs: Any) -> Pointer:
     elif isinstance(value, ctypes._Pointer | ctypes.c_void_p):
         value = ctypes.cast(value, ctypes.c_void_p).value or 0
     return arguments.make_ptr(dtype, value, *args, **kwargs)
+
+
+def nullptr(
+    dtype: Any, mem_space: AddressSpace = AddressSpace.generic, assumed_align: int | None = None
+) -> Pointer:
+    """A pointer to compile with."""
+    return arguments.make_ptr(dtype, 0, mem_space, assumed_align)
 
 
 def export_to_c(

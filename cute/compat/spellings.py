@@ -1,4 +1,4 @@
-"""Instructions that CuTe DSL has a second name for."""
+"""What CuTe DSL has a second name for."""
 
 from __future__ import annotations
 
@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 from cute.arch import get_dyn_smem_size as dynamic_smem_size
 from cute.arch import shuffle_sync as shuffle_sync_op
+from cute.atom.copy import CopyOp
 from cute.compat.lacking import LackingError
+from cute.core.divisors import FastDivmodDivisor as FastDivmodDivisorV2
+from cute.errors import CuteError as OpError
 from cute.nvgpu.cpasync import ReductionOp
 from cute.nvgpu.warp import LdMatrix8x8x16bOp
 from cute.nvgpu.warpgroup import MmaOp
@@ -17,9 +20,12 @@ ReductionKind = ReductionOp
 
 __all__ = [
     "FULL_MASK",
+    "CopyOp",
+    "FastDivmodDivisorV2",
     "LdMatrix8x16x8bOp",
     "MmaF8Op",
     "MmaI8Op",
+    "OpError",
     "ReductionKind",
     "ReductionOp",
     "dynamic_smem_size",

@@ -139,7 +139,7 @@ class KernelLauncher:
             function,
             grid,
             block,
-            lambda allocated: _shared_bytes(smem, allocated),
+            lambda allocated: _shared_bytes(smem, allocated, function.static_bytes),
             stream,
             immediate(min_blocks_per_mp, "min_blocks_per_mp", range(33)),
             ["use_pdl"] * bool(use_pdl) + ["cooperative"] * bool(cooperative),
@@ -188,16 +188,17 @@ def _cluster(given: Any, grid: tuple[Any, ...]) -> tuple[int, ...] | None:
     return cluster
 
 
-def _shared_bytes(given: Any, allocated: int) -> Any:
+def _shared_bytes(given: Any, allocated: int, static: int) -> Any:
     if given is None:
         return allocated
     size = tuples.product(given)
     if type(size) is int:
-        current().arch.check_shared_memory(size)
-        if size < allocated:
+        current().arch.check_shared_memory(size + static)
+        if size + static < allocated:
             raise LaunchError(
                 f"the launch gives smem={size}, but the kernel allocates {allocated} bytes",
                 fix="leave `smem` out, and the launch asks for what is allocated.",
             )
-        return size
-    return select((size >= 0) & (size <= Int32.limits.high), size, -1)  # The host refuses -1.
+        return size + static
+    fits = (size >= 0) & (size <= Int32.limits.high - static)
+    return select(fits, size + static if static else size, -1)  # The host refuses -1.

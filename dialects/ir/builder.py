@@ -37,6 +37,8 @@ class Function:
     block: tuple[int | None, ...] = (None, None, None)
     cluster: tuple[int, ...] | None = None
     shared_bytes: int = 0
+    static_bytes: int = 0
+    """Room for those of `shared_bytes` that a launch's `smem` does not count."""
     entry: Any = None
 
 
