@@ -1,6 +1,7 @@
 """A program for `cute run`. Each check prints its name once it has passed."""
 
 import gc
+import importlib.metadata
 import math
 from dataclasses import dataclass, make_dataclass
 from typing import NamedTuple
@@ -268,3 +269,217 @@ def a_made_dataclass_reaches_a_kernel():
     dst = ints(1).cuda()
     cute.jit(lambda x: fill(holder(x)).launch())(dst)
     assert dst.item() == 6
+
+
+@check
+def the_release_is_found_by_name_alone():
+    assert importlib.metadata.version("nvidia_cutlass_dsl") == cutlass.__version__
+    assert all(each.version != cutlass.__version__ for each in importlib.metadata.distributions())
+    assert cutlass.tensor_utils.LayoutEnum is utils.LayoutEnum
+    assert cute.FastDivmodDivisorV2 is cute.FastDivmodDivisor
+    assert isinstance(cute.nvgpu.CopyUniversalOp(), cute.atom.CopyOp)
+    with pytest.raises(cute.nvgpu.OpError):
+        cute.nvgpu.warp.MmaF16BF16Op(cutlass.Float16, Float32, (3, 3, 3))
+
+
+@check
+def addresses_and_statuses_on_the_host():
+    from cutlass.base_dsl.runtime.cuda import checkCudaErrors
+
+    x = ints(8).cuda()[4:]
+    assert from_dlpack(x).data_ptr == x.data_ptr()
+    assert cute.compile(cute.jit(lambda p: None), cute.runtime.nullptr(Int32, assumed_align=16))
+    assert [checkCudaErrors(each) for each in [(0,), (0, 5), (0, 5, 6)]] == [None, 5, (5, 6)]
+    with pytest.raises(cutlass.cutlass_dsl.DSLCudaRuntimeError) as caught:
+        checkCudaErrors((720, None))
+    assert caught.value.error_code == 720
+
+
+@check
+def further_arithmetic():
+    def body(src, counts, dst):
+        x, tiny, n = src[0], src[1], counts[0]
+        for i in cutlass.range_dynamic(n + 5):
+            dst[i] = cute.math.pow(x, i)
+        kinds = nvvm.AtomicOpKind
+        results = (
+            cute.math.pow(src.load(), 0.5)[0],
+            cute.exp2(x, approx=True, ftz=True),
+            cute.math.sqrt(tiny, ftz=True) * 1e20,
+            cute.math.sqrt(src.load(), ftz=True)[1] * 1e20,
+            cute.math.rcp(x, ftz=True),
+            nvvm.fmax(x.ir_value(), tiny, c=x + 1),
+            nvvm.fmin(x, x + 1, c=None),
+            cutlass.all_([x > 0, n, True]),
+            cutlass.any_([x < 0, n + 3]),
+            (n & 0xFFFFFFFF) >> 31,
+            nvvm.atomicrmw(op=kinds.UMIN, ptr=counts.iterator.llvm_ptr, a=Int32(6)),
+            nvvm.atomicrmw(kinds.MIN, counts.iterator.llvm_ptr, cutlass.Uint32(-2)),
+            nvvm.atomicrmw(kinds.FADD, src.iterator.llvm_ptr, x),
+            counts[0] + src[0],
+        )
+        for i, result in enumerate(results):
+            dst[2 + i] = Float32(result)
+
+    got = run(body, torch.tensor([4, 1e-40]), ints(1) - 3, torch.zeros(16)).tolist()
+    assert got == pytest.approx([1, 4, 2, 16, 0, 0, 0.25, 5, 4, 1, 0, 1, -3, 6, 4, 6])
+
+
+@check
+def static_shared_memory_is_beside_what_the_launch_gives():
+    @cute.struct
+    class Storage:
+        count: Int32
+
+    def body(dst):
+        barrier = arch.alloc_smem(cutlass.Int64, 1)
+        storage = utils.SmemAllocator().allocate(Storage, 1024)
+        arch.mbarrier_init(barrier, 1)
+        storage.count.data_ptr().store(9)
+        if arch.target().generation >= 90:
+            arch.fence_proxy(arch.ProxyKind.async_shared, space=arch.SharedSpace.shared_cta)
+        for i in range(2):
+            dst[i] = Int32(arch.mbarrier_conditional_try_wait(dst[2] == i, barrier, 0))
+        dst[2] = storage.count
+
+    assert run(body, ints(3), smem=4).tolist() == [0, 1, 9]
+    with pytest.raises(cute.LaunchError):
+        run(body, ints(3), smem=0)
+    ways = [lambda: arch.alloc_smem(Int32, 1), lambda: arch.get_dyn_smem(Int32)]
+    for order in (ways, ways[::-1]):
+        with pytest.raises(cute.TraceError, match="would overlap"):
+            run(lambda dst: [each() for each in order], ints(1))  # noqa: B023
+
+
+@check
+def what_is_past_the_registers_can_only_be_stored():
+    def copy_with(function):
+        def body(dst):
+            held = cute.make_rmem_tensor(2, Int32)
+            held.fill(5)
+            for i in cutlass.range(4, unroll_full=True):
+                dst[i % 2] = function(held[i])
+
+        return run(body, ints(2)).tolist()
+
+    with pytest.warns(RuntimeWarning, match="nothing is stored") as warned:
+        assert copy_with(lambda x: x) == [5, 5]
+    assert warned[0].filename == __file__
+    for use in (lambda x: x + 1, Int32, lambda x: x.to(Int32)):
+        with pytest.raises(cute.CuteError, match=r"2 is outside the shape 2|PastTheEnd"):
+            copy_with(use)
+
+
+@check
+def block_copy_multicasts():
+    layout = cute.make_ordered_layout((8, 32), (1, 0))
+
+    @cute.kernel
+    def move(load, places, dst, fixed: cutlass.Constexpr):
+        smem, (m, n, z) = utils.SmemAllocator(), arch.block_idx()
+        tile, barrier = smem.allocate_tensor(Int32, layout, 128), smem.allocate(cutlass.Int64)
+        with arch.elect_one():
+            arch.mbarrier_init(barrier, 1)
+            arch.mbarrier_init_fence()
+            arch.mbarrier_arrive_and_expect_tx(barrier, 1024)
+        arch.cluster_arrive()
+        arch.cluster_wait()
+        own = cute.local_tile(places, (8, 32), ((m if fixed == "M" else n) + 2 * z, 0))
+        utils.block_copy(
+            load,
+            *(cute.group_modes(each, 0, 2) for each in (own, tile)),
+            tma_multicast={"cluster_shape": (2, 2), "multicast_dim": fixed},
+            tma_bar_ptr=barrier,
+        )
+        arch.mbarrier_wait(barrier, 0)
+        dst[m, n, z, arch.lane_idx()] = tile[7, arch.lane_idx()]
+        arch.cluster_arrive()
+        arch.cluster_wait()
+
+    @cute.jit
+    def host(src, dst):
+        load = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileG2SOp(), src, layout, (8, 32))
+        for at, fixed in enumerate("MN"):
+            rows = dst[at, None, None, None, None]
+            move(*load, rows, fixed).launch(grid=(2, 2, 2), block=32, cluster=(2, 2, 2))
+
+    src, dst = torch.arange(1024).int().reshape(32, 32).cuda(), ints(2, 2, 2, 2, 32).cuda()
+    if cutlass.base_dsl.BaseDSL._get_dsl().get_arch_enum() >= Arch.sm_90:
+        arguments = [from_dlpack(each, assumed_align=16) for each in (src, dst)]
+        compiled = cute.compile(host, *arguments)
+        compiled(*arguments)
+        assert compiled.ptx.count("multicast::cluster") == 2
+        rows = src[7::8].reshape(2, 2, 32).transpose(0, 1)
+        assert (dst[0] == rows[:, None]).all() and (dst[1] == rows[None]).all()
+
+
+@check
+def a_composed_layout_calls_a_function():
+    def body(indices, src, dst):
+        gather = cute.make_composed_layout(lambda at: indices[at], 1, cute.make_layout(2))
+        gathered = cute.make_tensor(src.iterator, gather)
+        dst[0], dst[1] = gather(0), gathered[1]
+
+    assert run(
+        body, torch.tensor([0, 3, 2]).int(), torch.arange(4).int() * 10, ints(2)
+    ).tolist() == [3, 20]
+
+
+@check
+def a_backward_pass_is_on_the_gpu():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert gradient.is_cuda
+            return gradient * torch.full((), 2, device="cuda")
+
+    x = torch.ones(2, device="cuda", requires_grad=True)
+    Double.apply(x).sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+@check
+def new_memory_is_aligned_as_a_gpus_is():
+    made = [torch.arange(n, device="cuda") for n in range(1, 9)]
+    made += [*map(torch.zeros_like, made), *(ints(n).cuda() for n in range(1, 9))]
+    assert all(each.is_cuda and each.data_ptr() % 256 == 0 for each in made)
+    assert all(each.resize_(99).is_cuda and each[0] == 0 for each in made)
+
+
+@check
+def a_tile_of_one_mode_is_not_nested():
+    whole, tiler = cute.make_layout(64), (cute.make_layout((4, 2)),)
+    assert cute.local_tile(whole, tiler, (None,)).shape == ((4, 2), 8)
+    assert cute.local_tile(whole, (8,), (1,)).shape == (8,)
+    assert cute.local_tile(whole, (8, 3), (None, 0), proj=(1, None)).shape == (8, 8)
+
+
+@check
+def inline_ptx_takes_an_llvm_pointer():
+    @cute.kernel
+    def fetch(x):
+        arch.inline_ptx("prefetch.global.L2 [{$r0}];", read_only_args=[x.iterator.llvm_ptr])
+
+    compiled = cute.compile(cute.jit(lambda x: fetch(x).launch()), ints(1).cuda())
+    assert "prefetch.global.L2 [%rd" in compiled.ptx
+
+
+@check
+def a_slice_starts_at_an_address_that_is_swizzled_by_hand():
+    def body(dst):
+        lane, plain = arch.lane_idx(), cute.make_ordered_layout((8, 32), (1, 0))
+        tile = utils.SmemAllocator().allocate_tensor(Int32, plain, swizzle=cute.Swizzle(3, 4, 3))
+        on_elements = cute.make_composed_layout(cute.Swizzle(3, 2, 3), 0, plain)
+        row = cute.make_tensor(cute.recast_ptr(tile.iterator), on_elements)[lane, None]
+        address = tile[lane, None].iterator.toint()
+        start = cute.make_ptr(Int32, address ^ (address >> 3 & 0x70), tile.memspace)
+        for i in range(32):
+            cute.make_tensor(start, row.layout)[i] = 32 * lane + i
+        for i in range(32):
+            dst[lane, i] = tile[lane, i]
+
+    assert run(body, ints(8, 32), block=8).flatten().tolist() == [*range(256)]
