@@ -31,10 +31,11 @@ BALANCED_SHAPES = [
 ]
 SHAPES = [*BALANCED_SHAPES, (8192, 28672, 8192), (128, 8192, 8192), (16, 8192, 8192)]
 OTHER_SHAPES = [
-    *[(size,) * 3 for size in (512, 1024, 3072, 4097)],
+    *[(size,) * 3 for size in (512, 1024, 1536, 2560, 3072, 4097)],
     (1, 4096, 4096),
     (64, 14336, 4096),
     (512, 4096, 14336),
+    (256, 4096, 4096),
     (2304, 2048, 8192),
     (256, 256, 65536),
     (16384, 4096, 256),
@@ -201,7 +202,11 @@ def main():
         for title, shape, make in cases()
         if options.only in title
     ]
-    measuring.print_means([(row["case"], row["ratio"]) for row in rows])
+    balanced = (
+        x for x in rows if x["case"].startswith("bf16, A") and x["shape"] in BALANCED_SHAPES
+    )
+    pairs = [("bf16, the first five shapes in all orders", row["ratio"]) for row in balanced]
+    measuring.print_means([*((row["case"], row["ratio"]) for row in rows), *pairs])
     bars = [(f"{row['case']} {row['shape']}", row["ratio"]) for row in rows]
     measuring.write_files(options, card, rows, [measuring.Panel("the peer's time over ours", bars)])
 

@@ -88,6 +88,12 @@ def test_the_choice_keeps_the_multiprocessors_busy(shape):
     assert tiles / (132 * turns) > 0.7
 
 
+@pytest.mark.parametrize(("along_k", "columns"), [("ab", 144), ("a", 192)])
+def test_a_tile_ends_inside_a_panel_only_if_its_operand_runs_along_k(along_k, columns):
+    config, _ = choose(Problem(Kind(cute.BFloat16), (1536,) * 3, along_k=along_k), HOPPER)
+    assert config.tile[:2] == (128, columns)
+
+
 def test_one_binary_serves_many_shapes(binaries):
     for m, n, k in [(8192, 8192, 8192), (8190, 16384, 1000), (33_000, 4096, 4104)]:
         dense._plan(described(m, k), described(k, n), *[None] * 5, False, None, described(m, n))

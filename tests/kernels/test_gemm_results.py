@@ -59,6 +59,17 @@ def test_whole_waves_and_then_cut_tiles(matrix, tiled, shape, options):
     check(gemm(a, b, bias=bias, activation="relu"), (product(a, b) + bias).relu())
 
 
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((128, 144), {"cluster": (2, 1)}), ((208, 128), {"transposed": True, "split": True})],
+    ids=str,
+)
+def test_tiles_that_end_inside_a_panel(matrix, tiled, shape, options):
+    tiled(shape, **options)
+    a, b = matrix(450, 200), matrix(200, 296, order="column")
+    check(gemm(a, b), product(a, b))
+
+
 def test_a_deep_sum_is_cut_but_stays_wide_and_repeats(matrix):
     a, b = matrix(5, 20_000), matrix(20_000, 72)
     # Parts that were rounded to bfloat16 would lose all that is left when these cancel.

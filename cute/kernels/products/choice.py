@@ -17,6 +17,7 @@ from cute.runtime.dlpack import Array
 
 _ROW_BYTES = 128
 """Of a step along K: the widest that TMA swizzles."""
+_PANEL = 64
 _STORE_BYTES, _BARRIER_BYTES = 16 << 10, 2 << 10
 _MOST_STAGES = 8
 _LARGE_BYTES = 24 << 20
@@ -26,14 +27,14 @@ _PARTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 # Fitted to an H100's times for many tilings of two dozen shapes. Only their ratios matter, so other
 # GPUs use them too. `benchmarks/gemm_configs.py` compares the model's choices with the best.
 # A multiprocessor's rates, for each nanosecond
-_PRODUCTS = {8: 6400, 16: 3200, 32: 1600}
-_PLAIN_PRODUCTS = 240
-_SHARED_BYTES = 232
-_LOADED_BYTES = 100
+_PRODUCTS = {8: 7400, 16: 3700, 32: 1850}
+_PLAIN_PRODUCTS = 250
+_SHARED_BYTES = 270
+_LOADED_BYTES = 112
 _STORED_BYTES = 92
 _MEMORY_BYTES = 21
 _SUMMED_BYTES = 14
-_UNPACKED_WEIGHTS = 70
+_UNPACKED_WEIGHTS = 80
 # Nanoseconds
 _TILE_START = 300
 _CLUSTER_START = 530
@@ -41,9 +42,10 @@ _CLUSTER_STEP = 190
 _SHARING_A = 16
 _SECOND_KERNEL = 1300
 # Factors
-_LOADING_SHOWS = 0.03
+_MOVING_SHOWS = 0.1
 _STRADDLING = 2
 _ACROSS_ROWS = 2.5
+_UNEVEN = 1.04
 _OVERLAP = 3.5
 _DISPLACED_BYTES = 12 << 20
 
@@ -67,7 +69,8 @@ class Kind(NamedTuple):
 class Problem(NamedTuple):
     """`batch` products of (M, N, K), of which the fraction `density` is computed.
 
-    `straddling` names those of "a" and "b" whose rows do not start on lines of L2.
+    `straddling` names those of "a" and "b" whose rows do not start on lines of L2, and `along_k`
+    those that are known to be contiguous along K.
     """
 
     kind: Kind
@@ -76,6 +79,7 @@ class Problem(NamedTuple):
     out_is_by_columns: bool = False
     density: float = 1
     straddling: str = ""
+    along_k: str = ""
 
 
 def straddling(**operands: Array) -> str:
@@ -103,8 +107,17 @@ def _config_of_loops(problem: Problem, machine: Machine) -> Config:
 
 def options(problem: Problem, machine: Machine) -> Iterator[Tiling]:
     for config in configs(problem.kind, machine):
+        # Any other would get a narrow swizzle, and so small boxes from TMA.
+        if _is_uneven(config) and "ba"[config.is_transposed] not in problem.along_k:
+            continue
         hinted = with_hints(problem, config)
         yield from (Tiling(hinted, split) for split in splits(problem, config))
+
+
+def _is_uneven(config: Config) -> bool:
+    """Whether the tensor cores' columns end inside a panel, other than the first."""
+    columns = config.tile[not config.is_transposed]
+    return columns > _PANEL and columns % _PANEL != 0
 
 
 def with_hints(problem: Problem, config: Config) -> Config:
@@ -207,16 +220,11 @@ def _step_nanoseconds(problem: Problem, config: Config) -> float:
     reread = (a if config.is_transposed else b) * (config.threads // 128 - 1)
     in_a, in_b = (_STRADDLING if name in problem.straddling else 1 for name in "ab")
     loading = (a * in_a / across + b * in_b / down) / _LOADED_BYTES
-    return (
-        _LOADING_SHOWS * loading
-        + _SHARING_A * (across > 1)
-        + max(
-            m * n * k / rate + n * k * kind.is_packed / _UNPACKED_WEIGHTS,
-            (2 * (a + b) + reread) / _SHARED_BYTES,
-            loading,
-            _CLUSTER_STEP * (down * across > 1),
-        )
-    )
+    reading = (2 * (a + b) + reread) / _SHARED_BYTES
+    multiplying = m * n * k / rate + n * k * kind.is_packed / _UNPACKED_WEIGHTS
+    slowest = max(multiplying, reading, loading, _CLUSTER_STEP * (down * across > 1))
+    # Moving data takes power even while it is hidden, and the clock pays for that.
+    return slowest + _MOVING_SHOWS * (loading + reading) + _SHARING_A * (across > 1)
 
 
 def _memory_nanoseconds(problem: Problem, config: Config) -> float:
@@ -242,6 +250,7 @@ def nanoseconds(problem: Problem, tiling: Tiling) -> float:
         busy += piece * -(-(patches % at_once) * split.parts // at_once)
         summed = 4 * m * n * split.tiles * split.parts
         after += _SECOND_KERNEL + summed / (_SUMMED_BYTES * config.multiprocessors)
+    busy *= _UNEVEN if _is_uneven(config) else 1
     # They overlap, but not perfectly.
     waiting = _memory_nanoseconds(problem, config)
     return (busy**_OVERLAP + waiting**_OVERLAP) ** (1 / _OVERLAP) + after  # type: ignore[no-any-return]

@@ -109,8 +109,15 @@ def _plan(
         target := direct(out),
     ]
     *batch, m, n = out.shape
-    shape, across_lines = (m, n, a.shape[-1]), straddling(a=a, b=b)
-    problem = Problem(kind, shape, prod(batch), is_by_columns(target), straddling=across_lines)
+    modes = zip("ab", arguments, (len(a.shape) - 1, len(b.shape) - 2), strict=False)
+    problem = Problem(
+        kind,
+        (m, n, a.shape[-1]),
+        prod(batch),
+        is_by_columns(target),
+        straddling=straddling(a=a, b=b),
+        along_k="".join(name for name, x, mode in modes if x and x.form.access.leading == mode),
+    )
     plan = partial(Launch, dense_gemm, problem, machine, arguments, kind)
     return activations.planned(activation, plan)
 
