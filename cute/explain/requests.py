@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cute.dialects.ir.context import line_of
+from cute.dialects.ir.definitions import UNLISTED
 from cute.dialects.lowering.memory import WIDEST_ACCESS
 from cute.errors import SourceLine
 from cute.explain.hardware import IDLE
@@ -93,6 +94,8 @@ class Requests:
         self._sides: dict[Node, list[tuple[Side, Site]]] = {}
         watched: dict[Node, list[Var]] = {}
         for node in kernel.inner():
+            if any(UNLISTED in each.op.attributes for each in node.outwards()):
+                continue
             for side in sides_of(node):
                 key = line_of(node.location), name_of(node), side.space, side.width
                 sites.setdefault(key, Site(*key)).nodes.append(node)

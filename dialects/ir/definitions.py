@@ -39,11 +39,13 @@ TYPES = {
 
 TILE_TYPES = {name: {"element": "string", "shape": "string"} for name in ("value", "shared")}
 
-STAGES, SWIZZLE, MULTIPROCESSORS = "tile.stages", "tile.swizzle", "tile.multiprocessors"
 GRID_AXES = "tile.grid_axes"
+STAGES, SWIZZLE, MULTIPROCESSORS = "tile.stages", "tile.swizzle", "tile.multiprocessors"
 """The attribute of a pipelined loop, and the two of a kernel whose blocks have a schedule."""
 OVERLAP, ALTERNATE = "tile.overlap", "tile.alternate"
 """The attributes of a pipelined loop whose wgmmas are to run beside its other work."""
+UNLISTED = "cute.unlisted"
+"""On a loop that the compiler adds for a rare case, which reports leave out."""
 PURE = "tile.pure"
 """The attribute of a kernel that has tiles, and says nothing about its threads."""
 

@@ -88,7 +88,7 @@ def test_the_choice_keeps_the_multiprocessors_busy(shape):
     assert tiles / (132 * turns) > 0.7
 
 
-@pytest.mark.parametrize(("along_k", "columns"), [("ab", 144), ("a", 192)])
+@pytest.mark.parametrize(("along_k", "columns"), [("ab", 144), ("", 192)])
 def test_a_tile_ends_inside_a_panel_only_if_its_operand_runs_along_k(along_k, columns):
     config, _ = choose(Problem(Kind(cute.BFloat16), (1536,) * 3, along_k=along_k), HOPPER)
     assert config.tile[:2] == (128, columns)

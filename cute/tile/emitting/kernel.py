@@ -95,6 +95,7 @@ class Kernel:
             for each in self._stages:
                 each.initialise()
             fence = current().operation("isa.mbarrier_init_fence")
+        self.plan.root.blame()
         for each in self._stages:
             each.clear_unloaded(self.parameters, emitter.threads.index, self.threads)
         if any(each.ring.is_multicast for each in self._stages):

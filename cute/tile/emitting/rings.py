@@ -18,6 +18,7 @@ from cute.core.tensor import AddressSpace, PointerType, Tensor
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if, unless
+from cute.dialects.ir.definitions import UNLISTED
 from cute.dialects.ir.handles import Pointer, from_address
 from cute.isa import tma
 from cute.isa.architecture import BANK_BYTES, WARP_SIZE, WORD
@@ -68,6 +69,7 @@ class Stages:
             with unless(parameters.has_elements(Part(load))):
                 words = self.ring.stages * place.arrangement.bytes // WORD
                 with counting(thread, words, threads) as word:
+                    current().scope.block.owner.attributes[UNLISTED] = current().attribute("unit")
                     Tensor(replace(place, dtype=Int32).pointer(word * WORD, WORD), Layout(1))[0] = 0
                 place.publish()
                 arch.sync_threads()
