@@ -141,7 +141,7 @@ class ComposedLayout(Shaped, Drawn):
 
     def __repr__(self) -> str:
         unit = f" o smem_ptr[{self.element_bits}b]" if self.element_bits else ""
-        return f"{self.inner}{unit} o {pretty_str(self.offset)} o {self.outer}"
+        return f"{getattr(self.inner, '__name__', self.inner)}{unit} o {pretty_str(self.offset)} o {self.outer}"
 
 
 def make_swizzle(b: int, m: int, s: int) -> Swizzle:
@@ -151,6 +151,8 @@ def make_swizzle(b: int, m: int, s: int) -> Swizzle:
 
 def make_composed_layout(inner: Any, offset: Tree, outer: Layout) -> ComposedLayout:
     """The layout ``coord -> inner(offset + outer(coord))``.
+
+    `inner` is a swizzle, a layout, or a Python function. `cosize` is that of `outer` alone.
 
     >>> tile = make_composed_layout(make_swizzle(3, 0, 3), 0, Layout((8, 8), (8, 1)))
     >>> print(tile, tile(1, 0))

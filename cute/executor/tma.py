@@ -157,6 +157,9 @@ def describe_box(
         text = "gives TMA {} coordinates, but its descriptor has {} dimensions"
         fix = "use a descriptor that was copied from this atom."
         fault(thread, site, MemoryAccessError, text, rank, map.rank, fix=fix)
+    if map.first == 0:
+        text = "copies with a TMA descriptor whose address is null, which faults on a GPU"
+        fault(thread, site, MemoryAccessError, text, fix="skip the copy if the tensor is empty.")
     for mode in range(map.rank):
         transfer.corner[mode], size = Int32(corner[mode]), size * map.box[mode]
         if transfer.corner[mode] < 0 and not use & Use.WRITES:

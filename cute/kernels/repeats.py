@@ -7,7 +7,7 @@ compares classes, types, devices, shapes, strides and dispatch keys at once.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from operator import itemgetter
+from operator import call, itemgetter
 from typing import Any
 
 from cute.executor import is_checking
@@ -44,10 +44,17 @@ class _Kind:
         self.pick = picker(given)
         self.others = picker([at for at in range(len(arguments)) if at not in given])
         self.values = self.others(arguments)
-        self.suits = torch._C._dynamo.guards.TensorGuards(
-            *self.pick(arguments), dynamic_dims_sizes=None, dynamic_dims_strides=None
-        ).check
+        self.suits = _guard(torch, self.pick(arguments))
         self.repeats: dict[tuple[int, ...], Repeat] = {}
+
+
+def _guard(torch: Any, tensors: Sequence[Any]) -> Any:
+    """PyTorch's refuses a tensor that comes twice, so each then gets its own."""
+    if len(set(map(id, tensors))) < len(tensors):
+        guards = [_guard(torch, [each]) for each in tensors]
+        return lambda *given: all(map(call, guards, given))
+    guard = torch._C._dynamo.guards.TensorGuards
+    return guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class Repeats:

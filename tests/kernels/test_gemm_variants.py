@@ -104,6 +104,12 @@ def test_empty_operands(matrix):
         assert all(torch.equal(each, a.new_zeros(m, n)) for each in results)
 
 
+def test_a_block_that_is_far_wider_than_k_ends_with_it(matrix):
+    a, b = matrix(50, 104), matrix(104, 40)
+    mask = torch.ones(1, 1, dtype=torch.bool, device=a.device)
+    check(block_sparse_gemm(a, b, mask, (1 << 29, 1 << 29)), product(a, b))
+
+
 def test_torch_compile_sees_one_graph(matrix):
     def layers(a, b, mask, sizes):
         weights = pack_int4(b)

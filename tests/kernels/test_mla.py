@@ -52,6 +52,14 @@ def test_requests_of_any_length(heads, machine, arch, count, multiprocessors):
     compare(*paged(heads, [1, 0, 700, 64, 0, 130], count))
 
 
+@pytest.mark.parametrize("count", [16, 128])
+def test_equal_weights_are_not_rounded(heads, machine, count):
+    machine(multiprocessors=4)
+    q, cache, table, lengths = paged(heads, [15, 61, 53, 188], count)
+    cache = cache.where(cache.isnan(), 3)
+    assert (mla_decode(q * 0, cache, table, lengths) == 3).all()
+
+
 def test_one_request_is_shared_by_many_workers(heads, machine):
     machine(multiprocessors=40)
     compare(*paged(heads, [4500], 3))

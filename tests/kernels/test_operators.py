@@ -89,6 +89,14 @@ def test_a_call_that_only_resembles_the_last_is_not_taken_for_it():
         assert torch.equal(out[0], 4 + (0 * x if bias is None else x))
 
 
+def test_a_tensor_may_come_twice_in_a_repeated_call(monkeypatch):
+    x, y = torch.randn(2, 4, 4)
+    gemm(x, x)
+    monkeypatch.setattr(Operator, "_checked_plan", None)
+    for a, b in [(x, x), (y, y), (x, y)]:
+        torch.testing.assert_close(gemm(a, b), a @ b)
+
+
 @pytest.mark.parametrize("start", [0, 4])
 def test_freed_memory_is_refused_after_a_like_call(start):
     x = torch.ones(8)[start:]

@@ -11,6 +11,7 @@ import torch
 import cute
 from cute import tile
 from cute.cli import main
+from cute.tile.emitting.boxes import Parameters
 from tests.helpers import refused
 from tests.tile.support import TARGETS, compiled, numbers, run
 
@@ -50,15 +51,23 @@ def test_symbolic_shapes_and_an_allocated_result(device):
         assert torch.equal(function(a, b).float(), a.float() @ b.float())
 
 
-def test_all_of_an_empty_tensor_is_outside_it(device):
-    def kernel(x, out):
-        acc = tile.full((8, 32), 1.0)
-        for k in tile.pipelined(2):
-            acc += tile.load(x, (8 * k, 0), (8, 32))
-        tile.store(out, acc)
+def adds_two_tiles(x, out):
+    acc = tile.full((8, 32), 1.0)
+    for k in tile.pipelined(2):
+        acc += tile.load(x, (8 * k, 0), (8, 32))
+    tile.store(out, acc)
 
-    run(kernel, torch.zeros(0, 32), out := torch.zeros(8, 32), device=device)
+
+def test_all_of_an_empty_tensor_is_outside_it(device):
+    run(adds_two_tiles, torch.zeros(0, 32), out := torch.zeros(8, 32), device=device)
     assert (out == 1).all()
+
+
+def test_the_executor_faults_as_a_gpu_does_if_tma_is_sent_to_one(checked, monkeypatch):
+    monkeypatch.setenv("CUTE_CACHE_MB", "0")
+    monkeypatch.setattr(Parameters, "has_elements", lambda *_: cute.Boolean(True))
+    with pytest.raises(cute.MemoryAccessError, match="address is null"):
+        run(adds_two_tiles, torch.zeros(0, 32), torch.zeros(8, 32))
 
 
 def test_nan_wins_and_the_first_of_equals(device):

@@ -27,8 +27,9 @@ _STAGES, _GROUP, _ADDERS = 3, 128, 2
 _ADDED, _ROTARY = VALUE_SIZE // _ADDERS, KEY_SIZE - VALUE_SIZE
 _GROUP_WARPS = _GROUP // arch.WARP_SIZE
 _WEIGHING_REGISTERS, _ADDING_REGISTERS = 184, 160
-_WEIGHERS = 1
-"""Their barrier. Those of the adders follow."""
+_THREADS = (1 + _ADDERS) * _GROUP
+_WEIGHERS, _FACTORS_READ, _INVERSES_READY, _FIRST_ADDERS = range(1, 5)
+"""Named barriers."""
 _DEPTH = 16
 _HELD_STEPS, _OTHER_STEPS = 31, 5
 """Of `_DEPTH` columns of the queries. ptxas lets wgmma use 156 of 184; scores take 32."""
@@ -113,13 +114,15 @@ class Ring:
 
     `counts` has a page's number of keys, or the number of pages that follow some queries.
     For those, `slots` has where their piece goes, or -1 if it is the whole result.
+    `factors` has what each head's sums shrink by before a page is added. After a request's last
+    page it gets the inverses of their totals, for which there is no other room.
     """
 
     def __init__(self, dtype: Any, blocks: int) -> None:
         smem = utils.SmemAllocator()
         self.tiles = smem.allocate_tensor(dtype, _swizzled(dtype, PAGE, KEY_SIZE, _STAGES))
         self.rest = smem.allocate_tensor(dtype, _swizzled(dtype, HEADS, _OTHER_STEPS * _DEPTH))
-        self.shrinks = smem.allocate_tensor(Float32, cute.make_layout((2, HEADS // 2, _STAGES)))
+        self.factors = smem.allocate_tensor(Float32, cute.make_layout((2, HEADS // 2, _STAGES)))
         self.counts = smem.allocate_tensor(Int32, cute.make_layout(_STAGES))
         self.slots = smem.allocate_tensor(Int32, cute.make_layout(_STAGES))
         self.full, self.weighed, self.empty = (
@@ -245,6 +248,18 @@ def _scores(
 
 
 @cute.jit
+def _pass_factors(ring: Ring, stage: Any, factors: cute.Tensor, thread: Any) -> None:
+    if thread % 4 == 0:
+        ring.factors[None, thread // 4, stage].store(factors.load())
+
+
+def _apply_factors(ring: Ring, stage: Any, sums: cute.Tensor, thread: Any) -> None:
+    factors = ring.factors[None, thread // 4, stage].load()
+    for at, row in enumerate(_by_rows(sums)):
+        row.store(row.load() * factors[at])
+
+
+@cute.jit
 def _weigh(ring: Ring, scale: Scale, shares: Shares, pieces: Pieces) -> None:
     (part, worker, _), thread = arch.block_idx(), arch.thread_idx()[0]
     dtype = ring.tiles.element_type
@@ -257,7 +272,7 @@ def _weigh(ring: Ring, scale: Scale, shares: Shares, pieces: Pieces) -> None:
         last = state.index
         state.advance()
         peaks, totals = [Float32(LOWEST)] * 2, [Float32(0)] * 2
-        for left in cute.range(steps, 0, -1, unroll=1):
+        for _step in cute.range(steps, unroll=1):
             arch.mbarrier_wait(ring.full + state.index, state.phase)
             scores = _scores(ring, state.index, mma, queries, last)
             scores.store(scale.prepared(scores.load()))
@@ -274,17 +289,18 @@ def _weigh(ring: Ring, scale: Scale, shares: Shares, pieces: Pieces) -> None:
                 row.store(exp2(row.load() * scale.factor - peak))
                 peaks[at], shrinks[at] = peak, exp2(peaks[at] - peak)
                 totals[at] = row.load().reduce(cute.ReductionOp.ADD, totals[at] * shrinks[at], 0)
-            if left == 1:  # The last step divides by the total.
-                for at, row in enumerate(_by_rows(scores)):
-                    totals[at] = arch.warp_reduction_sum(totals[at], threads_in_group=4)
-                    row.store(row.load() * reciprocal(totals[at]))
-                    shrinks[at] *= reciprocal(totals[at])
-            if thread % 4 == 0:
-                ring.shrinks[None, thread // 4, state.index].store(shrinks.load())
+            _pass_factors(ring, state.index, shrinks, thread)
             _write(mma, scores, ring.last_columns(state.index), _WEIGHERS)
             last = state.index
             state.advance()
         arch.mbarrier_arrive(ring.weighed + last)
+        inverses = cute.make_rmem_tensor(2, Float32)
+        for at in cute.range_constexpr(2):
+            totals[at] = arch.warp_reduction_sum(totals[at], threads_in_group=4)
+            inverses[at] = reciprocal(totals[at])
+        arch.barrier(barrier_id=_FACTORS_READ, number_of_threads=_THREADS)
+        _pass_factors(ring, last, inverses, thread)
+        arch.barrier_arrive(barrier_id=_INVERSES_READY, number_of_threads=_THREADS)
         for at in cute.range_constexpr(2):
             head = part * HEADS + _row(thread, at)
             if (piece >= 0) & (thread % 4 == 0) & (head < pieces.results.shape[1]):
@@ -333,9 +349,9 @@ def _add(ring: Ring, feeder: Feeder, shares: Shares, pieces: Target, out: Target
         sums.fill(0)
         for left in cute.range(steps, 0, -1, unroll=1):
             arch.mbarrier_wait(ring.weighed + state.index, state.phase)
-            shrinks = ring.shrinks[None, thread // 4, state.index].load()
-            for at, row in enumerate(_by_rows(sums)):
-                row.store(row.load() * shrinks[at])
+            _apply_factors(ring, state.index, sums, thread)
+            if left == 1:
+                arch.barrier_arrive(barrier_id=_FACTORS_READ, number_of_threads=_THREADS)
             own = ring.columns(state.index, _ADDED, half)
             values = cute.make_tensor(own.iterator, cute.select(own.layout, (1, 0)))
             warpgroup.fence()
@@ -343,8 +359,10 @@ def _add(ring: Ring, feeder: Feeder, shares: Shares, pieces: Target, out: Target
             warpgroup.commit_group()
             warpgroup.wait_group(0)
             if left == 1:  # The result leaves from where the last values were.
-                _write(mma, sums, own, _WEIGHERS + 1 + half)
-                _meet(_WEIGHERS + 1 + half)
+                arch.barrier(barrier_id=_INVERSES_READY, number_of_threads=_THREADS)
+                _apply_factors(ring, state.index, sums, thread)
+                _write(mma, sums, own, _FIRST_ADDERS + half)
+                _meet(_FIRST_ADDERS + half)
                 if own_warp % _GROUP_WARPS == 1:
                     if piece < 0:
                         out.store(request, half, own)
@@ -391,7 +409,7 @@ def relay(
     targets = Target.of(pieces.results), Target.of(out)
     relay_kernel(sources, targets, cache, scale, shares, pieces).launch(
         grid=(cute.ceil_div(q.shape[1], HEADS), shares.workers.shape[0]),
-        block=(1 + _ADDERS) * _GROUP,
+        block=_THREADS,
         cluster=(tiles.relayed, 1),
         use_pdl=True,
     )

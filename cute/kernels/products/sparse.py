@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cute
-from cute import arch
+from cute import arch, tile
 from cute.kernels.arrays import HALVES, Result, check_rank, check_shape, check_type
 from cute.kernels.chaining import let_next_start
 from cute.kernels.counting import THREADS, list_kept
@@ -43,7 +43,14 @@ class SparseFactors(Factors):
     is_listed: bool = True
 
     def steps(self, place: Place) -> Any:
-        return self.table[place.row // self.block[0], 0] * (self.block[1] // self.config.tile[2])
+        row, each = (
+            self.table[place.row // self.block[0], None],
+            self.block[1] // self.config.tile[2],
+        )
+        count = row[0]
+        # The last block that is kept may reach past K.
+        last = tile.minimum(super().steps(place) - row[count] * each, each)
+        return tile.where(count > 0, (count - 1) * each + last, 0)
 
     def add_step(self, total: Tile, place: Place, step: Any) -> Tile:
         each = self.block[1] // self.config.tile[2]

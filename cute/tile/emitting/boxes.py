@@ -28,7 +28,7 @@ class Description(NamedTuple):
 
 
 class Presence(NamedTuple):
-    """Whether a tensor has elements, and so a descriptor.
+    """Whether a tensor has elements, so that its descriptor can be used.
 
     TMA faults at the null address of an empty one, even for a box that is all outside it.
     """

@@ -7,7 +7,7 @@ from math import prod
 from operator import or_
 from typing import Any
 
-from cute.core import numeric
+from cute.core import leaves, numeric
 from cute.core.layout import concatenate, trusted
 from cute.core.numeric import Int32, Int64, operate
 from cute.core.tensor import Tensor
@@ -56,7 +56,8 @@ class _Host:
         tensor = self.tensor(what.tensor)
         if isinstance(what, Presence):
             return value_of(Int32(~_is_empty(tensor)), Int32)
-        pairs = tensor.domain.leaves()
+        # TMA cannot describe an extent of 0, and even an unused descriptor is prefetched.
+        pairs = [(leaves.at_least_one(extent), step) for extent, step in tensor.domain.leaves()]
         view = Tensor(tensor.iterator, concatenate(trusted(*pairs[mode]) for mode in what.order))
         made: Value = current().emit("cute.make_tensor_map", text_of(what.kind), tensor=pack(view))
         return made
