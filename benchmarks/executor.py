@@ -20,15 +20,21 @@ from statistics import median
 import numpy as np
 
 import cute
+from cute.isa.architecture import CPU_MULTIPROCESSORS
+from cute.kernels.thread_gemms import choose_variant, compile_variant
+from cute.runtime.dlpack import describe
 
 THREADS = 256
 
 
 def gemm(size):
+    """By threads: unless it is checked, a tile program runs as loops instead."""
     a, b = np.random.default_rng(0).standard_normal((2, size, size)).astype(np.float16)
     c, exact = np.full_like(a, np.nan), a.astype(np.float64) @ b.astype(np.float64)
+    variant = choose_variant("sm_90a", *(describe(each, "a matrix") for each in (a, b, c)))
+    compiled = compile_variant(variant)
     return (
-        lambda: cute.kernels.gemm(a, b, c),
+        lambda: compiled(a, b, c, CPU_MULTIPROCESSORS),
         lambda: np.linalg.norm(c - exact) < 4e-4 * np.linalg.norm(exact),
     )
 
