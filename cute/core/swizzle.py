@@ -141,7 +141,8 @@ class ComposedLayout(Shaped, Drawn):
 
     def __repr__(self) -> str:
         unit = f" o smem_ptr[{self.element_bits}b]" if self.element_bits else ""
-        return f"{getattr(self.inner, '__name__', self.inner)}{unit} o {pretty_str(self.offset)} o {self.outer}"
+        inner = getattr(self.inner, "__name__", self.inner)
+        return f"{inner}{unit} o {pretty_str(self.offset)} o {self.outer}"
 
 
 def make_swizzle(b: int, m: int, s: int) -> Swizzle:
