@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -49,6 +50,7 @@ def bias_gelu(x, bias):
 
 
 # Ours, PyTorch's, and how many vectors they take after the matrix.
+SUMMED = 1 << 16
 ROW_CASES = {
     "softmax": (kernels.softmax, lambda x: torch.softmax(x, -1), 0),
     "layernorm": (kernels.layernorm, lambda x, w, b: functional.layer_norm(x, w.shape, w, b), 2),
@@ -93,6 +95,25 @@ def measure(name, ours, peer, shapes, options):
     return {"case": name, "shape": shapes[0], "microseconds": spans, "ratio": median(ratios)}
 
 
+@cute.kernel
+def sum_kernel(x, sums):
+    block = cute.arch.block_idx()[0]
+    tile.store(sums, tile.load(x, block * SUMMED, SUMMED).sum(keepdims=True), block)
+
+
+@cute.jit
+def long_sum(x, sums, total):
+    sum_kernel(x, sums).launch(grid=cute.size(sums), block=128)
+    sum_kernel(sums, total).launch(block=128)
+
+
+def print_sum_error(size=10**8):
+    x, total = np.random.default_rng(0).random(size, np.float32), np.empty(1, np.float32)
+    long_sum(x, np.empty(cute.ceil_div(size, SUMMED), np.float32), total)
+    ours, theirs = (abs(each / x.sum(dtype=np.float64) - 1) for each in (total[0], x.sum()))
+    print(f"\nA sum of {size:,} values is off by {ours:.1e}, and NumPy's by {theirs:.1e}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -113,6 +134,8 @@ def main():
     if ratios := [row["ratio"] for row in rows if row["case"] in ROW_CASES]:
         mean = geometric_mean(ratios)
         print(f"\nWithout gemm: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+    if options.only in "sum":
+        print_sum_error()
     if options.json:
         options.json.write_text(json.dumps({"threads": options.threads, "rows": rows}, indent=1))
 

@@ -73,6 +73,32 @@ def test_a_function_is_within_some_last_places(name):
     torch.testing.assert_close(y.double(), exact, rtol=places * 2**-23, atol=floor, equal_nan=True)
 
 
+def test_a_store_through_a_computed_address_may_reach_any_load():
+    def kernel(x, out):
+        address = cute.Int64(out.shape[0]) * 4 + x.iterator.toint()
+        pointer = cute.make_ptr(cute.Float32, address, cute.AddressSpace.gmem)
+        later = cute.make_tensor(pointer, cute.make_layout(97))
+        for turn in cute.range(3):
+            old = tile.load(x, 0, 128)
+            tile.store(later, tile.full(128, cute.Float32(turn + 1)), 0)
+            tile.store(out, old, (turn, 0))
+
+    loop(kernel, torch.zeros(100), out := torch.zeros(3, 128))
+    assert out[:, 5].tolist() == out[:, 98].tolist() == [0, 1, 2]
+
+
+def test_a_swizzled_view_is_loaded_again_after_a_store_to_it():
+    def kernel(x, alias, out):
+        layout = cute.make_composed_layout(cute.make_swizzle(2, 0, 2), 128, cute.make_layout(32))
+        for turn in cute.range(3):
+            tile.store(out, tile.load(cute.make_tensor(x.iterator, layout), 0, 32), (turn, 0))
+            tile.store(alias, tile.full(128, cute.Float32(turn + 1)), 0)
+
+    whole, out = np.zeros(256, np.float32), np.zeros((3, 32), np.float32)
+    loop(kernel, whole[:160], whole[:127:-1], out)
+    assert out[:, 5].tolist() == [0, 1, 2]
+
+
 def test_a_sum_of_a_hundred_million_is_as_accurate_as_numpys():
     size, share = 10**8, 1 << 16
 

@@ -259,6 +259,8 @@ def _is_untouched(block: Block, load: Node, writes: list[Node]) -> Any:
     """Whether it is certain that none of the `writes` reaches the memory of a load."""
     if (memory := load["memory"]).is_tile:
         return Boolean(not any(each.named.get("memory") is memory for each in writes))
+    if not isinstance(block.view(memory).layout, Layout):  # Its span is not known.
+        return Boolean(not writes)
     targets = dict.fromkeys(effect.argument for each in writes for effect in effects_of(each))
     if None in targets or effects_of(load)[0].argument in targets:
         return Boolean(False)

@@ -36,6 +36,8 @@ class Effect(NamedTuple):
         """The kernel's tensor that it is a view of, if that is known."""
         var = self.through
         while var.node.block and var.node.is_pure and var.node.listed:
+            if var.node.name == "cute.int_to_ptr":  # Any argument may have gone into the address.
+                return None
             var = var.node.listed[0]
         return var if not var.node.block and isinstance(var.kind, TensorType) else None
 
