@@ -41,6 +41,11 @@ class Result(NamedTuple):
         return outputs.writable(self.allocate(like))
 
 
+def as_returned(made: list[Any]) -> Any:
+    """The one result, a tuple of them, or None."""
+    return made[0] if len(made) == 1 else tuple(made) or None
+
+
 def check_type(name: str, array: Array, allowed: Collection[type[cute.Numeric]]) -> None:
     if array.dtype not in allowed:
         raise cute.ArgumentError(

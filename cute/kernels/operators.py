@@ -12,7 +12,7 @@ import cute
 from cute.dialects.ir.builder import is_building
 from cute.executor import is_checking
 from cute.kernels import torch_operators
-from cute.kernels.arrays import VECTOR_BYTES, Result
+from cute.kernels.arrays import VECTOR_BYTES, Result, as_returned
 from cute.kernels.repeats import Repeat, Repeats, picker
 from cute.kernels.variants import on_forget
 from cute.runtime import dlpack, outputs
@@ -26,10 +26,6 @@ _MOST_PLANS = 1024
 def _kind(new: Any, like: Any) -> tuple[Any, Any, Any]:
     """What allocates such a tensor again. PyTorch is slow to parse a keyword."""
     return tuple(new.shape), new.stride(), {} if new.dtype == like.dtype else {"dtype": new.dtype}
-
-
-def _returned(made: list[Any]) -> Any:
-    return made[0] if len(made) == 1 else tuple(made) or None
 
 
 class Operator:
@@ -149,7 +145,7 @@ class Operator:
             if dlpack.framework_of(arguments[at]) == "torch":
                 # So that autograd refuses to use a value that it saved before.
                 sys.modules["torch"].autograd.graph.increment_version(arguments[at])
-        return _returned(made), launch, made
+        return as_returned(made), launch, made
 
     def _run_and_keep(self, torch: Any, arguments: Sequence[Any], repeats: Repeats) -> Any:
         returned, launch, made = self._run(arguments)
@@ -172,7 +168,7 @@ class Operator:
                 on_tensors(*tensors, *made)
             elif launch:
                 launch(*arguments, *made)
-            return _returned(made) if made else touch(written(arguments))
+            return as_returned(made) if made else touch(written(arguments))
 
         return repeat
 

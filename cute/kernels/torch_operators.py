@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute.core.numeric import DTYPES
-from cute.kernels.arrays import Result
+from cute.kernels.arrays import Result, as_returned
 from cute.runtime import dlpack
 
 _BY_NAME = {f"torch.{dlpack.NAMES[dtype]}": dtype for dtype in reversed(DTYPES.values())}
@@ -62,7 +62,7 @@ def _fake_results(results: Callable[..., Sequence[Result]], *arguments: Any) -> 
             *(_described(x) if torch.is_tensor(x) else x for x in arguments)
         )
     ]
-    return made[0] if len(made) == 1 else tuple(made) or None
+    return as_returned(made)
 
 
 def _described(fake: Any) -> dlpack.Array:

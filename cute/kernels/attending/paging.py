@@ -44,11 +44,9 @@ class Cache(NamedTuple):
 
         What precedes the page reads as zeros, so junk past the length is never even loaded.
         """
-        count, exists = tile.minimum(length - first, width), self.has(page)
+        count = tile.minimum(length - first, width)
+        exists = (page >= 0) & (page < self.pages.shape[0])
         return first % PAGE + count - width, tile.where(exists, count, 0)
-
-    def has(self, page: Any) -> Any:
-        return (page >= 0) & (page < self.pages.shape[0])
 
 
 class Pieces(NamedTuple):

@@ -24,8 +24,9 @@ _LARGE_BYTES = 24 << 20
 _LOOP_TILE = 256, 256, 128
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
-# Fitted to an H100's times for many tilings of two dozen shapes. Only their ratios matter, so other
-# GPUs use them too. `benchmarks/gemm_configs.py` compares the model's choices with the best.
+# Fitted to an H100's times for many bf16 tilings of 18 shapes, but `_UNEVEN` and the rates of other
+# types are estimates. Only ratios matter, so other GPUs use them too. `benchmarks/gemm_configs.py`
+# compares the model's choices with the best.
 # A multiprocessor's rates, for each nanosecond
 _PRODUCTS = {8: 7400, 16: 3700, 32: 1850}
 _PLAIN_PRODUCTS = 250

@@ -42,18 +42,19 @@ class SparseFactors(Factors):
     block: tuple[int, int]
     is_listed: bool = True
 
+    @property
+    def _steps_in_block(self) -> int:
+        return self.block[1] // self.config.tile[2]
+
     def steps(self, place: Place) -> Any:
-        row, each = (
-            self.table[place.row // self.block[0], None],
-            self.block[1] // self.config.tile[2],
-        )
+        row, each = self.table[place.row // self.block[0], None], self._steps_in_block
         count = row[0]
         # The last block that is kept may reach past K.
         last = tile.minimum(super().steps(place) - row[count] * each, each)
         return tile.where(count > 0, (count - 1) * each + last, 0)
 
     def add_step(self, total: Tile, place: Place, step: Any) -> Tile:
-        each = self.block[1] // self.config.tile[2]
+        each = self._steps_in_block
         column = self.table[place.row // self.block[0], 1 + step // each]
         return super().add_step(total, place, column * each + step % each)
 
