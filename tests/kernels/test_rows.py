@@ -128,6 +128,12 @@ def test_a_loop_over_chunks_and_its_gradients(device, split, name):
         check(name, random(5, columns, device=device), backward=True)
 
 
+def test_parts_with_large_means_merge_into_an_exact_variance(device, split):
+    drift = torch.arange(700, device=device) / 100
+    check("layernorm", random(5, 700, device=device) + drift + 1e6)
+    check("layernorm", random(5, 100, device=device) - 1e6)  # One block has no column.
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "view"),
     [

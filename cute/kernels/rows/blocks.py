@@ -100,6 +100,11 @@ class Rows:
         )  # So many share one comparison.
         return tile.iota(part.shape[1]) // unit * unit < self.length - part.column
 
+    def count(self, part: Part) -> Any:
+        """How many of its columns are inside the rows, as a float."""
+        left = tile.full((part.shape[0], 1), self.dtype(self.length - part.column))
+        return tile.minimum(tile.maximum(left, 0), part.shape[1])
+
     def kept(self, step: Callable[[Part], _Result]) -> Callable[[Part], _Result]:
         """`step`; but if the block has only one part, it is taken now and never again."""
         if self._config.is_looped:

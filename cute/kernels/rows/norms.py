@@ -10,7 +10,7 @@ import cute
 from cute import tile
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
-from cute.kernels.rows.blocks import Part, Rows, wide_type, widened
+from cute.kernels.rows.blocks import Part, Rows, Summary, wide_type, widened
 from cute.kernels.rows.columns import parameter_gradients
 from cute.kernels.rows.config import RowConfig
 from cute.kernels.rows.launching import FLOATS, check_rows, form_of, row_launcher
@@ -32,16 +32,42 @@ def _by_root_mean_square(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> 
     return Normalised(lambda part: widened(read(part)) * scale, None, scale)
 
 
-def _by_mean_and_variance(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
-    """The second pass also finds the first one's rounding, so a large mean costs no precision."""
-    (centre,) = rows.means(lambda part: [widened(read(part))])
+def _merged(counts: Tile, centres: Tile, errors: Tile, variances: Tile) -> Summary:
+    """Welford's update, in Chan's form for groups. A group's mean is ``centre + error``."""
+    count = counts.sum(1, keepdims=True)
+    shares = counts / tile.maximum(count, 1)
 
-    def deviations(part: Part) -> Any:
+    def weighted(values: Any) -> Any:
+        return (shares * values).sum(1, keepdims=True)
+
+    centre = weighted(centres)
+    offsets = tile.where(counts > 0, centres - centre + errors, 0)
+    error = weighted(offsets)
+    return count, centre, error, weighted(variances + (offsets - error) * (offsets - error))
+
+
+def _by_mean_and_variance(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
+    """A mean is kept with its rounding error, so a large one costs no precision."""
+
+    def deviations(part: Part, centre: Tile) -> Any:
         return widened(read(part)) - tile.where(rows.has(part), centre, 0)
 
-    error, square = rows.means(lambda part: [values := deviations(part), values * values])
-    scale = cute.rsqrt(tile.maximum(square - error * error, 0) + eps)
-    return Normalised(lambda part: deviations(part) * scale - error * scale, centre + error, scale)
+    def summarise(part: Part) -> Summary:
+        count = rows.count(part)
+        share = 1 / tile.maximum(count, 1)
+
+        def mean(values: Any) -> Any:
+            return values.sum(1, keepdims=True) * share
+
+        values = deviations(part, centre := mean(widened(read(part))))
+        error, square = mean(values), mean(values * values)
+        return count, centre, error, square - error * error
+
+    _, centre, error, variance = rows.reduce(summarise, _merged, [rows.dtype(0)] * 4)
+    scale = cute.rsqrt(tile.maximum(variance, 0) + eps)
+    return Normalised(
+        lambda part: deviations(part, centre) * scale - error * scale, centre + error, scale
+    )
 
 
 def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Part], Any]:
