@@ -27,8 +27,8 @@ def inline_ptx(
 ) -> Any:
     """Put PTX into a kernel. ``{$r0}`` is its first operand, and ``{$w0}`` its first result.
 
-    It returns None, one result, or a tuple of them. A pointer is passed as its address. A kernel
-    that has inline PTX runs only on a GPU.
+    It returns None, one result, or a tuple of them. A pointer is passed as its address. The CPU
+    runs the instructions that it has models of, and refuses the others.
     """
     builder = current()
     given = [x.toint() if isinstance(x, Pointer) else as_numeric(x) for x in read_only_args]

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from cute.dialects.targets.cpu.abi import MAPPED
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor.global_memory import access_global
 from cute.executor.language import Field, String, Struct, Word, native
 from cute.executor.reports import fault, say, stop
-from cute.executor.shared_memory import MAPPED, access_mapped, verb_for
+from cute.executor.shared_memory import access_mapped, verb_for
 from cute.executor.state import Thread
 
 REGISTER_BYTES = 4

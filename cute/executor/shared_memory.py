@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cute.core.numeric import select
-from cute.dialects.targets.cpu.abi import ARRAY_SHIFT, Use
+from cute.dialects.targets.cpu.abi import ARRAY_SHIFT, Use, mapped, unmapped
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor import clocks, races
 from cute.executor.heap import allocate
@@ -14,9 +14,6 @@ from cute.executor.reports import fault, say, say_allocation, say_element, stop
 from cute.executor.state import Block, Cluster, SharedArray, Thread, Visit
 
 _STAY = "end the kernel with a cluster barrier, or with the pipeline's producer_tail."
-_RANK_SHIFT, _MIDDLE = 52, 1 << 31
-MAPPED = 1 << 62
-"""A pointer into a block of the cluster has this bit, then the rank, then a shared address."""
 
 
 def offset_of(address: Any) -> Any:
@@ -144,12 +141,12 @@ def access_shared(thread: Thread, site: String, address: Word, size: Word, use: 
 @native
 def map_shared(thread: Thread, site: String, address: Word, rank: Word) -> Word:
     block_of_rank(thread, site, rank)
-    return MAPPED | rank << _RANK_SHIFT | address ^ _MIDDLE  # So a step back borrows from nothing.
+    return mapped(address, rank)
 
 
 @native
 def access_mapped(thread: Thread, site: String, pointer: Word, size: Word, use: Word) -> Word:
-    block = block_of_rank(thread, site, (pointer ^ MAPPED) >> _RANK_SHIFT)
+    address, rank = unmapped(pointer)
+    block = block_of_rank(thread, site, rank)
     note_visit(thread, site, block)
-    address = pointer & (1 << _RANK_SHIFT) - 1 ^ _MIDDLE
     return access_in_block(thread, site, block, address, size, use)

@@ -54,14 +54,20 @@ def test_users_ops_and_generated_control_flow():
     assert run(body, [1, 2], threads=2) == [128, 5]
 
 
-def test_inline_ptx_reaches_the_gpu_only():
+def test_inline_assembly_with_tied_and_constant_operands_and_several_results():
     def body(x):
-        x[0] = llvm.inline_asm(
-            Float32.mlir_type, [x[0].ir_value()], "ex2.approx.ftz.f32 $0, $1; // mine", "=f,f"
+        pair = llvm.inline_asm(
+            llvm.StructType.get_literal([dsl.T.f32(), dsl.T.i32()]),
+            [x[0].ir_value(), x.iterator.llvm_ptr, cutlass.Int32(4).ir_value()],
+            "ex2.approx.ftz.f32 $0, $0; ld.global.b32 ${1}, [$3+$4]; // mine",
+            "=f,=&r,0,l,n,~{memory}",
         )
+        x[0] = llvm.extractvalue(dsl.T.f32(), pair, [0])
+        x[1] = cutlass.Int32(llvm.extractvalue(dsl.T.i32(), pair, [1])) >> 23
 
-    compiled = compile_kernel(body, fake((1,), Float32))
+    compiled = compile_kernel(body, fake((2,), Float32))
     assert "// mine" in compiled.ptx and compiled.cubin
+    assert run(body, [3, 1]) == [8, 127]
 
 
 def test_a_structs_scalar_has_a_pointer_which_reads_nothing():

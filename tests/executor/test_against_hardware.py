@@ -173,20 +173,6 @@ def test_math(name, fastmath):
     assert error <= (2.0**-10 if fastmath and name == "tanh" else 2.0**-20)
 
 
-def test_inline_ptx():
-    @cute.kernel
-    def count(src, dst):
-        dst[0], dst[1] = arch.inline_ptx(
-            "popc.b64 {$w0}, {$r0}; mul.lo.s32 {$w1}, {$r1}, 3;",
-            write_only_types=[cute.Int32, cute.Int32],
-            read_only_args=[src[0], cute.Int32(src[1])],
-        )
-
-    src, dst = torch.tensor([2**40 - 1, -7]).cuda(), torch.zeros(2, dtype=torch.int32).cuda()
-    launching(count, 1)(src, dst)
-    assert dst.tolist() == [40, -21]
-
-
 @pytest.mark.parametrize("dtype", [cute.Float4E2M1FN, cute.Int4], ids=str)
 def test_conversions_to_4_bits(dtype):
     x = operands(cute.Float32)

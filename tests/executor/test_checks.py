@@ -211,7 +211,7 @@ def test_lanes_at_different_barriers(checked):
 def test_every_instruction_has_a_model():
     from cute.dialects.targets.cpu.calls import Calls
 
-    for name in INSTRUCTIONS:
+    for name in INSTRUCTIONS.keys() - {"inline_ptx"}:
         assert hasattr(Calls, f"_isa_{name}") or cute.executor.address_of(f"cute_{name}").value
 
 

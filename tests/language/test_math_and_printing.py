@@ -106,17 +106,6 @@ def test_printf_counts_its_fields():
         compile_kernel(lambda n: cute.printf("{} %d", n), 1)
 
 
-def test_inline_ptx_compiles_but_is_refused_on_the_cpu():
-    def body(x):
-        x[0] = cute.arch.inline_ptx("mov.u32 {$w0}, %clock;", write_only_types=[cute.Int32])
-
-    x = torch.zeros(1, dtype=torch.int32)
-    compiled = compile_kernel(body, x)
-    assert "%clock" in compiled.ptx and compiled.cubin
-    with refused(cute.TraceError, "no model", "%clock", at="inline_ptx"):
-        compiled(x)
-
-
 def test_print_tensor(capfd):
     @cute.jit
     def show(x, y):

@@ -13,6 +13,7 @@ string for the user's line. Then come the op's operands and modifiers, in order,
 from __future__ import annotations
 
 from enum import IntFlag
+from typing import Any
 
 from cute.isa.instructions import CHOICES
 from cute.isa.mma import MmaRecord
@@ -27,6 +28,8 @@ ABSENT = -1
 ARRAY_SHIFT = 32
 UNSET_BYTE = 0xFF
 """What memory holds before it is written: -1 as an integer, and NaN as any float."""
+MAPPED, MIDDLE = 1 << 62, 1 << 31
+_RANK_SHIFT, _LOW_RANK_SHIFT = 52, 24
 
 
 class Use(IntFlag):
@@ -39,6 +42,23 @@ class Use(IntFlag):
 
 def code(modifier: str, choice: str) -> int:
     return CHOICES[modifier].index(choice)
+
+
+def mapped(address: Any, rank: Any) -> Any:
+    """A pointer into a block of the cluster: `MAPPED`, the rank, then a shared address.
+
+    That is moved to the `MIDDLE`, so that a step back borrows from nothing. It has the rank too, as
+    programs use the low 32 bits of such a pointer as a `shared::cluster` address.
+    """
+    return (MAPPED | rank << _RANK_SHIFT | address ^ MIDDLE) + (rank << _LOW_RANK_SHIFT)
+
+
+def unmapped(pointer: Any) -> tuple[Any, Any]:
+    """The shared address and the rank of a `mapped` pointer, or of its low 32 bits."""
+    if pointer.width == 32:
+        return pointer & (1 << _LOW_RANK_SHIFT) - 1, (pointer ^ MIDDLE) >> _LOW_RANK_SHIFT
+    rank = (pointer ^ MAPPED) >> _RANK_SHIFT
+    return pointer - (rank << _LOW_RANK_SHIFT) & (1 << _RANK_SHIFT) - 1 ^ MIDDLE, rank
 
 
 def atom_words(record: MmaRecord) -> list[int]:

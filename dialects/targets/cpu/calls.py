@@ -169,12 +169,6 @@ class Calls:
         text = self.native.formatted(problem, *(scalar(value, Int64) for value in values))
         self.call("trap", self.native.string(error_kind(error)), text, self.native.string(fix))
 
-    def _isa_inline_ptx(self, **operands: Any) -> None:
-        raise TraceError(
-            "the CPU has no model of this inline PTX",
-            fix="run this kernel on a GPU, or write the instruction with cute.arch or cute.math.",
-        )
-
     def _isa_call(self, symbol: str, **operands: Any) -> None:
         raise TraceError(
             f"the CPU cannot run {symbol}, which is code for a GPU",

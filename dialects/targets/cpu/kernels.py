@@ -22,6 +22,7 @@ from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi, polling
 from cute.dialects.targets.cpu.abi import Use
 from cute.dialects.targets.cpu.calls import Calls, as_integer, word
+from cute.dialects.targets.cpu.inline import expansion
 from cute.dialects.targets.origins import InRegisters, accumulators_of, allocated_bytes, origins_in
 from cute.errors import TraceError
 
@@ -192,6 +193,17 @@ def _shared_array(op: Any) -> SharedArray:
     return SharedArray(start, count, DTYPES[element], line.as_text() if line else "?")
 
 
+def _expand_inline_ptx(kernel: Any) -> None:
+    builder, function = current(), Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
+    for op in find_ops(kernel, expansion.OPS):
+        builder.location = op.location
+        with builder.entering(Scope(function, op)):
+            result = expansion.expand(op)
+        if result is not None:
+            op.result.replace_all_uses_with(result.ir)
+        op.erase()
+
+
 def _check_portable(kernel: Any) -> None:
     for op in find_ops(kernel, ""):
         if GPU_ONLY in op.attributes:
@@ -207,6 +219,7 @@ def add_kernels(native: c.Native, source: Any, kernels: list[Any] | None) -> dic
     container, made = lower_kernels(source, kernels), {}
     for kernel in list(operations(container.regions[0].blocks[0])):
         name = kernel.attributes["sym_name"].value
+        _expand_inline_ptx(kernel)
         _check_portable(kernel)
         arrays = [_shared_array(op) for op in find_ops(kernel, "isa.shared_array")]
         # ptxas starts a thread with no more registers than any setmaxnreg asks for.

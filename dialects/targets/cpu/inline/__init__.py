@@ -1,0 +1,1 @@
+"""Users' inline PTX on the CPU: each instruction becomes arithmetic, or `isa` ops."""

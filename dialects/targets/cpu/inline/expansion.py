@@ -1,0 +1,134 @@
+"""Replacing one piece of inline PTX with the ops that it stands for."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+from typing import Any
+
+from cute.core.numeric import Boolean, Int32, select
+from cute.dialects.ir.arithmetic import scalar
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.control import branch
+from cute.dialects.ir.loops import while_loop
+from cute.dialects.lowering.memory import bit_width, bitcast
+from cute.dialects.targets import native as c
+from cute.dialects.targets.cpu.calls import Calls, as_integer
+from cute.dialects.targets.cpu.inline import floats, integers, memory, threads  # noqa: F401  (they register their models)
+from cute.dialects.targets.cpu.inline.steps import Registers, Step, as_value, literal, unsigned
+from cute.dialects.targets.cpu.inline.syntax import (
+    Program,
+    Register,
+    Statement,
+    UnmodelledError,
+    parse,
+    refusal,
+)
+
+OPS = ("isa.inline_ptx", "llvm.inline_asm")
+_PLACEHOLDER = re.compile(r"\$(?:(\d+)|\{(\d+)(?::\w)?\}|\{:uid\}|(\$))")
+_WIDTHS = {"b": 1, "c": 16, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
+"""By constraint."""
+_NEXT_BLOCK = Register("the block to run next", 32)
+
+
+def expand(op: Any) -> Value | None:
+    """Emit what `op` does, and give its result."""
+    inputs = [Calls.here(each) for each in op.operands]
+    result = next(map(str, op.results.types), "")
+    types = re.findall(r"vector<.*?>|!llvm.ptr(?:<\d>)?|b?[fi]\d+", result)
+    text = op.attributes["text" if op.name == OPS[0] else "asm_string"].value
+    constraints = _constraints(op, len(types) + len(inputs))
+    names, given = list[str](), dict[Register, Any]()
+    for at, (constraint, kind) in enumerate(zip(constraints, [*types, *inputs], strict=True)):
+        width = _WIDTHS.get(constraint, bit_width(kind.type if isinstance(kind, Value) else kind))
+        register = Register(f"${at}", width)
+        if constraint.isdigit():  # It gives a result its first value.
+            register = list(given)[int(constraint)]
+        if width not in (1, 8, 16, 32, 64):
+            raise refusal(text)
+        given[register] = _bits(kind, register.width) if isinstance(kind, Value) else None
+        names.append(_literal(kind, text) if constraint in ("n", "i") else register.name)
+
+    def name(found: re.Match[str]) -> str:
+        if (number := found[1] or found[2]) and int(number) >= len(names):
+            raise refusal(text)
+        return names[int(number)] if number else found[3] or ""
+
+    program = parse(_PLACEHOLDER.sub(name, text), list(given))
+    registers = {each: literal(-1, each.width) for each in program.registers}
+    registers |= {each: value for each, value in given.items() if value is not None}
+    _run(program, registers)
+    return _result(result, [_as(registers[x], kind) for x, kind in zip(given, types, strict=False)])
+
+
+def _constraints(op: Any, count: int) -> list[str]:
+    if "constraints" not in op.attributes:
+        return [""] * count
+    written = op.attributes["constraints"].value
+    if len(found := re.findall(r"(?:^|,)\s*[=&]*(\w+)", written)) != count:
+        raise refusal(written)
+    return found
+
+
+def _bits(value: Value, width: int) -> Any:
+    bits = as_integer(value)
+    return unsigned(width)(scalar(bits, unsigned(bit_width(bits.type))))
+
+
+def _literal(value: Value, text: str) -> str:
+    op = getattr(value.ir.owner, "operation", None)
+    if op is None or op.name != "arith.constant":
+        raise refusal(text)
+    return str(op.attributes["value"].value)
+
+
+def _as(bits: Any, text: str) -> Value:
+    if "ptr" in text:
+        return c.as_pointer(bits, text)
+    return bitcast(as_value(unsigned(bit_width(text))(bits)), text)
+
+
+def _result(text: str, fields: list[Value]) -> Value | None:
+    if not text.startswith("!llvm.struct"):
+        return next(iter(fields), None)
+    builder = current()
+    struct = builder.value("llvm.mlir.poison", text)
+    for at, field in enumerate(fields):
+        struct = builder.value(
+            "llvm.insertvalue", text, struct, field, position=f"array<i64: {at}>"
+        )
+    return struct
+
+
+def _run(program: Program, registers: Registers) -> None:
+    """Each turn of a loop goes through the blocks in order, and skips all but the next to run."""
+    registers[_NEXT_BLOCK] = Int32(0)
+
+    def turn() -> None:
+        for number, block in enumerate(program.blocks):
+            branch(registers[_NEXT_BLOCK] == number, partial(_run_block, number, block, registers))
+
+    if program.has_loop:
+        while_loop(lambda: registers[_NEXT_BLOCK] < len(program.blocks), turn)
+    else:
+        turn()
+
+
+def _run_block(number: int, block: list[Statement], registers: Registers) -> None:
+    registers[_NEXT_BLOCK] = Int32(number + 1)
+    for statement in block:
+        step = Step(statement, registers)
+        try:
+            holds = True if statement.guard is None else step.read(statement.guard, Boolean)
+            if statement.opcode == "bra":
+                target = step.immediate(*step.operands(1))
+                registers[_NEXT_BLOCK] = select(holds, Int32(target), registers[_NEXT_BLOCK])
+            else:
+                branch(holds, partial(_execute, statement, registers))
+        except UnmodelledError:
+            raise refusal(statement.text) from None
+
+
+def _execute(statement: Statement, registers: Registers) -> None:
+    Step(statement, registers).run()

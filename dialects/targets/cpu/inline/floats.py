@@ -1,0 +1,254 @@
+"""Arithmetic on floats, conversions and comparisons. Narrow types are computed in float64."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cute.core.numeric import (
+    Boolean,
+    Float32,
+    Float64,
+    TFloat32,
+    Uint8,
+    Uint32,
+    Uint64,
+    select,
+)
+from cute.dialects.lowering.floats import decode_float, encode_float, to_odd_float32
+from cute.dialects.targets.cpu.inline.integers import LOGIC, clamped
+from cute.dialects.targets.cpu.inline.steps import (
+    FLOAT_MODELS,
+    MODELS,
+    Step,
+    Type,
+    listed,
+    models,
+    operation,
+    packed,
+    require,
+    unsigned,
+)
+
+_ROUNDINGS = ("rn", "rz", "rm", "rp")
+_TO_INTEGERS = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
+_APPROXIMATE = {"ex2": "exp2", "lg2": "log2", "sin": "sin", "cos": "cos", "tanh": "tanh"}
+_NATIVE = {"add": "arith.addf", "sub": "arith.subf", "mul": "arith.mulf"}
+_ORDERS = ("eq", "ne", "lt", "le", "gt", "ge")
+_OF_UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
+_TF32_DROPPED = 13
+
+
+def _flushed(x: Any) -> Any:
+    bits = x.bitcast(dtype := unsigned(x.width))
+    sign = bits & dtype(1) << x.width - 1
+    return select((bits ^ sign) >> x.mantissa_width == 0, sign, bits).bitcast(type(x))
+
+
+def _largest(dtype: Any) -> float:
+    if math.isfinite(dtype.largest):
+        return float(dtype.largest)
+    return math.ldexp(2 - 2.0**-dtype.mantissa_width, 2 ** (dtype.exponent_width - 1) - 1)
+
+
+def _narrowed(x: Any, dtype: Any, rounding: str) -> Any:
+    """A `Float64` that is exact, or else has its last bit set."""
+    nearest = (to_odd_float32(x) if dtype.width == 16 else x).to(dtype)
+    if rounding == "rn":
+        return nearest
+    bits, back = unsigned(dtype.width), Float64(nearest)
+    is_beyond, is_short = abs(back) > abs(x), abs(back) < abs(x)
+    grows = Boolean({"rz": False, "rp": x > 0, "rm": x < 0}[rounding])
+    return (nearest.bitcast(bits) - bits(is_beyond & ~grows) + bits(is_short & grows)).bitcast(
+        dtype
+    )
+
+
+def _odd_sum(a: Any, b: Any, rounding: str) -> Any:
+    """What `_narrowed` takes. Knuth's two-sum gives what the addition lost."""
+    total = -(-a - b) if rounding == "rm" else a + b  # So that an exact zero is negative.
+    from_b = total - a
+    lost = (a - (total - from_b)) + (b - from_b)
+    odd = total.bitcast(Uint64) - Uint64((lost < 0) != (total < 0)) | 1
+    return select(abs(lost) > 0, odd.bitcast(Float64), total)
+
+
+class _Finish:
+    """The modifiers that say how operands are read, and how a result is rounded and limited."""
+
+    def __init__(self, step: Step, dtype: Any) -> None:
+        self.dtype, self.rounding = dtype, step.take(_ROUNDINGS, "rn")
+        self.flushes = step.has("ftz")
+        self.limits = [each for each in ("satfinite", "sat", "relu") if step.has(each)]
+
+    def widened(self, x: Any) -> Any:
+        return Float64(_flushed(x) if self.flushes else x)
+
+    def limited(self, x: Any) -> Any:
+        if "satfinite" in self.limits:
+            largest = _largest(self.dtype)
+            x = select(x > largest, largest, select(x < -largest, -largest, x))
+        if "sat" in self.limits:
+            x = select(x > 1, 1, select(x > 0, x, 0))
+        return select(x <= 0, 0, x) if "relu" in self.limits else x
+
+    def __call__(self, x: Any) -> Any:
+        result = _narrowed(self.limited(x), self.dtype, self.rounding)
+        return _flushed(result) if self.flushes else result
+
+
+def _compute(step: Step, kind: Type, count: int, function: Callable[..., Any]) -> None:
+    """`function` gets the rounding, and then `Float64`s."""
+    finish = _Finish(step, kind.dtype)
+    require(finish.rounding == "rn" or kind.dtype is not Float64)
+    step.compute(kind, count, lambda *x: finish(function(finish.rounding, *map(finish.widened, x))))
+
+
+@models(FLOAT_MODELS, "add sub mul")
+def _basic(step: Step, kind: Type) -> None:
+    def apply(rounding: str, a: Any, b: Any) -> Any:
+        if kind.dtype is Float64 or step.opcode == "mul":
+            return operation(_NATIVE[step.opcode], a, b)
+        return _odd_sum(a, -b if step.opcode == "sub" else b, rounding)
+
+    _compute(step, kind, 2, apply)
+
+
+@models(FLOAT_MODELS, "fma mad")
+def _fused(step: Step, kind: Type) -> None:
+    def apply(rounding: str, a: Any, b: Any, c: Any) -> Any:
+        is_wide = kind.dtype is Float64
+        return operation("math.fma", a, b, c) if is_wide else _odd_sum(a * b, c, rounding)
+
+    _compute(step, kind, 3, apply)
+
+
+@models(FLOAT_MODELS, "div")
+def _divide(step: Step, kind: Type) -> None:
+    """`div.approx` multiplies by the reciprocal, which for a huge divisor is 0."""
+    most = 2.0**126 if step.take(("approx", "full")) == "approx" else math.inf
+    _compute(step, kind, 2, lambda _, a, b: a / select(abs(b) > most, b * math.inf, b))
+
+
+@models(FLOAT_MODELS, f"rcp sqrt rsqrt {' '.join(_APPROXIMATE)}")
+def _function(step: Step, kind: Type) -> None:
+    """An approximate one gives the correctly rounded value."""
+
+    def apply(_: str, x: Any) -> Any:
+        if step.opcode in _APPROXIMATE:
+            return operation(f"math.{_APPROXIMATE[step.opcode]}", x)
+        x = x if step.opcode == "rcp" else operation("math.sqrt", x)
+        return x if step.opcode == "sqrt" else 1 / x
+
+    step.skip("approx")
+    _compute(step, kind, 1, apply)
+
+
+@models(FLOAT_MODELS, "neg abs")
+def _sign(step: Step, kind: Type) -> None:
+    _compute(step, kind, 1, lambda _, x: getattr(operator, step.opcode)(x))
+
+
+@models(FLOAT_MODELS, "copysign")
+def _copy_sign(step: Step, kind: Type) -> None:
+    step.compute(kind, 2, lambda sign, size: operation("math.copysign", size, sign))
+
+
+@models(FLOAT_MODELS, "min max")
+def _extreme(step: Step, kind: Type) -> None:
+    keeps_nan = step.has("NaN")
+
+    def apply(_: str, a: Any, b: Any) -> Any:
+        found = operation(f"arith.{step.opcode}imumf", a, b)
+        return found if keeps_nan else select(a != a, b, select(b != b, a, found))
+
+    _compute(step, kind, 2, apply)
+
+
+def _to_integer(step: Step, source: Type, target: Any, x: Any) -> Any:
+    if not source.is_float:
+        return clamped(x, target) if step.has("sat") else target(x)
+    step.skip("sat")
+    x = Float64(_flushed(x) if step.has("ftz") and source.dtype is Float32 else x)
+    whole = target(operation(f"math.{_TO_INTEGERS[step.need(_TO_INTEGERS)]}", x))
+    is_wide = 64 in (source.width, target.width)
+    return select(x != x, target(1) << target.width - 1, whole) if is_wide else whole
+
+
+def _to_tf32(step: Step, x: Any) -> Any:
+    bits, half = x.bitcast(Uint32), 1 << _TF32_DROPPED - 1
+    added = {"rna": half, "rn": half - 1 + (bits >> _TF32_DROPPED & 1), "rz": 0}
+    rounded = select(x != x, 0x7FFFFFFF, bits + added[step.need(added)])
+    return rounded >> _TF32_DROPPED << _TF32_DROPPED
+
+
+def _to_floats(step: Step, source: Type, target: Any, values: list[Any]) -> list[Any]:
+    to_whole, finish = step.take(_TO_INTEGERS), _Finish(step, target)
+    flushes, finish.flushes = finish.flushes, finish.flushes and target is Float32
+
+    def convert(x: Any) -> Any:
+        if source.is_float:
+            x = x if x.has_arithmetic else decode_float(x.bitcast(Uint8), type(x))
+            x = _flushed(x) if flushes and source.dtype is Float32 else x
+        elif source.width == 64:  # A `Float64` would round it once too often.
+            require(finish.rounding == "rn")
+            x = to_odd_float32(x) if target.width == 16 else x.to(target)
+        x = operation(f"math.{_TO_INTEGERS[to_whole]}", Float64(x)) if to_whole else Float64(x)
+        if target.has_arithmetic:
+            return finish(x)
+        require(finish.rounding == "rn")
+        return encode_float(Float32(finish.limited(x)), target)
+
+    return [convert(each) for each in values]
+
+
+@models(MODELS, "cvt")
+def _convert(step: Step) -> None:
+    is_packing, target, source = step.has("pack"), step.type(), step.type()
+    if is_packing:
+        require(step.has("sat") and target.width == 16)
+        target = target._replace(lanes=2)
+    result, *operands = step.operands(1 + max(target.lanes // source.lanes, 1))
+    values = [x for each in reversed(operands) for x in step.lanes(each, source)]
+    require(len(values) == target.lanes and source.dtype is not TFloat32)
+    if is_packing:
+        converted = [clamped(each, target.dtype) for each in values]
+    elif target.dtype is TFloat32:
+        converted = [_to_tf32(step, *values)]
+    elif target.is_float:
+        converted = _to_floats(step, source, target.dtype, values)
+    else:
+        converted = [_to_integer(step, source, target.dtype, *values)]
+    step.write(result, packed(converted))
+
+
+def _comparison(step: Step, kind: Type) -> Callable[[Any, Any], Any]:
+    if not kind.is_float:
+        name = step.need((*_ORDERS, *_OF_UNSIGNED))
+        return getattr(operator, _OF_UNSIGNED.get(name, name))  # type: ignore[no-any-return]
+    name = step.need((*_ORDERS, *(f"{each}u" for each in _ORDERS), "num", "nan"))
+    widened = _Finish(step, kind.dtype).widened
+
+    def compare(a: Any, b: Any) -> Any:
+        a, b = widened(a), widened(b)
+        has_nan = (a != a) | (b != b)
+        if name in ("num", "nan"):
+            return has_nan if name == "nan" else ~has_nan
+        holds = getattr(operator, name[:2])(a, b)
+        return holds | has_nan if name[2:] else holds & ~has_nan
+
+    return compare
+
+
+@models(MODELS, "setp")
+def _set_predicates(step: Step) -> None:
+    """The second result is of the second lane, or else of the opposite comparison."""
+    kind, logic = step.type(), step.take(LOGIC)
+    results, a, b, *other = step.operands(4 if logic else 3)
+    found = list(map(_comparison(step, kind), step.lanes(a, kind), step.lanes(b, kind)))
+    found = [*found, ~found[0]][: len(listed(results))]
+    if logic:
+        found = [LOGIC[logic](each, step.read(other[0], Boolean)) for each in found]
+    step.write_each(results, found)

@@ -1,0 +1,190 @@
+"""Instructions on integers and bits, and those that move or choose values of any type."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from cute.core.numeric import DTYPES, Boolean, Int32, Int64, Uint32, Uint64, select
+from cute.dialects.ir.arithmetic import scalar
+from cute.dialects.ir.builder import current
+from cute.dialects.targets.cpu.inline.steps import (
+    INTEGER_MODELS,
+    MODELS,
+    Step,
+    Type,
+    as_value,
+    emit,
+    listed,
+    models,
+    operation,
+    packed,
+    require,
+    unpacked,
+    unsigned,
+)
+
+LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+_BINARY: dict[str, Callable[[Any, Any], Any]] = {
+    **LOGIC,
+    "min": lambda a, b: select(b < a, b, a),
+    "max": lambda a, b: select(b > a, b, a),
+}
+_UNARY: dict[str, Callable[[Any], Any]] = {
+    "not": operator.invert,
+    "neg": operator.neg,
+    "abs": abs,
+    "cnot": lambda a: (a == 0).to(type(a)),
+    "brev": lambda a: operation("llvm.intr.bitreverse", a),
+    "popc": lambda a: Uint32(operation("llvm.intr.ctpop", a)),
+    "clz": lambda a: Uint32(operation("llvm.intr.ctlz", a, is_zero_poison="false")),
+}
+
+
+def clamped(x: Any, dtype: Any) -> Any:
+    """The integer of `dtype` that is nearest to one of any type."""
+    low, high = max(dtype.limits.low, x.limits.low), min(dtype.limits.high, x.limits.high)
+    return dtype(select(x < low, low, select(x > high, high, x)))
+
+
+@models(MODELS, "mov")
+def _move(step: Step) -> None:
+    count, kind = int(step.take(("v2", "v4"), "v1")[1]), step.type()
+    (results, sources), dtype = map(listed, step.operands(2)), unsigned(kind.width)
+    if count > 1 or len(results) == len(sources) == 1:
+        own = kind.dtype if kind.lanes == 1 else dtype
+        return step.write_each(results, [step.read(each, own) for each in sources])
+    parts = len(results) * len(sources)
+    require(parts in (len(results), len(sources)) and kind.width / parts in (8, 16, 32))
+    part = unsigned(kind.width // parts)
+    if len(results) == 1:
+        return step.write(results[0], packed([step.read(each, part) for each in sources]))
+    return step.write_each(results, unpacked(step.read(sources[0], dtype), part))
+
+
+@models(MODELS, "selp")
+def _choose(step: Step) -> None:
+    dtype, (result, a, b, which) = step.type().dtype, step.operands(4)
+    step.write(result, select(step.read(which, Boolean), step.read(a, dtype), step.read(b, dtype)))
+
+
+@models(INTEGER_MODELS, " ".join(_BINARY))
+def _binary(step: Step, kind: Type) -> None:
+    step.compute(kind, 2, _BINARY[step.opcode])
+
+
+@models(INTEGER_MODELS, " ".join(_UNARY))
+def _unary(step: Step, kind: Type) -> None:
+    step.compute(kind, 1, _UNARY[step.opcode])
+
+
+@models(INTEGER_MODELS, "add sub")
+def _add(step: Step, kind: Type) -> None:
+    combine = getattr(operator, step.opcode)
+    if kind.dtype is Int32 and step.has("sat"):
+        step.compute(kind, 2, lambda a, b: clamped(combine(Int64(a), Int64(b)), Int32))
+    else:
+        step.compute(kind, 2, combine)
+
+
+def _product(part: str, a: Any, b: Any) -> Any:
+    if part == "lo":
+        return a * b
+    if part == "wide":
+        require(a.width < 64)
+        wide = DTYPES[f"{a.short_name[0]}{2 * a.width}"]
+        return wide(a) * wide(b)
+    builder, types = current(), [f"i{a.width}"] * 2
+    name = f"arith.mul{'s' if a.signed else 'u'}i_extended"
+    op = builder.operation(name, types, [as_value(a), as_value(b)])
+    return scalar(builder.results_of(op, types)[1], type(a))
+
+
+@models(INTEGER_MODELS, "mul mad")
+def _multiply(step: Step, kind: Type) -> None:
+    result, a, b, *addend = step.operands(3 + (step.opcode == "mad"))
+    factors = (step.read(each, kind.dtype) for each in (a, b))
+    product = _product(step.need(("lo", "hi", "wide")), *factors)
+    step.write(result, sum((step.read(each, type(product)) for each in addend), product))
+
+
+@models(INTEGER_MODELS, "div rem")
+def _divide(step: Step, kind: Type) -> None:
+    """They truncate. PTX does not say what a division by 0 gives."""
+
+    def divide(a: Any, b: Any) -> Any:
+        size_a, size_b = (unsigned(kind.width)(abs(each)) for each in (a, b))
+        size = kind.dtype(size_a // size_b if step.opcode == "div" else size_a % size_b)
+        return select((a < 0) ^ (b < 0) if step.opcode == "div" else a < 0, -size, size)
+
+    step.compute(kind, 2, divide)
+
+
+def _shift_count(count: Any, like: Any) -> Any:
+    return type(like)(select(count > like.width, like.width, count))
+
+
+@models(INTEGER_MODELS, "shl shr")
+def _shift(step: Step, kind: Type) -> None:
+    result, a, b = step.operands(3)
+    count = _shift_count(step.read(b), x := step.read(a, kind.dtype))
+    step.write(result, x << count if step.opcode == "shl" else x >> count)
+
+
+@models(INTEGER_MODELS, "shf")
+def _funnel(step: Step, kind: Type) -> None:
+    is_left, wraps = step.need(("l", "r")) == "l", step.need(("wrap", "clamp")) == "wrap"
+
+    def shift(low: Any, high: Any, count: Any) -> Any:
+        both, count = packed([low, high]), Uint64(count & 31 if wraps else _shift_count(count, low))
+        return Uint32(both << count >> 32 if is_left else both >> count)
+
+    step.compute(kind, 3, shift)
+
+
+def _field(step: Step, kind: Type, position: Any, length: Any) -> tuple[Any, Any]:
+    """Where it starts, and how many of its bits the type has."""
+    like = unsigned(kind.width)(0)
+    start, count = (_shift_count(step.read(each) & 0xFF, like) for each in (position, length))
+    return start, _BINARY["min"](count, kind.width - start)
+
+
+@models(INTEGER_MODELS, "bfe")
+def _extract(step: Step, kind: Type) -> None:
+    result, a, position, length = step.operands(4)
+    (start, count), x = _field(step, kind, position, length), step.read(a, kind.dtype)
+    above = kind.dtype(kind.width - start - count)
+    field = x << above >> kind.dtype(start) + above
+    step.write(result, select(step.read(length) & 0xFF == 0, 0, field))
+
+
+@models(INTEGER_MODELS, "bfi")
+def _insert(step: Step, kind: Type) -> None:
+    result, a, b, position, length = step.operands(5)
+    start, count = _field(step, kind, position, length)
+    mask = (unsigned(kind.width)(1) << count) - 1 << start
+    step.write(result, step.read(a, type(mask)) << start & mask | step.read(b, type(mask)) & ~mask)
+
+
+@models(INTEGER_MODELS, "prmt")
+def _permute(step: Step, kind: Type) -> None:
+    step.compute(kind, 3, lambda a, b, c: emit("permute_bytes", Uint32, low=a, high=b, selector=c))
+
+
+@models(INTEGER_MODELS, "lop3")
+def _logic(step: Step, kind: Type) -> None:
+    result, *sources, table = step.operands(5)
+    given = dict(zip("abc", map(step.read, sources), strict=True))
+    step.write(result, emit("logic", Uint32, table=step.immediate(table) & 0xFF, **given))
+
+
+@models(INTEGER_MODELS, "dp4a")
+def _dot(step: Step, kind: Type) -> None:
+    result, a, b, total = step.operands(4)
+    left, right = (
+        step.lanes(each, Type(DTYPES[f"{own.dtype.short_name[0]}8"], 4))
+        for each, own in ((a, kind), (b, step.type()))
+    )
+    products = (Int32(x) * Int32(y) for x, y in zip(left, right, strict=True))
+    step.write(result, sum(products, step.read(total, Int32)))

@@ -1,0 +1,164 @@
+"""Instructions that a warp executes together, barriers and fences."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from cute.core.numeric import Boolean, Int32, Uint32
+from cute.dialects.ir.arithmetic import scalar
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.vectors import elements, from_elements
+from cute.dialects.targets.cpu.inline.memory import SHARED, shared_address, stop
+from cute.dialects.targets.cpu.inline.steps import (
+    MODELS,
+    Step,
+    as_value,
+    emit,
+    listed,
+    models,
+    require,
+    special,
+    unsigned,
+)
+from cute.isa.architecture import WARP_SIZE
+from cute.isa.instructions import CHOICES
+from cute.isa.mma import WarpMma
+
+_MMA_SHAPES = [f"m{m}n8k{k}" for m in (8, 16) for k in (4, 8, 16, 32)]
+
+
+def _is_in_range(mode: str, offset: Any, control: Any) -> Any:
+    lane, offset, control = Int32(special("%laneid")), Int32(offset) & 31, Int32(control)
+    segment = control >> 8 & 31
+    bound = lane & segment | control & 31 & ~segment
+    if mode == "up":
+        return lane - offset >= bound
+    sources = {"down": lane + offset, "bfly": lane ^ offset}
+    return sources.get(mode, lane & segment | offset & ~segment) <= bound
+
+
+@models(MODELS, "shfl")
+def _shuffle(step: Step) -> None:
+    require(step.has("sync") and step.has("b32"))
+    mode, (results, *sources) = step.need(CHOICES["mode"]), step.operands(5)
+    given = dict(zip(("value", "lane", "clamp", "mask"), map(step.read, sources), strict=True))
+    found = [emit("shuffle", Uint32, mode=mode, **given)]
+    if isinstance(results, list):
+        found.append(_is_in_range(mode, given["lane"], given["clamp"]))
+    step.write_each(results, found)
+
+
+@models(MODELS, "vote")
+def _vote(step: Step) -> None:
+    step.need(("sync",))
+    question, (result, predicate, mask) = step.need(CHOICES["question"]), step.operands(3)
+    given = {"predicate": step.read(predicate, Boolean), "mask": step.read(mask)}
+    step.write(result, emit("vote", step.type().dtype, question=question, **given))
+
+
+@models(MODELS, "redux")
+def _reduce(step: Step) -> None:
+    kind, (result, value, mask) = step.type(), step.operands(3)
+    require(step.has("sync") and not kind.is_float)
+    how = {"operation": step.need(CHOICES["operation"]), "element": kind.dtype.short_name}
+    given = {"value": step.read(value), "mask": step.read(mask)}
+    step.write(result, emit("reduce_warp", Uint32, **given, **how))
+
+
+@models(MODELS, "elect")
+def _elect(step: Step) -> None:
+    results, mask = step.operands(2)
+    require(step.has("sync") and listed(results)[0] == "_" and mask in (-1, 2**WARP_SIZE - 1))
+    step.write_each(results, [None, emit("elect", Boolean)])
+
+
+@models(MODELS, "bar barrier")
+def _barrier(step: Step) -> None:
+    step.skip("cta", "aligned")
+    group, verb = step.take(("warp", "cluster")), step.need(("sync", "arrive", "wait"))
+    if group == "warp":
+        emit("sync_warp", mask=step.read(*step.operands(1)))
+    elif group == "cluster":
+        step.skip("release", "acquire")
+        emit(f"cluster_{verb}", relaxed=step.has("relaxed"))
+    else:
+        name, threads = step.operands(1, optional=1)
+        count = None if threads is None else step.read(threads)
+        emit(f"barrier_{verb}", name=step.read(name), threads=count)
+
+
+@models(MODELS, "fence membar")
+def _fence(step: Step) -> None:
+    if step.has("proxy"):
+        step.need(("async",))
+        emit("async_proxy_fence", space=step.take(CHOICES["space"]))
+    elif step.has("mbarrier_init"):
+        step.skip("release", "cluster")
+        emit("mbarrier_init_fence")
+    else:
+        step.skip("sc", "acq_rel", "acquire", "release")
+        emit("fence", scope="gpu" if step.has("gl") else step.need(CHOICES["scope"]))
+
+
+@models(MODELS, "nanosleep")
+def _sleep(step: Step) -> None:
+    emit("sleep", nanoseconds=step.read(step.operands(1)[0], step.type().dtype))
+
+
+@models(MODELS, "trap")
+def _trap(step: Step) -> None:
+    stop("the kernel executed `trap`\nFix: see what leads it to this line.")
+
+
+@models(MODELS, "griddepcontrol")
+def _depend(step: Step) -> None:
+    waits = step.need(("wait", "launch_dependents")) == "wait"
+    emit("wait_for_prerequisites" if waits else "launch_dependents")
+
+
+@models(MODELS, "setmaxnreg")
+def _set_registers(step: Step) -> None:
+    step.skip("sync", "aligned", "u32")
+    count, grows = step.immediate(*step.operands(1)), step.need(("inc", "dec")) == "inc"
+    emit("set_max_registers", count=count, increase=grows)
+
+
+def _fragment(step: Step, operand: Any, count: int, width: int = 32) -> Value:
+    require(len(listed(operand)) == count)
+    return from_elements([as_value(step.read(each, unsigned(width))) for each in listed(operand)])
+
+
+def _write_fragment(step: Step, operand: Any, words: Value) -> None:
+    dtype = unsigned(int(words.element[1:]))
+    step.write_each(operand, [scalar(each, dtype) for each in elements(words)])
+
+
+@models(MODELS, "ldmatrix stmatrix")
+def _matrices(step: Step) -> None:
+    require(all(map(step.has, ("sync", "aligned", "m8n8", "b16"))) and step.take(SHARED))
+    count, turns = int(step.need(("x1", "x2", "x4"))[1]), step.has("trans")
+    first, second = step.operands(2)
+    if step.opcode == "stmatrix":
+        words = _fragment(step, second, count)
+        emit("stmatrix", dst=shared_address(step, first), words=words, transpose=turns)
+    else:
+        source = as_value(shared_address(step, second))
+        words = current().emit("isa.ldmatrix", f"vector<{count}xi32>", src=source, transpose=turns)
+        _write_fragment(step, first, words)
+
+
+@models(MODELS, "mma")
+def _multiply(step: Step) -> None:
+    require(all(map(step.has, ("sync", "aligned", "row", "col"))))
+    m, n, k = map(int, re.findall(r"\d+", step.need(_MMA_SHAPES)))
+    d, a, b, c = (step.type().dtype for _ in range(4))
+    require(d is c)
+    record, (result, *sources) = WarpMma(a, b, c, m, n, k), step.operands(4)
+    width, bits = max(c.width, 32), (m * k * a.width, n * k * b.width, m * n * c.width)
+    given = {
+        name: _fragment(step, operand, size // (WARP_SIZE * width), width)
+        for name, operand, size in zip("abc", sources, bits, strict=True)
+    }
+    sums = current().emit("isa.mma", given["c"].type, atom=str(record), **given)
+    _write_fragment(step, result, sums)
