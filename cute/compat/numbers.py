@@ -14,6 +14,7 @@ from cute.core.numeric import Float32, Int32, select
 __all__ = [
     "abs",
     "add_packed_f32x2",
+    "calc_packed_f32x2_op",
     "exp_packed_f32x2",
     "fma_packed_f32x2",
     "fmax",
@@ -63,3 +64,10 @@ def _by_pairs(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
 add_packed_f32x2, sub_packed_f32x2 = _by_pairs(operator.add), _by_pairs(operator.sub)
 mul_packed_f32x2, fma_packed_f32x2 = _by_pairs(operator.mul), _by_pairs(math.fma)
 exp_packed_f32x2 = _by_pairs(lambda a: math.exp(a, fastmath=True))
+
+
+def calc_packed_f32x2_op(
+    src_a: Any, src_b: Any, src_c: Any, calc_func: Callable[..., Any], **rounding: Any
+) -> Any:
+    """`calc_func` is one of the functions above, which `nvvm` has too."""
+    return calc_func(*(pair for pair in (src_a, src_b, src_c) if pair is not None), **rounding)

@@ -8,6 +8,12 @@ from typing import Any
 
 from cute import arch
 from cute.compat import numbers
+from cute.compat.numbers import (
+    add_packed_f32x2,
+    fma_packed_f32x2,
+    mul_packed_f32x2,
+    sub_packed_f32x2,
+)
 from cute.core.numeric import Boolean, Int32, Int64, Uint16, Uint32, Uint64, as_numeric
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir import raw
@@ -24,12 +30,16 @@ from cute.tensor import check_pointer, recast_ptr
 __all__ = [
     "AtomicOpKind",
     "CpAsyncBulkTensorGlobalToSharedClusterOp",
+    "add_packed_f32x2",
     "atomicrmw",
     "cp_async_bulk_tensor_shared_cluster_global",
     "elect_sync",
+    "fma_packed_f32x2",
     "fmax",
     "fmin",
     "mbarrier_try_wait_parity_timelimit",
+    "mul_packed_f32x2",
+    "sub_packed_f32x2",
 ]
 
 

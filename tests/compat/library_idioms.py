@@ -73,14 +73,16 @@ def floats_take_their_modifiers():
             *(arch.fmax(a, b, abs=True), arch.fmin(b, b, abs=True), arch.fmax(a, nan)),
             *(arch.fmax(a, nan, nan=True), cute.math.abs(b), cute.math.sqrt(a + a, approx=True)),
             *arch.fma_packed_f32x2((a, b), (b, b), (1.0, cutlass.Float.zero)),
+            *arch.calc_packed_f32x2_op((a, b), (b, 1.0), None, calc_func=nvvm.sub_packed_f32x2),
         ]
         for index, result in enumerate(results):
             dst[index] = result
         with pytest.raises(cute.TraceError, match="rnd='rz'"):
             arch.add_packed_f32x2((a, b), (a, b), rnd="rz")
 
-    got = run(body, torch.tensor([2, -3, math.nan]), torch.zeros(8))
-    torch.testing.assert_close(got, torch.tensor([-3, 3, 2, math.nan, 3, 2, -5, 9]), equal_nan=True)
+    got = run(body, torch.tensor([2, -3, math.nan]), torch.zeros(10))
+    wanted = torch.tensor([-3, 3, 2, math.nan, 3, 2, -5, 9, 5, -4])
+    torch.testing.assert_close(got, wanted, equal_nan=True)
 
 
 @check
