@@ -97,9 +97,9 @@ def describe(site: Site, allocations: Allocations, item: int, doubt: str | None)
         banks = Banks(
             _mean(taken, times), _mean(taken - least, times), float((taken / least).max())
         )
-        found = allocations.remedy_for(site, item) if banks.conflicts else None
-        notes += [found] if isinstance(found, str) else []
-        access = replace(access, banks=banks, remedy=None if isinstance(found, str) else found)
+        remedy, note = allocations.remedy_for(site, item) if banks.conflicts else (None, "")
+        notes += [note] if note else []
+        access = replace(access, banks=banks, remedy=remedy)
     if start_matters:
         notes.append(f"this is for the worst alignment, which depends on {listed(site.shifted_by)}")
     if site.has_neighbours:

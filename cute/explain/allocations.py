@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cute.core.swizzle import Swizzle
 from cute.explain.hardware import IDLE
 from cute.explain.remedies import Pattern, find_remedy
 from cute.explain.report import Remedy
@@ -24,10 +25,16 @@ def may_pair(site: Site) -> bool:
 class Allocations:
     """Those from `own_bytes` on are the tile layer's. Each is known by where it starts."""
 
-    def __init__(self, kernel: Node, requests: Requests, own_bytes: int | None) -> None:
+    def __init__(
+        self,
+        kernel: Node,
+        requests: Requests,
+        own_bytes: int | None,
+        swizzles: dict[int, set[Swizzle]],
+    ) -> None:
         arrays = (node for node in kernel.inner() if node.name == "isa.shared_array")
         self._starts = np.unique([0, *(node.attribute("start") for node in arrays)])
-        self._own_bytes = own_bytes
+        self._own_bytes, self._swizzles = own_bytes, swizzles
         self._patterns = {
             site: dict(self._split(site))
             for site in requests.sites
@@ -40,7 +47,7 @@ class Allocations:
             for x in operands
             if x is not None
         }
-        self._remedies: dict[tuple[frozenset[int], int], Remedy | None] = {}
+        self._remedies: dict[tuple[frozenset[int], int], tuple[Remedy | None, str]] = {}
 
     def _start_of(self, address: Any) -> Any:
         return self._starts[np.searchsorted(self._starts, address, "right") - 1]
@@ -53,24 +60,40 @@ class Allocations:
                 offsets = np.where(own < start, IDLE, own - start)
                 yield start, Pattern(offsets, site.width, may_pair(site))
 
-    def remedy_for(self, site: Site, item: int) -> Remedy | str:
-        """Or else why there is none. `item` is the bytes of an element."""
+    def remedy_for(self, site: Site, item: int) -> tuple[Remedy | None, str]:
+        """With a note: why there is none, or what it replaces. `item` is an element's bytes."""
         starts = frozenset(
             at for at, each in self._patterns[site].items() if each.conflicts().any()
         )
         if not starts:
-            return "no remedy was sought, as it is unknown where in the tensor this is"
+            return None, "no remedy was sought, as it is unknown where in the tensor this is"
         if self._own_bytes is not None and max(starts) >= self._own_bytes:
-            return "the tile layer chose this arrangement; another tile shape may do better"
+            return None, "the tile layer chose this arrangement; another tile shape may do better"
         if starts & self._of_engines:
-            return (
+            return None, (
                 "TMA or wgmma also uses this memory, so it can have only their swizzles: "
                 "take the widest that fits from make_smem_layout_atom"
             )
         if (starts, item) not in self._remedies:
-            users = [x[at] for x in self._patterns.values() for at in starts if at in x]
-            self._remedies[starts, item] = find_remedy(users, item)
-        return self._remedies[starts, item] or (
-            "no swizzle or padding that was tried frees all the accesses to this memory: "
-            "change which elements each lane takes"
-        )
+            self._remedies[starts, item] = self._search(starts, item)
+        return self._remedies[starts, item]
+
+    def _search(self, starts: frozenset[int], item: int) -> tuple[Remedy | None, str]:
+        """A copy takes one swizzle at most, so a remedy starts from the offsets under any."""
+        present = {at: self._swizzles.get(at, set()) for at in starts}
+        if any(len(each) > 1 for each in present.values()):
+            return None, "no remedy was sought, as this memory is seen through several swizzles"
+        users = [
+            x[at].moved(next(iter(present[at]), np.asarray))
+            for x in self._patterns.values()
+            for at in starts
+            if at in x
+        ]
+        if not any(each.conflicts().any() for each in users):
+            return None, "the tensor's swizzle is the cause: without one there is no conflict"
+        if not (remedy := find_remedy(users, item)):
+            return None, (
+                "no swizzle or padding that was tried frees all the accesses to this memory: "
+                "change which elements each lane takes"
+            )
+        return remedy, "that replaces the swizzle which the tensor has now" * any(present.values())

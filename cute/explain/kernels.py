@@ -17,6 +17,7 @@ from cute.explain.instructions import Namer
 from cute.explain.launches import Launch, first_launches, launch_of
 from cute.explain.report import Kernel, Place, Report
 from cute.explain.requests import Requests
+from cute.explain.swizzles import swizzles_in
 from cute.explain.tiles import Decisions, decisions_in
 from cute.isa.architecture import Architecture
 from cute.tile.planning import graph
@@ -40,7 +41,8 @@ def _kernel(
 ) -> Kernel:
     name, name_of = lowered.attribute("sym_name"), Namer()
     usage, requests = resources.usage_of(name, ptxas), Requests(lowered, launch, name_of)
-    allocations, items = Allocations(lowered, requests, decided.own_bytes), _element_bytes(source)
+    allocations = Allocations(lowered, requests, decided.own_bytes, swizzles_in(graph.read(source)))
+    items = _element_bytes(source)
     doubt = f"the block's size depends on {accesses.listed(lanes.reasons_of(launch.block))}"
     found = [
         accesses.describe(

@@ -25,9 +25,11 @@ class Pattern(NamedTuple):
     width: int
     may_pair: bool
 
-    def conflicts(self, move: Callable[[Any], Any] = np.asarray) -> Any:
-        moved = np.where(self.offsets == IDLE, IDLE, move(self.offsets))
-        return np.subtract(*hardware.wavefronts(moved, self.width, may_pair=self.may_pair))
+    def moved(self, move: Callable[[Any], Any]) -> Pattern:
+        return self._replace(offsets=np.where(self.offsets == IDLE, IDLE, move(self.offsets)))
+
+    def conflicts(self) -> Any:
+        return np.subtract(*hardware.wavefronts(self.offsets, self.width, may_pair=self.may_pair))
 
 
 def _swizzles(unit: int, end: int) -> Iterator[Swizzle]:
@@ -64,7 +66,7 @@ def find_remedy(patterns: list[Pattern], item: int) -> Remedy | None:
     ]
 
     def works(move: Callable[[Any], Any]) -> bool:
-        return not any(each.conflicts(move).any() for each in (*worst, *patterns))
+        return not any(each.moved(move).conflicts().any() for each in (*worst, *patterns))
 
     end = max(int(each.offsets.max()) for each in patterns)
     swizzle = next(filter(works, _swizzles(unit, end)), None)

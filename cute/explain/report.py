@@ -47,7 +47,10 @@ class Sectors:
 
 @dataclass(frozen=True)
 class Remedy:
-    """Either removes the conflicts. Both count elements: `padding` is (after every, add)."""
+    """Either removes the conflicts, in place of any swizzle that the tensor has.
+
+    Both count elements: `padding` is (after every, add).
+    """
 
     swizzle: tuple[int, int, int] | None
     padding: tuple[int, int] | None

@@ -7,6 +7,7 @@ import cute
 from benchmarks import explain as benchmark
 from cute import Float16, Float32, Int32, Layout, arch
 from cute.explain import hardware
+from cute.explain.report import Remedy
 from cute.nvgpu import cpasync, warp
 from cute.runtime import from_dlpack, make_fake_compact_tensor, make_fake_tensor
 from tests.explain.support import at, explained, floats, launching, word_wavefronts
@@ -232,6 +233,22 @@ def test_a_remedy_removes_the_conflicts(kernel, dtype, row, block, swizzle, padd
     assert not conflicted(Layout((32, row), (sum(padding), 1)))
     if found := access.remedy.swizzle:
         assert not conflicted(cute.make_composed_layout(cute.make_swizzle(*found), 0, plain))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "row", "block", "wrong", "right"),
+    [
+        (transpose, Float32, 32, (32, 32), (3, 0, 5), Remedy((5, 0, 5), (32, 1))),
+        (fragments, Float16, 64, 32, (2, 3, 3), Remedy((3, 3, 3), (64, 8))),
+        (transpose, Float32, 33, (32, 32), (5, 0, 5), None),
+    ],
+)
+def test_a_remedy_replaces_a_wrong_swizzle(kernel, dtype, row, block, wrong, right):
+    layout = cute.make_composed_layout(cute.make_swizzle(*wrong), 0, Layout((32, row), (row, 1)))
+    launch = cute.jit(lambda x: kernel(x, layout).launch(block=block))
+    found = explained(launch, make_fake_tensor(dtype, (32, 64), (64, 1), assumed_align=16))
+    access = [each for each in found.accesses if each.banks and each.banks.conflicts][-1]
+    assert access.remedy == right and ("replaces" if right else "without") in access.notes[0]
 
 
 def test_no_remedy_is_given_that_would_only_move_the_conflict():
