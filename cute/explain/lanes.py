@@ -1,4 +1,4 @@
-"""What is known of an integer in each thread of a block, and arithmetic on that."""
+"""What is known of an integer in each thread of some blocks, and arithmetic on that."""
 
 from __future__ import annotations
 

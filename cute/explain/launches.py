@@ -10,6 +10,7 @@ import numpy as np
 
 from cute.core.numeric import Integer
 from cute.core.tensor import PointerType
+from cute.core.tuples import round_up
 from cute.dialects.ir import types
 from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.functions import function_body
@@ -30,6 +31,10 @@ from cute.tile.planning.graph import Node, Var
 _ARRAYS_APART = 1 << 44
 _KEPT_ALIGNMENT = {dlpack.CPU: 16, dlpack.CUDA: 256}
 """How the device's allocations are aligned. Past that, an address is an accident."""
+_SAMPLED = ((0, 1, 2, 3, 4, 5, 6, 7), (0, 4, 2, 6, 1, 5, 3, 7), (0, 3, 5, 6, 7, 4, 2, 1))
+"""Blocks' coordinates along x, y and z, in orders that keep them off any diagonal."""
+
+Coordinates = tuple[int, ...]
 
 
 class Launch(NamedTuple):
@@ -44,21 +49,34 @@ class Launch(NamedTuple):
         extents = [each.number for each in self.block]
         return None if None in extents else prod(filter(None, extents))
 
-    def active(self) -> Any:
-        """As (warp, lane). The last warp may be short."""
-        assert self.threads
-        return (
-            np.arange(self.threads + -self.threads % WARP_SIZE).reshape(-1, WARP_SIZE)
-            < self.threads
-        )
+    def first_blocks(self) -> list[Coordinates]:
+        """All those of a small grid. Else some that vary along each axis, as alignment does."""
+        count = len(_SAMPLED[0])
+        extents = [count if each.number is None else max(each.number, 1) for each in self.grid]
+        if prod(extents) <= count:
+            return list(np.ndindex(*extents))
+        return list(dict.fromkeys(map(tuple, np.transpose(_SAMPLED) % extents)))
 
-    def special_registers(self, block: Sequence[int]) -> dict[str, Lanes]:
-        """Those of the block at these coordinates."""
-        rest = np.arange(self.active().size).reshape(-1, WARP_SIZE)
+    def last_block(self) -> Coordinates:
+        return tuple(max(each.number or 1, 1) - 1 for each in self.grid)
+
+    def _indices(self, blocks: Sequence[Coordinates]) -> Any:
+        """Each thread's in its block, as (warp, lane). The blocks' warps follow each other."""
+        assert self.threads
+        one = np.arange(round_up(self.threads, WARP_SIZE)).reshape(-1, WARP_SIZE)
+        return np.tile(one, (len(blocks), 1))
+
+    def active(self, blocks: Sequence[Coordinates]) -> Any:
+        """A block's last warp may be short."""
+        return self._indices(blocks) < self.threads
+
+    def special_registers(self, blocks: Sequence[Coordinates]) -> dict[str, Lanes]:
+        rest = self._indices(blocks)
+        places = np.repeat(blocks, len(rest) // len(blocks), 0).T[:, :, None]
         found = {"laneid": exactly(rest[:1]), "dynamic_smem_size": self.shared_bytes}
         rank, ranks = 0, 1
         for axis, at, grid, extent, size in zip(
-            "xyz", block, self.grid, self.block, self.cluster, strict=True
+            "xyz", places, self.grid, self.block, self.cluster, strict=True
         ):
             rest, thread = np.divmod(rest, extent.values)
             rank, ranks = rank + at % size * ranks, ranks * size

@@ -111,13 +111,13 @@ class Requests:
             self._sample(Sampler(kernel, watched), launch)
 
     def _sample(self, sampler: Sampler, launch: Launch) -> None:
-        """The first block; then the last, for what only an edge or a long row may reach."""
-        first, last = (0, 0, 0), tuple(max(each.number or 1, 1) - 1 for each in launch.grid)
-        for block in dict.fromkeys((first, last)):
+        """The first blocks; then the last, for what only an edge or a long row may reach."""
+        first, last = launch.first_blocks(), launch.last_block()
+        for blocks in [first] if last in first else [first, [last]]:
             self._open = {site for site in self.sites if not site.is_reached}
-            if self._open or block == first:
-                special = launch.special_registers(block)
-                sampler.run(launch.arguments, special, launch.active(), self._observe)
+            if self._open or blocks is first:
+                special = launch.special_registers(blocks)
+                sampler.run(launch.arguments, special, launch.active(blocks), self._observe)
 
     def _observe(self, node: Node, threads: Threads, operands: list[Lanes]) -> None:
         if node not in self._sides:

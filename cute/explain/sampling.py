@@ -1,4 +1,4 @@
-"""Running the integer arithmetic of a lowered function, for all the threads of one block at once.
+"""Running the integer arithmetic of a lowered function, for all the threads of some blocks at once.
 
 No memory is read but register tensors. A branch that cannot be decided is taken both ways, and only
 the first turns of a loop are run.

@@ -114,6 +114,18 @@ def test_strides_extents_and_offsets_are_those_of_the_arguments():
     assert "boundary" in at(found, "x[row, lane]").notes[0]
 
 
+@pytest.mark.parametrize(("grid", "axis"), [(1000, 0), ((3, 1000), 1), ((9, 9, 1000), 2), (4, 0)])
+def test_figures_are_means_over_several_blocks(grid, axis):
+    @cute.kernel
+    def kernel(x):
+        lane, row = arch.thread_idx()[0], arch.block_idx()[axis]
+        shared(1024)[lane * (row % 4)] = x[row, lane]
+
+    load, store = explained(launching(kernel, grid=grid), floats(1000, 33)).accesses
+    assert load.sectors.touched == (4.75 if grid == 4 else 4.875) and "boundary" in load.notes[0]
+    assert (store.banks.wavefronts, store.banks.ways) == (1.25, 2)
+
+
 def test_symbolic_strides_and_extents_are_not_guessed():
     x = make_fake_tensor(Float32, (64, 64), (cute.sym_int64(), 1))
     found = explained(launching(add_rows), x, make_fake_compact_tensor(Float32, (cute.sym_int(),)))
@@ -163,10 +175,10 @@ def test_loops_are_sampled_however_long_and_deep():
             if i == 1000:
                 x[lane * 2] = 0.0
         ring[0, lane, stage] = x[drift]
-        if arch.block_idx()[0] == 6:
+        if arch.block_idx()[0] == 69:
             x[lane * 4] = 0.0
 
-    found = explained(launching(kernel, grid=7), floats(4096), 10**9)
+    found = explained(launching(kernel, grid=70), floats(4096), 10**9)
     assert at(found, "ring[0, lane, stage]").banks.wavefronts == 1
     assert "later turns" in at(found, "x[drift]").unknown
     assert "do not reach" in at(found, "x[lane * 2]").unknown
