@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -20,7 +21,9 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("demo", help="show and compile the GEMM; on a GPU, check and time it")
     show = commands.add_parser("show", help="draw a layout or a swizzle")
     show.add_argument("layout", nargs="+", help='as Python or C++ prints it: "(4,8):(8,1)"')
-    show.add_argument("--svg", type=Path, metavar="FILE", help="write the picture here")
+    show.add_argument(
+        "--svg", type=Path, metavar="FILE", help="write the picture here; - is standard output"
+    )
     show.add_argument("--dtype", help="colour by the banks of elements of this type, such as f16")
     show.add_argument("--tile", metavar="M,N", help="draw a thread-value layout over this tile")
     show.add_argument("--limit", metavar="ROWS,COLUMNS", help="cut it here (default: 32,64)")
@@ -73,6 +76,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # Most commands load MLIR, which `--help` need not wait for, and `doctor` may lack.
         import_module(f"cute.cli.{options.command}").run(options)
+    except BrokenPipeError:  # The reader has had enough, as `head` soon does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (CuteError, OSError, UnicodeError) as error:
         if isinstance(error, CuteError) and error.where == user_line():
             error.where = None  # It is only the line that starts this command.

@@ -39,7 +39,9 @@ def run(options: Namespace) -> None:
         tile=None if options.tile is None else _extents(options.tile, "--tile"),
         limit=DEFAULT_LIMIT if options.limit is None else _extents(options.limit, "--limit"),
     )
-    if options.svg:
+    if str(options.svg) == "-":
+        print(drawn.svg, end="")
+    elif options.svg:
         drawn.save(options.svg)
     else:
         drawn.show()

@@ -35,7 +35,7 @@ def picture(
     0  0  1  2  3
     1  4  5  6  7
     """
-    x = pasted.read(x) if isinstance(x, str) else x
+    x, shared_bits = pasted.read(x) if isinstance(x, str) else (x, None)
     x = Layout(x) if isinstance(x, int | tuple | list) else x
     if dtype is not None:
         check_dtype(dtype)
@@ -62,7 +62,7 @@ def picture(
     elif isinstance(x, Tensor):
         _draw_tensor(sheet, x, bits)
     else:
-        offsets.draw_layout(sheet, x, bits)
+        offsets.draw_layout(sheet, x, bits or shared_bits)
     return Picture(sheet)
 
 

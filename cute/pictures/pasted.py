@@ -3,75 +3,120 @@
 from __future__ import annotations
 
 import re
-import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
 
+from cute.core.layout import Layout, as_layout, make_ordered_layout
 from cute.core.notation import MAX_LENGTH, parse
+from cute.core.numeric import DTYPES
 from cute.core.swizzle import ComposedLayout, Swizzle
+from cute.core.tensor import Tensor
+from cute.core.tuples import flatten_to_tuple, unflatten
 from cute.errors import LayoutError
 
 _LOOK_ALIKES = str.maketrans(
     {"\u2218": "o", "\u25cb": "o", "\u2212": "-", "\u200b": " ", "\ufeff": " "}
-)
+) | {0xFEE0 + code: code for code in range(ord("!"), ord("~") + 1)}  # Those of full width.
 _WRAPPING = " `'\"\u2018\u2019\u201c\u201d.,;:"
 _RESPELLINGS = {
     r'^!cute\.\w+<"(.*)">$': r"\1",
-    r"^tensor<ptr<[^()]*?> o (.*)>$": r"\1",
     r"(cute|cutlass)(::|\.)": "",
-    r"^(using |auto )?[A-Za-z]\w*( ?= ?|:(?=.*:))": "",  # A label; `N:1` has none.
+    r"^[A-Za-z][\w ]*(= ?|:(?=.*:))": "",  # A label; `N:1` has none.
+    r"^(decltype\(|tensor<)(.*)[)>]$": r"\2",
     r"\{\}": "",
     r"\b(Int|C)<(-?\d+)>": r"\2",
     r"(?<!\w)_(?=-?\d)": "",
     r"\b(Swizzle|Sw|S|make_swizzle) ?[<(](\d+),(\d+),(-?\d+)[>)]": r"S<\2,\3,\4>",
     r",\)": ")",
-    r"\bmake_(shape|stride)\(": "(",
+    r"\b(make_shape|make_stride|ArithTuple)\(": "(",
 }
-_POINTER = re.compile(r"(?: ?o |_|^)(?:[gsr]mem_)?ptr\[(\d{1,3})b\](?:\(\w+\))? ?o")
-_TYPE = re.compile(r"Layout<(.*)>")
-_CALL = re.compile(r"(?:make_layout|Layout)\((.*)\)")
+_OUR_POINTER = re.compile(r"ptr<(\w+),(\w+)(?:,align<\d+>)?(?:,(S<[^>]*>))?>(?:\(\w+\))? ?o(.*)")
+_CPP_POINTER = re.compile(r"(?: ?o |_|^)([gsr]mem_)?ptr\[(\d{1,3})b\](?:\(\w+\))? ?o")
+_CALL = re.compile(r"(\w+)[(<](.*)[)>]")
+_COORDINATES = re.compile(r"([-\d(),]+) ?o([^o@]*@[^o]*)")
 
 
-def read(text: str) -> Any:
-    """The layout or swizzle that `text` spells.
+class Pasted(NamedTuple):
+    """`shared_bits` is an element's width, if the text is of a tensor in shared memory."""
 
-    >>> read("Sw<3,3,3> o _0 o (_8, _64):(_64, _1)"), read("Layout<Shape<_4,_8>, Stride<_8,_1>>")
-    (S<3,3,3> o 0 o (8,64):(64,1), (4,8):(8,1))
+    value: Any
+    shared_bits: int | None = None
+
+
+def read(text: str) -> Pasted:
+    """The layout, the swizzle or the tensor of coordinates that `text` spells.
+
+    >>> read("Sw<3,3,3> o _0 o (_8, _64):(_64, _1)").value
+    S<3,3,3> o 0 o (8,64):(64,1)
     """
     if len(text) > MAX_LENGTH:
-        return parse(text)  # It refuses.
-    text = " ".join(unicodedata.normalize("NFKC", text).translate(_LOOK_ALIKES).split())
-    text = re.sub(r"(?<=[(<,:@]) | (?=[)>,:@<])", "", text).strip(_WRAPPING)
+        return Pasted(parse(text))  # It refuses.
+    text = re.sub(r"^\s*(>>>|//|#)|(?<=\S)[ \t]*(//|#).*", "", text.translate(_LOOK_ALIKES))
+    text = re.sub(r"(?<=[(<,:@]) | (?=[)>,:@<])", "", " ".join(text.split())).strip(_WRAPPING)
     for spelling, ours in _RESPELLINGS.items():
         text = re.sub(spelling, ours, text)
-    if found := _TYPE.fullmatch(text):
-        text = _from_arguments(re.sub(r"(Shape|Stride|tuple)<", "(", found[1]).replace(">", ")"))
-    elif found := _CALL.fullmatch(text):
-        text = _from_arguments(re.sub(r"^shape ?= ?|(?<=,)stride ?= ?", "", found[1]))
-    if found := _POINTER.search(text):
-        return _behind_pointer(text[: found.start()], int(found[1]), text[found.end() :])
+    if (found := _OUR_POINTER.fullmatch(text)) and found[1] in DTYPES:
+        bits = DTYPES[found[1]].memory_bits
+        return _behind_pointer(found[3] or "", bits, found[4], found[2] == "smem")
+    if found := _CPP_POINTER.search(text):
+        before, after = text[: found.start()], text[found.end() :]
+        return _behind_pointer(before, int(found[2]), after, found[1] == "smem_")
+    if found := _COORDINATES.fullmatch(text):
+        return Pasted(Tensor(parse(found[1]), as_layout(parse(found[2]))))
     if re.fullmatch(r"S<[^o]*o[^o]*", text):
         text = text.replace("o", "o 0 o")
-    return parse(text)
+    return Pasted(parse(_from_source(text)))
 
 
-def _from_arguments(text: str) -> str:
-    """`shape,stride` as `shape:stride`."""
-    depth = 0
-    for place, character in enumerate(text):
-        depth += (character == "(") - (character == ")")
+def _arguments(text: str) -> list[str]:
+    depth, found = 0, [""]
+    for character in text:
+        depth += (character in "(<") - (character in ")>")
         if character == "," and depth == 0:
-            return f"{text[:place]}:{text[place + 1 :]}"
+            found.append("")
+        else:
+            found[-1] += character
+    return found
+
+
+def _from_source(text: str) -> str:
+    """A call or a type that makes a layout, as that prints. Any other text is left as it is."""
+    found = _CALL.fullmatch(text)
+    match [found[1], *_arguments(found[2])] if found else []:
+        case ["composition", swizzle, layout] if swizzle.startswith("S<"):
+            return f"{swizzle} o 0 o {_from_plain_source(layout)}"
+        case ["make_composed_layout" | "ComposedLayout", swizzle, offset, layout]:
+            return f"{swizzle} o {offset} o {_from_plain_source(layout)}"
+    return _from_plain_source(text)
+
+
+def _from_plain_source(text: str) -> str:
+    if not (found := _CALL.fullmatch(text)):
+        return text
+    inside = re.sub(r"\b(Shape|Stride|Step|tuple)<", "(", found[2]).replace(">", ")")
+    keyword = "order" if found[1] == "make_ordered_layout" else "stride"
+    match [found[1], *_arguments(re.sub(rf"^shape ?= ?|(?<=,){keyword} ?= ?", "", inside))]:
+        case ["make_layout" | "Layout", shape] | ["make_layout", shape, "LayoutLeft"]:
+            return shape
+        case ["make_layout", shape, "LayoutRight"]:
+            extents = as_layout(parse(shape)).shape
+            backwards = Layout(flatten_to_tuple(extents)[::-1])
+            return str(Layout(extents, unflatten(backwards.stride[::-1], extents)))
+        case ["make_layout" | "Layout", shape, stride]:
+            return f"{shape}:{stride}"
+        case ["make_ordered_layout", shape, order]:
+            return str(make_ordered_layout(parse(shape), parse(order)))
     return text
 
 
-def _behind_pointer(before: str, bits: int, after: str) -> Any:
-    """A swizzle that stands before a pointer acts on byte addresses."""
-    if not before:
-        return parse(after.strip())
-    if bits not in (4, 8, 16, 32, 64, 128) or not isinstance(parse(before), Swizzle):
+def _behind_pointer(swizzle: str, bits: int, after: str, is_shared: bool) -> Pasted:
+    """A swizzle that stands before a pointer, or in it, acts on byte addresses."""
+    has_width = bits in (4, 8, 16, 32, 64, 128)
+    if not swizzle:
+        return Pasted(parse(after.strip()), bits if is_shared and has_width else None)
+    if not has_width or not isinstance(parse(swizzle), Swizzle):
         raise LayoutError(
-            f"cannot read {before!r:.200} before a pointer to {bits}-bit elements",
+            f"cannot read {swizzle!r:.200} before a pointer to {bits}-bit elements",
             fix="write it as S<3,4,3> o smem_ptr[16b] o (8,64):(64,1).",
         )
-    layout = parse(f"{before} o{after}" if "o" in after else f"{before} o 0 o{after}")
-    return ComposedLayout(layout.inner, layout.offset, layout.outer, bits)
+    layout = parse(f"{swizzle} o{after}" if "o" in after else f"{swizzle} o 0 o{after}")
+    return Pasted(ComposedLayout(layout.inner, layout.offset, layout.outer, bits))

@@ -90,6 +90,30 @@ def test_a_swizzle_of_bytes_is_drawn_on_its_elements(tmp_path):
     assert pieces == {(i, j): expected[0][i, 8 * j] for i, j in product(range(8), repeat=2)}
 
 
+def test_the_text_of_a_tensor_is_drawn_as_the_tensor_is(capsys):
+    rows, swizzle = cute.Layout((8, 64), (64, 1)), cute.make_swizzle(3, 4, 3)
+
+    @cute.kernel
+    def kernel():
+        allocate = cute.utils.SmemAllocator().allocate_tensor
+        for tensor in (
+            allocate(F16, rows),
+            allocate(F16, rows, swizzle=swizzle),
+            allocate(F32, cute.make_composed_layout(swizzle, 0, rows)),
+            cute.local_tile(cute.make_identity_tensor((4, 4)), (2, 2), (1, 1)),
+        ):
+            print(tables(cute.picture(tensor)) == tables(cute.picture(str(tensor))))
+
+    cute.compile(cute.jit(lambda: kernel().launch()))
+    assert capsys.readouterr().out.split() == ["True"] * 4
+    expected = tables(cute.picture("S<3,3,3> o 0 o (8,64):(64,1)", dtype=F16))
+    for printed in (
+        "tensor<ptr<f16, smem, align<1024>, S<3,4,3>>(0x400) o (8,64):(64,1)>",
+        "smem_ptr[16b](0x400) o Sw<3,3,3> o _0 o (8,64):(64,1)",
+    ):
+        assert tables(drawn := cute.picture(printed)) == expected and "guess" not in str(drawn)
+
+
 @pytest.mark.parametrize("permutation", [None, (32, cute.make_layout((8, 2, 2), (1, 16, 8)), 16)])
 def test_an_mma_shows_the_partitions_of_its_threads(permutation):
     mma = cute.make_tiled_mma(MMA, (2, 2, 1), permutation)
@@ -159,6 +183,18 @@ def test_a_huge_layout_is_cut_quickly_and_visibly():
         ("make_layout(make_shape(_4{}, Int<8>{}), make_stride(8, _1{}));", "(4,8):(8,1)"),
         ("using Rows = Layout<Shape<_4,_8>, Stride<_8,_1>>;", "(4,8):(8,1)"),
         ("cute::Layout<cute::tuple<C<4>, C<8> >, cute::tuple<C<8>, C<1> > >", "(4,8):(8,1)"),
+        ("TV Layout A: (4,8):(8,1)  // rows", "(4,8):(8,1)"),
+        ("make_layout(Shape<_4,Shape<_2,_3>>{}, LayoutRight{})", "(4,(2,3)):(6,(3,1))"),
+        (">>> cute.make_ordered_layout((4, 8), order=(1, 0))", "(4,8):(8,1)"),
+        ("ArithTuple(_0,2) o (_4,_8):(_1@0,_1@1)", "tensor<(0,2) o (4,8):(1@0,1@1)>"),
+        (
+            "using Atom = decltype(composition(Swizzle<3,3,3>{}, Layout<_8, _64>{}));",
+            "S<3,3,3> o 0 o 8:64",
+        ),
+        (
+            "cute.make_composed_layout(cute.make_swizzle(3, 3, 3), 8, cute.make_layout(8, 64))",
+            "S<3,3,3> o 8 o 8:64",
+        ),
         ("Swizzle<3, 4, 3>", "S<3,4,3>"),
         ("Sw<3,3,3> o _0 o (_8,_64):(_64,_1)", "S<3,3,3> o 0 o (8,64):(64,1)"),
         ("Sw<3,3,3> \u2218 (8,64):(64,1)", "S<3,3,3> o 0 o (8,64):(64,1)"),
@@ -179,7 +215,9 @@ def test_pasted_text_is_read_as_clean_text_is(pasted, clean):
         (["(4 8):(8,1)"], "column 4"),
         (["1_000:1"], "cannot read"),
         (["N:1"], "cannot read"),
-        (["make_layout((4,8), LayoutRight{})"], "cannot read"),
+        (["make_layout((4,8), rows)"], "cannot read"),
+        (["composition((4,8):(8,1), 4:2)"], "cannot read"),
+        (["2\u2074:1"], "cannot read"),
         (["(4,8):(8,1,2)"], "not nested like"),
         (["(?,8):(8,1)"], "run time"),
         (["(0,8):(8,1)"], "no elements"),
@@ -214,6 +252,8 @@ def test_the_command_prints_or_saves(tmp_path, capsys):
     file = tmp_path / "my swizzle.svg"
     assert main(["show", "Sw<3,3,3>", "--dtype", "torch.bfloat16", "--svg", str(file)]) == 0
     assert ElementTree.parse(file).find("{*}title").text == "S<3,3,3>"
+    assert main(["show", "4:1", "--svg", "-"]) == 0
+    assert capsys.readouterr().out == cute.picture("4:1").svg
 
 
 @pytest.mark.parametrize(
