@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from importlib import import_module
+from inspect import Signature, signature
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ def _module(place: str) -> Any:
     if file and not file.is_file():
         raise ArgumentError(f"there is no file {place}", fix=_FIX)
     name = file.stem if file else place
+    if file and "." in name:
+        raise ArgumentError(f"{place} cannot be imported", fix="leave only one dot in its name.")
     sys.path.insert(0, str((file.parent if file else Path()).resolve()))
     try:
         module = import_module(name)
@@ -38,18 +41,26 @@ def _module(place: str) -> Any:
     return module
 
 
+def _required(declared: Signature) -> str:
+    """The names of the parameters that a call must give."""
+    return ", ".join(
+        name
+        for name, each in declared.parameters.items()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    )
+
+
 def _compiled(found: Any, archs: list[str]) -> Any:
     if isinstance(found, KernelFunction):
         raise ArgumentError(
             f"{found.__name__} is a kernel", fix="name the @cute.jit function that launches it."
         )
     if isinstance(found, JitFunction):
-        parameters = found.signature.parameters.values()
-        if missing := [each.name for each in parameters if each.default is each.empty]:
+        if missing := _required(found.signature):
             raise ArgumentError(
-                f"nothing says what to compile {found.__name__} for: ({', '.join(missing)})",
-                fix="give these defaults, such as fake tensors; or name a plain function that "
-                "returns what cute.compile does.",
+                f"nothing says what to compile {found.__name__} for: ({missing})",
+                fix=f"add `compiled = cute.compile({found.__name__}, {missing})` to the module, "
+                "with arrays or fake tensors, and name `compiled`; or give these defaults.",
             )
         return [cute.compile[cute.GPUArch(each)](found) for each in archs] or cute.compile(found)
     if archs:
@@ -57,7 +68,14 @@ def _compiled(found: Any, archs: list[str]) -> Any:
             "--arch is for a @cute.jit function; others say what they are compiled for",
             fix="leave it out, and give cute.compile a cute.GPUArch.",
         )
-    return found() if callable(found) and not isinstance(found, cute.CompiledFunction) else found
+    if not callable(found) or isinstance(found, cute.CompiledFunction):
+        return found
+    if missing := _required(signature(found)):
+        raise ArgumentError(
+            f"{getattr(found, '__name__', found)} is no jit function, and needs ({missing})",
+            fix="name a function of no arguments that returns what cute.compile does.",
+        )
+    return found()
 
 
 def split(function: str) -> tuple[str, str]:

@@ -17,7 +17,14 @@ from cute.explain.requests import Site
 from cute.isa.architecture import SECTOR, WORD
 
 _MOST_REASONS = 3
-_MERGING = "each thread's accesses are neighbours: ptxas or LLVM may merge them into wider ones"
+_MERGING = (
+    "each thread's accesses are neighbours: ptxas or LLVM may merge them into wider ones, "
+    "but only if their alignment is known, as by from_dlpack(x, assumed_align=16)"
+)
+UNALIGNED = (
+    "it is narrow, as the tile's rows are not known to start and end on 16-byte boundaries: "
+    "pass the tensor through tile.aligned, and start tiles at multiples of 16 bytes"
+)
 
 
 def listed(reasons: set[str] | frozenset[str]) -> str:
@@ -72,8 +79,11 @@ def _unpredictable(site: Site) -> str | None:
     return None if site.is_known else f"the addresses depend on {listed(site.lost_to)}"
 
 
-def describe(site: Site, allocations: Allocations, item: int, doubt: str | None) -> Access:
+def describe(
+    site: Site, allocations: Allocations, item: int, doubt: str | None, *, is_unaligned: bool
+) -> Access:
     """`item` is the bytes of an element. With a `doubt` about the launch, nothing is predicted."""
+    notes = [UNALIGNED] if is_unaligned and site.space == "global" and site.nodes[1:] else []
     access = Access(
         Place.of(site.line),
         expression_at(site.line),
@@ -83,8 +93,7 @@ def describe(site: Site, allocations: Allocations, item: int, doubt: str | None)
         site.width,
     )
     if unknown := doubt or _unpredictable(site):
-        return replace(access, unknown=unknown)
-    notes: list[str] = []
+        return replace(access, unknown=unknown, notes=tuple(notes))
     if site.space == "global":
         cost = partial(hardware.sectors, width=site.width)
         taken, least, times, start_matters = _costs(site, cost, SECTOR)

@@ -46,7 +46,11 @@ def _kernel(
     doubt = f"the block's size depends on {accesses.listed(lanes.reasons_of(launch.block))}"
     found = [
         accesses.describe(
-            site, allocations, items.get(site.line, 1), None if launch.threads else doubt
+            site,
+            allocations,
+            items.get(site.line, 1),
+            None if launch.threads else doubt,
+            is_unaligned=site.line in decided.unaligned,
         )
         for site in requests.sites
     ]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from math import prod
 from pathlib import PurePath
 
+from cute.explain.accesses import UNALIGNED
 from cute.explain.report import Access, Kernel, LayoutChange, Mma, Place, Report, Tile
 
 _GUTTER = " " * 6
@@ -52,7 +53,7 @@ def _access(access: Access, *, is_ambiguous: bool) -> Iterator[str]:
         is_wasteful = sectors.touched > sectors.needed
         verdict = f"where {_number(sectors.needed)} would do" if is_wasteful else "coalesced"
         cost = f"{bound}{_counted(sectors.touched, 'sector')} a request, {verdict}"
-        yield _finding(f"{heading}: {cost}", costs=is_wasteful)
+        yield _finding(f"{heading}: {cost}", costs=is_wasteful or UNALIGNED in access.notes)
     else:
         yield _finding(f"{heading}: not predicted" if access.unknown else heading)
     if (remedy := access.remedy) and remedy.swizzle:
@@ -88,7 +89,9 @@ def _change(change: LayoutChange) -> Iterator[str]:
     }
     text = f"{change.tile} changes layout {cost[change.method]}"
     yield _finding(text, costs=change.method != "registers")
-    yield from _notes(f"from {change.source} to {change.target}")
+    is_of_view = change.source == change.target
+    target = "the same for a view of it, such as its transpose" if is_of_view else change.target
+    yield from _notes(f"from {change.source} to {target}")
 
 
 def _resources(kernel: Kernel) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from math import gcd
 from typing import NamedTuple
 
 from cute.core.layout import Layout
@@ -11,21 +12,28 @@ from cute.dialects.ir.builder import Function, Scope
 from cute.dialects.ir.context import has_tiles, line_of
 from cute.dialects.lowering.driver import find_ops, lowering
 from cute.dialects.lowering.kernels import kernels_of
+from cute.errors import SourceLine
 from cute.explain.report import LayoutChange, Place, Tile
 from cute.isa.architecture import Architecture
+from cute.isa.shared_tiles import UNIT
 from cute.tile.emitting.exchange import Move
 from cute.tile.emitting.kernel import Kernel
 from cute.tile.planning import views
 from cute.tile.planning.arrangement import Arrangement
+from cute.tile.planning.memory import Part
 from cute.tile.planning.plan import Plan
 
 
 class Decisions(NamedTuple):
-    """`own_bytes` is the shared memory that the kernel's author allocated."""
+    """`own_bytes` is the shared memory that the kernel's author allocated.
+
+    `unaligned` has the loads and stores that are narrow only for want of a promise of alignment.
+    """
 
     tiles: tuple[Tile, ...] = ()
     changes: tuple[LayoutChange, ...] = ()
     own_bytes: int | None = None
+    unaligned: frozenset[SourceLine | None] = frozenset()
 
 
 def layout_of(arrangement: Arrangement) -> Layout | ComposedLayout:
@@ -64,6 +72,14 @@ def _tiles(plan: Plan) -> Iterator[Tile]:
             yield Tile(place, kind, "registers", str(held.layout), registers, 0)
 
 
+def _unaligned(plan: Plan) -> Iterator[SourceLine | None]:
+    for part in (Part(x) for x in plan.root.inner() if x.name in ("tile.load", "tile.store")):
+        if part.is_global and not part.is_selective and part.axis is not None:
+            widest = gcd(part.tile.shape[part.axis], UNIT // part.item)
+            if part.run < widest:
+                yield line_of(part.node.location)
+
+
 def _change(move: Move) -> LayoutChange:
     method = "shared" if move.shared_bytes else "shuffles" if move.shuffles else "registers"
     layouts = str(move.source.layout), str(move.target.layout)
@@ -83,5 +99,7 @@ def decisions_in(text: str, arch: Architecture, launched: Collection[str]) -> di
                 with builder.entering(Scope(Function(is_kernel=False), op)):
                     (kernel := Kernel(Plan(op))).emit()
                 tiles = tuple(dict.fromkeys(_tiles(kernel.plan)))
-                found[name] = Decisions(tiles, tuple(map(_change, kernel.moves)), own_bytes)
+                unaligned = frozenset(_unaligned(kernel.plan))
+                changes = tuple(map(_change, kernel.moves))
+                found[name] = Decisions(tiles, changes, own_bytes, unaligned)
     return found

@@ -158,6 +158,18 @@ def test_what_a_change_of_layout_costs(target, method, shuffles, shared_bytes):
     assert compiled.ptx.count("shfl.sync") == change.shuffles + back.shuffles + 1
 
 
+def test_a_tile_that_is_narrow_for_want_of_alignment_says_so():
+    @cute.kernel
+    def kernel(x, y):
+        tile.store(y, tile.load(x, (0, 0), (8, 32)), (0, 0))
+
+    launch = cute.jit(lambda x, y: kernel(x, tile.aligned(y)).launch(block=32))
+    report = cute.compile(launch, floats(8, 32), floats(8, 32)).explain()
+    load, *others = report.kernels[0].accesses
+    assert load.bytes == 4 and "tile.aligned" in load.notes[0]
+    assert "!     8 x ld.global" in str(report) and "tile.aligned" not in str(others)
+
+
 def test_a_shared_tiles_layout_is_its_arrangement():
     hardware = [Arrangement.for_hardware((16, 128), 2, axis) for axis in (0, 1)]
     for each in (*hardware, *Arrangement.candidates((4, 3, 32), 4)):
@@ -179,6 +191,9 @@ def spread(x=cute.runtime.make_fake_compact_tensor(cute.Float32, (8,))):
     kernel(x).launch(block=32)
 
 number = 3
+
+def build(size):
+    return cute.compile(spread)
 """
 
 
@@ -196,6 +211,7 @@ def test_the_command(tmp_path, capsys, monkeypatch):
         "number": "not compiled",
         "kernel": "is a kernel",
         "x": "has no x",
+        "build": "needs (size)",
     }.items():
         assert main(["explain", f"to_explain:{name}"]) == 1
         assert problem in capsys.readouterr().err
