@@ -12,7 +12,7 @@ import numpy as np
 from cute.explain import hardware
 from cute.explain.allocations import Allocations, may_pair
 from cute.explain.hardware import IDLE
-from cute.explain.report import Access, Banks, Place, Sectors, expression_at
+from cute.explain.report import UNALIGNED, Access, Banks, Place, Sectors, expression_at
 from cute.explain.requests import Site
 from cute.isa.architecture import SECTOR, WORD
 
@@ -20,10 +20,6 @@ _MOST_REASONS = 3
 _MERGING = (
     "each thread's accesses are neighbours: ptxas or LLVM may merge them into wider ones, "
     "but only if their alignment is known, as by from_dlpack(x, assumed_align=16)"
-)
-UNALIGNED = (
-    "it is narrow, as the tile's rows are not known to start and end on 16-byte boundaries: "
-    "pass the tensor through tile.aligned, and start tiles at multiples of 16 bytes"
 )
 
 

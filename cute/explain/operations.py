@@ -28,7 +28,7 @@ _BINARY = {
 }
 _PREDICATES = [(name, True) for name in lanes.COMPARISONS]
 _PREDICATES += [(name, False) for name in lanes.COMPARISONS[2:]]
-_RESIZES = ("arith.extsi", "arith.extui", "arith.trunci", "llvm.inttoptr", "llvm.ptrtoint")
+RESIZES = ("arith.extsi", "arith.extui", "arith.trunci", "llvm.inttoptr", "llvm.ptrtoint")
 _CASTS = ("arith.bitcast", "llvm.bitcast", "llvm.addrspacecast")
 _READS = ("llvm.load", "isa.atomic", "isa.atomic_load", "isa.ldmatrix")
 _LANE = np.arange(WARP_SIZE)[None]
@@ -70,7 +70,7 @@ def reads_alike(node: Node) -> bool:
     if node.name == "llvm.load":
         return node.listed[0].type != "!llvm.ptr"  # Each thread has registers of its own.
     return node.is_pure or node.name in (
-        *_RESIZES,
+        *RESIZES,
         *_CASTS,
         "llvm.getelementptr",
         "isa.shared_array",
@@ -103,7 +103,7 @@ def _integer(node: Node, given: list[Any]) -> Known | None:
         return by_element(
             lambda a, b: lanes.apply(function, a, b, bits, is_signed=is_signed), *given
         )
-    if name in _RESIZES:
+    if name in RESIZES:
         old, new, is_signed = bits_of(node.listed[0]), bits_of(node.result), name == "arith.extsi"
         return by_element(lambda x: lanes.resized(x, old, new, is_signed=is_signed), *given)
     match name:

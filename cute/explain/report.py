@@ -10,6 +10,12 @@ from cute.errors import SourceLine
 FORMAT = 1
 """Fields may be added within a version; none is removed or changes its meaning."""
 
+UNALIGNED = (
+    "it is narrow, as the tile's rows are not known to start and end on 16-byte boundaries: "
+    "pass the tensor through tile.aligned, and start tiles at multiples of 16 bytes"
+)
+"""The one note that marks a cost which no figure shows."""
+
 
 @dataclass(frozen=True, order=True)
 class Place:

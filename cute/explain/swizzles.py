@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from cute.core.swizzle import Swizzle, get_swizzle_portion
 from cute.core.tensor import AddressSpace, PointerType
 from cute.dialects.ir.types import TensorType, pattern_of
+from cute.explain.operations import RESIZES
 from cute.tile.planning.graph import Node, Var
-
-_RESIZES = ("arith.extsi", "arith.extui", "arith.trunci")
 
 
 def _shared_pointer(var: Var) -> PointerType | None:
@@ -27,7 +26,7 @@ def _with_constant(var: Var, *names: str) -> tuple[Var, int]:
 
 def _spelled_out(offset: Var) -> Swizzle | None:
     """Indexing one element leaves ``x ^ (x >> shift & mask)``, and no swizzle in any type."""
-    while offset.node.name in _RESIZES:
+    while offset.node.name in RESIZES:
         offset = offset.node.listed[0]
     if offset.node.name != "arith.xori":
         return None

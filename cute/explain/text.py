@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from math import prod
 from pathlib import PurePath
 
-from cute.explain.accesses import UNALIGNED
-from cute.explain.report import Access, Kernel, LayoutChange, Mma, Place, Report, Tile
+from cute.explain.report import UNALIGNED, Access, Kernel, LayoutChange, Mma, Place, Report, Tile
 
 _GUTTER = " " * 6
 

@@ -9,9 +9,10 @@ from cute.core.layout import Layout
 from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tuples import Tree, flatten_to_tuple, pretty_str
 from cute.errors import LayoutError
+from cute.isa.architecture import BANK_BYTES, WORD
 from cute.pictures.panel import Cell, Sheet, tint
 
-BANKS, BANK_BITS = 32, 32
+_BANKS, _BANK_BITS = BANK_BYTES // WORD, 8 * WORD
 _BANKS_IN_A_VECTOR = 4
 
 
@@ -69,9 +70,9 @@ def _draw_banks(sheet: Sheet, layout: Layout | ComposedLayout, bits: int) -> Non
     def cell(index: int) -> Cell:
         if not isinstance(offset := layout(index), int):
             raise LayoutError(f"{layout} gives coordinates, not offsets", fix="give no dtype.")
-        bank = offset * bits // BANK_BITS % BANKS
+        bank = offset * bits // _BANK_BITS % _BANKS
         vector, word = divmod(bank, _BANKS_IN_A_VECTOR)
-        colour = tint(vector * _BANKS_IN_A_VECTOR / BANKS, 0.74 + 0.05 * word)
+        colour = tint(vector * _BANKS_IN_A_VECTOR / _BANKS, 0.74 + 0.05 * word)
         return Cell(str(offset), f"b{bank}", colour)
 
     sheet.notes.insert(0, f"Offsets of {bits}-bit elements, coloured by bank (b).")
