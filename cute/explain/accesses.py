@@ -12,12 +12,15 @@ import numpy as np
 from cute.explain import hardware
 from cute.explain.allocations import Allocations, may_pair
 from cute.explain.hardware import IDLE
-from cute.explain.report import Access, Banks, Place, Sectors, expression_at
+from cute.explain.report import UNALIGNED, Access, Banks, Place, Sectors, expression_at
 from cute.explain.requests import Site
 from cute.isa.architecture import SECTOR, WORD
 
 _MOST_REASONS = 3
-_MERGING = "each thread's accesses are neighbours: ptxas or LLVM may merge them into wider ones"
+_MERGING = (
+    "each thread's accesses are neighbours: ptxas or LLVM may merge them into wider ones, "
+    "but only if their alignment is known, as by from_dlpack(x, assumed_align=16)"
+)
 
 
 def listed(reasons: set[str] | frozenset[str]) -> str:
@@ -72,8 +75,11 @@ def _unpredictable(site: Site) -> str | None:
     return None if site.is_known else f"the addresses depend on {listed(site.lost_to)}"
 
 
-def describe(site: Site, allocations: Allocations, item: int, doubt: str | None) -> Access:
+def describe(
+    site: Site, allocations: Allocations, item: int, doubt: str | None, *, is_unaligned: bool
+) -> Access:
     """`item` is the bytes of an element. With a `doubt` about the launch, nothing is predicted."""
+    notes = [UNALIGNED] if is_unaligned and site.space == "global" and site.nodes[1:] else []
     access = Access(
         Place.of(site.line),
         expression_at(site.line),
@@ -83,8 +89,7 @@ def describe(site: Site, allocations: Allocations, item: int, doubt: str | None)
         site.width,
     )
     if unknown := doubt or _unpredictable(site):
-        return replace(access, unknown=unknown)
-    notes: list[str] = []
+        return replace(access, unknown=unknown, notes=tuple(notes))
     if site.space == "global":
         cost = partial(hardware.sectors, width=site.width)
         taken, least, times, start_matters = _costs(site, cost, SECTOR)
@@ -97,9 +102,9 @@ def describe(site: Site, allocations: Allocations, item: int, doubt: str | None)
         banks = Banks(
             _mean(taken, times), _mean(taken - least, times), float((taken / least).max())
         )
-        found = allocations.remedy_for(site, item) if banks.conflicts else None
-        notes += [found] if isinstance(found, str) else []
-        access = replace(access, banks=banks, remedy=None if isinstance(found, str) else found)
+        remedy, note = allocations.remedy_for(site, item) if banks.conflicts else (None, "")
+        notes += [note] if note else []
+        access = replace(access, banks=banks, remedy=remedy)
     if start_matters:
         notes.append(f"this is for the worst alignment, which depends on {listed(site.shifted_by)}")
     if site.has_neighbours:

@@ -7,6 +7,7 @@ import cute
 from benchmarks import explain as benchmark
 from cute import Float16, Float32, Int32, Layout, arch
 from cute.explain import hardware
+from cute.explain.report import Remedy
 from cute.nvgpu import cpasync, warp
 from cute.runtime import from_dlpack, make_fake_compact_tensor, make_fake_tensor
 from tests.explain.support import at, explained, floats, launching, word_wavefronts
@@ -113,6 +114,18 @@ def test_strides_extents_and_offsets_are_those_of_the_arguments():
     assert "boundary" in at(found, "x[row, lane]").notes[0]
 
 
+@pytest.mark.parametrize(("grid", "axis"), [(1000, 0), ((3, 1000), 1), ((9, 9, 1000), 2), (4, 0)])
+def test_figures_are_means_over_several_blocks(grid, axis):
+    @cute.kernel
+    def kernel(x):
+        lane, row = arch.thread_idx()[0], arch.block_idx()[axis]
+        shared(1024)[lane * (row % 4)] = x[row, lane]
+
+    load, store = explained(launching(kernel, grid=grid), floats(1000, 33)).accesses
+    assert load.sectors.touched == (4.75 if grid == 4 else 4.875) and "boundary" in load.notes[0]
+    assert (store.banks.wavefronts, store.banks.ways) == (1.25, 2)
+
+
 def test_symbolic_strides_and_extents_are_not_guessed():
     x = make_fake_tensor(Float32, (64, 64), (cute.sym_int64(), 1))
     found = explained(launching(add_rows), x, make_fake_compact_tensor(Float32, (cute.sym_int(),)))
@@ -162,10 +175,10 @@ def test_loops_are_sampled_however_long_and_deep():
             if i == 1000:
                 x[lane * 2] = 0.0
         ring[0, lane, stage] = x[drift]
-        if arch.block_idx()[0] == 6:
+        if arch.block_idx()[0] == 69:
             x[lane * 4] = 0.0
 
-    found = explained(launching(kernel, grid=7), floats(4096), 10**9)
+    found = explained(launching(kernel, grid=70), floats(4096), 10**9)
     assert at(found, "ring[0, lane, stage]").banks.wavefronts == 1
     assert "later turns" in at(found, "x[drift]").unknown
     assert "do not reach" in at(found, "x[lane * 2]").unknown
@@ -232,6 +245,22 @@ def test_a_remedy_removes_the_conflicts(kernel, dtype, row, block, swizzle, padd
     assert not conflicted(Layout((32, row), (sum(padding), 1)))
     if found := access.remedy.swizzle:
         assert not conflicted(cute.make_composed_layout(cute.make_swizzle(*found), 0, plain))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "row", "block", "wrong", "right"),
+    [
+        (transpose, Float32, 32, (32, 32), (3, 0, 5), Remedy((5, 0, 5), (32, 1))),
+        (fragments, Float16, 64, 32, (2, 3, 3), Remedy((3, 3, 3), (64, 8))),
+        (transpose, Float32, 33, (32, 32), (5, 0, 5), None),
+    ],
+)
+def test_a_remedy_replaces_a_wrong_swizzle(kernel, dtype, row, block, wrong, right):
+    layout = cute.make_composed_layout(cute.make_swizzle(*wrong), 0, Layout((32, row), (row, 1)))
+    launch = cute.jit(lambda x: kernel(x, layout).launch(block=block))
+    found = explained(launch, make_fake_tensor(dtype, (32, 64), (64, 1), assumed_align=16))
+    access = [each for each in found.accesses if each.banks and each.banks.conflicts][-1]
+    assert access.remedy == right and ("replaces" if right else "without") in access.notes[0]
 
 
 def test_no_remedy_is_given_that_would_only_move_the_conflict():
