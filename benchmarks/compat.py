@@ -38,7 +38,7 @@ TOLERANCE = 3e-3
 
 
 def programs(on_cpu):
-    """The slowest come first. The CPU runs no inline PTX, which the fast sigmoid is."""
+    """The slowest come first."""
     n = 256 if on_cpu else 1024
     mnkl, heads = f"--mnkl {n},{n},{n},2", f"--batch_size 1 --num_head 2 --seqlen_q {n}"
     shapes = f"--q_shape 1,{n},2,64 --k_shape 1,{n},2,64"
@@ -46,7 +46,7 @@ def programs(on_cpu):
         *(("fmha", flags) for flags in TIMED_FMHAS),
         ("fmha", f"{shapes} --is_causal --in_dtype Float8E4M3FN --tolerance 0.13"),
         ("flash_attention_v2", f"{heads} --seqlen_k {n} --is_causal {ONCE}"),
-        ("hstu_attention", f"{heads} --seqlen_kv {n}" + " --no_fast_sigmoid" * on_cpu),
+        ("hstu_attention", f"{heads} --seqlen_kv {n}"),
         ("dense_gemm_fp8_2xacc", mnkl),
         ("dense_gemm_fp8_gelu_persistent", mnkl),
         *(("dense_gemm_persistent", flags) for flags in TIMED_GEMMS),

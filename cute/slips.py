@@ -85,6 +85,8 @@ def _attribute_fix(owner: Any, name: str) -> str:
     own = [each for each in dir(owner) if not each.startswith("_") and each != name]
     if isinstance(owner, ModuleType):
         own, named = vars(owner).get("__all__", own), [path for path, _ in _public(name)]
+        classes = (x for each in own if isinstance(x := vars(owner).get(each), type))
+        named = named or [f"{x.__name__}.{name}" for x in classes if hasattr(x, name)][:2]
     else:
         functions = (path for path, each in _public(name, ()) if isinstance(each, FunctionType))
         named = _alike(name, own) or [f"{path}(...)" for path in functions]

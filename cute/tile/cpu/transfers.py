@@ -89,7 +89,7 @@ class Site:
     """
 
     def __init__(self, block: Block, node: Node) -> None:
-        self._block, self._node, self._part = block, node, (part := Part(node))
+        self._block, self._part = block, (part := Part(node))
         self.dtype, self.shape = part.tile.dtype, extents(part.tile.shape)
         kept = squeezed(range(len(part.tile.shape)), part.tile.shape)
         self._axes = [
