@@ -57,6 +57,7 @@ MISSING = [
     (in_host, lambda x: kernel(x).run(), "launch"),
     (in_kernel, lambda x: arch.blockIdx, "`cute.arch.block_idx`"),
     (in_kernel, lambda x: tile.exp, "`cute.exp`"),
+    (in_kernel, lambda x: tile.sum, "`Tile.sum`"),
     (in_kernel, lambda x: arch.thread_idx().x, "x, y, z ="),
     (in_kernel, lambda x: arch.thread_idx.x, "call it"),
     (in_kernel, lambda x: x.numel(), "cute.size(x)"),

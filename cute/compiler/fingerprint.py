@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import os
 import sys
 from collections import ChainMap, UserDict, UserList
 from collections.abc import Callable, Hashable
@@ -74,6 +75,10 @@ def _has_members(kind: type, members: tuple[Any, ...]) -> bool:
     return len(now) == len(members) and all(map(is_, now, members))
 
 
+def _is_environment(variables: dict[str, str]) -> bool:
+    return os.environ == variables
+
+
 class _Walk:
     """`names` are those that the enclosing function mentions: of a module, only they can matter."""
 
@@ -102,6 +107,12 @@ class _Walk:
                 self.watch.add(namespace.get, name, ABSENT)
         return tuple([self.of(namespace[name], names) for name in names if name in namespace])
 
+    def _environment(self, names: tuple[str, ...]) -> Hashable:
+        if "environ" not in names and "getenv" not in names:
+            return None
+        self.watch.add(_is_environment, variables := dict(os.environ))
+        return frozenset(variables.items())
+
     def _contents(self, value: Any, names: tuple[str, ...]) -> Hashable:
         if isinstance(value, Traceable | staticmethod | classmethod):
             return self.of(value.__wrapped__)
@@ -124,7 +135,8 @@ class _Walk:
                 value.__kwdefaults__,
                 vars(value) or None,
             )
-            return Identity(code), read, self.of(captured, names_in(code))
+            environment = is_users and self._environment(names_in(code))
+            return Identity(code), read, environment, self.of(captured, names_in(code))
         if isinstance(value, ModuleType):
             is_users = _is_users(value.__name__, getattr(value, "__file__", None))
             wanted = names or tuple(name for name in vars(value) if not name.startswith("__"))

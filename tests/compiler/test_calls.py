@@ -118,6 +118,17 @@ def test_a_changed_global_closure_or_attribute_is_seen(monkeypatch):
     assert [*results, compute(1)] == [12, 15, 25, 35]
 
 
+@pytest.mark.parametrize("read", [lambda: os.environ.get("GAIN", 1), lambda: os.getenv("GAIN", 1)])
+def test_a_changed_environment_is_seen(read, monkeypatch):
+    monkeypatch.delenv("GAIN", raising=False)
+    compute = cute.jit(lambda n: n * int(read()))
+    results = [compute(2), compute(2)]
+    for gain in "343":
+        monkeypatch.setenv("GAIN", gain)
+        results.append(compute(2))
+    assert results == [2, 2, 6, 8, 6]
+
+
 def test_a_compiled_function_takes_keywords_defaults_tuples_and_none():
     @cute.jit
     def compute(pair, scale: cute.Constexpr, bias=None, shift: cute.Int64 = 1):
