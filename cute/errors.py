@@ -109,7 +109,8 @@ def user_frame(also: str | None = None) -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
-        if _is_users(module, also):
+        # The methods that `dataclass` writes have their class's module, but no source.
+        if _is_users(module, also) and not frame.f_code.co_qualname.startswith("__create_fn__"):
             break
         frame = frame.f_back
     return frame

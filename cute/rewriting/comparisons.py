@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, KeysView, Sequence, ValuesView
+from enum import Enum
 from functools import partial, reduce
 from typing import Any
 
@@ -11,6 +12,7 @@ from cute.core.numeric import Boolean, Int64, Integer, Numeric
 from cute.dialects.ir.control import Body, and_, not_, truth
 from cute.dialects.ir.merging import check_distinct
 from cute.dialects.ir.state import Lost
+from cute.errors import TraceError
 
 _SEARCHED = (tuple, list, set, frozenset, dict, range, KeysView, ValuesView)
 
@@ -77,9 +79,14 @@ def _is(a: Any, b: Any) -> Any:
     # A Python bool that a branch or a loop changes has become a Boolean.
     if isinstance(a, Boolean | bool) and isinstance(b, Boolean | bool):
         return a == b
-    for side in (a, b):
+    for side, other in ((a, b), (b, a)):
         if isinstance(side, Lost):
             side.refuse()
+        if isinstance(side, Numeric) and isinstance(other, Enum) and isinstance(other, int | float):
+            raise TraceError(
+                f"this {type(side)} may stand for {other!r}, but keeps only its number",
+                fix="compare them with `==`.",
+            )
     check_distinct(a, b)
     return a is b
 

@@ -109,6 +109,9 @@ class Value(RunTime):
     def element(self) -> str:
         return self.type[self.type.index("x") + 1 : -1] if self.type[0] == "v" else self.type
 
+    def __deepcopy__(self, memo: object) -> Value:
+        return self
+
     def knowing(self, facts: Facts) -> Value:
         twin = Value(self.ir, self.type, self.scope)
         twin.facts, twin.identity, twin.loops = facts, self.identity, self.loops

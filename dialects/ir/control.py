@@ -83,6 +83,10 @@ def finish(
     return builder.results_of(op, results)
 
 
+class _Result(SimpleNamespace):
+    """Holds the `value` of a conditional expression."""
+
+
 class Carried:
     """The places that control flow changes, with a template for each."""
 
@@ -99,6 +103,12 @@ class Carried:
             if starting_from is not None:
                 self.assign(starting_from)
             body()
+            for index in self.snapshot.reordered():
+                raise TraceError(
+                    f"this {self.construct} changes the order of the keys of "
+                    f"`{self.snapshot.owners[index][1]}`",
+                    fix="assign to the items where they are, without removing or moving them.",
+                )
             return {place: capture(now) for place, now in self.snapshot.changes().items()}
         except Exception as error:
             current().escaped = current().escaped or error
@@ -136,8 +146,10 @@ class Carried:
         except MismatchError as mismatch:
             reason = f"after the {self.construct} it could be either {mismatch}"
             if not is_variable:
+                is_result = isinstance(self.snapshot.owner(place), _Result)
+                subject = "the value of this expression" if is_result else f"`{label}`"
                 raise TraceError(
-                    f"`{label}` cannot be carried: {reason}",
+                    f"{subject} cannot be carried: {reason}",
                     fix="keep its type and length the same on every path.",
                 ) from None
             self._lose(place, reason)
@@ -235,7 +247,7 @@ def choose(condition: Any, then: Body, otherwise: Body) -> Any:
     if not isinstance(holds := truth(condition), Value):
         count_step()
         return then() if holds else otherwise()
-    expression = SimpleNamespace(value=None)
+    expression = _Result(value=None)
 
     def keeping(body: Body) -> Body:
         return lambda: setattr(expression, "value", body())

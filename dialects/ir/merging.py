@@ -19,7 +19,16 @@ from cute.core.swizzle import Static
 from cute.dialects.ir import packing
 from cute.dialects.ir.builder import Value, current, is_building
 from cute.dialects.ir.packing import Handle
-from cute.dialects.ir.state import Form, Globals, Snapshot, form_of, names_in, parts_of, rebuilt
+from cute.dialects.ir.state import (
+    Form,
+    Globals,
+    Snapshot,
+    form_of,
+    names_in,
+    parts_of,
+    rebuilt,
+    trimmings_of,
+)
 from cute.dialects.ir.types import ScalarType, text_of
 from cute.errors import TraceError, is_library_module, user_frame, user_line
 
@@ -90,7 +99,13 @@ def _kind_of(template: Template) -> Any:
 
 def _outline(value: Any, parts: dict[Any, Any] | None) -> object:
     path = value.path if isinstance(value, ScaledBasis) else None
-    return None if parts is None else (type(value), set(parts), path)
+    keys = list if isinstance(value, dict) else set  # A dict's order can be seen.
+    return None if parts is None else (type(value), keys(parts), path)
+
+
+def _are_trimmed_alike(a: Any, b: Any) -> bool:
+    first, second = trimmings_of(a), trimmings_of(b)
+    return first.keys() == second.keys() and all(_is_same(first[n], second[n]) for n in first)
 
 
 def merge(template: Template, new: Fixed, known: Snapshot, *, in_loop: bool = False) -> Template:
@@ -117,6 +132,9 @@ def merge(template: Template, new: Fixed, known: Snapshot, *, in_loop: bool = Fa
     old: dict[Any, Any] = template.parts or {}
     if new.parts is None or _outline(sources[0], template.parts) != _outline(new.value, new.parts):
         raise MismatchError(f"{sources[0]!r:.100} or {new.value!r:.100}")
+    if not _are_trimmed_alike(sources[0], new.value):
+        shown = (f"{x!r:.100} with {trimmings_of(x)!r:.100}" for x in (sources[0], new.value))
+        raise MismatchError(" or ".join(shown))
     parts = {key: merge(part, new.parts[key], known, in_loop=in_loop) for key, part in old.items()}
     is_mutable = form_of(new.value) is Form.MUTABLE
     if all(parts[key] is old[key] for key in old) and (

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 import sysconfig
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
@@ -19,12 +19,15 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
 from typing import Any, NamedTuple, NoReturn
+from weakref import ReferenceType
 
 from cute.core.layout import Immutable, Shaped
 from cute.core.numeric import Numeric, Operators
@@ -40,6 +43,13 @@ GIVE_A_VALUE = "give it a value of one type before the branch or loop, and keep 
 _NOT_USERS = sys.stdlib_module_names | {"cupy", "jax", "numpy", "torch"}
 INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _CONTAINERS = (list, dict, set, deque)
+_RECORDS = (SimpleNamespace, UserDict, UserList, ChainMap)
+"""The standard classes whose attributes are the user's data."""
+_VIEWS: tuple[Any, ...] = (frozenset, type({}.keys()), type({}.values()), type({}.items()))
+_DESCRIPTORS = (property, classmethod, cached_property)
+_LEADING_ON = (ModuleType, MappingProxyType, *_DESCRIPTORS, *_VIEWS)
+"""The atoms, besides those that can be called, through which other objects are reached."""
+_BY_NAME = frozenset({"getattr", "globals", "hasattr", "setattr", "vars"})
 
 
 @dataclass(frozen=True)
@@ -82,10 +92,14 @@ class Lost(Operators, Static):
 
 @lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> tuple[str, ...]:
-    inner = (
-        name for each in code.co_consts if isinstance(each, CodeType) for name in names_in(each)
-    )
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
+    """The globals and attributes that it mentions. With ``getattr``, a string may be one."""
+    names = [*code.co_names]
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            names += names_in(each)
+        elif isinstance(each, str) and not _BY_NAME.isdisjoint(code.co_names):
+            names.append(each)
+    return tuple(dict.fromkeys(names))
 
 
 def _slot_names(kind: type) -> list[str]:
@@ -115,7 +129,9 @@ def form_of(value: object) -> Form:
 
 
 def _classify(kind: type) -> Form:
-    if issubclass(kind, (*_CONTAINERS, SimpleNamespace, CellType, Globals, ClassAttributes)):
+    if issubclass(kind, (*_CONTAINERS, *_RECORDS, CellType, Globals, ClassAttributes)):
+        return Form.MUTABLE
+    if (kind.__module__, kind.__name__) == ("argparse", "Namespace"):
         return Form.MUTABLE
     if issubclass(kind, Numeric | Handle | Static | Enum | type | ModuleType):
         return Form.ATOM
@@ -141,6 +157,10 @@ def _class_member(owner: Any, key: Any) -> Any:
     return next((vars(base)[key] for base in bases if key in vars(base)), ABSENT)
 
 
+def _is_cached(owner: Any, key: Any) -> bool:
+    return isinstance(_class_member(owner, key), cached_property)
+
+
 def _default(owner: Any, key: Any) -> Any:
     member = _class_member(owner, key)
     return member if _is_data(member) else ABSENT
@@ -164,9 +184,30 @@ def parts_of(value: Any) -> dict[Any, Any]:
         return {name: each for name, each in members if _is_data(each) and name[:2] != "__"}
     if form_of(value) is Form.FROZEN and is_dataclass(value):
         names = [field.name for field in fields(value)]
+        if not is_library_module(type(value).__module__):  # `__post_init__` may have set more.
+            names += [n for n in getattr(value, "__dict__", ()) if not _is_cached(value, n)]
     else:
         names = [*_slot_names(type(value)), *getattr(value, "__dict__", ())]
     return {name: part for name in names if (part := getattr(value, name, ABSENT)) is not ABSENT}
+
+
+def trimmings_of(value: Any) -> dict[str, Any]:
+    """The attributes that a container has besides its items."""
+    if type(value) in (tuple, list, dict) or not isinstance(value, (tuple, *_CONTAINERS)):
+        return {}
+    names = ("maxlen", "default_factory", *getattr(value, "__dict__", ()))
+    return {name: part for name in names if (part := getattr(value, name, None)) is not None}
+
+
+def held_by(value: Any) -> tuple[Any, ...]:
+    """What can be reached through one of the standard atoms that wrap or show other objects."""
+    if isinstance(value, BuiltinMethodType | MethodWrapperType):
+        return (value.__self__,)
+    if isinstance(value, ReferenceType):
+        return (value(),)
+    if isinstance(value, MappingProxyType):
+        return (*value.items(),)
+    return (*value,) if isinstance(value, _VIEWS) else ()
 
 
 def set_parts(owner: Any, parts: dict[Any, Any]) -> None:
@@ -196,10 +237,14 @@ def _set_part(owner: Any, key: Any, value: Any) -> None:
 def rebuilt(prototype: Any, parts: dict[Any, Any]) -> Any:
     """A new object of the class of `prototype`, with other parts. No constructor runs."""
     kind: Any = type(prototype)
-    if isinstance(prototype, tuple):
-        return tuple.__new__(kind, parts.values())
-    made = kind.__new__(kind)
-    set_parts(made, parts)
+    is_tuple, trimmings = isinstance(prototype, tuple), trimmings_of(prototype)
+    made = tuple.__new__(kind, parts.values()) if is_tuple else kind.__new__(kind)
+    if isinstance(made, deque):
+        deque.__init__(made, (), trimmings.pop("maxlen", None))
+    for name, each in trimmings.items():
+        object.__setattr__(made, name, each)
+    if not is_tuple:
+        set_parts(made, parts)
     return made
 
 
@@ -215,13 +260,11 @@ def _holds_users_data(module: str) -> bool:
 
 
 def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
-    """What calling `value` can reach."""
+    """What calling `value`, or looking into it, can reach."""
     if isinstance(value, MethodType):
         yield from (("self", value.__self__), ("", value.__func__))
-    elif isinstance(value, BuiltinMethodType):
-        yield "self", value.__self__
-    elif isinstance(value, property | classmethod):
-        yield from (("", getattr(value, name, None)) for name in ("fget", "fset", "__func__"))
+    elif isinstance(value, _DESCRIPTORS):
+        yield from (("", getattr(value, n, None)) for n in ("fget", "fset", "func", "__func__"))
     elif isinstance(value, partial):
         yield "", (value.func, value.args, *value.keywords.values())
     elif isinstance(value, FunctionType):
@@ -229,6 +272,10 @@ def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
         if not is_library_module(value.__globals__.get("__name__") or ""):
             yield "", Globals(value.__globals__, names_in(value.__code__))
             yield "", (value.__defaults__, *(value.__kwdefaults__ or {}).values())
+            if vars(value):
+                yield f"vars({value.__name__})", vars(value)
+    else:
+        yield from (("self", each) for each in held_by(value))
     if isinstance(value, type):
         yield from (("", base) for base in value.__bases__ if _is_users(base.__module__))
         if _holds_users_data(value.__module__):
@@ -237,15 +284,6 @@ def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
             yield from (("", member) for member in vars(value).values() if not _is_data(member))
     else:
         yield "", getattr(value, "__wrapped__", None)
-
-
-def _modules_named(scope: Globals, done: set[Any]) -> Iterator[tuple[str, Globals]]:
-    """``settings.count += 1`` changes a global of the module `settings`."""
-    for found in map(scope.namespace.get, scope.names):
-        is_users = isinstance(found, ModuleType) and _holds_users_data(found.__name__)
-        if is_users and (key := (id(found), scope.names)) not in done:
-            done.add(key)
-            yield "", Globals(vars(found), scope.names)
 
 
 def _label(owner: Any, name: str, key: Any) -> str:
@@ -271,22 +309,33 @@ class Snapshot:
     def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
         self.owners: list[tuple[Any, str, dict[Any, Any]]] = []
         self._seen: dict[int, Any] = {}
-        claimed_globals: set[tuple[int, str]] = set()
-        named_modules: set[tuple[int, tuple[str, ...]]] = set()
+        self._claimed: set[tuple[int, str]] = set()
+        self._modules: list[ModuleType] = []
+        self._reach(roots)
+        # Any function may be handed a module, and change `module.count` if it names `count`.
+        while self._modules:
+            claimed = len(self._claimed)
+            names = tuple(sorted({name for _, name in self._claimed}))
+            self._reach([("", Globals(vars(module), names)) for module in self._modules])
+            if len(self._claimed) == claimed:
+                break
+
+    def _reach(self, roots: Iterable[tuple[str, Any]]) -> None:
         pending = deque(roots)
         while pending:
             name, value = pending.popleft()
             form = form_of(value)
-            runs = callable(value) or isinstance(value, property | classmethod)
-            if (form is Form.ATOM and not runs) or id(value) in self._seen:
+            leads_on = form is not Form.ATOM or callable(value) or isinstance(value, _LEADING_ON)
+            if not leads_on or id(value) in self._seen:
                 continue
             self._seen[id(value)] = value
             if isinstance(value, Globals):
-                fresh = [n for n in value.names if (id(value.namespace), n) not in claimed_globals]
-                claimed_globals.update((id(value.namespace), n) for n in fresh)
-                pending.extend(_modules_named(value, named_modules))
+                fresh = [n for n in value.names if (id(value.namespace), n) not in self._claimed]
+                self._claimed.update((id(value.namespace), n) for n in fresh)
                 value = Globals(value.namespace, tuple(fresh))
-            if form is Form.ATOM:
+            if isinstance(value, ModuleType):
+                self._modules += [value] * _holds_users_data(value.__name__)
+            elif form is Form.ATOM:
                 pending.extend(_captured_by(value))
             elif not isinstance(value, Shaped):  # A layout or tensor holds nothing mutable.
                 parts = parts_of(value)
@@ -294,7 +343,9 @@ class Snapshot:
                     self.owners.append((value, name, parts))
                 pending.extend((_label(value, name, key), part) for key, part in parts.items())
                 pending.append((name, type(value)))  # Its methods may change globals.
-                if isinstance(value, _CONTAINERS) and hasattr(value, "__dict__"):
+                if isinstance(value, dict | set):
+                    pending.extend((name, key) for key in parts if type(key) not in (str, int))
+                if isinstance(value, (tuple, *_CONTAINERS)) and hasattr(value, "__dict__"):
                     pending.append((name, vars(value)))
 
     def reaches(self, value: object) -> bool:
@@ -313,7 +364,7 @@ class Snapshot:
 
     def once_lost(self, place: Place, reason: str) -> Any:
         """What `place` holds when it has no one value. A cached property is computed again."""
-        is_cache = isinstance(_class_member(self.owner(place), place.key), cached_property)
+        is_cache = _is_cached(self.owner(place), place.key)
         return ABSENT if is_cache or self.is_variable(place) else Lost(self.label(place), reason)
 
     def label(self, place: Place) -> str:
@@ -336,8 +387,16 @@ class Snapshot:
                     changed[Place(index, key)] = now[key] if key in now else _default(owner, key)
         return changed
 
+    def reordered(self) -> list[int]:
+        """The dicts that have the keys that they had, in another order."""
+        return [
+            index
+            for index, (owner, _, before) in enumerate(self.owners)
+            if isinstance(owner, dict) and [*owner] != [*before] and owner.keys() == before.keys()
+        ]
+
     def restore(self) -> None:
-        for index in {place.owner for place in self.changes()}:
+        for index in {*(place.owner for place in self.changes()), *self.reordered()}:
             owner, _, before = self.owners[index]
             set_parts(owner, before)
 

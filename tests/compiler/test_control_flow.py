@@ -1,8 +1,12 @@
 """Traced functions run natively on the host, and must give what the same Python gives."""
 
+import argparse
+import copy
 import dataclasses
 import math
 import types
+import weakref
+from collections import UserDict, defaultdict, deque
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -468,6 +472,45 @@ def state_in_classes_and_modules(a, b):
             listed.top += 1
     counts = (Base.made, Base.own, Base.lists[0], SETTINGS.reads, listed.top)
     return sum(each * 20**k for k, each in enumerate(counts)) + plain.own + plain.cached
+
+
+@program
+def state_behind_standard_wrappers(a, b):
+    def count():
+        count.calls += 1
+
+    options, table, key, module = argparse.Namespace(n=0), UserDict(n=0), Counter(), SETTINGS
+    weak, keyed, views = weakref.ref(seen := Counter()), {key: 1}, {"k": (item := [0])}.values()
+    count.calls = module.turns = 0
+    for i in range(a):
+        if i > b:
+            count()
+            options.n += 1
+            table["n"] += 1
+            module.turns += 1
+            weak().bump(1)
+            next(iter(keyed)).bump(1)
+            next(iter(views))[0] += 1
+    counts = (count.calls, options.n, table["n"], module.turns, seen.count, key.count, item[0])
+    return sum(each * 10**k for k, each in enumerate(counts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Doubling:
+    value: int
+    doubled = 0
+
+    def __post_init__(self):
+        object.__setattr__(self, "doubled", self.value * 2)
+
+
+@program
+def chosen_objects_keep_all_that_they_have(a, b):
+    recent = deque([a, b], maxlen=2) if a > b else deque([b, a], maxlen=2)
+    counts = defaultdict(int, x=a) if a > b else defaultdict(int, x=b)
+    chosen = copy.deepcopy(Doubling(a) if a > b else Doubling(b))
+    recent.append(7)
+    return recent[0] + 10 * (counts["x"] + counts["y"]) + 1000 * chosen.doubled
 
 
 @program

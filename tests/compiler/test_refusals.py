@@ -1,5 +1,6 @@
 """Control flow that cannot mean what it does in Python is refused, at its line."""
 
+from enum import IntEnum
 from itertools import count
 
 import numpy as np
@@ -221,6 +222,32 @@ def test_assert_false_marks_a_path_as_unreachable():
     assert sign(-5) == -1
     with refused(cute.RunTimeCheckError, "zero has no sign"):
         sign(0)
+
+
+def test_what_a_carried_value_would_lose_is_refused():
+    class Scaled(list):
+        def __init__(self, items, scale):
+            super().__init__(items)
+            self.scale = scale
+
+    side = IntEnum("Side", "LEFT RIGHT")
+
+    @cute.jit
+    def moved(n):
+        table = {"x": 1, "y": 2}
+        if n:
+            table["x"] = table.pop("x")
+
+    with refused(cute.TraceError, "order of the keys of `table`", at="if n"):
+        moved(1)
+    for phrase, function in {
+        "this expression": lambda n: {"x": 1, "y": 2} if n else {"y": 3, "x": 4},
+        "{'scale': 3}": lambda n: Scaled([n], 2) if n else Scaled([n], 3),
+        "`==`": lambda n: (side.LEFT if n else side.RIGHT) is side.LEFT,
+        "truth value": lambda n: Frozen(n) == Frozen(1),
+    }.items():
+        with refused(cute.TraceError, phrase, at="lambda n"):
+            cute.jit(function)(1)
 
 
 def test_an_endless_iterator_is_refused():
