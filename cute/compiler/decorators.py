@@ -14,6 +14,7 @@ from cute.compiler.fingerprint import Watch, fingerprint
 from cute.compiler.launcher import KernelLauncher
 from cute.compiler.options import Options, parse_options
 from cute.compiler.parameters import (
+    Adapted,
     Constant,
     Group,
     Parameter,
@@ -56,6 +57,8 @@ class Call:
 
         def outline(parameter: Parameter) -> Hashable:
             if isinstance(parameter, Group):
+                if not isinstance(parameter, Adapted):
+                    constants.append(parameter.container)  # Its methods may read anything.
                 return parameter.container, *((k, outline(m)) for k, m in parameter.members.items())
             if isinstance(parameter, Constant):
                 constants.append(parameter.value)

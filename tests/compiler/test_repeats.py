@@ -1,9 +1,13 @@
 """A repeated call skips most work, but must notice whatever has changed."""
 
 import copy
+import dataclasses
+import enum
+import functools
 import sys
 import types
-from typing import ClassVar
+import weakref
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pytest
@@ -31,6 +35,27 @@ def global_gain(extra=1):
     return GAIN * extra
 
 
+def gain_of(owner):
+    return owner.gain
+
+
+class Mode(enum.Enum):
+    PLAIN = 0
+
+    def gain(self):
+        return GAIN
+
+
+class Listed(list):
+    pass
+
+
+@dataclasses.dataclass(frozen=True)
+class Derived:
+    def __post_init__(self):
+        object.__setattr__(self, "gains", [2])
+
+
 def closing():
     gain = 2
 
@@ -43,7 +68,19 @@ def closing():
 
 def changes(patch):
     holder, module = Holder(), sys.modules[__name__]
+    table, listed, derived, weak = {"gain": 2}, Listed(), Derived(), weakref.ref(holder)
+    get, values, uncached, mode = table.get, table.values(), functools.lru_cache(0), Mode.PLAIN
+    listed.gain = 2
     return {
+        "handed module": (lambda: gain_of(HELPERS), lambda: patch.setattr(HELPERS, "gain", 5)),
+        "by string": (lambda: globals()["GAIN"], lambda: patch.setattr(module, "GAIN", 5)),
+        "enum": (lambda: mode.gain(), lambda: patch.setattr(module, "GAIN", 5)),
+        "wrapped": (uncached(global_gain), lambda: patch.setattr(module, "GAIN", 5)),
+        "bound": (lambda: get("gain"), lambda: table.update(gain=5)),
+        "view": (lambda: sum(values), lambda: table.update(gain=5)),
+        "weak": (lambda: weak().gain, lambda: setattr(holder, "gain", 5)),
+        "list": (lambda: listed.gain, lambda: setattr(listed, "gain", 5)),
+        "no field": (lambda: derived.gains[0], lambda: derived.gains.insert(0, 5)),
         "global": (global_gain, lambda: patch.setattr(module, "GAIN", 5)),
         "code": (
             global_gain,
@@ -73,6 +110,24 @@ def test_a_change_is_noticed(monkeypatch, fresh_calls, what):
     assert [function(x) for _ in range(3)] == [2] * 3 and fresh_calls == [1]
     change()
     assert function(x) == 5
+
+
+def test_the_methods_of_an_argument_are_followed(monkeypatch):
+    @dataclasses.dataclass
+    class Fields:
+        x: int
+
+        def scaled(self):
+            return self.x * GAIN
+
+    class Named(NamedTuple):
+        x: int
+        scaled = Fields.scaled
+
+    function = cute.jit(lambda given: given.scaled())
+    assert [function(Fields(3)), function(Named(3))] == [6, 6]
+    monkeypatch.setitem(globals(), "GAIN", 5)
+    assert [function(Fields(3)), function(Named(3))] == [15, 15]
 
 
 def test_a_method_follows_its_own_object(fresh_calls):
