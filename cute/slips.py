@@ -23,6 +23,18 @@ _ADVICE = {
 }
 """For Python's classes. Ours have an `_advice` of their own."""
 
+_MISUSE = re.compile(
+    r"(unsupported|bad) operand type|'.+' not supported between|can't multiply sequence"
+    r"|'\w+' object (is not|does not|cannot)|(object|argument) of type|type \w+ doesn't define"
+    r"|cannot unpack non-iterable|\w+ indices must be|must be real number|(int|float)\(\) argument"
+    r"|Value after \*"
+)
+"""How Python begins to say that a value's class lacks an operation."""
+_MISUSE_FIX = (
+    "check what each value on this line is: arithmetic takes numbers, and only tensors, vectors, "
+    "tiles and tuples have elements."
+)
+
 
 class CallError(ArgumentError, TypeError):
     """Also the `TypeError` that Python raises for such a call."""
@@ -157,6 +169,15 @@ def _bad_call(error: TypeError, suspects: list[Any], where: SourceLine | None) -
     return None
 
 
+def _misuse(error: TypeError, where: SourceLine | None) -> CallError | None:
+    """Python names only the classes, so ours are known by their names."""
+    text = str(error)
+    names = re.findall(r"\b[A-Z]\w+", text) if _MISUSE.match(text) else ()
+    found = (each for name in names for path, each in _public(name, ["tile"]) if name in path)
+    is_ours = any(isinstance(each, type) for each in found)
+    return CallError(text, fix=_MISUSE_FIX, where=where) if is_ours else None
+
+
 def of_call(
     error: TypeError, entered: Callable[..., Any], frame: FrameType | None, where: SourceLine | None
 ) -> CallError | None:
@@ -170,4 +191,4 @@ def of_call(
             fix=guess or "use Python's operators, `min`, `max` and `abs`, or cute.math.",
             where=where,
         )
-    return _bad_call(error, [entered, callee], where)
+    return _bad_call(error, [entered, callee], where) or _misuse(error, where)

@@ -79,6 +79,12 @@ MISCALLED = [
     (in_kernel, lambda x: np.exp(x[0]), "`cute.exp`"),
     (in_kernel, lambda x: np.sqrt(x.load()), "`cute.sqrt`"),
     (in_kernel, lambda x: np.maximum(x[0], 0), "`max`"),
+    (in_kernel, lambda x: x[0] * None, "takes numbers"),
+    (in_kernel, lambda x: x[0] < (1, 2), "takes numbers"),
+    (in_kernel, lambda x: x[0][1], "have elements"),
+    (in_kernel, lambda x: [*x[0]], "have elements"),
+    (in_kernel, lambda x: [1, 2][x[0]], "have elements"),
+    (in_kernel, lambda x: round(tile.zeros(8)), "takes numbers"),
 ]
 
 
@@ -107,6 +113,7 @@ def zeros(shape):
         lambda x: zeros(8, dtype=None),
         lambda x: np.full(8),
         lambda x: np.exp("text"),
+        lambda x: Owner() * None,
     ],
 )
 def test_errors_about_other_things_stay_pythons(slip):
