@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext
+from numbers import Integral
 from typing import Any
 
 import tvm_ffi
 
+from cute.core.numeric import Uint64
 from cute.errors import ArgumentError, CuteError
 from cute.runtime import dlpack, driver
 from cute.runtime.arguments import TensorArgument
@@ -55,6 +58,10 @@ def call(
             if framework == "jax":
                 array.block_until_ready()
             crossing[position] = dlpack.crossing(array, f"argument `{name}`")
+        elif type(argument) is int or isinstance(argument, Uint64 | Integral):
+            is_large = int(argument) >> 63 == 1
+            # TVM-FFI's integers are signed, so the upper half of Uint64 crosses as a pointer.
+            crossing[position] = ctypes.c_void_p(int(argument)) if is_large else argument
     try:
         with _stream_of(by_framework):
             result = function(*crossing)

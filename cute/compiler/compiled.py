@@ -14,7 +14,7 @@ from cute.compiler.program import Program, Target
 from cute.core.numeric import Uint64
 from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
-from cute.dialects.ir.types import TensorType
+from cute.dialects.ir.types import ScalarType, TensorType
 from cute.errors import CuteError, TraceError
 from cute.executor import is_checking
 from cute.runtime import calling, dlpack, outputs
@@ -69,7 +69,8 @@ class CompiledFunction(Static):
         )
         self._is_array = [isinstance(each.kind, TensorType) for each in self._passed]
         self._are_all_arrays, trace = all(self._is_array), program.trace
-        self._returns_as_it_is = trace.result is None and trace.returns is not Uint64
+        scalars = [each.kind.dtype for each in self._passed if isinstance(each.kind, ScalarType)]
+        self._converts_nothing = trace.result is None and Uint64 not in (trace.returns, *scalars)
         # A call of this many arguments, whose arrays are all torch's, needs only `_native`.
         self._quick_count = -1
         self._native: Any = None
@@ -188,7 +189,7 @@ class CompiledFunction(Static):
         device_type = _device_type_of(arguments) or self._device_type
         function, trace = self._host(device_type), self._program.trace
         self._device_type, self._native = device_type, function
-        if self._returns_as_it_is and not self._outputs and (torch := sys.modules.get("torch")):
+        if self._converts_nothing and not self._outputs and (torch := sys.modules.get("torch")):
             self._is_negated = torch.Tensor.is_neg
             self._quick_count = self._flat_count
         result = calling.call(function, arguments, self._names, self._written_inputs)
@@ -206,7 +207,7 @@ class CompiledFunction(Static):
         :meta private:
         """
         frameworks = set(map(dlpack.framework_of, filter(dlpack.is_array, arguments)))
-        is_direct = frameworks == {"torch"} and self._returns_as_it_is
+        is_direct = frameworks == {"torch"} and self._converts_nothing
         host = self._function if as_now else self._host
         return host(_device_type_of(arguments) or self._device_type) if is_direct else self.run
 

@@ -212,6 +212,9 @@ def test_optional_annotations_and_edge_scalars():
 
     assert double(2**30, np.True_) == 2**31 + 1
     assert invert(1) == 2**64 - 2
+    assert [invert(2**64 - 2), invert(np.uint64(2**63))] == [1, 2**63 - 1]
+    low_bit = cute.compile(cute.jit(lambda seed: seed & 1 == 1), cute.Uint64(0))
+    assert [low_bit(seed) for seed in (2, 2**63 + 1, np.uint64(2**64 - 1))] == [False, True, True]
     with refused(cute.ArgumentError, "does not fit in Uint64"):
         cute.compile(invert, 1)(-1)
 

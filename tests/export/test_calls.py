@@ -90,6 +90,7 @@ def test_groups_none_and_results(tmp_path):
     given = (4, {"n": 1}), Scale(2.5, cute.Int32)
     assert loaded(*given) == compiled(*given) == 4
     assert loaded(*given, None, extra=12) == compiled(*given, None, extra=12) == 2**64 - 1
+    assert loaded(*given, extra=2**64 - 1) == 12
     with refused(cute.ArgumentError, "compiled as Int32"):
         loaded(given[0], Scale(2.5, cute.Int8))
     with refused(cute.ArgumentError, "members 0, 1"):
@@ -184,19 +185,19 @@ def test_bundles_link_into_one_c_program(folder, tmp_path):
 
 def test_the_c_entry_takes_streams_and_gives_results(folder, tmp_path):
     @cute.jit
-    def host(x, stream, int: cute.Int8, *_):
+    def host(x, stream, int: cute.Int8, seed: cute.Uint64, *_):
         cute.kernel(lambda: None)().launch(grid=int, stream=stream)
         cute.kernel(lambda: None)().launch()
-        return int * 0.5
+        return int * 0.5 * cute.Int32(seed >> 63)
 
-    save(cute.compile(host, fake((2, 4)), make_fake_stream(), 1, True), tmp_path, "f")
+    save(cute.compile(host, fake((2, 4)), make_fake_stream(), 1, 1, True), tmp_path, "f")
     source = """
         #include <stdio.h>
         #include "f.h"
         int main(void) {
             double half;
-            if (f_launch((void *)16, (void *)9, 3, 1, &half)) return 1;
-            if (f_launch((void *)16, 0, 300, 1, 0)) printf("%g %s", half, f_last_error());
+            if (f_launch((void *)16, (void *)9, 3, -1, 1, &half)) return 1;
+            if (f_launch((void *)16, 0, 300, 0, 1, 0)) printf("%g %s", half, f_last_error());
         }
     """
     said = run(c_program(tmp_path, source, "f.o"), LD_LIBRARY_PATH=folder, FAKE_GPU0=90)

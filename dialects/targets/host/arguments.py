@@ -114,11 +114,14 @@ class Arguments:
                 else encode_float(to_odd_float32(number), dtype).bitcast(dtype)
             )
         assert issubclass(dtype, Integer)
+        # TVM-FFI's integers are signed, so a large Uint64 comes as the bits of a pointer.
+        is_bits = dtype is Uint64 and index == _OPAQUE_POINTER
+        is_integer = is_integer | is_bits if dtype is Uint64 else is_integer
         self._check(is_integer, f"must be an integer, for its type {dtype}", fix="pass an int.")
         if dtype is not Int64:
             fits = (payload >= dtype.limits.low) & (payload <= min(dtype.limits.high, 2**63 - 1))
             self._check(
-                fits,
+                fits | is_bits if dtype is Uint64 else fits,
                 f"is {{}}, which does not fit in {dtype}",
                 payload,
                 fix="annotate it with a wider type, such as cute.Int64.",
@@ -266,8 +269,11 @@ def _legend(layout: Any) -> str:
 
 
 def slot_of(value: Any) -> list[Any]:
-    """The two words of a TVMFFIAny that holds an `Int64` or a `Float64`."""
-    return [_FLOAT if isinstance(value, Float64) else _INT, value.bitcast(Int64)]
+    """The two words of a TVMFFIAny that holds an `Int64`, a `Uint64` or a `Float64`."""
+    return [
+        {Int64: _INT, Uint64: _OPAQUE_POINTER, Float64: _FLOAT}[value.dtype],
+        value.bitcast(Int64),
+    ]
 
 
 def slot_of_tensor(

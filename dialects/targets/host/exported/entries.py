@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cute.core.numeric import DTYPES, Float64, Int32, Int64, select
+from cute.core.numeric import DTYPES, Float64, Int32, Int64, Uint64, select
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.control import only_if
 from cute.dialects.targets import machine, portable
@@ -97,6 +97,8 @@ class _Entries:
                 )
                 dtype = DTYPES[argument["dtype"]]
                 words += ffi.slot_of_tensor(first, device, dtype, extents, strides)
+            elif argument["kind"] == "scalar" and argument["dtype"] == Uint64.short_name:
+                words += ffi.slot_of(Uint64(first))
             else:
                 words += ffi.slot_of(first)
         return c.array(words, Int64)
