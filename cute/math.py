@@ -86,6 +86,8 @@ def _of_scalars(name: str, fastmath: bool, *operands: Any) -> Any:
     wide = Float64 if dtype.width == 64 else Float32
     if fastmath and name in _FAST and wide is Float32 and current().scope.function.is_kernel:
         result = _FAST[name](Float32(operands[0]))
+    elif name == "atan2" and all(wide(x).is_constant and wide(x).value == 0 for x in operands):
+        result = wide(math.atan2(*map(wide, operands)))  # MLIR would fold this to NaN.
     else:
         values = (value_of(x, wide) for x in operands)
         result = scalar(

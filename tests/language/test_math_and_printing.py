@@ -101,6 +101,10 @@ def test_printf(device, capfd):
     assert capfd.readouterr().out == "2.000000 of (2):(1):  1.50, fffffffe; 100% {é} %s\n"
 
 
+def test_the_angle_of_a_constant_origin_is_as_in_c():
+    assert cute.jit(lambda: cute.atan2(0.0, -0.0) + cute.atan2(0, 0))() == pytest.approx(3.1415927)
+
+
 def test_printf_counts_its_fields():
     with refused(cute.ArgumentError, "2 fields", "1 values", at="printf"):
         compile_kernel(lambda n: cute.printf("{} %d", n), 1)
