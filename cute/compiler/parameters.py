@@ -14,7 +14,7 @@ from cute.compiler.fingerprint import fingerprint
 from cute.compiler.traceable import as_annotated, resolved
 from cute.core.numeric import DTYPES, Numeric, as_numeric, python_number
 from cute.core.tensor import Tensor
-from cute.dialects.ir.state import parts_of, set_parts
+from cute.dialects.ir.state import parts_of, set_parts, trimmings_of
 from cute.dialects.ir.types import LayoutType, ScalarType, StreamType, TensorType
 from cute.errors import ArgumentError, is_library_module
 from cute.runtime import arguments, dlpack
@@ -151,7 +151,7 @@ def _classify_as_it_is(name: str, value: Any) -> Parameter:
     ):
         scalar = _as_scalar(value)
         return Passed(name, ScalarType(type(scalar)), scalar)
-    if isinstance(value, tuple | list) or type(value) is dict:
+    if type(value) in (list, dict) or (isinstance(value, tuple) and not trimmings_of(value)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return Group(type(value), {key: classify(f"{name}[{key!r}]", item) for key, item in items})
     if (

@@ -169,6 +169,13 @@ def test_compiling_keeps_no_array_alive():
     assert alive() is None and compiled(np.zeros(2)) == "(?):(1)"
 
 
+@pytest.mark.parametrize("base", [list, tuple])
+def test_a_sequence_of_another_class_keeps_its_attributes(base):
+    given = type("Scaled", (base,), {"scale": 1})([3])
+    given.scale = 5
+    assert cute.jit(lambda x: x[0] * x.scale)(given) == 15
+
+
 def test_no_run_time_arguments():
     assert cute.jit(lambda: cute.Int32(6) * 7)() == 42
 
