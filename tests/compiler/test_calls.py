@@ -176,6 +176,27 @@ def test_a_sequence_of_another_class_keeps_its_attributes(base):
     assert cute.jit(lambda x: x[0] * x.scale)(given) == 15
 
 
+def test_host_code_stays_inside_its_arrays():
+    @cute.jit
+    def move(x, source, target):
+        value = x[source]
+        x[target] = value
+
+    move(x := np.arange(6)[4:0:-1], 0, 3)
+    assert x.tolist() == [4, 3, 2, 4]
+    for source in (-1, 4, 10**9):
+        with refused(cute.MemoryAccessError, "8 bytes", at="x[source]"):
+            move(x, source, 0)
+    with refused(cute.MemoryAccessError, at="x[target]"):
+        move(x, 0, 4)
+    with refused(cute.MemoryAccessError, at="x[source]"):
+        move(x[:0], 0, 0)
+    clear = cute.jit(lambda x, row: x[row, None].fill(0))
+    clear(rows := from_dlpack(np.ones((2, 4))), 1)
+    with refused(cute.MemoryAccessError, "32 bytes", at="fill(0)"):
+        clear(rows, 2)
+
+
 def test_no_run_time_arguments():
     assert cute.jit(lambda: cute.Int32(6) * 7)() == 42
 

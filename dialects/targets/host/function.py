@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from cute.core.numeric import DTYPES, Boolean, Int32, Int64
+from cute.core.tensor import PointerType
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Function, Value, current
 from cute.dialects.ir.context import line_of
@@ -15,12 +16,13 @@ from cute.dialects.ir.definitions import OPS
 from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import from_text
 from cute.dialects.lowering.checks import ArgumentChecks
-from cute.dialects.lowering.driver import Translator, lowering, operations, segments
+from cute.dialects.lowering.driver import Translator, find_ops, lowering, operations, segments
 from cute.dialects.lowering.kernels import kernels_of
 from cute.dialects.lowering.views import parts_of
 from cute.dialects.targets import foreign
 from cute.dialects.targets import native as c
 from cute.dialects.targets.host.arguments import ANY_BYTES, Arguments, write_result
+from cute.dialects.targets.host.bounds import Bounded
 from cute.dialects.targets.host.cpu import Cpu
 from cute.dialects.targets.host.cuda import Cuda
 from cute.dialects.targets.host.device import Device, Modes
@@ -83,6 +85,7 @@ class Host:
             self.device = Cuda(self.native, cubin) if cubin else cpu(self.native, source)
         self.result: Any = None
         self.foreign: dict[str, Any] = {}
+        self._bounds: Bounded | None = None
 
     def _define(self, name: str, types: list[str], linkage: str) -> Any:
         # With kernels it must not, so that what works on the CPU works on a GPU.
@@ -99,6 +102,8 @@ class Host:
         ):
             self.result = scalar(result, Int64)
             self._body(scalar(slots, Int64), scalar(count, Int32), scalar(state, Int64))
+        if self._bounds:
+            self._bounds.define()
         with self._define(self.entry, ["i64", "i64", "i32", "i64"], "external") as (
             _,
             slots,
@@ -137,7 +142,15 @@ class Host:
             translator.bind([block.arguments[index]], parts)
         if self.device:
             self.device.enter(arguments, state)
+        function = self.builder.scope.function
+        if function.reaches_tensors and arguments.tensors and not self._has_raw_pointers():
+            translator = self._bounds = Bounded(translator, self.native, arguments.tensors)
         translator.block(block)
+
+    def _has_raw_pointers(self) -> bool:
+        """They may lead to memory that is in no argument."""
+        is_given = any(isinstance(kind, PointerType) for _, kind in parameters_of(self.function))
+        return is_given or bool(find_ops(self.function, "cute.int_to_ptr"))
 
     def _unpack(self, arguments: Arguments, slot: Any, name: str, kind: Any) -> list[Value]:
         return arguments.unpack(slot, name, kind)
