@@ -180,6 +180,34 @@ def test_compiling_keeps_no_array_alive():
     assert alive() is None and compiled(np.zeros(2)) == "(?):(1)"
 
 
+@pytest.mark.parametrize("base", [list, tuple])
+def test_a_sequence_of_another_class_keeps_its_attributes(base):
+    given = type("Scaled", (base,), {"scale": 1})([3])
+    given.scale = 5
+    assert cute.jit(lambda x: x[0] * x.scale)(given) == 15
+
+
+def test_host_code_stays_inside_its_arrays():
+    @cute.jit
+    def move(x, source, target):
+        value = x[source]
+        x[target] = value
+
+    move(x := np.arange(6)[4:0:-1], 0, 3)
+    assert x.tolist() == [4, 3, 2, 4]
+    for source in (-1, 4, 10**9):
+        with refused(cute.MemoryAccessError, "8 bytes", at="x[source]"):
+            move(x, source, 0)
+    with refused(cute.MemoryAccessError, at="x[target]"):
+        move(x, 0, 4)
+    with refused(cute.MemoryAccessError, at="x[source]"):
+        move(x[:0], 0, 0)
+    clear = cute.jit(lambda x, row: x[row, None].fill(0))
+    clear(rows := from_dlpack(np.ones((2, 4))), 1)
+    with refused(cute.MemoryAccessError, "32 bytes", at="fill(0)"):
+        clear(rows, 2)
+
+
 def test_no_run_time_arguments():
     assert cute.jit(lambda: cute.Int32(6) * 7)() == 42
 
@@ -223,6 +251,9 @@ def test_optional_annotations_and_edge_scalars():
 
     assert double(2**30, np.True_) == 2**31 + 1
     assert invert(1) == 2**64 - 2
+    assert [invert(2**64 - 2), invert(np.uint64(2**63))] == [1, 2**63 - 1]
+    low_bit = cute.compile(cute.jit(lambda seed: seed & 1 == 1), cute.Uint64(0))
+    assert [low_bit(seed) for seed in (2, 2**63 + 1, np.uint64(2**64 - 1))] == [False, True, True]
     with refused(cute.ArgumentError, "does not fit in Uint64"):
         cute.compile(invert, 1)(-1)
 
