@@ -100,6 +100,8 @@ def depth(a: Any, mode: Path = None) -> int:
 def cosize(a: Shaped, mode: Path = None) -> Leaf:
     """One more than the distance from the lowest offset to the highest.
 
+    A swizzle, and its offset, are left out. `size_in_bytes` allows for them.
+
     >>> cosize(Layout((4, 2), (1, 8)))
     12
     """

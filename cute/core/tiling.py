@@ -38,6 +38,9 @@ def _divide(layout: Layout, tile: Layout) -> Layout:
 
 def _multiply(block: Layout, tiler: Layout) -> Layout:
     places = complement(block, leaves.mul(size(block), cosize(tiler)))
+    if type(found := size(places)) is type(needed := cosize(tiler)) is int and found < needed:
+        # The block has gaps that no copy fits into, so the copies reach further.
+        places = complement(block, leaves.mul(cosize(block), 2 * needed))
     return concatenate([block, composition(places, tiler)])
 
 

@@ -52,6 +52,13 @@ def test_bad_input_is_explained(action, phrase):
         action()
 
 
+def test_copies_of_a_block_with_gaps_do_not_overlap():
+    assert cute.logical_product(L("(3,4):(3,12)"), 3)[1] == L("3:1")
+    assert cute.logical_product(L("(2,2,2):(1,3,11)"), 2)[1] == L("2:22")
+    with pytest.raises(cute.LayoutError, match="0, 1, 2, 48"):
+        cute.logical_product(L("(3,4):(3,12)"), 4)
+
+
 def test_tuple_functions():
     nested = (2, (3, 4))
     assert cute.get_leaves(nested) == [2, 3, 4] and cute.front(((5, 6), 7)) == 5
