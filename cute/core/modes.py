@@ -100,7 +100,7 @@ def depth(a: Any, mode: Path = None) -> int:
 def cosize(a: Shaped, mode: Path = None) -> Leaf:
     """One more than the distance from the lowest offset to the highest.
 
-    A swizzle, and its offset, are left out. `size_in_bytes` allows for them.
+    A swizzle, and its offset, are left out. `SmemAllocator` allows for them.
 
     >>> cosize(Layout((4, 2), (1, 8)))
     12
