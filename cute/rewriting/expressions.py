@@ -18,6 +18,8 @@ def _called_name(node: ast.expr) -> str | None:
 
 def as_loop_items(node: ast.expr) -> ast.expr:
     """What a loop goes over. Only there may the bounds of a ``range`` be run-time values."""
+    if isinstance(node, ast.Call) and _called_name(node) == "reversed":
+        return placed(ast.Call(node.func, [*map(as_loop_items, node.args)], node.keywords), node)
     if not isinstance(node, ast.Call) or _called_name(node) != "range":
         return node
     return placed(ast.Call(call("traced", node.func), node.args, node.keywords), node)

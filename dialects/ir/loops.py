@@ -12,6 +12,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -78,6 +79,7 @@ class Range:
             )
         self.start, self.stop, self.step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
         self.unroll, self.unroll_full = unroll, unroll_full
+        self.is_reversed = False
         self.attributes: dict[str, str] = {}
         message, fix = "the step of a range is {}", "use a step other than zero."
         numeric.require(self.step != 0, RunTimeCheckError, message, self.step, fix=fix)
@@ -86,7 +88,10 @@ class Range:
     def constant(self) -> builtins.range | None:
         """:meta private:"""
         bounds = (self.start, self.stop, self.step)
-        return range(*bounds) if all(type(bound) is int for bound in bounds) else None
+        return self._in_order(*bounds) if all(type(bound) is int for bound in bounds) else None
+
+    def _in_order(self, *bounds: int) -> builtins.range:
+        return range(*bounds)[:: -1 if self.is_reversed else 1]
 
     @property
     def is_narrow(self) -> bool:
@@ -95,7 +100,14 @@ class Range:
         return all(facts_of(bound).within(Int32.limits) for bound in bounds)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(range(*map(operator.index, (self.start, self.stop, self.step))))
+        return iter(self._in_order(*map(operator.index, (self.start, self.stop, self.step))))
+
+    def __reversed__(self) -> Any:
+        if self.constant is not None and not (self.attributes or self.unroll):
+            return reversed(self.constant)
+        turned = copy(self)
+        turned.is_reversed = not self.is_reversed
+        return turned
 
 
 class Stepping:
@@ -113,6 +125,7 @@ class _Counter:
     step: Any
     turns: Any
     facts: Facts
+    is_reversed: bool
 
     @classmethod
     def of(cls, bounds: Range) -> _Counter:
@@ -124,9 +137,11 @@ class _Counter:
         turns = select(low < high, (unsigned(high) - unsigned(low) - 1) // size + 1, unsigned(0))
         lowest = first.low if step.low > 0 else min(first.low, last.low + 1)
         highest = first.high if step.high < 0 else max(first.high, last.high - 1)
-        return cls(start, stride, turns, Facts(lowest, highest, first.union(step).divisor))
+        facts = Facts(lowest, highest, first.union(step).divisor)
+        return cls(start, stride, turns, facts, bounds.is_reversed)
 
     def index(self, turn: Any) -> Any:
+        turn = self.turns - 1 - turn if self.is_reversed else turn
         return leaves.knowing(self.start + type(self.start)(turn) * self.step, self.facts)
 
 
@@ -267,7 +282,7 @@ def show(output: Callable[[], None]) -> None:
 
 
 def _roll_for(tracing: _Tracing, bounds: Range, body: Callable[[Any], object]) -> None:
-    counter, plain = _Counter.of(bounds), leaves.same(bounds.step, 1)
+    counter, plain = _Counter.of(bounds), leaves.same(bounds.step, 1) and not bounds.is_reversed
     dtype: type[Integer] = type(counter.start if plain else counter.turns)
     limits = (bounds.start, bounds.stop, 1) if plain else (0, counter.turns, 1)
     operands = [value_of(limit, dtype) for limit in limits]

@@ -62,6 +62,20 @@ def ranges(a, b):
 
 
 @program
+def reversed_ranges(a, b):
+    total = sum(i * i for i in reversed(range(a)))
+    for i in reversed(range(a)):
+        total = (total * 3 + i) % 1009
+    for i in reversed(range(b, -a, -2)):
+        total = (total * 5 + i) % 1009
+        if i > 1:
+            break
+    for i in reversed(range(3)):
+        total = total * (2, 3, 5)[i] + 1
+    return total
+
+
+@program
 def ranges_at_the_limits(a, b):
     turns = 0
     for _ in range(2**31 - 20 + a, 2**31 - 1, 7):

@@ -28,6 +28,19 @@ def test_h30_a_shared_tile_that_is_read_before_it_is_filled(device, arch, stages
     assert (out == 6).all()
 
 
+@both
+def test_a_reversed_loop_is_still_pipelined(device, arch):
+    def kernel(a, out):
+        acc = tile.zeros((16, 64))
+        for k in reversed(tile.pipelined(4, stages=3)):
+            acc = acc * 10 + tile.load(a, (k, 0, 0), (16, 64))
+        tile.store(out, acc)
+
+    a, out = torch.arange(1.0, 5).repeat_interleave(1024).view(4, 16, 64), torch.zeros(16, 64)
+    run(kernel, a, out, device=device, arch=arch)
+    assert (out == 4321).all() and "cp.async" in compiled(kernel, a, out, arch=arch).ptx
+
+
 def running_sum(stages):
     def kernel(source, target):
         for k in tile.pipelined(5, stages=stages):
