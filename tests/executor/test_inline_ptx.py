@@ -112,6 +112,32 @@ def test_scopes_predicates_and_loops(device):
     assert run(body, [1, 6, 7, 27], device, threads=4) == [0, 8 * 8, 8 * 16, 8 * 111]
 
 
+SPELLINGS = {
+    ".reg .b32 r5; mov.b32 r5, 7; { .reg .b32 r<2>; mov.b32 {$w0}, r5; }": 7,
+    ".reg .b32 r<9>; mov.b32 r5, 7; { .reg .b32 r<5>; mov.b32 {$w0}, r05; }": 7,
+    ".reg .b32 r; mov.b32 r, 7; { .reg .b32 r<2>; mov.b32 {$w0}, r; }": 7,
+    ".reg .v2 .b32 v<2>; mov.v2.b32 v1, {3, 4}; sub.s32 {$w0}, v1.x, v1.g;": -1,
+    ".reg.b32 %t; mov.b32%t,4; add .s32\n{$w0} , %t , +2 ;": 6,
+    "mov.b32 {$w0}, 1|2;": 3,
+    "mov.b32 {$w0}, WARP_SZ - 1 + 7 / 2 * (010 % 5U);": 40,
+    "mov.b32 {$w0}, ~1 << 1 + 1 | 8 >> 1 & 12 ^ 1;": -3,
+    "lop3.b32 {$w0}, 0x35, 0xF, 0x40, (0xf0 & 0xcc) | 0xaa;": 0x45,
+}
+
+
+def test_names_spacing_and_constant_expressions(device):
+    def body(x):
+        for at, text in enumerate(SPELLINGS):
+            x[at] = integer(f"{{ {text} }}")
+
+    assert run(body, [0] * len(SPELLINGS), device, threads=1) == list(SPELLINGS.values())
+
+
+def test_a_long_run_of_spaces_is_read_at_once():
+    with refused(cute.TraceError, "no model of `mov.b32 a, b [;`"):
+        run(lambda x: do("mov.b32 a, b [;".replace(" ", " " * 10_000)), [0])
+
+
 def test_a_warps_instructions(device):
     scan = "".join(
         f"shfl.sync.up.b32 r|p, {{$w0}}, {step}, 0, -1; @p add.s32 {{$w0}}, {{$w0}}, r;"
@@ -235,6 +261,20 @@ def test_asynchronous_copies(device):
     assert run(body, range(256), device) == [at + x for at, x in enumerate(added)]
 
 
+@pytest.mark.parametrize(("ignores", "kept"), [("odd", 0), ("!odd", 1)])
+def test_a_predicate_makes_a_copy_write_zeros(ignores, kept, device):
+    def body(x):
+        room = shared(32)
+        do(
+            "{ .reg .pred odd; setp.ne.s32 odd, {$r2}, 0;"
+            f"cp.async.ca.shared.global [{{$r0}}], [{{$r1}}], 4, {ignores}; cp.async.wait_all; }}",
+            *(room.iterator + thread(), x.iterator + thread(), thread() % 2),
+        )
+        x[thread()] = room[thread()]
+
+    assert run(body, [7] * 32, device) == [7 * (at % 2 == kept) for at in range(32)]
+
+
 def test_tensor_cores(device):
     def body(x):
         s = cute.make_tensor(
@@ -275,7 +315,9 @@ def test_trap():
         "mov.u32 {$w0}, %clock",
         "add.cc.u32 {$w0}, {$r0}, 1",
         "prmt.b32.f4e {$w0}, {$r0}, 0, 1",
-        "and.b32 {$w0}, {$r0}, (1 << 4) - 1",
+        "and.b32 {$w0}, {$r0}, ~0 >> 60",
+        "add.s32 {$w0}, {$r0}, !0",
+        "cvt.rzi.s32.f64 {$w0}, 0f3F800000",
         "match.any.sync.b32 {$w0}, {$r0}, -1",
     ],
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -56,7 +57,8 @@ def expand(op: Any) -> Value | None:
         return names[int(number)] if number else found[3] or ""
 
     program = parse(_PLACEHOLDER.sub(name, text), list(given))
-    registers = {each: literal(-1, each.width) for each in program.registers}
+    used = [*given, *(each for block in program.blocks for each in _used_by(block))]
+    registers = {each: literal(-1, each.width) for each in dict.fromkeys(used)}
     registers |= {each: value for each, value in given.items() if value is not None}
     _run(program, registers)
     return _result(result, [_as(registers[x], kind) for x, kind in zip(given, types, strict=False)])
@@ -101,13 +103,27 @@ def _result(text: str, fields: list[Value]) -> Value | None:
     return struct
 
 
+def _used_by(block: list[Statement]) -> list[Register]:
+    return [each for statement in block for each in statement.registers]
+
+
+def _run_if(
+    holds: Any, body: Callable[[Registers], None], used: list[Register], registers: Registers
+) -> None:
+    """`body` gets only the `used` registers, as a branch takes time for each that it can reach."""
+    own = {each: registers[each] for each in used}
+    branch(holds, partial(body, own))
+    registers.update(own)
+
+
 def _run(program: Program, registers: Registers) -> None:
     """Each turn of a loop goes through the blocks in order, and skips all but the next to run."""
     registers[_NEXT_BLOCK] = Int32(0)
 
     def turn() -> None:
         for number, block in enumerate(program.blocks):
-            branch(registers[_NEXT_BLOCK] == number, partial(_run_block, number, block, registers))
+            is_next, used = registers[_NEXT_BLOCK] == number, [_NEXT_BLOCK, *_used_by(block)]
+            _run_if(is_next, partial(_run_block, number, block), used, registers)
 
     if program.has_loop:
         while_loop(lambda: registers[_NEXT_BLOCK] < len(program.blocks), turn)
@@ -125,7 +141,7 @@ def _run_block(number: int, block: list[Statement], registers: Registers) -> Non
                 target = step.immediate(*step.operands(1))
                 registers[_NEXT_BLOCK] = select(holds, Int32(target), registers[_NEXT_BLOCK])
             else:
-                branch(holds, partial(_execute, statement, registers))
+                _run_if(holds, partial(_execute, statement), statement.registers, registers)
         except UnmodelledError:
             raise refusal(statement.text) from None
 

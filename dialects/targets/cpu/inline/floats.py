@@ -28,9 +28,9 @@ from cute.dialects.targets.cpu.inline.steps import (
     models,
     operation,
     packed,
-    require,
     unsigned,
 )
+from cute.dialects.targets.cpu.inline.syntax import require
 
 _ROUNDINGS = ("rn", "rz", "rm", "rp")
 _TO_INTEGERS = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}

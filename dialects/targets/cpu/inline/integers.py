@@ -20,10 +20,10 @@ from cute.dialects.targets.cpu.inline.steps import (
     models,
     operation,
     packed,
-    require,
     unpacked,
     unsigned,
 )
+from cute.dialects.targets.cpu.inline.syntax import require
 
 LOGIC = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {

@@ -20,12 +20,11 @@ from cute.dialects.targets.cpu.inline.steps import (
     listed,
     models,
     packed,
-    require,
     special,
     unpacked,
     unsigned,
 )
-from cute.dialects.targets.cpu.inline.syntax import Address, Register
+from cute.dialects.targets.cpu.inline.syntax import Address, Negated, Register, require
 from cute.isa.instructions import ATOMIC_TYPES, CHOICES
 
 SHARED = ("shared", "shared::cta")
@@ -267,7 +266,7 @@ def _copy_a_vector(step: Step) -> None:
     step.skip(*_HINTS)
     target, source, count, taken = _without_policy(step, 3, optional=1)
     size, reads = step.immediate(count), None
-    if isinstance(taken, Register) and taken.width == 1:
+    if isinstance(taken, Negated) or (isinstance(taken, Register) and taken.width == 1):
         reads = ~step.read(taken, Boolean)
     elif taken is not None:
         reads = step.read(taken) != 0

@@ -14,7 +14,7 @@ from cute.dialects.targets.cpu.inline.syntax import (
     Negated,
     Register,
     Statement,
-    UnmodelledError,
+    require,
 )
 from cute.isa.instructions import CHOICES
 
@@ -66,11 +66,6 @@ def models(table: dict[str, Any], opcodes: str) -> Callable[[_Model], _Model]:
         return model
 
     return register
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise UnmodelledError
 
 
 def unsigned(width: int) -> Any:
@@ -177,12 +172,13 @@ class Step:
     def read(self, operand: Any, dtype: Any = Uint32) -> Any:
         """A register that is wider than `dtype` gives its low bits."""
         if isinstance(operand, Negated):
+            require(dtype is Boolean)
             return ~self.read(operand.predicate, Boolean)
         if isinstance(operand, float):
             operand = FloatBits(Float64(operand).bitcast(unsigned(64)).bits, 64)
         if isinstance(operand, FloatBits) and operand.width != dtype.width:
-            require(dtype in (Float32, Float64))
-            return literal(*operand).bitcast(DTYPES[f"f{operand.width}"]).to(dtype)
+            require(dtype is Float32)  # ptxas does not widen a `0f` literal: it pads its bits.
+            return literal(*operand).bitcast(Float64).to(dtype)
         return unsigned(dtype.width)(self._bits(operand, dtype)).bitcast(dtype)
 
     def _bits(self, operand: Any, dtype: DType) -> Any:

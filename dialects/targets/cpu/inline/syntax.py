@@ -2,25 +2,49 @@
 
 from __future__ import annotations
 
+import ast
+import operator
 import re
 from collections import ChainMap
 from typing import Any, NamedTuple
 
 from cute.errors import TraceError
+from cute.isa.architecture import WARP_SIZE
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
-_NAME = r"[A-Za-z_%$@][\w$]*"
-_ITEM = re.compile(rf"\s*(?:([{{}};])|((?!@){_NAME})\s*:(?!:)|([^;]+);)")
-_DECLARATION = re.compile(r"\.reg\s*(?:\.v([24])\s*)?\.(pred|b?[bsuf](\d+)(x2)?)\s*(.+)", re.DOTALL)
-_INSTRUCTION = re.compile(rf"(?:@\s*(!?\s*{_NAME})\s+)?([a-z][\w.:]*)\s*(.*)", re.DOTALL)
-_OPERAND = re.compile(r"\s*(\{[^{}]*\}|\[[^\[\]]*\]|[^,{}\[\]]+)\s*(?:,|$)")
-_INTEGER = re.compile(r"(-?)\s*(0x[0-9a-f]+|0b[01]+|0[0-7]*|[1-9]\d*)u?", re.IGNORECASE)
+_NAME = r"[A-Za-z_%$][\w$]*"
+_ITEM = re.compile(rf" ?(?:([{{}};])|({_NAME}) ?:(?!:)|([^;]+);)")
+_DECLARATION = re.compile(r"\.reg ?(?:\.v([24]) ?)?\.(?:pred|b?[bsuf](\d+)(x2)?)(.+)")
+_DECLARED = re.compile(rf" ?({_NAME}) ?(?:< ?(\d+) ?> ?)?")
+_INSTRUCTION = re.compile(rf"(?:@ ?(!? ?{_NAME}) )?([a-z]\w*(?: ?\.[\w:]+)*) ?(.*)")
+_OPERAND = re.compile(r" ?(\{[^{}]*\}|\[[^\[\]]*\]|[^,{}\[\]]+) ?(?:,|$)")
+_EXPRESSION = re.compile(r"(?:[-+*/%<>&^|~() ]|\b\d\w*\b|\bWARP_SZ\b)+")
 _DECIMAL = re.compile(r"-?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?", re.IGNORECASE)
 _FLOAT_BITS = re.compile(r"0(f[0-9a-f]{8}|d[0-9a-f]{16})", re.IGNORECASE)
+_OPERATORS: dict[type, Any] = {
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+    ast.Invert: operator.invert,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.LShift: operator.lshift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitXor: operator.xor,
+    ast.BitOr: operator.or_,
+}
 
 
 class UnmodelledError(Exception):
     """The statement at hand has no model."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise UnmodelledError
 
 
 def refusal(text: str) -> TraceError:
@@ -60,13 +84,13 @@ class Statement(NamedTuple):
     opcode: str
     modifiers: list[str]
     operands: list[Any]
+    registers: list[Register]
 
 
 class Program(NamedTuple):
     """A block starts at a label, or after a branch. A branch's operand is a block's number."""
 
     blocks: list[list[Statement]]
-    registers: list[Register]
 
     @property
     def has_loop(self) -> bool:
@@ -78,13 +102,45 @@ class Program(NamedTuple):
 
 def parse(text: str, given: list[Register]) -> Program:
     """`given` are declared around the text."""
-    return _Parser(given).program(_COMMENT.sub(" ", text).rstrip())
+    return _Parser(given).program(" ".join(_COMMENT.sub(" ", text).split()))
+
+
+def _constant(text: str) -> int:
+    """Python's operators bind as PTX's do."""
+    text = re.sub(r"(?<=\w)U\b", "", text.replace("WARP_SZ", str(WARP_SIZE)))
+    try:
+        return _evaluated(ast.parse(re.sub(r"\b0(?=\d)", "0o", text), mode="eval").body)
+    except (SyntaxError, RecursionError, ZeroDivisionError):
+        raise UnmodelledError from None
+
+
+def _evaluated(node: Any) -> int:
+    """As 64 bits with a sign. It is refused if it matters which parts are unsigned."""
+    if isinstance(node, ast.Constant) and isinstance(node.value, int):
+        value = node.value
+    else:
+        require((kind := type(getattr(node, "op", None))) in _OPERATORS)
+        parts = [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
+        values = [_evaluated(each) for each in parts]
+        require(kind not in (ast.Div, ast.Mod, ast.RShift) or min(values) >= 0)
+        require(kind not in (ast.LShift, ast.RShift) or values[1] in range(64))
+        value = _OPERATORS[kind](*values)
+    return (value + 2**63) % 2**64 - 2**63
+
+
+class _Declared(NamedTuple):
+    """`lanes` is for a vector, and `length` for a series: `r<8>` is r0 to r7, kept as `r<`."""
+
+    width: int
+    scope: int = 0
+    lanes: int = 0
+    length: int = 0
 
 
 class _Parser:
     def __init__(self, given: list[Register]) -> None:
-        self._names: ChainMap[str, Any] = ChainMap({each.name: each for each in given})
-        self._used = dict.fromkeys(given)
+        self._names: ChainMap[str, Any] = ChainMap({x.name: _Declared(x.width) for x in given})
+        self._used: list[Register] = []
         self._blocks: list[list[Statement]] = [[]]
         self._branches: list[tuple[Statement, ChainMap[str, Any]]] = []
 
@@ -100,7 +156,7 @@ class _Parser:
             position = item.end()
         for branch, names in self._branches:  # A label may come after its use.
             branch.operands[:] = [names.get(f"{each}:") for each in branch.operands]
-        return Program(self._blocks, list(self._used))
+        return Program(self._blocks)
 
     def _add(self, item: re.Match[str]) -> None:
         mark, label, text = item.groups()
@@ -118,22 +174,22 @@ class _Parser:
                 self._blocks.append([])
 
     def _declare(self, declaration: re.Match[str], scope: int) -> None:
-        count, _, bits, is_pair, names = declaration.groups()
-        if (width := int(bits or 1) * (2 if is_pair else 1)) not in (1, 8, 16, 32, 64):
-            raise UnmodelledError
-        for name in map(str.strip, names.split(",")):
-            if count:
-                parts = [Register(f"{name}.{x}", width, scope) for x in "xyzw"[: int(count)]]
-                self._names.update({name: parts} | {each.name: each for each in parts})
-            else:  # `r<8>` declares r0 to r7, and is kept as `r<`.
-                self._names[re.sub(r"\s*<.*", "<", name)] = Register(name, width, scope)
+        lanes, bits, is_pair, names = declaration.groups()
+        require((width := int(bits or 1) * (2 if is_pair else 1)) in (1, 8, 16, 32, 64))
+        for each in names.split(","):
+            if not (found := _DECLARED.fullmatch(each)):
+                raise UnmodelledError
+            declared = _Declared(width, scope, int(lanes or 0), int(found[2] or 0))
+            self._names[f"{found[1]}<" if found[2] else found[1]] = declared
 
     def _statement(self, text: str) -> Statement:
-        if not (found := _INSTRUCTION.fullmatch(text)) or _OPERAND.sub("", found[3]):
+        if not (found := _INSTRUCTION.fullmatch(text.strip())) or _OPERAND.sub("", found[3]):
             raise UnmodelledError
-        opcode, *modifiers = found[2].split(".")
+        opcode, *modifiers = found[2].replace(" ", "").split(".")
+        self._used = []
+        guard = found[1] and self._operand(found[1])
         operands = [self._operand(each) for each in _OPERAND.findall(found[3])]
-        return Statement(text, found[1] and self._operand(found[1]), opcode, modifiers, operands)
+        return Statement(text, guard, opcode, modifiers, operands, self._used)
 
     def _operand(self, text: str) -> Any:
         text = text.strip()
@@ -141,24 +197,39 @@ class _Parser:
             return [self._operand(each) for each in text[1:-1].split(",")]
         if text.startswith("["):
             base, _, offset = text[1:-1].partition("+")
-            if not isinstance(step := self._operand(offset or "0"), int):
-                raise UnmodelledError
+            require(isinstance(step := self._operand(offset or "0"), int))
             return Address(self._operand(base), step)
-        if "|" in text:
-            return [self._operand(each) for each in text.split("|")]
         if text.startswith("!"):
             return Negated(self._operand(text[1:]))
-        if integer := _INTEGER.fullmatch(text):
-            return int(integer[1] + re.sub(r"^0(?=\d)", "0o", integer[2]), 0)
         if _FLOAT_BITS.fullmatch(text):
             return FloatBits(int(text[2:], 16), 4 * len(text[2:]))
-        return float(text) if _DECIMAL.fullmatch(text) else self._named(text)
+        if _DECIMAL.fullmatch(text):
+            return float(text)
+        if _EXPRESSION.fullmatch(text):
+            return _constant(text)
+        if "|" in text:
+            return [self._named(each.strip()) for each in text.split("|")]
+        return self._named(text)
 
-    def _named(self, name: str) -> Any:
-        series = f"{name.rstrip('0123456789')}<"
+    def _named(self, text: str) -> Any:
+        name, _, part = text.partition(".")
+        if not (found := self._find(name)):
+            return text
+        name, (width, scope, lanes, _) = found
+        parts = [Register(f"{name}.{x}", width, scope) for x in "xyzw"[:lanes]]
+        self._used += parts or [Register(name, width, scope)]
+        if not part:
+            return parts or self._used[-1]
+        by_name = dict(zip("xyzw", parts, strict=False)) | dict(zip("rgba", parts, strict=False))
+        return by_name.get(part, text)
+
+    def _find(self, name: str) -> tuple[str, _Declared] | None:
+        """The innermost declaration, and the name without zeros before its number."""
+        stem = name.rstrip("0123456789")
         for scope in self._names.maps:
-            if name in scope or series in scope:
-                found = scope.get(name) or scope[series]._replace(name=name)
-                self._used |= dict.fromkeys(found if isinstance(found, list) else [found])
-                return found
-        return name
+            if name in scope:
+                return name, scope[name]
+            series = scope.get(f"{stem}<") if stem != name else None
+            if series and (number := int(name.removeprefix(stem))) < series.length:
+                return f"{stem}{number}", series
+        return None

@@ -17,10 +17,10 @@ from cute.dialects.targets.cpu.inline.steps import (
     emit,
     listed,
     models,
-    require,
     special,
     unsigned,
 )
+from cute.dialects.targets.cpu.inline.syntax import require
 from cute.isa.architecture import WARP_SIZE
 from cute.isa.instructions import CHOICES
 from cute.isa.mma import WarpMma
