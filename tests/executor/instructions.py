@@ -104,6 +104,10 @@ def extreme(choose, keeps_nan=False):
     return apply
 
 
+def larger_with_both_signs(a, b):
+    return None if a != a or b != b else math.copysign(max(abs(a), abs(b)), a * math.copysign(1, b))
+
+
 def limits(kind):
     width = width_of(kind)
     return (-(2 ** (width - 1)), 2 ** (width - 1) - 1) if kind[0] == "s" else (0, 2**width - 1)
@@ -114,13 +118,17 @@ def quotient(a, b):
 
 
 def extracted(x, position, length, width, is_signed):
+    if width == 64 and max(position, length) > 0xFF:
+        return None  # The ISA restricts both to a byte, and ptxas masks them only for 32 bits.
     position, length = position & 0xFF, length & 0xFF
     sign = is_signed and length and x >> min(position + length - 1, width - 1) & 1
     inside = range(min(length, width - position))
     return sum((x >> position + i & 1 if i in inside else sign) << i for i in range(width))
 
 
-def inserted(a, b, position, length):
+def inserted(a, b, position, length, width):
+    if width == 64 and max(position, length) > 0xFF:
+        return None
     mask = 2 ** (length & 0xFF) - 1 << (position & 0xFF)
     return a << (position & 0xFF) & mask | b & ~mask
 
@@ -161,8 +169,9 @@ def add_integers(kind):
     if width > 16:
         types = f"{two} u32 u32"
         add("bits", f"bfe.{kind}", types, lambda *x: extracted(*x, width, kind[0] == "s"))
+        add("bits", f"bfind.{kind}", f"s32 {kind}", lambda a: max(a, ~a).bit_length() - 1)
     if kind in ("u32", "u64"):
-        add("bits", f"bfi.{bits}", f"{three} u32 u32", inserted)
+        add("bits", f"bfi.{bits}", f"{three} u32 u32", lambda *x: inserted(*x, width))
         add("bits", f"popc.{bits}", f"u32 {kind}", int.bit_count)
         add("bits", f"clz.{bits}", f"u32 {kind}", lambda a: width - a.bit_length())
         add("bits", f"brev.{bits}", two, lambda a: int(f"{a:0{width}b}"[::-1], 2))
@@ -219,6 +228,12 @@ add("integers", "add.sat.s32", "s32 s32 s32", lambda a, b: clamp(a + b, *limits(
 add("integers", "abs.s32", "s32 s32", abs)
 add("integers", "neg.s64", "s64 s64", operator.neg)
 add("integers", "dp4a.s32.u32", "s32 u32 u32 s32", dot)
+add("integers", "dp2a.hi.s32.u32", "s32 s16x2 u8x2x2 s32", lambda a, b, c: c + int(np.dot(a, b[1])))
+add("bits", "bfind.shiftamt.u32", "s32 u32", lambda a: 32 - a.bit_length() if a else -1)
+add("bits", "set.lt.u32.s32", "s32 s32 s32", lambda a, b: -(a < b))
+add("bits", "set.geu.f32.f32", "f32 f32 f32", lambda a, b: not a < b)
+add("bits", "set.gt.u32.f16x2", "s16x2 f16x2 f16x2", each_half(lambda a, b: -(a > b)))
+add("bits", "set.le.bf16x2.bf16x2", "bf16x2 bf16x2 bf16x2", each_half(operator.le))
 add("bits", "cnot.b32", "u32 u32", operator.not_)
 add("bits", "xor.b64", "u64 u64 u64", operator.xor)
 add("bits", "prmt.b32", "u32 u32 u32 u32", permuted)
@@ -270,6 +285,8 @@ add(
 add("floats", "max.f32", "f32 f32 f32", extreme(max))
 add("floats", "min.NaN.f32", "f32 f32 f32", extreme(min, keeps_nan=True))
 add("floats", "min.f16x2", "f16x2 f16x2 f16x2", each_half(extreme(min)))
+add("floats", "max.xorsign.abs.f32", "f32 f32 f32", larger_with_both_signs)
+add("floats", "max.NaN.f32", "u32 f32 f32", lambda a, b: 0x7FFFFFFF if a != a or b != b else None)
 add("floats", "neg.f16x2", "f16x2 f16x2", each_half(operator.neg))
 add("floats", "abs.f64", "f64 f64", abs)
 add("floats", "copysign.f32", "f32 f32 f32", lambda a, b: None if a != a else math.copysign(b, a))
@@ -305,6 +322,20 @@ add(
     "bf16x2 f32 f32",
     lambda *x: [rounded(y, "bf16") for y in x[::-1]],
 )
+add(
+    "conversions",
+    "cvt.pack.sat.u8.s32.b32",
+    "u32 s32 s32 u32",
+    lambda a, b, c: c << 16 | clamp(a, 0, 255) << 8 | clamp(b, 0, 255),
+)
+add("conversions", "cvt.rn.relu.bf16.f32", "u16 f32", lambda x: 0x7FFF if x != x else None)
+add(
+    "conversions",
+    "cvt.rna.satfinite.tf32.f32 {$w0}, {$r0}; shr.u32 {$w0}, {$w0}, 13;",
+    "u32 f32",
+    lambda x: {math.inf: 0x3FBFF, -math.inf: 0x7FBFF, 1: 0x1FC00}.get(x),
+)
+add("conversions", "cvt.rn.relu.tf32.f32", "f32 f32", lambda x: 0 if x < 0 else {2.5: x}.get(x))
 add("conversions", "cvt.rn.relu.satfinite.f16.f32", "f16 f32", narrowing("f16", 0.0))
 add(
     "conversions",

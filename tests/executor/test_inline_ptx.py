@@ -6,7 +6,7 @@ import torch
 
 import cute
 from cute import Float32, Int32, arch
-from cute.core.numeric import DTYPES
+from cute.core.numeric import DTYPES, select
 from cute.runtime import from_dlpack
 from tests.executor.instructions import FLOATS, GROUPS, numbers, width_of
 from tests.helpers import compile_kernel, fake, refused
@@ -194,6 +194,19 @@ def test_its_accesses_are_checked(checked):
         run(reverse(REVERSE, step=2), range(256), threads=64)
 
 
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "ld.volatile.v2.b32 {a, a}, [{$r0}+4]",
+        "st.relaxed.gpu.v2.b32 [{$r0}+4], {a, a}",
+        "red.global.add.noftz.f16x2 [{$r0}+2], a",
+    ],
+)
+def test_a_vector_of_atomics_is_aligned_as_a_whole(statement):
+    with refused(cute.MemoryAccessError, "misaligned"):
+        run(lambda x: do(f"{{ .reg .b32 a; {statement}; }}", x.iterator), range(4))
+
+
 def test_narrow_loads_extend_and_atomics_combine(device):
     def body(x):
         do("red.release.gpu.global.add.s32 [{$r0}+4], {$r1};", x.iterator, thread())
@@ -299,6 +312,60 @@ def test_tensor_cores(device):
     assert run(body, x, device) == torch.cat([x @ x[:, :8], x[:, 8:]], 1).tolist()
 
 
+def test_an_integer_mma_saturates(device):
+    def body(x):
+        x[thread()] = integer(
+            "{ .reg .b32 d<4>; mma.sync.aligned.m16n8k16.row.col.satfinite.s32.s8.s8.s32"
+            "{{$w0}, d1, d2, d3}, {{$r0}, {$r0}}, {{$r1}}, {{$r2}, {$r2}, {$r2}, {$r2}}; }",
+            *(select(thread() < 16, Int32(0x01010101), -1), 0x02020202, x[thread()]),
+        )
+
+    top = 2**31 - 1
+    starts = [top - 5, 7] * 8 + [5 - top, 7] * 8
+    assert run(body, starts, device) == [top, 39] * 8 + [-top - 1, -25] * 8
+
+
+def test_movmatrix_transposes(device):
+    def body(x):
+        x[thread()] = integer("movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};", x[thread()])
+
+    matrix = torch.arange(64, dtype=torch.int16).view(8, 8)
+    given, wanted = (x.flatten().view(torch.int32) for x in (matrix, matrix.T))
+    assert run(body, given, device) == wanted.tolist()
+
+
+def test_an_election_names_its_lane(device):
+    def body(x):
+        x[thread()] = integer(
+            "{ .reg .pred p; elect.sync {$w0}|p, {$r0}; @p add.s32 {$w0}, {$w0}, 100; }",
+            x[thread()],
+        )
+
+    found = run(body, [-1] * 32, device)
+    assert found == [min(found) + 100 * (lane == min(found)) for lane in range(32)]
+
+
+def test_an_arrival_counts_for_several(device):
+    def body(x):
+        barrier = shared(1, cute.Int64).iterator
+        do("mbarrier.init.shared.b64 [{$r0}], 5;", barrier)
+        for at in range(2):
+            x[at] = integer(
+                "{ .reg .pred p; mbarrier.arrive.shared.b64 _, [{$r0}], {$r1};"
+                "mbarrier.test_wait.parity.shared.b64 p, [{$r0}], 0; selp.b32 {$w0}, 1, 0, p; }",
+                *(barrier, x[at]),
+            )
+        do("mbarrier.inval.shared.b64 [{$r0}];", barrier)
+
+    assert run(body, [3, 2], device, threads=1) == [0, 1]
+
+
+def test_an_invalidated_mbarrier_cannot_be_used():
+    text = "mbarrier.inval.shared.b64 [{$r0}]; mbarrier.arrive.shared.b64 _, [{$r0}];"
+    with refused(cute.BarrierError, "written over"):
+        run(lambda x: do(text, barrier_expecting(16)), [0], threads=1)
+
+
 def test_a_wait_that_cannot_end_is_a_deadlock():
     with refused(cute.DeadlockError):
         run(lambda x: do(WAIT, barrier_expecting(16)), [0])
@@ -318,6 +385,7 @@ def test_trap():
         "and.b32 {$w0}, {$r0}, ~0 >> 60",
         "add.s32 {$w0}, {$r0}, !0",
         "cvt.rzi.s32.f64 {$w0}, 0f3F800000",
+        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {{$w0}, {$r0}}, {{$r0}}, {{$r0}}, {0, 0}",
         "match.any.sync.b32 {$w0}, {$r0}, -1",
     ],
 )

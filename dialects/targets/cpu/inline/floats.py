@@ -11,8 +11,10 @@ from cute.core.numeric import (
     Boolean,
     Float32,
     Float64,
+    Int32,
     TFloat32,
     Uint8,
+    Uint16,
     Uint32,
     Uint64,
     select,
@@ -25,6 +27,7 @@ from cute.dialects.targets.cpu.inline.steps import (
     Step,
     Type,
     listed,
+    literal,
     models,
     operation,
     packed,
@@ -39,6 +42,7 @@ _NATIVE = {"add": "arith.addf", "sub": "arith.subf", "mul": "arith.mulf"}
 _ORDERS = ("eq", "ne", "lt", "le", "gt", "ge")
 _OF_UNSIGNED = {"lo": "lt", "ls": "le", "hi": "gt", "hs": "ge"}
 _TF32_DROPPED = 13
+_LARGEST_TF32 = math.ldexp(2 - 2.0**-10, 127)
 
 
 def _flushed(x: Any) -> Any:
@@ -47,10 +51,22 @@ def _flushed(x: Any) -> Any:
     return select((bits ^ sign) >> x.mantissa_width == 0, sign, bits).bitcast(type(x))
 
 
+def _canonical(x: Any) -> Any:
+    """The NaN that a GPU computes has every bit but the sign, unless it is a `Float64`."""
+    if x.width == 64:
+        return x
+    nan = literal(2 ** (x.width - 1) - 1, x.width)
+    return select(x != x, nan, x.bitcast(type(nan))).bitcast(type(x))
+
+
 def _largest(dtype: Any) -> float:
     if math.isfinite(dtype.largest):
         return float(dtype.largest)
     return math.ldexp(2 - 2.0**-dtype.mantissa_width, 2 ** (dtype.exponent_width - 1) - 1)
+
+
+def _within(x: Any, largest: float) -> Any:
+    return select(x > largest, largest, select(x < -largest, -largest, x))
 
 
 def _narrowed(x: Any, dtype: Any, rounding: str) -> Any:
@@ -88,8 +104,7 @@ class _Finish:
 
     def limited(self, x: Any) -> Any:
         if "satfinite" in self.limits:
-            largest = _largest(self.dtype)
-            x = select(x > largest, largest, select(x < -largest, -largest, x))
+            x = _within(x, _largest(self.dtype))
         if "sat" in self.limits:
             x = select(x > 1, 1, select(x > 0, x, 0))
         return select(x <= 0, 0, x) if "relu" in self.limits else x
@@ -103,13 +118,19 @@ def _compute(step: Step, kind: Type, count: int, function: Callable[..., Any]) -
     """`function` gets the rounding, and then `Float64`s."""
     finish = _Finish(step, kind.dtype)
     require(finish.rounding == "rn" or kind.dtype is not Float64)
-    step.compute(kind, count, lambda *x: finish(function(finish.rounding, *map(finish.widened, x))))
+
+    def apply(*operands: Any) -> Any:
+        return _canonical(finish(function(finish.rounding, *map(finish.widened, operands))))
+
+    step.compute(kind, count, apply)
 
 
 @models(FLOAT_MODELS, "add sub mul")
 def _basic(step: Step, kind: Type) -> None:
+    """A float64 has so many more bits that to round twice to nearest does no harm."""
+
     def apply(rounding: str, a: Any, b: Any) -> Any:
-        if kind.dtype is Float64 or step.opcode == "mul":
+        if rounding == "rn" or step.opcode == "mul":
             return operation(_NATIVE[step.opcode], a, b)
         return _odd_sum(a, -b if step.opcode == "sub" else b, rounding)
 
@@ -119,8 +140,9 @@ def _basic(step: Step, kind: Type) -> None:
 @models(FLOAT_MODELS, "fma mad")
 def _fused(step: Step, kind: Type) -> None:
     def apply(rounding: str, a: Any, b: Any, c: Any) -> Any:
-        is_wide = kind.dtype is Float64
-        return operation("math.fma", a, b, c) if is_wide else _odd_sum(a * b, c, rounding)
+        if rounding == "rn" and kind.dtype.width > 16:
+            return Float64(operation("math.fma", *map(kind.dtype, (a, b, c))))
+        return _odd_sum(a * b, c, rounding)
 
     _compute(step, kind, 3, apply)
 
@@ -158,11 +180,17 @@ def _copy_sign(step: Step, kind: Type) -> None:
 
 @models(FLOAT_MODELS, "min max")
 def _extreme(step: Step, kind: Type) -> None:
-    keeps_nan = step.has("NaN")
+    keeps_nan, by_size = step.has("NaN"), step.has("xorsign") and step.has("abs")
 
-    def apply(_: str, a: Any, b: Any) -> Any:
+    def choose(a: Any, b: Any) -> Any:
         found = operation(f"arith.{step.opcode}imumf", a, b)
         return found if keeps_nan else select(a != a, b, select(b != b, a, found))
+
+    def apply(_: str, a: Any, b: Any) -> Any:
+        if not by_size:
+            return choose(a, b)
+        sign = (a.bitcast(Uint64) ^ b.bitcast(Uint64)).bitcast(Float64)
+        return operation("math.copysign", choose(abs(a), abs(b)), sign)
 
     _compute(step, kind, 2, apply)
 
@@ -178,6 +206,10 @@ def _to_integer(step: Step, source: Type, target: Any, x: Any) -> Any:
 
 
 def _to_tf32(step: Step, x: Any) -> Any:
+    if step.has("satfinite"):
+        x = _within(x, _LARGEST_TF32)
+    if step.has("relu"):
+        x = select(x <= 0, 0, x)
     bits, half = x.bitcast(Uint32), 1 << _TF32_DROPPED - 1
     added = {"rna": half, "rn": half - 1 + (bits >> _TF32_DROPPED & 1), "rz": 0}
     rounded = select(x != x, 0x7FFFFFFF, bits + added[step.need(added)])
@@ -197,31 +229,36 @@ def _to_floats(step: Step, source: Type, target: Any, values: list[Any]) -> list
             x = to_odd_float32(x) if target.width == 16 else x.to(target)
         x = operation(f"math.{_TO_INTEGERS[to_whole]}", Float64(x)) if to_whole else Float64(x)
         if target.has_arithmetic:
-            return finish(x)
+            return _canonical(finish(x)) if target.width == 16 else finish(x)
         require(finish.rounding == "rn")
         return encode_float(Float32(finish.limited(x)), target)
 
     return [convert(each) for each in values]
 
 
+def _pack(step: Step, target: Any) -> None:
+    """Two bytes leave room above them for the low half of a third operand."""
+    require(step.has("sat") and step.has("s32") and (target.width == 16 or step.has("b32")))
+    result, high, low, *rest = step.operands(3 + (target.width == 8))
+    pair = packed([clamped(step.read(each, Int32), target) for each in (low, high)])
+    step.write(result, packed([pair, *(step.read(each, Uint16) for each in rest)]))
+
+
 @models(MODELS, "cvt")
 def _convert(step: Step) -> None:
-    is_packing, target, source = step.has("pack"), step.type(), step.type()
-    if is_packing:
-        require(step.has("sat") and target.width == 16)
-        target = target._replace(lanes=2)
+    if step.has("pack"):
+        return _pack(step, step.type().dtype)
+    target, source = step.type(), step.type()
     result, *operands = step.operands(1 + max(target.lanes // source.lanes, 1))
     values = [x for each in reversed(operands) for x in step.lanes(each, source)]
     require(len(values) == target.lanes and source.dtype is not TFloat32)
-    if is_packing:
-        converted = [clamped(each, target.dtype) for each in values]
-    elif target.dtype is TFloat32:
+    if target.dtype is TFloat32:
         converted = [_to_tf32(step, *values)]
     elif target.is_float:
         converted = _to_floats(step, source, target.dtype, values)
     else:
         converted = [_to_integer(step, source, target.dtype, *values)]
-    step.write(result, packed(converted))
+    return step.write(result, packed(converted))
 
 
 def _comparison(step: Step, kind: Type) -> Callable[[Any, Any], Any]:
@@ -242,13 +279,28 @@ def _comparison(step: Step, kind: Type) -> Callable[[Any, Any], Any]:
     return compare
 
 
-@models(MODELS, "setp")
-def _set_predicates(step: Step) -> None:
-    """The second result is of the second lane, or else of the opposite comparison."""
-    kind, logic = step.type(), step.take(LOGIC)
-    results, a, b, *other = step.operands(4 if logic else 3)
+def _compared(step: Step, kind: Type) -> tuple[Any, list[Any]]:
+    """Where the result goes, and two answers: the second lane's or the opposite comes second."""
+    logic = step.take(LOGIC)
+    result, a, b, *other = step.operands(4 if logic else 3)
     found = list(map(_comparison(step, kind), step.lanes(a, kind), step.lanes(b, kind)))
-    found = [*found, ~found[0]][: len(listed(results))]
+    found = [*found, ~found[0]][:2]
     if logic:
         found = [LOGIC[logic](each, step.read(other[0], Boolean)) for each in found]
-    step.write_each(results, found)
+    return result, found
+
+
+@models(MODELS, "setp")
+def _set_predicates(step: Step) -> None:
+    results, found = _compared(step, step.type())
+    step.write_each(results, found[: len(listed(results))])
+
+
+@models(MODELS, "set")
+def _set(step: Step) -> None:
+    """True is 1.0 in a float, and every bit in an integer."""
+    target, source = step.type(), step.type()
+    result, found = _compared(step, source)
+    dtype = target.dtype if target.is_float else unsigned(target.width // source.lanes)
+    true = dtype(1) if target.is_float else ~dtype(0)
+    step.write(result, packed([select(each, true, dtype(0)) for each in found[: source.lanes]]))

@@ -79,6 +79,15 @@ def _unary(step: Step, kind: Type) -> None:
     step.compute(kind, 1, _UNARY[step.opcode])
 
 
+@models(INTEGER_MODELS, "bfind")
+def _find_bit(step: Step, kind: Type) -> None:
+    result, source = step.operands(2)
+    x = step.read(source, kind.dtype)
+    zeros = _UNARY["clz"](select(x < 0, ~x, x))
+    found = zeros if step.has("shiftamt") else kind.width - 1 - zeros
+    step.write(result, select(zeros == kind.width, ~Uint32(0), found))
+
+
 @models(INTEGER_MODELS, "add sub")
 def _add(step: Step, kind: Type) -> None:
     combine = getattr(operator, step.opcode)
@@ -179,12 +188,14 @@ def _logic(step: Step, kind: Type) -> None:
     step.write(result, emit("logic", Uint32, table=step.immediate(table) & 0xFF, **given))
 
 
-@models(INTEGER_MODELS, "dp4a")
+@models(INTEGER_MODELS, "dp2a dp4a")
 def _dot(step: Step, kind: Type) -> None:
-    result, a, b, total = step.operands(4)
+    (result, a, b, total), count = step.operands(4), int(step.opcode[2])
     left, right = (
-        step.lanes(each, Type(DTYPES[f"{own.dtype.short_name[0]}8"], 4))
-        for each, own in ((a, kind), (b, step.type()))
+        unpacked(step.read(each), DTYPES[f"{own.dtype.short_name[0]}{width}"])
+        for each, own, width in ((a, kind, 32 // count), (b, step.type(), 8))
     )
+    if count == 2:
+        right = right[:2] if step.need(("lo", "hi")) == "lo" else right[2:]
     products = (Int32(x) * Int32(y) for x, y in zip(left, right, strict=True))
     step.write(result, sum(products, step.read(total, Int32)))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute.core.numeric import Boolean, Int64, Uint16, Uint32, Uint64, select
+from cute.core.numeric import Boolean, Int32, Int64, Uint16, Uint32, Uint64, select
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import unless
+from cute.dialects.ir.loops import Range, for_loop
 from cute.dialects.ir.vectors import elements, from_elements
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi
@@ -25,7 +26,9 @@ from cute.dialects.targets.cpu.inline.steps import (
     unsigned,
 )
 from cute.dialects.targets.cpu.inline.syntax import Address, Negated, Register, require
+from cute.errors import CuteError, MemoryAccessError, RunTimeCheckError
 from cute.isa.instructions import ATOMIC_TYPES, CHOICES
+from cute.isa.tma import MAP_BYTES
 
 SHARED = ("shared", "shared::cta")
 _CLUSTER = "shared::cluster"
@@ -50,7 +53,7 @@ def shared_address(step: Step, operand: Any) -> Any:
     return _number(step, operand, Uint32)
 
 
-def _global_address(step: Step, operand: Any) -> Value:
+def global_address(step: Step, operand: Any) -> Value:
     return c.as_pointer(_number(step, operand, Int64), "!llvm.ptr<1>")
 
 
@@ -73,6 +76,15 @@ def _place(step: Step, space: str, operand: Any, offset: int = 0) -> Value:
         return c.as_pointer(_generic(_number(step, operand, Uint32, offset)))
     text = "!llvm.ptr<1>" if space else "!llvm.ptr"
     return c.as_pointer(_number(step, operand, Int64, offset), text)
+
+
+def _places(step: Step, space: str, operand: Any, width: int, count: int) -> list[Value]:
+    """Those of a vector's elements, which are accessed one by one but aligned as a whole."""
+    if count > 1:
+        with unless(_number(step, operand, Uint32) % (size := count * width // 8) == 0):
+            problem = f"an access to {size} bytes is misaligned"
+            stop(problem, f"use an address that is a multiple of {size}.", MemoryAccessError)
+    return [_place(step, space, operand, at * width // 8) for at in range(count)]
 
 
 def _pointer(place: Value) -> Value:
@@ -115,7 +127,7 @@ def _load(step: Step) -> None:
     (kind, count), space = _vector(step), step.take(_SPACES)
     (results, address), bits = _without_policy(step, 2), unsigned(kind.width)
     if ordering := _ordering(step, kind):
-        places = [_place(step, space, address, at * kind.width // 8) for at in range(count)]
+        places = _places(step, space, address, kind.width, count)
         found = [emit("atomic_load", bits, address=each, **ordering) for each in places]
     else:
         pointer, text = _pointer(_place(step, space, address)), f"vector<{count}xi{kind.width}>"
@@ -132,13 +144,17 @@ def _store(step: Step) -> None:
     address, source = _without_policy(step, 2)
     values = _values(step, source, kind, count)
     if ordering := _ordering(step, kind):
-        for at, value in enumerate(values):
-            place = _place(step, space, address, at * kind.width // 8)
+        places = _places(step, space, address, kind.width, count)
+        for place, value in zip(places, values, strict=True):
             emit("atomic_store", address=place, value=value, **ordering)
     else:
-        operands = from_elements([*map(as_value, values)]), _pointer(_place(step, space, address))
-        current().operation("llvm.store", (), operands, {"alignment": "1"})
+        _store_plainly(_place(step, space, address), values)
     return None
+
+
+def _store_plainly(place: Value, values: list[Any]) -> None:
+    operands = from_elements([*map(as_value, values)]), _pointer(place)
+    current().operation("llvm.store", (), operands, {"alignment": "1"})
 
 
 def _store_async(step: Step, kind: Type, count: int) -> None:
@@ -170,7 +186,7 @@ def _atomic(step: Step) -> None:
     address, *compared, source = operands[returns:]
     expected = step.read(compared[0], bits) if compared else None
     values = [x for each in _values(step, source, kind, count) for x in unpacked(each, bits)]
-    places = [_place(step, space, address, at * bits.width // 8) for at in range(len(values))]
+    places = _places(step, space, address, bits.width, len(values))
     found = [
         emit("atomic", bits, address=place, value=value, expected=expected, **how)
         for place, value in zip(places, values, strict=True)
@@ -218,25 +234,35 @@ def _policy(step: Step) -> None:
 def _mbarrier(step: Step) -> None:
     step.skip("b64", "release", "acquire", "relaxed", "cta", "cluster")
     is_near = step.need((*SHARED, _CLUSTER)) in SHARED
-    verb = step.need(("init", "arrive", "expect_tx", "try_wait", "test_wait"))
+    verb = step.need(("init", "inval", "arrive", "expect_tx", "try_wait", "test_wait"))
     if verb == "init":
         address, count = step.operands(2)
         emit("mbarrier_init", barrier=shared_address(step, address), count=step.read(count))
+    elif verb == "inval":  # The executor refuses an mbarrier that has been written over.
+        _store_plainly(as_value(shared_address(step, *step.operands(1))), [Uint64(0)])
     elif verb.endswith("wait"):
         result, address, phase, _ = step.operands(3, optional=1)
         require(step.has("parity"))
         given = {"barrier": shared_address(step, address), "phase": step.read(phase)}
         step.write(result, emit("mbarrier_test", Boolean, **given))
-    else:  # The state that an arrival returns is only for waits that have no model.
-        arrives = verb == "arrive"
-        expects = not arrives or step.has("expect_tx")
-        address, *size = step.operands(1 + arrives + expects)[arrives:]
-        given = {"barrier": shared_address(step, address)}
-        if not is_near:
-            given["barrier"], given["block"] = _in_cluster(given["barrier"])
-        if expects:
-            given |= {"bytes": step.read(size[0]), "arrive": arrives}
-        emit(f"mbarrier_{'expect' if expects else 'arrive'}{'' if is_near else '_at'}", **given)
+    else:
+        _arrive(step, arrives=verb == "arrive", is_near=is_near)
+
+
+def _arrive(step: Step, *, arrives: bool, is_near: bool) -> None:
+    """The state that an arrival returns is only for waits that have no model."""
+    expects, suffix = not arrives or step.has("expect_tx"), "" if is_near else "_at"
+    address, amount = step.operands(1 + arrives, optional=1)[arrives:]
+    given = {"barrier": shared_address(step, address)}
+    if not is_near:
+        given["barrier"], given["block"] = _in_cluster(given["barrier"])
+    if expects:
+        emit(f"mbarrier_expect{suffix}", bytes=step.read(amount), arrive=arrives, **given)
+    else:
+        count = 1 if amount is None else step.read(amount, Int32)
+        for_loop(
+            Range(count, unroll_full=True), lambda _: emit(f"mbarrier_arrive{suffix}", **given)
+        )
 
 
 @models(MODELS, "cp")
@@ -271,9 +297,9 @@ def _copy_a_vector(step: Step) -> None:
     elif taken is not None:
         reads = step.read(taken) != 0
         with unless(~reads | (step.read(taken) == size)):
-            message = "the CPU has no model of a cp.async that reads only some of its bytes"
-            stop(f"{message}\nFix: run this kernel on a GPU, or read all of them or none.")
-    places = {"dst": shared_address(step, target), "src": _global_address(step, source)}
+            problem = "the CPU has no model of a cp.async that reads only some of its bytes"
+            stop(problem, "run this kernel on a GPU, or read all of them or none.")
+    places = {"dst": shared_address(step, target), "src": global_address(step, source)}
     emit("cp_async", read=reads, bytes=size, l1=uses_l1, **places)
 
 
@@ -287,14 +313,14 @@ def _copy_in_bulk(step: Step) -> None:
         if step.has("reduce"):
             how = {"operation": step.need(CHOICES["operation"])}
             how["element"] = _element(step, step.type())
-        places = {"dst": _global_address(step, target), "src": shared_address(step, source)}
+        places = {"dst": global_address(step, target), "src": shared_address(step, source)}
         return emit("bulk_store", bytes=step.read(size), **places, **how)  # type: ignore[no-any-return]
     step.need((_REPORTS_BYTES,))
     target, source, size, barrier, *mask = _without_policy(step, 4 + step.has("multicast::cluster"))
     emit(
         "bulk_load",
         dst=shared_address(step, target),
-        src=_global_address(step, source),
+        src=global_address(step, source),
         barrier=shared_address(step, barrier),
         bytes=step.read(size),
         blocks=step.read(mask[0], Uint16) if mask else None,
@@ -303,6 +329,17 @@ def _copy_in_bulk(step: Step) -> None:
 
 
 @models(MODELS, "tensormap")
+def _tensor_map(step: Step) -> None:
+    (_publish_map if step.has("cp_fenceproxy") else _edit_map)(step)
+
+
+def _publish_map(step: Step) -> None:
+    step.skip("global", "shared::cta", "tensormap::generic", "release", "gpu", "sync", "aligned")
+    target, source, size = step.operands(3)
+    require(size == MAP_BYTES)
+    emit("publish_map", dst=global_address(step, target), src=shared_address(step, source))
+
+
 def _edit_map(step: Step) -> None:
     require(all(map(step.has, ("replace", "tile", "b1024"))))
     field, kind = step.need(CHOICES["map_field"]), step.type()
@@ -310,12 +347,12 @@ def _edit_map(step: Step) -> None:
     is_global = step.need(("global", *SHARED)) == "global"
     emit(
         "edit_global_map" if is_global else "edit_shared_map",
-        address=(_global_address if is_global else shared_address)(step, address),
+        address=(global_address if is_global else shared_address)(step, address),
         value=Uint64(step.read(value, kind.dtype)),
         map_field=field,
         ordinal=step.immediate(ordinal[0]) if ordinal else 0,
     )
 
 
-def stop(message: str) -> None:
-    emit("trap", values=[], error="RunTimeCheckError", message=message)
+def stop(problem: str, fix: str, error: type[CuteError] = RunTimeCheckError) -> None:
+    emit("trap", values=[], error=error.__name__, message=f"{problem}\nFix: {fix}")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from cute.core.numeric import Boolean, Int32, Uint32
+from cute.core.numeric import Boolean, Int32, Int64, Uint16, Uint32
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.control import unless
 from cute.dialects.ir.vectors import elements, from_elements
-from cute.dialects.targets.cpu.inline.memory import SHARED, shared_address, stop
+from cute.dialects.targets.cpu.inline.integers import clamped
+from cute.dialects.targets.cpu.inline.memory import SHARED, global_address, shared_address, stop
 from cute.dialects.targets.cpu.inline.steps import (
     MODELS,
     Step,
@@ -17,14 +19,18 @@ from cute.dialects.targets.cpu.inline.steps import (
     emit,
     listed,
     models,
+    operation,
+    packed,
     special,
     unsigned,
 )
-from cute.dialects.targets.cpu.inline.syntax import require
+from cute.dialects.targets.cpu.inline.syntax import UnmodelledError, require
+from cute.errors import ArgumentError
 from cute.isa.architecture import WARP_SIZE
 from cute.isa.instructions import CHOICES
 from cute.isa.mma import WarpMma
 
+_ALL_LANES = Uint32(2**WARP_SIZE - 1)
 _MMA_SHAPES = [f"m{m}n8k{k}" for m in (8, 16) for k in (4, 8, 16, 32)]
 
 
@@ -69,8 +75,15 @@ def _reduce(step: Step) -> None:
 @models(MODELS, "elect")
 def _elect(step: Step) -> None:
     results, mask = step.operands(2)
-    require(step.has("sync") and listed(results)[0] == "_" and mask in (-1, 2**WARP_SIZE - 1))
-    step.write_each(results, [None, emit("elect", Boolean)])
+    step.need(("sync",))
+    with unless(step.read(mask) == _ALL_LANES):
+        problem = "the CPU has no model of an elect.sync among only some lanes"
+        stop(problem, "run this kernel on a GPU, or let the whole warp take part.")
+    is_elected, lane = emit("elect", Boolean), None
+    if listed(results)[0] != "_":
+        vote = emit("vote", Uint32, question="ballot", predicate=is_elected, mask=_ALL_LANES)
+        lane = operation("llvm.intr.ctpop", vote - 1)
+    step.write_each(results, [lane, is_elected])
 
 
 @models(MODELS, "bar barrier")
@@ -90,7 +103,13 @@ def _barrier(step: Step) -> None:
 
 @models(MODELS, "fence membar")
 def _fence(step: Step) -> None:
-    if step.has("proxy"):
+    if step.has("tensormap::generic"):
+        step.skip("proxy", "gpu")
+        if step.need(("acquire", "release")) == "release":
+            emit("release_maps")
+        else:
+            emit("acquire_map", address=global_address(step, step.operands(2)[0]))
+    elif step.has("proxy"):
         step.need(("async",))
         emit("async_proxy_fence", space=step.take(CHOICES["space"]))
     elif step.has("mbarrier_init"):
@@ -108,7 +127,7 @@ def _sleep(step: Step) -> None:
 
 @models(MODELS, "trap")
 def _trap(step: Step) -> None:
-    stop("the kernel executed `trap`\nFix: see what leads it to this line.")
+    stop("the kernel executed `trap`", "see what leads it to this line.")
 
 
 @models(MODELS, "griddepcontrol")
@@ -148,17 +167,41 @@ def _matrices(step: Step) -> None:
         _write_fragment(step, first, words)
 
 
+@models(MODELS, "movmatrix")
+def _transpose(step: Step) -> None:
+    """Four lanes hold a row, and each of them two of its columns."""
+    require(all(map(step.has, ("sync", "aligned", "m8n8", "trans", "b16"))))
+    (result, source), lane = step.operands(2), special("%laneid")
+    row, first = lane // 4, lane % 4 * 2
+    given = {"value": step.read(source), "clamp": Uint32(WARP_SIZE - 1), "mask": _ALL_LANES}
+    holders = (4 * column + row // 2 for column in (first, first + 1))
+    pairs = [emit("shuffle", Uint32, mode="idx", lane=each, **given) for each in holders]
+    step.write(result, packed([Uint16(each >> row % 2 * 16) for each in pairs]))
+
+
 @models(MODELS, "mma")
 def _multiply(step: Step) -> None:
     require(all(map(step.has, ("sync", "aligned", "row", "col"))))
     m, n, k = map(int, re.findall(r"\d+", step.need(_MMA_SHAPES)))
     d, a, b, c = (step.type().dtype for _ in range(4))
     require(d is c)
-    record, (result, *sources) = WarpMma(a, b, c, m, n, k), step.operands(4)
+    try:
+        record, (result, *sources) = WarpMma(a, b, c, m, n, k), step.operands(4)
+    except ArgumentError:
+        raise UnmodelledError from None
     width, bits = max(c.width, 32), (m * k * a.width, n * k * b.width, m * n * c.width)
     given = {
         name: _fragment(step, operand, size // (WARP_SIZE * width), width)
         for name, operand, size in zip("abc", sources, bits, strict=True)
     }
-    sums = current().emit("isa.mma", given["c"].type, atom=str(record), **given)
-    _write_fragment(step, result, sums)
+    starts, saturates = given["c"], c is Int32 and step.has("satfinite")
+    if saturates:  # The products alone cannot overflow.
+        given["c"] = _fragment(step, [0] * len(sources[2]), len(sources[2]))
+    sums = current().emit("isa.mma", starts.type, atom=str(record), **given)
+    _write_fragment(step, result, _saturated_sum(starts, sums) if saturates else sums)
+
+
+def _saturated_sum(a: Value, b: Value) -> Value:
+    pairs = zip(elements(a), elements(b), strict=True)
+    sums = (Int64(scalar(x, Int32)) + Int64(scalar(y, Int32)) for x, y in pairs)
+    return from_elements([as_value(clamped(each, Int32)) for each in sums])
