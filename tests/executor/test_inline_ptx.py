@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from cute.runtime import from_dlpack
 from tests.executor.instructions import FLOATS, GROUPS, numbers, width_of
 from tests.helpers import compile_kernel, fake, refused
 from tests.language.case import launching
+from tests.language.descriptor_cases import moving_windows
 
 ptx = arch.inline_ptx
 
@@ -364,6 +366,22 @@ def test_an_invalidated_mbarrier_cannot_be_used():
     text = "mbarrier.inval.shared.b64 [{$r0}]; mbarrier.arrive.shared.b64 _, [{$r0}];"
     with refused(cute.BarrierError, "written over"):
         run(lambda x: do(text, barrier_expecting(16)), [0], threads=1)
+
+
+MAP_FENCES = {
+    "fence_tma_desc_release": "fence.proxy.tensormap::generic.release.gpu;",
+    "fence_tma_desc_acquire": "fence.proxy.tensormap::generic.acquire.gpu [{$r0}], 128;",
+    "cp_fence_tma_desc_release": "bar.warp.sync -1; tensormap.cp_fenceproxy.global.shared::cta"
+    ".tensormap::generic.release.gpu.sync.aligned [{$r0}], [{$r1}], 128;",
+}
+
+
+@pytest.mark.parametrize("mode", cute.utils.TensorMapUpdateMode)
+def test_the_fences_of_descriptors(mode, checked, monkeypatch):
+    for name, text in MAP_FENCES.items():
+        monkeypatch.setattr(cute.nvgpu.cpasync, name, partial(do, text))
+    case = moving_windows(mode)
+    assert torch.equal(case.run("cpu"), case.expected)
 
 
 def test_a_wait_that_cannot_end_is_a_deadlock():
