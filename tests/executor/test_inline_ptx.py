@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,11 +7,12 @@ import torch
 
 import cute
 from cute import Float32, Int32, arch
-from cute.core.numeric import DTYPES
+from cute.core.numeric import DTYPES, select
 from cute.runtime import from_dlpack
 from tests.executor.instructions import FLOATS, GROUPS, numbers, width_of
 from tests.helpers import compile_kernel, fake, refused
 from tests.language.case import launching
+from tests.language.descriptor_cases import moving_windows
 
 ptx = arch.inline_ptx
 
@@ -112,6 +114,32 @@ def test_scopes_predicates_and_loops(device):
     assert run(body, [1, 6, 7, 27], device, threads=4) == [0, 8 * 8, 8 * 16, 8 * 111]
 
 
+SPELLINGS = {
+    ".reg .b32 r5; mov.b32 r5, 7; { .reg .b32 r<2>; mov.b32 {$w0}, r5; }": 7,
+    ".reg .b32 r<9>; mov.b32 r5, 7; { .reg .b32 r<5>; mov.b32 {$w0}, r05; }": 7,
+    ".reg .b32 r; mov.b32 r, 7; { .reg .b32 r<2>; mov.b32 {$w0}, r; }": 7,
+    ".reg .v2 .b32 v<2>; mov.v2.b32 v1, {3, 4}; sub.s32 {$w0}, v1.x, v1.g;": -1,
+    ".reg.b32 %t; mov.b32%t,4; add .s32\n{$w0} , %t , +2 ;": 6,
+    "mov.b32 {$w0}, 1|2;": 3,
+    "mov.b32 {$w0}, WARP_SZ - 1 + 7 / 2 * (010 % 5U);": 40,
+    "mov.b32 {$w0}, ~1 << 1 + 1 | 8 >> 1 & 12 ^ 1;": -3,
+    "lop3.b32 {$w0}, 0x35, 0xF, 0x40, (0xf0 & 0xcc) | 0xaa;": 0x45,
+}
+
+
+def test_names_spacing_and_constant_expressions(device):
+    def body(x):
+        for at, text in enumerate(SPELLINGS):
+            x[at] = integer(f"{{ {text} }}")
+
+    assert run(body, [0] * len(SPELLINGS), device, threads=1) == list(SPELLINGS.values())
+
+
+def test_a_long_run_of_spaces_is_read_at_once():
+    with refused(cute.TraceError, "no model of `mov.b32 a, b [;`"):
+        run(lambda x: do("mov.b32 a, b [;".replace(" ", " " * 10_000)), [0])
+
+
 def test_a_warps_instructions(device):
     scan = "".join(
         f"shfl.sync.up.b32 r|p, {{$w0}}, {step}, 0, -1; @p add.s32 {{$w0}}, {{$w0}}, r;"
@@ -166,6 +194,19 @@ def test_its_accesses_are_checked(checked):
         run(reverse(REVERSE), range(252), threads=64)
     with refused(cute.MemoryAccessError, "misaligned"):
         run(reverse(REVERSE, step=2), range(256), threads=64)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "ld.volatile.v2.b32 {a, a}, [{$r0}+4]",
+        "st.relaxed.gpu.v2.b32 [{$r0}+4], {a, a}",
+        "red.global.add.noftz.f16x2 [{$r0}+2], a",
+    ],
+)
+def test_a_vector_of_atomics_is_aligned_as_a_whole(statement):
+    with refused(cute.MemoryAccessError, "misaligned"):
+        run(lambda x: do(f"{{ .reg .b32 a; {statement}; }}", x.iterator), range(4))
 
 
 def test_narrow_loads_extend_and_atomics_combine(device):
@@ -235,6 +276,20 @@ def test_asynchronous_copies(device):
     assert run(body, range(256), device) == [at + x for at, x in enumerate(added)]
 
 
+@pytest.mark.parametrize(("ignores", "kept"), [("odd", 0), ("!odd", 1)])
+def test_a_predicate_makes_a_copy_write_zeros(ignores, kept, device):
+    def body(x):
+        room = shared(32)
+        do(
+            "{ .reg .pred odd; setp.ne.s32 odd, {$r2}, 0;"
+            f"cp.async.ca.shared.global [{{$r0}}], [{{$r1}}], 4, {ignores}; cp.async.wait_all; }}",
+            *(room.iterator + thread(), x.iterator + thread(), thread() % 2),
+        )
+        x[thread()] = room[thread()]
+
+    assert run(body, [7] * 32, device) == [7 * (at % 2 == kept) for at in range(32)]
+
+
 def test_tensor_cores(device):
     def body(x):
         s = cute.make_tensor(
@@ -259,6 +314,76 @@ def test_tensor_cores(device):
     assert run(body, x, device) == torch.cat([x @ x[:, :8], x[:, 8:]], 1).tolist()
 
 
+def test_an_integer_mma_saturates(device):
+    def body(x):
+        x[thread()] = integer(
+            "{ .reg .b32 d<4>; mma.sync.aligned.m16n8k16.row.col.satfinite.s32.s8.s8.s32"
+            "{{$w0}, d1, d2, d3}, {{$r0}, {$r0}}, {{$r1}}, {{$r2}, {$r2}, {$r2}, {$r2}}; }",
+            *(select(thread() < 16, Int32(0x01010101), -1), 0x02020202, x[thread()]),
+        )
+
+    top = 2**31 - 1
+    starts = [top - 5, 7] * 8 + [5 - top, 7] * 8
+    assert run(body, starts, device) == [top, 39] * 8 + [-top - 1, -25] * 8
+
+
+def test_movmatrix_transposes(device):
+    def body(x):
+        x[thread()] = integer("movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};", x[thread()])
+
+    matrix = torch.arange(64, dtype=torch.int16).view(8, 8)
+    given, wanted = (x.flatten().view(torch.int32) for x in (matrix, matrix.T))
+    assert run(body, given, device) == wanted.tolist()
+
+
+def test_an_election_names_its_lane(device):
+    def body(x):
+        x[thread()] = integer(
+            "{ .reg .pred p; elect.sync {$w0}|p, {$r0}; @p add.s32 {$w0}, {$w0}, 100; }",
+            x[thread()],
+        )
+
+    found = run(body, [-1] * 32, device)
+    assert found == [min(found) + 100 * (lane == min(found)) for lane in range(32)]
+
+
+def test_an_arrival_counts_for_several(device):
+    def body(x):
+        barrier = shared(1, cute.Int64).iterator
+        do("mbarrier.init.shared.b64 [{$r0}], 5;", barrier)
+        for at in range(2):
+            x[at] = integer(
+                "{ .reg .pred p; mbarrier.arrive.shared.b64 _, [{$r0}], {$r1};"
+                "mbarrier.test_wait.parity.shared.b64 p, [{$r0}], 0; selp.b32 {$w0}, 1, 0, p; }",
+                *(barrier, x[at]),
+            )
+        do("mbarrier.inval.shared.b64 [{$r0}];", barrier)
+
+    assert run(body, [3, 2], device, threads=1) == [0, 1]
+
+
+def test_an_invalidated_mbarrier_cannot_be_used():
+    text = "mbarrier.inval.shared.b64 [{$r0}]; mbarrier.arrive.shared.b64 _, [{$r0}];"
+    with refused(cute.BarrierError, "written over"):
+        run(lambda x: do(text, barrier_expecting(16)), [0], threads=1)
+
+
+MAP_FENCES = {
+    "fence_tma_desc_release": "fence.proxy.tensormap::generic.release.gpu;",
+    "fence_tma_desc_acquire": "fence.proxy.tensormap::generic.acquire.gpu [{$r0}], 128;",
+    "cp_fence_tma_desc_release": "bar.warp.sync -1; tensormap.cp_fenceproxy.global.shared::cta"
+    ".tensormap::generic.release.gpu.sync.aligned [{$r0}], [{$r1}], 128;",
+}
+
+
+@pytest.mark.parametrize("mode", cute.utils.TensorMapUpdateMode)
+def test_the_fences_of_descriptors(mode, checked, monkeypatch):
+    for name, text in MAP_FENCES.items():
+        monkeypatch.setattr(cute.nvgpu.cpasync, name, partial(do, text))
+    case = moving_windows(mode)
+    assert torch.equal(case.run("cpu"), case.expected)
+
+
 def test_a_wait_that_cannot_end_is_a_deadlock():
     with refused(cute.DeadlockError):
         run(lambda x: do(WAIT, barrier_expecting(16)), [0])
@@ -275,7 +400,10 @@ def test_trap():
         "mov.u32 {$w0}, %clock",
         "add.cc.u32 {$w0}, {$r0}, 1",
         "prmt.b32.f4e {$w0}, {$r0}, 0, 1",
-        "and.b32 {$w0}, {$r0}, (1 << 4) - 1",
+        "and.b32 {$w0}, {$r0}, ~0 >> 60",
+        "add.s32 {$w0}, {$r0}, !0",
+        "cvt.rzi.s32.f64 {$w0}, 0f3F800000",
+        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {{$w0}, {$r0}}, {{$r0}}, {{$r0}}, {0, 0}",
         "match.any.sync.b32 {$w0}, {$r0}, -1",
     ],
 )
