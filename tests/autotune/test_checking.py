@@ -43,7 +43,14 @@ def test_a_write_beside_an_output_is_wrong():
     @cute.autotune({"offset": [0, -1, 1, 4]}, reference=lambda y: np.ones(2), executor=THREADS)
     @cute.jit
     def fill(y, offset: cute.Constexpr):
-        cute.make_tensor(y.iterator + offset, 1)[0] = 1.0
+        # A predicated copy is not checked against the arrays, as a GPU's stores are not.
+        ones, wanted = (
+            cute.make_rmem_tensor(1, cute.Float64),
+            cute.make_rmem_tensor(1, cute.Boolean),
+        )
+        ones.fill(1.0)
+        wanted.fill(True)
+        cute.basic_copy_if(wanted, ones, cute.make_tensor(y.iterator + offset, 1))
         y[0], y[1] = 1.0, 1.0
 
     memory = np.zeros(8)
