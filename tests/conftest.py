@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -14,6 +15,11 @@ def pytest_configure(config):
     """The tests keep compiled code and tuning results in the checkout, not among the user's."""
     os.environ["CUTE_CACHE_DIR"] = str(Path(config.rootpath, "build/cache"))
     os.environ["CUTE_TUNING_DIR"] = str(Path(config.rootpath, "build/tuning"))
+
+
+def pytest_collection_finish():
+    """Each full collection would go through all of torch again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
