@@ -4,7 +4,6 @@ import torch
 import cute
 from tests.language.case import CASES, make_case
 
-
 LATER = ("sm_89", "sm_100a", "sm_120a")
 
 
