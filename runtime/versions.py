@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import secrets
+from collections.abc import Iterator
 from functools import cache
-from glob import glob
 from hashlib import sha256
 from pathlib import Path
 
@@ -27,14 +27,20 @@ def llvm_library() -> Path:
     return Path(package.origin).parent / "lib/libLLVM.so"
 
 
+def _sources(folder: str) -> Iterator[str]:
+    """A recursive glob, or hundreds of `Path`s, would take longer than reading the files."""
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        yield from (f"{parent}/{name}" for name in sorted(files) if name.endswith(".py"))
+
+
 @cache
 def of_compiler() -> str:
     """This package's source, LLVM, MLIR and TVM-FFI."""
     package, digest = os.path.dirname(errors.__file__), sha256()
-    # Strings, as making hundreds of `Path`s takes longer than reading the files.
-    for name in sorted(glob("**/*.py", root_dir=package, recursive=True)):
-        with open(os.path.join(package, name), "rb") as file:
-            digest.update(f"{name}\0".encode() + file.read())
+    for path in _sources(package):
+        with open(path, "rb", buffering=0) as file:
+            digest.update(os.fsencode(f"{path.removeprefix(package)}\0") + file.read())
             # Then this process may be running older code.
             if os.fstat(file.fileno()).st_ctime > errors.IMPORTED_AT:
                 digest.update(secrets.token_bytes())

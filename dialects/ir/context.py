@@ -40,8 +40,10 @@ def _collector_paused() -> Iterator[None]:
 @contextmanager
 def new_context() -> Iterator[None]:
     """Work in a context of one's own. It has no threads, which a forked child would wait for."""
-    context = ir.Context(load_on_create_dialects=_UPSTREAM)
+    context = ir.Context(load_on_create_dialects=[])
     context.enable_multithreading(False)
+    for name in _UPSTREAM:  # This loads it without importing its Python module.
+        context.get_dialect_descriptor(name)
     with _collector_paused(), context, ir.Location.unknown():
         irdl.load_dialects(ir.Module.parse(irdl_text()))
         yield
