@@ -15,6 +15,7 @@ def pytest_configure(config):
     """The tests keep compiled code and tuning results in the checkout, not among the user's."""
     os.environ["CUTE_CACHE_DIR"] = str(Path(config.rootpath, "build/cache"))
     os.environ["CUTE_TUNING_DIR"] = str(Path(config.rootpath, "build/tuning"))
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # JAX would take most of the GPU.
 
 
 def pytest_collection_finish():

@@ -94,7 +94,7 @@ def _target(program, device):
     if device != "cuda":
         return program.target if device == "cpu" else None
     own = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    return program.target if program.target[:5] <= own else own
+    return program.target if program.target[:5] == own else own
 
 
 def _difference(program, buffers, wanted):

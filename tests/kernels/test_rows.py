@@ -128,6 +128,14 @@ def test_a_loop_over_chunks_and_its_gradients(device, split, name):
         check(name, random(5, columns, device=device), backward=True)
 
 
+def test_16_bit_rows_whose_first_columns_are_unlike_the_rest(device):
+    x = random(4, 8200, device=device)
+    x[0, :32] += 3000
+    x[1, 0], x[2], x[3] = 60000, x[2] + 1000, 777
+    check("layernorm", x.half(), backward=True)
+    check("layernorm", (random(9, 8, device=device) + 100).bfloat16())
+
+
 def test_parts_with_large_means_merge_into_an_exact_variance(device, split):
     drift = torch.arange(700, device=device) / 100
     check("layernorm", random(5, 700, device=device) + drift + 1e6)

@@ -35,7 +35,8 @@ _LOADED_BYTES = 112
 _STORED_BYTES = 92
 _MEMORY_BYTES = 21
 _SUMMED_BYTES = 14
-_UNPACKED_WEIGHTS = 80
+_UNPACKED_WEIGHTS = 40
+"""By each warpgroup, which waits for its own products meanwhile."""
 # Nanoseconds
 _TILE_START = 300
 _CLUSTER_START = 530
@@ -222,7 +223,8 @@ def _step_nanoseconds(problem: Problem, config: Config) -> float:
     in_a, in_b = (_STRADDLING if name in problem.straddling else 1 for name in "ab")
     loading = (a * in_a / across + b * in_b / down) / _LOADED_BYTES
     reading = (2 * (a + b) + reread) / _SHARED_BYTES
-    multiplying = m * n * k / rate + n * k * kind.is_packed / _UNPACKED_WEIGHTS
+    unpacking = n * k * kind.is_packed / (_UNPACKED_WEIGHTS * config.threads / 128)
+    multiplying = m * n * k / rate + unpacking
     slowest = max(multiplying, reading, loading, _CLUSTER_STEP * (down * across > 1))
     # Moving data takes power even while it is hidden, and the clock pays for that.
     return slowest + _MOVING_SHOWS * (loading + reading) + _SHARING_A * (across > 1)

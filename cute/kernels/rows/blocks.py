@@ -80,6 +80,7 @@ class Rows:
         number, rank, _ = cute.arch.block_idx()
         self._config, self._rank = config, rank if config.cluster > 1 else 0
         self.length, self.dtype = like.shape[-1], wide_type(like.element_type)
+        self.is_looped = config.is_looped
         self._share = 1 / self.dtype(self.length)
         self.first = Part(cute.Int64(number) * config.rows, self._rank * config.width, config[:2])
 
@@ -104,6 +105,10 @@ class Rows:
         """How many of its columns are inside the rows, as a float."""
         left = tile.full((part.shape[0], 1), self.dtype(self.length - part.column))
         return tile.minimum(tile.maximum(left, 0), part.shape[1])
+
+    def sample(self, count: int) -> Part:
+        """The rows' first columns, which all the blocks of a cluster then read."""
+        return Part(self.first.row, 0, (self._config.rows, min(count, self._config.width)))
 
     def kept(self, step: Callable[[Part], _Result]) -> Callable[[Part], _Result]:
         """`step`; but if the block has only one part, it is taken now and never again."""

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import cute
-from cute.kernels.arrays import check_type
+from cute.kernels.arrays import VECTOR_BYTES, check_type
 from cute.kernels.operators import Launch
 from cute.kernels.rows.config import choose_config
 from cute.kernels.variants import (
@@ -123,15 +123,21 @@ def launcher(machine: Machine, kernel: Any, config: Any, *parameters: Parameter)
     return launch
 
 
-def row_launcher(x: Array, kernel: Any, *parameters: Parameter, keeps: int = 1) -> Launch | None:
+def row_launcher(
+    x: Array, kernel: Any, *parameters: Parameter, keeps: int = 1, registers: int = 0
+) -> Launch | None:
     """For a kernel over the rows of `x`. It `keeps` so many wide floats for each element, or none
-    if it only reads."""
+    if it only reads. `registers` are enough for a thread that loads vectors of 16-bit elements."""
     if 0 in x.shape:
         return None
     item, machine = x.dtype.memory_bits // 8, machine_of(x.device)
-    is_packed = access_of(x, whole_runs=True).width * item >= _REGISTER_BYTES
+    width = access_of(x, whole_runs=True).width
+    is_packed = width * item >= _REGISTER_BYTES
     kept_bytes = max(item, _REGISTER_BYTES) * (keeps or 1) if keeps or not is_packed else item
-    return launcher(machine, kernel, choose_config(machine, x.shape[-1], kept_bytes), *parameters)
+    config = choose_config(machine, x.shape[-1], kept_bytes)
+    if registers and (item, width * item) == (2, VECTOR_BYTES):
+        config = config.within(registers)
+    return launcher(machine, kernel, config, *parameters)
 
 
 def check_rows(name: str, x: Array, types: tuple[type[cute.Numeric], ...] = FLOATS) -> None:

@@ -17,6 +17,10 @@ from cute.kernels.rows.launching import FLOATS, check_rows, form_of, row_launche
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
+_SAMPLE = 32
+_CENTRING_REGISTERS = 64
+"""Left to itself, ptxas takes a few more for `layernorm`, and so a quarter fewer threads run."""
+
 
 class Normalised(NamedTuple):
     """`read` gives parts of ``(x - mean) * scale``. Past the rows' end they are only finite."""
@@ -46,32 +50,58 @@ def _merged(counts: Tile, centres: Tile, errors: Tile, variances: Tile) -> Summa
     return count, centre, error, weighted(variances + (offsets - error) * (offsets - error))
 
 
-def _by_mean_and_variance(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
-    """A mean is kept with its rounding error, so a large one costs no precision."""
+def _deviations(rows: Rows, read: Callable[[Part], Tile], centre: Tile) -> Callable[[Part], Any]:
+    return lambda part: widened(read(part)) - tile.where(rows.has(part), centre, 0)
 
-    def deviations(part: Part, centre: Tile) -> Any:
-        return widened(read(part)) - tile.where(rows.has(part), centre, 0)
 
+def _mean(rows: Rows, part: Part, values: Tile) -> Any:
+    return values.sum(1, keepdims=True) * (1 / tile.maximum(rows.count(part), 1))
+
+
+def _standardised(
+    deviations: Callable[[Part], Any], centre: Tile, error: Tile, variance: Tile, eps: Any
+) -> Normalised:
+    """A mean is kept as a centre and its error, so a large one costs no precision."""
+    scale = cute.rsqrt(tile.maximum(variance, 0) + eps)
+    return Normalised(lambda part: deviations(part) * scale - error * scale, centre + error, scale)
+
+
+def _by_parts(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
     def summarise(part: Part) -> Summary:
-        count = rows.count(part)
-        share = 1 / tile.maximum(count, 1)
-
-        def mean(values: Any) -> Any:
-            return values.sum(1, keepdims=True) * share
-
-        values = deviations(part, centre := mean(widened(read(part))))
-        error, square = mean(values), mean(values * values)
-        return count, centre, error, square - error * error
+        centre = _mean(rows, part, widened(read(part)))
+        values = _deviations(rows, read, centre)(part)
+        error, square = _mean(rows, part, values), _mean(rows, part, values * values)
+        return rows.count(part), centre, error, square - error * error
 
     _, centre, error, variance = rows.reduce(summarise, _merged, [rows.dtype(0)] * 4)
-    scale = cute.rsqrt(tile.maximum(variance, 0) + eps)
-    return Normalised(
-        lambda part: deviations(part, centre) * scale - error * scale, centre + error, scale
-    )
+    return _standardised(_deviations(rows, read, centre), centre, error, variance, eps)
+
+
+def _around_a_sample(
+    rows: Rows, read: Callable[[Part], Tile], x: cute.Tensor, eps: Any
+) -> Normalised:
+    """One pass. The sample's mean is off by a square of at most ``length / _SAMPLE`` variances.
+
+    For rows that a cluster holds, so many times float32's rounding is below that of 16 bits.
+    """
+    sample = rows.sample(_SAMPLE)
+    centre = _mean(rows, sample, widened(sample.load(x)))
+    deviations = rows.kept(_deviations(rows, read, centre))
+    error, square = rows.means(lambda part: [values := deviations(part), values * values])
+    return _standardised(deviations, centre, error, square - error * error, eps)
+
+
+def _normalised(
+    rows: Rows, read: Callable[[Part], Tile], x: cute.Tensor, eps: Any, is_centred: bool
+) -> Normalised:
+    if not is_centred:
+        return _by_root_mean_square(rows, read, eps)
+    if x.element_type.width == 16 and not rows.is_looped:
+        return _around_a_sample(rows, read, x, eps)
+    return _by_parts(rows, read, eps)
 
 
 def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Part], Any]:
-    """Ask for it before the reductions, which then hide its latency."""
     if vector is None:
         return lambda _: absent
     read = rows.kept(lambda part: part.for_columns(vector))
@@ -89,8 +119,11 @@ def norm_kernel(
     y: cute.Tensor,
 ) -> None:
     rows = Rows(config, x)
-    read, gain, offset = rows.reader(x), _parameter(rows, weight, 1), _parameter(rows, bias, -0.0)
-    normalised = (_by_mean_and_variance if is_centred else _by_root_mean_square)(rows, read, eps)
+    read = rows.reader(x)
+    # The reduction hides a weight's latency. With a bias too, they would take a block's registers.
+    gain = None if is_centred else _parameter(rows, weight, 1)
+    normalised = _normalised(rows, read, x, eps, is_centred)
+    gain, offset = gain or _parameter(rows, weight, 1), _parameter(rows, bias, -0.0)
     rows.write(y, lambda part: normalised.read(part) * gain(part) + offset(part))
 
 
@@ -108,7 +141,7 @@ def norm_backward_kernel(
 ) -> None:
     rows = Rows(config, x)
     read, read_dy, gain = rows.reader(x), rows.reader(dy), _parameter(rows, weight, 1)
-    normalised = (_by_mean_and_variance if is_centred else _by_root_mean_square)(rows, read, eps)
+    normalised = _normalised(rows, read, x, eps, is_centred)
 
     def gradient(part: Part) -> Any:
         return widened(read_dy(part)) * gain(part)
@@ -139,7 +172,8 @@ def _plan(
     x: Array, weight: Array | None, bias: Array | None, eps: float, is_centred: bool, y: Array
 ) -> Launch | None:
     forms = map(form_of, (x, weight, bias))
-    return row_launcher(x, norm_kernel, *forms, wide_type(x.dtype), is_centred, form_of(y))
+    parameters = *forms, wide_type(x.dtype), is_centred, form_of(y)
+    return row_launcher(x, norm_kernel, *parameters, registers=_CENTRING_REGISTERS * is_centred)
 
 
 def _backward_results(x: Array, *_: Any) -> list[Result]:
