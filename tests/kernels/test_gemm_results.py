@@ -61,7 +61,12 @@ def test_whole_waves_and_then_cut_tiles(matrix, tiled, shape, options):
 
 @pytest.mark.parametrize(
     ("shape", "options"),
-    [((128, 144), {"cluster": (2, 1)}), ((208, 128), {"transposed": True, "split": True})],
+    [
+        ((128, 144), {"cluster": (2, 1)}),
+        ((208, 128), {"transposed": True, "split": True}),
+        ((192, 96), {"cluster": (2, 1)}),
+        ((256, 144), {"cluster": (1, 2)}),
+    ],
     ids=str,
 )
 def test_tiles_that_end_inside_a_panel(matrix, tiled, shape, options):

@@ -294,6 +294,32 @@ def test_a_block_that_is_alone_stages_all_of_its_result(device):
     assert "wait_group.read 3" in function.ptx or device == "cuda"
 
 
+def one_tile(rows, columns):
+    def kernel(a, b, c):
+        acc = tile.zeros((rows, columns))
+        for k in tile.pipelined(a.shape[1] // 64):
+            left = tile.load(a, (0, 64 * k), (rows, 64))
+            acc = tile.gemm(left, tile.load(b, (0, 64 * k), (columns, 64)).T, acc)
+        tile.store(c, acc.to(cute.Float16))
+
+    shapes = (rows, 128), (columns, 128), (rows, columns)
+    return kernel, *(numbers(*shape, seed=seed) for seed, shape in enumerate(shapes))
+
+
+@pytest.mark.parametrize("shape", [(128, 48), (128, 240), (256, 176)], ids=str)
+def test_tiles_of_odd_widths_are_stored_by_tma_and_stay_asynchronous(device, shape):
+    _, a, b, c = arguments = one_tile(*shape)
+    function = run(*arguments, device=device, block=256)
+    assert torch.equal(c, a @ b.T)
+    assert not instructions(function)["st.global"] and "serialized" not in function.ptxas_report
+
+
+def test_a_wgmma_that_is_too_wide_for_its_block():
+    assert compiled(*one_tile(192, 200), block=384).cubin
+    with refused(cute.ArchitectureError, "192x208", "130 registers", "fewer columns"):
+        compiled(*one_tile(192, 208), block=384).cubin  # noqa: B018
+
+
 def test_a_shared_tile_may_be_made_after_a_continue(device):
     def kernel(a, out):
         for row in range(a.shape[0]):

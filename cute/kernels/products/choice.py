@@ -18,6 +18,8 @@ from cute.runtime.dlpack import Array
 _ROW_BYTES = 128
 """Of a step along K: the widest that TMA swizzles."""
 _PANEL = 64
+_TALL = 256
+"""With so many rows, four warps take 128 of them: more threads would have too few registers."""
 _STORE_BYTES, _BARRIER_BYTES = 16 << 10, 2 << 10
 _MOST_STAGES = 8
 _LARGE_BYTES = 24 << 20
@@ -183,7 +185,8 @@ def configured(
     stage = sum(_step_bytes(kind, (m, n, depth))) + 16 * n * kind.is_packed
     room = target.shared_bytes // blocks - _BARRIER_BYTES - min(_STORE_BYTES, 4 * m * n)
     most = _MOST_STAGES if target.generation == 90 else _MOST_STAGES // 2
-    threads = 2 * (n if is_transposed else m)
+    rows = n if is_transposed else m
+    threads = 2 * rows if rows < _TALL else rows
     stages, multiprocessors = min(room // stage, most), machine.multiprocessors
     return Config(
         (m, n, depth), stages, threads, multiprocessors, cluster, is_transposed, blocks=blocks

@@ -14,6 +14,7 @@ from cute.core.numeric import Int32
 from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.functions import function_body
+from cute.errors import ArchitectureError
 from cute.isa.architecture import WARP_SIZE, WARPGROUP_SIZE
 from cute.tile.emitting import products, rules, transfers  # noqa: F401  (they register their rules)
 from cute.tile.emitting.basics import either
@@ -34,14 +35,35 @@ from cute.tile.planning.plan import Plan
 REGISTER_FILE = 1 << 16
 _PRODUCER_REGISTERS = 32
 _MOST_REGISTERS = 248
+_BESIDE_SUMS = 26
+"""The registers that ptxas needs around a wgmma's own."""
+
+
+def _even_share(plan: Plan, threads: int) -> int:
+    """The registers that each thread starts with."""
+    blocks: int = plan.root.attribute("cute.min_blocks") or 1
+    return REGISTER_FILE // blocks // threads // 8 * 8
+
+
+def _check_wgmmas(plan: Plan, threads: int) -> None:
+    share = _even_share(plan, threads)
+    for gemm, product in plan.products.items():
+        if product.record and product.is_wgmma:
+            needed = product.record.n * gemm.result.dtype.width // 64 + _BESIDE_SUMS
+            if needed > share:
+                gemm.blame()
+                raise ArchitectureError(
+                    f"a wgmma for {gemm.result} needs {needed} registers in each thread, which "
+                    f"starts with {share}\nThe block has {threads} threads, with any that load.",
+                    fix="use fewer columns, a smaller block, or a lower `min_blocks_per_mp`.",
+                )
 
 
 def _registers_for_consumers(plan: Plan) -> int | None:
     """What they can have if a whole warpgroup of producers gives up its own; None if no more."""
     if plan.threads % WARPGROUP_SIZE or not any(each.is_wgmma for each in plan.products.values()):
         return None
-    threads, blocks = plan.threads + WARPGROUP_SIZE, plan.root.attribute("cute.min_blocks") or 1
-    even = REGISTER_FILE // blocks // threads // 8 * 8
+    even = _even_share(plan, threads := plan.threads + WARPGROUP_SIZE)
     most = (even * threads - _PRODUCER_REGISTERS * WARPGROUP_SIZE) // plan.threads // 8 * 8
     return (
         min(most, _MOST_REGISTERS)
@@ -59,6 +81,7 @@ class Kernel:
         self.threads = plan.threads + (
             WARPGROUP_SIZE if self.registers else WARP_SIZE * bool(rings)
         )
+        _check_wgmmas(plan, self.threads)
         self.room = Room(plan.root.attribute("cute.shared_bytes"), plan.threads if rings else None)
         self.moves: list[Move] = []
 

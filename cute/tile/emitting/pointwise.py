@@ -9,7 +9,9 @@ from cute.core.numeric import BFloat16, DType, Float, Float16, Float32, Int32, U
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import TensorSSA, full, regrouped, where
 from cute.math import elementwise
-from cute.tile.emitting.basics import hidden_zero, vector
+from cute.tile.emitting.basics import assembled, hidden_zero, picker, vector
+
+_LONGEST_CONVERTED, _CONVERTED_RUN = 128, 16
 
 
 def is_in_pairs(x: TensorSSA) -> bool:
@@ -28,6 +30,15 @@ def _widened(x: TensorSSA) -> TensorSSA:
     return vector((each.bitcast(Float32).value for each in halves), Float32)
 
 
+def _converted(x: TensorSSA, dtype: DType) -> TensorSSA:
+    """LLVM takes a longer vector apart, and then ptxas serialises the wgmmas that made it."""
+    if (size := modes.size(x)) <= _LONGEST_CONVERTED:
+        return x.to(dtype)
+    pick, places = picker(x), list(range(size))
+    runs = (places[at : at + _CONVERTED_RUN] for at in places[::_CONVERTED_RUN])
+    return assembled(((run, pick(run).to(dtype)) for run in runs), places)
+
+
 def apply(function: str, result: DType, operands: list[Any]) -> TensorSSA:
     """The first operand is a vector. The others may be scalars."""
     x, (family, _, name) = operands[0], function.rpartition(".")
@@ -39,7 +50,7 @@ def apply(function: str, result: DType, operands: list[Any]) -> TensorSSA:
     elif name == "convert" and (x.dtype, result) == (BFloat16, Float32) and is_in_pairs(x):
         made = _widened(x)
     elif name in ("convert", "bitcast"):
-        made = x.to(result) if name == "convert" else x.bitcast(result)
+        made = _converted(x, result) if name == "convert" else x.bitcast(result)
     elif name in ("max", "min") and issubclass(result, Float):
         y = (
             operands[1]
