@@ -86,7 +86,7 @@ def _around_a_sample(
     """
     sample = rows.sample(_SAMPLE)
     centre = _mean(rows, sample, widened(sample.load(x)))
-    deviations = rows.kept(_deviations(rows, read, centre))
+    deviations = _deviations(rows, read, centre)
     error, square = rows.means(lambda part: [values := deviations(part), values * values])
     return _standardised(deviations, centre, error, square - error * error, eps)
 
