@@ -28,7 +28,7 @@ from cute.dialects.lowering.driver import (
 )
 from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import EVICTION
-from cute.dialects.targets import ptx
+from cute.dialects.targets import convergence, ptx
 from cute.dialects.targets.accumulators import Accumulators
 from cute.dialects.targets.native import c_format, literal
 from cute.errors import ArgumentError, SourceLine, ToolchainError
@@ -88,6 +88,7 @@ def _to_ptx(text: str, arch: Architecture) -> str:
             _spell_hinted_accesses(op)
         with builder.entering(builder.inner_scope(kernels.regions[0].blocks[0])):
             ptx.declare_symbols(formats)
+            convergence.declare_mark()
         target = (
             f'O = {settings.opt_level:d}, chip = "{arch.name}", features = "+ptx{_PTX_VERSION}"'
         )
@@ -178,8 +179,10 @@ def _declare_entry(kernel: Any) -> None:
 
 def _spell_instructions(kernel: Any) -> None:
     """Replace each `isa` op in place. Accumulators are pinned before a fence and after a wait."""
-    builder, ops = current(), find_ops(kernel, "isa.")
+    builder, found = current(), find_ops(kernel, convergence.OPS)
+    ops = [op for op in found if op.name.startswith("isa.")]
     accumulators = Accumulators(kernel, ops)
+    convergence.keep_together(found)
     function = Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
     for op in ops:
         name, builder.location = op.name.removeprefix("isa."), op.location
