@@ -29,6 +29,11 @@ def dense_plan(dtype, out_dtype=cute.BFloat16):
 SQUARE_ARRAY, SKINNY_ARRAY = described(SIZE, SIZE), described(16, SIZE)
 PLANS = {
     "bf16": lambda: dense_plan(cute.BFloat16),
+    "three warpgroups": lambda: dense._plan(
+        *(described(*shape) for shape in [(2304, SIZE), (SIZE, 2048), (2048,)]),
+        *(None, None, None, "gelu", False, None),
+        described(2304, 2048),
+    ),
     "fp8": lambda: dense_plan(cute.Float8E4M3FN),
     "sparse": lambda: sparse._plan(
         SQUARE_ARRAY, SQUARE_ARRAY, described(64, 64, dtype=cute.Boolean), 128, 128, SQUARE_ARRAY

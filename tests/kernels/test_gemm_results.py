@@ -64,12 +64,11 @@ def test_whole_waves_and_then_cut_tiles(matrix, tiled, shape, options):
     [
         ((128, 144), {"cluster": (2, 1)}),
         ((208, 128), {"transposed": True, "split": True}),
-        ((192, 96), {"cluster": (2, 1)}),
-        ((256, 144), {"cluster": (1, 2)}),
+        ((192, 192), {"cluster": (2, 1)}),
     ],
     ids=str,
 )
-def test_tiles_that_end_inside_a_panel(matrix, tiled, shape, options):
+def test_tiles_of_odd_sizes(matrix, tiled, shape, options):
     tiled(shape, **options)
     a, b = matrix(450, 200), matrix(200, 296, order="column")
     check(gemm(a, b), product(a, b))

@@ -78,7 +78,7 @@ def unpacked(weights):
     ids=str,
 )
 def test_four_bit_weights(matrix, tiled, dtype, group_size, shape, split):
-    tiled(shape, transposed=True, multiprocessors=8, split=split)
+    tiled(shape, transposed=True, multiprocessors=8, split=split, blocks=1 + split)
     a, b, bias = (matrix(*each, dtype=dtype) for each in [(19, 600), (600, 136), (1, 136)])
     b[:256, 3] = 0
     weights = pack_int4(b, group_size)

@@ -18,17 +18,15 @@ from cute.runtime.dlpack import Array
 _ROW_BYTES = 128
 """Of a step along K: the widest that TMA swizzles."""
 _PANEL = 64
-_TALL = 256
-"""With so many rows, four warps take 128 of them: more threads would have too few registers."""
 _STORE_BYTES, _BARRIER_BYTES = 16 << 10, 2 << 10
 _MOST_STAGES = 8
 _LARGE_BYTES = 24 << 20
 _LOOP_TILE = 256, 256, 128
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
-# Fitted to an H100's times for many bf16 tilings of 18 shapes, but `_UNEVEN` and the rates of other
-# types are estimates. Only ratios matter, so other GPUs use them too. `benchmarks/gemm_configs.py`
-# compares the model's choices with the best.
+# Fitted to an H100's times for many bf16 tilings of 18 shapes, and for unpacking to an H200's.
+# `_UNEVEN` and the rates of other types are estimates. Only ratios matter, so other GPUs use them
+# too. `benchmarks/gemm_configs.py` compares the model's choices with the best.
 # A multiprocessor's rates, for each nanosecond
 _PRODUCTS = {8: 7400, 16: 3700, 32: 1850}
 _PLAIN_PRODUCTS = 250
@@ -37,8 +35,7 @@ _LOADED_BYTES = 112
 _STORED_BYTES = 92
 _MEMORY_BYTES = 21
 _SUMMED_BYTES = 14
-_UNPACKED_WEIGHTS = 40
-"""By each warpgroup, which waits for its own products meanwhile."""
+_UNPACKED_WEIGHTS = 50
 # Nanoseconds
 _TILE_START = 300
 _CLUSTER_START = 530
@@ -51,6 +48,8 @@ _STRADDLING = 2
 _ACROSS_ROWS = 2.5
 _UNEVEN = 1.04
 _OVERLAP = 3.5
+_WAITING = 0.7
+"""A warpgroup unpacks, multiplies and waits in turn. Only other warpgroups overlap those."""
 _DISPLACED_BYTES = 12 << 20
 
 
@@ -147,7 +146,9 @@ def _shapes(kind: Kind, has_wgmma: bool) -> list[tuple[int, int]]:
     if kind.is_packed or not has_wgmma:
         return [(128, 128), *narrow]
     widest = 192 if kind.needs_registers else 256
-    return [*((128, columns) for columns in range(widest, 64, -16)), *narrow]
+    wide = [(128, columns) for columns in range(widest, 64, -16)]
+    # Three warpgroups have registers for the sums and little else.
+    return [*wide, *narrow, *[(192, 192)] * (kind == Kind(kind.dtype))]
 
 
 @cache
@@ -159,10 +160,12 @@ def configs(kind: Kind, machine: Machine) -> list[Config]:
         if kind.block[0] % m or (kind.is_packed and not is_transposed):
             continue
         clusters = [(1, 1)]
-        if has_wgmma and rows == 128 and columns >= 64 and not kind.is_packed:
+        if has_wgmma and rows >= 128 and columns >= 64 and not kind.is_packed:
             # Blocks share B only if they take the same steps, and the same matrix of it.
             clusters += [(1, 2), *[(2, 1)] * (not kind.block[0] and not kind.is_ragged_in_m)]
         found += [configured(kind, machine, (m, n), is_transposed, each) for each in clusters]
+        if has_wgmma and kind.is_packed and columns == 16:
+            found.append(configured(kind, machine, (m, n), is_transposed, blocks=2))
     return [each for each in found if each.stages > 1]
 
 
@@ -185,8 +188,7 @@ def configured(
     stage = sum(_step_bytes(kind, (m, n, depth))) + 16 * n * kind.is_packed
     room = target.shared_bytes // blocks - _BARRIER_BYTES - min(_STORE_BYTES, 4 * m * n)
     most = _MOST_STAGES if target.generation == 90 else _MOST_STAGES // 2
-    rows = n if is_transposed else m
-    threads = 2 * rows if rows < _TALL else rows
+    threads = 2 * (n if is_transposed else m)
     stages, multiprocessors = min(room // stage, most), machine.multiprocessors
     return Config(
         (m, n, depth), stages, threads, multiprocessors, cluster, is_transposed, blocks=blocks
@@ -226,11 +228,13 @@ def _step_nanoseconds(problem: Problem, config: Config) -> float:
     in_a, in_b = (_STRADDLING if name in problem.straddling else 1 for name in "ab")
     loading = (a * in_a / across + b * in_b / down) / _LOADED_BYTES
     reading = (2 * (a + b) + reread) / _SHARED_BYTES
-    unpacking = n * k * kind.is_packed / (_UNPACKED_WEIGHTS * config.threads / 128)
-    multiplying = m * n * k / rate + unpacking
+    unpacking, warpgroups = n * k * kind.is_packed / _UNPACKED_WEIGHTS, config.threads / 128
+    hidden, multiplying = sorted((unpacking, m * n * k / rate))
+    multiplying += (hidden + _WAITING * unpacking) / (warpgroups * config.blocks)
     slowest = max(multiplying, reading, loading, _CLUSTER_STEP * (down * across > 1))
     # Moving data takes power even while it is hidden, and the clock pays for that.
-    return slowest + _MOVING_SHOWS * (loading + reading) + _SHARING_A * (across > 1)
+    alone = slowest + _MOVING_SHOWS * (loading + reading) + _SHARING_A * (across > 1)
+    return alone * config.blocks
 
 
 def _memory_nanoseconds(problem: Problem, config: Config) -> float:
