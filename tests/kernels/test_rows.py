@@ -309,3 +309,14 @@ def test_long_rows_move_in_vectors_and_stay_in_few_registers(machine, kernel):
     assert ("cluster" in compiled.ptx) == (machine is HOPPER)
     assert " 0 bytes spill stores" in compiled.ptxas_report
     assert int(re.search(r"Used (\d+) registers", compiled.ptxas_report)[1]) <= 64
+
+
+@pytest.mark.parametrize("columns", [3072, 4096, 12_288])
+def test_layernorm_fits_its_registers_with_any_number_of_warps(columns):
+    x, weight = (
+        launching.form_of(Result(cute.BFloat16, shape).described((1, 0)))
+        for shape in [(3, columns), (columns,)]
+    )
+    config, parameters = choose_config(HOPPER, columns, 4).within(64), (x, weight, weight)
+    compiled = launching.binary("sm_90a", norm_kernel, config, *parameters, cute.Float32, True, x)
+    assert int(re.search(r"(\d+) bytes spill stores", compiled.ptxas_report)[1]) <= 8

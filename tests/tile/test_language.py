@@ -346,3 +346,14 @@ def test_halves_of_a_word_are_shifted_together_if_they_can_be(device, axis):
     counts = torch.arange(32).unsqueeze(1 - axis)
     assert torch.equal(out, ((x.long() & 0xFFFF) >> counts).short())
     assert ("shr.u16" in function.ptx) == bool(axis)
+
+
+@pytest.mark.parametrize("block", [96, 128])
+def test_quotients_of_an_iota(device, block):
+    def kernel(out, by):
+        for row, divisor in enumerate((8, 5, -3, by[0])):
+            tile.store(out, (tile.iota(1536) // divisor)[::-1], (row, 0))
+
+    out, by = torch.zeros(4, 1536, dtype=torch.int32), torch.full((4,), 7, dtype=torch.int32)
+    run(kernel, out, by, device=device, block=block)
+    assert out.tolist() == [[x // d for x in range(1536)][::-1] for d in (8, 5, -3, 7)]

@@ -123,6 +123,11 @@ class Emitter:
 
     def compute(self, node: Node, held: Distribution, at: Mapping = same_place) -> TensorSSA:
         first, *rest = node.operands
+        if node["function"] == "floordiv" and first.node.name == "tile.iota":
+            by = self._fetch(rest[0], held, at)
+            if isinstance(by, Int32) and by.is_constant and int(by) > 0:
+                # Equal quotients become one value, which LLVM would not see in a vector.
+                return self._iota(held, lambda each: [at(each)[0] // int(by)])
         operands = [self.fetch(first, held, at), *(self._fetch(each, held, at) for each in rest)]
         if node["function"] == "rshift" and first.dtype is Uint16 and at is same_place:
             pair = held.values[0] if held.values else None
