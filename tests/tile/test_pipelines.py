@@ -318,6 +318,7 @@ def test_a_wgmma_that_is_too_wide_for_its_block():
     assert compiled(*one_tile(192, 200), block=384).cubin
     with refused(cute.ArchitectureError, "192x208", "130 registers", "fewer columns"):
         compiled(*one_tile(192, 208), block=384).cubin  # noqa: B018
+    assert compiled(*one_tile(64, 64), min_blocks_per_mp=16).cubin
 
 
 def test_a_shared_tile_may_be_made_after_a_continue(device):

@@ -46,7 +46,9 @@ def _even_share(plan: Plan, threads: int) -> int:
 
 
 def _check_wgmmas(plan: Plan, threads: int) -> None:
-    share = _even_share(plan, threads)
+    share, blocks = _even_share(plan, threads), plan.root.attribute("cute.min_blocks") or 1
+    if blocks * threads > current().arch.resident_warps * WARP_SIZE:
+        return  # ptxas ignores a count of blocks that no multiprocessor holds.
     for gemm, product in plan.products.items():
         if product.record and product.is_wgmma:
             needed = product.record.n * gemm.result.dtype.width // 64 + _BESIDE_SUMS
