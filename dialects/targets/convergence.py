@@ -1,4 +1,4 @@
-"""Keeping threads at one copy of each instruction that they must run together.
+"""Telling LLVM what it cannot see in inline assembly, whoever wrote that.
 
 LLVM copies code into both sides of a branch unless a call in it is `convergent`, and MLIR cannot
 say that of inline assembly. So such assembly gets a neighbour that is, and that leaves no code.
@@ -12,24 +12,13 @@ from typing import Any
 from mlir import ir
 
 from cute.dialects.ir.builder import Function, Scope, call_attributes, current
+from cute.dialects.lowering.driver import find_ops
 from cute.dialects.targets import ptx
 
-OPS = ("isa.", "llvm.inline_asm", "scf.", "cf.")
-"""Those that `keep_together` has to see."""
-
 _MARK = "llvm.sideeffect"
-_COLLECTIVE = tuple(
-    f"isa.{name}"
-    for name in ("ldmatrix", "stmatrix", "mma", "wgmma", "reduce_warp", "set_max_registers")
-)
-_TEXTS = {"isa.inline_ptx": "text", "llvm.inline_asm": "asm_string"}
-_COLLECTIVE_WORDS = re.compile(r"\b(?:sync|aligned|bar|barrier|activemask)\b")
-
-
-def _is_collective(op: Any) -> bool:
-    if text := _TEXTS.get(op.name):
-        return bool(_COLLECTIVE_WORDS.search(op.attributes[text].value))
-    return op.name in _COLLECTIVE
+_COLLECTIVE = re.compile(r"\b(?:sync|aligned|bar|barrier|activemask)\b")
+_ORDERS_MEMORY = re.compile(r"\[|\b(?:bar|barrier|membar|fence|wait\w*|griddepcontrol)\b")
+_CLOBBER = "~{memory}"
 
 
 def declare_mark() -> None:
@@ -44,16 +33,25 @@ def _mark() -> None:
     ptx.assembly("", pure=True)
 
 
-def keep_together(ops: list[Any]) -> None:
-    """For a kernel's `OPS`, in order. One mark serves all of a basic block."""
-    is_marked = False
-    for op in ops:
-        is_marked &= not op.name.startswith(("scf.", "cf."))
-        if not _is_collective(op):
-            continue
-        if op.name == "llvm.inline_asm":
-            op.attributes["has_side_effects"] = ir.UnitAttr.get()
-        if not is_marked:
-            with current().entering(Scope(Function(is_kernel=True), op)):
+def declare_effects(op: Any) -> None:
+    """For a user's assembly, before MLIR drops what declares none. The CPU runs all of it."""
+    text = op.attributes["asm_string"].value
+    if not op.results or _COLLECTIVE.search(text) or _ORDERS_MEMORY.search(text):
+        op.attributes["has_side_effects"] = ir.UnitAttr.get()
+
+
+def guard_assembly(module: Any) -> None:
+    """Once NVVM's ops are lowered, as some of them become assembly too."""
+    builder = current()
+    for op in find_ops(module, "llvm.inline_asm"):
+        text, constraints = (op.attributes[name].value for name in ("asm_string", "constraints"))
+        if text.count(";") > 1:  # A result must not take the register of an input read later.
+            constraints = re.sub("=(?![&*])", "=&", constraints)
+        if _ORDERS_MEMORY.search(text) and _CLOBBER not in constraints:
+            constraints = f"{constraints},{_CLOBBER}".lstrip(",")
+        op.attributes["constraints"] = ir.StringAttr.get(constraints)
+        if _COLLECTIVE.search(text):
+            # Each has its own mark: LLVM splits a block where it inlines a function, for example.
+            builder.location = op.location
+            with builder.entering(Scope(Function(is_kernel=True), op)):
                 _mark()
-            is_marked = True

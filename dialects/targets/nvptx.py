@@ -95,6 +95,7 @@ def _to_ptx(text: str, arch: Architecture) -> str:
         target += f", link = [{linked}]" * bool(linked)
         kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{target}>]")
         run_passes(builder.module, *_TO_NVVM, *_LINE_INFO * settings.line_info)
+        convergence.guard_assembly(builder.module.operation)
         try:
             run_passes(builder.module, _TO_PTX, is_verified=True)
         except ToolchainError as error:
@@ -179,10 +180,12 @@ def _declare_entry(kernel: Any) -> None:
 
 def _spell_instructions(kernel: Any) -> None:
     """Replace each `isa` op in place. Accumulators are pinned before a fence and after a wait."""
-    builder, found = current(), find_ops(kernel, convergence.OPS)
+    builder, found = current(), find_ops(kernel, ("isa.", "llvm.inline_asm"))
     ops = [op for op in found if op.name.startswith("isa.")]
+    for op in found:
+        if op.name == "llvm.inline_asm":
+            convergence.declare_effects(op)
     accumulators = Accumulators(kernel, ops)
-    convergence.keep_together(found)
     function = Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
     for op in ops:
         name, builder.location = op.name.removeprefix("isa."), op.location

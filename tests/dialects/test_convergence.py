@@ -1,5 +1,7 @@
 """A warp that is split between two copies of one collective instruction hangs."""
 
+import re
+
 import pytest
 
 import cute
@@ -39,6 +41,14 @@ def upstream_assembly(x):
     raw.build(raw.upstream("dialects.llvm").inline_asm, None, [], "bar.sync 2;", "")
 
 
+def upstream_ptx(x):
+    raw.build(raw.upstream("dialects.nvvm").inline_ptx, [], [], [], "bar.sync 3;")
+
+
+def upstream_arrival(x):
+    raw.build(raw.upstream("dialects.nvvm").barrier_arrive, Int32(64), barrier_id=Int32(4))
+
+
 COLLECTIVES = {
     "ldmatrix": load_matrix,
     "stmatrix": store_matrix,
@@ -48,6 +58,8 @@ COLLECTIVES = {
     "bar.sync 1": lambda x: arch.inline_ptx("bar.sync 1, 32;"),
     "barrier.cluster.arrive.aligned": lambda x: arch.inline_ptx("barrier.cluster.arrive.aligned;"),
     "bar.sync 2": upstream_assembly,
+    "bar.sync 3": upstream_ptx,
+    "bar.arrive 4": upstream_arrival,
     "bar.sync \t0": lambda x: arch.sync_threads(),
     "bar.warp.sync": lambda x: arch.sync_warp(),
     "bar.arrive": lambda x: arch.barrier_arrive(barrier_id=1, number_of_threads=64),
@@ -105,3 +117,69 @@ def alone_after_two_sides(together):
 def test_it_is_not_copied_into_the_sides_of_a_branch(shape, instruction):
     compiled = compile_kernel(shape(COLLECTIVES[instruction]), fake((4,), Int32))
     assert compiled.ptx.count(instruction) == 1
+
+
+def test_it_is_not_copied_after_a_branch_that_llvm_inlines(tmp_path):
+    (source := tmp_path / "nap.ll").write_text("""
+        define void @nap_if_zero(i32 %number) {
+            %is_zero = icmp eq i32 %number, 0
+            br i1 %is_zero, label %nap, label %end
+        nap:
+            call void @llvm.nvvm.nanosleep(i32 1)
+            br label %end
+        end:
+            ret void
+        }""")
+    nap_if_zero = cute.ffi(name="nap_if_zero", params_types=[Int32], source=str(source))
+
+    def kernel(x):
+        store_matrix(x)
+        nap_if_zero(thread := arch.thread_idx()[0])
+        load_matrix(x)
+        if thread == 0:
+            arch.nanosleep(sleep_time=2)
+
+    assert compile_kernel(kernel, fake((4,), Int32)).ptx.count("ldmatrix") == 1
+
+
+@pytest.mark.parametrize("barrier", [upstream_assembly, upstream_ptx, upstream_arrival])
+def test_a_load_stays_before_a_users_barrier(barrier):
+    def kernel(x):
+        value = x[0]
+        barrier(x)
+        if arch.thread_idx()[0] == 3:
+            x[1] = value
+
+    ptx = compile_kernel(kernel, fake((4,), Int32)).ptx
+    assert ptx.index("ld.global") < ptx.index("bar.")
+
+
+def untied(value):
+    text = "add.s32 {$w0}, {$r0}, 1; mul.lo.s32 {$w0}, {$w0}, {$r0};"
+    return arch.inline_ptx(text, write_only_types=[Int32], read_only_args=[value])
+
+
+def tied(value):
+    text, assembly = "add.s32 $0, $0, 1; mul.lo.s32 $0, $0, $2;", raw.upstream("dialects.llvm")
+    return raw.build(assembly.inline_asm, raw.mlir_type(Int32), [value, value], text, "=r,0,r")
+
+
+@pytest.mark.parametrize("step", [untied, tied])
+def test_a_result_does_not_overwrite_an_input_that_is_read_later(step):
+    def kernel(x):
+        value = x[0]
+        for _ in cute.range(x[1], unroll=1):
+            value = step(value)
+        x[2] = value
+
+    ptx = compile_kernel(kernel, fake((4,), Int32)).ptx
+    ((result, given),) = re.findall(r"mul\.lo\.s32 (%r\d+), %r\d+, (%r\d+);", ptx)
+    assert result != given
+
+
+def test_a_store_that_declares_no_effects_is_kept():
+    def kernel(x):
+        assembly, address = raw.upstream("dialects.llvm").inline_asm, x.iterator.toint()
+        raw.build(assembly, None, [address], "st.global.b32 [$0], 7;", "l")
+
+    assert "st.global.b32" in compile_kernel(kernel, fake((4,), Int32)).ptx
