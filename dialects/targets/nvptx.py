@@ -28,9 +28,10 @@ from cute.dialects.lowering.driver import (
 )
 from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import EVICTION
-from cute.dialects.targets import convergence, ptx
+from cute.dialects.targets import ptx
 from cute.dialects.targets.accumulators import Accumulators
 from cute.dialects.targets.native import c_format, literal
+from cute.dialects.targets.ptx import guards
 from cute.errors import ArgumentError, SourceLine, ToolchainError
 from cute.isa.architecture import HOPPER, Architecture
 
@@ -82,20 +83,25 @@ def _to_ptx(text: str, arch: Architecture) -> str:
         calls = find_built(kernels, "isa.call")
         linked = ", ".join(map(str, _files_to_link(calls)))
         places = {op.attributes["symbol"].value: line_of(op.location) for op in calls}
+        for op in find_ops(kernels, "llvm.inline_asm") if GPU_ONLY in text else ():
+            guards.declare_effects(op)
         for op in list(operations(kernels.regions[0].blocks[0])):
             _declare_entry(op)
             _spell_instructions(op)
             _spell_hinted_accesses(op)
         with builder.entering(builder.inner_scope(kernels.regions[0].blocks[0])):
             ptx.declare_symbols(formats)
-            convergence.declare_mark()
+            guards.declare_mark()
         target = (
             f'O = {settings.opt_level:d}, chip = "{arch.name}", features = "+ptx{_PTX_VERSION}"'
         )
         target += f", link = [{linked}]" * bool(linked)
         kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{target}>]")
         run_passes(builder.module, *_TO_NVVM, *_LINE_INFO * settings.line_info)
-        convergence.guard_assembly(builder.module.operation)
+        # Some of the NVVM ops that users can build have only now become assembly.
+        for op in find_ops(builder.module.operation, "llvm.inline_asm") if GPU_ONLY in text else ():
+            builder.location = op.location
+            guards.guard(op)
         try:
             run_passes(builder.module, _TO_PTX, is_verified=True)
         except ToolchainError as error:
@@ -180,11 +186,7 @@ def _declare_entry(kernel: Any) -> None:
 
 def _spell_instructions(kernel: Any) -> None:
     """Replace each `isa` op in place. Accumulators are pinned before a fence and after a wait."""
-    builder, found = current(), find_ops(kernel, ("isa.", "llvm.inline_asm"))
-    ops = [op for op in found if op.name.startswith("isa.")]
-    for op in found:
-        if op.name == "llvm.inline_asm":
-            convergence.declare_effects(op)
+    builder, ops = current(), find_ops(kernel, "isa.")
     accumulators = Accumulators(kernel, ops)
     function = Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
     for op in ops:

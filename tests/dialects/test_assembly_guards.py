@@ -1,4 +1,4 @@
-"""A warp that is split between two copies of one collective instruction hangs."""
+"""What LLVM must not do to inline assembly, as seen in the PTX. The CPU runs none of that."""
 
 import re
 
