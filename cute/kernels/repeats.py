@@ -91,7 +91,8 @@ class Repeats:
         if not (kind := self.find(torch, arguments)[2]):
             kind = _Kind(torch, arguments, [at for at in self._arrays if arguments[at] is not None])
             kinds = self._kinds.setdefault(_key(torch, arguments[self._first]), [])
-            kinds[:] = kind, *kinds[: _MOST_ALIKE - 1]
+            # Those with more tensors come first: comparing a tensor with None takes 20 µs.
+            kinds[:] = sorted([kind, *kinds[: _MOST_ALIKE - 1]], key=lambda x: len(x.values))
         kind.repeats[self._places(kind.pick(arguments))] = repeat
 
 

@@ -97,6 +97,14 @@ def test_a_tensor_may_come_twice_in_a_repeated_call(monkeypatch):
         torch.testing.assert_close(gemm(a, b), a @ b)
 
 
+def test_a_repeated_call_does_not_compare_its_weight_with_none(monkeypatch):
+    x, weight, compared = torch.randn(3, 8), torch.ones(8), []
+    wanted = rmsnorm(x, weight).tolist()
+    rmsnorm(x)
+    monkeypatch.setattr(torch.Tensor, "__eq__", lambda *pair: compared.append(pair))
+    assert rmsnorm(x, weight.clone()).tolist() == wanted and not compared
+
+
 @pytest.mark.parametrize("start", [0, 4])
 def test_freed_memory_is_refused_after_a_like_call(start):
     x = torch.ones(8)[start:]

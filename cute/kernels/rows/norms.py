@@ -70,7 +70,8 @@ def _by_parts(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
     def summarise(part: Part) -> Summary:
         centre = _mean(rows, part, widened(read(part)))
         values = _deviations(rows, read, centre)(part)
-        error, square = _mean(rows, part, values), _mean(rows, part, values * values)
+        # With both made first, a core sums them in one pass.
+        error, square = (_mean(rows, part, each) for each in (values, values * values))
         return rows.count(part), centre, error, square - error * error
 
     _, centre, error, variance = rows.reduce(summarise, _merged, [rows.dtype(0)] * 4)

@@ -81,7 +81,7 @@ def as_vector(x: Any, lanes: int) -> TensorSSA:
     return x if isinstance(x, TensorSSA) else full(lanes, x, type(x))
 
 
-def _steps(dtype: DType, lanes: int, step: int) -> TensorSSA:
+def steps_of(dtype: DType, lanes: int, step: int) -> TensorSSA:
     kind = VectorType(dtype, lanes)
     numbers = f"dense<{[lane * step for lane in range(lanes)]}> : {text_of(kind)}"
     return TensorSSA(current().pure("arith.constant", text_of(kind), value=numbers), kind)
@@ -161,7 +161,7 @@ class Reader:
         step = 0 if self._axis is None else view.strides[self._axis]
         if isinstance(view, Array):
             return read(view(at), view.dtype, None if is_zero(step) else lanes)
-        return view.dtype(view(at)) + _steps(view.dtype, lanes, step)
+        return view.dtype(view(at)) + steps_of(view.dtype, lanes, step)
 
 
 def lies_across(view: View, axis: int | None) -> TypeGuard[Array]:

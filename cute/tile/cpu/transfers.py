@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from cute.core import leaves, tuples
 from cute.core.layout import Layout
-from cute.core.numeric import DTYPES, Boolean, Int64, Uint8, Uint64, operate, select
+from cute.core.numeric import DTYPES, Boolean, Int64, Uint8, Uint32, Uint64, operate, select
 from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
@@ -20,7 +20,7 @@ from cute.dialects.ir.vectors import TensorSSA, full
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import word
 from cute.tile.cpu.loops import repeat, sweep
-from cute.tile.cpu.passes import Reader, Workspace, assign, lies_across, read, write
+from cute.tile.cpu.passes import Reader, Workspace, assign, lies_across, read, steps_of, write
 from cute.tile.cpu.prefetching import LINE_BYTES, Forecast, fits_caches, in_rows
 from cute.tile.cpu.values import (
     Array,
@@ -246,6 +246,10 @@ def _raw(values: TensorSSA) -> Value:
 
 
 def _mask(bits: Any, lanes: int) -> Value:
+    """Without AVX-512, which alone has more than 32 lanes, LLVM casts bits one at a time."""
+    if lanes <= Uint32.width:
+        own = full(lanes, 1, Uint32) << steps_of(Uint32, lanes, 1)
+        return (own & Uint32(bits) == own).value  # type: ignore[no-any-return]
     builder, narrow = current(), value_of(bits, Int64)
     narrow = narrow if lanes == 64 else builder.pure("arith.trunci", f"i{lanes}", narrow)
     return builder.pure("llvm.bitcast", f"vector<{lanes}xi1>", narrow)
