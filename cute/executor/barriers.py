@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cute.core.numeric import Int64, select
-from cute.dialects.targets.cpu.abi import ABSENT
+from cute.dialects.targets.cpu.abi import ABSENT, ALL_LANES
 from cute.errors import BarrierError
 from cute.executor import clocks
 from cute.executor.fibers import suspend
@@ -11,7 +11,6 @@ from cute.executor.language import String, Word, native
 from cute.executor.reports import fault, say, stop
 from cute.executor.state import Block, Cluster, NamedBarrier, Thread, Wait
 from cute.executor.warps import (
-    ALL_LANES,
     Together,
     check_undiverged,
     converge,

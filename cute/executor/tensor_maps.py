@@ -6,7 +6,7 @@ counted for the whole process: the checker may take another block's for the one 
 
 from __future__ import annotations
 
-from cute.dialects.targets.cpu.abi import Use, code
+from cute.dialects.targets.cpu.abi import ALL_LANES, Use, code
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor.global_memory import check_in_tensor
 from cute.executor.language import String, Word, Words, fetch_and_add, libc, module, native
@@ -14,7 +14,7 @@ from cute.executor.reports import fault
 from cute.executor.shared_memory import access_shared, check_aligned
 from cute.executor.state import Thread
 from cute.executor.tma import MAP_MARK, UNIT, TensorMap
-from cute.executor.warps import ALL_LANES, Together, converge
+from cute.executor.warps import Together, converge
 from cute.isa.tma import MAP_ALIGNMENT, MAP_BYTES
 
 _MAX_STRIDE = 1 << 40

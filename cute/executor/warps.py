@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from cute.core.numeric import Int64, select
-from cute.dialects.targets.cpu.abi import code
+from cute.dialects.targets.cpu.abi import ALL_LANES, code, shuffle_sources
 from cute.errors import BarrierError
 from cute.executor import clocks
 from cute.executor.atomics import update
@@ -17,7 +17,6 @@ from cute.executor.reports import fault, say, stop
 from cute.executor.state import Thread, Wait
 from cute.isa.architecture import WARP_SIZE
 
-ALL_LANES = 2**WARP_SIZE - 1
 _UNDEFINED = 2**32 - 1
 
 
@@ -120,11 +119,9 @@ def sync_warp(thread: Thread, site: String, mask: Word) -> None:
 
 @native
 def source_lane(lane: Word, offset: Word, control: Word, mode: Word) -> Word:
-    offset, clamp, segment = offset & 31, control & 31, control >> 8 & 31
-    first = lane & segment
-    bound, is_up = first | clamp & ~segment, mode == code("mode", "up")
-    moves = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
-    source = pick(mode, {code("mode", k): to for k, to in moves.items()}, first | offset & ~segment)
+    moves, bound = shuffle_sources(lane, offset, control)
+    indexed, is_up = moves.pop("idx"), mode == code("mode", "up")
+    source = pick(mode, {code("mode", k): to for k, to in moves.items()}, indexed)
     return select(select(is_up, source >= bound, source <= bound), source, lane)
 
 

@@ -13,6 +13,8 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_CLUSTER_BLOCKS = 8
 NAMED_BARRIERS = 16
+REGISTER_FILE = 1 << 16
+"""The registers of a multiprocessor."""
 WORD, BANK_BYTES, SECTOR = 4, 128, 32
 """The bytes of one bank of shared memory, of all the banks, and of a global access at least."""
 RESERVED_SHARED_BYTES = 1024

@@ -74,7 +74,7 @@ def find_ops(root: Any, prefix: str | tuple[str, ...]) -> list[Any]:
     return found
 
 
-def find_built(root: Any, prefix: str) -> list[Any]:
+def find_built(root: Any, prefix: str | tuple[str, ...]) -> list[Any]:
     """`find_ops` in the module being built. It spares a search, which calls Python for each op."""
     is_built = any(name.startswith(prefix) for name in current().built)
     return find_ops(root, prefix) if is_built else []

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from math import gcd, prod
 from typing import Any
 
 from mlir import ir
 
 from cute.core import leaves, modes, tuples
-from cute.core.numeric import Boolean, DType, Int32, Uint8
+from cute.core.numeric import Boolean, DType, Int32, Int64, Uint8, operate
 from cute.core.simplify import merged
 from cute.core.tensor import AddressSpace, Tensor
 from cute.dialects.ir import arithmetic
@@ -44,6 +45,13 @@ def allocate(text: str, count: int, alignment: int) -> Value:
         "llvm.alloca", [POINTER], [size], attributes, at=ir.InsertionPoint.after(one)
     )
     return Value(op.result, POINTER, builder.scope)
+
+
+def offset_range(pairs: Iterable[tuple[Any, Any]]) -> tuple[Any, Any]:
+    """The lowest offset that these extents and strides reach, and the one after the highest."""
+    reaches = [Int64(stride) * (Int64(extent) - 1) for extent, stride in pairs]
+    low, high = (sum(operate(side, each, 0) for each in reaches) for side in ("min", "max"))
+    return low, high + 1
 
 
 def stored_as(dtype: DType) -> DType:

@@ -83,7 +83,7 @@ def _to_ptx(text: str, arch: Architecture) -> str:
         calls = find_built(kernels, "isa.call")
         linked = ", ".join(map(str, _files_to_link(calls)))
         places = {op.attributes["symbol"].value: line_of(op.location) for op in calls}
-        for op in find_ops(kernels, "llvm.inline_asm") if GPU_ONLY in text else ():
+        for op in find_built(kernels, "llvm.inline_asm"):
             guards.declare_effects(op)
         for op in list(operations(kernels.regions[0].blocks[0])):
             _declare_entry(op)

@@ -86,7 +86,7 @@ class Rows:
 
     def _columns(self) -> Any:
         """Where each of the block's parts starts."""
-        if not self._config.is_looped:
+        if not self.is_looped:
             return [self.first.column]
         step = self._config.cluster * self._config.width
         return cute.range(self.first.column, self.length, step, unroll=1)
@@ -112,7 +112,7 @@ class Rows:
 
     def kept(self, step: Callable[[Part], _Result]) -> Callable[[Part], _Result]:
         """`step`; but if the block has only one part, it is taken now and never again."""
-        if self._config.is_looped:
+        if self.is_looped:
             return step
         result = step(self.first)
         return lambda _: result
@@ -131,7 +131,7 @@ class Rows:
 
         `merge` takes summaries side by side, and makes one. `nothing` is that of no columns.
         """
-        if self._config.is_looped:
+        if self.is_looped:
             summary = tuple(tile.full((self._config.rows, 1), each) for each in nothing)
             for column in self._columns():
                 summary = merge(*map(_side_by_side, summary, summarise(self._part(column))))

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import cute
-from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS, WARP_SIZE, named
+from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS, REGISTER_FILE, WARP_SIZE, named
 from cute.kernels.variants import Machine
 
 _KEPT_BYTES = 128
 """In a thread's registers. With more, a multiprocessor has too few blocks to keep memory busy."""
 _FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512
-_REGISTERS = 1 << 16
 _NARROWEST, _MOST_ROWS = 8, 128
 _MOST_OF_SHORT_ROWS = 32
 """Elements of a thread that has several rows, and so several sums to keep too."""
@@ -38,7 +37,7 @@ class RowConfig(NamedTuple):
         """With no more for each thread, unless it has several rows or parts to keep sums of."""
         if self.rows > 1 or self.is_looped:
             return self
-        return self._replace(min_blocks=_REGISTERS // (registers * self.threads))
+        return self._replace(min_blocks=REGISTER_FILE // (registers * self.threads))
 
     def launch(self, kernel: Any, x: cute.Tensor, *others: Any) -> None:
         kernel(self, x, *others).launch(

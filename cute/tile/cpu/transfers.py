@@ -17,6 +17,7 @@ from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import truth
 from cute.dialects.ir.reductions import ReductionOp, combine
 from cute.dialects.ir.vectors import TensorSSA, full
+from cute.dialects.lowering.memory import offset_range
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import word
 from cute.tile.cpu.loops import repeat, sweep
@@ -59,9 +60,8 @@ def _wide(leaf: Any) -> Any:
 def _span(tensor: Tensor) -> tuple[Any, Any]:
     """From its lowest byte to the one after its highest."""
     start, item = c.as_address(tensor.iterator.value), tensor.iterator.type.element_bytes
-    reaches = [_wide(stride) * (Int64(extent) - 1) for extent, stride in tensor.domain.leaves()]
-    low, high = (sum(operate(side, each, 0) for each in reaches) for side in ("min", "max"))
-    return start + low * item, start + (high + 1) * item
+    low, end = offset_range(tensor.domain.leaves())
+    return start + low * item, start + end * item
 
 
 def is_safe(block: Block, memory: Var) -> Any:

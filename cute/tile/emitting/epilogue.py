@@ -62,9 +62,9 @@ def _warp_box(held: Distribution, axis: int, item: int) -> Distribution | None:
     extents = [1, 1]
     for digit in sorted((*lanes, *held.values), key=lambda each: each.stride):
         most = ROW_BYTES[-1] // item if digit.axis == axis else _MOST_ROWS
-        is_next = digit.axis is not None and digit.stride == extents[digit.axis]
-        if is_next and most % (digit.stride * digit.extent) == 0:
-            extents[digit.axis or 0] *= digit.extent
+        grown = digit.stride * digit.extent
+        if digit.axis is not None and digit.stride == extents[digit.axis] and most % grown == 0:
+            extents[digit.axis] = grown
 
     def is_inside(digit: Digit) -> bool:
         return digit.axis is not None and digit.stride < extents[digit.axis]

@@ -15,7 +15,7 @@ from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.functions import function_body
 from cute.errors import ArchitectureError
-from cute.isa.architecture import WARP_SIZE, WARPGROUP_SIZE
+from cute.isa.architecture import REGISTER_FILE, WARP_SIZE, WARPGROUP_SIZE
 from cute.tile.emitting import products, rules, transfers  # noqa: F401  (they register their rules)
 from cute.tile.emitting.basics import either
 from cute.tile.emitting.boxes import Description, Parameters
@@ -32,7 +32,6 @@ from cute.tile.planning.graph import Node, slice_for
 from cute.tile.planning.lookahead import from_arguments
 from cute.tile.planning.plan import Plan
 
-REGISTER_FILE = 1 << 16
 _PRODUCER_REGISTERS = 32
 _MOST_REGISTERS = 248
 _BESIDE_SUMS = 26

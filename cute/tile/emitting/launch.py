@@ -16,9 +16,11 @@ from cute.dialects.ir.builder import Value, current, segment_sizes
 from cute.dialects.ir.packing import pack, unpack
 from cute.dialects.ir.types import text_of
 from cute.dialects.lowering.driver import segments
+from cute.dialects.lowering.memory import offset_range
 from cute.errors import ArgumentError, LaunchError
+from cute.isa.architecture import REGISTER_FILE
 from cute.tile.emitting.boxes import Description, Presence
-from cute.tile.emitting.kernel import REGISTER_FILE, Kernel
+from cute.tile.emitting.kernel import Kernel
 from cute.tile.emitting.schedule import MOST_CLUSTERS
 from cute.tile.planning.graph import Var
 
@@ -64,10 +66,9 @@ class _Host:
 
 
 def _bytes_of(tensor: Tensor) -> tuple[Any, Any]:
-    reaches = [Int64(stride) * (Int64(extent) - 1) for extent, stride in tensor.domain.leaves()]
-    low, high = (sum(operate(side, each, 0) for each in reaches) for side in ("min", "max"))
+    low, end = offset_range(tensor.domain.leaves())
     start, item = tensor.iterator.toint(), tensor.iterator.type.element_bytes
-    return start + low * item, start + (high + 1) * item
+    return start + low * item, start + end * item
 
 
 def _is_empty(tensor: Tensor) -> Any:

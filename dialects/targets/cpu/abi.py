@@ -15,6 +15,7 @@ from __future__ import annotations
 from enum import IntFlag
 from typing import Any
 
+from cute.isa.architecture import WARP_SIZE
 from cute.isa.instructions import CHOICES
 from cute.isa.mma import MmaRecord
 
@@ -28,6 +29,7 @@ ABSENT = -1
 ARRAY_SHIFT = 32
 UNSET_BYTE = 0xFF
 """What memory holds before it is written: -1 as an integer, and NaN as any float."""
+ALL_LANES = 2**WARP_SIZE - 1
 MAPPED, MIDDLE = 1 << 62, 1 << 31
 _RANK_SHIFT, _LOW_RANK_SHIFT = 52, 24
 
@@ -59,6 +61,14 @@ def unmapped(pointer: Any) -> tuple[Any, Any]:
         return pointer & (1 << _LOW_RANK_SHIFT) - 1, (pointer ^ MIDDLE) >> _LOW_RANK_SHIFT
     rank = (pointer ^ MAPPED) >> _RANK_SHIFT
     return pointer - (rank << _LOW_RANK_SHIFT) & (1 << _RANK_SHIFT) - 1 ^ MIDDLE, rank
+
+
+def shuffle_sources(lane: Any, offset: Any, control: Any) -> tuple[dict[str, Any], Any]:
+    """The lane to read in each mode, and a bound on it: from below for "up", else from above."""
+    offset, clamp, segment = offset & 31, control & 31, control >> 8 & 31
+    first = lane & segment
+    moves = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
+    return {**moves, "idx": first | offset & ~segment}, first | clamp & ~segment
 
 
 def atom_words(record: MmaRecord) -> list[int]:

@@ -15,7 +15,7 @@ from cute.dialects.ir.builder import Function, Scope, Value, current
 from cute.dialects.ir.context import line_of
 from cute.dialects.ir.raw import GPU_ONLY
 from cute.dialects.ir.vectors import elements
-from cute.dialects.lowering.driver import find_ops, named_arguments, operations
+from cute.dialects.lowering.driver import find_built, find_ops, named_arguments, operations
 from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import bit_width
 from cute.dialects.targets import native as c
@@ -195,7 +195,7 @@ def _shared_array(op: Any) -> SharedArray:
 
 def _expand_inline_ptx(kernel: Any) -> None:
     builder, function = current(), Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
-    for op in find_ops(kernel, expansion.OPS):
+    for op in find_built(kernel, expansion.OPS):
         builder.location = op.location
         with builder.entering(Scope(function, op)):
             result = expansion.expand(op)

@@ -7,13 +7,14 @@ from operator import or_
 from typing import Any
 
 from cute.core.layout import Layout
-from cute.core.numeric import Boolean, Int32, Int64, operate
+from cute.core.numeric import Boolean, Int32, Int64
 from cute.core.tensor import AddressSpace, Tensor
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.context import line_of
 from cute.dialects.ir.control import unless
 from cute.dialects.lowering.driver import Translator, named_arguments
+from cute.dialects.lowering.memory import offset_range
 from cute.dialects.lowering.views import Address
 from cute.dialects.targets import native as c
 from cute.dialects.targets.host.arguments import Passed
@@ -29,10 +30,9 @@ _MESSAGE = (
 
 def _span(address: Any, bits: int, modes: list[tuple[Any, Any]]) -> list[Any]:
     """From the lowest byte to the one after the highest, for these extents and strides."""
-    reaches = [Int64(stride) * (Int64(extent) - 1) for extent, stride in modes]
-    low, high = (sum(operate(side, each, 0) for each in reaches) for side in ("min", "max"))
+    low, end = offset_range(modes)
     is_filled = Int64(~reduce(or_, (extent == 0 for extent, _ in modes), Boolean(False)))
-    return [address + at // 8 * is_filled for at in (low * bits, (high + 1) * bits + 7)]
+    return [address + at // 8 * is_filled for at in (low * bits, end * bits + 7)]
 
 
 def _span_of_argument(tensor: Passed) -> list[Any]:

@@ -10,6 +10,7 @@ from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import unless
 from cute.dialects.ir.vectors import elements, from_elements
+from cute.dialects.targets.cpu.abi import ALL_LANES, shuffle_sources
 from cute.dialects.targets.cpu.inline.integers import clamped
 from cute.dialects.targets.cpu.inline.memory import SHARED, global_address, shared_address, stop
 from cute.dialects.targets.cpu.inline.steps import (
@@ -30,18 +31,13 @@ from cute.isa.architecture import WARP_SIZE
 from cute.isa.instructions import CHOICES
 from cute.isa.mma import WarpMma
 
-_ALL_LANES = Uint32(2**WARP_SIZE - 1)
+_ALL_LANES = Uint32(ALL_LANES)
 _MMA_SHAPES = [f"m{m}n8k{k}" for m in (8, 16) for k in (4, 8, 16, 32)]
 
 
 def _is_in_range(mode: str, offset: Any, control: Any) -> Any:
-    lane, offset, control = Int32(special("%laneid")), Int32(offset) & 31, Int32(control)
-    segment = control >> 8 & 31
-    bound = lane & segment | control & 31 & ~segment
-    if mode == "up":
-        return lane - offset >= bound
-    sources = {"down": lane + offset, "bfly": lane ^ offset}
-    return sources.get(mode, lane & segment | offset & ~segment) <= bound
+    sources, bound = shuffle_sources(*map(Int32, (special("%laneid"), offset, control)))
+    return sources[mode] >= bound if mode == "up" else sources[mode] <= bound
 
 
 @models(MODELS, "shfl")
