@@ -113,6 +113,37 @@ def test_each_target_gets_its_own_pipeline(through_shared):
     assert "cp.async.wait_group 1" in ampere.ptx and not instructions(ampere)["ld.shared"]
 
 
+@pytest.mark.parametrize(("stages", "rings"), [(2, 3), (3, 2)])
+def test_loads_that_are_made_together_share_barriers_if_stages_are_plentiful(device, stages, rings):
+    def kernel(a, b, out):
+        total = tile.zeros((16, 64))
+        for k in tile.pipelined(5, stages=stages):
+            x, y = (tile.load(each, (k, 0, 0), (16, 64)) for each in (a, b))
+            total = (total + x) * 2 - y
+            for j in tile.pipelined(2 * stages, stages=stages):
+                total += tile.load(b, (j % 5, 0, 0), (16, 64))
+        tile.store(out, total)
+
+    a, b = (numbers(5, 16, 64, dtype=torch.float32, seed=seed) for seed in range(2))
+    expected, out = torch.zeros(16, 64), torch.zeros(16, 64)
+    for x, y in zip(a, b, strict=True):
+        expected = (expected + x) * 2 - y + b[torch.arange(2 * stages) % 5].sum(0)
+    run(kernel, a, b, out, device=device)
+    assert torch.equal(out, expected)
+    assert instructions(compiled(kernel, a, b, out))["mbarrier.init"] == 2 * stages * rings
+
+
+@pytest.mark.parametrize(("columns", "instruction"), [(16, "mma.sync"), (32, "wgmma.mma_async")])
+def test_a_narrow_product_of_a_computed_tile_takes_mma_sync(device, columns, instruction):
+    def kernel(a, b, c):
+        tile.store(c, (tile.load(a, shape=(64, 64)) + 1) @ tile.load(b, shape=(64, columns)))
+
+    arrays = a, b, c = numbers(64, 64), numbers(64, columns, seed=1), torch.zeros(64, columns)
+    run(kernel, *arrays, device=device)
+    assert torch.equal(c, (a.float() + 1) @ b.float())
+    assert instructions(compiled(kernel, *arrays))[instruction]
+
+
 def test_ptxas_lets_a_plain_loop_overlap_its_wgmmas():
     def kernel(a, c):
         acc = tile.zeros((64, 64))

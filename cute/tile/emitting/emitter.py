@@ -21,6 +21,7 @@ from cute.dialects.ir.vectors import TensorSSA, from_scalars, full
 from cute.tile.distribution import Distribution, Mapping, same_place
 from cute.tile.emitting import pointwise
 from cute.tile.emitting.basics import Fragment
+from cute.tile.emitting.copies import Copies
 from cute.tile.emitting.exchange import Threads
 from cute.tile.emitting.flights import Flights
 from cute.tile.emitting.room import GLOBAL, Access, Span
@@ -75,11 +76,12 @@ class Emitter:
     wanted: Slice | None = None
     hooks: Hooks = field(default_factory=Hooks)
     flights: Flights = field(default_factory=Flights)
+    copies: Copies = field(default_factory=Copies)
     _is_in_thread_code: bool = False
 
     def for_slice(self, wanted: Slice, rules: dict[Node, Rule]) -> Emitter:
         own = {"views": dict(self.views), "hooks": Hooks(rules=rules), "flights": Flights()}
-        return replace(self, wanted=wanted, **own)  # type: ignore[arg-type]
+        return replace(self, wanted=wanted, copies=Copies(), **own)  # type: ignore[arg-type]
 
     def unpacked(self, var: Var) -> Any:
         return unpack(self.views[var], var.kind)
@@ -133,9 +135,17 @@ class Emitter:
             pair = held.values[0] if held.values else None
             if pair and pair.extent == 2 and not views.varies(rest[0], pair.axis or 0):
                 return pointwise.shifted_pairs(*operands)
+        if node["function"] in ("or", "xor") and self._is_masked(first):
+            operands[1] = pointwise.in_a_register(operands[1])
         if is_widened_again(node) and pointwise.is_in_pairs(operands[0]):
             operands = [pointwise.veiled(operands[0])]
         return pointwise.apply(node["function"], node.result.dtype, operands)
+
+    def _is_masked(self, var: Var) -> bool:
+        """Whether it is data, of which some bits have been picked."""
+        node = var.node
+        is_masked = node.name == "tile.pointwise" and node["function"] == "and"
+        return is_masked and var not in self.plan.formulas
 
     def held_now(self, var: Var) -> Distribution:
         return getattr(self.views.get(var), "held", None) or self.plan.held(var)
@@ -219,8 +229,10 @@ class Emitter:
                 self.flights.land_for(node) if self.plan.overlap.lets_run(
                     node
                 ) else self.flights.land()
+            self.copies.land_for(node, self.threads.room)
             with self.hooked(node):
                 self._emit(node)
+        self.copies.land(self.threads.room)
         self.flights.land()
 
     def turn(self, block: Block) -> list[Value]:

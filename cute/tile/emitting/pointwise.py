@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from cute.core import modes
-from cute.core.numeric import BFloat16, DType, Float, Float16, Float32, Int32, Uint16, Uint32
+from cute.core.numeric import (
+    BFloat16,
+    DType,
+    Float,
+    Float16,
+    Float32,
+    Int32,
+    Integer,
+    Uint16,
+    Uint32,
+)
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import TensorSSA, full, regrouped, where
 from cute.math import elementwise
@@ -21,6 +31,13 @@ def is_in_pairs(x: TensorSSA) -> bool:
 def veiled(x: TensorSSA) -> TensorSSA:
     """The same pairs, which LLVM and ptxas take for others, so that they reuse nothing of `x`'s."""
     return regrouped(regrouped(x, Int32) ^ hidden_zero(), x.dtype)
+
+
+def in_a_register(operand: Any) -> Any:
+    """``x & a | b`` is one instruction, which holds one constant. If ptxas knows the other too, it
+    sets a register to that again for most of the uses."""
+    is_constant = isinstance(operand, Integer) and operand.is_constant and operand.width > 1
+    return operand ^ operand.dtype(hidden_zero()) if is_constant else operand
 
 
 def _widened(x: TensorSSA) -> TensorSSA:

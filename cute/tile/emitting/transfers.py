@@ -186,10 +186,7 @@ def load(emitter: Emitter, node: Node) -> Fragment | Shared:
     place = emitter.allocate_until_unused(var)
     room.touch(Access(place.span, "write"))
     start_copy(emitter, node, place)
-    arch.cp_async_commit_group()
-    arch.cp_async_wait_group(0)
-    room.note(Access(place.span, "write"))
-    place.publish()
+    emitter.copies.add(var, place, emitter.accesses(node))
     return place
 
 

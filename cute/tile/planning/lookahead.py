@@ -30,6 +30,7 @@ _FOR_ALL_THREADS = (
     "isa.set_max_registers",
     "tile.all_gather",
 )
+_PLENTY_OF_STAGES = 3
 _PREREQUISITES = "isa.wait_for_prerequisites"
 _WAITS = ("isa.atomic_load", "isa.cluster_wait", "isa.fence", "isa.mbarrier_wait", _PREREQUISITES)
 _WAITING_PTX = re.compile(r"acquire|atom\.|barrier|fence|griddepcontrol|membar|relaxed|volatile")
@@ -103,6 +104,24 @@ def _arguments_of(crossed: Iterable[tuple[Effect, Effect]]) -> list[tuple[Var, V
 def _first_use(var: Var) -> Node:
     users = filter(None, (each.within(var.block) for each in views.readers(var)))
     return min(users, key=lambda node: node.position)
+
+
+def _spans(loads: list[Node]) -> dict[Node, tuple[Node, Node]]:
+    """From which op to which each holds its stage. Those with the same span share their barriers.
+
+    Where stages are plentiful, loads that are all made before any is used take one span. But a
+    product that is only carried on may run into the next turn, with no more than its own operands.
+    """
+    spans = {load: (_first_use(load.result), last_use(load.result)) for load in loads}
+    for block in {load.result.block for load in loads if stages_of(load) >= _PLENTY_OF_STAGES}:
+        if any(x.name == "tile.gemm" and x.result.users == block.nodes[-1:] for x in block.nodes):
+            continue
+        own = [load for load in loads if load.block is block]
+        first = min((spans[load][0] for load in own), key=lambda node: node.position)
+        own = [load for load in own if load.position < first.position]
+        last = max((spans[load][1] for load in own), key=lambda node: node.position)
+        spans |= dict.fromkeys(own, (first, last))
+    return spans
 
 
 def _feeds_pipeline(load: Node) -> bool:
@@ -212,9 +231,8 @@ class Lookahead:
         if not any(each.name in LOOPS for load in chosen for each in load.outwards()):
             return
         rings: dict[tuple[Node, Node], Ring] = {}
-        for load, pairs in chosen.items():
-            self.apart |= dict.fromkeys(pairs, load)
-            first, last = _first_use(load.result), last_use(load.result)
+        for load, (first, last) in _spans(list(chosen)).items():
+            self.apart |= dict.fromkeys(chosen[load], load)
             ring = rings.setdefault((first, last), Ring(first, last, stages_of(load)))
             ring.sharers[load] = self._sharers(load)
         self.rings = list(rings.values())

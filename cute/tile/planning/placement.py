@@ -71,7 +71,8 @@ def _is_slice(load: Node) -> bool:
 
 
 def _resolve_shared_loads(memory: Var) -> None:
-    """Read a `tile.shared` in place where it does not change, and skip it where it only relays."""
+    """Read a `tile.shared` in place where it does not change. Where it only relays a load, that
+    load goes to shared memory by itself."""
     writes = [user for user in memory.users if user.name != "tile.load"]
     for load in [user for user in memory.users if user.name == "tile.load" and _is_slice(user)]:
         block, result = load.result.block, load.result
@@ -89,6 +90,7 @@ def _resolve_shared_loads(memory: Var) -> None:
             and not latest["x"].node["memory"].is_tile
         ):
             load.name, load.named = "tile.slice", {**named, "x": latest["x"]}
+            latest["x"].node.named["is_relayed"] = True
         elif any(load.position < top.position <= last_use(result).position for top, _ in nearby):
             view = _insert(block, block.nodes.index(load), "tile.slice", load, result.kind, **named)
             load.name, load.named = "tile.pointwise", {"function": "convert", "a": view}
@@ -159,8 +161,11 @@ class Placement:
         self.units: dict[Var, int] = defaultdict(int)
         addressing = _chooses_addresses(root)
         for node in root.inner():
-            is_early = node.name == "tile.load" and stages_of(node) > 1 and _is_loaded(node.result)
-            if node.name == "tile.alloc_shared" or (is_early and node.result not in addressing):
+            is_wanted = node.name == "tile.load" and (
+                stages_of(node) > 1 or "is_relayed" in node.named
+            )
+            is_kept = is_wanted and _is_loaded(node.result) and node.result not in addressing
+            if node.name == "tile.alloc_shared" or is_kept:
                 self.units[node.result] = 0
 
     def _stage(self, var: Var, depth_axis: int) -> Var:

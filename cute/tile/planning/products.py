@@ -14,9 +14,12 @@ from cute.errors import CuteError, LayoutError
 from cute.isa.architecture import WARP_SIZE
 from cute.isa.mma import MmaRecord, WarpgroupMma, WarpMma
 from cute.tile.distribution import Digit, Distribution, digits
+from cute.tile.planning import views
 from cute.tile.planning.graph import Node
 
 _WIDEST_WGMMA = 256
+_NARROW = 16
+"""With so few columns and A in registers, mma.sync is quicker: it interleaves with what makes A."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,8 @@ def _options(gemm: Node, threads: int) -> Iterator[Product]:
 
 def plan_product(gemm: Node, threads: int, *, by_rows: bool) -> Product:
     """With `by_rows`, whole rows stay in a warp if they can, as reducing or chaining them needs."""
+    is_computed = views.root_of(gemm["a"]).node.name == "tile.pointwise"
+    wants_wgmma = not (is_computed and gemm.result.shape[1] <= _NARROW)
 
     def merit(each: Product) -> tuple[int, ...]:
         assert each.record
@@ -127,7 +132,7 @@ def plan_product(gemm: Node, threads: int, *, by_rows: bool) -> Product:
         shape = down if by_rows or each.is_wgmma else -(m // down + n // across)
         return (
             down * across * each.record.threads,
-            each.is_wgmma,
+            each.is_wgmma == wants_wgmma,
             shape,
             each.record.n,
             each.record.k,

@@ -1,0 +1,83 @@
+"""Loads into shared memory outside a pipeline: they are waited for as late as is safe."""
+
+import re
+
+import pytest
+import torch
+
+import cute
+from cute import tile
+from tests.tile.support import TARGETS, compiled, instructions, numbers, run
+
+both = pytest.mark.parametrize("arch", TARGETS)
+
+
+def relayed(source, shape):
+    held = tile.shared(shape, source.element_type)
+    held.store(tile.load(source, shape=shape))
+    return held
+
+
+@both
+def test_both_operands_of_a_product_travel_together(device, arch):
+    def kernel(a, b, out):
+        tile.store(out, tile.load(a, shape=(64, 64)) @ tile.load(b, shape=(64, 64)))
+
+    a, b, out = numbers(64, 64), numbers(64, 64, seed=1), torch.zeros(64, 64)
+    found = instructions(run(kernel, a, b, out, device=device, arch=arch))
+    assert torch.equal(out, a.float() @ b.float())
+    assert found["cp.async.wait_group"] == 1
+
+
+@both
+def test_a_load_into_a_shared_tile_takes_no_registers_and_runs_beside_a_reduction(device, arch):
+    def kernel(x, weight, out):
+        held = relayed(weight, (1, 2048))
+        total = tile.load(x, shape=(1, 2048)).sum(1, keepdims=True)
+        tile.store(out, held.load() * total)
+
+    x, weight = (numbers(1, 2048, dtype=torch.float32, seed=seed) for seed in range(2))
+    ptx = run(kernel, x, weight, out := torch.zeros(1, 2048), device=device, arch=arch).ptx
+    assert torch.equal(out, weight * x.sum())
+    assert ptx.rindex("cp.async.cg") < ptx.rindex("shfl") < ptx.index("cp.async.wait_group")
+
+
+@both
+@pytest.mark.parametrize("how", ["a store", "an atomic", "a branch", "each thread"])
+def test_a_source_can_be_overwritten_before_its_tile_is_read(device, arch, how):
+    def kernel(x, out):
+        held = relayed(x, (64, 64))
+        total = tile.load(out, shape=(64, 64)).sum()  # It has barriers of its own.
+        if how == "a store":
+            tile.store(x, tile.full((64, 64), total).T)
+        elif how == "an atomic":
+            tile.atomic_add(x, tile.full((64, 64), total))
+        elif how == "each thread":
+            x[63 - cute.arch.thread_idx()[0] % 64, cute.arch.thread_idx()[0] // 64] = total
+        elif total > 0:
+            tile.store(x, total, (40, 8))
+        tile.store(out, held.load())
+
+    x, out = numbers(64, 64, dtype=torch.float32), torch.ones(64, 64)
+    before = x.clone()
+    ptx = run(kernel, x, out, device=device, arch=arch).ptx
+    assert torch.equal(out, before)
+    assert x.max() >= 4096
+    assert re.search(r"cp\.async\.wait_group.*?bar.*?(st|atom|red)[.\w]*\.global", ptx, re.DOTALL)
+
+
+def test_bits_are_masked_and_set_with_one_constant_in_a_register(device):
+    def kernel(x):
+        tile.store(x, tile.load(x, shape=(4, 256)) & 0x0F0F | 0x4300)
+
+    x = torch.arange(-512, 512, dtype=torch.int32).view(4, 256) * 77
+    expected = x & 0x0F0F | 0x4300
+    assert "%smid" in run(kernel, x, device=device).ptx
+    assert torch.equal(x, expected)
+
+
+def test_the_constants_of_an_index_stay_known():
+    def kernel(x):
+        tile.store(x, tile.load(x, (0, tile.iota(256) & 0xF0 | 3), (4, 256)))
+
+    assert "%smid" not in compiled(kernel, torch.zeros(4, 256)).ptx
