@@ -30,10 +30,10 @@ def matrix(device):
 def tiled(monkeypatch):
     """Sets the tiles and few multiprocessors, so that small arrays take the paths of large ones."""
 
-    def use(shape, *, transposed=False, cluster=(1, 1), multiprocessors=4, split=False, blocks=1):
+    def use(shape, *, transposed=False, cluster=(1, 1), multiprocessors=4, split=False):
         def choose(problem, machine):
             few = machine._replace(multiprocessors=multiprocessors)
-            config = choice.configured(problem.kind, few, shape, transposed, cluster, blocks)
+            config = choice.configured(problem.kind, few, shape, transposed, cluster)
             splits = list(filter(None, choice.splits(problem, config)))
             return Tiling(config._replace(band=2 * cluster[0]), splits[-1] if split else None)
 

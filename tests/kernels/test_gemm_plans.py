@@ -64,7 +64,8 @@ def binaries(monkeypatch, checked):
 def test_large_products_stay_in_registers_and_asynchronous(binaries, name):
     PLANS[name]()
     (compiled,) = binaries
-    assert "wgmma.mma_async" in compiled.ptx and "cp.async.bulk.tensor" in compiled.ptx
+    assert ("mma.sync" if name == "int4" else "wgmma.mma_async") in compiled.ptx
+    assert "cp.async.bulk.tensor" in compiled.ptx
     assert set(re.findall(r"(\d+) bytes (?:stack|spill)", compiled.ptxas_report)) == {"0"}
     assert not re.search("warning|serializ|ignored|Performance Loss", compiled.ptxas_report)
     assert "shr.u16" not in compiled.ptx

@@ -73,12 +73,13 @@ def unpacked(weights):
     [
         (torch.bfloat16, 128, (16, 128), True),
         (torch.float16, 32, (16, 64), False),
+        (torch.bfloat16, 64, (32, 64), False),
         (torch.bfloat16, 256, (64, 64), False),
     ],
     ids=str,
 )
 def test_four_bit_weights(matrix, tiled, dtype, group_size, shape, split):
-    tiled(shape, transposed=True, multiprocessors=8, split=split, blocks=1 + split)
+    tiled(shape, transposed=True, multiprocessors=8, split=split)
     a, b, bias = (matrix(*each, dtype=dtype) for each in [(19, 600), (600, 136), (1, 136)])
     b[:256, 3] = 0
     weights = pack_int4(b, group_size)

@@ -178,6 +178,14 @@ def test_argmax_of_integers(device):
     assert torch.equal(argmax(x), x.argmax(-1))
 
 
+@pytest.mark.parametrize("columns", [4104, 16_392, 16_393])
+def test_a_bias_that_waits_in_shared_memory(device, columns):
+    x = random(2, columns, dtype=torch.bfloat16, device=device)
+    weight, bias = (random(columns, device=device, seed=seed) for seed in (1, 2))
+    exact = functional.layer_norm(x.double(), (columns,), weight.double(), bias.double())
+    assert_near(layernorm(x, weight, bias), exact, scaled=True)
+
+
 def test_norms_with_fewer_parameters(device, split):
     x, bias = random(3, 260, device=device), random(260, device=device).requires_grad_()
     result = layernorm(x, None, bias, eps=0.5)
@@ -216,6 +224,13 @@ def test_transpose(device, dtype, view):
     x = view((100 * random(3, 2, 137, 80, device=device)).to(dtype)[::2])
     result = transpose(x)
     assert result.is_contiguous() and torch.equal(result, x.mT)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_tiles_of_a_large_transpose(device, monkeypatch, dtype):
+    monkeypatch.setattr("cute.kernels.rows.config._LARGE_BYTES", 0)
+    x = random(520, 584, dtype=dtype, device=device)
+    assert torch.equal(transpose(x), x.T)
 
 
 def test_empty_arrays(device, split):
@@ -311,7 +326,7 @@ def test_long_rows_move_in_vectors_and_stay_in_few_registers(machine, kernel):
     assert int(re.search(r"Used (\d+) registers", compiled.ptxas_report)[1]) <= 64
 
 
-@pytest.mark.parametrize("columns", [3072, 4096, 12_288])
+@pytest.mark.parametrize("columns", [3072, 4096, 12_288, 65_536])
 def test_layernorm_fits_its_registers_with_any_number_of_warps(columns):
     x, weight = (
         launching.form_of(Result(cute.BFloat16, shape).described((1, 0)))

@@ -24,7 +24,7 @@ _LARGE_BYTES = 24 << 20
 _LOOP_TILE = 256, 256, 128
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
-# Fitted to an H100's times for many bf16 tilings of 18 shapes, and for unpacking to an H200's.
+# Fitted to an H100's times for many bf16 tilings of 18 shapes, and int4 tilings of 17.
 # `_UNEVEN` and the rates of other types are estimates. Only ratios matter, so other GPUs use them
 # too. `benchmarks/gemm_configs.py` compares the model's choices with the best.
 # A multiprocessor's rates, for each nanosecond
@@ -35,7 +35,7 @@ _LOADED_BYTES = 112
 _STORED_BYTES = 92
 _MEMORY_BYTES = 21
 _SUMMED_BYTES = 14
-_UNPACKED_WEIGHTS = 50
+_UNPACKED_WEIGHTS = 80
 # Nanoseconds
 _TILE_START = 300
 _CLUSTER_START = 530
@@ -48,8 +48,8 @@ _STRADDLING = 2
 _ACROSS_ROWS = 2.5
 _UNEVEN = 1.04
 _OVERLAP = 3.5
-_WAITING = 0.7
-"""A warpgroup unpacks, multiplies and waits in turn. Only other warpgroups overlap those."""
+_WAITING = 0.2
+"""A warpgroup waits at the start and end of each step. Only other warpgroups overlap that."""
 _DISPLACED_BYTES = 12 << 20
 
 
@@ -164,8 +164,6 @@ def configs(kind: Kind, machine: Machine) -> list[Config]:
             # Blocks share B only if they take the same steps, and the same matrix of it.
             clusters += [(1, 2), *[(2, 1)] * (not kind.block[0] and not kind.is_ragged_in_m)]
         found += [configured(kind, machine, (m, n), is_transposed, each) for each in clusters]
-        if has_wgmma and kind.is_packed and columns == 16:
-            found.append(configured(kind, machine, (m, n), is_transposed, blocks=2))
     return [each for each in found if each.stages > 1]
 
 
@@ -181,7 +179,7 @@ def configured(
     """With as many stages as fit. Small tiles take deeper steps, as each step has a fixed cost."""
     (m, n), target = shape, architecture.named(machine.arch)
     if kind.is_packed:
-        depth = depth or (256 if m <= 32 else 128)
+        depth = depth or (256 if m <= (64 if target.generation == 90 else 32) else 128)
     else:
         is_small = m + n <= 128 and not kind.promotes and kind.dtype is not cute.Float32
         depth = depth or gcd(kind.block[1], (1 + is_small) * _ROW_BYTES * 8 // kind.dtype.width)

@@ -28,6 +28,8 @@ SLAB = 256
 GROUP_SIZES = (32, 64, 128, 256)
 _NIBBLES, _WORDS, _ZERO = 4, 8, 8
 _PACKED_COLUMNS, _PACKING_THREADS = 32, 256
+_MOST_ROWS_WITH_LAG = 64
+"""Up to these, there are registers to unpack a group while the one before it is multiplied."""
 
 
 class Int4Weights(NamedTuple):
@@ -71,12 +73,15 @@ class Int4Factors(Factors):
         words = tile.load(self.b, at, (n, k // _NIBBLES), evict_first=is_passing)
         # TMA loads no fewer than eight rows in one piece.
         scales = tile.load(self.scales, (step * k // self.group_size, place.column), (8, n))
-        span = min(self.group_size, k)
-        for group, first in enumerate(range(0, k, span)):
-            weights = _unpacked(words[:, first // _NIBBLES : (first + span) // _NIBBLES], x.dtype)
+        span, sums = min(self.group_size, k), []
+        count, lag = k // span, int(m <= _MOST_ROWS_WITH_LAG)
+        for group in range(count + lag):
+            if group < count:
+                own = words[:, group * span // _NIBBLES : (group + 1) * span // _NIBBLES]
+                sums.append(_unpacked(own, x.dtype) @ x[:, group * span : (group + 1) * span].T)
             # To scale the sums takes fewer instructions than to scale the weights, and is exact.
-            sums = tile.gemm(weights, x[:, first : first + span].T)
-            total += sums * scales[group, :, None].to(cute.Float32)
+            if group >= lag:
+                total += sums[group - lag] * scales[group - lag, :, None].to(cute.Float32)
         return total
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import cute
@@ -11,19 +13,24 @@ from cute.kernels.variants import Machine
 _KEPT_BYTES = 128
 """In a thread's registers. With more, a multiprocessor has too few blocks to keep memory busy."""
 _FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512
+_SHARED_BYTES = 32 << 10
+"""So much of shared memory for each block leaves room for all that the registers allow."""
 _NARROWEST, _MOST_ROWS = 8, 128
 _MOST_OF_SHORT_ROWS = 32
 """Elements of a thread that has several rows, and so several sums to keep too."""
 _CACHED_BYTES, _LOOPED_ELEMENTS = 128 << 10, 8192
 """What a core keeps of a row; and about how many elements make a block worth its start."""
 _TURNED_BYTES = 16 << 10
-"""A tile of a transpose. A core takes half: its first cache holds the source's lines too."""
+"""A tile of a transpose. A core takes half: its first cache holds the source's lines too. Twice as
+much, with longer runs in memory, is quicker on a GPU that a large matrix keeps busy."""
+_LARGE_SIDE, _LARGE_BYTES = 512, 32 << 20
 
 
 class RowConfig(NamedTuple):
     """A block holds `rows` by `width` elements at a time, and `cluster` blocks share those rows.
 
-    Unless it `is_looped`, these tiles cover the rows, which are then read only once.
+    Unless it `is_looped`, these tiles cover the rows, which are then read only once. It may put
+    a row of `shared_bytes` aside in shared memory.
     """
 
     rows: int
@@ -32,6 +39,7 @@ class RowConfig(NamedTuple):
     cluster: int = 1
     is_looped: bool = False
     min_blocks: int = 0
+    shared_bytes: int = 0
 
     def within(self, registers: int) -> RowConfig:
         """With no more for each thread, unless it has several rows or parts to keep sums of."""
@@ -82,7 +90,8 @@ def choose_config(machine: Machine, columns: int, kept_bytes: int) -> RowConfig:
     cluster = min(_power_of_two(-(-columns // (_USUAL_THREADS * share))), _largest_cluster(machine))
     threads = WARP_SIZE * _rounded(-(-columns // (cluster * WARP_SIZE * share)))
     if threads <= _MOST_THREADS:
-        return RowConfig(1, threads * share, threads, cluster)
+        shared_bytes = _SHARED_BYTES * (threads <= _USUAL_THREADS)
+        return RowConfig(1, threads * share, threads, cluster, shared_bytes=shared_bytes)
     return RowConfig(1, _USUAL_THREADS * share, _USUAL_THREADS, cluster, is_looped=True)
 
 
@@ -135,7 +144,11 @@ class TransposeConfig(NamedTuple):
         kernel(self, x, y).launch(grid=cute.size(self.counts(x)), block=self.threads)
 
 
-def choose_transpose_config(machine: Machine, element_bytes: int) -> TransposeConfig:
-    most_bytes = _TURNED_BYTES // 2 if machine.runs_loops else _TURNED_BYTES
+def choose_transpose_config(
+    machine: Machine, shape: Sequence[int], element_bytes: int
+) -> TransposeConfig:
+    is_large = min(shape[-2:]) >= _LARGE_SIDE and prod(shape) * element_bytes >= _LARGE_BYTES
+    most_bytes = _TURNED_BYTES // 2 if machine.runs_loops else _TURNED_BYTES * (1 + is_large)
     side = next((x for x in (128, 64) if x * x * element_bytes <= most_bytes), 32)
-    return TransposeConfig(side, side, _FEWEST_THREADS)
+    threads = max(side * side * element_bytes // _KEPT_BYTES, _FEWEST_THREADS)
+    return TransposeConfig(side, side, threads)

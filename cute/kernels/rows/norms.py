@@ -18,8 +18,8 @@ from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
 _SAMPLE = 32
-_CENTRING_REGISTERS = 64
-"""Left to itself, ptxas takes a few more for `layernorm`, and so a quarter fewer threads run."""
+_CENTRING_REGISTERS = {16: 64, 32: 80}
+"""By the bits of its parameters. Left to itself, ptxas takes more, and so fewer threads run."""
 
 
 class Normalised(NamedTuple):
@@ -109,6 +109,13 @@ def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callabl
     return lambda part: read(part).to(rows.dtype)
 
 
+def _put_aside(rows: Rows, vector: cute.Tensor) -> Callable[[Part], Any]:
+    """It travels to shared memory from now on, and takes no registers until it is read."""
+    aside = tile.shared((1, rows.first.shape[1]), vector.element_type)
+    aside.store(rows.first.for_columns(vector))
+    return lambda _: aside.load().to(rows.dtype)
+
+
 @cute.kernel
 def norm_kernel(
     config: RowConfig,
@@ -121,10 +128,15 @@ def norm_kernel(
 ) -> None:
     rows = Rows(config, x)
     read = rows.reader(x)
-    # The reduction hides a weight's latency. With a bias too, they would take a block's registers.
-    gain = None if is_centred else _parameter(rows, weight, 1)
+    # The reduction can hide the parameters' latency, which counts most in a large cluster. But
+    # there are registers for only one of them meanwhile, and for a wide bias not even afterwards.
+    bits, is_split = 0 if bias is None else bias.element_type.width, config.cluster > 2
+    fits = config.width * bits <= 8 * config.shared_bytes
+    is_aside = bias is not None and fits and (is_split or bits > x.element_type.width)
+    gain = _parameter(rows, weight, 1) if not is_centred or (is_aside and is_split) else None
+    offset = _put_aside(rows, bias) if is_aside else None
     normalised = _normalised(rows, read, x, eps, is_centred)
-    gain, offset = gain or _parameter(rows, weight, 1), _parameter(rows, bias, -0.0)
+    gain, offset = gain or _parameter(rows, weight, 1), offset or _parameter(rows, bias, -0.0)
     rows.write(y, lambda part: normalised.read(part) * gain(part) + offset(part))
 
 
@@ -174,7 +186,9 @@ def _plan(
 ) -> Launch | None:
     forms = map(form_of, (x, weight, bias))
     parameters = *forms, wide_type(x.dtype), is_centred, form_of(y)
-    return row_launcher(x, norm_kernel, *parameters, registers=_CENTRING_REGISTERS * is_centred)
+    bits = max((each.dtype.width for each in (weight, bias) if each), default=16)
+    registers = _CENTRING_REGISTERS.get(bits, 0) * is_centred
+    return row_launcher(x, norm_kernel, *parameters, registers=registers)
 
 
 def _backward_results(x: Array, *_: Any) -> list[Result]:

@@ -35,7 +35,8 @@ def _results(x: Array) -> list[Result]:
 def _plan(x: Array, y: Array) -> Launch | None:
     if 0 in x.shape:
         return None
-    config = choose_transpose_config(machine := machine_of(x.device), x.dtype.memory_bits // 8)
+    machine = machine_of(x.device)
+    config = choose_transpose_config(machine, x.shape, x.dtype.memory_bits // 8)
     return launcher(machine, transpose_kernel, config, form_of(x, kept=2), form_of(y, kept=2))
 
 
