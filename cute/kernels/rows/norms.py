@@ -130,11 +130,11 @@ def norm_kernel(
     read = rows.reader(x)
     # The reduction can hide the parameters' latency, which counts most in a large cluster. But
     # there are registers for only one of them meanwhile, and for a wide bias not even afterwards.
-    bits, is_split = 0 if bias is None else bias.element_type.width, config.cluster > 2
-    fits = config.width * bits <= 8 * config.shared_bytes
-    is_aside = bias is not None and fits and (is_split or bits > x.element_type.width)
-    gain = _parameter(rows, weight, 1) if not is_centred or (is_aside and is_split) else None
-    offset = _put_aside(rows, bias) if is_aside else None
+    offset, is_split = None, config.cluster > 2
+    if bias is not None and config.width * bias.element_type.width <= 8 * config.shared_bytes:
+        is_wide = bias.element_type.width > x.element_type.width
+        offset = _put_aside(rows, bias) if is_split or is_wide else None
+    gain = _parameter(rows, weight, 1) if not is_centred or (offset and is_split) else None
     normalised = _normalised(rows, read, x, eps, is_centred)
     gain, offset = gain or _parameter(rows, weight, 1), offset or _parameter(rows, bias, -0.0)
     rows.write(y, lambda part: normalised.read(part) * gain(part) + offset(part))
