@@ -24,6 +24,7 @@ from cute.dialects.ir.builder import Builder, Value, current
 from cute.dialects.ir.context import location_of, new_context, print_module
 from cute.dialects.ir.limits import Budget
 from cute.dialects.ir.settings import Settings
+from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.ir.state import GIVE_A_VALUE, Snapshot
 from cute.dialects.ir.types import ScalarType, text_of
 from cute.dialects.lowering.driver import find_ops
@@ -48,6 +49,7 @@ class Trace:
     linked: Sequence[str] = ()
 
 
+@in_one_chunk
 def trace(
     function: Traceable, parameters: dict[str, Parameter], arch: Architecture, settings: Settings
 ) -> Trace:

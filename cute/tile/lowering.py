@@ -5,6 +5,7 @@ from __future__ import annotations
 from cute.dialects.ir.builder import Function, Scope
 from cute.dialects.ir.context import print_module
 from cute.dialects.ir.definitions import PURE, SWIZZLE
+from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.lowering.driver import find_ops, lowering
 from cute.dialects.lowering.kernels import kernels_of
 from cute.isa.architecture import Architecture
@@ -13,6 +14,7 @@ from cute.tile.emitting.launch import relaunch
 from cute.tile.planning.plan import Plan
 
 
+@in_one_chunk
 def lower_tiles(text: str, arch: Architecture, *, but_pure: bool = False) -> str:
     with lowering(text, arch) as (module, builder):
         launches = find_ops(module.operation, "gpu.launch_func")

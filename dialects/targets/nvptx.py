@@ -19,6 +19,7 @@ from cute.dialects.ir.builder import Function, Scope, Value, attribute_of, curre
 from cute.dialects.ir.context import line_of, print_module, run_passes
 from cute.dialects.ir.raw import GPU_ONLY
 from cute.dialects.ir.settings import Settings
+from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.lowering.driver import (
     find_built,
     find_ops,
@@ -58,6 +59,7 @@ def to_lowered(text: str, arch: Architecture) -> str:
         return print_module(builder.module)
 
 
+@in_one_chunk
 def to_ptx(text: str, arch: Architecture) -> str:
     may_abort = '"cute.call"' in text or GPU_ONLY in text
     return apart(_to_ptx, text, arch) if may_abort else _to_ptx(text, arch)

@@ -1,5 +1,6 @@
 """What is too large or too deep is refused soon, and what is just within the limits works."""
 
+import resource
 from itertools import count
 from types import SimpleNamespace
 
@@ -155,3 +156,24 @@ def test_a_layout_may_be_as_long_as_the_limit():
     assert parse("8:1".ljust(16_384)) == cute.make_layout(8)
     with refused(cute.LayoutError, "over 16,384 characters"):
         parse("8:1".ljust(16_385))
+
+
+def test_calls_map_no_memory_at_any_depth_of_a_trace():
+    def descend(depth):
+        for _ in range(20):
+            (lambda: None)()
+        return depth and descend(depth - 1)
+
+    def faults():
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+
+    counts = []
+
+    def host():
+        for _ in range(20):
+            before = faults()
+            descend(500)
+            counts.append(faults() - before)
+
+    cute.compile(cute.jit(host))
+    assert min(counts) == 0
