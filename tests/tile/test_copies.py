@@ -66,6 +66,39 @@ def test_a_source_can_be_overwritten_before_its_tile_is_read(device, arch, how):
     assert re.search(r"cp\.async\.wait_group.*?bar.*?(st|atom|red)[.\w]*\.global", ptx, re.DOTALL)
 
 
+def test_another_block_can_overwrite_a_source_after_a_gather(device):
+    def kernel(x, out):
+        rank = cute.arch.block_idx()[0]
+        held = tile.shared((32, 64), cute.Float32)
+        held.store(tile.load(x, (32 * rank, 0), held.shape))
+        total = tile.all_gather(tile.full(1, 1.0)).sum()
+        tile.store(x, total, (32 - 32 * rank, 0), held.shape)
+        tile.store(out, held.load(), (32 * rank, 0))
+
+    x, out = numbers(64, 64, dtype=torch.float32), torch.zeros(64, 64)
+    before = x.clone()
+    run(kernel, x, out, device=device, grid=2, cluster=2)
+    assert torch.equal(out, before) and (x == 2).all()
+
+
+@both
+def test_a_buffer_that_is_filled_again_takes_its_room_once(device, arch):
+    def kernel(x, out):
+        held, total = tile.shared((192, 128), cute.Float32), tile.zeros((1, 128))
+        for turn in cute.range_constexpr(2):
+            held.store(tile.load(x, (192 * turn, 0), held.shape))
+            for row in range(3):
+                total += tile.load(held, (90 * row, 0), (1, 128))
+        held.store(tile.load(x, shape=held.shape))  # Nothing reads this, and its room is reused.
+        tile.store(out, total - total.sum())
+
+    x, out = numbers(384, 128, dtype=torch.float32), torch.zeros(1, 128)
+    found = instructions(run(kernel, x, out, device=device, arch=arch))
+    total = x.view(2, 192, 128)[:, ::90].sum((0, 1))
+    assert torch.equal(out[0], total - total.sum())
+    assert found["cp.async.wait_group"] == 2 and not found["cp.async.bulk"]
+
+
 def test_bits_are_masked_and_set_with_one_constant_in_a_register(device):
     def kernel(x):
         tile.store(x, tile.load(x, shape=(4, 256)) & 0x0F0F | 0x4300)

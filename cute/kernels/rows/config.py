@@ -14,7 +14,7 @@ _KEPT_BYTES = 128
 """In a thread's registers. With more, a multiprocessor has too few blocks to keep memory busy."""
 _FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512
 _SHARED_BYTES = 32 << 10
-"""So much of shared memory for each block leaves room for all that the registers allow."""
+"""With no more than this for each block, registers limit how many run, not shared memory."""
 _NARROWEST, _MOST_ROWS = 8, 128
 _MOST_OF_SHORT_ROWS = 32
 """Elements of a thread that has several rows, and so several sums to keep too."""
@@ -29,8 +29,8 @@ _LARGE_SIDE, _LARGE_BYTES = 512, 32 << 20
 class RowConfig(NamedTuple):
     """A block holds `rows` by `width` elements at a time, and `cluster` blocks share those rows.
 
-    Unless it `is_looped`, these tiles cover the rows, which are then read only once. It may put
-    a row of `shared_bytes` aside in shared memory.
+    Unless it `is_looped`, these tiles cover the rows, which are then read only once. A block
+    may keep up to `shared_bytes` in shared memory.
     """
 
     rows: int

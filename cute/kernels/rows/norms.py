@@ -18,8 +18,8 @@ from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
 _SAMPLE = 32
-_CENTRING_REGISTERS = {16: 64, 32: 80}
-"""By the bits of its parameters. Left to itself, ptxas takes more, and so fewer threads run."""
+_CENTRING_REGISTERS = {0: 64, 16: 64, 32: 64, 48: 80, 64: 80}
+"""By the bits of weight and bias together. ptxas would take more, and so fewer threads would run."""
 
 
 class Normalised(NamedTuple):
@@ -130,11 +130,12 @@ def norm_kernel(
     read = rows.reader(x)
     # The reduction can hide the parameters' latency, which counts most in a large cluster. But
     # there are registers for only one of them meanwhile, and for a wide bias not even afterwards.
-    offset, is_split = None, config.cluster > 2
+    offset = None
     if bias is not None and config.width * bias.element_type.width <= 8 * config.shared_bytes:
         is_wide = bias.element_type.width > x.element_type.width
-        offset = _put_aside(rows, bias) if is_split or is_wide else None
-    gain = _parameter(rows, weight, 1) if not is_centred or (offset and is_split) else None
+        offset = _put_aside(rows, bias) if config.cluster > 2 or is_wide else None
+    is_early = not is_centred or (offset and config.cluster > 1)
+    gain = _parameter(rows, weight, 1) if is_early else None
     normalised = _normalised(rows, read, x, eps, is_centred)
     gain, offset = gain or _parameter(rows, weight, 1), offset or _parameter(rows, bias, -0.0)
     rows.write(y, lambda part: normalised.read(part) * gain(part) + offset(part))
@@ -186,7 +187,7 @@ def _plan(
 ) -> Launch | None:
     forms = map(form_of, (x, weight, bias))
     parameters = *forms, wide_type(x.dtype), is_centred, form_of(y)
-    bits = max((each.dtype.width for each in (weight, bias) if each), default=16)
+    bits = sum(each.dtype.width for each in (weight, bias) if each)
     registers = _CENTRING_REGISTERS.get(bits, 0) * is_centred
     return row_launcher(x, norm_kernel, *parameters, registers=registers)
 

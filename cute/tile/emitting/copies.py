@@ -24,7 +24,10 @@ class Copies:
         self._accesses += [Access(place.span, "write"), *reads]
 
     def land_for(self, node: Node, room: Room) -> None:
-        if self._places and not self._may_pass(node):
+        if self._places and node.name == "tile.all_gather":  # Then other blocks may write a source.
+            self.land(room)
+            room.barrier()
+        elif self._places and not self._may_pass(node):
             self.land(room)
 
     def _may_pass(self, node: Node) -> bool:

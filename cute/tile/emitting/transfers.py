@@ -176,23 +176,30 @@ def start_copy(emitter: Emitter, load: Node, place: Shared) -> None:
     return None
 
 
+def _copy_into(emitter: Emitter, load: Node, var: Var, place: Shared) -> None:
+    emitter.threads.room.touch(Access(place.span, "write"))
+    start_copy(emitter, load, place)
+    emitter.copies.add(var, place, emitter.accesses(load))
+
+
 @emits("tile.load")
-def load(emitter: Emitter, node: Node) -> Fragment | Shared:
-    part, var, room = Part(node), node.result, emitter.threads.room
+def load(emitter: Emitter, node: Node) -> Fragment | Shared | None:
+    part, var = Part(node), node.result
+    if var in emitter.plan.direct:
+        return None
     if var not in emitter.plan.shared:
         held = emitter.plan.held(var)
         loaded = _load(emitter, part, _suitable(emitter, part, held))
         return Fragment(emitter.threads.exchange(loaded, held, same_place, var), held)
-    place = emitter.allocate_until_unused(var)
-    room.touch(Access(place.span, "write"))
-    start_copy(emitter, node, place)
-    emitter.copies.add(var, place, emitter.accesses(node))
+    _copy_into(emitter, node, var, place := emitter.allocate_until_unused(var))
     return place
 
 
 @emits("tile.store")
 def store(emitter: Emitter, node: Node) -> None:
     part, x = Part(node), node["x"]
+    if x in emitter.plan.direct:
+        return _copy_into(emitter, x.node, part.memory, emitter.views[part.memory])
     if part.memory.is_tile and is_whole(node):
         return emitter.threads.write(emitter.views[part.memory], emitter.fragment(x))
     held = _suitable(emitter, part, emitter.held_now(x))

@@ -71,8 +71,8 @@ def _is_slice(load: Node) -> bool:
 
 
 def _resolve_shared_loads(memory: Var) -> None:
-    """Read a `tile.shared` in place where it does not change. Where it only relays a load, that
-    load goes to shared memory by itself."""
+    """Read a `tile.shared` in place where it does not change, and skip it where it only relays a
+    load that would go to shared memory anyway."""
     writes = [user for user in memory.users if user.name != "tile.load"]
     for load in [user for user in memory.users if user.name == "tile.load" and _is_slice(user)]:
         block, result = load.result.block, load.result
@@ -88,9 +88,9 @@ def _resolve_shared_loads(memory: Var) -> None:
             and is_whole(latest)
             and latest["x"].node.name == "tile.load"
             and not latest["x"].node["memory"].is_tile
+            and (stages_of(load) > 1 or any(x.name == "tile.gemm" for x in views.readers(result)))
         ):
             load.name, load.named = "tile.slice", {**named, "x": latest["x"]}
-            latest["x"].node.named["is_relayed"] = True
         elif any(load.position < top.position <= last_use(result).position for top, _ in nearby):
             view = _insert(block, block.nodes.index(load), "tile.slice", load, result.kind, **named)
             load.name, load.named = "tile.pointwise", {"function": "convert", "a": view}
@@ -138,6 +138,22 @@ def _is_loaded(var: Var) -> bool:
     return var.node.name == "tile.load" and Part(var.node).is_global and bool(var.shape)
 
 
+def _is_direct(store: Node) -> bool:
+    """Whether it fills a `tile.shared`, for later reads, with a load that was made just for that."""
+    x, memory = store["x"], store["memory"]
+    if not (memory.is_tile and _is_loaded(x) and x.users == [store] and x.block is store.block):
+        return False
+    part, nodes = Part(x.node), x.block.nodes
+    between = nodes[nodes.index(x.node) + 1 : nodes.index(store)]
+    return (
+        is_whole(store)
+        and last_use(memory) is not store
+        and not part.is_selective
+        and part.axis == _contiguous_axis(memory)
+        and all(each is memory.node or (each.is_pure and not each.is_tile_op) for each in between)
+    )
+
+
 def _contiguous_axis(var: Var) -> int:
     axis = Part(var.node).axis if _is_loaded(var) else var.node.named.get("axis")
     return len(var.shape) - 1 if axis is None else axis
@@ -161,11 +177,8 @@ class Placement:
         self.units: dict[Var, int] = defaultdict(int)
         addressing = _chooses_addresses(root)
         for node in root.inner():
-            is_wanted = node.name == "tile.load" and (
-                stages_of(node) > 1 or "is_relayed" in node.named
-            )
-            is_kept = is_wanted and _is_loaded(node.result) and node.result not in addressing
-            if node.name == "tile.alloc_shared" or is_kept:
+            is_early = node.name == "tile.load" and stages_of(node) > 1 and _is_loaded(node.result)
+            if node.name == "tile.alloc_shared" or (is_early and node.result not in addressing):
                 self.units[node.result] = 0
 
     def _stage(self, var: Var, depth_axis: int) -> Var:
@@ -200,6 +213,11 @@ class Placement:
                 if product.is_wgmma and product.record and window.axes[depth_axis] != axis:
                     unit = gcd(unit, product.record.shape[1 - depth_axis])
             self.units[root] = gcd(self.units[root], unit)
+
+    def direct_loads(self, root: Node) -> set[Var]:
+        """Those that a store makes itself, past the registers."""
+        stores = (node for node in root.inner() if node.name == "tile.store")
+        return {node["x"] for node in stores if node["x"] not in self.units and _is_direct(node)}
 
     def arrangements(self) -> dict[Var, Arrangement]:
         return {

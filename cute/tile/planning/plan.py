@@ -45,7 +45,7 @@ class Plan:
             self.products[gemm] = plan_product(gemm, self.threads, by_rows=by_rows)
             places.place_operands(gemm, self.products[gemm])
         graph.index(root)
-        self.shared = places.arrangements()
+        self.shared, self.direct = places.arrangements(), places.direct_loads(root)
         self.read_by_wgmma = {
             views.root_of(gemm[role])
             for gemm in gemms
@@ -76,7 +76,7 @@ class Plan:
 
     def _check_registers(self) -> None:
         for var, held in sorted(self._held.items(), key=lambda pair: pair[0].node.position):
-            if not views.is_view(var):
+            if not views.is_view(var) and var not in self.direct:
                 check_fits(var, held)
 
     def _stream(self, gemm: Node) -> Stream | None:
