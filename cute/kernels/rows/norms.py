@@ -19,7 +19,7 @@ from cute.tile import Tile
 
 _SAMPLE = 32
 _CENTRING_REGISTERS = {0: 64, 16: 64, 32: 64, 48: 80, 64: 80}
-"""By the bits of weight and bias together. ptxas would take more, and so fewer threads would run."""
+"""By the bits of weight and bias together. With more, as ptxas would take, fewer threads run."""
 
 
 class Normalised(NamedTuple):

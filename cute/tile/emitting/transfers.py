@@ -27,7 +27,7 @@ from cute.tile.emitting.emitter import Emitter, emits
 from cute.tile.emitting.room import Access
 from cute.tile.emitting.shared import Shared
 from cute.tile.planning import accesses
-from cute.tile.planning.graph import Node
+from cute.tile.planning.graph import Node, Var
 from cute.tile.planning.memory import Part
 from cute.tile.planning.placement import is_whole
 

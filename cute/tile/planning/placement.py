@@ -139,7 +139,7 @@ def _is_loaded(var: Var) -> bool:
 
 
 def _is_direct(store: Node) -> bool:
-    """Whether it fills a `tile.shared`, for later reads, with a load that was made just for that."""
+    """Whether it fills a `tile.shared`, for later reads, with a load that has no other use."""
     x, memory = store["x"], store["memory"]
     if not (memory.is_tile and _is_loaded(x) and x.users == [store] and x.block is store.block):
         return False
