@@ -87,7 +87,7 @@ class Operator:
             or torch._C._is_tracing()
         )
         if not is_traced and torch.autograd.forward_ad._current_level < 0:
-            repeat, tensors, _ = self._direct.find(torch, arguments)
+            repeat, tensors, _ = self._direct.find(arguments)
             if repeat and not is_building():
                 return repeat(arguments, tensors)
         if not (self._concerns_torch(torch, arguments) or is_traced):
@@ -130,10 +130,10 @@ class Operator:
         return is_watched
 
     def _run_for_torch(self, *arguments: Any) -> Any:
-        repeat, tensors, _ = self._dispatched.find(torch := sys.modules["torch"], arguments)
+        repeat, tensors, _ = self._dispatched.find(arguments)
         if repeat and not is_building():
             return repeat(arguments, tensors)
-        return self._run_and_keep(torch, arguments, self._dispatched)
+        return self._run_and_keep(sys.modules["torch"], arguments, self._dispatched)
 
     def _run(self, arguments: Sequence[Any]) -> tuple[Any, Launch | None, list[Any]]:
         """What the call returns, its plan, and the arrays that it made."""
@@ -158,7 +158,7 @@ class Operator:
     ) -> Repeat:
         kinds = [_kind(each, first[self._arrays[0]]) for each in made]
         written, touch = picker(self._written), torch._C._increment_version
-        on_tensors = getattr(launch, "on_tensors", lambda _: None)((*first, *made))
+        on_tensors: Any = getattr(launch, "on_tensors", lambda _: None)((*first, *made))
 
         def repeat(arguments: Sequence[Any], tensors: Sequence[Any]) -> Any:
             made = []
@@ -170,7 +170,11 @@ class Operator:
                 launch(*arguments, *made)
             return as_returned(made) if made else touch(written(arguments))
 
-        return repeat
+        def write(arguments: Sequence[Any], tensors: Sequence[Any]) -> None:
+            on_tensors(*tensors)
+            touch(written(arguments))
+
+        return write if on_tensors and not made else repeat
 
     def _checked_plan(self, arguments: Sequence[Any]) -> tuple[Launch | None, Sequence[Result]]:
         if is_building():

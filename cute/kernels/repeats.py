@@ -26,26 +26,34 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-def _addresses(tensors: Sequence[Any]) -> tuple[int, ...]:
-    return tuple([each.data_ptr() for each in tensors])
+def _state_reader(torch: Any, on_cpu: bool, is_written: bool) -> Callable[[Any], Hashable]:
+    """For all that a call depends on and a guard does not see.
 
-
-def _alignments(tensors: Sequence[Any]) -> tuple[int, ...]:
-    """With -1 for one whose storage was freed. A slice of that still has an address."""
-    return tuple(
-        [x.data_ptr() % VECTOR_BYTES if x.untyped_storage().data_ptr() else -1 for x in tensors]
+    Whether a written tensor overlaps another depends on all of their addresses. Otherwise only the
+    alignments count, and whether a storage was freed: a slice of that still has an address.
+    """
+    has_grad, address = torch.is_grad_enabled, torch.Tensor.data_ptr
+    if is_written:
+        return lambda tensors: (has_grad(), on_cpu and is_checking(), *map(address, tensors))
+    return lambda tensors: (
+        has_grad(),
+        on_cpu and is_checking(),
+        *[address(x) % VECTOR_BYTES if x.untyped_storage().data_ptr() else -1 for x in tensors],
     )
 
 
 class _Kind:
-    """Calls that differ only in their addresses, by which `repeats` has them."""
+    """Calls that differ only in their `state`, by which `repeats` has them."""
 
-    def __init__(self, torch: Any, arguments: Sequence[Any], given: list[int]) -> None:
+    def __init__(
+        self, torch: Any, arguments: Sequence[Any], given: list[int], is_written: bool
+    ) -> None:
         self.pick = picker(given)
         self.others = picker([at for at in range(len(arguments)) if at not in given])
         self.values = self.others(arguments)
         self.suits = _guard(torch, self.pick(arguments))
-        self.repeats: dict[tuple[int, ...], Repeat] = {}
+        self.state = _state_reader(torch, arguments[given[0]].is_cpu, is_written)
+        self.repeats: dict[Hashable, Repeat] = {}
 
 
 def _guard(torch: Any, tensors: Sequence[Any]) -> Any:
@@ -58,28 +66,23 @@ def _guard(torch: Any, tensors: Sequence[Any]) -> Any:
 
 
 class Repeats:
-    """`arrays` are the positions of those among the arguments. The first is a tensor.
-
-    Whether a written tensor overlaps another depends on all of their addresses, and so, if any
-    `is_written`, these must repeat too.
-    """
+    """`arrays` are the positions of those among the arguments. The first is a tensor."""
 
     def __init__(self, arrays: list[int], *, is_written: bool) -> None:
-        self._arrays, self._first = arrays, arrays[0]
-        self._places = _addresses if is_written else _alignments
+        self._arrays, self._first, self._is_written = arrays, arrays[0], is_written
         self.clear()
 
     def clear(self) -> None:
         self._kinds: dict[Hashable, list[_Kind]] = {}
         self._count = 0
 
-    def find(self, torch: Any, arguments: Sequence[Any]) -> tuple[Repeat | None, Any, Any]:
+    def find(self, arguments: Sequence[Any]) -> tuple[Repeat | None, Any, Any]:
         """With the tensors among the arguments, and the kind of call, if that is known."""
         try:
-            for kind in self._kinds.get(_key(torch, arguments[self._first]), ()):
+            for kind in self._kinds.get(arguments[self._first].shape, ()):
                 tensors = kind.pick(arguments)
                 if kind.suits(*tensors) and kind.others(arguments) == kind.values:
-                    return kind.repeats.get(self._places(tensors)), tensors, kind
+                    return kind.repeats.get(kind.state(tensors)), tensors, kind
         except (RuntimeError, TypeError, ValueError):
             pass  # A shape is symbolic, or an array was compared with None.
         return None, (), None
@@ -88,13 +91,10 @@ class Repeats:
         if self._count >= _MOST_CALLS:
             self.clear()
         self._count += 1
-        if not (kind := self.find(torch, arguments)[2]):
-            kind = _Kind(torch, arguments, [at for at in self._arrays if arguments[at] is not None])
-            kinds = self._kinds.setdefault(_key(torch, arguments[self._first]), [])
+        if not (kind := self.find(arguments)[2]):
+            given = [at for at in self._arrays if arguments[at] is not None]
+            kind = _Kind(torch, arguments, given, self._is_written)
+            kinds = self._kinds.setdefault(arguments[self._first].shape, [])
             # Those with more tensors come first: comparing a tensor with None takes 20 µs.
             kinds[:] = sorted([kind, *kinds[: _MOST_ALIKE - 1]], key=lambda x: len(x.values))
-        kind.repeats[self._places(kind.pick(arguments))] = repeat
-
-
-def _key(torch: Any, first: Any) -> Hashable:
-    return first.shape, torch.is_grad_enabled(), first.is_cpu and is_checking()
+        kind.repeats[kind.state(kind.pick(arguments))] = repeat

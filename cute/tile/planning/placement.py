@@ -141,7 +141,8 @@ def _is_loaded(var: Var) -> bool:
 def _is_direct(store: Node) -> bool:
     """Whether it fills a `tile.shared`, for later reads, with a load that has no other use."""
     x, memory = store["x"], store["memory"]
-    if not (memory.is_tile and _is_loaded(x) and x.users == [store] and x.block is store.block):
+    is_loaded_here = _is_loaded(x) and x.node.block is store.block
+    if not (memory.is_tile and is_loaded_here and x.users == [store]):
         return False
     part, nodes = Part(x.node), x.block.nodes
     between = nodes[nodes.index(x.node) + 1 : nodes.index(store)]
