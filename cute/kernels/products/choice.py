@@ -47,6 +47,8 @@ _MOVING_SHOWS = 0.1
 _STRADDLING = 2
 _ACROSS_ROWS = 2.5
 _UNEVEN = 1.04
+_IN_STEP = 1.02
+"""In a single wave all loads come from memory, and a cluster waits for its slowest block's."""
 _OVERLAP = 3.5
 _WAITING = 0.2
 """A warpgroup waits at the start and end of each step. Only other warpgroups overlap that."""
@@ -259,6 +261,7 @@ def nanoseconds(problem: Problem, tiling: Tiling) -> float:
         summed = 4 * m * n * split.tiles * split.parts
         after += _SECOND_KERNEL + summed / (_SUMMED_BYTES * config.multiprocessors)
     busy *= _UNEVEN if _is_uneven(config) else 1
+    busy *= _IN_STEP if prod(config.cluster) > 1 and patches <= at_once else 1
     # They overlap, but not perfectly.
     waiting = _memory_nanoseconds(problem, config)
     return (busy**_OVERLAP + waiting**_OVERLAP) ** (1 / _OVERLAP) + after  # type: ignore[no-any-return]
