@@ -12,7 +12,7 @@ from typing import Any
 from cute.core.layout import Layout
 from cute.core.numeric import Numeric
 from cute.errors import ArgumentError
-from cute.runtime.signatures import Signatures
+from cute.runtime.signatures import Mismatch, Signatures
 
 _NOT_KEPT = object()
 """A default that a manifest cannot hold."""
@@ -70,6 +70,9 @@ def _flatten(form: dict[str, Any], name: str, value: Any) -> Iterator[tuple[int,
     def refuse(problem: str, fix: str) -> ArgumentError:
         return ArgumentError(f"argument `{name}` {problem}", fix=fix)
 
+    def mismatch(problem: str, fix: str) -> Mismatch:
+        return Mismatch(lambda: f"argument `{name}` {problem} {value!r:.100}", fix=fix)
+
     if value is _NOT_KEPT:
         raise refuse("has a default that a bundle cannot hold", "pass it.")
     if form.get("adapter") in [kind.__qualname__ for kind in type(value).__mro__]:
@@ -81,13 +84,13 @@ def _flatten(form: dict[str, Any], name: str, value: Any) -> Iterator[tuple[int,
             problem = "is a compile-time value that a bundle cannot compare"
             raise refuse(problem, "leave it out; or call `.tvm_ffi` with the flat arguments.")
         if spelling(value) != form["constant"]:
-            problem = f"was compiled as {form['constant']:.100}, but is now {value!r:.100}"
-            raise refuse(problem, "export it again for this value.")
+            problem = f"was compiled as {form['constant']:.100}, but is now"
+            raise mismatch(problem, "export it again for this value.")
     else:
         wanted, members = form["fields" if "fields" in form else "items"], _members_of(value, form)
         if members is None or members.keys() != wanted.keys():
-            problem = f"was compiled with the members {', '.join(wanted)}, but is {value!r:.100}"
-            raise refuse(problem, "pass one like that which it was compiled with.")
+            problem = f"was compiled with the members {', '.join(wanted)}, but is"
+            raise mismatch(problem, "pass one like that which it was compiled with.")
         for key, member in wanted.items():
             yield from _flatten(member, f"{name}[{key}]", members[key])
 

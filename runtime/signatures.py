@@ -10,6 +10,16 @@ from typing import Any, NamedTuple
 from cute.errors import ArgumentError
 
 
+class Mismatch(Exception):
+    """An argument is not as it was compiled. `describe` says how.
+
+    A call that succeeds may meet one too, and must not show an array: that waits for its GPU.
+    """
+
+    def __init__(self, describe: Callable[[], str], *, fix: str) -> None:
+        self.describe, self.fix = describe, fix
+
+
 class Signatures(NamedTuple):
     """`short` is `full` without the compile-time parameters."""
 
@@ -31,7 +41,7 @@ class Signatures(NamedTuple):
         kwargs: dict[str, Any],
         flat: Callable[[dict[str, Any]], list[Any]],
     ) -> list[Any]:
-        """`flat` turns arguments by name into native ones, and refuses a changed constant."""
+        """`flat` turns arguments by name into native ones, or raises a `Mismatch`."""
         readings, problems = [], []
         for signature in (self.short, self.full):
             try:
@@ -54,7 +64,10 @@ class Signatures(NamedTuple):
                 "and pass a later argument",
                 fix="pass that value by keyword.",
             )
-        return flat(readings[0])
+        try:
+            return flat(readings[0])
+        except Mismatch as mismatch:
+            raise ArgumentError(mismatch.describe(), fix=mismatch.fix) from None
 
 
 def _is_another_call(
@@ -63,8 +76,8 @@ def _is_another_call(
     """Whether `full` is accepted, and does not pass just what `short` does."""
     try:
         passed = flat(full)
-    except ArgumentError:
+    except (ArgumentError, Mismatch):
         return False
-    with suppress(ArgumentError):
+    with suppress(ArgumentError, Mismatch):
         return any(a is not b for a, b in zip(flat(short), passed, strict=True))
     return True

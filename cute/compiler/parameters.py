@@ -19,6 +19,7 @@ from cute.dialects.ir.types import LayoutType, ScalarType, StreamType, TensorTyp
 from cute.errors import ArgumentError, is_library_module
 from cute.runtime import arguments, dlpack
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
+from cute.runtime.signatures import Mismatch
 from cute.runtime.streams import is_stream
 from cute.typing import Constexpr
 
@@ -215,6 +216,12 @@ def substitute(parameter: Parameter, values: Iterator[Any]) -> Any:
     return next(values) if isinstance(parameter, Passed) else parameter.value
 
 
+def _shown(parameter: Constant | Group) -> str:
+    if isinstance(parameter, Constant):
+        return f"the compile-time value {parameter.value!r:.100}"
+    return f"a {parameter.container.__name__} of {len(parameter.members)} items"
+
+
 def native_arguments(parameter: Parameter, name: str, value: Any) -> Iterator[Any]:
     """What a call with `value` passes to the native function. The rest must be as compiled."""
     if isinstance(parameter, Passed):
@@ -223,15 +230,13 @@ def native_arguments(parameter: Parameter, name: str, value: Any) -> Iterator[An
     if isinstance(parameter, Constant):
         if fingerprint(value) == parameter.compiled_as:
             return
-        expected = f"the compile-time value {parameter.value!r:.100}"
     else:
         members = parameter.members_of(value)
         if members is not None and members.keys() == parameter.members.keys():
             for key, member in parameter.members.items():
                 yield from native_arguments(member, f"{name}[{key!r}]", members[key])
             return
-        expected = f"a {parameter.container.__name__} of {len(parameter.members)} items"
-    raise ArgumentError(
-        f"argument `{name}` was compiled as {expected}, but is now {value!r:.100}",
+    raise Mismatch(
+        lambda: f"argument `{name}` was compiled as {_shown(parameter)}, but is now {value!r:.100}",
         fix="compile again for this value, or call the @cute.jit function itself.",
     )

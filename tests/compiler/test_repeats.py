@@ -205,6 +205,23 @@ def test_a_call_that_may_or_may_not_repeat_a_constant_is_refused():
             compiled(x, 4)
 
 
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_a_call_that_succeeds_shows_no_array(monkeypatch, tmp_path, is_exported):
+    @cute.jit
+    def function(gain: cute.Constexpr, *arrays):
+        return arrays[0][0] * gain + arrays[1][0]
+
+    compiled = cute.compile(function, 4, x := torch.ones(1), x)
+    if is_exported:
+        cute.export.save(compiled, tmp_path, "function")
+        compiled = cute.export.load(tmp_path, "function")
+    shown = []
+    monkeypatch.setattr(torch.Tensor, "__repr__", lambda _: shown.append(1) or "an array")
+    assert compiled(x, x) == 5 and not shown
+    with refused(cute.ArgumentError, "an array"):
+        compiled(x)
+
+
 def test_a_repeated_constant_is_compared_with_what_was_compiled():
     @cute.jit
     def function(n, gains: cute.Constexpr):
