@@ -186,6 +186,14 @@ def test_a_bias_that_waits_in_shared_memory(device, columns):
     assert_near(layernorm(x, weight, bias), exact, scaled=True)
 
 
+@pytest.mark.parametrize(("dtype", "columns"), [(torch.bfloat16, 16_392), (torch.float16, 65_536)])
+def test_long_rows_with_parameters_of_their_own_type(device, dtype, columns):
+    x = (random(3, 4, columns, dtype=dtype, device=device) + 3)[:, :3]
+    weight, bias = (random(columns, dtype=dtype, device=device, seed=seed) for seed in (1, 2))
+    exact = functional.layer_norm(x.double(), (columns,), weight.double(), bias.double())
+    assert_near(layernorm(x, weight, bias), exact, scaled=True)
+
+
 def test_norms_with_fewer_parameters(device, split):
     x, bias = random(3, 260, device=device), random(260, device=device).requires_grad_()
     result = layernorm(x, None, bias, eps=0.5)
@@ -326,12 +334,12 @@ def test_long_rows_move_in_vectors_and_stay_in_few_registers(machine, kernel):
     assert int(re.search(r"Used (\d+) registers", compiled.ptxas_report)[1]) <= 64
 
 
-@pytest.mark.parametrize("columns", [3072, 4096, 12_288, 65_536])
+@pytest.mark.parametrize("columns", [3072, 4096, 12_288, 20_000, 65_536])
 def test_layernorm_fits_its_registers_with_any_number_of_warps(columns):
     x, weight = (
         launching.form_of(Result(cute.BFloat16, shape).described((1, 0)))
         for shape in [(3, columns), (columns,)]
     )
-    config, parameters = choose_config(HOPPER, columns, 4).within(64), (x, weight, weight)
+    config, parameters = choose_config(HOPPER, columns, 4).within(64).staged(), (x, weight, weight)
     compiled = launching.binary("sm_90a", norm_kernel, config, *parameters, cute.Float32, True, x)
     assert int(re.search(r"(\d+) bytes spill stores", compiled.ptxas_report)[1]) <= 8

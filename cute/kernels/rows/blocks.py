@@ -73,6 +73,13 @@ class Part:
         return numbers
 
 
+def put_aside(loaded: Tile) -> Callable[[Part], Tile]:
+    """It travels to shared memory from now on, and takes no registers until it is read."""
+    aside = tile.shared(loaded.shape, loaded.dtype)
+    aside.store(loaded)
+    return lambda _: aside.load()
+
+
 class Rows:
     """This block's rows, of tensors that are as wide as `like`. Floats are summed in `dtype`."""
 
@@ -118,6 +125,8 @@ class Rows:
         return lambda _: result
 
     def reader(self, x: cute.Tensor, fill: Any = 0) -> Callable[[Part], Tile]:
+        if self._config.is_staged:
+            return put_aside(self.first.load(x, fill))
         return self.kept(lambda part: part.load(x, fill))
 
     @cute.jit

@@ -15,6 +15,7 @@ _KEPT_BYTES = 128
 _FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512
 _SHARED_BYTES = 32 << 10
 """With no more than this for each block, registers limit how many run, not shared memory."""
+_STAGED_REGISTERS = 80
 _NARROWEST, _MOST_ROWS = 8, 128
 _MOST_OF_SHORT_ROWS = 32
 """Elements of a thread that has several rows, and so several sums to keep too."""
@@ -30,7 +31,7 @@ class RowConfig(NamedTuple):
     """A block holds `rows` by `width` elements at a time, and `cluster` blocks share those rows.
 
     Unless it `is_looped`, these tiles cover the rows, which are then read only once. A block
-    may keep up to `shared_bytes` in shared memory.
+    may keep up to `shared_bytes` in shared memory. If it `is_staged`, the rows wait there.
     """
 
     rows: int
@@ -40,12 +41,19 @@ class RowConfig(NamedTuple):
     is_looped: bool = False
     min_blocks: int = 0
     shared_bytes: int = 0
+    is_staged: bool = False
 
     def within(self, registers: int) -> RowConfig:
         """With no more for each thread, unless it has several rows or parts to keep sums of."""
         if self.rows > 1 or self.is_looped:
             return self
         return self._replace(min_blocks=REGISTER_FILE // (registers * self.threads))
+
+    def staged(self) -> RowConfig:
+        """In a large cluster, with half the threads, so that more rows are on their way at once."""
+        if self.cluster <= 2 or not self.shared_bytes:
+            return self
+        return self._replace(is_staged=True, threads=self.threads // 2).within(_STAGED_REGISTERS)
 
     def launch(self, kernel: Any, x: cute.Tensor, *others: Any) -> None:
         kernel(self, x, *others).launch(

@@ -124,10 +124,16 @@ def launcher(machine: Machine, kernel: Any, config: Any, *parameters: Parameter)
 
 
 def row_launcher(
-    x: Array, kernel: Any, *parameters: Parameter, keeps: int = 1, registers: int = 0
+    x: Array,
+    kernel: Any,
+    *parameters: Parameter,
+    keeps: int = 1,
+    registers: int = 0,
+    may_stage: bool = False,
 ) -> Launch | None:
     """For a kernel over the rows of `x`. It `keeps` so many wide floats for each element, or none
-    if it only reads. `registers` are enough for a thread that loads vectors of 16-bit elements."""
+    if it only reads. `registers` are enough for a thread that loads vectors of 16-bit elements,
+    and `may_stage` says that such rows can wait in shared memory."""
     if 0 in x.shape:
         return None
     item, machine = x.dtype.memory_bits // 8, machine_of(x.device)
@@ -137,6 +143,7 @@ def row_launcher(
     config = choose_config(machine, x.shape[-1], kept_bytes)
     if registers and (item, width * item) == (2, VECTOR_BYTES):
         config = config.within(registers)
+        config = config.staged() if may_stage else config
     return launcher(machine, kernel, config, *parameters)
 
 

@@ -10,7 +10,7 @@ import cute
 from cute import tile
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
-from cute.kernels.rows.blocks import Part, Rows, Summary, wide_type, widened
+from cute.kernels.rows.blocks import Part, Rows, Summary, put_aside, wide_type, widened
 from cute.kernels.rows.columns import parameter_gradients
 from cute.kernels.rows.config import RowConfig
 from cute.kernels.rows.launching import FLOATS, check_rows, form_of, row_launcher
@@ -110,10 +110,8 @@ def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callabl
 
 
 def _put_aside(rows: Rows, vector: cute.Tensor) -> Callable[[Part], Any]:
-    """It travels to shared memory from now on, and takes no registers until it is read."""
-    aside = tile.shared((1, rows.first.shape[1]), vector.element_type)
-    aside.store(rows.first.for_columns(vector))
-    return lambda _: aside.load().to(rows.dtype)
+    read = put_aside(rows.first.for_columns(vector))
+    return lambda part: read(part).to(rows.dtype)
 
 
 @cute.kernel
@@ -189,7 +187,8 @@ def _plan(
     parameters = *forms, wide_type(x.dtype), is_centred, form_of(y)
     bits = sum(each.dtype.width for each in (weight, bias) if each)
     registers = _CENTRING_REGISTERS.get(bits, 0) * is_centred
-    return row_launcher(x, norm_kernel, *parameters, registers=registers)
+    may_stage = all(each and each.dtype.width == 16 for each in (weight, bias))
+    return row_launcher(x, norm_kernel, *parameters, registers=registers, may_stage=may_stage)
 
 
 def _backward_results(x: Array, *_: Any) -> list[Result]:
