@@ -18,22 +18,19 @@ from cute.tile.cpu.values import Array, bytes_of
 from cute.tile.distribution import Coordinates, Shape
 
 LINE_BYTES = 64
-_CACHED_BYTES = 2 << 20
-_INTO_SECOND_CACHE = {"rw": "0 : i32", "hint": "2 : i32", "cache": "1 : i32"}
+_NEAR_TENSOR_BYTES = 512 << 10
+"""What stays in a core's second cache. The third can be slow enough to be worth asking early."""
+_INTO_FIRST_CACHE = {"rw": "0 : i32", "hint": "3 : i32", "cache": "1 : i32"}
 
 Fetcher = Callable[[Iterable[Coordinates], int], None]
 """What a pass calls with the starts of the vectors that it takes, and their length."""
-
-
-def fits_caches(dtype: DType, count: Any) -> Any:
-    return Int64(count) * bytes_of(dtype) <= _CACHED_BYTES
 
 
 def prefetch(address: Any, size: int) -> None:
     """Of the two lines that unaligned bytes lie in, the first came with the bytes before."""
     for offset in range(min(size, LINE_BYTES) - 1, size, LINE_BYTES):
         pointer = c.as_pointer(address + offset)
-        current().operation("llvm.intr.prefetch", (), [pointer], _INTO_SECOND_CACHE)
+        current().operation("llvm.intr.prefetch", (), [pointer], _INTO_FIRST_CACHE)
 
 
 def in_rows(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
@@ -49,10 +46,10 @@ class Forecast:
     shape: Shape
     words: Any
 
-    def note(self, part: Array, axis: int, is_cached: Any) -> None:
-        """For a tensor that the caches hold, asking would only cost time: the next start is 0."""
+    def note(self, part: Array, axis: int, tensor_bytes: Any) -> None:
+        """For a tensor that is near anyway, asking would only cost time: the next start is 0."""
         start, last = part.start, c.load(self.words, Int64)
-        guess = select(is_cached, 0, 2 * start - last)
+        guess = select(tensor_bytes <= _NEAR_TENSOR_BYTES, 0, 2 * start - last)
         for at, word in enumerate([start, guess, *in_rows(part.strides, axis)[:-1]]):
             c.store(self.words + 8 * at, Int64(word))
 

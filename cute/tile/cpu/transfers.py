@@ -22,7 +22,7 @@ from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import word
 from cute.tile.cpu.loops import repeat, sweep
 from cute.tile.cpu.passes import Reader, Workspace, assign, lies_across, read, steps_of, write
-from cute.tile.cpu.prefetching import LINE_BYTES, Forecast, fits_caches, in_rows
+from cute.tile.cpu.prefetching import LINE_BYTES, Forecast, in_rows
 from cute.tile.cpu.values import (
     Array,
     Ragged,
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from cute.tile.cpu.kernel import Block
 
 _MASKED, _ANYWHERE = "llvm.intr.masked.", {"alignment": "1 : i32"}
+_CACHED_BYTES = 2 << 20
 
 
 def _all(conditions: Iterable[Any]) -> Any:
@@ -108,13 +109,13 @@ class Site:
         self.in_place = None if part.is_selective else self._as_part()
         """The tile as a part of the tensor, which it is only if it `fits`."""
         if self.in_place and self.axis is not None and (forecast := block.forecasts.get(node)):
-            forecast.note(self.in_place, self.axis, self.is_cached)
+            forecast.note(self.in_place, self.axis, self.tensor_bytes)
         with when(~self.is_safe):
             repeat((0, prod(self.shape), 1), self._check)
 
     @property
-    def is_cached(self) -> Any:
-        return fits_caches(self.dtype, prod(self._sizes))
+    def tensor_bytes(self) -> Any:
+        return Int64(prod(self._sizes)) * bytes_of(self.dtype)
 
     def _check(self, number: Any) -> None:
         """This is seldom run, and one loop is far quicker to compile than a nest."""
@@ -331,7 +332,7 @@ def store(block: Block, node: Node) -> None:
     site, x, space = Site(block, node), block.view(node["x"]), block.space
     is_direct = Boolean(False)
     if site.in_place and site.axis is not None and lies_across(x, site.axis):
-        is_direct = _all([site.fits(), site.is_cached])
+        is_direct = _all([site.fits(), site.tensor_bytes <= _CACHED_BYTES])
         copy = space.array(site.dtype, site.shape, site.axis)
         assign(space, _chosen(is_direct, site.in_place, copy, site.axis), x, site.shape)
         x = copy
