@@ -334,12 +334,26 @@ def test_long_rows_move_in_vectors_and_stay_in_few_registers(machine, kernel):
     assert int(re.search(r"Used (\d+) registers", compiled.ptxas_report)[1]) <= 64
 
 
-@pytest.mark.parametrize("columns", [3072, 4096, 12_288, 20_000, 65_536])
+@pytest.mark.parametrize(("columns", "start"), [(20_000, 0), (65_536, 0), (65_536, 1)])
+def test_rows_wait_in_shared_memory_unless_the_weight_would_spill(
+    checked, monkeypatch, columns, start
+):
+    built, binary = [], launching.binary
+    monkeypatch.setattr(launching, "binary", lambda *key: built.append(key) or binary(*key))
+    variants.forget()
+    x = random(2, columns + 8, dtype=torch.bfloat16)
+    layernorm(x[:1, :columns], x[1, start : start + columns], x[1, :columns])
+    (key,) = built
+    assert key[2].is_staged == (start == 0)
+    assert " 0 bytes spill stores" in binary(*key).ptxas_report
+
+
+@pytest.mark.parametrize("columns", [3072, 4096, 12_288, 65_536])
 def test_layernorm_fits_its_registers_with_any_number_of_warps(columns):
     x, weight = (
         launching.form_of(Result(cute.BFloat16, shape).described((1, 0)))
         for shape in [(3, columns), (columns,)]
     )
-    config, parameters = choose_config(HOPPER, columns, 4).within(64).staged(), (x, weight, weight)
+    config, parameters = choose_config(HOPPER, columns, 4).within(64), (x, weight, weight)
     compiled = launching.binary("sm_90a", norm_kernel, config, *parameters, cute.Float32, True, x)
     assert int(re.search(r"(\d+) bytes spill stores", compiled.ptxas_report)[1]) <= 8

@@ -74,7 +74,7 @@ class Part:
 
 
 def put_aside(loaded: Tile) -> Callable[[Part], Tile]:
-    """It travels to shared memory from now on, and takes no registers until it is read."""
+    """The tile travels to shared memory from now on, and takes no registers until it is read."""
     aside = tile.shared(loaded.shape, loaded.dtype)
     aside.store(loaded)
     return lambda _: aside.load()

@@ -16,6 +16,7 @@ _FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512
 _SHARED_BYTES = 32 << 10
 """With no more than this for each block, registers limit how many run, not shared memory."""
 _STAGED_REGISTERS = 80
+"""They hold a thread's part of a weight, and let as many blocks run as shared memory does."""
 _NARROWEST, _MOST_ROWS = 8, 128
 _MOST_OF_SHORT_ROWS = 32
 """Elements of a thread that has several rows, and so several sums to keep too."""

@@ -123,6 +123,13 @@ def launcher(machine: Machine, kernel: Any, config: Any, *parameters: Parameter)
     return launch
 
 
+def has_narrow_vectors(array: Array | None) -> bool:
+    """Whether its elements have 16 bits, and load in whole vectors."""
+    if array is None or array.dtype.memory_bits != 16:
+        return False
+    return 2 * access_of(array, whole_runs=True).width == VECTOR_BYTES
+
+
 def row_launcher(
     x: Array,
     kernel: Any,
@@ -133,7 +140,7 @@ def row_launcher(
 ) -> Launch | None:
     """For a kernel over the rows of `x`. It `keeps` so many wide floats for each element, or none
     if it only reads. `registers` are enough for a thread that loads vectors of 16-bit elements,
-    and `may_stage` says that such rows can wait in shared memory."""
+    and with them, `may_stage` says that the rows can wait in shared memory."""
     if 0 in x.shape:
         return None
     item, machine = x.dtype.memory_bits // 8, machine_of(x.device)
@@ -141,7 +148,7 @@ def row_launcher(
     is_packed = width * item >= _REGISTER_BYTES
     kept_bytes = max(item, _REGISTER_BYTES) * (keeps or 1) if keeps or not is_packed else item
     config = choose_config(machine, x.shape[-1], kept_bytes)
-    if registers and (item, width * item) == (2, VECTOR_BYTES):
+    if registers and has_narrow_vectors(x):
         config = config.within(registers)
         config = config.staged() if may_stage else config
     return launcher(machine, kernel, config, *parameters)

@@ -13,7 +13,13 @@ from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import Part, Rows, Summary, put_aside, wide_type, widened
 from cute.kernels.rows.columns import parameter_gradients
 from cute.kernels.rows.config import RowConfig
-from cute.kernels.rows.launching import FLOATS, check_rows, form_of, row_launcher
+from cute.kernels.rows.launching import (
+    FLOATS,
+    check_rows,
+    form_of,
+    has_narrow_vectors,
+    row_launcher,
+)
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
@@ -187,7 +193,7 @@ def _plan(
     parameters = *forms, wide_type(x.dtype), is_centred, form_of(y)
     bits = sum(each.dtype.width for each in (weight, bias) if each)
     registers = _CENTRING_REGISTERS.get(bits, 0) * is_centred
-    may_stage = all(each and each.dtype.width == 16 for each in (weight, bias))
+    may_stage = has_narrow_vectors(weight) and has_narrow_vectors(bias)
     return row_launcher(x, norm_kernel, *parameters, registers=registers, may_stage=may_stage)
 
 

@@ -45,6 +45,7 @@ if TYPE_CHECKING:
 
 _MASKED, _ANYWHERE = "llvm.intr.masked.", {"alignment": "1 : i32"}
 _CACHED_BYTES = 2 << 20
+"""A tensor that the caches hold, so that the order of its stores matters little."""
 
 
 def _all(conditions: Iterable[Any]) -> Any:
