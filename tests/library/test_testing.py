@@ -87,6 +87,9 @@ def test_the_gpu_is_timed_on_the_stream_that_works(how, use_cuda_graphs):
     host(*arguments.args)
     torch.cuda.synchronize()
     start = time.perf_counter()
+    host(*arguments.args)
+    torch.cuda.synchronize()
+    expected = (time.perf_counter() - start) * 1e6
     with torch.cuda.stream(side if how == "current" else None):
         found = benchmark(
             host,
@@ -96,9 +99,7 @@ def test_the_gpu_is_timed_on_the_stream_that_works(how, use_cuda_graphs):
             kernel_arguments=arguments,
             use_cuda_graphs=use_cuda_graphs,
         )
-    # No GPU takes these steps in 5 ns each. Other processes' work cannot break either bound.
-    assert 500 < found < (time.perf_counter() - start) * 1e6 / 5
-    assert x.sum().item() == 700_000
+    assert expected / 3 < found < expected * 3 and x.sum().item() == 800_000
 
 
 @pytest.mark.parametrize("use_cuda_graphs", [False, True])
