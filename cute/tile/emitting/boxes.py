@@ -63,9 +63,9 @@ class Boxes:
 
     def __init__(
         self,
-        emitter: Emitter,
         parameters: Parameters,
         part: Part,
+        starts: list[Any],
         arrangement: Arrangement,
         rows: int,
         columns: int,
@@ -78,12 +78,16 @@ class Boxes:
         kind = TensorMapType(box, arrangement.row_bytes if arrangement.swizzle else UNIT)
         self.map = parameters.get(Description(part.memory, tuple(order), kind))
         self.policy = value_of(EVICT_FIRST, Int64) if part.node["evict_first"] else None
-        starts = emitter.unpacked(part.node["at"])
-        self._starts = [(_narrowed(starts[mode]), axes[mode]) for mode in order]
+        self._starts = [(starts[mode], axes[mode]) for mode in order]
         self.exists = parameters.has_elements(part)
 
     def corner(self, at: Coordinates) -> list[Any]:
         return [start + at[axis] if axis >= 0 else start for start, axis in self._starts]
+
+
+def starts_of(emitter: Emitter, part: Part) -> list[Any]:
+    """Where it starts in each mode of its tensor, in the 32 bits that TMA takes."""
+    return list(map(_narrowed, emitter.unpacked(part.node["at"])))
 
 
 def _narrowed(x: Any) -> Any:

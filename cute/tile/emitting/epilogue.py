@@ -1,23 +1,21 @@
-"""A kernel's last stores, by TMA: each warp sends its own boxes, and waits for no other."""
+"""Which of a kernel's last stores go by TMA, and through what shared memory."""
 
 from __future__ import annotations
-
-from typing import Any
 
 from cute import arch
 from cute.core import leaves
 from cute.core.numeric import Boolean
 from cute.dialects.ir.builder import current
-from cute.isa import tma
 from cute.isa.architecture import HOPPER, WARP_SIZE
 from cute.isa.shared_tiles import ROW_BYTES, UNIT
 from cute.tile.distribution import Digit, Distribution, count, placed
-from cute.tile.emitting import shared, transfers
-from cute.tile.emitting.basics import Fragment, picker, when
-from cute.tile.emitting.boxes import Boxes, Parameters, as_operands
+from cute.tile.emitting import transfers
+from cute.tile.emitting.basics import picker, when
+from cute.tile.emitting.boxes import Parameters, starts_of
 from cute.tile.emitting.emitter import Emitter
-from cute.tile.emitting.room import Access, address_of
-from cute.tile.emitting.shared import Shared
+from cute.tile.emitting.outbox import open_outbox
+from cute.tile.emitting.room import Access
+from cute.tile.emitting.staging import Staging
 from cute.tile.planning import accesses
 from cute.tile.planning.arrangement import Arrangement
 from cute.tile.planning.graph import LOOPS, Node
@@ -79,97 +77,67 @@ def _warp_box(held: Distribution, axis: int, item: int) -> Distribution | None:
 
 
 class Epilogue:
-    def __init__(self, emitter: Emitter, parameters: Parameters, *, is_repeated: bool) -> None:
+    """`registers` are each thread's, if that is known."""
+
+    def __init__(
+        self, emitter: Emitter, parameters: Parameters, registers: int | None, *, is_repeated: bool
+    ) -> None:
         self._parameters, self._is_repeated, self._is_used = parameters, is_repeated, False
-        root = emitter.plan.root
-        for node in root.inner() if current().arch.has(HOPPER) else ():
-            if node.name == "tile.store" and _suits_tma(Part(node)) and _is_last(node, root):
-                emitter.hooks.rules[node] = self._store
+        self._outbox, plan = None, emitter.plan
+        stores = [
+            node
+            for node in (plan.root.inner() if current().arch.has(HOPPER) else ())
+            if node.name == "tile.store" and _suits_tma(Part(node)) and _is_last(node, plan.root)
+        ]
+        emitter.hooks.rules |= dict.fromkeys(stores, self._store)
+        if is_repeated and registers and stores:
+            self._outbox = open_outbox(emitter, stores[0], registers)
 
     def _store(self, emitter: Emitter, node: Node) -> None:
-        part, held, room = Part(node), emitter.held_now(node["x"]), emitter.threads.room
-        axis, warps = part.axis or 0, emitter.plan.threads // WARP_SIZE
+        if not (staging := self._staging(emitter, Part(node))):
+            transfers.store(emitter, node)
+            return
+        fragment, threads, self._is_used = emitter.fragment(node["x"]), emitter.threads, True
+        # In a loop over blocks, the room is the warps' own for good.
+        own = [] if self._is_repeated else [Access(staging.span, "write")]
+        threads.room.touch(*own, *emitter.accesses(node))
+        starts, pick = starts_of(emitter, staging.part), picker(fragment.values)
+        with when(fragment.held.is_first(threads.warp * WARP_SIZE)):
+            boxes = [pick(values) for _, values in staging.contents]
+            if self._outbox and self._outbox.store is node:
+                self._outbox.post(staging, boxes, starts)
+            else:
+                for number, values in enumerate(boxes):
+                    staging.send(number, values, starts)
+
+    def _staging(self, emitter: Emitter, part: Part) -> Staging | None:
+        """None if the threads' own stores are as good, or if there is no room."""
+        held, threads = emitter.held_now(part.tile), emitter.threads
+        axis, warps, room = part.axis or 0, emitter.plan.threads // WARP_SIZE, threads.room
         is_wide = (
             len(accesses.along(held, axis, part.item, UNIT, WARP_SIZE)[1].groups[0]) == part.run
         )
         box = None if is_wide else _warp_box(held, axis, part.item)
         # A box must not straddle the start of the tensor, which TMA cannot clip.
-        if box and all(
+        if not box or not all(
             (type(start) is int and start >= 0) or leaves.divisor(start) % box.shape[each] == 0
             for start, each in zip(part.starts, part.axes, strict=True)
             if each >= 0
         ):
-            arrangement = Arrangement.for_hardware(box.shape, part.item, axis)
-            # With room for all its boxes a warp never waits. That must not cost a second block.
-            is_alone, boxes = 2 * room.peak > current().arch.shared_bytes, held.size // box.size
-            for stages in (
-                (boxes if is_alone else min(boxes, 2), 2, 1) if arrangement.swizzle else ()
-            ):
-                size = arrangement.bytes * stages * warps, arrangement.alignment
-                if room.place(*size, unused=self._is_repeated):
-                    span = room.take(*size, f"storing {part.tile}", unused=self._is_repeated)
-                    place = Shared(
-                        arrangement, part.tile.dtype, address_of(span, part.tile.dtype), span
-                    )
-                    return self._send(emitter, part, box, place, stages)
-        return transfers.store(emitter, node)
-
-    def _send(
-        self, emitter: Emitter, part: Part, box: Distribution, place: Shared, stages: int
-    ) -> None:
-        fragment, threads, axis = (
-            emitter.fragment(part.tile),
-            emitter.threads,
-            place.arrangement.axis,
-        )
-        held, self._is_used = fragment.held, True
-        # In a loop over blocks, the room is the warps' own for good.
-        own = [] if self._is_repeated else [Access(place.span, "write")]
-        threads.room.touch(*own, *emitter.accesses(part.node))
-        boxes = Boxes(
-            emitter, self._parameters, part, place.arrangement, box.shape[1 - axis], box.shape[axis]
-        )
-        by_corner: dict[tuple[int, ...], list[int]] = {}
-        for value in range(held.size):
-            pairs = zip(held.of_value(value), box.shape, strict=True)
-            by_corner.setdefault(tuple(x - x % extent for x, extent in pairs), []).append(value)
-        first, pick = threads.warp * WARP_SIZE, picker(fragment.values)
-        with when(held.is_first(first)):
-            for number, (corner, values) in enumerate(by_corner.items()):
-                stage = place.stage(threads.warp * stages + number % stages)
-                if number >= stages or self._is_repeated:
-                    follows_itself = number == 0 and len(by_corner) % stages
-                    arch.cp_async_bulk_wait_group(0 if follows_itself else stages - 1, read=True)
-                    arch.sync_warp()
-                shared.write(stage, Fragment(pick(values), box), threads.index % WARP_SIZE)
-                arch.fence_view_async_shared()
-                arch.sync_warp()
-                at = boxes.corner(
-                    [a + b for a, b in zip(held.of_thread(first), corner, strict=True)]
-                )
-                self._issue(boxes, stage, at)
-
-    def _issue(self, boxes: Boxes, stage: Shared, at: list[Any]) -> None:
-        is_inside = boxes.exists
-        for each in at:
-            is_inside &= each >= 0
-        with arch.elect_one():
-            with when(is_inside):
-                source, element = (
-                    stage.pointer(0, tma.SHARED_ALIGNMENT).value,
-                    stage.dtype.short_name,
-                )
-                current().emit(
-                    "isa.tma_store",
-                    src=source,
-                    policy=boxes.policy,
-                    map=boxes.map,
-                    coord=as_operands(at),
-                    operation="exch",
-                    element=element,
-                )
-            arch.cp_async_bulk_commit_group()
+            return None
+        arrangement = Arrangement.for_hardware(box.shape, part.item, axis)
+        # With room for all its boxes a warp never waits. That must not cost a second block.
+        is_alone, boxes = 2 * room.peak > current().arch.shared_bytes, held.size // box.size
+        for stages in (boxes if is_alone else min(boxes, 2), 2, 1) if arrangement.swizzle else ():
+            size = arrangement.bytes * stages * warps, arrangement.alignment
+            if room.place(*size, unused=self._is_repeated):
+                span = room.take(*size, f"storing {part.tile}", unused=self._is_repeated)
+                context = threads, self._parameters, self._is_repeated
+                return Staging(part, held, box, arrangement, span, stages, *context)
+        return None
 
     def finish(self) -> None:
+        if self._outbox:
+            self._outbox.finish()
         if self._is_used:
             arch.cp_async_bulk_wait_group(0, read=True)

@@ -181,10 +181,9 @@ class Kernel:
         for node in plan.root.inner() if self._stages else ():
             if node.name == "isa.barrier_sync" and len(node.listed) == 1:
                 emitter.hooks.rules[node] = self._barrier_of_consumers
-        Gathers(emitter, is_repeated=bool(self.schedule.multiprocessors))
-        epilogue = Epilogue(
-            emitter, self.parameters, is_repeated=bool(self.schedule.multiprocessors)
-        )
+        is_repeated = bool(self.schedule.multiprocessors)
+        Gathers(emitter, is_repeated=is_repeated)
+        epilogue = Epilogue(emitter, self.parameters, self.registers, is_repeated=is_repeated)
         turns = overlap_loops(emitter)
         with self.schedule.each_block(emitter, self.parameters):
             emitter.body(body)

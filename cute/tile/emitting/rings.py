@@ -24,7 +24,7 @@ from cute.isa import tma
 from cute.isa.architecture import BANK_BYTES, WARP_SIZE, WORD
 from cute.nvgpu import warpgroup
 from cute.tile.emitting.basics import Cell, Fragment, counting, when
-from cute.tile.emitting.boxes import Boxes, Parameters, as_operands
+from cute.tile.emitting.boxes import Boxes, Parameters, as_operands, starts_of
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.products import Wgmma, in_registers, values_of
 from cute.tile.emitting.room import Access, address_of
@@ -122,7 +122,8 @@ class Producer(_Side):
         rows, columns = box_rows(arrangement, sharers), arrangement.panel
         assert rows
         columns = columns if arrangement.swizzle else BANK_BYTES // arrangement.item
-        boxes = Boxes(emitter, self._parameters, Part(load), arrangement, rows, columns)
+        part = Part(load)
+        boxes = Boxes(self._parameters, part, starts_of(emitter, part), arrangement, rows, columns)
         share, receivers = _share(cluster, axes) if axes else (0, None)
         count = arrangement.rows // sharers
         with when(boxes.exists), arch.elect_one():

@@ -1,0 +1,82 @@
+"""A store by TMA, box by box: each warp sends its own, and waits for no other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cute import arch
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.vectors import TensorSSA
+from cute.isa import tma
+from cute.isa.architecture import WARP_SIZE
+from cute.tile.distribution import Distribution
+from cute.tile.emitting import shared
+from cute.tile.emitting.basics import Fragment, when
+from cute.tile.emitting.boxes import Boxes, Parameters, as_operands
+from cute.tile.emitting.exchange import Threads
+from cute.tile.emitting.room import Span, address_of
+from cute.tile.emitting.shared import Shared
+from cute.tile.planning.arrangement import Arrangement
+from cute.tile.planning.memory import Part
+
+
+@dataclass
+class Staging:
+    """Each warp has `stages` buffers in `span`. If it `is_repeated`, they may still be in use."""
+
+    part: Part
+    held: Distribution
+    box: Distribution
+    arrangement: Arrangement
+    span: Span
+    stages: int
+    threads: Threads
+    parameters: Parameters
+    is_repeated: bool
+
+    @cached_property
+    def contents(self) -> list[tuple[tuple[int, ...], list[int]]]:
+        """Each box's corner, and which of a thread's values it has, in the order of sending."""
+        by_corner: dict[tuple[int, ...], list[int]] = {}
+        for value in range(self.held.size):
+            pairs = zip(self.held.of_value(value), self.box.shape, strict=True)
+            by_corner.setdefault(tuple(x - x % extent for x, extent in pairs), []).append(value)
+        return list(by_corner.items())
+
+    def send(self, number: int, values: TensorSSA, starts: list[Any]) -> None:
+        """One box, of the tile at `starts`."""
+        threads, stages, axis = self.threads, self.stages, self.arrangement.axis
+        dtype, span = values.dtype, self.span
+        place = Shared(self.arrangement, dtype, address_of(span, dtype), span)
+        stage = place.stage(threads.warp * stages + number % stages)
+        if number >= stages or self.is_repeated:
+            follows_itself = number == 0 and len(self.contents) % stages
+            arch.cp_async_bulk_wait_group(0 if follows_itself else stages - 1, read=True)
+            arch.sync_warp()
+        shared.write(stage, Fragment(values, self.box), threads.index % WARP_SIZE)
+        arch.fence_view_async_shared()
+        arch.sync_warp()
+        extents = self.box.shape[1 - axis], self.box.shape[axis]
+        boxes = Boxes(self.parameters, self.part, starts, self.arrangement, *extents)
+        own, (corner, _) = self.held.of_thread(threads.warp * WARP_SIZE), self.contents[number]
+        _issue(boxes, stage, boxes.corner([a + b for a, b in zip(own, corner, strict=True)]))
+
+
+def _issue(boxes: Boxes, stage: Shared, at: list[Any]) -> None:
+    is_inside = boxes.exists
+    for each in at:
+        is_inside &= each >= 0
+    with arch.elect_one():
+        with when(is_inside):
+            current().emit(
+                "isa.tma_store",
+                src=stage.pointer(0, tma.SHARED_ALIGNMENT).value,
+                policy=boxes.policy,
+                map=boxes.map,
+                coord=as_operands(at),
+                operation="exch",
+                element=stage.dtype.short_name,
+            )
+        arch.cp_async_bulk_commit_group()

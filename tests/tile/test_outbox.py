@@ -1,0 +1,96 @@
+"""A persistent block stores its result during its next main loop, or as soon as that ends."""
+
+import re
+
+import pytest
+import torch
+
+import cute
+from cute import tile
+from tests.tile.support import compiled, numbers, run
+
+DEPTHS = [5, 0, 1, 2, 3, 0, 4, 1]
+"""For each block of the grid: fewer turns than there are boxes to send, as many, and more."""
+ROWS, STEP, UNWRITTEN = 128, 64, 7
+
+
+def product(columns, *, is_turned=False, skipped=None, with_copy=False, with_sums=False):
+    def kernel(a, b, depths, c, copy):
+        block = cute.arch.block_idx()[0]
+        acc, sums = tile.zeros((ROWS, columns)), tile.zeros((ROWS, 1))
+        for k in tile.pipelined(depths[block], stages=3):
+            left = tile.load(a, (block * ROWS, k * STEP), (ROWS, STEP))
+            acc = tile.gemm(left, tile.load(b, (0, k * STEP), (columns, STEP)).T, acc)
+            if with_sums:
+                sums += tile.load(copy, (block * ROWS, 0), (ROWS, 1))
+        if skipped is None or block != skipped:
+            result = (acc + sums if with_sums else acc).to(c.element_type)
+            if is_turned:
+                tile.store(c, result.T, (0, block * ROWS))
+            else:
+                tile.store(c, result, (block * ROWS, 0))
+        if with_copy:
+            tile.store(copy, (-acc).to(cute.Float16), (block * ROWS, 0))
+
+    return kernel
+
+
+def operands(columns, dtype=torch.float16):
+    """They end inside the last tiles. The last is what the product should be."""
+    rows, columns, depth = len(DEPTHS) * ROWS - 24, columns - 8, max(DEPTHS) * STEP
+    a, b = numbers(rows, depth), numbers(columns, depth, seed=1)
+    ends = torch.tensor(DEPTHS).repeat_interleave(ROWS)[:rows, None] * STEP
+    expected = (a * (torch.arange(depth) < ends)).float() @ b.float().T
+    c, copy = (torch.full((rows, columns), UNWRITTEN, dtype=x) for x in (dtype, torch.float16))
+    return a, b, torch.tensor(DEPTHS, dtype=torch.int32), c, copy, expected.to(dtype)
+
+
+def launch(persistent=2):
+    return {"grid": len(DEPTHS), "block": 256, "persistent": persistent}
+
+
+def stores_in(function):
+    return len(re.findall(r"cp\.async\.bulk\.tensor\.2d\.global", function.ptx))
+
+
+@pytest.mark.parametrize("persistent", [1, 2])
+@pytest.mark.parametrize(
+    ("columns", "dtype"),
+    [(256, torch.float16), (256, torch.float32), (176, torch.float16), (192, torch.float16)],
+    ids=str,
+)
+def test_every_tile_arrives_whatever_the_next_ones_depth(device, columns, dtype, persistent):
+    *arrays, c, copy, expected = operands(columns, dtype)
+    function = run(product(columns), *arrays, c, copy, device=device, **launch(persistent))
+    assert torch.equal(c, expected)
+    assert " 0 bytes spill stores" in function.ptxas_report
+    assert "serialized" not in function.ptxas_report
+
+
+def test_a_transposed_result(device):
+    *arrays, c, copy, expected = operands(256)
+    c = c.T.contiguous()
+    run(product(256, is_turned=True), *arrays, c, copy, device=device, **launch())
+    assert torch.equal(c.T, expected)
+
+
+@pytest.mark.parametrize("skipped", [0, 3, 7])
+def test_a_block_that_stores_nothing_leaves_nothing_to_send(device, skipped):
+    *arrays, c, copy, expected = operands(256)
+    run(product(256, skipped=skipped), *arrays, c, copy, device=device, **launch(1))
+    expected[skipped * ROWS : (skipped + 1) * ROWS] = UNWRITTEN
+    assert torch.equal(c, expected)
+
+
+def test_a_second_result_goes_its_own_way(device):
+    *arrays, c, copy, expected = operands(128)
+    run(product(128, with_copy=True), *arrays, c, copy, device=device, **launch())
+    assert torch.equal(c, expected) and torch.equal(copy, -expected)
+
+
+def test_boxes_wait_only_for_a_next_block_and_only_in_spare_registers():
+    *arrays, _ = operands(256)
+    boxes, waiting, places = 4, 3, 3  # In the loop, after it, and at the kernel's end.
+    assert stores_in(compiled(product(256), *arrays, **launch())) == 1 + waiting * places
+    assert stores_in(compiled(product(256), *arrays, **launch(False))) == boxes
+    assert stores_in(compiled(product(256, with_sums=True), *arrays, **launch())) == boxes
