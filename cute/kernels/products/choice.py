@@ -47,6 +47,8 @@ _MOVING_SHOWS = 0.1
 _STRADDLING = 2
 _ACROSS_ROWS = 2.5
 _UNEVEN = 1.04
+_UNEVEN_HIDDEN = 1.02
+"""If each of their many small stores has a step of the next tile to leave in. Fitted to an H200."""
 _IN_STEP = 1.02
 """In a single wave all loads come from memory, and a cluster waits for its slowest block's."""
 _OVERLAP = 3.5
@@ -260,7 +262,10 @@ def nanoseconds(problem: Problem, tiling: Tiling) -> float:
         busy += piece * -(-(patches % at_once) * split.parts // at_once)
         summed = 4 * m * n * split.tiles * split.parts
         after += _SECOND_KERNEL + summed / (_SUMMED_BYTES * config.multiprocessors)
-    busy *= _UNEVEN if _is_uneven(config) else 1
+    if _is_uneven(config):
+        columns = config.tile[not config.is_transposed]
+        stores = columns // gcd(columns, _PANEL)
+        busy *= _UNEVEN_HIDDEN if waves > 1 and stores <= steps else _UNEVEN
     busy *= _IN_STEP if prod(config.cluster) > 1 and patches <= at_once else 1
     # They overlap, but not perfectly.
     waiting = _memory_nanoseconds(problem, config)
