@@ -94,3 +94,40 @@ def test_boxes_wait_only_for_a_next_block_and_only_in_spare_registers():
     assert stores_in(compiled(product(256), *arrays, **launch())) == 1 + waiting * places
     assert stores_in(compiled(product(256), *arrays, **launch(False))) == boxes
     assert stores_in(compiled(product(256, with_sums=True), *arrays, **launch())) == boxes
+
+
+@cute.jit
+def under_an_if(acc, c, extra, row):
+    result = acc + tile.load(extra, (row, 0), acc.shape)
+    if row < extra.shape[0]:
+        tile.store(c, result.to(c.element_type), (row, 0))
+
+
+def with_sums_after(acc, c, extra, row):
+    tile.store(c, acc.to(c.element_type), (row, 0))
+    tile.store(extra, acc.sum(0, keepdims=True), (row, 0))
+
+
+def plainly(acc, c, extra, row):
+    tile.store(c, acc.to(c.element_type), (row, 0))
+
+
+@pytest.mark.parametrize(
+    ("finish", "columns", "dtype"),
+    [
+        (under_an_if, 192, torch.float32),
+        (with_sums_after, 256, torch.float16),
+        (plainly, 256, torch.int8),
+    ],
+    ids=["under an if", "with sums after", "bytes"],
+)
+def test_a_result_does_not_wait_in_registers_that_are_needed(finish, columns, dtype):
+    def kernel(a, b, c, extra):
+        row, acc = cute.arch.block_idx()[0] * ROWS, tile.zeros((ROWS, columns))
+        for k in tile.pipelined(a.shape[1] // STEP, stages=3):
+            left = tile.load(a, (row, k * STEP), (ROWS, STEP))
+            acc = tile.gemm(left, tile.load(b, (0, k * STEP), (columns, STEP)).T, acc)
+        finish(acc, c, extra, row)
+
+    arrays = [torch.zeros(256, 256, dtype=x) for x in (*[torch.half] * 2, dtype, torch.float32)]
+    assert " 0 bytes spill stores" in compiled(kernel, *arrays, **launch()).ptxas_report

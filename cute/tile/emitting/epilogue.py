@@ -10,7 +10,7 @@ from cute.isa.architecture import HOPPER, WARP_SIZE
 from cute.isa.shared_tiles import ROW_BYTES, UNIT
 from cute.tile.distribution import Digit, Distribution, count, placed
 from cute.tile.emitting import transfers
-from cute.tile.emitting.basics import picker, when
+from cute.tile.emitting.basics import picker
 from cute.tile.emitting.boxes import Parameters, starts_of
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.outbox import open_outbox
@@ -83,15 +83,16 @@ class Epilogue:
         self, emitter: Emitter, parameters: Parameters, registers: int | None, *, is_repeated: bool
     ) -> None:
         self._parameters, self._is_repeated, self._is_used = parameters, is_repeated, False
-        self._outbox, plan = None, emitter.plan
+        plan = emitter.plan
         stores = [
             node
             for node in (plan.root.inner() if current().arch.has(HOPPER) else ())
             if node.name == "tile.store" and _suits_tma(Part(node)) and _is_last(node, plan.root)
         ]
         emitter.hooks.rules |= dict.fromkeys(stores, self._store)
-        if is_repeated and registers and stores:
-            self._outbox = open_outbox(emitter, stores[0], registers)
+        self._outbox = None
+        if is_repeated and registers:
+            self._outbox = open_outbox(emitter, stores, registers)
 
     def _store(self, emitter: Emitter, node: Node) -> None:
         if not (staging := self._staging(emitter, Part(node))):
@@ -102,13 +103,12 @@ class Epilogue:
         own = [] if self._is_repeated else [Access(staging.span, "write")]
         threads.room.touch(*own, *emitter.accesses(node))
         starts, pick = starts_of(emitter, staging.part), picker(fragment.values)
-        with when(fragment.held.is_first(threads.warp * WARP_SIZE)):
-            boxes = [pick(values) for _, values in staging.contents]
-            if self._outbox and self._outbox.store is node:
-                self._outbox.post(staging, boxes, starts)
-            else:
-                for number, values in enumerate(boxes):
-                    staging.send(number, values, starts)
+        boxes = [pick(values) for _, values in staging.contents]
+        if self._outbox and self._outbox.store is node:
+            self._outbox.post(staging, boxes, starts)
+        else:
+            for number, values in enumerate(boxes):
+                staging.send(number, values, starts)
 
     def _staging(self, emitter: Emitter, part: Part) -> Staging | None:
         """None if the threads' own stores are as good, or if there is no room."""
@@ -132,8 +132,17 @@ class Epilogue:
             size = arrangement.bytes * stages * warps, arrangement.alignment
             if room.place(*size, unused=self._is_repeated):
                 span = room.take(*size, f"storing {part.tile}", unused=self._is_repeated)
-                context = threads, self._parameters, self._is_repeated
-                return Staging(part, held, box, arrangement, span, stages, *context)
+                return Staging(
+                    part,
+                    held,
+                    box,
+                    arrangement,
+                    span,
+                    stages,
+                    threads,
+                    self._parameters,
+                    self._is_repeated,
+                )
         return None
 
     def finish(self) -> None:

@@ -6,6 +6,7 @@ The tensor cores then stand idle between two tiles for little more than it takes
 from __future__ import annotations
 
 from functools import partial
+from math import prod
 from typing import Any
 
 from cute.core.layout import Layout
@@ -20,33 +21,51 @@ from cute.tile.emitting.basics import Cell
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.staging import Staging
 from cute.tile.planning import views
-from cute.tile.planning.graph import Node, Var
+from cute.tile.planning.graph import Node
 from cute.tile.planning.memory import Part
 from cute.tile.planning.plan import Plan
 
 _FOR_SCALARS = 48
-"""The registers that are left for addresses, counters and a block's coordinates."""
+"""For addresses, counters and coordinates. A plain product uses about 26."""
+_FEWEST_WORDS = 32
+"""With less to spare, an epilogue such as GELU spills for what the outbox adds."""
+_NARROWEST = 16
+"""Narrower elements are unpacked to be staged, and LLVM does that before the loop."""
 
 
-def open_outbox(emitter: Emitter, store: Node, registers: int) -> Outbox | None:
-    """If each block runs one wgmma loop before `store`, and that leaves some of `registers`."""
+def open_outbox(emitter: Emitter, stores: list[Node], registers: int) -> Outbox | None:
+    """For the largest of `stores` that can wait, if the kernel streams one product."""
     plan = emitter.plan
     if len(plan.streams) != 1:
         return None
     loop, sums = plan.streams[0].channels[-1].owner, plan.streams[0].gemm.result
-    is_on_the_way = loop.block is plan.root.blocks[0] and loop.position < store.position
     words = registers - _FOR_SCALARS - plan.held(sums).size * sums.dtype.width // 32
-    if is_on_the_way and words > 0 and _in_registers_during(loop, plan) == {sums}:
-        return Outbox(emitter, loop, store, words)
-    return None
+    if loop.block is not plan.root.blocks[0] or words < _FEWEST_WORDS:
+        return None
+    others = [node for node in plan.root.inner() if _fills_registers(node, plan)]
+    others.remove(sums.node)
+    suitable = [each for each in stores if _can_wait(each, loop, others)]
+    store = max(suitable, key=lambda each: prod(each["x"].shape), default=None)
+    return Outbox(emitter, loop, store, words) if store else None
 
 
-def _in_registers_during(loop: Node, plan: Plan) -> set[Var]:
-    """At most these tiles."""
+def _fills_registers(node: Node, plan: Plan) -> bool:
+    made = (x for x in node.results if node.is_tile_op and x.is_tile and not views.is_view(x))
+    return any(x not in plan.shared and x not in plan.formulas for x in made)
+
+
+def _can_wait(store: Node, loop: Node, others: list[Node]) -> bool:
+    """The outbox's registers are free only after the loop, and where the store is sure to follow.
+
+    So that is where all the `others` must make their tiles.
+    """
+    assert store.block
     end = loop.blocks[0].nodes[-1].position
-    made = (x for node in plan.root.inner() if node.position < end for x in node.results)
-    roots = {views.root_of(x) for x in made if x.is_tile}
-    return {x for x in roots if not x.channel} - {*plan.shared, *plan.formulas}
+    return (
+        store["x"].dtype.width >= _NARROWEST
+        and end < store.position
+        and all(end < x.position < store.position and x.within(store.block) for x in others)
+    )
 
 
 class Outbox:
@@ -57,7 +76,7 @@ class Outbox:
 
     def __init__(self, emitter: Emitter, loop: Node, store: Node, words: int) -> None:
         self.store, self._capacity = store, words
-        self._words, self._left = make_rmem_tensor(words, Int32), Cell(0)
+        self._words, self._unsent = make_rmem_tensor(words, Int32), Cell(0)
         self._starts = [Cell(0) for _ in Part(store).axes]
         self._staging: Staging | None = None
         self._kept, self._box_words = range(0), 0
@@ -66,13 +85,13 @@ class Outbox:
         emitter.after(loop, partial(self._leave_gap, for_all=True))
 
     def _leave_gap(self, *, for_all: bool) -> None:
-        builder, has_boxes = current(), value_of(self._left.value > 0, Boolean)
+        builder, has_boxes = current(), value_of(self._unsent.value > 0, Boolean)
         block = builder.operation("scf.if", (), [has_boxes], regions=2).regions[0].blocks.append()
         # With no parent, it reuses no value that is computed after it.
         self._gaps.append((Scope(builder.scope.function, block), for_all))
 
     def post(self, staging: Staging, boxes: list[TensorSSA], starts: list[Any]) -> None:
-        """The first box always goes at once, so that the last block's result leaves no later."""
+        """The first box goes at once: after the last tile, nothing would hide its delay."""
         self._staging, self._box_words = staging, staging.box.size * boxes[0].dtype.width // 32
         self._kept = range(max(len(boxes) - self._capacity // self._box_words, 1), len(boxes))
         for number, values in enumerate(boxes):
@@ -82,7 +101,7 @@ class Outbox:
                 staging.send(number, values, starts)
         for cell, start in zip(self._starts, starts, strict=True):
             cell.value = start
-        self._left.value = len(self._kept)
+        self._unsent.value = len(self._kept)
 
     def _registers(self, number: int) -> Tensor:
         start = self._kept.index(number) * self._box_words
@@ -99,10 +118,10 @@ class Outbox:
                 builder.operation("scf.yield")
 
     def _send(self, staging: Staging, *, for_all: bool) -> None:
-        left, starts = self._left.value, [each.value for each in self._starts]
+        unsent, starts = self._unsent.value, [each.value for each in self._starts]
         for number in self._kept:
-            remaining = self._kept.stop - number
-            with only_if(left >= remaining if for_all else left == remaining):
+            due = self._kept.stop - number
+            with only_if(unsent >= due if for_all else unsent == due):
                 values = regrouped(self._registers(number).load(), staging.part.tile.dtype)
                 staging.send(number, values, starts)
-        self._left.value = 0 if for_all else left - 1
+        self._unsent.value = 0 if for_all else unsent - 1

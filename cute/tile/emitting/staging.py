@@ -46,7 +46,11 @@ class Staging:
         return list(by_corner.items())
 
     def send(self, number: int, values: TensorSSA, starts: list[Any]) -> None:
-        """One box, of the tile at `starts`."""
+        """One box, of the tile at `starts`. Of warps that hold the same, the first sends it."""
+        with when(self.held.is_first(self.threads.warp * WARP_SIZE)):
+            self._send(number, values, starts)
+
+    def _send(self, number: int, values: TensorSSA, starts: list[Any]) -> None:
         threads, stages, axis = self.threads, self.stages, self.arrangement.axis
         dtype, span = values.dtype, self.span
         place = Shared(self.arrangement, dtype, address_of(span, dtype), span)
