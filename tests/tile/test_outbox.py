@@ -1,13 +1,11 @@
 """A persistent block stores its result during its next main loop, or as soon as that ends."""
 
-import re
-
 import pytest
 import torch
 
 import cute
 from cute import tile
-from tests.tile.support import compiled, numbers, run
+from tests.tile.support import compiled, instructions, numbers, run
 
 DEPTHS = [5, 0, 1, 2, 3, 0, 4, 1]
 """For each block of the grid: fewer turns than there are boxes to send, as many, and more."""
@@ -49,8 +47,9 @@ def launch(persistent=2):
     return {"grid": len(DEPTHS), "block": 256, "persistent": persistent}
 
 
-def stores_in(function):
-    return len(re.findall(r"cp\.async\.bulk\.tensor\.2d\.global", function.ptx))
+def boxes_staged(function):
+    """A box of 16 x 64 takes four instructions."""
+    return instructions(function)["stmatrix"] / 4
 
 
 @pytest.mark.parametrize("persistent", [1, 2])
@@ -91,9 +90,9 @@ def test_a_second_result_goes_its_own_way(device):
 def test_boxes_wait_only_for_a_next_block_and_only_in_spare_registers():
     *arrays, _ = operands(256)
     boxes, waiting, places = 4, 3, 3  # In the loop, after it, and at the kernel's end.
-    assert stores_in(compiled(product(256), *arrays, **launch())) == 1 + waiting * places
-    assert stores_in(compiled(product(256), *arrays, **launch(False))) == boxes
-    assert stores_in(compiled(product(256, with_sums=True), *arrays, **launch())) == boxes
+    assert boxes_staged(compiled(product(256), *arrays, **launch())) == 1 + waiting * places
+    assert boxes_staged(compiled(product(256), *arrays, **launch(False))) == boxes
+    assert boxes_staged(compiled(product(256, with_sums=True), *arrays, **launch())) == boxes
 
 
 @cute.jit

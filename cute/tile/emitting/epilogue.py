@@ -108,7 +108,7 @@ class Epilogue:
             self._outbox.post(staging, boxes, starts)
         else:
             for number, values in enumerate(boxes):
-                staging.send(number, values, starts)
+                staging.send(number, {number: values}, starts)
 
     def _staging(self, emitter: Emitter, part: Part) -> Staging | None:
         """None if the threads' own stores are as good, or if there is no room."""

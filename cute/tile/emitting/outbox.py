@@ -5,19 +5,21 @@ The tensor cores then stand idle between two tiles for little more than it takes
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial
 from math import prod
 from typing import Any
 
+from cute.core import leaves
+from cute.core.facts import Facts
 from cute.core.layout import Layout
 from cute.core.numeric import Boolean, Int32
 from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Scope, current
-from cute.dialects.ir.control import only_if
 from cute.dialects.ir.vectors import TensorSSA, regrouped
 from cute.tensor import make_rmem_tensor
-from cute.tile.emitting.basics import Cell
+from cute.tile.emitting.basics import Cell, counting
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.staging import Staging
 from cute.tile.planning import views
@@ -98,7 +100,7 @@ class Outbox:
             if number in self._kept:
                 self._registers(number).store(regrouped(values, Int32))
             else:
-                staging.send(number, values, starts)
+                staging.send(number, {number: values}, starts)
         for cell, start in zip(self._starts, starts, strict=True):
             cell.value = start
         self._unsent.value = len(self._kept)
@@ -113,15 +115,15 @@ class Outbox:
         builder = current()
         for scope, for_all in self._gaps:
             with builder.entering(scope):
-                if self._staging:
+                if self._staging and self._kept:
                     self._send(self._staging, for_all=for_all)
                 builder.operation("scf.yield")
 
     def _send(self, staging: Staging, *, for_all: bool) -> None:
         unsent, starts = self._unsent.value, [each.value for each in self._starts]
-        for number in self._kept:
-            due = self._kept.stop - number
-            with only_if(unsent >= due if for_all else unsent == due):
-                values = regrouped(self._registers(number).load(), staging.part.tile.dtype)
-                staging.send(number, values, starts)
+        dtype, end = staging.part.tile.dtype, self._kept.stop
+        boxes = {each: regrouped(self._registers(each).load(), dtype) for each in self._kept}
+        first = leaves.knowing(end - unsent, Facts(self._kept.start, end - 1))
+        with counting(first, end) if for_all else nullcontext(first) as number:
+            staging.send(number, boxes, starts)
         self._unsent.value = 0 if for_all else unsent - 1

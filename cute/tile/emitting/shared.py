@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -131,13 +131,27 @@ def has_stmatrix(held: Distribution) -> bool:
 def write(shared: Shared, fragment: Fragment, thread: Any) -> None:
     held = fragment.held
     with when(held.is_first(thread)):
-        found, instructions = _instructions(
-            shared, held, same_place, thread, matrices=has_stmatrix(held)
-        )
-        pick = picker(fragment.values)
-        for values, pointer in instructions:
-            if found.form is Form.VECTOR:
-                Tensor(pointer, Layout(len(values))).store(pick(values))
-            else:
-                words, turned = regrouped(pick(values), Int32).value, found.form is Form.TRANSPOSED
-                current().emit("isa.stmatrix", dst=pointer.value, words=words, transpose=turned)
+        found, instructions = _writes(shared, held, thread)
+        _write(found.form, instructions, fragment.values)
+
+
+def writer(shared: Shared, held: Distribution, thread: Any) -> Callable[[TensorSSA], None]:
+    """For alternative values, which then share their addresses. No two threads hold the same."""
+    found, instructions = _writes(shared, held, thread)
+    return partial(_write, found.form, list(instructions))
+
+
+def _writes(
+    shared: Shared, held: Distribution, thread: Any
+) -> tuple[accesses.Accesses, Iterator[tuple[list[int], Pointer]]]:
+    return _instructions(shared, held, same_place, thread, matrices=has_stmatrix(held))
+
+
+def _write(form: Form, instructions: Iterable[tuple[list[int], Pointer]], x: TensorSSA) -> None:
+    pick = picker(x)
+    for values, pointer in instructions:
+        if form is Form.VECTOR:
+            Tensor(pointer, Layout(len(values))).store(pick(values))
+        else:
+            words, turned = regrouped(pick(values), Int32).value, form is Form.TRANSPOSED
+            current().emit("isa.stmatrix", dst=pointer.value, words=words, transpose=turned)

@@ -7,13 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from cute import arch
+from cute.core.numeric import select
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import TensorSSA
 from cute.isa import tma
 from cute.isa.architecture import WARP_SIZE
 from cute.tile.distribution import Distribution
 from cute.tile.emitting import shared
-from cute.tile.emitting.basics import Fragment, when
+from cute.tile.emitting.basics import when
 from cute.tile.emitting.boxes import Boxes, Parameters, as_operands
 from cute.tile.emitting.exchange import Threads
 from cute.tile.emitting.room import Span, address_of
@@ -45,27 +46,39 @@ class Staging:
             by_corner.setdefault(tuple(x - x % extent for x, extent in pairs), []).append(value)
         return list(by_corner.items())
 
-    def send(self, number: int, values: TensorSSA, starts: list[Any]) -> None:
-        """One box, of the tile at `starts`. Of warps that hold the same, the first sends it."""
+    def send(self, number: Any, among: dict[int, TensorSSA], starts: list[Any]) -> None:
+        """One box of the tile at `starts`. Its `number` may be a run-time one, except for box 0."""
         with when(self.held.is_first(self.threads.warp * WARP_SIZE)):
-            self._send(number, values, starts)
+            stage = self._free_stage(number, min(among), max(among))
+            write = shared.writer(stage, self.box, self.threads.index % WARP_SIZE)
+            for each, values in among.items():
+                with when(number == each):
+                    write(values)
+            arch.fence_view_async_shared()
+            arch.sync_warp()
+            axis = self.arrangement.axis
+            extents = self.box.shape[1 - axis], self.box.shape[axis]
+            boxes = Boxes(self.parameters, self.part, starts, self.arrangement, *extents)
+            _issue(boxes, stage, boxes.corner(self._corner(number, list(among))))
 
-    def _send(self, number: int, values: TensorSSA, starts: list[Any]) -> None:
-        threads, stages, axis = self.threads, self.stages, self.arrangement.axis
-        dtype, span = values.dtype, self.span
-        place = Shared(self.arrangement, dtype, address_of(span, dtype), span)
-        stage = place.stage(threads.warp * stages + number % stages)
-        if number >= stages or self.is_repeated:
-            follows_itself = number == 0 and len(self.contents) % stages
+    def _free_stage(self, number: Any, lowest: int, highest: int) -> Shared:
+        dtype, stages = self.part.tile.dtype, self.stages
+        place = Shared(self.arrangement, dtype, address_of(self.span, dtype), self.span)
+        stage = place.stage(self.threads.warp * stages + number % stages)
+        if highest >= stages or self.is_repeated:
+            follows_itself = lowest == 0 and len(self.contents) % stages
             arch.cp_async_bulk_wait_group(0 if follows_itself else stages - 1, read=True)
             arch.sync_warp()
-        shared.write(stage, Fragment(values, self.box), threads.index % WARP_SIZE)
-        arch.fence_view_async_shared()
-        arch.sync_warp()
-        extents = self.box.shape[1 - axis], self.box.shape[axis]
-        boxes = Boxes(self.parameters, self.part, starts, self.arrangement, *extents)
-        own, (corner, _) = self.held.of_thread(threads.warp * WARP_SIZE), self.contents[number]
-        _issue(boxes, stage, boxes.corner([a + b for a, b in zip(own, corner, strict=True)]))
+        return stage
+
+    def _corner(self, number: Any, among: list[int]) -> list[Any]:
+        """Where in the tile this warp's box starts."""
+        corner = list(self.contents[among[0]][0])
+        for each in among[1:]:
+            pairs = zip(self.contents[each][0], corner, strict=True)
+            corner = [select(number == each, new, old) for new, old in pairs]
+        own = self.held.of_thread(self.threads.warp * WARP_SIZE)
+        return [a + b for a, b in zip(own, corner, strict=True)]
 
 
 def _issue(boxes: Boxes, stage: Shared, at: list[Any]) -> None:
