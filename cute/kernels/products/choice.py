@@ -25,8 +25,9 @@ _LOOP_TILE = 256, 256, 128
 _PARTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 # Fitted to an H100's times for many bf16 tilings of 18 shapes, and int4 tilings of 17.
-# `_UNEVEN` and the rates of other types are estimates. Only ratios matter, so other GPUs use them
-# too. `benchmarks/gemm_configs.py` compares the model's choices with the best.
+# The costs of storing were fitted to an H200's, for 60 shapes. The rates of other types
+# are estimates. Only ratios matter, so other GPUs use them too. `benchmarks/gemm_configs.py`
+# compares the model's choices with the best.
 # A multiprocessor's rates, for each nanosecond
 _PRODUCTS = {8: 7400, 16: 3700, 32: 1850}
 _PLAIN_PRODUCTS = 250
@@ -40,15 +41,14 @@ _UNPACKED_WEIGHTS = 80
 _TILE_START = 300
 _CLUSTER_START = 530
 _CLUSTER_STEP = 190
-_SHARING_A = 16
 _SECOND_KERNEL = 1300
+_NARROW_STORE = 60
+_UNHIDDEN_STORES = 500
 # Factors
 _MOVING_SHOWS = 0.1
 _STRADDLING = 2
 _ACROSS_ROWS = 2.5
-_UNEVEN = 1.04
-_UNEVEN_HIDDEN = 1.02
-"""If each of their many small stores has a step of the next tile to leave in. Fitted to an H200."""
+_UNEVEN = 1.01
 _IN_STEP = 1.02
 """In a single wave all loads come from memory, and a cluster waits for its slowest block's."""
 _OVERLAP = 3.5
@@ -235,7 +235,7 @@ def _step_nanoseconds(problem: Problem, config: Config) -> float:
     multiplying += (hidden + _WAITING * unpacking) / (warpgroups * config.blocks)
     slowest = max(multiplying, reading, loading, _CLUSTER_STEP * (down * across > 1))
     # Moving data takes power even while it is hidden, and the clock pays for that.
-    alone = slowest + _MOVING_SHOWS * (loading + reading) + _SHARING_A * (across > 1)
+    alone = slowest + _MOVING_SHOWS * (loading + reading)
     return alone * config.blocks
 
 
@@ -245,6 +245,15 @@ def _memory_nanoseconds(problem: Problem, config: Config) -> float:
     kept = sum(size for name, size in zip("ab", sizes, strict=True) if name not in config.passing)
     moved = sum(sizes) + min(kept, _DISPLACED_BYTES)
     return moved / (_MEMORY_BYTES * config.multiprocessors)
+
+
+def _further_storing(config: Config, waves: int, steps: int) -> float:
+    """Each step hides one store of the tile before, if there are registers for it to wait in."""
+    earlier, columns = max(waves - 1, 0), config.tile[not config.is_transposed]
+    if _is_uneven(config):
+        stores = columns // gcd(columns, _PANEL)
+        return _NARROW_STORE * (stores + earlier * max(stores - steps, 0))
+    return _UNHIDDEN_STORES * earlier * (config.threads > 256)
 
 
 def nanoseconds(problem: Problem, tiling: Tiling) -> float:
@@ -262,10 +271,8 @@ def nanoseconds(problem: Problem, tiling: Tiling) -> float:
         busy += piece * -(-(patches % at_once) * split.parts // at_once)
         summed = 4 * m * n * split.tiles * split.parts
         after += _SECOND_KERNEL + summed / (_SUMMED_BYTES * config.multiprocessors)
-    if _is_uneven(config):
-        columns = config.tile[not config.is_transposed]
-        stores = columns // gcd(columns, _PANEL)
-        busy *= _UNEVEN_HIDDEN if waves > 1 and stores <= steps else _UNEVEN
+    busy *= _UNEVEN if _is_uneven(config) else 1
+    busy += _further_storing(config, waves, steps)
     busy *= _IN_STEP if prod(config.cluster) > 1 and patches <= at_once else 1
     # They overlap, but not perfectly.
     waiting = _memory_nanoseconds(problem, config)

@@ -103,7 +103,7 @@ class Epilogue:
         own = [] if self._is_repeated else [Access(staging.span, "write")]
         threads.room.touch(*own, *emitter.accesses(node))
         starts, pick = starts_of(emitter, staging.part), picker(fragment.values)
-        boxes = [pick(values) for _, values in staging.contents]
+        boxes = list(map(pick, staging.contents()))
         if self._outbox and self._outbox.store is node:
             self._outbox.post(staging, boxes, starts)
         else:

@@ -123,7 +123,6 @@ class Outbox:
         unsent, starts = self._unsent.value, [each.value for each in self._starts]
         dtype, end = staging.part.tile.dtype, self._kept.stop
         boxes = {each: regrouped(self._registers(each).load(), dtype) for each in self._kept}
-        first = leaves.knowing(end - unsent, Facts(self._kept.start, end - 1))
-        with counting(first, end) if for_all else nullcontext(first) as number:
-            staging.send(number, boxes, starts)
+        with counting(end - unsent, end) if for_all else nullcontext(end - unsent) as number:
+            staging.send(leaves.knowing(number, Facts(self._kept.start, end - 1)), boxes, starts)
         self._unsent.value = 0 if for_all else unsent - 1

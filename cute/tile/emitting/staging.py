@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from cute import arch
-from cute.core.numeric import select
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import TensorSSA
 from cute.isa import tma
@@ -38,13 +37,18 @@ class Staging:
     is_repeated: bool
 
     @cached_property
-    def contents(self) -> list[tuple[tuple[int, ...], list[int]]]:
-        """Each box's corner, and which of a thread's values it has, in the order of sending."""
+    def corners(self) -> Distribution:
+        """From a warp's first thread and a box's number, to where in the tile that box starts."""
+        outside = tuple(digit for digit in self.held.values if digit not in self.box.values)
+        return replace(self.held, values=outside)
+
+    def contents(self) -> list[list[int]]:
+        """Which of a thread's values each box has."""
         by_corner: dict[tuple[int, ...], list[int]] = {}
         for value in range(self.held.size):
             pairs = zip(self.held.of_value(value), self.box.shape, strict=True)
             by_corner.setdefault(tuple(x - x % extent for x, extent in pairs), []).append(value)
-        return list(by_corner.items())
+        return [by_corner[tuple(self.corners.of_value(n))] for n in range(self.corners.size)]
 
     def send(self, number: Any, among: dict[int, TensorSSA], starts: list[Any]) -> None:
         """One box of the tile at `starts`. Its `number` may be a run-time one, except for box 0."""
@@ -59,26 +63,17 @@ class Staging:
             axis = self.arrangement.axis
             extents = self.box.shape[1 - axis], self.box.shape[axis]
             boxes = Boxes(self.parameters, self.part, starts, self.arrangement, *extents)
-            _issue(boxes, stage, boxes.corner(self._corner(number, list(among))))
+            _issue(boxes, stage, boxes.corner(self.corners(self.threads.warp * WARP_SIZE, number)))
 
     def _free_stage(self, number: Any, lowest: int, highest: int) -> Shared:
         dtype, stages = self.part.tile.dtype, self.stages
         place = Shared(self.arrangement, dtype, address_of(self.span, dtype), self.span)
         stage = place.stage(self.threads.warp * stages + number % stages)
         if highest >= stages or self.is_repeated:
-            follows_itself = lowest == 0 and len(self.contents) % stages
+            follows_itself = lowest == 0 and self.corners.size % stages
             arch.cp_async_bulk_wait_group(0 if follows_itself else stages - 1, read=True)
             arch.sync_warp()
         return stage
-
-    def _corner(self, number: Any, among: list[int]) -> list[Any]:
-        """Where in the tile this warp's box starts."""
-        corner = list(self.contents[among[0]][0])
-        for each in among[1:]:
-            pairs = zip(self.contents[each][0], corner, strict=True)
-            corner = [select(number == each, new, old) for new, old in pairs]
-        own = self.held.of_thread(self.threads.warp * WARP_SIZE)
-        return [a + b for a, b in zip(own, corner, strict=True)]
 
 
 def _issue(boxes: Boxes, stage: Shared, at: list[Any]) -> None:
