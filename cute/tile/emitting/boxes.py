@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cute.core.numeric import Int32, Int64, facts_of, select
@@ -36,14 +37,19 @@ class Presence(NamedTuple):
     tensor: Var
 
 
+@dataclass(frozen=True)
+class Aliasing:
+    """Whether any two of the arguments that the kernel writes overlap."""
+
+
 class Parameters:
     """Those that are added to a kernel, each with what the host is to pass."""
 
     def __init__(self, entry: Scope) -> None:
         self._entry = entry
-        self.added: dict[Description | Presence | int, Value] = {}
+        self.added: dict[Description | Presence | Aliasing | int, Value] = {}
 
-    def get(self, what: Description | Presence | int) -> Value:
+    def get(self, what: Description | Presence | Aliasing | int) -> Value:
         """An int stands for the extent of the grid along that axis."""
         if what not in self.added:
             builder, text = (

@@ -14,7 +14,7 @@ import numpy as np
 from cute.core.numeric import DType, Int32, Uint16
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.ir.control import arguments_of
+from cute.dialects.ir.control import arguments_of, only_if
 from cute.dialects.ir.packing import unpack
 from cute.dialects.ir.types import VectorType, register_text
 from cute.dialects.ir.vectors import TensorSSA, from_scalars, full
@@ -260,6 +260,10 @@ class Emitter:
             pass  # A view or a formula, which its readers compute.
         elif node.name == "isa.special_register" and node.attribute("register") in self.registers:
             self.views[node.result] = value_of(self.registers[node.attribute("register")], Int32)
+        elif node in self.plan.uniform_stores:
+            self.threads.room.touch(*(x._replace(by_threads=False) for x in self.accesses(node)))
+            with only_if(self.threads.index == 0):
+                self.copy(node)
         elif self._is_in_thread_code or node in self.plan.with_tiles:
             self.copy(node)
         else:

@@ -20,7 +20,7 @@ from cute.tile.planning import accesses
 from cute.tile.planning.arrangement import Arrangement
 from cute.tile.planning.graph import LOOPS, Node
 from cute.tile.planning.lookahead import from_arguments
-from cute.tile.planning.memory import Part, effects_of
+from cute.tile.planning.memory import Effect, Part, effects_of
 
 _MOST_ROWS = 16
 
@@ -52,6 +52,20 @@ def _is_last(store: Node, root: Node) -> bool:
         and each.argument is not own.argument
         for each in later
     )
+
+
+def _global_writes(node: Node) -> list[Effect]:
+    return [each for each in effects_of(node) if each.writes and not each.is_shared]
+
+
+def _follow_earlier_writes(emitter: Emitter, store: Node) -> None:
+    """A barrier alone does not order a TMA store with another write."""
+    (own,), room = effects_of(store), emitter.threads.room
+    before = (node for node in emitter.plan.root.inner() if node.position < store.position)
+    arguments = {each.argument for node in before for each in _global_writes(node)}
+    if arguments:
+        is_certain = own.argument is None or not arguments.isdisjoint([None, own.argument])
+        room.order_across_proxies(is_certain or room.outputs_alias())
 
 
 def _warp_box(held: Distribution, axis: int, item: int) -> Distribution | None:
@@ -90,12 +104,27 @@ class Epilogue:
             if node.name == "tile.store" and _suits_tma(Part(node)) and _is_last(node, plan.root)
         ]
         emitter.hooks.rules |= dict.fromkeys(stores, self._store)
+        later = [
+            node
+            for node in plan.root.inner()
+            if stores and node.position > stores[0].position and _global_writes(node)
+        ]
+        emitter.hooks.rules |= {node: self._plain_store for node in later if node not in stores}
         self._outbox = None
-        if is_repeated and registers:
-            self._outbox = open_outbox(emitter, stores, registers)
+        if is_repeated and registers:  # Only the last store can be put off.
+            last = [each for each in stores[-1:] if later[-1:] in ([], [each])]
+            self._outbox = open_outbox(emitter, last, registers)
+
+    def _plain_store(self, emitter: Emitter, node: Node) -> None:
+        if self._is_used:
+            _follow_earlier_writes(emitter, node)
+        transfers.store(emitter, node)
 
     def _store(self, emitter: Emitter, node: Node) -> None:
-        if not (staging := self._staging(emitter, Part(node))):
+        staging = self._staging(emitter, Part(node))
+        if staging or self._is_used:
+            _follow_earlier_writes(emitter, node)
+        if not staging:
             transfers.store(emitter, node)
             return
         fragment, threads, self._is_used = emitter.fragment(node["x"]), emitter.threads, True

@@ -11,6 +11,7 @@ from cute import arch
 from cute.core import leaves
 from cute.core.facts import Facts
 from cute.core.numeric import Int32
+from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.functions import function_body
@@ -18,7 +19,7 @@ from cute.errors import ArchitectureError
 from cute.isa.architecture import REGISTER_FILE, WARP_SIZE, WARPGROUP_SIZE
 from cute.tile.emitting import products, rules, transfers  # noqa: F401  (they register their rules)
 from cute.tile.emitting.basics import either
-from cute.tile.emitting.boxes import Description, Parameters
+from cute.tile.emitting.boxes import Aliasing, Description, Parameters
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.epilogue import Epilogue
 from cute.tile.emitting.exchange import Move, Threads
@@ -99,6 +100,7 @@ class Kernel:
         declared = plan.root.blocks[0].arguments
         with function_body(made, function, [each.type for each in declared]) as arguments:
             self.parameters = Parameters(builder.scope)
+            self.room.outputs_alias = lambda: scalar(self.parameters.get(Aliasing()), Int32) != 0
             index = arch.thread_idx()[0]
             warp = arch.make_warp_uniform(index // WARP_SIZE)
             threads = Threads(index, warp, self.room, self.moves)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from itertools import combinations
 from math import prod
 from operator import or_
 from typing import Any
@@ -19,10 +20,11 @@ from cute.dialects.lowering.driver import segments
 from cute.dialects.lowering.memory import offset_range
 from cute.errors import ArgumentError, LaunchError
 from cute.isa.architecture import REGISTER_FILE
-from cute.tile.emitting.boxes import Description, Presence
+from cute.tile.emitting.boxes import Aliasing, Description, Presence
 from cute.tile.emitting.kernel import Kernel
 from cute.tile.emitting.schedule import MOST_CLUSTERS
 from cute.tile.planning.graph import Var
+from cute.tile.planning.memory import effects_of
 
 _USUAL_REGISTERS = 128
 _SHARED_BYTES_OF_THE_DRIVER = 1024
@@ -37,7 +39,8 @@ class _Host:
     """Computes the kernel's values that depend on its arguments alone."""
 
     def __init__(self, kernel: Kernel, arguments: list[Value]) -> None:
-        self._known = dict(zip(kernel.plan.root.blocks[0].arguments, arguments, strict=True))
+        self._root = kernel.plan.root
+        self._known = dict(zip(self._root.blocks[0].arguments, arguments, strict=True))
 
     def _value(self, var: Var) -> Value:
         if var not in self._known:
@@ -54,7 +57,12 @@ class _Host:
         found: Tensor = unpack(self._value(var), var.kind)
         return found
 
-    def describe(self, what: Description | Presence) -> Value:
+    def describe(self, what: Description | Presence | Aliasing) -> Value:
+        if isinstance(what, Aliasing):
+            effects = (each for node in self._root.inner() for each in effects_of(node))
+            written = dict.fromkeys(x.argument for x in effects if x.writes and x.argument)
+            pairs = combinations(map(self.tensor, filter(None, written)), 2)
+            return value_of(Int32(reduce(or_, (~_are_apart(*each) for each in pairs))), Int32)
         tensor = self.tensor(what.tensor)
         if isinstance(what, Presence):
             return value_of(Int32(~_is_empty(tensor)), Int32)
@@ -75,10 +83,14 @@ def _is_empty(tensor: Tensor) -> Any:
     return reduce(or_, (Int64(extent) == 0 for extent, _ in tensor.domain.leaves()))
 
 
+def _are_apart(first: Tensor, second: Tensor) -> Any:
+    (a, a_end), (b, b_end) = _bytes_of(first), _bytes_of(second)
+    return (a_end <= b) | (b_end <= a) | _is_empty(first) | _is_empty(second)
+
+
 def _check_apart(read: Tensor, written: Tensor) -> None:
-    (a, a_end), (b, b_end) = _bytes_of(read), _bytes_of(written)
     numeric.require(
-        (a_end <= b) | (b_end <= a) | _is_empty(read) | _is_empty(written),
+        _are_apart(read, written),
         ArgumentError,
         "a pipelined loop loads ahead from a tensor that overlaps one which the kernel writes",
         fix="pass separate arrays; or use stages=1, or one argument for both.",

@@ -183,6 +183,8 @@ class Consumer(_Side):
 
     def _release(self, stage: Any, is_held: Any = True) -> None:
         lane, blocks = self._emitter.threads.index % WARP_SIZE, self._stages.blocks
+        if any(self._emitter.plan.is_read_by_threads(x.result) for x in self._stages.places):
+            arch.fence_view_async_shared()  # Or TMA could refill the stage under a pending load.
         arch.sync_warp()
         with only_if((lane < blocks) & is_held):
             arch.mbarrier_arrive(self._stages.empty(stage), lane % blocks if blocks > 1 else None)

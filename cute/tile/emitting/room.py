@@ -6,7 +6,7 @@ could race with has been made since the last.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from cute.core.numeric import DType
 from cute.core.tensor import AddressSpace, PointerType
 from cute.core.tuples import round_up
 from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import only_if
 from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.types import text_of
 from cute.errors import ArchitectureError
@@ -47,9 +48,14 @@ class Access(NamedTuple):
     def races(self, other: Access) -> bool:
         if not self.span.overlaps(other.span) or (self.by_threads and other.by_threads):
             return False
-        if self.kind == other.kind == "write":  # Two results that overlap have no order to keep.
+        if self.kind == other.kind == "write":  # See `races_if_aliased` for the rest.
             return None in (self.argument, other.argument) or self.argument is other.argument
         return self.kind != other.kind or self.kind == "fetch"
+
+    def races_if_aliased(self, other: Access) -> bool:
+        """Whether both write, through arguments that a call could make overlap."""
+        is_pair = self.span == other.span == GLOBAL and self.kind == other.kind == "write"
+        return is_pair and not (self.by_threads and other.by_threads)
 
 
 @dataclass(eq=False)
@@ -68,6 +74,8 @@ class Room:
             {self.reserved: "what SmemAllocator gave"} if reserved else {}
         )
         self._pending: set[Access | _LoopStart] = set()
+        self.outputs_alias: Callable[[], Any] = lambda: False
+        """Whether two of the arguments that the kernel writes overlap in this call."""
 
     def place(self, size: int, alignment: int, *, unused: bool = False) -> Span | None:
         """The lowest that is free; with `unused`, that nothing has had yet."""
@@ -93,10 +101,24 @@ class Room:
 
     def touch(self, *accesses: Access) -> None:
         """All that the next op makes, in one call: a barrier forgets those that came before it."""
-        if any(map(self._would_race, accesses)):
-            self.barrier()
+        self._order(accesses)
         for each in accesses:
             self.note(each)
+
+    def _order(self, accesses: Collection[Access]) -> None:
+        earlier = [each for each in self._pending if isinstance(each, Access)]
+        if any(x.races(y) for x in accesses for y in earlier):
+            self.barrier()
+        elif any(x.races_if_aliased(y) for x in accesses for y in earlier):
+            with only_if(self.outputs_alias()):
+                arch.barrier(number_of_threads=self._threads)
+
+    def order_across_proxies(self, condition: Any) -> None:
+        """Order the global writes so far, by threads or by TMA, before those of either kind."""
+        with only_if(condition):
+            arch.cp_async_bulk_wait_group(0)
+            current().emit("isa.async_proxy_fence", space="global")
+            arch.barrier(number_of_threads=self._threads)
 
     def note(self, access: Access) -> None:
         """An access that is already ordered after the earlier ones is still going on."""
@@ -104,9 +126,6 @@ class Room:
             if isinstance(each, _LoopStart):
                 each.exposed.add(access)
         self._pending.add(access)
-
-    def _would_race(self, access: Access) -> bool:
-        return any(isinstance(each, Access) and access.races(each) for each in self._pending)
 
     def barrier(self) -> None:
         arch.barrier(number_of_threads=self._threads)
@@ -139,9 +158,9 @@ class Room:
         with self.perhaps():
             self._pending.add(start := _LoopStart())
             yield
-            exposed = (x for x in start.exposed if not (as_other_blocks and x.span == GLOBAL))
-            if any(map(self._would_race, exposed)) or (as_other_blocks and self.reserved.end):
+            if as_other_blocks and self.reserved.end:
                 self.barrier()
+            self._order([x for x in start.exposed if not (as_other_blocks and x.span == GLOBAL)])
             self._pending.discard(start)
 
 

@@ -180,6 +180,8 @@ class Lookahead:
 
     def _passed(self, load: Node, inside: Node, part: Slice) -> list[tuple[Var, Var]] | None:
         """The pairs that it takes for `part` to run early in `inside`; None if it must not."""
+        if not part.isdisjoint(load.result.users):
+            return None  # Its next address depends on what it loads.
         crossed: list[tuple[Effect, Effect]] = []
         for node in ops_of(part):
             reads = effects_of(node)

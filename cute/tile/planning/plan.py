@@ -11,7 +11,7 @@ from cute.tile.planning.graph import LOOPS, Channel, Node, Var
 from cute.tile.planning.lookahead import Lookahead, Ring
 from cute.tile.planning.overlap import Overlap
 from cute.tile.planning.products import Product, plan_product
-from cute.tile.planning.uniformity import check_uniform
+from cute.tile.planning.uniformity import check_uniform, uniform_stores
 
 MAX_REGISTERS = 256
 
@@ -33,7 +33,7 @@ class Plan:
         self.threads: int = kernel.attributes["cute.block"][0]
         has_cluster = "cute.cluster" in kernel.attributes
         self.cluster = tuple(kernel.attributes["cute.cluster"]) if has_cluster else (1, 1, 1)
-        check_uniform(root)
+        self.uniform_stores = uniform_stores(root, check_uniform(root))
         placement.simplify(root)
 
         gemms = [node for node in root.inner() if node.name == "tile.gemm"]
@@ -67,12 +67,24 @@ class Plan:
         users = (
             node for node in root.inner() if any(x.is_tile for x in (*node.operands, *node.results))
         )
-        self.with_tiles = {each for node in users for each in (node, *node.outwards())}
+        self.with_tiles = {
+            each for node in (*users, *self.uniform_stores) for each in (node, *node.outwards())
+        }
 
     def held(self, var: Var) -> Distribution:
         """How a tile is distributed; or, if it is not in registers, a good way to read it."""
         var = var.channel.targets[0] if var.channel else var
         return self._held.get(var) or inference.default(var, self.threads)
+
+    def is_read_by_threads(self, var: Var) -> bool:
+        """Whether anything but wgmma reads a tile in shared memory."""
+        for reader in views.readers(var):
+            if reader not in self.products or not self.products[reader].is_wgmma:
+                return True
+            roles = ["acc"] if reader.named.get("a_is_shared") else ["a", "acc"]
+            if any(views.root_of(reader[role]) is var for role in roles):
+                return True
+        return False
 
     def _check_registers(self) -> None:
         for var, held in sorted(self._held.items(), key=lambda pair: pair[0].node.position):

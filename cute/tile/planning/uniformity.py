@@ -22,7 +22,8 @@ def _differs_by_itself(node: Node) -> bool:
     return not (node.is_pure or node.blocks or node.name.startswith("cute.alloc"))
 
 
-def check_uniform(root: Node) -> None:
+def check_uniform(root: Node) -> set[Var]:
+    """It returns the values that can differ between threads."""
     causes: dict[Var, Node] = {}
     pending = [(x, node) for node in root.inner() if _differs_by_itself(node) for x in node.results]
     while pending:
@@ -42,6 +43,21 @@ def check_uniform(root: Node) -> None:
             elif not user.blocks and not user.is_tile_op:
                 pending += [(x, cause) for x in user.results]
             pending += [(x, cause) for channel in channels for x in channel.targets]
+    return set(causes)
+
+
+def uniform_stores(root: Node, divergent: set[Var]) -> set[Node]:
+    """The scalar stores that all threads would make alike. In a tile kernel the block makes one."""
+    if not any(node.is_tile_op for node in root.inner()):
+        return set()
+    return {
+        node
+        for node in root.inner()
+        if node.name == "cute.store"
+        and '"rmem"' not in node.listed[0].type
+        and divergent.isdisjoint(node.listed)
+        and all(divergent.isdisjoint(outer.controls()) for outer in node.outwards())
+    }
 
 
 def _check_no_tiles(construct: Node, cause: Node) -> None:
