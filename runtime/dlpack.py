@@ -37,7 +37,7 @@ NAMES |= {numeric.Boolean: "bool", numeric.TFloat32: "float32"}
 """What the frameworks call each type."""
 _EXTRA_DTYPES = {NAMES[DTYPES[name]]: DTYPES[name] for name in ("bf16", "e4m3", "e5m2")}
 
-_VERSIONED_HEADER_BYTES, _DTYPE_OFFSET = 32, 20
+_VERSIONED_HEADER_BYTES, _DTYPE_OFFSET, _BYTE_OFFSET = 32, 20, 40
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -141,6 +141,15 @@ def view_of(array: Any, name: str) -> Any:
     return crossed if isinstance(crossed, tvm_ffi.Tensor) else _view_of(array, name)
 
 
+def address_of(view: Any) -> int:
+    """The address of the first element of a `tvm_ffi.Tensor`."""
+    if hasattr(view, "data_ptr"):  # TVM-FFI 0.1.11 and 0.1.12 lack it.
+        return int(view.data_ptr())
+    capsule = view.__dlpack__()
+    tensor = _capsule_pointer(capsule, b"dltensor")
+    return sum(ctypes.c_uint64.from_address(tensor + at).value for at in (0, _BYTE_OFFSET))
+
+
 def moved(view: Any, distance: int) -> Any:
     """A `tvm_ffi.Tensor` like `view`, `distance` bytes on, in memory that the caller owns."""
     capsule = view.__dlpack__()
@@ -176,7 +185,7 @@ def describe(array: Any, name: str) -> Array:
     place = (device.dlpack_device_type(), device.index)
     if place[0] not in DEVICE_NAMES:
         raise ArgumentError(f"{name} is on {device}", fix="move it to a CUDA GPU or the CPU.")
-    described = Array(dtype, tuple(view.shape), tuple(view.strides), view.data_ptr(), place)
+    described = Array(dtype, tuple(view.shape), tuple(view.strides), address_of(view), place)
     return described if dtype.memory_bits >= 8 else _unpacked(described, name)
 
 

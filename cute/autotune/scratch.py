@@ -32,7 +32,8 @@ class Placed(NamedTuple):
         shape = tuple(self.view.shape)
         if self.low == self.high:
             return np.empty(shape, self.dtype)
-        return np.ndarray(shape, self.dtype, contents, self.view.data_ptr() - start, self.strides)
+        offset = dlpack.address_of(self.view) - start
+        return np.ndarray(shape, self.dtype, contents, offset, self.strides)
 
     def read(self, device: Cpu) -> Any:
         return self.within(device.read(self.low, self.high - self.low), self.low)
@@ -49,7 +50,7 @@ def placed(array: Any, name: str) -> Placed:
     dtype = dlpack.numpy_dtype(element) if element.memory_bits >= 8 else np.dtype(np.uint8)
     strides = tuple(stride * dtype.itemsize for stride in view.strides)
     reaches = [stride * (extent - 1) for stride, extent in zip(strides, view.shape, strict=True)]
-    low = view.data_ptr() + sum(min(each, 0) for each in reaches)
+    low = dlpack.address_of(view) + sum(min(each, 0) for each in reaches)
     size = 0 if 0 in view.shape else sum(map(abs, reaches)) + dtype.itemsize
     return Placed(view, dtype, strides, low, low + size)
 
