@@ -12,7 +12,7 @@ from cute.dialects.ir.handles import Pointer
 from cute.errors import ArgumentError
 from cute.pipeline import CooperativeGroup, PipelineAsync, PipelineState, PipelineTmaAsync
 from cute.pipeline.agents import threads_in
-from cute.pipeline.rings import set_up_barriers
+from cute.pipeline.rings import fence_stage, set_up_barriers
 from cute.utils import SmemAllocator
 
 __all__ = ["PipelineOp", "alloc_reserved_mbarrier"]
@@ -44,6 +44,7 @@ class Barriers:
 
     def arrive(self, index: Any, dst: Any = None) -> None:
         if self.tx_count is None:
+            fence_stage(self.first)
             arch.mbarrier_arrive(self.first + index, dst)
         elif dst is None:
             self.arrive_and_expect_tx(index, self.tx_count)

@@ -12,7 +12,7 @@ from cute.core.numeric import Int64, select
 from cute.dialects.targets.cpu.abi import Use
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor.heap import allocate, deallocate
-from cute.executor.language import Field, String, Struct, Word, Words, native, pick
+from cute.executor.language import Field, String, Struct, Word, Words, as_word, native, pick
 from cute.executor.reports import array_at, say, say_allocation, say_element, stop
 from cute.executor.state import Block, Clock, Thread
 from cute.isa.architecture import WARP_SIZE
@@ -46,6 +46,10 @@ _ORDERINGS = {
     TMA_STORE: "commit the store and wait for its group; then, for other threads, use a barrier.",
     WGMMA: "commit the wgmma and wait for its group before this memory is written or released.",
 }
+_FENCES = [
+    f'call fence_proxy("async.shared") in the {role} threads, before the barrier.'
+    for role in ("writing", "reading")
+]
 
 
 class Access(Struct):
@@ -101,7 +105,7 @@ def report_race(now: Access, earlier: Access, actor: Word, offset: Word, lacks_f
         earlier, select(is_engine, earlier.thread.address, cluster.threads.at(actor).address)
     )
     say_allocation(worker, array)
-    fence = 'call fence_proxy("async.shared") in the writing threads, before the barrier.'
+    fence = select(earlier.use & Use.WRITES, *map(as_word, _FENCES))
     ordering = pick(earlier.use, _ORDERINGS, "put a barrier between them that both threads pass.")
     stop(worker, RaceError, pick(lacks_fence, {1: fence}, ordering))
 
@@ -120,8 +124,7 @@ def report_unset(now: Access, offset: Word) -> None:
 @native
 def check_order(now: Access, clock: Clock, earlier: Access, offset: Word) -> None:
     """Stop unless every actor of `earlier` is ordered before `now`."""
-    is_plain_write = earlier.use & (Use.WRITES | _ASYNC_PROXY) == Use.WRITES
-    needs_fence = now.use & _ASYNC_PROXY != 0 and is_plain_write and earlier.use != MBARRIER_SETUP
+    needs_fence = now.use & ~earlier.use & _ASYNC_PROXY != 0 and earlier.use != MBARRIER_SETUP
     fenced = clock.at(now.thread.cluster.launch.clock_length)
     actors, actor = earlier.actors, earlier.first_actor
     while actors:

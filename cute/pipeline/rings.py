@@ -54,6 +54,15 @@ def set_up_barriers(
     return first
 
 
+def fence_stage(barriers: Pointer) -> None:
+    """Order this thread's reads of a stage before TMA refills it. Call it before the release.
+
+    `barriers` points into the pipeline's barrier storage. The fence is compiled only if TMA loads
+    report there, and threads read the memory that those write.
+    """
+    current().emit("cute.fence_stage", barriers=barriers.value)
+
+
 def _set_up_ring(
     storage: Pointer | None, stages: int, arrivals: tuple[Any, Any], cluster: Any, defer_sync: bool
 ) -> tuple[Pointer, Pointer, int]:
@@ -179,6 +188,7 @@ class PipelineAsync(_Ring):
 
     def consumer_release(self, state: PipelineState) -> None:
         """Say that this thread is done with the stage."""
+        fence_stage(self.full)
         arch.mbarrier_arrive(self._barrier(self.empty, state), self.consumer_mask)
 
 
@@ -286,6 +296,7 @@ class PipelineTmaAsync(_Ring):
 
         Or its first lane does, under `elect_one`, after a `sync_warp`.
         """
+        fence_stage(self.full)
         if not current().scope.one_lane:
             arch.sync_warp()
         with only_if(self.signals):

@@ -166,6 +166,10 @@ _CUTE = {
     "call": OpDefinition(
         "Call a C function.", {"words": "i64*"}, "any", ("symbol", "source", "types")
     ),
+    "fence_stage": OpDefinition(
+        "A proxy fence, if threads may have read what TMA loads under these mbarriers.",
+        {"barriers": "smem"},
+    ),
     "print": OpDefinition("Print a line.", {"values": "i64*"}, None, ("format",)),
     "require": OpDefinition(
         "Fail with `error` unless the condition holds.",

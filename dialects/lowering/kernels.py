@@ -21,6 +21,7 @@ from cute.dialects.lowering.driver import (
     named_arguments,
     operations,
 )
+from cute.dialects.lowering.refills import place_refill_fences
 from cute.dialects.lowering.views import part_types
 from cute.isa.tma import TensorMapType
 
@@ -106,3 +107,4 @@ def _lower_kernel(kernel: Any) -> None:
         translator.block(body)
     for op in find_built(lowered, "cute.require"):  # The rules repeat the tracer's checks.
         op.erase()
+    place_refill_fences(lowered)

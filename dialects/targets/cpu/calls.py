@@ -10,11 +10,11 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.context import line_of
 from cute.dialects.lowering.memory import allocate, bit_width, bitcast
+from cute.dialects.lowering.origins import InParameter, InRegisters, InShared
 from cute.dialects.lowering.views import POINTER
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi
 from cute.dialects.targets.cpu.abi import Use
-from cute.dialects.targets.origins import InParameter, InRegisters, InShared
 from cute.errors import TraceError
 from cute.isa.instructions import CHOICES, INSTRUCTIONS
 from cute.isa.record import parse_record

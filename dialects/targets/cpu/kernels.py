@@ -18,12 +18,12 @@ from cute.dialects.ir.vectors import elements
 from cute.dialects.lowering.driver import find_built, find_ops, named_arguments, operations
 from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import bit_width
+from cute.dialects.lowering.origins import InRegisters, accumulators_of, allocated_bytes, origins_in
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi, polling
 from cute.dialects.targets.cpu.abi import Use
 from cute.dialects.targets.cpu.calls import Calls, as_integer, word
 from cute.dialects.targets.cpu.inline import expansion
-from cute.dialects.targets.origins import InRegisters, accumulators_of, allocated_bytes, origins_in
 from cute.errors import TraceError
 
 _SPILL_BYTES_PER_VALUE = 16
