@@ -27,6 +27,7 @@ from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.ir.state import GIVE_A_VALUE, Snapshot
 from cute.dialects.ir.types import ScalarType, text_of
+from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import find_ops
 from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
 from cute.isa.architecture import Architecture
@@ -96,6 +97,9 @@ def trace(
             functions.build_host(function.__name__, described, body)
         builder.entry_frame = None
         outcome.has_kernels = len(functions.kernel_block(builder).operations) > 0
+        if settings.contract:
+            with builder.active():
+                contract(functions.kernel_block(builder).owner.operation)
         settings.write_to(builder.module)
         if any(name.startswith("tile.") for name in builder.built):
             from cute.tile.cpu.purity import mark_pure_kernels  # Only tiles wait for NumPy.

@@ -190,7 +190,7 @@ class native(Static):
         return self._result(word) if issubclass(self._result, Pointer) else word
 
     def _define(self) -> None:
-        # As in a kernel, a division is not checked, and a multiply and add may contract.
+        # As in a kernel, a division is not checked.
         types, function = ["i64"] * len(self._kinds), Function(is_kernel=True)
         with module.get().define(self.symbol, types, "i64", function) as words:
             given = zip(self._kinds.values(), words, strict=True)

@@ -21,7 +21,7 @@ from cute.core.numeric import (
     Uint16,
     Uint32,
 )
-from cute.dialects.ir.vectors import full
+from cute.dialects.ir.vectors import full, multiply_add
 from cute.dialects.lowering.floats import decode_float
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.abi import code
@@ -29,6 +29,7 @@ from cute.executor.language import Field, Floats, Registers, String, Struct, Wor
 from cute.executor.state import MMA_ROWS, Cluster, Thread
 from cute.executor.warps import converge_whole
 from cute.isa.architecture import WARP_SIZE
+from cute.math import fma
 
 _LANES = 8
 _DECODERS: dict[str, Callable[[Any], Any]] = {
@@ -107,7 +108,10 @@ def multiply(cluster: Cluster, atom: Atom) -> None:
             sums = [full(_LANES, 0, Float32)] * 8
             for k in range(depth):
                 factors = right.vector(k * columns + column, _LANES)
-                sums = [s + factors * left[(top + r) * depth + k] for r, s in enumerate(sums)]
+                sums = [
+                    multiply_add(factors, left[(top + r) * depth + k], s)
+                    for r, s in enumerate(sums)
+                ]
             for row, total in enumerate(sums, top):
                 cluster.product[row * columns + column] = total
 
@@ -135,7 +139,7 @@ def multiply_doubles(lanes: Thread) -> None:
             for k in range(4):
                 a = c.load(lanes.at(lane // 4 * 4 + k).operands[0], Float64)
                 b = c.load(lanes.at((lane % 4 * 2 + part) * 4 + k).operands[1], Float64)
-                total += a * b
+                total = fma(a, b, total)
             c.store(lanes.at(lane).operands[3] + 8 * part, total)
 
 

@@ -36,6 +36,11 @@ _UNSIGNED = {"eq": 0, "ne": 1, "lt": 6, "le": 7, "gt": 8, "ge": 9}
 _FLOAT = {"eq": 1, "gt": 2, "ge": 3, "lt": 4, "le": 5, "ne": 13}  # Only `ne` holds for a NaN.
 _WRAPPING = {"add": "addi", "sub": "subi", "mul": "muli", "and": "andi", "or": "ori", "xor": "xori"}
 _RIGHT_IDENTITY = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "or": 0, "xor": 0}
+_FUSED = ("fma", "fms", "fnma")
+"""``a * b + c``, ``a * b - c`` and ``c - a * b``, each rounded once."""
+
+CONTRACTIBLE = "#arith.fastmath<contract>"
+"""Marks a multiply that `lowering/contraction.py` may fuse with an add."""
 
 
 def constant(number: Any, dtype: DType) -> Value:
@@ -178,10 +183,16 @@ class _IntegerEmitter(_Emitter):
 
 
 class _FloatEmitter(_Emitter):
+    def fuse(self, operator: str, a: Any, b: Any, c: Any) -> Value:
+        a = self.op("negf", a) if operator == "fnma" else a
+        return self.op("llvm.intr.fma", a, b, self.op("negf", c) if operator == "fms" else c)
+
     def apply(self, operator: str, a: Any, b: Any = None) -> Value:
         match operator:
-            case "add" | "sub" | "mul" if self.builder.scope.function.is_kernel:
-                return self.op(f"{operator}f", a, b, fastmath="#arith.fastmath<contract>")
+            case "mul" if self.builder.is_tracing and self.builder.scope.function.is_kernel:
+                return self.apply("contractible_mul", a, b)
+            case "contractible_mul":
+                return self.op("mulf", a, b, fastmath=CONTRACTIBLE)
             case "neg" | "abs":
                 return self.op("negf" if operator == "neg" else "math.absf", a)
             case "floor" | "ceil" | "trunc" | "roundeven":
@@ -225,6 +236,8 @@ def apply(operator: str, dtype: DType, *operands: Any) -> Value:
     emitter = (_IntegerEmitter if issubclass(dtype, Integer) else _FloatEmitter)(dtype, lanes)
     if operator == "select":
         return emitter.op("select", *operands)
+    if operator in _FUSED:
+        return _FloatEmitter(dtype, lanes).fuse(operator, *operands)
     if operator in COMPARISONS:
         result = emitter.compare(operator, *operands)
         if operator == "eq" and [value.lane for value in values] == ["distinct"]:
@@ -232,6 +245,13 @@ def apply(operator: str, dtype: DType, *operands: Any) -> Value:
         return result
     result = emitter.apply(operator, *operands)
     return result.knowing(dtype.limits) if issubclass(dtype, Integer) else result
+
+
+def multiply_add(dtype: DType, a: Any, b: Any, c: Value) -> Value:
+    """``a * b + c`` for code that lowering generates: one FMA, unless contraction is turned off."""
+    if issubclass(dtype, Integer) or not building.current().contracts:
+        return apply("add", dtype, apply("mul", dtype, a, b), c)
+    return apply("fma", dtype, a, b, c)
 
 
 def convert(value: Value, source: DType, target: DType) -> Value:

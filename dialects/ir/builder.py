@@ -157,6 +157,8 @@ class Builder(Static):
         self.location = location
         self.entry_frame: FrameType | None = None
         """The frames that this one has called are those of the traced program."""
+        self.contracts = True
+        """False for a module that is compiled with ``ContractFMA(False)``."""
         self.loops: list[Loop] = []
         self.lost_variables: dict[str, str] = {}
         """Why each variable that control flow left without a value has none."""
@@ -176,6 +178,11 @@ class Builder(Static):
         self._locations: dict[tuple[int, int], tuple[Any, CodeType]] = {}
         self.module = ir.Module.create(self.here())
         self.scope = Scope(Function(is_kernel=False), self.module.body)
+
+    @property
+    def is_tracing(self) -> bool:
+        """Whether it builds a user's function, and not what lowering makes of one."""
+        return self.entry_frame is not None
 
     @contextmanager
     def active(self) -> Iterator[None]:

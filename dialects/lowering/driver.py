@@ -19,6 +19,7 @@ from cute.dialects.ir.context import line_of, new_context, parse_module
 from cute.dialects.ir.control import arguments_of
 from cute.dialects.ir.definitions import OPS
 from cute.dialects.ir.limits import Budget
+from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.types import from_text
 from cute.dialects.lowering import views, wide
 from cute.errors import CuteError, ToolchainError
@@ -86,6 +87,7 @@ def lowering(text: str, arch: Architecture) -> Iterator[tuple[Any, Builder]]:
     with new_context():
         source, builder = parse_module(text), Builder(arch, Budget.for_lowering())
         builder.location = source.operation.location
+        builder.contracts = Settings.of(source).contract
         try:
             with builder.active():
                 yield source, builder

@@ -45,6 +45,18 @@ def to_odd_float32(x: Any) -> Any:
     return (cut | (nearest.to(Float64) != x).to(Uint32)).bitcast(Float32)
 
 
+def odd_sum(a: Any, b: Any) -> Any:
+    """The sum of two `Float64`s, cut towards zero and with its last bit set if anything was lost.
+
+    So it rounds to a narrower type as the exact sum does. Knuth's two-sum gives what was lost.
+    """
+    total = a + b
+    from_b = total - a
+    lost = (a - (total - from_b)) + (b - from_b)
+    odd = total.bitcast(Uint64) - ((lost < 0) != (total < 0)).to(Uint64) | 1
+    return where(abs(lost) > 0, odd.bitcast(Float64), total)
+
+
 def encode_float(x: Any, dtype: type[Float]) -> Any:
     """The bits of the finite `dtype` that is nearest to a `Float32`, with ties to even."""
     kept, bias = dtype.mantissa_width, 2 ** (dtype.exponent_width - 1) - 1

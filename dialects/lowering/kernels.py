@@ -14,6 +14,7 @@ from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.types import from_text
 from cute.dialects.lowering import copies, floats, memory, mmas, tensors, widening  # noqa: F401  (they register their rules)
 from cute.dialects.lowering.checks import ArgumentChecks
+from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import (
     Translator,
     find_built,
@@ -43,7 +44,9 @@ def lower_kernels(source: Any, kernels: list[Any] | None = None) -> Any:
     with builder.entering(builder.inner_scope(block)):
         for kernel in kernels_of(source) if kernels is None else kernels:
             _lower_kernel(kernel)
-    if not Settings.of(source).contract:
+    if Settings.of(source).contract:
+        contract(block.owner.operation)  # What is still marked are products that a tile sums.
+    else:
         for op in find_ops(block.owner.operation, ("arith.addf", "arith.subf", "arith.mulf")):
             op.attributes["fastmath"] = builder.attribute("#arith.fastmath<none>")
     return block.owner.operation

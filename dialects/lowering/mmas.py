@@ -57,7 +57,7 @@ def _registers(values: Value, dtype: DType) -> Value:
 
 def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value) -> Value:
     if isinstance(record, Fma):
-        return arithmetic.apply("add", record.c, arithmetic.apply("mul", record.c, a, b), c)
+        return arithmetic.multiply_add(record.c, a, b, c)
     addend = c if record.c.width >= 32 else memory.as_words(c, record.c)
     result = current().emit(
         "isa.mma",

@@ -8,7 +8,7 @@ from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.vectors import elements, from_elements
 
 _MOST_LANES = 128
-_BY_ELEMENT = ("arith.", "math.", "llvm.call_intrinsic", "llvm.bitcast")
+_BY_ELEMENT = ("arith.", "math.", "llvm.call_intrinsic", "llvm.bitcast", "llvm.intr.fma")
 
 
 def by_element(op: Any, operands: list[Any], results: list[str]) -> Value | None:

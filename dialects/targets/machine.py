@@ -20,7 +20,7 @@ from cute.dialects.ir.context import new_context, run_passes
 from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA
 from cute.dialects.lowering.driver import find_ops
-from cute.dialects.lowering.floats import to_odd_float32
+from cute.dialects.lowering.floats import odd_sum, to_odd_float32
 from cute.dialects.targets.native import resolve_leaves
 from cute.errors import ToolchainError
 from cute.isa import architecture
@@ -59,6 +59,21 @@ def _round_once(op: Any) -> None:
     op.erase()
 
 
+def _fuse_halves(op: Any) -> None:
+    """An FMA of 16-bit floats, rounded once. By way of f32 it would be rounded twice."""
+    with current().entering(Scope(Function(is_kernel=False), op)) as scope:
+        given = [Value(each, str(each.type), scope) for each in op.operands]
+        dtype, lanes = DTYPES[given[0].element], given[0].lanes
+        if dtype.width != 16:
+            return
+        a, b, c = (
+            (TensorSSA(x, VectorType(dtype, lanes)) if lanes else scalar(x, dtype)).to(Float64)
+            for x in given
+        )
+        op.result.replace_all_uses_with(to_odd_float32(odd_sum(a * b, c)).to(dtype).value.ir)
+    op.erase()
+
+
 def _keep_bfloat16_as_bits(module: Any) -> None:
     """By now they are only moved. LLVM would move some by way of f32, which can flush them."""
     builder = current()
@@ -76,9 +91,14 @@ def _keep_bfloat16_as_bits(module: Any) -> None:
 
 
 def _to_llvm_dialect(module: Any) -> None:
-    for op in find_ops(module.operation, ("cute.require", "arith.truncf", *_INTEGER_SOURCES)):
-        # What checks are left repeat the tracer's.
-        op.erase() if op.name == "cute.require" else _round_once(op)
+    names = ("cute.require", "llvm.intr.fma", "arith.truncf", *_INTEGER_SOURCES)
+    for op in find_ops(module.operation, names):
+        if op.name == "cute.require":  # What checks are left repeat the tracer's.
+            op.erase()
+        elif op.name == "llvm.intr.fma":
+            _fuse_halves(op)
+        else:
+            _round_once(op)
     run_passes(module, *_WIDEN_BFLOAT16)
     for op in find_ops(module.operation, "arith.extf"):
         if "fastmath" in op.attributes:  # It would let MLIR skip the rounding between two steps.

@@ -221,7 +221,7 @@ def lower(native: c.Native, kernel: Any, processor: Processor) -> Lowered:
     root.blame()
     symbol = f"block.{root.attribute('sym_name')}.{processor.name}"
     attributes = {"target_cpu": attribute_of(processor.name)} if processor.name else {}
-    # As in host code, no op is contracted with another, and none becomes a GPU's instruction.
+    # As in host code, no op becomes a GPU's instruction.
     with native.define(
         symbol, ["i64"] * 4, "i32", Function(is_kernel=False), **attributes
     ) as given:

@@ -19,7 +19,8 @@ _CUTE_SCALARS = "int_to_ptr load store encode_float decode_float require"
 _ALLOWED = {
     *(f"tile.{name}" for name in f"{_TILE} {_TILE_MEMORY}".split()),
     *(f"cute.{name}" for name in f"{_CUTE} {_CUTE_SCALARS}".split()),
-    *("gpu.func", "gpu.return", "isa.approximate", "llvm.bitcast", "llvm.intr.trunc"),
+    *("gpu.func", "gpu.return", "isa.approximate"),
+    *("llvm.bitcast", "llvm.intr.fma", "llvm.intr.trunc"),
     *WITHOUT_EFFECT,
 }
 

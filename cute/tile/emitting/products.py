@@ -17,7 +17,7 @@ from cute.core.tensor import Tensor
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import MatrixDescriptor
 from cute.dialects.ir.types import VectorType, text_of
-from cute.dialects.ir.vectors import TensorSSA
+from cute.dialects.ir.vectors import TensorSSA, multiply_add
 from cute.isa.architecture import WARPGROUP_SIZE
 from cute.isa.shared_tiles import UNIT, matrix_format
 from cute.nvgpu import warpgroup
@@ -191,7 +191,7 @@ def _by_each_thread(emitter: Emitter, node: Node, plan: Product) -> TensorSSA:
                     threads.exchange(part, plan.c, _at_depth(axis, k), node.result)
                     for part, axis in zip(parts, _DEPTH_AXES.values(), strict=True)
                 )
-                sums += a * b
+                sums = multiply_add(a, b, sums)
         acc.store(sums)
 
     def _factor(role: str, start: Any, first: int, run: int) -> Fragment:

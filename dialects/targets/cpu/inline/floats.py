@@ -19,7 +19,7 @@ from cute.core.numeric import (
     Uint64,
     select,
 )
-from cute.dialects.lowering.floats import decode_float, encode_float, to_odd_float32
+from cute.dialects.lowering.floats import decode_float, encode_float, odd_sum, to_odd_float32
 from cute.dialects.targets.cpu.inline.integers import LOGIC, clamped
 from cute.dialects.targets.cpu.inline.steps import (
     FLOAT_MODELS,
@@ -83,12 +83,8 @@ def _narrowed(x: Any, dtype: Any, rounding: str) -> Any:
 
 
 def _odd_sum(a: Any, b: Any, rounding: str) -> Any:
-    """What `_narrowed` takes. Knuth's two-sum gives what the addition lost."""
-    total = -(-a - b) if rounding == "rm" else a + b  # So that an exact zero is negative.
-    from_b = total - a
-    lost = (a - (total - from_b)) + (b - from_b)
-    odd = total.bitcast(Uint64) - Uint64((lost < 0) != (total < 0)) | 1
-    return select(abs(lost) > 0, odd.bitcast(Float64), total)
+    """What `_narrowed` takes. When rounding down, a sum that is exactly zero is negative."""
+    return -odd_sum(-a, -b) if rounding == "rm" else odd_sum(a, b)
 
 
 class _Finish:
