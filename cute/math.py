@@ -12,10 +12,9 @@ from functools import partial
 from typing import Any
 
 from cute.core.numeric import (
-    Float,
     Float32,
-    Float64,
     Integer,
+    float_for,
     operate,
     refuse_arithmetic,
 )
@@ -83,7 +82,8 @@ def _of_scalars(name: str, fastmath: bool, *operands: Any) -> Any:
         refuse_arithmetic(dtype)
     if issubclass(dtype, Integer) and name in KEEP_INTEGERS:
         return KEEP_INTEGERS[name](*map(dtype, operands))
-    wide = Float64 if dtype.width == 64 else Float32
+    dtype = float_for(dtype)
+    wide = dtype if dtype.width == 64 else Float32
     if fastmath and name in _FAST and wide is Float32 and current().scope.function.is_kernel:
         result = _FAST[name](Float32(operands[0]))
     elif name == "atan2" and all(wide(x).is_constant and wide(x).value == 0 for x in operands):
@@ -93,7 +93,7 @@ def _of_scalars(name: str, fastmath: bool, *operands: Any) -> Any:
         result = scalar(
             current().pure(_OPS.get(name, f"math.{name}"), wide.short_name, *values), wide
         )
-    return result.to(dtype) if issubclass(dtype, Float) else result
+    return result.to(dtype)
 
 
 def elementwise(name: str, fastmath: bool, *operands: Any) -> Any:

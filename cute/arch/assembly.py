@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from cute.core.numeric import DTYPES, Boolean, DType, as_numeric, check_dtype
+from cute.core.numeric import DTYPES, Boolean, DType, as_numeric, check_dtype, without_weak_type
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import Pointer
@@ -32,7 +32,7 @@ def inline_ptx(
     """
     builder = current()
     given = [x.toint() if isinstance(x, Pointer) else as_numeric(x) for x in read_only_args]
-    operands = [x.bitcast(_bits_type(type(x))) for x in given]
+    operands = [x.bitcast(_bits_type(type(x))) for x in map(without_weak_type, given)]
     types = [_bits_type(dtype) for dtype in write_only_types]
     by_width = sorted(range(len(operands)), key=lambda index: operands[index].width)
     numbers = {f"w{index}": index for index in range(len(types))}

@@ -13,7 +13,7 @@ from cute.compat.members import MEMBERS
 from cute.compat.vectors import Vector
 from cute.compiler import parameters
 from cute.core.layout import Layout
-from cute.core.numeric import DType, Numeric, NumericMeta
+from cute.core.numeric import DType, Numeric, NumericMeta, without_weak_type
 from cute.core.numeric.promotion import Rules
 from cute.core.tensor import Tensor
 from cute.dialects.ir import raw
@@ -42,11 +42,12 @@ def without_places(function: Callable[..., Any]) -> Any:
 
 
 def _scalar_ir_value(self: Numeric) -> Any:
-    return type(self)(raw.to_value(self))
+    typed = without_weak_type(self)
+    return type(typed)(raw.to_value(typed))
 
 
 def _vector_ir_value(self: TensorSSA) -> Raw:
-    return Raw.of(self.value)
+    return Raw.of(without_weak_type(self).value)
 
 
 def _make_vector(self: TensorSSA, value: Any, shape: Any, dtype: DType | None = None) -> None:

@@ -14,7 +14,16 @@ from cute.compat.numbers import (
     mul_packed_f32x2,
     sub_packed_f32x2,
 )
-from cute.core.numeric import Boolean, Int32, Int64, Uint16, Uint32, Uint64, as_numeric
+from cute.core.numeric import (
+    Boolean,
+    Int32,
+    Int64,
+    Uint16,
+    Uint32,
+    Uint64,
+    as_numeric,
+    without_weak_type,
+)
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir import raw
 from cute.dialects.ir.arithmetic import value_of
@@ -84,7 +93,7 @@ _UNSIGNED = ("umin", "umax", "inc", "dec")
 
 def atomicrmw(op: AtomicOpKind, ptr: Any, a: Any) -> Any:
     """Relaxed, for the whole GPU. `INC` and `DEC` wrap at `a`."""
-    value, name = as_numeric(a), AtomicOpKind(op).value
+    value, name = without_weak_type(as_numeric(a)), AtomicOpKind(op).value
     dtype: Any = type(value)
     if name in (*_UNSIGNED, "min", "max"):  # The operation gives the sign, not the operand.
         pairs = (

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from cute import typing
 from cute.compiler.fingerprint import fingerprint
 from cute.compiler.traceable import as_annotated, resolved
-from cute.core.numeric import DTYPES, Numeric, as_numeric, python_number
+from cute.core.numeric import DTYPES, Numeric, WeakFloat, as_numeric, python_number
 from cute.core.tensor import Tensor
 from cute.dialects.ir.state import parts_of, set_parts, trimmings_of
 from cute.dialects.ir.types import LayoutType, ScalarType, StreamType, TensorType
@@ -181,7 +181,9 @@ def _classify_as_it_is(name: str, value: Any) -> Parameter:
 
 
 def _as_scalar(value: Any) -> Numeric:
-    """A NumPy scalar keeps its width."""
+    """A NumPy scalar keeps its width. A Python float keeps its precision, until it is used."""
+    if isinstance(value, float) and not hasattr(value, "dtype"):
+        return WeakFloat(value)
     name = str(getattr(value, "dtype", "")).capitalize()
     return getattr(typing, name, as_numeric)(value)
 

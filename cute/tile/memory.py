@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from cute.arch.atomics import check_atomic
 from cute.core import leaves, modes, numeric, tuples
 from cute.core.layout import Layout, trusted
-from cute.core.numeric import Boolean, DType, Int32, Int64, Integer, Numeric, Operators
+from cute.core.numeric import Boolean, DType, Int32, Int64, Integer, Numeric, Operators, adapts_to
 from cute.core.tensor import AddressSpace, Tensor
 from cute.core.tuples import pretty_str
 from cute.dialects.ir.arithmetic import value_of
@@ -27,7 +27,6 @@ from cute.tile.values import (
     block_threads,
     check_scalar,
     common_shape,
-    full,
     is_scalar,
     make,
     tile_type,
@@ -229,12 +228,12 @@ def _written(target: Any, x: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape
         shape = _gathered_shape(at) or ()
     dimensions, part = _part(target, at, shape, mask)
     dtype = target.element_type
-    if isinstance(x, Tile) and x.dtype is not dtype:
+    if isinstance(x, Tile) and not adapts_to(x.dtype, dtype):
         raise ArgumentError(
             f"cannot write the {x!r} into elements of {dtype}",
             fix=f"convert it with `.to(cute.{dtype})`.",
         )
-    tile = x.broadcast_to(dimensions) if isinstance(x, Tile) else full(dimensions, x, dtype)
+    tile = as_tile(x, dtype, dimensions)
     return dimensions, {**part, "x": tile.value}
 
 

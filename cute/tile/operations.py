@@ -40,9 +40,9 @@ from cute.tile.values import (
 MAX_STAGES = 16
 
 
-def zeros(shape: Any, dtype: DType = Float32) -> Tile:
-    """A tile of zeros."""
-    return full(shape, 0, dtype)
+def zeros(shape: Any, dtype: DType | None = None) -> Tile:
+    """A tile of zeros. With no `dtype` it is ``full(shape, 0.0)``, which is usually `Float32`."""
+    return full(shape, 0.0, dtype)
 
 
 def iota(extent: int) -> Tile:
@@ -96,6 +96,8 @@ def gemm(a: Any, b: Any, acc: Any = None, *, warps: tuple[int, int] | None = Non
             f"cannot multiply the {a!r} by the {b!r}",
             fix="pass (M, K) and (K, N); turn one round with `.T`.",
         )
+    if a.dtype is not b.dtype and numeric.adapts_to(a.dtype, b.dtype):
+        a, b = (each.to(numeric.promote(a.dtype, b.dtype)) for each in (a, b))
     is_integer = issubclass(a.dtype, Integer)
     if a.dtype is not b.dtype and not (
         a.dtype.width == b.dtype.width == 8 and issubclass(b.dtype, Integer) == is_integer
@@ -106,6 +108,7 @@ def gemm(a: Any, b: Any, acc: Any = None, *, warps: tuple[int, int] | None = Non
     shape = (a.shape[0], b.shape[1])
     widest = a.dtype if a.dtype.width == 64 else Int32 if is_integer else Float32
     acc = zeros(shape, widest) if acc is None else _value(acc, "`acc`").broadcast_to(shape)
+    acc = acc.to(widest) if numeric.adapts_to(acc.dtype, widest) and acc.dtype.is_weak else acc
     if (
         issubclass(acc.dtype, Integer) != is_integer
         or not acc.dtype.has_arithmetic

@@ -20,6 +20,7 @@ from cute.core.numeric import (
     Integer,
     Numeric,
     Operators,
+    WeakFloat,
 )
 from cute.core.tensor import NoLengthError
 from cute.core.tuples import pretty_str
@@ -97,10 +98,15 @@ def check_scalar(x: Any, role: str, fix: str) -> None:
         raise ArgumentError(f"{role} must be a scalar, not {x!r:.80}", fix=fix)
 
 
+def _type_alone(x: Any) -> DType:
+    is_untyped = isinstance(x, WeakFloat) or type(numeric.python_number(x)) is float
+    return numeric.default_float() if is_untyped else type(numeric.as_numeric(x))
+
+
 def full(shape: Any, value: Any, dtype: DType | None = None) -> Tile:
     """A tile with the scalar `value`, which all threads agree on, in every element."""
     check_scalar(value, "the value for every element", "use `x.broadcast_to(shape)` for a tile.")
-    dtype = dtype or type(numeric.as_numeric(value))
+    dtype = dtype or _type_alone(value)
     numeric.check_dtype(dtype)
     return make("full", dtype, shape, scalar=value_of(value, dtype))
 
@@ -179,12 +185,16 @@ class Tile(Handle, Operators, holds=TileType):
         16-bit floats that are widened again after a reduction stay narrow meanwhile, in half the
         registers.
         """
+        if {dtype, self.dtype} == {Float64, WeakFloat}:
+            return Tile(self.value, TileType(dtype, self.shape))
         if dtype is Float32 and self.dtype in (Float16, BFloat16):
             return make("pointwise", dtype, self.shape, function="convert", a=self, may_reuse=False)
         return self if dtype is self.dtype else pointwise("convert", dtype, (self, self.dtype))
 
     def bitcast(self, dtype: DType) -> Tile:
         """The bits of each element, read as another type that is as wide."""
+        if self.dtype.is_weak and getattr(dtype, "width", None) == 32:
+            return self.to(Float32).bitcast(dtype)
         numeric.check_same_width(self.dtype, dtype)
         return pointwise("bitcast", dtype, (self, self.dtype))
 
@@ -211,8 +221,8 @@ class Tile(Handle, Operators, holds=TileType):
         dtype = common_type(operands)
         if not dtype.has_arithmetic:
             numeric.refuse_arithmetic(dtype)
-        if issubclass(dtype, Integer) and name not in KEEP_INTEGERS:
-            dtype = Float64 if dtype.width == 64 else Float32
+        if name not in KEEP_INTEGERS:
+            dtype = numeric.float_for(dtype)
         function = f"{'fast' if fastmath else 'math'}.{name}"
         return pointwise(function, dtype, *((x, dtype) for x in operands))
 

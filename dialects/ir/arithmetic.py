@@ -268,7 +268,7 @@ def convert(value: Value, source: DType, target: DType) -> Value:
         exact = builder.emit("cute.decode_float", halves, values=value, element=source.short_name)
         return convert(exact, Float16, target)
     if not target.has_arithmetic:
-        wide = value if source is Float64 else convert(value, source, Float32)
+        wide = value if issubclass(source, Float64) else convert(value, source, Float32)
         narrow: Value = builder.emit(
             "cute.encode_float", result, values=wide, element=target.short_name
         )

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 from mlir import ir
 
 from cute.core.facts import Facts
-from cute.core.numeric import DType, Int64, RunTime
+from cute.core.numeric import DType, Float32, Int64, RunTime
 from cute.core.swizzle import Static
 from cute.dialects.ir.context import location_of
 from cute.dialects.ir.definitions import OPS
@@ -40,6 +40,7 @@ class Function:
     static_bytes: int = 0
     """Room for those of `shared_bytes` that a launch's `smem` does not count."""
     entry: Any = None
+    default_float: DType = Float32
 
 
 @dataclass(eq=False)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from mlir import ir
 
-from cute.core.numeric import Int32, Int64
+from cute.core.numeric import Float32, Int32, Int64, WeakFloat, using_default_float
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir import merging
 from cute.dialects.ir.arithmetic import constant, value_of
@@ -25,7 +26,7 @@ from cute.dialects.ir.builder import (
 from cute.dialects.ir.control import Carried, arguments_of
 from cute.dialects.ir.handles import Stream
 from cute.dialects.ir.merging import Fixed
-from cute.dialects.ir.types import StreamType
+from cute.dialects.ir.types import ScalarType, StreamType, VectorType, text_of
 from cute.errors import ArgumentError
 
 KERNELS = "kernels"
@@ -46,7 +47,8 @@ def function_body(op: Any, function: Function, types: Sequence[str]) -> Iterator
     builder = current()
     places = [builder.here()] * len(types)
     function.entry = op.regions[0].blocks.append(*map(builder.type, types), arg_locs=places)
-    with builder.entering(Scope(function, function.entry)) as scope:
+    scope = Scope(function, function.entry)
+    with builder.entering(scope), using_default_float(function.default_float):
         yield arguments_of(scope, types)
 
 
@@ -79,7 +81,7 @@ def build_host(
     ]
     attributes = {"sym_name": attribute_of(symbol(f"host_{name}")), "cute.name": attribute_of(name)}
     op = builder.operation("func.func", attributes=attributes, regions=1)
-    with function_body(op, Function(is_kernel=False), types) as arguments:
+    with function_body(op, Function(is_kernel=False, default_float=WeakFloat), types) as arguments:
         result = body(arguments)
         returned = [result[0]] if result else []
         builder.operation("func.return", (), returned)
@@ -97,6 +99,24 @@ def _check_passable(kind: Any, label: str) -> None:
             f"`{label}` is in the host's registers, which a kernel cannot reach",
             fix="pass its elements as scalars, or make it inside the kernel.",
         )
+
+
+def _choose_default_float(kernel: Function, parameters: list[merging.Template]) -> None:
+    """Python floats stay doubles only in a kernel that has a float64 argument."""
+    typed = [kind for kind in merging.kinds_in(parameters) if not _is_weak(kind)]
+    if any("f64" in text_of(kind) for kind in typed):
+        kernel.default_float = WeakFloat
+        return
+    while parameters:
+        template = parameters.pop()
+        if isinstance(template, merging.Rebuilt):
+            parameters += template.parts.values()
+        elif isinstance(template, merging.Varying) and _is_weak(template.kind):
+            template.kind = replace(template.kind, dtype=Float32)
+
+
+def _is_weak(kind: Any) -> bool:
+    return isinstance(kind, ScalarType | VectorType) and kind.dtype.is_weak
 
 
 def build_launch(
@@ -123,6 +143,7 @@ def build_launch(
             carried.templates[place] = template
             for kind in kinds:
                 _check_passable(kind, carried.snapshot.label(place))
+    _choose_default_float(function, list(carried.templates.values()))
     operands, types = carried.flatten({}), carried.types
 
     kernels = kernel_block(builder)

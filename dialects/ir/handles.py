@@ -7,7 +7,7 @@ from typing import Any
 
 from cute.core import leaves, modes, tuples
 from cute.core.leaves import Leaf
-from cute.core.numeric import DType, Int32, Int64, Integer, Numeric, as_numeric
+from cute.core.numeric import DType, Int32, Int64, Integer, Numeric, adapts_to, as_numeric
 from cute.core.tensor import AddressSpace, MemoryIterator, PointerType, Tensor
 from cute.dialects.ir import nibbles, packing
 from cute.dialects.ir.arithmetic import scalar, value_of
@@ -126,7 +126,7 @@ class Pointer(Handle, MemoryIterator, holds=PointerType):
         return TensorSSA(value, kind)
 
     def write_all(self, tensor: Tensor, values: Any) -> None:
-        if not isinstance(values, TensorSSA) or values.dtype is not self.dtype:
+        if not isinstance(values, TensorSSA) or not adapts_to(values.dtype, self.dtype):
             raise ArgumentError(
                 f"cannot store {values!r} into a tensor of {self.dtype}",
                 fix=f"store a TensorSSA after `.to({self.dtype})`; `.fill` takes scalars.",
@@ -142,7 +142,8 @@ class Pointer(Handle, MemoryIterator, holds=PointerType):
             )
         if self.type.is_packed:
             return nibbles.write_all(tensor, values)
-        current().emit("cute.store_vector", tensor=packing.pack(tensor), values=values.value)
+        stored = values.to(self.dtype).value
+        current().emit("cute.store_vector", tensor=packing.pack(tensor), values=stored)
 
     def fill(self, tensor: Tensor, value: Any) -> None:
         if static_size(tensor, "filled", may_be_empty=True):

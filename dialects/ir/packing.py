@@ -15,7 +15,15 @@ from cute.core.tuples import pretty_str
 from cute.dialects.ir import types
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.ir.types import CoordType, LayoutType, ScalarType, TensorType, text_of
+from cute.dialects.ir.types import (
+    CoordType,
+    LayoutType,
+    ScalarType,
+    TensorType,
+    TileType,
+    VectorType,
+    text_of,
+)
 from cute.errors import TraceError
 
 _HANDLES: dict[type, type[Handle]] = {}
@@ -94,6 +102,8 @@ def pack(x: Any, kind: Any = None) -> Value:
             narrow=[value_of(leaf, numeric.Int32) for leaf in open_leaves if leaf.width <= 32],
             wide=[leaf.value for leaf in open_leaves if leaf.width > 32],
         )
+    elif isinstance(kind, VectorType | TileType) and x.dtype is not kind.dtype:
+        value = x.to(kind.dtype).value
     else:
         value = x.value if x.type == kind else x.cast(kind).value
     return value
@@ -129,4 +139,10 @@ def join(a: Any, b: Any) -> Any:
         return ScalarType(dtype, first.union(second))
     if isinstance(a, PointerType) and isinstance(b, PointerType):
         a, b = (replace(side, alignment=gcd(a.alignment, b.alignment)) for side in (a, b))
+    if (
+        type(a) is type(b)
+        and type(a) in (VectorType, TileType)
+        and numeric.adapts_to(a.dtype, b.dtype)
+    ):
+        a, b = (replace(side, dtype=numeric.promote(a.dtype, b.dtype)) for side in (a, b))
     return a if a == b else None

@@ -14,7 +14,7 @@ from typing import Any
 
 from mlir import ir
 
-from cute.core.numeric import DTYPES, Boolean, DType, Numeric
+from cute.core.numeric import DTYPES, Boolean, DType, Numeric, without_weak_type
 from cute.core.swizzle import Static, Swizzle
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.arithmetic import scalar, value_of
@@ -132,6 +132,8 @@ def _for_mlir(x: Any) -> Any:
         return [_for_mlir(each) for each in x]
     if isinstance(x, RawOp | Pointer):
         x = x.result if isinstance(x, RawOp) else llvm_pointer(x)
+    if isinstance(x, Numeric | TensorSSA):
+        x = without_weak_type(x)
     return current().use(to_value(x)) if isinstance(x, Numeric | TensorSSA | Raw) else x
 
 

@@ -89,6 +89,8 @@ class TensorSSA(Handle, Operators, holds=VectorType):
 
     def bitcast(self, dtype: DType) -> TensorSSA:
         """The bits of each element, read as another type that is as wide."""
+        if self.dtype.is_weak and getattr(dtype, "width", None) == 32:
+            return self.to(numeric.Float32).bitcast(dtype)
         numeric.check_same_width(self.dtype, dtype)
         return TensorSSA(self.value.reinterpret(self.dtype, dtype), VectorType(dtype, self.shape))
 

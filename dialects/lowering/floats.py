@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 from cute.core.numeric import (
     DTYPES,
+    DType,
     Float,
     Float8E4M3FN,
     Float16,
@@ -55,6 +57,25 @@ def odd_sum(a: Any, b: Any) -> Any:
     lost = (a - (total - from_b)) + (b - from_b)
     odd = total.bitcast(Uint64) - ((lost < 0) != (total < 0)).to(Uint64) | 1
     return where(abs(lost) > 0, odd.bitcast(Float64), total)
+
+
+def canonical_nan(dtype: DType) -> Any:
+    """The bits of the NaN that a GPU computes: all but the sign, except in a `Float64`."""
+    return DTYPES[f"u{dtype.width}"](
+        0x7FF8 << 48 if dtype.width == 64 else 2 ** (dtype.width - 1) - 1
+    )
+
+
+def extreme(function: str, a: Any, b: Any, *, nan_wins: bool) -> Any:
+    """PTX's "min" or "max" of scalars or vectors of one type, in which -0.0 is less than +0.0."""
+    if not nan_wins:
+        a, b = where(a != a, b, a), where(b != b, a, b)
+    nan = canonical_nan(a.dtype)
+    beyond = operator.gt if function == "max" else operator.lt
+    # These differ only if neither operand is beyond the other, as with zeros of both signs.
+    first, second = (where(beyond(x, y), x, y).bitcast(nan.dtype) for x, y in ((a, b), (b, a)))
+    found = first & second if function == "max" else first | second
+    return where((a != a) | (b != b), nan, found).bitcast(a.dtype)
 
 
 def encode_float(x: Any, dtype: type[Float]) -> Any:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from cute.dialects.ir.context import new_context, run_passes
 from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA
 from cute.dialects.lowering.driver import find_ops
-from cute.dialects.lowering.floats import odd_sum, to_odd_float32
+from cute.dialects.lowering.floats import extreme, odd_sum, to_odd_float32
 from cute.dialects.targets.native import resolve_leaves
 from cute.errors import ToolchainError
 from cute.isa import architecture
@@ -38,6 +39,12 @@ _TO_LLVM = (
     "reconcile-unrealized-casts",
 )
 _INTEGER_SOURCES = {"arith.sitofp": "i", "arith.uitofp": "u"}
+_EXTREMES = {
+    f"arith.{function}{ending}": partial(extreme, function, nan_wins=ending == "imumf")
+    for function in ("min", "max")
+    for ending in ("imumf", "numf")
+}
+"""MLIR's own expansions of these do not order the two zeros, as a GPU does."""
 
 
 def _round_once(op: Any) -> None:
@@ -59,19 +66,22 @@ def _round_once(op: Any) -> None:
     op.erase()
 
 
-def _fuse_halves(op: Any) -> None:
-    """An FMA of 16-bit floats, rounded once. By way of f32 it would be rounded twice."""
+def _replace(op: Any, function: Callable[..., Any]) -> None:
+    """Replace an op on floats with what `function` makes of its operands."""
     with current().entering(Scope(Function(is_kernel=False), op)) as scope:
         given = [Value(each, str(each.type), scope) for each in op.operands]
         dtype, lanes = DTYPES[given[0].element], given[0].lanes
-        if dtype.width != 16:
-            return
-        a, b, c = (
-            (TensorSSA(x, VectorType(dtype, lanes)) if lanes else scalar(x, dtype)).to(Float64)
-            for x in given
+        operands = (
+            TensorSSA(x, VectorType(dtype, lanes)) if lanes else scalar(x, dtype) for x in given
         )
-        op.result.replace_all_uses_with(to_odd_float32(odd_sum(a * b, c)).to(dtype).value.ir)
+        op.result.replace_all_uses_with(function(*operands).value.ir)
     op.erase()
+
+
+def _fma_of_halves(a: Any, b: Any, c: Any) -> Any:
+    """Rounded once. The processor would compute it in f32, and so round twice."""
+    exact = odd_sum(a.to(Float64) * b.to(Float64), c.to(Float64))
+    return to_odd_float32(exact).to(a.dtype)
 
 
 def _keep_bfloat16_as_bits(module: Any) -> None:
@@ -91,12 +101,15 @@ def _keep_bfloat16_as_bits(module: Any) -> None:
 
 
 def _to_llvm_dialect(module: Any) -> None:
-    names = ("cute.require", "llvm.intr.fma", "arith.truncf", *_INTEGER_SOURCES)
+    names = ("cute.require", "llvm.intr.fma", "arith.truncf", *_INTEGER_SOURCES, *_EXTREMES)
     for op in find_ops(module.operation, names):
         if op.name == "cute.require":  # What checks are left repeat the tracer's.
             op.erase()
+        elif op.name in _EXTREMES:
+            _replace(op, _EXTREMES[op.name])
         elif op.name == "llvm.intr.fma":
-            _fuse_halves(op)
+            if "f16" in str(op.result.type):
+                _replace(op, _fma_of_halves)
         else:
             _round_once(op)
     run_passes(module, *_WIDEN_BFLOAT16)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.gpu
 COUNT, WIDTH = 1 << 16, 4
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 NUMBERS = [dtype for dtype in TORCH_TYPES if dtype is not cute.TFloat32]
+FLOATS = [cute.Float16, cute.BFloat16, cute.Float32, cute.Float64]
 MOVES = (
     "tiled_copy",
     "cp_async",
@@ -136,6 +137,101 @@ def test_atomic_arithmetic(dtype, space):
     host(a, b, model)
     host(a.cuda(), b.cuda(), hardware)
     assert_same(model, hardware.cpu(), a, b)
+
+
+def special_values(dtype):
+    """Zeros, ones and infinities of both signs, and NaNs with several payloads, as bits."""
+    one, infinity = (dtype(x).bits for x in (1.0, float("inf")))
+    sizes = [
+        0,
+        1,
+        one,
+        infinity,
+        infinity + 1,
+        infinity | infinity >> 1,
+        2 ** (dtype.width - 1) - 1,
+    ]
+    sizes.append(sizes[-2] | 5 << dtype.mantissa_width - 4)
+    bits = torch.tensor([x - sign for x in sizes for sign in (0, 2 ** (dtype.width - 1))])
+    return bits.to(BITS[dtype.width // 8]).view(TORCH_TYPES[dtype])
+
+
+def special_pairs(dtype):
+    """Every pair of them, repeated to fill one block."""
+    values = special_values(dtype)
+    pairs = values.repeat_interleave(len(values)), values.repeat(len(values))
+    return [x[:, None].repeat(1, WIDTH) for x in pairs]
+
+
+def differences(label, model, hardware, *inputs, any_nan=False):
+    """A line, in hexadecimal, for each distinct input for which the results' bits differ."""
+    differs = bits_of(model) != bits_of(hardware)
+    if any_nan:
+        differs &= ~(model.isnan() & hardware.isnan())
+    columns = [
+        [f"{bits % 256 ** x.element_size():#x}" for bits in bits_of(x)[differs].tolist()]
+        for x in (*inputs, model, hardware)
+    ]
+    rows = sorted(set(zip(*columns, strict=True)))
+    return [f"{label} of {given}: model {ours}, hardware {real}" for *given, ours, real in rows]
+
+
+def instruction(text, result):
+    """A function of vectors that applies one PTX instruction to each element."""
+
+    def apply(*vectors):
+        names = ", ".join(["{$w0}", *(f"{{$r{at}}}" for at in range(len(vectors)))])
+        found = cute.make_rmem_tensor(WIDTH, result)
+        for at in range(WIDTH):
+            operands = [x[at] for x in vectors]
+            found[at] = arch.inline_ptx(
+                f"{text} {names};", write_only_types=[result], read_only_args=operands
+            )
+        return found.load()
+
+    return apply
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_min_and_max_of_zeros_and_nans(dtype):
+    """No instruction fixes which NaN a `Float64` result is."""
+    functions = {"fmin": arch.fmin, "fmax": arch.fmax}
+    for name in ("min", "max"):
+        for modifier in ("", ".NaN", ".xorsign.abs")[: 1 if dtype.width == 64 else 3]:
+            text = f"{name}{modifier}.{dtype.short_name}"
+            functions[text] = instruction(text, dtype)
+        op = cute.ReductionOp(name)
+        functions[str(op)] = lambda a, b, op=op: cute.full_like(a, a.reduce(op, b[0]))
+    inputs, wrong = special_pairs(dtype), []
+    for label, function in functions.items():
+        results = on_both(function, dtype, *inputs)
+        wrong += differences(label, *results, *inputs, any_nan=dtype.width == 64)
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("source", FLOATS, ids=str)
+def test_conversions_of_nans(source):
+    (x, _), name, wrong = special_pairs(source), source.short_name, []
+    integers = {"s16": cute.Int16, "u32": cute.Uint32, "s32": cute.Int32}
+    integers |= {"s64": cute.Int64, "u64": cute.Uint64}
+    cases = {f"cvt.rzi.{ptx}.{name}": dtype for ptx, dtype in integers.items()}
+    cases[f"cvt.rni.{name}.{name}"] = source
+    for target in FLOATS:
+        if target.width != source.width:
+            rounding = ".rn" * (target.width < source.width)
+            cases[f"cvt{rounding}.{target.short_name}.{name}"] = target
+    if source is cute.Float32:
+        cases |= {f"cvt.{how}.tf32.f32": source for how in ("rna", "rna.satfinite", "rn", "rz")}
+        cases |= {"cvt.sat.f32.f32": source, "cvt.rn.relu.f16.f32": cute.Float16}
+    for text, target in cases.items():
+        results = on_both(instruction(text, target), target, x)
+        any_nan = issubclass(target, cute.Float) and 64 in (source.width, target.width)
+        wrong += differences(text, *results, x, any_nan=any_nan)
+    for target in (*integers.values(), cute.Int8, cute.Uint8):
+        model, hardware = on_both(lambda x, target=target: x.to(target), target, x)
+        wrong += differences(f".to({target})", model, hardware, x)
+        assert not bits_of(hardware)[x.isnan()].any(), target
+    assert not wrong, "\n".join(wrong)
 
 
 def product_bound(operand, total):

@@ -3,6 +3,8 @@
 A type is the name of an element type, "int" for a small Python int, or "bool". Operands of
 different types meet without a cast wherever NumPy promotes them as cute does. Where the manual
 states another rule, `implicitly(T, x)` casts in the reference alone.
+
+Every product of floats has at least two uses. So none may be fused into an FMA, which NumPy lacks.
 """
 
 from dataclasses import dataclass, field, replace
@@ -146,7 +148,14 @@ class Expressions:
             return self.value(scope, kind, depth)
 
         weights = {"binary": 12, "cast": 3, "unary": 2, "extreme": 2, "divide": 3, "sum": 1}
-        match self.weighted(weights | {"rounded": 0.5}):
+        weights |= {"rounded": 0.5, "reused": 2 * (kind in FLOATS), "untyped": 3 * (kind in FLOATS)}
+        match self.weighted(weights):
+            case "reused":
+                return f"compensated({same()} * {same()}, {same()})"
+            case "untyped" if kind == "Float16":
+                return f"{kind}({self.untyped_float(scope, depth)})"
+            case "untyped":
+                return f"({same()} {self.pick('+-/')} {self.untyped_float(scope, depth)})"
             case "cast":
                 return f"{kind}({self.value(scope, self.pick([*TYPES, 'int', 'bool']), depth)})"
             case "unary" if kind in FLOATS:
@@ -174,7 +183,21 @@ class Expressions:
                 real = f"{held}({self.value(scope, 'Int8', depth)}) / 4"
                 return f"{kind}({rounding}({real}))"
         left, right = self.operands(scope, kind, depth)
-        return f"({left} {self.pick(self.operators(kind))} {right})"
+        symbol = self.pick(self.operators(kind))
+        result = f"({left} {symbol} {right})"
+        return self.noted(result, kind) if symbol == "*" and kind in FLOATS else result
+
+    def untyped_float(self, scope, depth):
+        """What Python computes as a double, from its own ints and floats alone."""
+        whole, real = self.value(scope, "int", depth), self.pick(["0.1", "1e-50", "1e40", "(-0.7)"])
+        return self.pick(
+            [
+                f"log.real({whole} * {real})",
+                f"({whole} + {real})",
+                f"({self.pick(['1', '0.1'])} / ({whole} or 3))",
+                f"({real} if {self.condition(scope, 0)} else 0.3)",
+            ]
+        )
 
     def small(self, scope, depth):
         """It stays far inside an `Int32`, which it becomes if a branch or a loop changes it."""

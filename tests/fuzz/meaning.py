@@ -53,6 +53,9 @@ class Log:
         self.real(result)
         self.whole(result)
 
+def compensated(product, addend):
+    return (product + addend) - product
+
 @dataclass
 class Point:
     x: object
@@ -163,7 +166,7 @@ def _host(programs: cute.Constexpr, as_kernel: cute.Constexpr, row, *arrays):
 def compile_traced(sources, *, as_kernel):
     programs = [_load(each, is_traced=True) for each in sources]
     arrays = map(cute.runtime.from_dlpack, (*_inputs(0), *_new_logs(len(sources))))
-    return cute.compile[cute.ContractFMA(False)](_host, programs, as_kernel, 0, *arrays)
+    return cute.compile(_host, programs, as_kernel, 0, *arrays)
 
 
 def traced_logs(sources, inputs, *, as_kernel):

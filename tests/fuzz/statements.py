@@ -80,7 +80,9 @@ class Program(Expressions):
         if place not in scope.readable:
             return [f"{place} += {self.value(scope, kind)}"]
         operand = self.value(scope, kind) if self.chance(0.8) else self.literal(kind)
-        return [f"{place} {self.pick(symbols)}= {operand}"]
+        symbol = self.pick(symbols)
+        second_use = [self.noted(place, kind)] * (symbol == "*" and kind in FLOATS)
+        return [f"{place} {symbol}= {operand}", *second_use]
 
     def swap(self, scope):
         kind = self.any_type()

@@ -1,6 +1,7 @@
 """The tile language in NumPy, and the arrays that its random programs take.
 
 Those programs compute only integers that their types hold exactly, so one `int64` serves for all.
+The exception is `Program.write_rounded_output`, which gets real floats from `cute.Float32`.
 """
 
 from dataclasses import dataclass
@@ -67,6 +68,8 @@ class Argument:
 
 class Tile(np.ndarray):
     def to(self, dtype):
+        if dtype is np.float32:
+            return self.astype(dtype)
         return as_tile(self != 0 if dtype is bool else self.astype(np.int64))
 
     def broadcast_to(self, shape):
@@ -168,6 +171,8 @@ def namespace(threads, block):
     allocator = SimpleNamespace(allocate_tensor=lambda _, layout, **more: _full(layout[0], -99))
     cute = SimpleNamespace(
         arch=arch,
+        Float32=np.float32,
+        floor=np.floor,
         kernel=lambda f: f,
         jit=lambda f: f,
         make_layout=lambda shape, stride: (shape, stride),

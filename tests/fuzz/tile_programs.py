@@ -76,6 +76,8 @@ class Program:
         self.line("i, j, _ = cute.arch.block_idx()")
         self.line(f"block, smem = i + j * {self.grid[0]}, cute.utils.SmemAllocator()")
         self.write_outputs()
+        if seed % 4 == 1:
+            self.write_rounded_output()
 
     def choose_machine(self):
         random = self.random
@@ -89,6 +91,21 @@ class Program:
             self.budget = max(self.budget, 2)
             self.output(self.new(self.shape(), self.random.choice(TYPES)))
             self.perhaps_write()
+
+    def write_rounded_output(self):
+        """The last bits of inexact arithmetic, which show how it was rounded."""
+        shape, product = self.shape() or (self.extent(),), self.name("p")
+        x = self.load(shape, "Int32")
+        factor = self.random.choice((0.1, 0.3, 0.7, 1.1))
+        if self.chance(0.5):  # A product with two uses is not fused.
+            self.line(f"{product} = ({x} + 4).to(cute.Float32) * {factor}")
+            uses = self.random.choice(("{0} - cute.floor({0})", "({0} + 0.9) - {0}"))
+            scaled = f"({uses.format(product)}) * 2.0**30"
+        else:  # With a float64 argument, Python's floats are doubles.
+            self.argument("Float64", (1,), 0, 3)
+            forms = ("{0} * {1}", "{0} / 7", "tile.where({0} > 0, {1}, 0.9)")
+            scaled = f"({self.random.choice(forms).format(x, factor)}) * 2.0**58"
+        self.output(self.let(f"({scaled}).to(Int64) % 1021", shape, "Int64", 0, 1020))
 
     def _launch_options(self):
         random, options = self.random, {}

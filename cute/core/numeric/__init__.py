@@ -24,16 +24,22 @@ from cute.core.numeric.dtypes import (
     Uint16,
     Uint32,
     Uint64,
+    WeakFloat,
 )
 from cute.core.numeric.operations import check_exponent, facts_of, operate, require, select
 from cute.core.numeric.operators import BITWISE, COMPARISONS, Operators, RunTime
 from cute.core.numeric.promotion import (
+    adapts_to,
     as_numeric,
     common_dtype,
     default_dtype,
+    default_float,
+    float_for,
     operand_dtype,
     promote,
     refuse_arithmetic,
+    using_default_float,
+    without_weak_type,
 )
 from cute.core.numeric.scalars import (
     DTYPES,
@@ -78,13 +84,17 @@ __all__ = [
     "Uint16",
     "Uint32",
     "Uint64",
+    "WeakFloat",
+    "adapts_to",
     "as_numeric",
     "check_dtype",
     "check_exponent",
     "check_same_width",
     "common_dtype",
     "default_dtype",
+    "default_float",
     "facts_of",
+    "float_for",
     "operand_dtype",
     "operate",
     "promote",
@@ -92,4 +102,6 @@ __all__ = [
     "refuse_arithmetic",
     "require",
     "select",
+    "using_default_float",
+    "without_weak_type",
 ]

@@ -108,6 +108,16 @@ class Float64(Float):
     short_name, width, exponent_width, mantissa_width = "f64", 64, 11, 52
 
 
+class WeakFloat(Float64):
+    """A Python float at run time: a `Float64` whose width the user has not chosen.
+
+    With a `Float32` or a narrower float it gives a `Float32`. See `promotion.default_float`.
+    """
+
+    __slots__ = ()
+    is_weak = True
+
+
 class TFloat32(Float):
     """A `Float32` of which tensor cores read ten bits of mantissa."""
 

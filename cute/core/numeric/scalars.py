@@ -44,6 +44,11 @@ class Numeric(Operators, metaclass=NumericMeta):
     width: ClassVar[int]
     short_name: ClassVar[str]
     has_arithmetic: ClassVar[bool] = True
+    is_weak: ClassVar[bool] = False
+    """True for `WeakFloat` alone.
+
+    :meta private:
+    """
 
     def __init_subclass__(cls) -> None:
         if "short_name" in vars(cls):
@@ -88,6 +93,8 @@ class Numeric(Operators, metaclass=NumericMeta):
 
     def bitcast(self, dtype: type[_Scalar]) -> _Scalar:
         """The same bits, read as another type that is as wide."""
+        if self.is_weak and getattr(dtype, "width", None) == 32:
+            return self.to(DTYPES["f32"]).bitcast(dtype)
         check_same_width(type(self), dtype)
         if isinstance(self.value, RunTime):
             return dtype(self.value.reinterpret(type(self), dtype))
@@ -258,7 +265,8 @@ class Boolean(Integer):
 
 
 def check_dtype(dtype: object) -> None:
-    if not isinstance(dtype, NumericMeta) or dtype not in DTYPES.values():
+    is_type = isinstance(dtype, type) and issubclass(dtype, Numeric)
+    if not is_type or not (dtype in DTYPES.values() or dtype.is_weak):  # type: ignore[attr-defined]
         raise ArgumentError(
             f"{dtype!r} is not an element type", fix="use one of cute's, such as cute.Float32."
         )

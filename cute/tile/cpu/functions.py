@@ -152,10 +152,10 @@ def is_by_element(function: str, result: DType) -> bool:
 
 
 def extreme(function: str, a: Any, b: Any) -> Any:
-    """A NaN wins. LLVM's own op is slow, as it also orders the two zeros."""
+    """As on a GPU, a NaN wins and -0.0 is less than +0.0."""
     if not issubclass(a.dtype, Float):
         return a._operate(function, a, b)
-    return where(b != b, math.nan, where(b > a if function == "max" else b < a, b, a))
+    return floats.extreme(function, a, b, nan_wins=True)
 
 
 def convert(x: TensorSSA, target: DType) -> TensorSSA:

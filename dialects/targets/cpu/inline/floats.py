@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cute.core.numeric import (
+    BFloat16,
     Boolean,
     Float32,
     Float64,
@@ -19,7 +20,14 @@ from cute.core.numeric import (
     Uint64,
     select,
 )
-from cute.dialects.lowering.floats import decode_float, encode_float, odd_sum, to_odd_float32
+from cute.dialects.lowering.floats import (
+    canonical_nan,
+    decode_float,
+    encode_float,
+    extreme,
+    odd_sum,
+    to_odd_float32,
+)
 from cute.dialects.targets.cpu.inline.integers import LOGIC, clamped
 from cute.dialects.targets.cpu.inline.steps import (
     FLOAT_MODELS,
@@ -27,7 +35,6 @@ from cute.dialects.targets.cpu.inline.steps import (
     Step,
     Type,
     listed,
-    literal,
     models,
     operation,
     packed,
@@ -52,10 +59,10 @@ def _flushed(x: Any) -> Any:
 
 
 def _canonical(x: Any) -> Any:
-    """The NaN that a GPU computes has every bit but the sign, unless it is a `Float64`."""
+    """A NaN becomes the one that a GPU computes. Only a `Float64` keeps its payload."""
     if x.width == 64:
         return x
-    nan = literal(2 ** (x.width - 1) - 1, x.width)
+    nan = canonical_nan(type(x))
     return select(x != x, nan, x.bitcast(type(nan))).bitcast(type(x))
 
 
@@ -179,8 +186,7 @@ def _extreme(step: Step, kind: Type) -> None:
     keeps_nan, by_size = step.has("NaN"), step.has("xorsign") and step.has("abs")
 
     def choose(a: Any, b: Any) -> Any:
-        found = operation(f"arith.{step.opcode}imumf", a, b)
-        return found if keeps_nan else select(a != a, b, select(b != b, a, found))
+        return extreme(step.opcode, a, b, nan_wins=keeps_nan)
 
     def apply(_: str, a: Any, b: Any) -> Any:
         if not by_size:
@@ -202,21 +208,29 @@ def _to_integer(step: Step, source: Type, target: Any, x: Any) -> Any:
 
 
 def _to_tf32(step: Step, x: Any) -> Any:
-    if step.has("satfinite"):
+    """ptxas expands `.rna` into integer arithmetic, which treats a NaN as it does an infinity."""
+    half, is_limited = 1 << _TF32_DROPPED - 1, step.has("satfinite")
+    if is_limited:
         x = _within(x, _LARGEST_TF32)
     if step.has("relu"):
         x = select(x <= 0, 0, x)
-    bits, half = x.bitcast(Uint32), 1 << _TF32_DROPPED - 1
-    added = {"rna": half, "rn": half - 1 + (bits >> _TF32_DROPPED & 1), "rz": 0}
-    rounded = select(x != x, 0x7FFFFFFF, bits + added[step.need(added)])
-    return rounded >> _TF32_DROPPED << _TF32_DROPPED
+    bits, rounding = x.bitcast(Uint32), step.need(("rna", "rn", "rz"))
+    added = {"rna": half, "rn": half - 1 + (bits >> _TF32_DROPPED & 1), "rz": 0}[rounding]
+    nan = bits - 2 * half * is_limited if rounding == "rna" else canonical_nan(Float32)
+    return select(x != x, nan, bits + added) >> _TF32_DROPPED << _TF32_DROPPED
 
 
 def _to_floats(step: Step, source: Type, target: Any, values: list[Any]) -> list[Any]:
     to_whole, finish = step.take(_TO_INTEGERS), _Finish(step, target)
     flushes, finish.flushes = finish.flushes, finish.flushes and target is Float32
 
+    # Without a modifier these are a shift and a move, so a NaN keeps its bits.
+    is_move = target is Float32 and source.dtype in (BFloat16, Float32)
+    is_move = is_move and not (to_whole or flushes or finish.limits)
+
     def convert(x: Any) -> Any:
+        if is_move:
+            return (Uint32(x.bitcast(unsigned(x.width))) << 32 - x.width).bitcast(Float32)
         if source.is_float:
             x = x if x.has_arithmetic else decode_float(x.bitcast(Uint8), type(x))
             x = _flushed(x) if flushes and source.dtype is Float32 else x
@@ -225,7 +239,8 @@ def _to_floats(step: Step, source: Type, target: Any, values: list[Any]) -> list
             x = to_odd_float32(x) if target.width == 16 else x.to(target)
         x = operation(f"math.{_TO_INTEGERS[to_whole]}", Float64(x)) if to_whole else Float64(x)
         if target.has_arithmetic:
-            return _canonical(finish(x)) if target.width == 16 else finish(x)
+            keeps_payload = source.width == 64 and target is Float32
+            return finish(x) if keeps_payload else _canonical(finish(x))
         require(finish.rounding == "rn")
         return encode_float(Float32(finish.limited(x)), target)
 
