@@ -56,7 +56,7 @@ def _op_row(name, op):
     row = [_code([short_name]), op.summary, _pairs(op.operands), _code(op.attributes), result]
     if dialect == "isa":
         needs = INSTRUCTIONS[short_name].needs
-        row.append(needs.only or f"sm_{needs.since}")
+        row.append(needs.only or f"sm_{needs.since}" + "a" * needs.is_specific)
     return row
 
 

@@ -23,13 +23,23 @@ RESERVED_SHARED_BYTES = 1024
 
 @dataclass(frozen=True)
 class Needs:
-    """What an instruction asks of an architecture: a generation or later, or one exact target."""
+    """What an instruction asks of an architecture: a generation or later, or one exact target.
+
+    With `is_specific`, the target must be an architecture-specific one, whose name ends in "a".
+    """
 
     since: int = 80
     only: str | None = None
+    is_specific: bool = False
+
+    def __str__(self) -> str:
+        if self.is_specific:
+            return f'sm_{self.since}a or a later target that ends in "a"'
+        return self.only or f"sm_{self.since} or later"
 
 
 AMPERE, ADA, HOPPER, HOPPER_ONLY = Needs(80), Needs(89), Needs(90), Needs(90, only="sm_90a")
+SPECIFIC = Needs(90, is_specific=True)
 
 
 @dataclass(frozen=True)
@@ -51,15 +61,26 @@ class Architecture:
         end = self.generation + 1 if self.name.endswith("a") else self.generation // 10 * 10 + 10
         return range(self.generation, end)
 
+    @property
+    def ptx_version(self) -> int:
+        """That of its PTX, without the point."""
+        return _NEWER_PTX_VERSIONS.get(self.generation, 88)
+
+    @property
+    def ptx_header(self) -> str:
+        """The `.version` and `.target` directives of its PTX."""
+        return f".version {self.ptx_version / 10}\n.target {self.name}"
+
     def has(self, needs: Needs) -> bool:
+        if needs.is_specific and not self.name.endswith("a"):
+            return False
         return self.generation >= needs.since and needs.only in (None, self.name)
 
     def check(self, what: object, needs: Needs) -> None:
         if not self.has(needs):
-            target = needs.only or f"sm_{needs.since} or later"
             example = needs.only or ("sm_90a" if needs.since == 90 else f"sm_{needs.since}")
             raise ArchitectureError(
-                f"{what} needs {target}, but the target is {self.name}",
+                f"{what} needs {needs}, but the target is {self.name}",
                 fix=f'compile with cute.GPUArch("{example}"), or use what {self.name} has.',
             )
 
@@ -76,13 +97,17 @@ _KIBIBYTES_WARPS_BLOCKS = {
     80: (163, 64, 32),
     86: (99, 48, 16),
     87: (163, 48, 16),
+    88: (99, 48, 16),
     89: (99, 48, 24),
     90: (227, 64, 32),
     100: (227, 64, 32),
     103: (227, 64, 32),
+    107: (227, 32, 16),
+    110: (227, 48, 24),
     120: (99, 48, 24),
     121: (99, 48, 24),
 }
+_NEWER_PTX_VERSIONS = {88: 90, 107: 94, 110: 90}
 ARCHITECTURES = {
     name: Architecture(name, generation, kibibytes * 1024, warps, blocks)
     for generation, (kibibytes, warps, blocks) in _KIBIBYTES_WARPS_BLOCKS.items()

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from cute.core.numeric import DTYPES
-from cute.isa.architecture import ADA, AMPERE, HOPPER, HOPPER_ONLY, Needs
+from cute.isa.architecture import ADA, AMPERE, HOPPER, HOPPER_ONLY, SPECIFIC, Needs
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ INSTRUCTIONS = {
     "cluster_arrive": Instruction("`barrier.cluster.arrive`", modifiers=("relaxed",), needs=HOPPER),
     "cluster_wait": Instruction("`barrier.cluster.wait`", needs=HOPPER),
     "set_max_registers": Instruction(
-        "`setmaxnreg`", modifiers=("count", "increase"), needs=HOPPER_ONLY
+        "`setmaxnreg`", modifiers=("count", "increase"), needs=SPECIFIC
     ),
     "launch_dependents": Instruction("`griddepcontrol.launch_dependents`", needs=HOPPER),
     "wait_for_prerequisites": Instruction("`griddepcontrol.wait`", needs=HOPPER),
@@ -219,14 +219,14 @@ INSTRUCTIONS = {
         {"address": "smem", "value": "i64"},
         None,
         _EDIT,
-        HOPPER_ONLY,
+        SPECIFIC,
     ),
     "edit_global_map": Instruction(
         "`tensormap.replace` in global memory.",
         {"address": "gmem", "value": "i64"},
         None,
         _EDIT,
-        HOPPER_ONLY,
+        SPECIFIC,
     ),
     "publish_map": Instruction(
         "`tensormap.cp_fenceproxy`", {"dst": "gmem", "src": "smem"}, needs=HOPPER

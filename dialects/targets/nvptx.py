@@ -36,7 +36,10 @@ from cute.dialects.targets.ptx import guards
 from cute.errors import ArgumentError, SourceLine, ToolchainError
 from cute.isa.architecture import HOPPER, Architecture
 
-_PTX_VERSION = 88
+_STAND_INS = {"sm_107": "sm_103", "sm_107a": "sm_103a"}
+"""For each target that LLVM does not know, an earlier one of its family."""
+_LLVM_PTX_VERSION = 90
+"""The latest that LLVM knows."""
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64, nvvm.grid_constant}"
 _TO_NVVM = (
     "convert-scf-to-cf",
@@ -94,9 +97,11 @@ def _to_ptx(text: str, arch: Architecture) -> str:
         with builder.entering(builder.inner_scope(kernels.regions[0].blocks[0])):
             ptx.declare_symbols(formats)
             guards.declare_mark()
-        target = (
-            f'O = {settings.opt_level:d}, chip = "{arch.name}", features = "+ptx{_PTX_VERSION}"'
+        chip, version = (
+            _STAND_INS.get(arch.name, arch.name),
+            min(arch.ptx_version, _LLVM_PTX_VERSION),
         )
+        target = f'O = {settings.opt_level:d}, chip = "{chip}", features = "+ptx{version}"'
         target += f", link = [{linked}]" * bool(linked)
         kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{target}>]")
         run_passes(builder.module, *_TO_NVVM, *_LINE_INFO * settings.line_info)
@@ -112,7 +117,18 @@ def _to_ptx(text: str, arch: Architecture) -> str:
         objects = builder.module.body.operations[0].attributes["objects"]
         assembly = bytes(gpu.ObjectAttr(objects[0]).object).decode()
     _check_linked(assembly, places)
-    return assembly
+    if chip != arch.name:
+        assembly = re.sub(r"\.version \S+\n\.target \w+", arch.ptx_header, assembly, count=1)
+    return _with_plain_paths(assembly) if settings.line_info else assembly
+
+
+def _with_plain_paths(assembly: str) -> str:
+    """ptxas reads no escapes in a file's name, so what would need one becomes a question mark."""
+
+    def plain(line: re.Match[str]) -> str:
+        return re.sub(r"\\(?:[0-7]{3}|.)", "?", line[0])
+
+    return re.sub(r"^\s*\.file\s.*", plain, assembly, flags=re.MULTILINE)
 
 
 def _files_to_link(calls: list[Any]) -> list[Any]:

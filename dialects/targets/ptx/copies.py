@@ -16,8 +16,6 @@ from cute.dialects.targets.ptx.assembly import (
     vector_assembly,
 )
 
-_LOADS = "shared::cluster.global.mbarrier::complete_tx::bytes"
-
 _STORES = "global.shared::cta.bulk_group"
 
 
@@ -84,9 +82,15 @@ def _bulk(instruction: str, places: str, **operands: Any) -> None:
     assembly(f"{instruction} {places};", **operands)
 
 
+def _loads(operands: dict[str, Any]) -> str:
+    """Only a multicast leaves the block. On sm_120, a load that might is a call to the driver."""
+    is_local = operands.get("blocks") is None and current().arch.generation >= 120
+    return f"shared::{'cta' if is_local else 'cluster'}.global.mbarrier::complete_tx::bytes"
+
+
 @spells
 def bulk_load(**operands: Any) -> None:
-    _bulk(f"cp.async.bulk.{_LOADS}", "[%dst], [%src], %bytes, [%barrier]", **operands)
+    _bulk(f"cp.async.bulk.{_loads(operands)}", "[%dst], [%src], %bytes, [%barrier]", **operands)
 
 
 @spells
@@ -99,7 +103,7 @@ def bulk_store(operation: str, element: str, **operands: Any) -> None:
 
 @spells
 def tma_load(coord: list[Value], **operands: Any) -> None:
-    instruction = f"cp.async.bulk.tensor.{len(coord)}d.{_LOADS}"
+    instruction = f"cp.async.bulk.tensor.{len(coord)}d.{_loads(operands)}"
     _bulk(instruction, "[%dst], [%map, {%coord}], [%barrier]", coord=coord, **operands)
 
 
