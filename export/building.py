@@ -90,19 +90,20 @@ class _Bundle:
     def add(self, program: Program, stem: str) -> None:
         device_type = dlpack.CUDA if self.on_gpu else dlpack.CPU
         target = Target(device_type, as_loops=program.has_pure_kernels and not self.on_gpu)
-        (text, cpu), arch, cubin = program.source_for(target, is_portable=True), program.arch, None
+        (text, cpu), arch = program.source_for(target, is_portable=True), program.arch
+        assembled = None
         if program.trace.has_kernels and self.on_gpu:
-            cubin = program.assembled.cubin
-            self.files |= {f"{stem}.cubin": cubin, f"{stem}.ptx": program.ptx.encode()}
+            assembled = program.assembled
+            self.files |= {f"{stem}.cubin": assembled.cubin, f"{stem}.ptx": program.ptx.encode()}
             self.architectures[arch.name] = {
                 "cubin": f"{stem}.cubin",
                 "ptx": f"{stem}.ptx",
                 "runs_on": [arch.runs_on[0], arch.runs_on[-1]],
-                **describe_launches(text, arch, cubin),
+                **describe_launches(text, arch, assembled),
             }
         elif program.trace.has_kernels:
             self.support = [portable_bitcode(pool_alone=not program.has_other_kernels)]
-        self.variants.append(compile_variant(text, arch, device_type, cubin, cpu))
+        self.variants.append(compile_variant(text, arch, device_type, assembled, cpu))
 
     def link(self, signature: Signature) -> bytes:
         public = {

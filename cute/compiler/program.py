@@ -143,8 +143,8 @@ class Program:
         on_gpu = self._launches_on_gpu(target.device_type)
 
         def build() -> HostObject:
-            (text, cpu), cubin = self.source_for(target), self.assembled.cubin if on_gpu else None
-            return compile_host(text, self.arch, target.device_type, cubin, cpu)
+            (text, cpu), assembled = self.source_for(target), self.assembled if on_gpu else None
+            return compile_host(text, self.arch, target.device_type, assembled, cpu)
 
         key = [*self._key(), objects.processor(), target, on_gpu and self._assembler_key()]
         return _cached_record(HostObject, "host", key, build)

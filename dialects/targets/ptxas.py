@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -21,6 +22,12 @@ class Assembled(NamedTuple):
 
     cubin: bytes
     report: str
+
+    def static_shared_bytes(self, kernel: str) -> int:
+        """What the kernel's own `.shared` variables take, as from inline PTX or a linked file."""
+        part = self.report.partition(f"Compiling entry function '{kernel}'")[2]
+        found = re.search(r"(\d+) bytes smem", part.partition("Compiling entry function")[0])
+        return int(found[1]) if found else 0
 
 
 def assemble(

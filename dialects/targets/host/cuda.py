@@ -11,10 +11,12 @@ from cute.dialects.ir.control import only_if, unless
 from cute.dialects.targets.host.arguments import Arguments
 from cute.dialects.targets.host.device import Device, Modes, Parameters, TensorMap, table_of
 from cute.dialects.targets.native import Native, Text, array, literal, load, stack, store
-from cute.errors import DriverError
+from cute.dialects.targets.ptxas import Assembled
+from cute.errors import DriverError, LaunchError
 from cute.isa.shared_tiles import ROW_BYTES
 from cute.runtime import dlpack
 
+GET_STREAM = "TVMFFIEnvGetStream"
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 _MOST_SHARED_BYTES = 97  # CUdevice_attribute
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -71,9 +73,9 @@ def current_device(native: Native) -> Any:
 
 
 class Cuda(Device):
-    def __init__(self, native: Native, cubin: bytes) -> None:
+    def __init__(self, native: Native, assembled: Assembled) -> None:
         super().__init__(native)
-        self.cubin = cubin
+        self.assembled = assembled
         self.device: Any = None
         self._library = native.variable(8)
 
@@ -118,7 +120,7 @@ class Cuda(Device):
         with only_if(load(handle, Int64) == 0):
             made, library, none = stack(8), self._library(), Int64(0)
             with only_if(load(library, Int64) == 0):
-                image = self.native.constant(self.cubin)
+                image = self.native.constant(self.assembled.cubin)
                 self._call(
                     "cuLibraryLoadData",
                     made,
@@ -142,16 +144,25 @@ class Cuda(Device):
                 fix=fix,
             )
             store(handle, load(made, Int64))
-        kernel = load(handle, Int64)
+        kernel, static = load(handle, Int64), self.assembled.static_shared_bytes(name)
+        if static:
+            limit = current().arch.shared_bytes
+            self.native.check(
+                shared_bytes <= limit - static,
+                LaunchError,
+                f"cannot launch {name} with smem={{}}, as its PTX declares {static} bytes more\n"
+                f"Fix: keep the two within {limit} bytes, which a block can have.",
+                shared_bytes,
+            )
         # Raising the limit to the most, once, leaves nothing for threads to race over.
         raised = self.native.variable(_MAX_DEVICES)() + self.device % _MAX_DEVICES
-        with only_if((shared_bytes > _DEFAULT_SHARED_BYTES) & (load(raised, Uint8) == 0)):
+        with only_if((shared_bytes > _DEFAULT_SHARED_BYTES - static) & (load(raised, Uint8) == 0)):
             # A CUBIN for sm_80 also runs on sm_86 and sm_89, which have less.
             most = device_attribute(self.native, _MOST_SHARED_BYTES, self.device)
             self._call(
                 "cuKernelSetAttribute",
                 _MAX_DYNAMIC_SHARED_SIZE,
-                most,
+                most - static,
                 kernel,
                 Int32(self.device),
                 doing=f"give {name} its shared memory",
@@ -179,4 +190,4 @@ class Cuda(Device):
         )
 
     def _current_stream(self) -> Any:
-        return self.native.call("TVMFFIEnvGetStream", dlpack.CUDA, Int32(self.device), result="i64")
+        return self.native.call(GET_STREAM, dlpack.CUDA, Int32(self.device), result="i64")

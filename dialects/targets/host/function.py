@@ -27,6 +27,7 @@ from cute.dialects.targets.host.cpu import Cpu
 from cute.dialects.targets.host.cuda import Cuda
 from cute.dialects.targets.host.device import Device, Modes
 from cute.dialects.targets.machine import object_code
+from cute.dialects.targets.ptxas import Assembled
 from cute.errors import ArgumentError
 from cute.isa.architecture import Architecture
 from cute.runtime import dlpack
@@ -71,7 +72,7 @@ class Host:
         self,
         source: Any,
         device_type: int,
-        cubin: bytes | None,
+        assembled: Assembled | None,
         entry: str = ENTRY,
         *,
         cpu: CpuMaker = Cpu,
@@ -82,7 +83,7 @@ class Host:
         self.name = self.function.attributes["cute.name"].value
         self.device: Device | None = None
         if self.kernels:
-            self.device = Cuda(self.native, cubin) if cubin else cpu(self.native, source)
+            self.device = Cuda(self.native, assembled) if assembled else cpu(self.native, source)
         self.result: Any = None
         self.foreign: dict[str, Any] = {}
         self._bounds: Bounded | None = None
@@ -222,14 +223,18 @@ class Host:
 
 
 def compile_host(
-    text: str, arch: Architecture, device_type: int, cubin: bytes | None, cpu: CpuMaker = Cpu
+    text: str,
+    arch: Architecture,
+    device_type: int,
+    assembled: Assembled | None,
+    cpu: CpuMaker = Cpu,
 ) -> HostObject:
     """The function that checks its arguments and runs the module's host function.
 
-    Its kernels run on the CPU unless there is a `cubin`.
+    Its kernels run on the CPU unless they are `assembled`.
     """
     with lowering(text, arch) as (source, _):
-        host = Host(source, device_type, cubin, cpu=cpu)
+        host = Host(source, device_type, assembled, cpu=cpu)
         host.build()
         imports = sorted(host.native.imports)
         return HostObject(object_code(ENTRY, 1, [*imports, *host.foreign]), imports, host.foreign)

@@ -23,6 +23,7 @@ from cute.dialects.targets.host.device import Device, Modes, Parameters, TensorM
 from cute.dialects.targets.host.exported.steps import Beyond, Operand, Steps, bits_of
 from cute.dialects.targets.host.function import Host
 from cute.dialects.targets.native import Native
+from cute.dialects.targets.ptxas import Assembled
 from cute.errors import CuteError
 from cute.isa import tma
 from cute.isa.architecture import Architecture
@@ -124,8 +125,8 @@ class _Recorder(Device):
 
 
 class _MarkedHost(Host):
-    def __init__(self, source: Any, cubin: bytes) -> None:
-        super().__init__(source, dlpack.CUDA, cubin)
+    def __init__(self, source: Any, assembled: Assembled) -> None:
+        super().__init__(source, dlpack.CUDA, assembled)
         self.native = self.marks = _Marks()
         self.device = _Recorder(self.marks)
         self.inputs: dict[Any, Operand] = {}
@@ -161,10 +162,10 @@ def _collect(block: Any, when: Operand, marks: _Marks, steps: Steps, found: dict
                     _collect(each, inner, marks, steps, found)
 
 
-def describe_launches(text: str, arch: Architecture, cubin: bytes) -> dict[str, Any]:
+def describe_launches(text: str, arch: Architecture, assembled: Assembled) -> dict[str, Any]:
     """Its "steps", "checks" and "launches"; or else, as "beyond", why it has no description."""
     with lowering(text, arch) as (source, _):
-        host, found = _MarkedHost(source, cubin), dict[str, Any](checks=[], launches=[])
+        host, found = _MarkedHost(source, assembled), dict[str, Any](checks=[], launches=[])
         if find_ops(host.function, ("cute.call", "cute.print")):
             return {"beyond": "it prints or calls a C function"}
         host.build()

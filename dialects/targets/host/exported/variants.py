@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cute.dialects.lowering.driver import lowering, operations
 from cute.dialects.targets import machine, portable
 from cute.dialects.targets.host.function import CpuMaker, Host
+from cute.dialects.targets.ptxas import Assembled
 from cute.isa.architecture import Architecture
 
 DRIVER = "libcuda.so.1"
@@ -38,10 +39,10 @@ def _types(function_type: object) -> tuple[str, list[str]]:
 
 
 def compile_variant(
-    text: str, arch: Architecture, device_type: int, cubin: bytes | None, cpu: CpuMaker
+    text: str, arch: Architecture, device_type: int, assembled: Assembled | None, cpu: CpuMaker
 ) -> Variant:
     with lowering(text, arch) as (source, builder):
-        host = Host(source, device_type, cubin, entry=f"variant.{arch.name}", cpu=cpu)
+        host = Host(source, device_type, assembled, entry=f"variant.{arch.name}", cpu=cpu)
         host.build()
         places = {name: (DRIVER, name) for name in host.native.imports if re.match("cu[A-Z]", name)}
         for alias, (symbol, library) in host.foreign.items():
