@@ -56,8 +56,11 @@ def synchronize() -> None:
 
 
 @contextmanager
-def using_device(index: int) -> Iterator[None]:
-    """Make a GPU current. What was allocated on it is freed at the end, unless others use it."""
+def using_device(index: int, *, keeps_context: bool = False) -> Iterator[None]:
+    """Make a GPU current. What was allocated on it is freed at the end, unless others use it.
+
+    With `keeps_context`, its context lasts as long as the process.
+    """
     context = ctypes.c_void_p()
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), index)
     call("cuCtxPushCurrent_v2", context)
@@ -65,7 +68,8 @@ def using_device(index: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent_v2", ctypes.byref(context))
-        call("cuDevicePrimaryCtxRelease_v2", index)
+        if not keeps_context:
+            call("cuDevicePrimaryCtxRelease_v2", index)
 
 
 _hidden = False

@@ -26,16 +26,17 @@ class _LaunchConfig(Structure):
 
 
 def active_clusters(device: int, cubin: bytes, name: str, blocks: int, shared_bytes: int) -> int:
-    """How many clusters of `blocks` blocks fit, if each block takes `shared_bytes`."""
+    """How many clusters of `blocks` blocks fit, if each block takes `shared_bytes`.
+
+    The module stays loaded, so keep the answer. Unloading it waits for the GPU, which invalidates
+    any graph that is being captured.
+    """
     cluster = _LaunchAttribute(_CLUSTER_DIMENSION, 0, (blocks, 1, 1))
     config = _LaunchConfig((blocks, 1, 1), (128, 1, 1), shared_bytes, None, addressof(cluster), 1)
     module, function, count = c_void_p(), c_void_p(), c_int()
-    with using_device(device):
+    with using_device(device, keeps_context=True):
         call("cuModuleLoadData", byref(module), cubin)
-        try:
-            call("cuModuleGetFunction", byref(function), module, name.encode())
-            call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
-            call("cuOccupancyMaxActiveClusters", byref(count), function, byref(config))
-        finally:
-            call("cuModuleUnload", module)
+        call("cuModuleGetFunction", byref(function), module, name.encode())
+        call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
+        call("cuOccupancyMaxActiveClusters", byref(count), function, byref(config))
     return count.value

@@ -36,6 +36,7 @@ from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
 from cute.runtime.cache import cached
 from cute.tracebacks import entry_point, hide_outer_frames
 from cute.typing import Constexpr
+from cute.utils.hardware import tracing_for
 
 MAX_SPECIALISATIONS = 256
 """How many compiled forms of one function a process keeps."""
@@ -99,7 +100,9 @@ class Call:
 
     def _trace(self, options: Options, arch: architecture.Architecture) -> tracing.Trace:
         def trace() -> tracing.Trace:
-            return tracing.trace(self.function, self.parameters, arch, options.settings)
+            # With a named architecture, CPU arrays are only examples of those on a GPU.
+            with tracing_for(None if options.arch else self.device):
+                return tracing.trace(self.function, self.parameters, arch, options.settings)
 
         if options.trace_key is None:
             return trace()

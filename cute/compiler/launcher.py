@@ -28,8 +28,7 @@ from cute.isa.architecture import (
     MAX_CLUSTER_BLOCKS,
     MAX_GRID,
 )
-from cute.runtime import driver
-from cute.utils import HardwareInfo
+from cute.utils.hardware import launch_hardware
 
 _unlaunched: ContextVar[dict[KernelLauncher, SourceLine | None]] = ContextVar("unlaunched")
 
@@ -104,7 +103,7 @@ class KernelLauncher:
 
         With `swizzle`, blocks run in bands of that many along x, each band through every y, so that
         those which run together share more of L2. With `persistent`, only as many blocks start as
-        fit on the current GPU, or on that many multiprocessors, and each runs the kernel for
+        fit on the arrays' GPU, or on that many multiprocessors, and each runs the kernel for
         several of the grid. Neither changes what `block_idx` and `grid_dim` mean.
         """
         _unlaunched.get().pop(self, None)
@@ -160,7 +159,7 @@ def _schedule(
         )
     if persistent is True:
         size = prod(function.cluster or ())
-        gpu = HardwareInfo(driver.current_device() if driver.has_gpu() else 0)
+        gpu = launch_hardware()
         is_hopper = size == 1 or architecture.named(gpu.get_arch()).has(HOPPER)
         persistent = size * gpu.get_max_active_clusters(size) if is_hopper else CPU_MULTIPROCESSORS
     pairs = enumerate(zip(grid, function.cluster or (1, 1, 1), strict=True))

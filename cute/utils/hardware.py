@@ -2,17 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 from cute.arch.operands import immediate
 from cute.dialects.ir.builder import current
 from cute.dialects.targets import ptxas
 from cute.isa import architecture
-from cute.runtime import driver, occupancy
+from cute.runtime import dlpack, driver, occupancy
 
 _CPU = driver.Device(
     "CPU", architecture.DEFAULT.generation, architecture.CPU_MULTIPROCESSORS, l2_bytes=50 << 20
 )
+_traced_device: ContextVar[tuple[int, int] | None] = ContextVar("traced_device", default=None)
+
+
+@contextmanager
+def tracing_for(device: tuple[int, int] | None) -> Iterator[None]:
+    """Say which DLPack device has the arrays of the function that is traced, if that is known."""
+    token = _traced_device.set(device)
+    try:
+        yield
+    finally:
+        _traced_device.reset(token)
+
+
+def _has_gpu() -> bool:
+    """A trace for CPU arrays must not ask: that starts CUDA, which breaks it in forked children."""
+    device = _traced_device.get()
+    return (device is None or device[0] == dlpack.CUDA) and driver.has_gpu()
+
+
+def launch_hardware() -> HardwareInfo:
+    """That which the kernels of the function that is traced will run on."""
+    if device := _traced_device.get():
+        return HardwareInfo(device[1] if device[0] == dlpack.CUDA else 0)
+    return HardwareInfo(driver.current_device() if driver.has_gpu() else 0)
 
 
 def get_smem_capacity_in_bytes(compute_capability: str | None = None) -> int:
@@ -24,16 +51,27 @@ def get_smem_capacity_in_bytes(compute_capability: str | None = None) -> int:
 @cache
 def _empty_kernel(arch: architecture.Architecture) -> bytes:
     """The driver tells occupancy only for a kernel."""
-    ptx = f".version 8.8\n.target {arch.name}\n.address_size 64\n.visible .entry empty() {{ ret; }}"
+    ptx = f"{arch.ptx_header}\n.address_size 64\n.visible .entry empty() {{ ret; }}"
     return ptxas.assemble(ptx, arch).cubin
 
 
+@cache
+def _active_clusters(index: int, device: driver.Device, size: int) -> int:
+    arch = architecture.of_generation(device.generation)
+    arch.check("a cluster", architecture.HOPPER)
+    return occupancy.active_clusters(index, _empty_kernel(arch), "empty", size, arch.shared_bytes)
+
+
 class HardwareInfo:
-    """Asks the driver about one GPU. With none, it describes the H100 that the CPU acts as."""
+    """Asks the driver about one GPU.
+
+    With no GPU, or in a jit function that is given CPU arrays, it describes the H100 that the CPU
+    acts as.
+    """
 
     def __init__(self, device_id: int = 0) -> None:
         self._index = immediate(device_id, "device_id", range(1 << 31))
-        self._device = driver.device(self._index) if self._index or driver.has_gpu() else _CPU
+        self._device = driver.device(self._index) if self._index or _has_gpu() else _CPU
 
     def get_device_multiprocessor_count(self) -> int:
         """How many multiprocessors the GPU has."""
@@ -57,7 +95,4 @@ class HardwareInfo:
         )
         if size == 1 or self._device is _CPU:
             return self._device.multiprocessors // size
-        arch = architecture.of_generation(self._device.generation)
-        arch.check("a cluster", architecture.HOPPER)
-        cubin = _empty_kernel(arch)
-        return occupancy.active_clusters(self._index, cubin, "empty", size, arch.shared_bytes)
+        return _active_clusters(self._index, self._device, size)

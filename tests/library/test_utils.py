@@ -6,7 +6,7 @@ import cute
 from cute import Float8E4M3FN, Float16, Float32, arch, utils
 from cute.nvgpu import cpasync, warpgroup
 from cute.runtime import driver, from_dlpack
-from cute.utils import LayoutEnum, sm90
+from cute.utils import LayoutEnum, hardware, sm90
 from tests.helpers import refused
 from tests.language.case import TORCH_TYPES, aligned, whole_numbers
 
@@ -160,7 +160,14 @@ def test_without_a_gpu_the_hardware_is_the_cpus_h100(monkeypatch):
 def test_the_driver_is_asked_how_many_clusters_fit(gpu):
     info = utils.HardwareInfo()
     assert [info.get_max_active_clusters(size) for size in (1, 2, 4)] == [132, 66, 30]
-    assert info.get_l2_cache_size_in_bytes() == 2**20 and not gpu.alive and not gpu.contexts
+    assert info.get_l2_cache_size_in_bytes() == 2**20 and not gpu.contexts
+
+
+def test_asking_how_many_clusters_fit_loads_one_module_and_never_unloads_it(gpu):
+    """Unloading would invalidate a graph that is being captured."""
+    hardware._active_clusters.cache_clear()
+    assert [utils.HardwareInfo().get_max_active_clusters(2) for _ in range(3)] == [66] * 3
+    assert len(gpu.alive) == 1
 
 
 @pytest.mark.gpu
