@@ -29,7 +29,7 @@ __all__ = [
 _PLUMBING = frozenset(
     {"cute", "cutlass", "contextlib", "dataclasses", "functools", "tvm_ffi", "runpy"}
 )
-_TORCH_DISPATCH = ("torch._", "torch.autograd", "torch.utils._")
+_TORCH_DISPATCH = ("torch._", "torch.autograd", "torch.library", "torch.utils._")
 
 BODY_PREFIX = "_cute_body"
 """How the functions are named that rewriting makes of the blocks in a user's function."""

@@ -14,7 +14,7 @@ from cute.compiler.parameters import Passed
 from cute.core.numeric import Boolean, Float
 from cute.dialects.ir.types import ScalarType, TensorType
 from cute.errors import ArgumentError
-from cute.runtime import outputs
+from cute.runtime import autograd, outputs
 
 __all__ = ["custom_op"]
 
@@ -55,6 +55,7 @@ def custom_op(
     ``backward(ctx, *gradients)`` returns a gradient, or None, for each argument. It finds the
     tensor arguments and then the results in ``ctx.saved_tensors``, and the numbers in
     ``ctx.scalars``; unless ``setup_context(ctx, inputs, output)`` is given to save other things.
+    Forward-mode differentiation, as by ``torch.func.jvp``, is refused.
     """
     import torch
 
@@ -108,6 +109,7 @@ def custom_op(
             fix="use names that are no keywords, and put parameters with defaults last.",
         ) from None
     operator.register_fake(lambda *given: allocate(given)[1])
+    autograd.refuse_forward_mode(operator)
     if backward:
         operator.register_autograd(backward, setup_context=setup_context or _save_everything)
     return operator

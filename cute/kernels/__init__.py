@@ -1,5 +1,6 @@
 """Kernels to call and to read. Each is written in the public language alone."""
 
+from cute.kernels import torch_operators
 from cute.kernels.attending.dense import attention
 from cute.kernels.attending.latent import mla_decode
 from cute.kernels.attending.selected import native_sparse_attention
@@ -15,6 +16,9 @@ from cute.kernels.rows.cross_entropy import cross_entropy
 from cute.kernels.rows.norms import layernorm, rmsnorm
 from cute.kernels.rows.softmax import softmax
 from cute.kernels.rows.transpose import transpose
+from cute.runtime.imports import when_imported
+
+when_imported("torch", torch_operators.register)
 
 __all__ = [
     "Int4Weights",

@@ -15,7 +15,7 @@ from cute.kernels import torch_operators
 from cute.kernels.arrays import VECTOR_BYTES, Result, as_returned
 from cute.kernels.repeats import Repeat, Repeats, picker
 from cute.kernels.variants import on_forget
-from cute.runtime import dlpack, outputs
+from cute.runtime import autograd, dlpack, outputs
 from cute.runtime.dlpack import Array
 from cute.runtime.overlap import may_overlap, repeats_elements
 
@@ -44,7 +44,7 @@ class Operator:
       method ``on_tensors(arguments)``, which offers a quicker one for just the torch tensors.
 
     `backward` and `setup_context` are as for `torch.library.register_autograd`. PyTorch knows the
-    operator as ``torch.ops.cute.<name>``, from when it first traces or differentiates any.
+    operator as ``torch.ops.cute.<name>``.
     """
 
     def __init__(
@@ -106,17 +106,12 @@ class Operator:
         return [at for at in self._arrays if arguments[at] is not None or at not in self._optional]
 
     def _concerns_torch(self, torch: Any, arguments: Sequence[Any]) -> bool:
-        """Whether autograd or a subclass of tensors has to see the call."""
+        """Whether autograd or a subclass of tensors has to see the call, or it is on `meta`."""
         is_watched = False
-        forward = torch.autograd.forward_ad
+        autograd.refuse_tangents(self.name, self._names, arguments)
         for at in self._arrays:
             if (array := arguments[at]) is None or not isinstance(array, torch.Tensor):
                 continue
-            if forward._current_level >= 0 and forward.unpack_dual(array).tangent is not None:
-                raise cute.ArgumentError(
-                    f"`{self._names[at]}` has a tangent, but {self.name} has no forward derivative",
-                    fix="differentiate backwards, or pass its primal.",
-                )
             if array.requires_grad and torch.is_grad_enabled():
                 if not self._has_backward:
                     raise cute.ArgumentError(
@@ -125,7 +120,9 @@ class Operator:
                         fix="call it under torch.no_grad(), or pass `.detach()`.",
                     )
                 is_watched = True
-            elif type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
+            elif array.is_meta or (
+                type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter
+            ):
                 is_watched = True
         return is_watched
 

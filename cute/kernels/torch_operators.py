@@ -1,4 +1,4 @@
-"""The library's functions as PyTorch's operators. All are registered when one is first needed."""
+"""The library's functions as PyTorch's operators. They are registered once torch is imported."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cute
 from cute.core.numeric import DTYPES
 from cute.kernels.arrays import Result, as_returned
-from cute.runtime import dlpack
+from cute.runtime import autograd, dlpack
 
 _BY_NAME = {f"torch.{dlpack.NAMES[dtype]}": dtype for dtype in reversed(DTYPES.values())}
 
@@ -31,18 +31,19 @@ _registering = Lock()
 
 
 def call(name: str, arguments: Sequence[Any]) -> Any:
-    _register()
+    register()
     return getattr(sys.modules["torch"].ops.cute, name).default(*arguments)
 
 
-def _register() -> None:
-    """All at once: a backward graph from PyTorch's cache names operators that nothing traced."""
+def register() -> None:
+    """All at once: a saved program, or a graph in PyTorch's cache, names them with no call."""
     with _registering:
         for name in DEFINITIONS.keys() - _registered.keys():
             schema, written, run, results, backward, setup_context = DEFINITIONS[name]
             library = sys.modules["torch"].library
             operator = library.custom_op(f"cute::{name}", run, mutates_args=written, schema=schema)
             operator.register_fake(partial(_fake_results, results))
+            autograd.refuse_forward_mode(operator)
             if backward:
                 operator.register_autograd(backward, setup_context=setup_context)
             _registered[name] = operator
@@ -50,12 +51,18 @@ def _register() -> None:
 
 # The mark of `torch.compiler.assume_constant_result`, which cannot be had without importing torch.
 # With it, Dynamo calls the function instead of tracing it.
-_register._dynamo_marked_constant = True  # type: ignore[attr-defined]
+register._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _fake_results(results: Callable[..., Sequence[Result]], *arguments: Any) -> Any:
     torch = sys.modules["torch"]
     like = next(filter(torch.is_tensor, arguments))
+    for other in filter(torch.is_tensor, arguments):
+        if other.is_meta != like.is_meta:  # Nothing would be written to a real one.
+            raise cute.ArgumentError(
+                f"one tensor is on {like.device}, but another is on {other.device}",
+                fix="put all the arrays on one device.",
+            )
     made = [
         like.new_empty(shape, dtype=getattr(torch, dlpack.NAMES[dtype]))
         for dtype, shape in results(

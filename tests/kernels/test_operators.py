@@ -212,6 +212,12 @@ def test_torchscript_records_the_call():
     assert traced(torch.arange(5.0)).tolist() == [0, 2, 4, 6, 8]
 
 
+def test_importing_the_library_registers_its_operators():
+    """A saved `torch.export` program names them before any has been called."""
+    program = "import cute.kernels, torch; torch.ops.cute.transpose.default"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_torch_is_not_needed():
     program = "import sys; sys.modules['torch'] = None; import cute.kernels.operators"
     subprocess.run([sys.executable, "-c", program], check=True)
