@@ -38,6 +38,7 @@ class LoadedFunction:
         self._outputs = [outputs.Output(**each) for each in signature["outputs"]]
         self._written = {n for n, each in enumerate(arguments) if each.get("written")}
         self._written -= {each.position for each in self._outputs}
+        self._on_gpu = bool(manifest["architectures"])
         self._result = signature["result"]
         self._constant = from_literal(signature["constant_result"])
 
@@ -46,7 +47,13 @@ class LoadedFunction:
             arguments, made = self._binder.native_arguments(args, kwargs), self._constant
             if self._outputs:
                 made = outputs.allocate(self._outputs, arguments, self._names)
-            result = calling.call(self.tvm_ffi, arguments, self._names, lambda: self._written)
+            result = calling.call(
+                self.tvm_ffi,
+                arguments,
+                self._names,
+                lambda: self._written,
+                needs_stream=self._on_gpu,
+            )
         except CuteError as error:
             hide_our_frames(error)
             raise

@@ -9,11 +9,9 @@ from contextlib import nullcontext
 from numbers import Integral
 from typing import Any
 
-import tvm_ffi
-
 from cute.core.numeric import Uint64
 from cute.errors import ArgumentError, CuteError
-from cute.runtime import dlpack, driver
+from cute.runtime import dlpack, driver, streams
 from cute.runtime.arguments import TensorArgument
 
 REFUSALS = (ArgumentError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
@@ -29,13 +27,31 @@ def explained(error: Exception) -> CuteError:
     )
 
 
-def _stream_of(arrays: dict[str, Any]) -> Any:
-    """TVM-FFI finds torch's current stream by itself, but not CuPy's."""
-    if "cupy" not in arrays:
+def _stream_of(arrays: dict[str, Any], needs_stream: bool) -> Any:
+    """A context in which TVM-FFI's current stream is the right one for these arrays.
+
+    By itself, TVM-FFI finds only torch's, and only if it is given one of torch's tensors.
+    """
+    if "cupy" in arrays:
+        index = arrays["cupy"].device.id
+        return streams.for_tvm_ffi(index, sys.modules["cupy"].cuda.get_current_stream(index).ptr)
+    if "torch" in arrays or not needs_stream or not streams.has_frameworks():
         return nullcontext()
-    index = arrays["cupy"].device.id
-    stream = sys.modules["cupy"].cuda.get_current_stream(index).ptr
-    return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", index), stream)
+    place = next(iter(arrays.values())).__dlpack_device__() if arrays else None
+    if place and place[0] != dlpack.CUDA:
+        return nullcontext()  # The function will refuse it.
+    index = place[1] if place else driver.current_device()
+    stream = streams.of_frameworks(index)
+    # A stream that the caller has given to TVM-FFI comes first.
+    if stream and not streams.of_tvm_ffi(index):
+        return streams.for_tvm_ffi(index, stream)
+    return nullcontext()
+
+
+def call_without_arrays(function: Callable[..., Any], *arguments: Any) -> Any:
+    """A quicker `call`, for pointers and numbers that need no converting."""
+    with _stream_of({}, needs_stream=True):
+        return function(*arguments)
 
 
 def call(
@@ -43,9 +59,16 @@ def call(
     arguments: Sequence[Any],
     names: Sequence[str],
     written: Callable[[], Container[int]],
+    *,
+    needs_stream: bool,
+    bumps_versions: bool = True,
 ) -> Any:
-    """`written` gives the positions of the arguments that `function` may write to."""
-    crossing, by_framework = list(arguments), {}
+    """`written` gives the positions of the arguments that `function` may write to.
+
+    `needs_stream` says that it launches on a GPU's current stream. With `bumps_versions`, autograd
+    is told of each torch tensor that was written, so that it refuses a value that it saved before.
+    """
+    crossing, by_framework, changed = list(arguments), {}, []
     for position, (argument, name) in enumerate(zip(arguments, names, strict=False)):
         is_wrapped = isinstance(argument, TensorArgument) and argument.array is not None
         if dlpack.is_array(array := argument.array if is_wrapped else argument):
@@ -55,6 +78,8 @@ def call(
                     f"argument `{name}` is a read-only {framework} array, but it is written",
                     fix="pass a writable array; or let out_idx allocate one.",
                 )
+            if framework == "torch" and bumps_versions and position in written():
+                changed.append(array)
             if framework == "jax":
                 array.block_until_ready()
             crossing[position] = dlpack.crossing(array, f"argument `{name}`")
@@ -63,10 +88,12 @@ def call(
             # TVM-FFI's integers are signed, so the upper half of Uint64 crosses as a pointer.
             crossing[position] = ctypes.c_void_p(int(argument)) if is_large else argument
     try:
-        with _stream_of(by_framework):
+        with _stream_of(by_framework, needs_stream):
             result = function(*crossing)
     except REFUSALS as error:
         raise explained(error) from None
+    if changed:
+        sys.modules["torch"]._C._increment_version(changed)
     # JAX would free or read its arrays with no regard for a stream that is not its own.
     if (
         "jax" in by_framework

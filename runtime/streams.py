@@ -43,10 +43,29 @@ def _torch_cuda() -> Any:
     return torch.cuda if torch and torch.cuda.is_initialized() else None
 
 
+def has_frameworks() -> bool:
+    """Whether any framework that keeps a current stream may have set one."""
+    return bool(_torch_cuda() or sys.modules.get("cupy"))
+
+
+def of_frameworks(device: int) -> int:
+    """torch's current stream, or CuPy's if that is the default one."""
+    cuda, cupy = _torch_cuda(), sys.modules.get("cupy")
+    stream = int(cuda.current_stream(device).cuda_stream) if cuda else 0
+    return stream or (int(cupy.cuda.get_current_stream(device).ptr) if cupy else 0)
+
+
+def of_tvm_ffi(device: int) -> int:
+    return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device)))
+
+
+def for_tvm_ffi(device: int, stream: int) -> Any:
+    """A context in which this is TVM-FFI's current stream."""
+    return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", device), stream)
+
+
 def current(device: int) -> int:
-    cuda = _torch_cuda()
-    of_torch = int(cuda.current_stream(device).cuda_stream) if cuda else 0
-    return of_torch or int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device)))
+    return of_frameworks(device) or of_tvm_ffi(device)
 
 
 @contextmanager
@@ -56,7 +75,7 @@ def using(device: int, stream: int) -> Iterator[None]:
         if (cuda := _torch_cuda()) and cuda.current_stream(device).cuda_stream != stream:
             wrapped = cuda.ExternalStream(stream, device) if stream else cuda.default_stream(device)
             stack.enter_context(cuda.stream(wrapped))
-        stack.enter_context(tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", device), stream))
+        stack.enter_context(for_tvm_ffi(device, stream))
         yield
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from copy import deepcopy
+from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from cute.compiler.parameters import Parameter, Passed, native_arguments, passed_in
 from cute.compiler.program import Program, Target
+from cute.compiler.torch_calls import fast_path
 from cute.core.numeric import Uint64
 from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
@@ -68,13 +69,12 @@ class CompiledFunction(Static):
             len(kept) if is_flat and len(kept) + len(results) == len(self._names) else -1
         )
         self._is_array = [isinstance(each.kind, TensorType) for each in self._passed]
-        self._are_all_arrays, trace = all(self._is_array), program.trace
+        trace = program.trace
         scalars = [each.kind.dtype for each in self._passed if isinstance(each.kind, ScalarType)]
         self._converts_nothing = trace.result is None and Uint64 not in (trace.returns, *scalars)
-        # A call of this many arguments, whose arrays are all torch's, needs only `_native`.
+        # A call of this many arguments needs only `_quick`, which is for `_device_type`.
         self._quick_count = -1
-        self._native: Any = None
-        self._is_negated: Any = None
+        self._quick: Any = None
 
     @property
     def arch(self) -> str:
@@ -126,7 +126,8 @@ class CompiledFunction(Static):
 
         It is for the kind of device of the last call, or else of the arguments of `compile`. It
         takes the results of `out_idx` as arguments. Whether pure tile kernels are checked on the
-        CPU is settled when this is read.
+        CPU is settled when this is read. It sees only addresses and layouts, so it bumps no version
+        counter of torch's, and finds torch's stream only if an argument is a torch tensor.
         """
         return self._function(self._device_type)
 
@@ -148,18 +149,12 @@ class CompiledFunction(Static):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             if len(args) == self._quick_count and not kwargs and not is_building():
-                arrays = args if self._are_all_arrays else compress(args, self._is_array)
                 try:
-                    is_quick = True not in map(self._is_negated, arrays)
-                except TypeError:
-                    is_quick = False
-                if is_quick:
-                    try:
-                        return self._native(*args)
-                    except calling.REFUSALS as error:
-                        if _device_type_of(args) in (None, self._device_type):
-                            raise calling.explained(error) from None
-                        # The arrays are on the other kind of device, so nothing has run.
+                    return self._quick(*args)
+                except calling.REFUSALS as error:
+                    if _device_type_of(args) in (None, self._device_type):
+                        raise calling.explained(error) from None
+                    # The arrays are on the other kind of device, so nothing has run.
             return self._call(args, kwargs)
         except CuteError as error:  # A decorator would slow each call.
             hide_our_frames(error)
@@ -173,10 +168,20 @@ class CompiledFunction(Static):
             )
         arguments = self._flatten(args, kwargs)
         if not self._outputs:
-            return self.run(*arguments)
+            result = self.run(*arguments)
+            if self._quick_count != self._flat_count and self._is_direct(arguments):
+                self._quick, self._quick_count = self.runner_for(arguments), self._flat_count
+            return result
         made = outputs.allocate(self._outputs, arguments, self._names)
         self.run(*arguments)
         return made
+
+    def _is_direct(self, arguments: Sequence[Any]) -> bool:
+        """Whether TVM-FFI takes these arguments as they are, and gives the result as it is."""
+        for array in compress(arguments, self._is_array):
+            if dlpack.framework_of(array) != "torch":
+                return False
+        return self._converts_nothing
 
     def _written_inputs(self) -> set[int]:
         return {*self._program.written} - {output.position for output in self._outputs}
@@ -188,11 +193,16 @@ class CompiledFunction(Static):
         """
         device_type = _device_type_of(arguments) or self._device_type
         function, trace = self._host(device_type), self._program.trace
-        self._device_type, self._native = device_type, function
-        if self._converts_nothing and not self._outputs and (torch := sys.modules.get("torch")):
-            self._is_negated = torch.Tensor.is_neg
-            self._quick_count = self._flat_count
-        result = calling.call(function, arguments, self._names, self._written_inputs)
+        if device_type != self._device_type:
+            self._device_type, self._quick_count = device_type, -1
+        result = calling.call(
+            function,
+            arguments,
+            self._names,
+            self._written_inputs,
+            needs_stream=self._program.uses_current_stream(device_type),
+            bumps_versions=not self._program.options.is_of_library,
+        )
         if trace.returns is None:
             return (
                 deepcopy(trace.result) if type(trace.result) in (list, dict, set) else trace.result
@@ -200,16 +210,22 @@ class CompiledFunction(Static):
         return result % 2**64 if trace.returns is Uint64 else result  # TVM-FFI has only int64.
 
     def runner_for(self, arguments: Sequence[Any], *, as_now: bool = False) -> Callable[..., Any]:
-        """`run`, or what is quicker for arrays of the same classes and device, and not negated.
+        """`run`, or what is quicker for arrays of the same classes and device.
 
         With `as_now`, it may be checked or not as a call would be now, and need not ask each time.
 
         :meta private:
         """
-        frameworks = set(map(dlpack.framework_of, filter(dlpack.is_array, arguments)))
-        is_direct = frameworks == {"torch"} and self._converts_nothing
-        host = self._function if as_now else self._host
-        return host(_device_type_of(arguments) or self._device_type) if is_direct else self.run
+        if not self._is_direct(arguments):
+            return self.run
+        device_type, program = _device_type_of(arguments) or self._device_type, self._program
+        host: Callable[..., Any] = (self._function if as_now else self._host)(device_type)
+        if not any(self._is_array):
+            needs_stream = program.uses_current_stream(device_type)
+            return partial(calling.call_without_arrays, host) if needs_stream else host
+        if program.options.is_of_library:  # An `Operator` checks its tensors and tells autograd.
+            return host
+        return fast_path(host, self.run, self._is_array, program.written)
 
     def _flat(self, given: dict[str, Any]) -> list[Any]:
         return [

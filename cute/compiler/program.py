@@ -20,6 +20,7 @@ from cute.dialects.lowering.writes import written_arguments
 from cute.dialects.targets import nvptx, ptxas
 from cute.dialects.targets.cpu import abi
 from cute.dialects.targets.host.cpu import Cpu
+from cute.dialects.targets.host.cuda import GET_STREAM
 from cute.dialects.targets.host.function import ENTRY, CpuMaker, HostObject, compile_host
 from cute.errors import ArgumentError
 from cute.runtime import dlpack, driver, native, objects, versions
@@ -65,6 +66,7 @@ class Program:
         self.trace, self.arch, self.options = trace, options.arch, options
         self.host_objects: dict[Target, HostObject] = {}
         """Those that another process has built."""
+        self._asks_for_stream = False
 
     def _key(self) -> list[Any]:
         linked = [file for file in map(Path, self.trace.linked) if file.is_file()]
@@ -135,6 +137,10 @@ class Program:
         """The positions of the native arguments that may be written through."""
         return written_arguments(self.trace.mlir)
 
+    def uses_current_stream(self, device_type: int) -> bool:
+        """Whether the host function for that device, which has been made, launches on it."""
+        return self._asks_for_stream and device_type == dlpack.CUDA
+
     def _launches_on_gpu(self, device_type: int) -> bool:
         return device_type == dlpack.CUDA and self.trace.has_kernels
 
@@ -154,6 +160,7 @@ class Program:
         if on_gpu := self._launches_on_gpu(target.device_type):
             driver.library()
         host = self.host_objects.get(target) or self.host_object(target)
+        self._asks_for_stream |= GET_STREAM in host.imports
         prefix, finder = ("cu", driver.address_of) if on_gpu else (abi.PREFIX, executor.address_of)
         symbols = {name: finder(name) for name in host.imports if name.startswith(prefix)}
         symbols |= {alias: _foreign_address(*found) for alias, found in host.foreign.items()}

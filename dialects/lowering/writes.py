@@ -16,8 +16,15 @@ class _Uses(NamedTuple):
 
     operands: set[tuple[str, str]]
     atoms: str
+    other_instructions: str
+    """A pattern for the PTX instructions that may use an address in another way."""
 
 
+_ASSEMBLY = {"isa.inline_ptx": "text", "llvm.inline_asm": "asm_string"}
+_CONVERSIONS = (
+    *("cute.ptr_to_int", "llvm.ptrtoint", "llvm.inttoptr", "llvm.addrspacecast"),
+    *("llvm.getelementptr", "llvm.extractvalue"),
+)
 _NEITHER = {("cute.layout_of", "tensor"), ("isa.tma_prefetch_map", "map")}
 _READS = _Uses(
     {
@@ -26,8 +33,11 @@ _READS = _Uses(
         *(("cute.copy", "src"), ("cute.copy", "pred"), ("isa.atomic_load", "address")),
         *(("cute.gemm", role) for role in "abc"),
         *(("isa.tma_load", "map"), ("isa.cp_async", "src"), ("tile.load", "memory")),
+        *(("isa.bulk_load", "src"), ("llvm.load", "")),
     },
     '"tma_load ',
+    r"\b(?:st(?!\.shared)|red|atom|call|discard|tensormap|multimem|fabric|cp(?!\.async\.c[ag])"
+    r"(?![\w.]*\.(?:shared::\w+\.global|prefetch)))\b|\bst\.shared\S*64\b",
 )
 _WRITES = _Uses(
     {
@@ -36,6 +46,7 @@ _WRITES = _Uses(
         ("tile.store", "memory"),
     },
     '"tma_store [^"]*operation=exch',
+    "",
 )
 
 
@@ -50,15 +61,8 @@ def _carried_to(op: Any, number: int) -> list[Any]:
     return [values[len(values) + from_end] for values in lists if len(values) + from_end >= 0]
 
 
-def _is_only_checked(number: Any) -> bool:
-    pending, seen = [number], {number}
-    while pending:
-        for user in (use.owner.operation for use in pending.pop().uses):
-            if user.name != "cute.require" and not user.name.startswith("arith."):
-                return False
-            pending += set(user.results) - seen
-            seen.update(user.results)
-    return True
+def _may_hold_address(value: Any) -> bool:
+    return bool(re.search(r"i64|ptr", str(value.type)))
 
 
 def _followers(op: Any, number: int, kernels: dict[str, Any], known: _Uses) -> list[Any] | None:
@@ -68,7 +72,17 @@ def _followers(op: Any, number: int, kernels: dict[str, Any], known: _Uses) -> l
     if op.name == "gpu.launch_func":
         parameters = kernels[op.attributes["kernel"].value[-1]].regions[0].blocks[0].arguments
         return [parameters[segments(op, list(range(len(op.operands))))[-2].index(number)]]
-    if op.name == "cute.ptr_to_int" and _is_only_checked(op.result):
+    if op.name in ("arith.cmpi", "cute.require", "cute.print", "isa.print"):
+        return []
+    if op.name.startswith("arith.") or op.name in _CONVERSIONS:
+        return list(op.results)
+    if op.name in _ASSEMBLY:
+        text = op.attributes[_ASSEMBLY[op.name]].value
+        if re.search(known.other_instructions, text):
+            return None
+        is_one_load = re.fullmatch(r"\s*ld\.[^;]*;\s*", text)  # Its results are no addresses.
+        return [] if is_one_load else [x for x in op.results if _may_hold_address(x)]
+    if (op.name, "") in known.operands:
         return []
     if op.name in OPS:
         roles = named_arguments(op, list(range(len(op.operands))))
@@ -81,6 +95,12 @@ def _followers(op: Any, number: int, kernels: dict[str, Any], known: _Uses) -> l
     return list(op.results) if is_view else None
 
 
+def _is_alike(follower: Any, use: Any) -> bool:
+    """A loop's counter and condition are among its followers, but cannot become a pointer."""
+    op = use.owner.operation
+    return not op.name.startswith("scf.") or follower.type == op.operands[use.operand_number].type
+
+
 def _has_other_uses(argument: Any, kernels: dict[str, Any], known: _Uses) -> bool:
     pending, seen = [argument], {argument}
     while pending:
@@ -88,13 +108,13 @@ def _has_other_uses(argument: Any, kernels: dict[str, Any], known: _Uses) -> boo
             followers = _followers(use.owner.operation, use.operand_number, kernels, known)
             if followers is None:
                 return True
-            pending += [x for x in followers if x not in seen and str(x.type).startswith("!cute.")]
+            pending += [x for x in followers if x not in seen and _is_alike(x, use)]
             seen.update(followers)
     return False
 
 
 def written_arguments(text: str) -> list[int]:
-    """It errs towards yes: an address that becomes an integer counts as written."""
+    """It errs towards yes: an address that is stored, or given to a C function, is written."""
     return _used_beyond(text, _READS)
 
 
