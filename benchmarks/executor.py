@@ -20,7 +20,7 @@ from statistics import median
 import numpy as np
 
 import cute
-from cute.isa.architecture import CPU_MULTIPROCESSORS
+from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS
 from cute.kernels.thread_gemms import choose_variant, compile_variant
 from cute.runtime.dlpack import describe
 

@@ -20,7 +20,7 @@ import cute
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.settings import Settings
 from cute.dialects.targets import nvptx, ptxas
-from cute.isa.architecture import DEFAULT
+from cute.isa.nvidia.targets import DEFAULT
 from cute.kernels import hopper_gemm
 from cute.kernels.thread_gemms import Access, Variant, fake_operands
 

@@ -9,6 +9,7 @@ from sphinx.util.docutils import SphinxDirective
 
 from cute.dialects.ir import definitions
 from cute.isa.instructions import INSTRUCTIONS
+from cute.isa.target import targets_with
 
 
 def _entry(module, name):
@@ -55,8 +56,7 @@ def _op_row(name, op):
     result = _code([op.result] if op.result else []) + ", pure" * op.pure
     row = [_code([short_name]), op.summary, _pairs(op.operands), _code(op.attributes), result]
     if dialect == "isa":
-        needs = INSTRUCTIONS[short_name].needs
-        row.append(needs.only or f"sm_{needs.since}" + "a" * needs.is_specific)
+        row.append(targets_with(INSTRUCTIONS[short_name].needs)[0].name)
     return row
 
 

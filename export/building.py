@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.program import Program, Target
+from cute.compiler.program import Program, Runner
 from cute.dialects.targets import portable
 from cute.dialects.targets.host.exported import entries
 from cute.dialects.targets.host.exported.launches import describe_launches
@@ -21,6 +21,7 @@ from cute.executor.loading import portable_bitcode
 from cute.export import linker, manifest
 from cute.export.header import header_for
 from cute.export.interface import interface_of
+from cute.isa.nvidia.targets import runs_on
 from cute.runtime import dlpack
 
 _FOLDER_OF_A_LOCATION = re.compile(r'(?<=loc\(")[^"\n]*/(?=[^"/\n]*":\d+:\d+)')
@@ -45,7 +46,7 @@ def _as_list(compiled: Any, device: str | None) -> list[CompiledFunction]:
             f"one bundle cannot hold functions for {', '.join(targets)}",
             fix="compile each for another cute.GPUArch; give other functions names of their own.",
         )
-    return sorted(functions, key=lambda each: (each._program.arch.generation, each.arch))
+    return sorted(functions, key=lambda each: (each._program.target.generation, each.arch))
 
 
 def _common_interface(functions: Sequence[CompiledFunction]) -> dict[str, Any]:
@@ -89,21 +90,21 @@ class _Bundle:
 
     def add(self, program: Program, stem: str) -> None:
         device_type = dlpack.CUDA if self.on_gpu else dlpack.CPU
-        target = Target(device_type, as_loops=program.has_pure_kernels and not self.on_gpu)
-        (text, cpu), arch = program.source_for(target, is_portable=True), program.arch
+        runner = Runner(device_type, as_loops=program.has_pure_kernels and not self.on_gpu)
+        (text, cpu), target = program.source_for(runner, is_portable=True), program.target
         assembled = None
         if program.trace.has_kernels and self.on_gpu:
             assembled = program.assembled
             self.files |= {f"{stem}.cubin": assembled.cubin, f"{stem}.ptx": program.ptx.encode()}
-            self.architectures[arch.name] = {
+            self.architectures[target.name] = {
                 "cubin": f"{stem}.cubin",
                 "ptx": f"{stem}.ptx",
-                "runs_on": [arch.runs_on[0], arch.runs_on[-1]],
-                **describe_launches(text, arch, assembled),
+                "runs_on": [runs_on(target)[0], runs_on(target)[-1]],
+                **describe_launches(text, target, assembled),
             }
         elif program.trace.has_kernels:
             self.support = [portable_bitcode(pool_alone=not program.has_other_kernels)]
-        self.variants.append(compile_variant(text, arch, device_type, assembled, cpu))
+        self.variants.append(compile_variant(text, target, device_type, assembled, cpu))
 
     def link(self, signature: Signature) -> bytes:
         public = {

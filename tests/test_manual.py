@@ -13,7 +13,7 @@ import pytest
 
 import cute
 from cute.cli import main
-from cute.isa.architecture import ARCHITECTURES
+from cute.isa.target import TARGETS
 
 ROOT = Path(__file__).resolve().parents[1]
 DOCS = ROOT / "docs"
@@ -72,7 +72,7 @@ def test_the_kernel_that_opens_the_tile_page(tmp_path):
 def test_the_hardware_page_gives_each_target_its_shared_memory():
     rows = re.findall(r"^\| (sm_.*?) \|.*\| (\d+) KiB \|", (DOCS / "hardware.md").read_text(), re.M)
     listed = {name: int(size) * 1024 for names, size in rows for name in names.split(", ")}
-    assert listed == {name: arch.shared_bytes for name, arch in ARCHITECTURES.items()}
+    assert listed == {name: arch.shared_bytes for name, arch in TARGETS.items()}
 
 
 def public_names(module):

@@ -85,7 +85,7 @@ from cute.arch.warp import (
     warpgroup_reg_alloc,
     warpgroup_reg_dealloc,
 )
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 
 __all__ = [
     "WARP_SIZE",

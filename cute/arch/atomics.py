@@ -19,8 +19,9 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.types import register_text, text_of
 from cute.errors import ArgumentError
-from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS
 from cute.isa.instructions import ATOMIC_TYPES, CHOICES, WORD_TYPES
+from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
+from cute.isa.target import Feature
 from cute.tensor import check_pointer, recast_ptr
 
 _TYPES = {"add": ATOMIC_TYPES, "cas": ATOMIC_TYPES, "exch": (*WORD_TYPES, "f32", "f64")}
@@ -31,7 +32,7 @@ def _choice(given: str | None, role: str, default: str, options: tuple[str, ...]
     if given not in (None, *options):
         raise ArgumentError(f"{role} cannot be {given!r} here", fix=f"use one of {options}.")
     if given == "cluster":
-        current().arch.check("the scope of a cluster", HOPPER)
+        current().target.check("the scope of a cluster", Feature.CLUSTERS)
     return given or default
 
 
@@ -66,7 +67,7 @@ def check_atomic(operation: str, dtype: DType) -> None:
             f"there is no atomic_{operation} for {dtype}", fix="loop over atomic_cas."
         )
     if dtype is BFloat16 and operation == "add":
-        current().arch.check("an atomic sum of BFloat16", HOPPER)
+        current().target.check("an atomic sum of BFloat16", Feature.BF16_ATOMICS)
 
 
 def _update(

@@ -7,7 +7,7 @@ from typing import Any
 from cute.arch.operands import immediate, register
 from cute.dialects.ir.builder import Value, current
 from cute.errors import ArgumentError
-from cute.isa.architecture import MAX_BLOCK_THREADS, NAMED_BARRIERS, WARP_SIZE
+from cute.isa.nvidia.targets import NAMED_BARRIERS
 
 PENDING_GROUPS = range(64)
 _PROXY_SPACES = {
@@ -24,7 +24,8 @@ def _name(barrier_id: Any) -> Value:
 
 
 def _threads(count: Any) -> Value:
-    return register(count, "number_of_threads", range(WARP_SIZE, MAX_BLOCK_THREADS + 1, WARP_SIZE))
+    warp, most = current().target.warp_size, current().target.max_block_threads
+    return register(count, "number_of_threads", range(warp, most + 1, warp))
 
 
 def barrier(*, barrier_id: Any = 0, number_of_threads: Any = None) -> None:

@@ -9,7 +9,7 @@ from cute.core.facts import Facts
 from cute.core.numeric import Int32
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Function, current
-from cute.isa.architecture import MAX_BLOCK, MAX_GRID, WARP_SIZE, Architecture
+from cute.isa.target import Target
 
 Triple = tuple[Int32, Int32, Int32]
 
@@ -35,13 +35,14 @@ def _triple(name: str, low: int, highs: Any) -> Triple:
 
 
 def _block_limits() -> list[int]:
-    return [extent or most for extent, most in zip(kernel().block, MAX_BLOCK, strict=True)]
+    pairs = zip(kernel().block, target().max_block, strict=True)
+    return [extent or most for extent, most in pairs]
 
 
 def thread_idx() -> Triple:
     """The thread's position in its block."""
     width, *others = _block_limits()
-    fills_warps = others == [1, 1] or (kernel().block[0] or 1) % WARP_SIZE == 0
+    fills_warps = others == [1, 1] or (kernel().block[0] or 1) % target().warp_size == 0
     _, y, z = _triple("tid", 0, (0, *(extent - 1 for extent in others)))
     return _read("tid.x", 0, width - 1, distinct=fills_warps), y, z
 
@@ -50,19 +51,19 @@ def block_dim() -> Triple:
     """The extents of the block."""
     x, y, z = (
         _read(f"ntid.{axis}", extent or 1, extent or most)
-        for axis, extent, most in zip("xyz", kernel().block, MAX_BLOCK, strict=True)
+        for axis, extent, most in zip("xyz", kernel().block, target().max_block, strict=True)
     )
     return x, y, z
 
 
 def block_idx() -> Triple:
     """The block's position in the grid."""
-    return _triple("ctaid", 0, (most - 1 for most in MAX_GRID))
+    return _triple("ctaid", 0, (most - 1 for most in target().max_grid))
 
 
 def grid_dim() -> Triple:
     """The extents of the grid, in blocks."""
-    return _triple("nctaid", 1, MAX_GRID)
+    return _triple("nctaid", 1, target().max_grid)
 
 
 def linear_thread_idx() -> Any:
@@ -72,13 +73,13 @@ def linear_thread_idx() -> Any:
 
 def lane_idx() -> Int32:
     """The thread's position in its warp."""
-    lane: Int32 = _read("laneid", 0, WARP_SIZE - 1, distinct=True)
+    lane: Int32 = _read("laneid", 0, target().warp_size - 1, distinct=True)
     return lane
 
 
 def warp_idx() -> Int32:
     """The warp's position in its block."""
-    warp: Int32 = linear_thread_idx() // WARP_SIZE
+    warp: Int32 = linear_thread_idx() // target().warp_size
     return warp
 
 
@@ -103,7 +104,7 @@ def block_idx_in_cluster() -> Int32:
 def cluster_idx() -> Triple:
     """The cluster's position in the grid."""
     return (
-        _triple("clusterid", 0, (most - 1 for most in MAX_GRID))
+        _triple("clusterid", 0, (most - 1 for most in target().max_grid))
         if kernel().cluster
         else block_idx()
     )
@@ -111,7 +112,7 @@ def cluster_idx() -> Triple:
 
 def cluster_dim() -> Triple:
     """The extents of the grid, in clusters."""
-    return _triple("nclusterid", 1, MAX_GRID) if kernel().cluster else grid_dim()
+    return _triple("nclusterid", 1, target().max_grid) if kernel().cluster else grid_dim()
 
 
 def cluster_size() -> Int32:
@@ -121,10 +122,10 @@ def cluster_size() -> Int32:
 
 def get_dyn_smem_size() -> Int32:
     """How many bytes of shared memory the launch gave the block."""
-    size: Int32 = _read("dynamic_smem_size", 0, current().arch.shared_bytes)
+    size: Int32 = _read("dynamic_smem_size", 0, target().shared.capacity)
     return size
 
 
-def target() -> Architecture:
+def target() -> Target:
     """What is being compiled for: its `name`, `generation` such as 90, and `shared_bytes`."""
-    return current().arch
+    return current().target

@@ -15,7 +15,8 @@ from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.handles import Pointer
 from cute.errors import AlignmentError
-from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS
+from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
+from cute.isa.target import Feature
 from cute.tensor import check_pointer
 
 _COUNTS = range(1 << 20)
@@ -38,7 +39,7 @@ def mbarrier_init(mbar_ptr: Pointer, cnt: Any) -> None:
 
 def mbarrier_init_fence() -> None:
     """Let the cluster see the barriers that this thread set up, after the next cluster barrier."""
-    if current().arch.has(HOPPER):
+    if current().target.has(Feature.CLUSTERS):
         current().emit("isa.mbarrier_init_fence")
 
 

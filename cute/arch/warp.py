@@ -16,7 +16,7 @@ from cute.dialects.ir.control import Predicated
 from cute.dialects.ir.types import register_text
 from cute.dialects.ir.vectors import TensorSSA, elements, from_elements, from_scalars
 from cute.errors import ArgumentError, TraceError
-from cute.isa.architecture import HOPPER, WARP_SIZE
+from cute.isa.target import Feature
 
 _ALL_LANES = -1
 _FOR_BUILTINS: dict[Any, Any] = {max: fmax, min: fmin}
@@ -35,7 +35,7 @@ def elect_one() -> Predicated:
     builder.check_in_kernel("`elect_one`")
     if builder.scope.one_lane:
         return Predicated(True)
-    if not builder.arch.has(HOPPER):
+    if not builder.target.has(Feature.ELECT):
         return Predicated(lane_idx() == 0)
     elected = builder.emit("isa.elect", "i1")
     elected.lane = "one"
@@ -49,7 +49,7 @@ def _shuffle(mode: str, value: Any, lane: Any, mask: Any, clamp: Any) -> Any:
     builder, number = current(), as_numeric(value)
     dtype, text = type(number), register_text(type(number))
     operands = {
-        "lane": register(lane, "the offset", range(WARP_SIZE)),
+        "lane": register(lane, "the offset", range(builder.target.warp_size)),
         "clamp": register(clamp, "mask_and_clamp", _WORD),
         "mask": register(mask, "the mask", _WORD),
     }
@@ -124,13 +124,15 @@ def vote_uni_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
 
 
 def warp_reduction(
-    val: Any, op: Callable[[Any, Any], Any], *, threads_in_group: int = WARP_SIZE
+    val: Any, op: Callable[[Any, Any], Any], *, threads_in_group: int | None = None
 ) -> Any:
     """Give each lane the combination, by `op`, of `val` in its group of neighbouring lanes.
 
-    `val` is a scalar or a `TensorSSA`. The whole warp calls this.
+    `val` is a scalar or a `TensorSSA`. The whole warp calls this, and by default is one group.
     """
-    group = immediate(threads_in_group, "threads_in_group", range(1, WARP_SIZE + 1))
+    lanes = current().target.warp_size
+    given = lanes if threads_in_group is None else threads_in_group
+    group = immediate(given, "threads_in_group", range(1, lanes + 1))
     if group & group - 1:
         raise ArgumentError(f"lanes cannot work in groups of {group}", fix="use a power of two.")
     op = _FOR_BUILTINS.get(op, op)
@@ -139,12 +141,12 @@ def warp_reduction(
     return val
 
 
-def warp_reduction_sum(val: Any, *, threads_in_group: int = WARP_SIZE) -> Any:
+def warp_reduction_sum(val: Any, *, threads_in_group: int | None = None) -> Any:
     """`warp_reduction` by ``+``."""
     return warp_reduction(val, operator.add, threads_in_group=threads_in_group)
 
 
-def warp_reduction_max(val: Any, *, threads_in_group: int = WARP_SIZE) -> Any:
+def warp_reduction_max(val: Any, *, threads_in_group: int | None = None) -> Any:
     """`warp_reduction` by `fmax`."""
     return warp_reduction(val, fmax, threads_in_group=threads_in_group)
 

@@ -21,9 +21,9 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import TensorMap
 from cute.dialects.ir.types import CopyType
 from cute.errors import ArgumentError
-from cute.isa.architecture import HOPPER
 from cute.isa.copy import CopyRecord, MatrixCopy, OrderedCopy, VectorCopy
 from cute.isa.instructions import ATOMIC_TYPES
+from cute.isa.target import Feature
 
 
 class CacheEvictionPriority(Enum):
@@ -191,7 +191,7 @@ def _ordered(
     if order is MemoryOrder.VOLATILE:
         return OrderedCopy(record.bits, "relaxed", "sys")
     if expect(scope, MemoryScope, "cute.nvgpu.MemoryScope") is MemoryScope.CLUSTER:
-        current().arch.check("the scope of a cluster", HOPPER)
+        current().target.check("the scope of a cluster", Feature.CLUSTERS)
     return OrderedCopy(record.bits, order.value, scope.value)
 
 

@@ -23,7 +23,7 @@ from cute.autotune.workers import Workers, cores
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import Call
 from cute.compiler.options import Options
-from cute.compiler.program import Program, Target
+from cute.compiler.program import Program, Runner
 from cute.dialects.lowering.writes import read_arguments
 from cute.dialects.targets.host.function import HostObject
 from cute.tracebacks import last_user_line
@@ -107,9 +107,9 @@ def trace(config: Mapping[str, Any], call: Call) -> Candidate:
     return candidate
 
 
-def _build(program: Program, target: Target) -> Built:
+def _build(program: Program, runner: Runner) -> Built:
     read = read_arguments(program.trace.mlir)
-    return Built(program.host_object(target), program.written, read)
+    return Built(program.host_object(runner), program.written, read)
 
 
 def _portable(program: Program) -> Program:
@@ -118,17 +118,17 @@ def _portable(program: Program) -> Program:
 
 def build(candidates: Sequence[Candidate], device_type: int, executor: Executor | None) -> None:
     wanted = [each for each in standing(candidates) if each.built is None]
-    targets = {each: _program(each.compiled).target_for(device_type) for each in wanted}
+    runners = {each: _program(each.compiled).runner_for(device_type) for each in wanted}
     with ExitStack() as stack:
         if executor is None and min(len(wanted), cores()) > 1:
             executor = stack.enter_context(Workers())
         results: Iterable[tuple[Candidate, Callable[[], Built]]]
         if executor is None:
-            results = [(x, partial(_build, _program(x.compiled), targets[x])) for x in wanted]
+            results = [(x, partial(_build, _program(x.compiled), runners[x])) for x in wanted]
         else:
             futures = {}
             for each in wanted:
-                future = executor.submit(_build, _portable(_program(each.compiled)), targets[each])
+                future = executor.submit(_build, _portable(_program(each.compiled)), runners[each])
                 stack.callback(future.cancel)
                 futures[future] = each
             results = ((futures[done], done.result) for done in as_completed(futures))
@@ -136,5 +136,5 @@ def build(candidates: Sequence[Candidate], device_type: int, executor: Executor 
         for each, result in results:
             with each.attempt():
                 each.built = result()
-                _program(each.compiled).host_objects[targets[each]] = each.built.host
+                _program(each.compiled).host_objects[runners[each]] = each.built.host
             advance()

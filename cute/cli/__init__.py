@@ -11,7 +11,7 @@ from pathlib import Path
 
 from cute import __version__
 from cute.errors import CuteError, user_line
-from cute.isa.architecture import DEFAULT
+from cute.isa.nvidia.targets import DEFAULT
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 import cute
-from cute.isa.architecture import CPU_MULTIPROCESSORS, DEFAULT
+from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS, DEFAULT
+from cute.isa.target import Feature
 from cute.kernels.ampere_gemm import ampere_gemm
 from cute.kernels.gemm_operands import staged_layout
 from cute.kernels.hopper_gemm import MMA_ROWS, HopperConfig, hopper_gemm
@@ -44,17 +45,11 @@ def _show_layouts(config: HopperConfig) -> None:
 
 
 @cute.jit
-def product(
-    a: cute.Pointer,
-    b: cute.Pointer,
-    c: cute.Pointer,
-    multiprocessors: cute.Int32,
-    arch: cute.Constexpr[str],
-) -> None:
+def product(a: cute.Pointer, b: cute.Pointer, c: cute.Pointer, multiprocessors: cute.Int32) -> None:
     matrices = [
         cute.make_tensor(each, cute.make_ordered_layout((SIZE, SIZE), (1, 0))) for each in (a, b, c)
     ]
-    if arch == "sm_90a":
+    if cute.arch.target().has(Feature.WGMMA):
         hopper_gemm(*matrices, multiprocessors, HopperConfig())
     else:
         ampere_gemm(*matrices, multiprocessors)
@@ -66,7 +61,7 @@ def _pointer(address: int) -> Any:
 
 def _compile(arch: str) -> cute.CompiledFunction:
     start = time.perf_counter()
-    compiled = cute.compile[cute.GPUArch(arch)](product, *[_pointer(0)] * 3, 1, arch)
+    compiled = cute.compile[cute.GPUArch(arch)](product, *[_pointer(0)] * 3, 1)
     cubin, seconds = compiled.cubin, time.perf_counter() - start
     usage = ", ".join(re.findall(r"\d+ registers|\d+ bytes spill stores", compiled.ptxas_report))
     print(f"\nCompiled for {arch} in {seconds:.2f} s")

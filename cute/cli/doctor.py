@@ -87,7 +87,7 @@ def _c_compiler() -> str:
 
 
 def _gpus() -> str:
-    from cute.isa import architecture
+    from cute.isa.target import TARGETS
     from cute.runtime import driver
 
     version = ctypes.c_int()
@@ -96,7 +96,7 @@ def _gpus() -> str:
     if version.value < _OLDEST_DRIVER:
         raise DriverError(f"{lines[0]} is too old", fix="install one for CUDA 13 or later.")
     for index, gpu in enumerate(driver.devices()):
-        is_known = f"sm_{gpu.generation}" in architecture.ARCHITECTURES
+        is_known = f"sm_{gpu.generation}" in TARGETS
         kind = f"sm_{gpu.generation}" + " (not supported)" * (not is_known)
         lines.append(f"{index}: {gpu.name}, {kind}, {gpu.multiprocessors} multiprocessors")
     return "\n".join(lines)

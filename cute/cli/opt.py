@@ -11,14 +11,14 @@ from cute.dialects.ir.context import has_tiles
 from cute.dialects.ir.settings import Settings
 from cute.dialects.targets import nvptx, ptxas
 from cute.errors import ArgumentError
-from cute.isa import architecture
+from cute.isa.target import named
 from cute.tile.lowering import lower_tiles
 
 _STAGES = {"lowered": nvptx.to_lowered, "ptx": nvptx.to_ptx, "cubin": nvptx.to_ptx}
 
 
 def run(options: Namespace) -> None:
-    arch = architecture.named(options.arch)
+    target = named(options.arch)
     source = sys.stdin.buffer.read() if options.file == "-" else Path(options.file).read_bytes()
     text = source.decode("utf-8-sig", errors="replace")
     if not re.search(r'^\s*"?gpu\.func', text, re.MULTILINE):
@@ -27,10 +27,10 @@ def run(options: Namespace) -> None:
             fix="save `compiled.mlir`, as UTF-8, of a function that launches one.",
         )
     if has_tiles(text):
-        text = nvptx.apart(lower_tiles, text, arch)
-    result = nvptx.apart(_STAGES[options.emit], text, arch)
+        text = nvptx.apart(lower_tiles, text, target)
+    result = nvptx.apart(_STAGES[options.emit], text, target)
     output = (
-        ptxas.assemble(result, arch, Settings.in_text(text)).cubin
+        ptxas.assemble(result, target, Settings.in_text(text)).cubin
         if options.emit == "cubin"
         else result.encode()
     )

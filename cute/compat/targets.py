@@ -54,7 +54,9 @@ class BaseDSL:
         return cls()
 
     def get_arch_enum(self) -> _Target:
-        return Arch.from_string(current().arch.name if is_building() else HardwareInfo().get_arch())
+        return Arch.from_string(
+            current().target.name if is_building() else HardwareInfo().get_arch()
+        )
 
 
 CuTeDSL = BaseDSL

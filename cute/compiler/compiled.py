@@ -10,7 +10,7 @@ from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from cute.compiler.parameters import Parameter, Passed, native_arguments, passed_in
-from cute.compiler.program import Program, Target
+from cute.compiler.program import Program, Runner
 from cute.compiler.torch_calls import fast_path
 from cute.core.numeric import Uint64
 from cute.core.swizzle import Static
@@ -54,7 +54,7 @@ class CompiledFunction(Static):
         results: Sequence[Output] = (),
     ) -> None:
         self.__name__, self._program, self._outputs = name, program, results
-        self._device_type, self._hosts = device_type, dict[Target, Any]()
+        self._device_type, self._hosts = device_type, dict[Runner, Any]()
         self._passed = [each for parameter in parameters.values() for each in passed_in(parameter)]
         self._names = [each.name for each in self._passed]
         allocated = {self._names[output.position] for output in results}
@@ -79,7 +79,7 @@ class CompiledFunction(Static):
     @property
     def arch(self) -> str:
         """The architecture that the kernels are for."""
-        return self._program.arch.name
+        return self._program.target.name
 
     @property
     def mlir(self) -> str:
@@ -117,7 +117,7 @@ class CompiledFunction(Static):
         ptxas = self.ptxas_report if self._program.trace.has_kernels else ""
         examples = [each.example for each in self._passed]
         return explain(
-            self.__name__, self.tile_mlir, self.mlir, self._program.arch, ptxas, examples
+            self.__name__, self.tile_mlir, self.mlir, self._program.target, ptxas, examples
         )
 
     @property
@@ -132,9 +132,9 @@ class CompiledFunction(Static):
         return self._function(self._device_type)
 
     def _function(self, device_type: int) -> Any:
-        if (target := self._program.target_for(device_type)) not in self._hosts:
-            self._hosts.setdefault(target, self._program.host_function(target))
-        return self._hosts[target]
+        if (runner := self._program.runner_for(device_type)) not in self._hosts:
+            self._hosts.setdefault(runner, self._program.host_function(runner))
+        return self._hosts[runner]
 
     def _host(self, device_type: int) -> Any:
         """What can be kept for later calls, which may or may not be checked."""

@@ -23,14 +23,15 @@ from cute.compiler.parameters import (
     count_adapters,
     passed_in,
 )
-from cute.compiler.program import Program, Target
+from cute.compiler.program import Program, Runner
 from cute.compiler.recent import RecentCalls
 from cute.compiler.traceable import Traceable
 from cute.core.numeric import Integer
 from cute.dialects.ir.builder import is_building
 from cute.dialects.ir.functions import symbol
 from cute.errors import ArgumentError, LaunchError
-from cute.isa import architecture
+from cute.isa.nvidia.targets import DEFAULT, of_generation
+from cute.isa.target import Target
 from cute.runtime import calling, dlpack, driver, versions
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
 from cute.runtime.cache import cached
@@ -80,12 +81,12 @@ class Call:
             fingerprint(tuple(constants), watch),
         )
 
-    def _architecture(self) -> architecture.Architecture:
+    def _target(self) -> Target:
         if self.device and self.device[0] == dlpack.CUDA:
-            return architecture.of_generation(driver.device(self.device[1]).generation)
+            return of_generation(driver.device(self.device[1]).generation)
         if self.device or not driver.has_gpu():
-            return architecture.DEFAULT
-        return architecture.of_generation(driver.device(driver.current_device()).generation)
+            return DEFAULT
+        return of_generation(driver.device(driver.current_device()).generation)
 
     def _has_memory(self) -> bool:
         return any(isinstance(p.example, TensorArgument | HostPointer) for p in self.passed)
@@ -98,25 +99,25 @@ class Call:
             return HostPointer.device_type()
         return dlpack.CUDA if trace.has_kernels and driver.has_gpu() else dlpack.CPU
 
-    def _trace(self, options: Options, arch: architecture.Architecture) -> tracing.Trace:
+    def _trace(self, options: Options, target: Target) -> tracing.Trace:
         def trace() -> tracing.Trace:
             # With a named architecture, CPU arrays are only examples of those on a GPU.
-            with tracing_for(None if options.arch else self.device):
-                return tracing.trace(self.function, self.parameters, arch, options.settings)
+            with tracing_for(None if options.target else self.device):
+                return tracing.trace(self.function, self.parameters, target, options.settings)
 
         if options.trace_key is None:
             return trace()
-        key = [versions.of_compiler(), options.trace_key, arch.name, options.settings]
+        key = [versions.of_compiler(), options.trace_key, target.name, options.settings]
         return tracing.Trace(cached("trace", key, lambda: trace().mlir.encode()).decode(), True)
 
     def compile(
         self, options: Options, *, has_object: bool = False, out_idx: Any = None
     ) -> CompiledFunction:
-        arch = options.arch or self._architecture()
+        target = options.target or self._target()
         signature = self.function.signature
         visible = list(signature.parameters.values())[has_object:]
         allocated = results.names_of(out_idx, [each.name for each in visible], self.parameters)
-        outputs, trace = results.plan(allocated, self.passed), self._trace(options, arch)
+        outputs, trace = results.plan(allocated, self.passed), self._trace(options, target)
         if outputs and (trace.returns or trace.result is not None):
             raise ArgumentError(
                 f"{self.function.__name__} returns a value of its own, besides its out_idx",
@@ -133,10 +134,10 @@ class Call:
         parameters = {name: _without_arrays(each) for name, each in self.parameters.items()}
         name, signature = self.function.__name__, signature.replace(parameters=visible)
         device_type = self._device_type(trace)
-        for_gpu = bool(options.arch) or (self._has_memory() and device_type == dlpack.CUDA)
-        program = Program(trace, replace(options, arch=arch), exports_for_gpu=for_gpu)
+        for_gpu = bool(options.target) or (self._has_memory() and device_type == dlpack.CUDA)
+        program = Program(trace, replace(options, target=target), exports_for_gpu=for_gpu)
         if not options.is_of_library:  # Tiles that do not fit are refused now, not in a call.
-            program.source_for(Target(dlpack.CUDA) if for_gpu else program.target_for(device_type))
+            program.source_for(Runner(dlpack.CUDA) if for_gpu else program.runner_for(device_type))
         return CompiledFunction(
             name,
             program,

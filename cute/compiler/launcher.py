@@ -19,15 +19,8 @@ from cute.dialects.ir.builder import Function, current, is_building
 from cute.dialects.ir.definitions import GRID_AXES, MULTIPROCESSORS, SWIZZLE
 from cute.dialects.ir.handles import Stream
 from cute.errors import LaunchError, SourceLine, TraceError, user_line
-from cute.isa import architecture
-from cute.isa.architecture import (
-    CPU_MULTIPROCESSORS,
-    HOPPER,
-    MAX_BLOCK,
-    MAX_BLOCK_THREADS,
-    MAX_CLUSTER_BLOCKS,
-    MAX_GRID,
-)
+from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS, MAX_CLUSTER_BLOCKS
+from cute.isa.target import Feature, named
 from cute.utils.hardware import launch_hardware
 
 _unlaunched: ContextVar[dict[KernelLauncher, SourceLine | None]] = ContextVar("unlaunched")
@@ -107,12 +100,14 @@ class KernelLauncher:
         several of the grid. Neither changes what `block_idx` and `grid_dim` mean.
         """
         _unlaunched.get().pop(self, None)
-        grid, block = _extents(grid, "grid", 0, MAX_GRID), _extents(block, "block", 1, MAX_BLOCK)
+        target = current().target
+        grid = _extents(grid, "grid", 0, target.max_grid)
+        block = _extents(block, "block", 1, target.max_block)
         known = tuple(extent if type(extent) is int else None for extent in block)
-        if prod(extent or 1 for extent in known) > MAX_BLOCK_THREADS:
+        if prod(extent or 1 for extent in known) > target.max_block_threads:
             raise LaunchError(
                 f"the block {tuples.pretty_str(block)} has too many threads",
-                fix=f"use at most {MAX_BLOCK_THREADS}.",
+                fix=f"use at most {target.max_block_threads}.",
             )
         if not isinstance(stream, Stream | None):
             raise LaunchError(
@@ -120,7 +115,7 @@ class KernelLauncher:
                 fix="pass the stream object to the function, or leave it out for the current one.",
             )
         if use_pdl:
-            current().arch.check("`use_pdl`", HOPPER)
+            target.check("`use_pdl`", Feature.PDL)
         kernel, arguments = self.kernel, self._bound.arguments
 
         def body() -> None:
@@ -160,8 +155,8 @@ def _schedule(
     if persistent is True:
         size = prod(function.cluster or ())
         gpu = launch_hardware()
-        is_hopper = size == 1 or architecture.named(gpu.get_arch()).has(HOPPER)
-        persistent = size * gpu.get_max_active_clusters(size) if is_hopper else CPU_MULTIPROCESSORS
+        can_ask = size == 1 or named(gpu.get_arch()).has(Feature.CLUSTERS)
+        persistent = size * gpu.get_max_active_clusters(size) if can_ask else CPU_MULTIPROCESSORS
     pairs = enumerate(zip(grid, function.cluster or (1, 1, 1), strict=True))
     spanned = [axis for axis, (extent, size) in pairs if type(extent) is not int or extent != size]
     return {
@@ -183,7 +178,7 @@ def _cluster(given: Any, grid: tuple[Any, ...]) -> tuple[int, ...] | None:
         )
     if prod(cluster) == 1:
         return None
-    current().arch.check("a cluster", HOPPER)
+    current().target.check("a cluster", Feature.CLUSTERS)
     return cluster
 
 
@@ -192,7 +187,7 @@ def _shared_bytes(given: Any, allocated: int, static: int) -> Any:
         return allocated
     size = tuples.product(given)
     if type(size) is int:
-        current().arch.check_shared_memory(size + static)
+        current().target.check_shared_memory(size + static)
         if size + static < allocated:
             raise LaunchError(
                 f"the launch gives smem={size}, but the kernel allocates {allocated} bytes",

@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 
 from cute.dialects.ir.settings import Settings
 from cute.errors import ArgumentError
-from cute.isa import architecture
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target, named
 
 _FLAGS: dict[str, type[Option]] = {}
 
@@ -23,7 +22,7 @@ _FLAGS: dict[str, type[Option]] = {}
 class Options:
     """`settings` go into the module; the rest say what is done with it."""
 
-    arch: Architecture | None = None
+    target: Target | None = None
     settings: Settings = field(default_factory=Settings)
     ptxas: tuple[str, ...] = ()
     keep_ptx: bool = False
@@ -84,7 +83,7 @@ class GPUArch(Option, flag="gpu-arch"):
     """
 
     def _applied(self, options: Options) -> Options:
-        return replace(options, arch=architecture.named(self.value))
+        return replace(options, target=named(self.value))
 
 
 class OptLevel(Option, flag="opt-level"):

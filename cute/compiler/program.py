@@ -52,8 +52,11 @@ def _foreign_address(symbol: str, source: str) -> ctypes.c_void_p:
         ) from None
 
 
-class Target(NamedTuple):
-    """With `as_loops`, pure tile kernels become loops for the CPU, and need no executor."""
+class Runner(NamedTuple):
+    """What runs the kernels of a call: a GPU, or the executor on the CPU.
+
+    With `as_loops`, pure tile kernels become loops for the CPU, and need no executor.
+    """
 
     device_type: int
     as_loops: bool = False
@@ -61,10 +64,10 @@ class Target(NamedTuple):
 
 class Program:
     def __init__(self, trace: Trace, options: Options, *, exports_for_gpu: bool = False) -> None:
-        assert options.arch
+        assert options.target
         self.exports_for_gpu = exports_for_gpu
-        self.trace, self.arch, self.options = trace, options.arch, options
-        self.host_objects: dict[Target, HostObject] = {}
+        self.trace, self.target, self.options = trace, options.target, options
+        self.host_objects: dict[Runner, HostObject] = {}
         """Those that another process has built."""
         self._asks_for_stream = False
 
@@ -73,7 +76,7 @@ class Program:
         digests = [
             sha256(x).hexdigest() for x in (self.trace.mlir.encode(), *map(Path.read_bytes, linked))
         ]
-        return [versions.of_compiler(), self.arch.name, digests]
+        return [versions.of_compiler(), self.target.name, digests]
 
     def _assembler_key(self) -> list[Any]:
         """A flag may name a file of more flags."""
@@ -85,7 +88,7 @@ class Program:
         def lower() -> bytes:
             from cute.tile.lowering import lower_tiles
 
-            return lower_tiles(self.trace.mlir, self.arch, but_pure=but_pure).encode()
+            return lower_tiles(self.trace.mlir, self.target, but_pure=but_pure).encode()
 
         return cached("tiles", [*self._key(), but_pure], lower).decode()
 
@@ -103,13 +106,13 @@ class Program:
     def has_other_kernels(self) -> bool:
         return count_kernels(self.trace.mlir) > count_kernels(self.trace.mlir, PURE)
 
-    def target_for(self, device_type: int) -> Target:
+    def runner_for(self, device_type: int) -> Runner:
         """That of a call which is made now."""
         may_loop = device_type == dlpack.CPU and self.has_pure_kernels
-        return Target(device_type, may_loop and not executor.is_checking())
+        return Runner(device_type, may_loop and not executor.is_checking())
 
-    def source_for(self, target: Target, *, is_portable: bool = False) -> tuple[str, CpuMaker]:
-        if not target.as_loops:
+    def source_for(self, runner: Runner, *, is_portable: bool = False) -> tuple[str, CpuMaker]:
+        if not runner.as_loops:
             return self.mlir, Cpu
         from cute.tile.cpu import device, processor
 
@@ -120,13 +123,13 @@ class Program:
     @lazy
     def ptx(self) -> str:
         return cached(
-            "ptx", self._key(), lambda: nvptx.to_ptx(self.mlir, self.arch).encode()
+            "ptx", self._key(), lambda: nvptx.to_ptx(self.mlir, self.target).encode()
         ).decode()
 
     @lazy
     def assembled(self) -> ptxas.Assembled:
         def assemble() -> ptxas.Assembled:
-            return ptxas.assemble(self.ptx, self.arch, self.options.settings, self.options.ptxas)
+            return ptxas.assemble(self.ptx, self.target, self.options.settings, self.options.ptxas)
 
         return _cached_record(
             ptxas.Assembled, "cubin", self._key() + self._assembler_key(), assemble
@@ -144,22 +147,22 @@ class Program:
     def _launches_on_gpu(self, device_type: int) -> bool:
         return device_type == dlpack.CUDA and self.trace.has_kernels
 
-    def host_object(self, target: Target) -> HostObject:
-        """All the machine code for that target. This does not start CUDA."""
-        on_gpu = self._launches_on_gpu(target.device_type)
+    def host_object(self, runner: Runner) -> HostObject:
+        """All the machine code for that runner. This does not start CUDA."""
+        on_gpu = self._launches_on_gpu(runner.device_type)
 
         def build() -> HostObject:
-            (text, cpu), assembled = self.source_for(target), self.assembled if on_gpu else None
-            return compile_host(text, self.arch, target.device_type, assembled, cpu)
+            (text, cpu), assembled = self.source_for(runner), self.assembled if on_gpu else None
+            return compile_host(text, self.target, runner.device_type, assembled, cpu)
 
-        key = [*self._key(), objects.processor(), target, on_gpu and self._assembler_key()]
+        key = [*self._key(), objects.processor(), runner, on_gpu and self._assembler_key()]
         return _cached_record(HostObject, "host", key, build)
 
-    def host_function(self, target: Target) -> Any:
+    def host_function(self, runner: Runner) -> Any:
         """A new `tvm_ffi.Function`."""
-        if on_gpu := self._launches_on_gpu(target.device_type):
+        if on_gpu := self._launches_on_gpu(runner.device_type):
             driver.library()
-        host = self.host_objects.get(target) or self.host_object(target)
+        host = self.host_objects.get(runner) or self.host_object(runner)
         self._asks_for_stream |= GET_STREAM in host.imports
         prefix, finder = ("cu", driver.address_of) if on_gpu else (abi.PREFIX, executor.address_of)
         symbols = {name: finder(name) for name in host.imports if name.startswith(prefix)}

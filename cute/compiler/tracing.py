@@ -30,7 +30,7 @@ from cute.dialects.ir.types import ScalarType, text_of
 from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import find_ops
 from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target
 from cute.rewriting.rewrite import RESULT
 from cute.runtime.arguments import TensorArgument
 from cute.tracebacks import last_user_line
@@ -52,7 +52,7 @@ class Trace:
 
 @in_one_chunk
 def trace(
-    function: Traceable, parameters: dict[str, Parameter], arch: Architecture, settings: Settings
+    function: Traceable, parameters: dict[str, Parameter], target: Target, settings: Settings
 ) -> Trace:
     passed = [each for parameter in parameters.values() for each in passed_in(parameter)]
     outcome = Trace()
@@ -90,7 +90,7 @@ def trace(
         # Not the line of the call, which would make each caller's module differ.
         code = function.__wrapped__.__code__
         definition = location_of(SourceLine(code.co_filename, code.co_firstlineno, 0, None))
-        builder = Builder(arch, Budget.for_tracing(), definition)
+        builder = Builder(target, Budget.for_tracing(), definition)
         builder.entry_frame = sys._getframe()
         with builder.active(), _explaining_errors():
             described = [(each.name, text_of(each.kind), _element_of(each)) for each in passed]

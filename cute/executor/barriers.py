@@ -18,7 +18,7 @@ from cute.executor.warps import (
     has,
     tell_lanes,
 )
-from cute.isa.architecture import NAMED_BARRIERS, WARP_SIZE
+from cute.isa.nvidia.targets import NAMED_BARRIERS, WARP_SIZE
 
 
 @native

@@ -15,7 +15,7 @@ from cute.dialects.targets.cpu.abi import code
 from cute.executor.heap import allocate
 from cute.executor.language import String, Word, Words, clear, libc, native
 from cute.executor.state import Block, Clock, Cluster, Launch, Meeting, Thread, Warp
-from cute.isa.architecture import MAX_BLOCK_THREADS, WARP_SIZE
+from cute.isa.nvidia.targets import MAX_BLOCK_THREADS, WARP_SIZE
 
 _LANES = 16
 _LOAD_ENGINES = 64

@@ -13,7 +13,7 @@ from cute.executor.registers import REGISTER_BYTES, Mark
 from cute.executor.shared_memory import check_visits
 from cute.executor.signals import check_signals
 from cute.executor.state import Block, Cluster, Launch, Thread, Wait, Warp, Worker
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 
 _READ_AND_WRITE, _PRIVATE_ANONYMOUS_UNRESERVED, _NO_HUGE_PAGES = 3, 0x4022, 15
 _PAGE = 4096

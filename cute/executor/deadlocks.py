@@ -10,7 +10,7 @@ from cute.executor.mbarriers import MBarrier
 from cute.executor.reports import array_at, say, say_element, stop
 from cute.executor.state import Cluster, Thread, Wait
 from cute.executor.warps import has
-from cute.isa.architecture import CPU_MULTIPROCESSORS
+from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS
 
 _MOST_GROUPS = 12
 

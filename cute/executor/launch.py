@@ -22,10 +22,10 @@ from cute.executor.language import (
 from cute.executor.signals import INTERRUPTED, check_signals
 from cute.executor.state import Launch, SharedArray, Span, Tensor, Worker
 from cute.executor.workers import FINISHED, work
-from cute.isa.architecture import CPU_MULTIPROCESSORS, DEFAULT, RESERVED_SHARED_BYTES, WARP_SIZE
+from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS, DEFAULT, WARP_SIZE
 
-_REGISTERS_PER_LANE = 2048
-"""A multiprocessor has 64K registers, so its warps share this many for each lane."""
+_REGISTERS_PER_LANE = DEFAULT.registers.per_multiprocessor // WARP_SIZE
+"""The warps of a multiprocessor share this many for each lane."""
 _MODEL_STACK_BYTES = 64 * 1024
 """For the models, the C library and signal handlers."""
 _STAGGER = 64 * 5
@@ -66,8 +66,8 @@ def size_up(launch: Launch, sizes: Words, most_shared_bytes: Word, min_blocks: W
     blocks = min(
         DEFAULT.resident_blocks,
         DEFAULT.resident_warps // launch.block_warps,
-        (most_shared_bytes + RESERVED_SHARED_BYTES)
-        // (launch.shared_bytes + RESERVED_SHARED_BYTES),
+        (most_shared_bytes + DEFAULT.shared.reserved)
+        // (launch.shared_bytes + DEFAULT.shared.reserved),
     )
     launch.most_resident = CPU_MULTIPROCESSORS * blocks // launch.cluster_blocks
     share = _REGISTERS_PER_LANE // (launch.block_warps * max(min_blocks, 1))

@@ -28,7 +28,7 @@ from cute.dialects.targets.cpu.abi import code
 from cute.executor.language import Field, Floats, Registers, String, Struct, Word, native, pick
 from cute.executor.state import MMA_ROWS, Cluster, Thread
 from cute.executor.warps import converge_whole
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.math import fma
 
 _LANES = 8

@@ -15,7 +15,7 @@ from cute.executor.heap import allocate, deallocate
 from cute.executor.language import Field, String, Struct, Word, Words, as_word, native, pick
 from cute.executor.reports import array_at, say, say_allocation, say_element, stop
 from cute.executor.state import Block, Clock, Thread
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 
 CELL_BYTES = 16
 IN_FLIGHT = 2**32 - 1

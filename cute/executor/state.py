@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 
 from cute.executor.language import Field, Floats, Inside, Registers, String, Struct, Words
-from cute.isa.architecture import NAMED_BARRIERS
+from cute.isa.nvidia.targets import NAMED_BARRIERS
 
 MESSAGE_BYTES = 8192
 NAME_BYTES = 128

@@ -15,7 +15,7 @@ from cute.executor.language import String, Word, clear, libc, native, pick
 from cute.executor.races import lowest_bit
 from cute.executor.reports import fault, say, stop
 from cute.executor.state import Thread, Wait
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 
 _UNDEFINED = 2**32 - 1
 

@@ -18,7 +18,7 @@ from cute.executor.shared_memory import check_inside
 from cute.executor.state import MMA_ROWS, Pending, Thread, Wait
 from cute.executor.tma import UNIT, swizzled
 from cute.executor.warps import converge_whole
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 
 _WARPS = 4
 _A_REGISTERS = 4

@@ -14,7 +14,7 @@ from cute.explain.allocations import Allocations, may_pair
 from cute.explain.hardware import IDLE
 from cute.explain.report import UNALIGNED, Access, Banks, Place, Sectors, expression_at
 from cute.explain.requests import Site
-from cute.isa.architecture import SECTOR, WORD
+from cute.isa.nvidia.targets import BANK_BYTES, SECTOR_BYTES
 
 _MOST_REASONS = 3
 _MERGING = (
@@ -55,12 +55,14 @@ def _why_scattered(site: Site) -> str:
     gaps = np.diff(places)
     runs = 1 + int((gaps > site.width).sum())
     if runs == 1:
-        return f"a warp's bytes are together, but do not start on a {SECTOR}-byte boundary"
+        return f"a warp's bytes are together, but do not start on a {SECTOR_BYTES}-byte boundary"
     if runs == len(places) and (gaps == gaps[0]).all():
         return (
             f"lanes are {gaps[0]:,} bytes apart: let neighbouring lanes take neighbouring elements"
         )
-    return f"a warp's bytes are in {runs} pieces: make each whole, aligned {SECTOR}-byte sectors"
+    return (
+        f"a warp's bytes are in {runs} pieces: make each whole, aligned {SECTOR_BYTES}-byte sectors"
+    )
 
 
 def _unpredictable(site: Site) -> str | None:
@@ -92,13 +94,13 @@ def describe(
         return replace(access, unknown=unknown, notes=tuple(notes))
     if site.space == "global":
         cost = partial(hardware.sectors, width=site.width)
-        taken, least, times, start_matters = _costs(site, cost, SECTOR)
+        taken, least, times, start_matters = _costs(site, cost, SECTOR_BYTES)
         access = replace(access, sectors=Sectors(_mean(taken, times), _mean(least, times)))
         if any(np.subtract(*cost(each)).any() for _, each, _ in site.tables()):
             notes.append(_why_scattered(site))
     else:
         cost = partial(hardware.wavefronts, width=site.width, may_pair=may_pair(site))
-        taken, least, times, start_matters = _costs(site, cost, WORD)
+        taken, least, times, start_matters = _costs(site, cost, BANK_BYTES)
         banks = Banks(
             _mean(taken, times), _mean(taken - least, times), float((taken / least).max())
         )

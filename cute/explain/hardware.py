@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cute.isa.architecture import BANK_BYTES, SECTOR, WARP_SIZE, WORD
+from cute.isa.nvidia.targets import BANK_BYTES, BANK_ROW_BYTES, SECTOR_BYTES, WARP_SIZE
 
 IDLE = -1
 _LANE = np.arange(WARP_SIZE)
@@ -21,7 +21,7 @@ def _distinct(units: Any) -> tuple[Any, Any]:
 def _by_phases(addresses: Any, size: int, lanes: int) -> tuple[Any, Any]:
     """Each run of `lanes` lanes is served apart, and each bank gives one word at a time."""
     units, is_first = _distinct(addresses.reshape(-1, lanes) // size)
-    banks = BANK_BYTES // size
+    banks = BANK_ROW_BYTES // size
     places = np.arange(len(units))[:, None] * banks + units % banks
     depth = np.bincount(places[is_first], minlength=len(units) * banks).reshape(-1, banks).max(1)
     phases = depth.reshape(len(addresses), -1)
@@ -35,19 +35,19 @@ def wavefronts(addresses: Any, width: int, *, may_pair: bool) -> tuple[Any, Any]
     which `may_pair`, serves twice the lanes if each shares its address with the lane 1, or each
     with the lane 2, from it.
     """
-    size = max(width, WORD)
-    taken, least = _by_phases(addresses, size, BANK_BYTES // size)
-    if not may_pair or size == WORD:
+    size = max(width, BANK_BYTES)
+    taken, least = _by_phases(addresses, size, BANK_ROW_BYTES // size)
+    if not may_pair or size == BANK_BYTES:
         return taken, least
     partners = (addresses[:, _LANE ^ bit] for bit in (1, 2))
     is_paired = np.logical_or(
         *(((addresses == each) | (np.minimum(addresses, each) == IDLE)).all(1) for each in partners)
     )
-    paired, least_paired = _by_phases(addresses, size, 2 * BANK_BYTES // size)
+    paired, least_paired = _by_phases(addresses, size, 2 * BANK_ROW_BYTES // size)
     return np.where(is_paired, paired, taken), np.where(is_paired, least_paired, least)
 
 
 def sectors(addresses: Any, width: int) -> tuple[Any, Any]:
     """The 32-byte sectors that each request touches, and the fewest that could hold its bytes."""
-    touched, values = (_distinct(addresses // unit)[1].sum(1) for unit in (SECTOR, width))
-    return touched, -(-values * width // SECTOR)
+    touched, values = (_distinct(addresses // unit)[1].sum(1) for unit in (SECTOR_BYTES, width))
+    return touched, -(-values * width // SECTOR_BYTES)

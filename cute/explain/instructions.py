@@ -12,7 +12,7 @@ from cute.dialects.targets import ptx
 from cute.dialects.targets.ptx import mmas
 from cute.explain.dependence import moved_by
 from cute.explain.operations import length_of
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.isa.shared_tiles import UNIT
 from cute.tile.planning.graph import Node, Var
 

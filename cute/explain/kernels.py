@@ -19,7 +19,7 @@ from cute.explain.report import Kernel, Place, Report
 from cute.explain.requests import Requests
 from cute.explain.swizzles import swizzles_in
 from cute.explain.tiles import Decisions, decisions_in
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target
 from cute.tile.planning import graph
 from cute.tile.planning.graph import Node
 
@@ -37,7 +37,7 @@ def _element_bytes(source: Any) -> dict[SourceLine | None, int]:
 
 
 def _kernel(
-    source: Any, lowered: Node, launch: Launch, decided: Decisions, arch: Architecture, ptxas: str
+    source: Any, lowered: Node, launch: Launch, decided: Decisions, target: Target, ptxas: str
 ) -> Kernel:
     name, name_of = lowered.attribute("sym_name"), Namer()
     usage, requests = resources.usage_of(name, ptxas), Requests(lowered, launch, name_of)
@@ -70,7 +70,7 @@ def _kernel(
         spill_store_bytes=usage.spill_store_bytes,
         spill_load_bytes=usage.spill_load_bytes,
         shared_bytes=shared,
-        occupancy=resources.occupancy(arch, launch.threads, usage.registers, shared)
+        occupancy=resources.occupancy(target, launch.threads, usage.registers, shared)
         if launch.threads and shared is not None
         else None,
         accesses=tuple(sorted(found, key=lambda each: each.place)),
@@ -81,20 +81,20 @@ def _kernel(
 
 
 def explain(
-    name: str, traced: str, text: str, arch: Architecture, ptxas: str, examples: Sequence[Any]
+    name: str, traced: str, text: str, target: Target, ptxas: str, examples: Sequence[Any]
 ) -> Report:
     """`text` is the module `traced` with its tiles lowered, and `ptxas` what that said of it.
 
     `examples` has, for each native argument, an array's description, a scalar, or None.
     """
-    with lowering(text, arch) as (module, _):
+    with lowering(text, target) as (module, _):
         launches = first_launches(module, examples)
-        decided = decisions_in(traced, arch, launches)
+        decided = decisions_in(traced, target, launches)
         lowered = list(operations(lower_kernels(module).regions[0].blocks[0]))
         kernels = []
         for source, op in zip(kernels_of(module), lowered, strict=True):
             if (symbol := op.attributes["sym_name"].value) in launches:
                 root, plan = graph.read(op), decided.get(symbol, Decisions())
                 launch = launch_of(root, launches[symbol])
-                kernels.append(_kernel(source, root, launch, plan, arch, ptxas))
-    return Report(name, arch.name, tuple(kernels), resources.warnings_in(ptxas))
+                kernels.append(_kernel(source, root, launch, plan, target, ptxas))
+    return Report(name, target.name, tuple(kernels), resources.warnings_in(ptxas))

@@ -23,7 +23,7 @@ from cute.explain import lanes
 from cute.explain.lanes import Lanes, exactly, unknown
 from cute.explain.operations import Known, bits_of, filled
 from cute.explain.sampling import Sampler, Threads
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.runtime import dlpack
 from cute.tile.planning import graph
 from cute.tile.planning.graph import Node, Var

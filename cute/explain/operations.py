@@ -12,7 +12,7 @@ from cute.dialects.ir.context import line_of
 from cute.dialects.lowering.memory import bit_width
 from cute.explain import lanes
 from cute.explain.lanes import Lanes, exactly, unknown
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.planning.graph import Node, Var
 
 Known = Lanes | list[Lanes]

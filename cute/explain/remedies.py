@@ -12,9 +12,9 @@ from cute.core.swizzle import Swizzle
 from cute.explain import hardware
 from cute.explain.hardware import IDLE
 from cute.explain.report import Remedy
-from cute.isa.architecture import BANK_BYTES, WORD
+from cute.isa.nvidia.targets import BANK_BYTES, BANK_ROW_BYTES
 
-_BANK_BITS = BANK_BYTES.bit_length() - 1
+_BANK_BITS = BANK_ROW_BYTES.bit_length() - 1
 _QUICK_TEST, _ROW_LENGTHS = 16, 4
 
 
@@ -46,9 +46,9 @@ def _paddings(unit: int, worst: list[Pattern]) -> Iterator[tuple[int, int]]:
     rows = (np.unique(row[row != IDLE]) for each in worst for row in each.offsets)
     gaps, counts = np.unique(np.concatenate([np.diff(row) for row in rows]), return_counts=True)
     common = [int(gap) for gap in gaps[np.argsort(-counts)] if gap > unit and gap % unit == 0]
-    lengths = sorted([each for each in common if each >= BANK_BYTES // 2][:_ROW_LENGTHS])
-    for every in dict.fromkeys([*lengths, BANK_BYTES]):
-        for added in range(unit, min(every // 2, BANK_BYTES - 1) + 1, unit):
+    lengths = sorted([each for each in common if each >= BANK_ROW_BYTES // 2][:_ROW_LENGTHS])
+    for every in dict.fromkeys([*lengths, BANK_ROW_BYTES]):
+        for added in range(unit, min(every // 2, BANK_ROW_BYTES - 1) + 1, unit):
             yield every, added
 
 
@@ -58,7 +58,7 @@ def _padded(every: int, added: int, offsets: Any) -> Any:
 
 def find_remedy(patterns: list[Pattern], item: int) -> Remedy | None:
     """`item` is the bytes of an element. Each access stays as wide as it is."""
-    unit = max(WORD, item, *(each.width for each in patterns))
+    unit = max(BANK_BYTES, item, *(each.width for each in patterns))
     worst = [
         each._replace(offsets=each.offsets[np.argsort(-conflicts)[:_QUICK_TEST]])
         for each in patterns

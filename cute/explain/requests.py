@@ -18,7 +18,7 @@ from cute.explain.instructions import ENGINE_COPIES, Namer, Side, operands_of, s
 from cute.explain.lanes import Lanes
 from cute.explain.launches import Launch
 from cute.explain.sampling import LATER_TURNS, Sampler, Threads
-from cute.isa.architecture import SECTOR, WARP_SIZE
+from cute.isa.nvidia.targets import SECTOR_BYTES, WARP_SIZE
 from cute.tile.planning.graph import Block, Node, Var
 
 _ADDRESSES = 1 << 62
@@ -69,7 +69,7 @@ class Site:
         kept = rows
         if self.space == "global":  # Then most requests are the same.
             lowest = rows.min(1, keepdims=True, where=rows != IDLE, initial=_ADDRESSES)
-            kept = np.where(rows == IDLE, IDLE, rows - lowest // SECTOR * SECTOR)
+            kept = np.where(rows == IDLE, IDLE, rows - lowest // SECTOR_BYTES * SECTOR_BYTES)
         self.requests.update((row.tobytes(), address.step) for row in kept)
         self.shifted_by |= address.why if address.step else set()
         self.is_certain &= threads.is_certain

@@ -8,10 +8,7 @@ from typing import NamedTuple
 from cute.core.tuples import round_up
 from cute.errors import ToolchainError
 from cute.explain.report import Occupancy
-from cute.isa.architecture import RESERVED_SHARED_BYTES, WARP_SIZE, Architecture
-
-_SCHEDULERS, _SCHEDULER_REGISTERS, _REGISTER_UNIT = 4, 16384, 8
-_SHARED_UNIT = 128
+from cute.isa.target import Target
 
 
 class Usage(NamedTuple):
@@ -43,16 +40,18 @@ def warnings_in(report: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(line.partition(":")[2].strip() for line in lines))
 
 
-def occupancy(arch: Architecture, threads: int, registers: int, shared_bytes: int) -> Occupancy:
-    warps = -(-threads // WARP_SIZE)
-    warp_registers = round_up(max(registers, 1), _REGISTER_UNIT) * WARP_SIZE
-    block_bytes = round_up(shared_bytes + RESERVED_SHARED_BYTES, _SHARED_UNIT)
+def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -> Occupancy:
+    file, shared = target.registers, target.shared
+    warps = -(-threads // target.warp_size)
+    warp_registers = round_up(max(registers, 1), file.allocation_unit) * target.warp_size
+    partition_warps = file.per_multiprocessor // file.partitions // warp_registers
+    block_bytes = round_up(shared_bytes + shared.reserved, shared.allocation_unit)
     limits = {
-        "registers": _SCHEDULER_REGISTERS // warp_registers * _SCHEDULERS // warps,
-        "shared memory": (arch.shared_bytes + RESERVED_SHARED_BYTES) // block_bytes,
-        "warps": arch.resident_warps // warps,
-        "blocks": arch.resident_blocks,
+        "registers": partition_warps * file.partitions // warps,
+        "shared memory": shared.per_multiprocessor // block_bytes,
+        "warps": target.resident_warps // warps,
+        "blocks": target.resident_blocks,
     }
     blocks = min(limits.values())
     limited_by = tuple(name for name, limit in limits.items() if limit == blocks)
-    return Occupancy(blocks, blocks * warps, arch.resident_warps, limited_by)
+    return Occupancy(blocks, blocks * warps, target.resident_warps, limited_by)

@@ -14,8 +14,8 @@ from cute.dialects.lowering.driver import find_ops, lowering
 from cute.dialects.lowering.kernels import kernels_of
 from cute.errors import SourceLine
 from cute.explain.report import LayoutChange, Place, Tile
-from cute.isa.architecture import Architecture
 from cute.isa.shared_tiles import UNIT
+from cute.isa.target import Target
 from cute.tile.emitting.exchange import Move
 from cute.tile.emitting.kernel import Kernel
 from cute.tile.planning import views
@@ -87,12 +87,12 @@ def _change(move: Move) -> LayoutChange:
     return LayoutChange(place, str(move.tile), *layouts, method, move.shuffles, move.shared_bytes)
 
 
-def decisions_in(text: str, arch: Architecture, launched: Collection[str]) -> dict[str, Decisions]:
+def decisions_in(text: str, target: Target, launched: Collection[str]) -> dict[str, Decisions]:
     """`text` is a module as it was traced. Its tile kernels are planned and emitted once more."""
     found: dict[str, Decisions] = {}
     if not has_tiles(text):
         return found
-    with lowering(text, arch) as (module, builder):
+    with lowering(text, target) as (module, builder):
         for op in kernels_of(module):
             name, own_bytes = (op.attributes[x].value for x in ("sym_name", "cute.shared_bytes"))
             if name in launched and find_ops(op, "tile."):

@@ -8,9 +8,9 @@ from cute.core.layout import Layout
 from cute.core.numeric import DType
 from cute.core.tensor import AddressSpace
 from cute.errors import ArgumentError
-from cute.isa.architecture import HOPPER, Needs
 from cute.isa.instructions import WORD_TYPES
 from cute.isa.record import Record
+from cute.isa.target import Feature
 
 Spaces = tuple[AddressSpace, ...]
 _ANY: Spaces = tuple(AddressSpace)
@@ -102,6 +102,10 @@ class AsyncCopy(ThreadCopy):
         )
 
     @property
+    def needs(self) -> Feature:
+        return Feature.CP_ASYNC
+
+    @property
     def spaces(self) -> tuple[Spaces, Spaces]:
         return _GLOBAL, _SHARED
 
@@ -145,6 +149,10 @@ class MatrixLoad(MatrixCopy):
     family = "ldmatrix"
 
     @property
+    def needs(self) -> Feature:
+        return Feature.LDMATRIX
+
+    @property
     def spaces(self) -> tuple[Spaces, Spaces]:
         return _SHARED, _REGISTERS
 
@@ -158,8 +166,8 @@ class MatrixStore(MatrixCopy):
     family = "stmatrix"
 
     @property
-    def needs(self) -> Needs:
-        return HOPPER
+    def needs(self) -> Feature:
+        return Feature.STMATRIX
 
     @property
     def spaces(self) -> tuple[Spaces, Spaces]:
@@ -177,8 +185,8 @@ class TmaCopy(ThreadCopy):
     blocks: int = 1
 
     @property
-    def needs(self) -> Needs:
-        return HOPPER
+    def needs(self) -> Feature:
+        return Feature.TMA
 
 
 @dataclass(frozen=True)
@@ -213,8 +221,8 @@ class BulkCopy(ThreadCopy):
         self.refuse_unless(self.bits % 128 == 0, "copy a multiple of 16 bytes at a time.")
 
     @property
-    def needs(self) -> Needs:
-        return HOPPER
+    def needs(self) -> Feature:
+        return Feature.TMA
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,9 @@ from cute.core.numeric import (
     TFloat32,
     Uint8,
 )
-from cute.isa.architecture import ADA, AMPERE, HOPPER_ONLY, WARP_SIZE, WARPGROUP_SIZE, Needs
+from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.isa.record import Record
+from cute.isa.target import Feature
 
 _FP8 = (Float8E4M3FN, Float8E5M2)
 _ACCUMULATORS: dict[tuple[DType, ...], tuple[DType, ...]] = {
@@ -43,6 +44,8 @@ class MmaRecord(Record):
     """D = A B + C on an m x n x k tile."""
 
     threads: ClassVar[int]
+    is_async: ClassVar[bool] = False
+    """Whether the result arrives later, so that a wait must come before it is read."""
     a: DType
     b: DType
     c: DType
@@ -117,8 +120,8 @@ class WarpMma(MmaRecord):
         self.refuse_unless(self.shape in shapes, f"for {self.a}, use a shape in {shapes}.")
 
     @property
-    def needs(self) -> Needs:
-        return ADA if self.a in _FP8 else AMPERE
+    def needs(self) -> Feature:
+        return Feature.FP8 if self.a in _FP8 else Feature.MMA_SYNC
 
     @cached_property
     def layouts(self) -> tuple[Layout, Layout, Layout]:
@@ -131,7 +134,7 @@ class WarpMma(MmaRecord):
 class WarpgroupMma(MmaRecord):
     """wgmma. B is in shared memory, as is A unless `a_in_registers`. A major is "K" or "MN"."""
 
-    family, threads = "wgmma", WARPGROUP_SIZE
+    family, threads, is_async = "wgmma", WARPGROUP_SIZE, True
     a_in_registers: bool
     a_major: str
     b_major: str
@@ -151,8 +154,8 @@ class WarpgroupMma(MmaRecord):
         )
 
     @property
-    def needs(self) -> Needs:
-        return HOPPER_ONLY
+    def needs(self) -> Feature:
+        return Feature.WGMMA
 
     def reads_shared(self, operand: str) -> bool:
         return operand == "B" or (operand == "A" and not self.a_in_registers)

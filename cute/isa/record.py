@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from cute.core.numeric import DTYPES, NumericMeta
 from cute.core.swizzle import Static
 from cute.errors import ArgumentError
-from cute.isa.architecture import AMPERE, Needs
+from cute.isa.target import Feature
 
 _FAMILIES: dict[str, type[Record]] = {}
 
@@ -24,8 +24,9 @@ class Record(Static):
             _FAMILIES[cls.family] = cls
 
     @property
-    def needs(self) -> Needs:
-        return AMPERE
+    def needs(self) -> Feature | None:
+        """What a target must have for this instruction, if not all have it."""
+        return None
 
     def refuse_unless(self, condition: bool, fix: str) -> None:
         if not condition:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from cute import arch
+from cute.isa.target import Feature
 
 
 def overlaps_launches() -> bool:
-    return arch.target().generation >= 90
+    return arch.target().has(Feature.PDL)
 
 
 def let_next_start() -> None:

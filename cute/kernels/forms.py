@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import cute
+from cute.isa.target import Feature
 from cute.kernels import variants
 from cute.kernels.arrays import VECTOR_BYTES
 from cute.kernels.realigning import Realignment
@@ -40,7 +41,8 @@ class Argument(NamedTuple):
 
 def streamed(array: Array, machine: Machine, along: int | None = None) -> Argument:
     """An operand that the main loop loads in vectors, which run `along` a mode if that is given."""
-    has_tma, rank = machine.arch == "sm_90a", len(array.shape)
+    # Only the wgmma kernels count on TMA, which can load rows that end inside a vector.
+    has_tma, rank = machine.target.has(Feature.WGMMA), len(array.shape)
     leading, width = access = access_of(array, whole_runs=not has_tma)
     modes = (rank - 2, rank - 1) if along is None else (along % rank,)
     steps = (

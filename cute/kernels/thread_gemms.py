@@ -9,6 +9,7 @@ from math import lcm
 from typing import NamedTuple
 
 import cute
+from cute.isa.target import Feature, named
 from cute.kernels.ampere_gemm import WIDEST, ampere_gemm
 from cute.kernels.hopper_gemm import HopperConfig, hopper_gemm
 from cute.kernels.variants import Access, access_of, compile_for, fake_tensor
@@ -27,7 +28,8 @@ class Variant(NamedTuple):
 
 
 def choose_variant(arch: str, a: Array, b: Array, c: Array) -> Variant:
-    if arch == "sm_90a" and a.shape[1] > 0 and min(a.strides + b.strides + c.strides) >= 0:
+    has_wgmma = named(arch).has(Feature.WGMMA)
+    if has_wgmma and a.shape[1] > 0 and min(a.strides + b.strides + c.strides) >= 0:
         accesses = (access_of(a), access_of(b), access_of(c, whole_runs=True))
         if all(access.width == WIDEST for access in accesses):
             return Variant(arch, a.dtype, True, accesses)

@@ -14,7 +14,8 @@ import cute
 from cute.compiler.decorators import Compiler
 from cute.compiler.options import Options
 from cute.executor import is_checking
-from cute.isa.architecture import CPU_MULTIPROCESSORS, DEFAULT
+from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS, DEFAULT
+from cute.isa.target import Target, named
 from cute.kernels.arrays import VECTOR_BYTES
 from cute.runtime import dlpack
 from cute.runtime.dlpack import Array
@@ -46,6 +47,10 @@ class Machine(NamedTuple):
     arch: str
     multiprocessors: int
     runs_loops: bool = False
+
+    @property
+    def target(self) -> Target:
+        return named(self.arch)
 
 
 def machine_of(device: tuple[int, int]) -> Machine:

@@ -26,9 +26,10 @@ from cute.dialects.ir.reductions import ReductionOp as ReductionOp
 from cute.dialects.ir.types import CopyType, text_of
 from cute.errors import ArgumentError, LayoutError
 from cute.isa import tma
-from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS
 from cute.isa.copy import REDUCED_TYPES, AsyncCopy, BulkLoad, BulkStore, TmaCopy, TmaLoad, TmaStore
+from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
 from cute.isa.shared_tiles import row_bytes_of
+from cute.isa.target import Feature
 from cute.nvgpu.tensor_maps import (
     copy_tensormap,
     cp_fence_tma_desc_release,
@@ -206,7 +207,7 @@ def make_tiled_tma_atom(
     """
     builder = current()
     builder.check_on_host("make_tiled_tma_atom")
-    builder.arch.check("TMA", HOPPER)
+    builder.target.check("TMA", Feature.TMA)
     pointer = check_pointer(check_tensor(gmem_tensor, "`gmem_tensor`").iterator, "its iterator")
     if internal_type not in (None, pointer.dtype):
         _check_internal_type(op, pointer.dtype, internal_type)

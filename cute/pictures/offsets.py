@@ -9,10 +9,11 @@ from cute.core.layout import Layout
 from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tuples import Tree, flatten_to_tuple, pretty_str
 from cute.errors import LayoutError
-from cute.isa.architecture import BANK_BYTES, WORD
+from cute.isa.nvidia.targets import DEFAULT
 from cute.pictures.panel import Cell, Sheet, tint
 
-_BANKS, _BANK_BITS = BANK_BYTES // WORD, 8 * WORD
+_BANKS = DEFAULT.shared.row_bytes // DEFAULT.shared.bank_bytes
+_BANK_BITS = 8 * DEFAULT.shared.bank_bytes
 _BANKS_IN_A_VECTOR = 4
 
 

@@ -8,15 +8,15 @@ from cute.dialects.ir.definitions import PURE, SWIZZLE
 from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.lowering.driver import find_ops, lowering
 from cute.dialects.lowering.kernels import kernels_of
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target
 from cute.tile.emitting.kernel import Kernel
 from cute.tile.emitting.launch import relaunch
 from cute.tile.planning.plan import Plan
 
 
 @in_one_chunk
-def lower_tiles(text: str, arch: Architecture, *, but_pure: bool = False) -> str:
-    with lowering(text, arch) as (module, builder):
+def lower_tiles(text: str, target: Target, *, but_pure: bool = False) -> str:
+    with lowering(text, target) as (module, builder):
         launches = find_ops(module.operation, "gpu.launch_func")
         by_name = {op.attributes["kernel"].value[-1]: op for op in launches}
         for old in kernels_of(module):

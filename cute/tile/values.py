@@ -30,7 +30,7 @@ from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import TileType, register_text, text_of
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArchitectureError, ArgumentError, LayoutError, TraceError
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.math import KEEP_INTEGERS
 from cute.tile.distribution import Shape
 

@@ -10,12 +10,17 @@ from functools import cache
 from cute.arch.operands import immediate
 from cute.dialects.ir.builder import current
 from cute.dialects.targets import ptxas
-from cute.isa import architecture
+from cute.isa.nvidia.targets import (
+    CPU_MULTIPROCESSORS,
+    DEFAULT,
+    MAX_CLUSTER_BLOCKS,
+    of_generation,
+    ptx_header,
+)
+from cute.isa.target import Feature, Target, named
 from cute.runtime import dlpack, driver, occupancy
 
-_CPU = driver.Device(
-    "CPU", architecture.DEFAULT.generation, architecture.CPU_MULTIPROCESSORS, l2_bytes=50 << 20
-)
+_CPU = driver.Device("CPU", DEFAULT.generation, CPU_MULTIPROCESSORS, l2_bytes=50 << 20)
 _traced_device: ContextVar[tuple[int, int] | None] = ContextVar("traced_device", default=None)
 
 
@@ -44,22 +49,24 @@ def launch_hardware() -> HardwareInfo:
 
 def get_smem_capacity_in_bytes(compute_capability: str | None = None) -> int:
     """The most shared memory that a block can have on, say, "sm_90"; by default, on the target."""
-    arch = current().arch if compute_capability is None else architecture.named(compute_capability)
-    return arch.shared_bytes
+    target = current().target if compute_capability is None else named(compute_capability)
+    return target.shared.capacity
 
 
 @cache
-def _empty_kernel(arch: architecture.Architecture) -> bytes:
+def _empty_kernel(target: Target) -> bytes:
     """The driver tells occupancy only for a kernel."""
-    ptx = f"{arch.ptx_header}\n.address_size 64\n.visible .entry empty() {{ ret; }}"
-    return ptxas.assemble(ptx, arch).cubin
+    ptx = f"{ptx_header(target)}\n.address_size 64\n.visible .entry empty() {{ ret; }}"
+    return ptxas.assemble(ptx, target).cubin
 
 
 @cache
 def _active_clusters(index: int, device: driver.Device, size: int) -> int:
-    arch = architecture.of_generation(device.generation)
-    arch.check("a cluster", architecture.HOPPER)
-    return occupancy.active_clusters(index, _empty_kernel(arch), "empty", size, arch.shared_bytes)
+    target = of_generation(device.generation)
+    target.check("a cluster", Feature.CLUSTERS)
+    return occupancy.active_clusters(
+        index, _empty_kernel(target), "empty", size, target.shared.capacity
+    )
 
 
 class HardwareInfo:
@@ -83,16 +90,14 @@ class HardwareInfo:
 
     def get_arch(self) -> str:
         """The name of the richest target that the GPU runs, such as "sm_90a"."""
-        return architecture.of_generation(self._device.generation).name
+        return of_generation(self._device.generation).name
 
     def get_max_active_clusters(self, cluster_size: int) -> int:
         """How many clusters of that many blocks run at once, with one block to a multiprocessor.
 
         A cluster stays within one group of multiprocessors, so on a GPU some may be left over.
         """
-        size = immediate(
-            cluster_size, "cluster_size", range(1, architecture.MAX_CLUSTER_BLOCKS + 1)
-        )
+        size = immediate(cluster_size, "cluster_size", range(1, MAX_CLUSTER_BLOCKS + 1))
         if size == 1 or self._device is _CPU:
             return self._device.multiprocessors // size
         return _active_clusters(self._index, self._device, size)

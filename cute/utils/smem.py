@@ -30,7 +30,7 @@ def _reserve(size: int, alignment: int) -> int:
     builder.check_in_kernel("shared memory")
     function = builder.scope.function
     start: int = round_up(function.shared_bytes, alignment)
-    builder.arch.check_shared_memory(start + size)
+    builder.target.check_shared_memory(start + size)
     function.shared_bytes = start + size
     return start
 

@@ -23,8 +23,8 @@ from cute.dialects.ir.context import location_of
 from cute.dialects.ir.definitions import OPS
 from cute.dialects.ir.limits import Budget
 from cute.errors import CuteError, SourceLine, TraceError, user_frame
-from cute.isa.architecture import Architecture
 from cute.isa.instructions import INSTRUCTIONS
+from cute.isa.target import Target
 
 
 @dataclass(eq=False)
@@ -149,12 +149,10 @@ def loops_of(values: Sequence[Value]) -> frozenset[Loop] | None:
 
 
 class Builder(Static):
-    """Builds one module for `arch`. Ops take `location`, or else the user's current line."""
+    """Builds one module for `target`. Ops take `location`, or else the user's current line."""
 
-    def __init__(
-        self, arch: Architecture, budget: Budget | None = None, location: Any = None
-    ) -> None:
-        self.arch, self.budget = arch, budget or Budget()
+    def __init__(self, target: Target, budget: Budget | None = None, location: Any = None) -> None:
+        self.target, self.budget = target, budget or Budget()
         self.location = location
         self.entry_frame: FrameType | None = None
         """The frames that this one has called are those of the traced program."""
@@ -325,7 +323,7 @@ class Builder(Static):
     def check_instruction(self, op_name: str) -> None:
         name = op_name.removeprefix("isa.")
         self.check_in_kernel(f"`{name}`")
-        self.arch.check(f"`{name}`", INSTRUCTIONS[name].needs)
+        self.target.check(f"`{name}`", INSTRUCTIONS[name].needs)
 
     def check_in_kernel(self, what: str) -> None:
         if not self.scope.function.is_kernel:

@@ -148,7 +148,7 @@ def check_copy(
     atom: CopyType, src: Tensor, dst: Tensor, pred: Tensor | None, tensor_map: Any
 ) -> None:
     record: CopyRecord = atom.record
-    current().arch.check(f"`{record}`", record.needs)
+    current().target.check(f"`{record}`", record.needs)
     if not isinstance(record, VectorCopy):
         record.check_moves(atom.dtype)
         current().check_in_kernel(f"`{record}`")
@@ -279,7 +279,7 @@ def _check_fragment(
 
 def check_gemm(record: MmaRecord, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
     """`a` is (V, M, K), `b` is (V, N, K), and `c` and `d` are (V, M, N)."""
-    current().arch.check(f"`{record}`", record.needs)
+    current().target.check(f"`{record}`", record.needs)
     if not isinstance(record, Fma):
         current().check_in_kernel(f"`{record}`")
     in_a, in_b, in_c = (modes.size(layout, 1) for layout in record.layouts)

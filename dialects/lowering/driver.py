@@ -23,7 +23,7 @@ from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.types import from_text
 from cute.dialects.lowering import views, wide
 from cute.errors import CuteError, ToolchainError
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target
 
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
@@ -82,10 +82,10 @@ def find_built(root: Any, prefix: str | tuple[str, ...]) -> list[Any]:
 
 
 @contextmanager
-def lowering(text: str, arch: Architecture) -> Iterator[tuple[Any, Builder]]:
+def lowering(text: str, target: Target) -> Iterator[tuple[Any, Builder]]:
     """Parse a module, and build another from it. Errors name the line of the op being lowered."""
     with new_context():
-        source, builder = parse_module(text), Builder(arch, Budget.for_lowering())
+        source, builder = parse_module(text), Builder(target, Budget.for_lowering())
         builder.location = source.operation.location
         builder.contracts = Settings.of(source).contract
         try:

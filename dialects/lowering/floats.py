@@ -25,7 +25,7 @@ from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA, elements, from_elements, where
 from cute.dialects.lowering.driver import lowers
-from cute.isa.architecture import ADA
+from cute.isa.target import Feature
 
 _NAN = 0x7F
 _DOUBLE_BITS = 53
@@ -106,7 +106,7 @@ def decode_float(bits: Any, dtype: type[Float]) -> Any:
 
 def _has_instructions(element: str) -> bool:
     is_fp8 = DTYPES[element].width == 8
-    return is_fp8 and current().scope.function.is_kernel and current().arch.has(ADA)
+    return is_fp8 and current().scope.function.is_kernel and current().target.has(Feature.FP8)
 
 
 def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:

@@ -55,7 +55,7 @@ def lower_kernels(source: Any, kernels: list[Any] | None = None) -> Any:
 def _lower_kernel(kernel: Any) -> None:
     builder, body = current(), kernel.regions[0].blocks[0]
     builder.location = kernel.location
-    builder.arch.check_shared_memory(kernel.attributes["cute.shared_bytes"].value)
+    builder.target.check_shared_memory(kernel.attributes["cute.shared_bytes"].value)
     left_to_host = {check.op for check in ArgumentChecks(kernel).checks}
 
     def require(op: Any, operands: list[Any]) -> None:

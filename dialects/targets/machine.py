@@ -24,7 +24,7 @@ from cute.dialects.lowering.driver import find_ops
 from cute.dialects.lowering.floats import extreme, odd_sum, to_odd_float32
 from cute.dialects.targets.native import resolve_leaves
 from cute.errors import ToolchainError
-from cute.isa import architecture
+from cute.isa.nvidia.targets import DEFAULT
 
 _WIDEN_BFLOAT16 = (
     "math-extend-to-supported-types{extra-types=f16 target-type=f32}",
@@ -127,7 +127,7 @@ def _to_llvm_dialect(module: Any) -> None:
 def new_module() -> Iterator[None]:
     """Build a module that is made from no traced function."""
     with new_context():
-        builder = Builder(architecture.DEFAULT)
+        builder = Builder(DEFAULT)
         builder.location = ir.Location.unknown()
         with builder.active():
             yield

@@ -34,7 +34,8 @@ from cute.dialects.targets.accumulators import Accumulators
 from cute.dialects.targets.native import c_format, literal
 from cute.dialects.targets.ptx import guards
 from cute.errors import ArgumentError, SourceLine, ToolchainError
-from cute.isa.architecture import HOPPER, Architecture
+from cute.isa.nvidia.targets import ptx_header, ptx_version
+from cute.isa.target import Feature, Target
 
 _STAND_INS = {"sm_107": "sm_103", "sm_107a": "sm_103a"}
 """For each target that LLVM does not know, an earlier one of its family."""
@@ -55,24 +56,24 @@ _LINK_FIX = (
 _TO_PTX = "gpu-module-to-binary{format=isa}"
 
 
-def to_lowered(text: str, arch: Architecture) -> str:
+def to_lowered(text: str, target: Target) -> str:
     """The kernels as they are before a target takes them."""
-    with lowering(text, arch) as (source, builder):
+    with lowering(text, target) as (source, builder):
         lower_kernels(source)
         return print_module(builder.module)
 
 
 @in_one_chunk
-def to_ptx(text: str, arch: Architecture) -> str:
+def to_ptx(text: str, target: Target) -> str:
     may_abort = '"cute.call"' in text or GPU_ONLY in text
-    return apart(_to_ptx, text, arch) if may_abort else _to_ptx(text, arch)
+    return apart(_to_ptx, text, target) if may_abort else _to_ptx(text, target)
 
 
-def apart(stage: Callable[[str, Architecture], str], text: str, arch: Architecture) -> str:
+def apart(stage: Callable[[str, Target], str], text: str, target: Target) -> str:
     """Run a stage in a child process, as MLIR and LLVM abort on some of what users give them."""
     with ProcessPoolExecutor(1, get_context("fork"), faulthandler.disable) as child:
         try:
-            return child.submit(stage, text, arch).result()
+            return child.submit(stage, text, target).result()
         except BrokenProcessPool:
             raise ToolchainError(
                 "MLIR gave up on this module",
@@ -80,8 +81,8 @@ def apart(stage: Callable[[str, Architecture], str], text: str, arch: Architectu
             ) from None
 
 
-def _to_ptx(text: str, arch: Architecture) -> str:
-    with lowering(text, arch) as (source, builder):
+def _to_ptx(text: str, target: Target) -> str:
+    with lowering(text, target) as (source, builder):
         kernels, settings = lower_kernels(source), Settings.of(source)
         _settle_checks(kernels, settings.assertions)
         formats = {op.attributes["format"].value for op in find_built(kernels, "isa.print")}
@@ -98,12 +99,12 @@ def _to_ptx(text: str, arch: Architecture) -> str:
             ptx.declare_symbols(formats)
             guards.declare_mark()
         chip, version = (
-            _STAND_INS.get(arch.name, arch.name),
-            min(arch.ptx_version, _LLVM_PTX_VERSION),
+            _STAND_INS.get(target.name, target.name),
+            min(ptx_version(target), _LLVM_PTX_VERSION),
         )
-        target = f'O = {settings.opt_level:d}, chip = "{chip}", features = "+ptx{version}"'
-        target += f", link = [{linked}]" * bool(linked)
-        kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{target}>]")
+        options = f'O = {settings.opt_level:d}, chip = "{chip}", features = "+ptx{version}"'
+        options += f", link = [{linked}]" * bool(linked)
+        kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{options}>]")
         run_passes(builder.module, *_TO_NVVM, *_LINE_INFO * settings.line_info)
         # Some of the NVVM ops that users can build have only now become assembly.
         for op in find_ops(builder.module.operation, "llvm.inline_asm") if GPU_ONLY in text else ():
@@ -117,8 +118,8 @@ def _to_ptx(text: str, arch: Architecture) -> str:
         objects = builder.module.body.operations[0].attributes["objects"]
         assembly = bytes(gpu.ObjectAttr(objects[0]).object).decode()
     _check_linked(assembly, places)
-    if chip != arch.name:
-        assembly = re.sub(r"\.version \S+\n\.target \w+", arch.ptx_header, assembly, count=1)
+    if chip != target.name:
+        assembly = re.sub(r"\.version \S+\n\.target \w+", ptx_header(target), assembly, count=1)
     return _with_plain_paths(assembly) if settings.line_info else assembly
 
 
@@ -198,7 +199,7 @@ def _declare_entry(kernel: Any) -> None:
     if blocks:
         attributes["nvvm.minctasm"] = builder.attribute(f"{blocks} : i32")
     if "cute.cluster" in attributes:
-        builder.arch.check("a cluster", HOPPER)
+        builder.target.check("a cluster", Feature.CLUSTERS)
         attributes["nvvm.cluster_dim"] = attributes["cute.cluster"]
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cute.dialects.ir.settings import Settings
 from cute.dialects.targets.toolkit import find_ptxas as find_ptxas
 from cute.errors import ToolchainError
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target
 
 _DEFAULT = Settings()
 
@@ -31,11 +31,11 @@ class Assembled(NamedTuple):
 
 
 def assemble(
-    ptx: str, arch: Architecture, settings: Settings = _DEFAULT, flags: Sequence[str] = ()
+    ptx: str, target: Target, settings: Settings = _DEFAULT, flags: Sequence[str] = ()
 ) -> Assembled:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels.ptx").write_text(ptx)
-        command = [find_ptxas(), f"-arch={arch.name}", "-v", f"-O{settings.opt_level:d}"]
+        command = [find_ptxas(), f"-arch={target.name}", "-v", f"-O{settings.opt_level:d}"]
         command += [
             *["-lineinfo"] * settings.line_info,
             *flags,
@@ -46,7 +46,7 @@ def assemble(
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode or not Path(folder, "kernels.cubin").exists():
             raise ToolchainError(
-                f"ptxas rejected the kernels for {arch.name}\n{done.stderr.strip():.2000}",
+                f"ptxas rejected the kernels for {target.name}\n{done.stderr.strip():.2000}",
                 fix="find the lines that it names in `compiled.ptx`, and check any PtxasOptions.",
             )
         return Assembled(Path(folder, "kernels.cubin").read_bytes(), done.stderr)

@@ -23,7 +23,7 @@ def recording(folder, label, *, stop=False):
         text = program.trace.mlir
         if "gpu.func" in text:
             digest = hashlib.sha256(text.encode()).hexdigest()[:12]
-            Path(folder, f"{label}-{digest}.{program.arch.name}.mlir").write_text(text)
+            Path(folder, f"{label}-{digest}.{program.target.name}.mlir").write_text(text)
         if stop:
             raise _Recorded
 

@@ -7,7 +7,7 @@ from collections import Counter
 import cute
 from cute.dialects.ir.context import has_tiles
 from cute.dialects.targets import nvptx, ptxas
-from cute.isa import architecture
+from cute.isa.target import named
 from cute.tile.lowering import lower_tiles
 
 COUNTED = {
@@ -27,7 +27,7 @@ def _total(pattern, text):
 def measure(stop_at, job):
     """The figures of one module for one target. `stop_at` is "cute", "ptx" or "cubin"."""
     file, name = job
-    text, target = file.read_text(), architecture.named(name)
+    text, target = file.read_text(), named(name)
     try:
         text = lower_tiles(text, target) if has_tiles(text) else text
         ops = Counter(re.findall(r'"((?:isa|cute)\.\w+)"\(', text))

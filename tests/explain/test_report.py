@@ -16,7 +16,7 @@ from cute.cli import main
 from cute.explain import report as records
 from cute.explain.resources import occupancy
 from cute.explain.tiles import layout_of
-from cute.isa.architecture import named
+from cute.isa.target import named
 from cute.runtime import make_fake_compact_tensor, make_fake_tensor
 from cute.tile.planning.arrangement import Arrangement
 from tests.explain.support import explained, floats, launching

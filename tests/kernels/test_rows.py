@@ -354,6 +354,6 @@ def test_layernorm_fits_its_registers_with_any_number_of_warps(columns):
         launching.form_of(Result(cute.BFloat16, shape).described((1, 0)))
         for shape in [(3, columns), (columns,)]
     )
-    config, parameters = choose_config(HOPPER, columns, 4).within(64), (x, weight, weight)
+    config, parameters = choose_config(HOPPER, columns, 4).within(HOPPER, 64), (x, weight, weight)
     compiled = launching.binary("sm_90a", norm_kernel, config, *parameters, cute.Float32, True, x)
     assert int(re.search(r"(\d+) bytes spill stores", compiled.ptxas_report)[1]) <= 8

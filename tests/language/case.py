@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import cute
-from cute.isa import architecture
+from cute.isa.target import named
 from cute.runtime import from_dlpack
 
 TORCH_TYPES = {
@@ -69,7 +69,7 @@ def case(needs="sm_80", **grid):
 def make_case(name):
     """The case, or a skip if the GPU lacks its instructions."""
     needs, make = CASES[name]
-    here, wanted = map(architecture.named, (cute.utils.HardwareInfo().get_arch(), needs))
+    here, wanted = map(named, (cute.utils.HardwareInfo().get_arch(), needs))
     if here.generation < wanted.generation or (needs.endswith("a") and here != wanted):
         pytest.skip(f"needs {needs}")
     return make()

@@ -25,9 +25,9 @@ def assembly(monkeypatch):
         objects.call_llvm(f"LLVMInitializeAArch64{part}")
     texts = []
 
-    def host_function(program, target):
-        text, cpu = program.source_for(target, is_portable=True)
-        bitcode = compile_variant(text, program.arch, target.device_type, None, cpu).bitcode
+    def host_function(program, runner):
+        text, cpu = program.source_for(runner, is_portable=True)
+        bitcode = compile_variant(text, program.target, runner.device_type, None, cpu).bitcode
         texts.append(subprocess.check_output([LLC, "-O1"], input=bitcode).decode())
         return lambda *_: None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
-from cute.isa.architecture import ARCHITECTURES
+from cute.isa.target import Feature
 from cute.kernels.variants import Machine
 
 MAX_SIZE = 256
@@ -42,14 +42,14 @@ def padded(key_size: int, value_size: int) -> tuple[int, int]:
 
 
 def has_wgmma(machine: Machine) -> bool:
-    return machine.arch == "sm_90a"
+    return machine.target.has(Feature.WGMMA)
 
 
 def _fitted(
     machine: Machine, config: Config, kept: int, registers: Callable[[int], float]
 ) -> Config:
     """With the widest step that fits. Each row has `kept` elements in shared memory throughout."""
-    room = ARCHITECTURES[machine.arch].shared_bytes - _BYTES_BESIDE_TILES
+    room = machine.target.shared.capacity - _BYTES_BESIDE_TILES
     # Warps that split a row pass its weights to each other.
     passed = config.rows * (config.threads > 2 * config.rows)
     # mma.sync takes both operands from registers.

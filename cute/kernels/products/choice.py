@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import cute
 from cute import ceil_div
-from cute.isa import architecture
+from cute.isa.target import Feature
 from cute.kernels.products.config import Config, Split, Tiling
 from cute.kernels.variants import Machine
 from cute.runtime.dlpack import Array
@@ -157,7 +157,7 @@ def _shapes(kind: Kind, has_wgmma: bool) -> list[tuple[int, int]]:
 
 @cache
 def configs(kind: Kind, machine: Machine) -> list[Config]:
-    has_wgmma = machine.arch == "sm_90a"
+    has_wgmma = machine.target.has(Feature.WGMMA)
     found = []
     for (rows, columns), is_transposed in product(_shapes(kind, has_wgmma), (False, True)):
         m, n = (columns, rows) if is_transposed else (rows, columns)
@@ -181,15 +181,15 @@ def configured(
     depth: int | None = None,
 ) -> Config:
     """With as many stages as fit. Small tiles take deeper steps, as each step has a fixed cost."""
-    (m, n), target = shape, architecture.named(machine.arch)
+    (m, n), has_wgmma = shape, machine.target.has(Feature.WGMMA)
     if kind.is_packed:
-        depth = depth or (256 if m <= (64 if target.generation == 90 else 32) else 128)
+        depth = depth or (256 if m <= (64 if has_wgmma else 32) else 128)
     else:
         is_small = m + n <= 128 and not kind.promotes and kind.dtype is not cute.Float32
         depth = depth or gcd(kind.block[1], (1 + is_small) * _ROW_BYTES * 8 // kind.dtype.width)
     stage = sum(_step_bytes(kind, (m, n, depth))) + 16 * n * kind.is_packed
-    room = target.shared_bytes // blocks - _BARRIER_BYTES - min(_STORE_BYTES, 4 * m * n)
-    most = _MOST_STAGES if target.generation == 90 else _MOST_STAGES // 2
+    room = machine.target.shared.capacity // blocks - _BARRIER_BYTES - min(_STORE_BYTES, 4 * m * n)
+    most = _MOST_STAGES if has_wgmma else _MOST_STAGES // 2
     threads = 2 * (n if is_transposed else m)
     stages, multiprocessors = min(room // stage, most), machine.multiprocessors
     return Config(

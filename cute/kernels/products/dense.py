@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 import cute
-from cute.isa import architecture
+from cute.isa.target import Feature
 from cute.kernels.arrays import Result, check_rank, check_shape, check_type
 from cute.kernels.forms import direct, streamed
 from cute.kernels.operators import Operator
@@ -96,7 +96,7 @@ def _plan(
         return None
     machine, is_fp8 = machine_of(a.device), a.dtype in FP8
     if is_fp8:
-        architecture.named(machine.arch).check("a product of fp8", architecture.ADA)
+        machine.target.check("a product of fp8", Feature.FP8)
     dtype = cute.TFloat32 if is_fast and a.dtype is cute.Float32 else a.dtype
     promotes = is_fp8 and not is_fast
     loads_a_tile = any(x and len(x.shape) > 1 and 1 not in x.shape[-2:] for x in (bias, factor))

@@ -7,7 +7,6 @@ from math import prod
 from typing import Any, NamedTuple
 
 import cute
-from cute.isa.architecture import HOPPER, MAX_CLUSTER_BLOCKS, REGISTER_FILE, WARP_SIZE, named
 from cute.kernels.variants import Machine
 
 _KEPT_BYTES = 128
@@ -44,17 +43,19 @@ class RowConfig(NamedTuple):
     shared_bytes: int = 0
     is_staged: bool = False
 
-    def within(self, registers: int) -> RowConfig:
+    def within(self, machine: Machine, registers: int) -> RowConfig:
         """With no more for each thread, unless it has several rows or parts to keep sums of."""
         if self.rows > 1 or self.is_looped:
             return self
-        return self._replace(min_blocks=REGISTER_FILE // (registers * self.threads))
+        available = machine.target.registers.per_multiprocessor
+        return self._replace(min_blocks=available // (registers * self.threads))
 
-    def staged(self) -> RowConfig:
+    def staged(self, machine: Machine) -> RowConfig:
         """In a large cluster, with half the threads, so that more rows are on their way at once."""
         if self.cluster <= 2 or not self.shared_bytes:
             return self
-        return self._replace(is_staged=True, threads=self.threads // 2).within(_STAGED_REGISTERS)
+        halved = self._replace(is_staged=True, threads=self.threads // 2)
+        return halved.within(machine, _STAGED_REGISTERS)
 
     def launch(self, kernel: Any, x: cute.Tensor, *others: Any) -> None:
         kernel(self, x, *others).launch(
@@ -76,7 +77,7 @@ def _power_of_two(count: int) -> int:
 
 
 def _largest_cluster(machine: Machine) -> int:
-    return MAX_CLUSTER_BLOCKS if named(machine.arch).has(HOPPER) and not machine.runs_loops else 1
+    return 1 if machine.runs_loops else machine.target.max_cluster_blocks
 
 
 def _config_of_loops(columns: int, kept_bytes: int) -> RowConfig:
@@ -97,7 +98,8 @@ def choose_config(machine: Machine, columns: int, kept_bytes: int) -> RowConfig:
         rows = min(elements // _power_of_two(width), _MOST_ROWS)
         return RowConfig(rows, width, _FEWEST_THREADS)
     cluster = min(_power_of_two(-(-columns // (_USUAL_THREADS * share))), _largest_cluster(machine))
-    threads = WARP_SIZE * _rounded(-(-columns // (cluster * WARP_SIZE * share)))
+    warp = machine.target.warp_size
+    threads = warp * _rounded(-(-columns // (cluster * warp * share)))
     if threads <= _MOST_THREADS:
         shared_bytes = _SHARED_BYTES * (threads <= _USUAL_THREADS)
         return RowConfig(1, threads * share, threads, cluster, shared_bytes=shared_bytes)

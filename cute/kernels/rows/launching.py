@@ -149,8 +149,8 @@ def row_launcher(
     kept_bytes = max(item, _REGISTER_BYTES) * (keeps or 1) if keeps or not is_packed else item
     config = choose_config(machine, x.shape[-1], kept_bytes)
     if registers and has_narrow_vectors(x):
-        config = config.within(registers)
-        config = config.staged() if may_stage else config
+        config = config.within(machine, registers)
+        config = config.staged(machine) if may_stage else config
     return launcher(machine, kernel, config, *parameters)
 
 

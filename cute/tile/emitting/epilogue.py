@@ -6,8 +6,9 @@ from cute import arch
 from cute.core import leaves
 from cute.core.numeric import Boolean
 from cute.dialects.ir.builder import current
-from cute.isa.architecture import HOPPER, WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.isa.shared_tiles import ROW_BYTES, UNIT
+from cute.isa.target import Feature
 from cute.tile.distribution import Digit, Distribution, count, placed
 from cute.tile.emitting import transfers
 from cute.tile.emitting.basics import picker
@@ -100,7 +101,7 @@ class Epilogue:
         plan = emitter.plan
         stores = [
             node
-            for node in (plan.root.inner() if current().arch.has(HOPPER) else ())
+            for node in (plan.root.inner() if current().target.has(Feature.TMA) else ())
             if node.name == "tile.store" and _suits_tma(Part(node)) and _is_last(node, plan.root)
         ]
         emitter.hooks.rules |= dict.fromkeys(stores, self._store)
@@ -156,7 +157,7 @@ class Epilogue:
             return None
         arrangement = Arrangement.for_hardware(box.shape, part.item, axis)
         # With room for all its boxes a warp never waits. That must not cost a second block.
-        is_alone, boxes = 2 * room.peak > current().arch.shared_bytes, held.size // box.size
+        is_alone, boxes = 2 * room.peak > current().target.shared.capacity, held.size // box.size
         for stages in (boxes if is_alone else min(boxes, 2), 2, 1) if arrangement.swizzle else ():
             size = arrangement.bytes * stages * warps, arrangement.alignment
             if room.place(*size, unused=self._is_repeated):

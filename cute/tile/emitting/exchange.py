@@ -16,7 +16,7 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.reductions import ReductionOp, combine, combine_all
 from cute.dialects.ir.vectors import TensorSSA, from_scalars, regrouped
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.distribution import Digit, Distribution, Mapping, count, placed, same_place
 from cute.tile.emitting import pointwise, shared
 from cute.tile.emitting.basics import Fragment, picker

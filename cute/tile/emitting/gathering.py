@@ -17,7 +17,7 @@ from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.vectors import regrouped
-from cute.isa.architecture import WORD
+from cute.isa.nvidia.targets import BANK_BYTES
 from cute.tile.emitting.basics import Cell, when
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.emitting.shared import Shared
@@ -77,9 +77,11 @@ class Gathers:
             arch.mbarrier_arrive_and_expect_tx(barrier, prod(place.shape) * place.item)
         with when(x.held.is_first(thread)):
             for number, word in enumerate(regrouped(x.values, Int32).scalars()):
-                value, half = divmod(number, place.item // WORD)
-                offset = place([arch.block_idx_in_cluster(), *x.held(thread, value)]) + half * WORD
-                target = inbox.tiles.pointer(Int32(offset), WORD)
+                value, half = divmod(number, place.item // BANK_BYTES)
+                offset = (
+                    place([arch.block_idx_in_cluster(), *x.held(thread, value)]) + half * BANK_BYTES
+                )
+                target = inbox.tiles.pointer(Int32(offset), BANK_BYTES)
                 for block in range(place.shape[0]):
                     current().emit(
                         "isa.store_async",

@@ -16,7 +16,7 @@ from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.functions import function_body
 from cute.errors import ArchitectureError
-from cute.isa.architecture import REGISTER_FILE, WARP_SIZE, WARPGROUP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.tile.emitting import products, rules, transfers  # noqa: F401  (they register their rules)
 from cute.tile.emitting.basics import either
 from cute.tile.emitting.boxes import Aliasing, Description, Parameters
@@ -42,12 +42,12 @@ _BESIDE_SUMS = 26
 def _even_share(plan: Plan, threads: int) -> int:
     """The registers that each thread starts with."""
     blocks: int = plan.root.attribute("cute.min_blocks") or 1
-    return REGISTER_FILE // blocks // threads // 8 * 8
+    return current().target.registers.per_multiprocessor // blocks // threads // 8 * 8
 
 
 def _check_wgmmas(plan: Plan, threads: int) -> None:
     share, blocks = _even_share(plan, threads), plan.root.attribute("cute.min_blocks") or 1
-    if blocks * threads > current().arch.resident_warps * WARP_SIZE:
+    if blocks * threads > current().target.resident_warps * WARP_SIZE:
         return  # ptxas ignores a count of blocks that no multiprocessor holds.
     for gemm, product in plan.products.items():
         if product.record and product.is_wgmma:

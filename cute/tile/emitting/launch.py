@@ -19,7 +19,6 @@ from cute.dialects.ir.types import text_of
 from cute.dialects.lowering.driver import segments
 from cute.dialects.lowering.memory import offset_range
 from cute.errors import ArgumentError, LaunchError
-from cute.isa.architecture import REGISTER_FILE
 from cute.tile.emitting.boxes import Aliasing, Description, Presence
 from cute.tile.emitting.kernel import Kernel
 from cute.tile.emitting.schedule import MOST_CLUSTERS
@@ -98,9 +97,13 @@ def _check_apart(read: Tensor, written: Tensor) -> None:
 
 
 def _blocks_per_multiprocessor(kernel: Kernel) -> int:
-    room = current().arch.shared_bytes + _SHARED_BYTES_OF_THE_DRIVER
+    room = current().target.shared.capacity + _SHARED_BYTES_OF_THE_DRIVER
     by_shared = room // (kernel.room.peak + _SHARED_BYTES_OF_THE_DRIVER)
-    by_registers = 1 if kernel.registers else REGISTER_FILE // _USUAL_REGISTERS // kernel.threads
+    by_registers = (
+        1
+        if kernel.registers
+        else current().target.registers.per_multiprocessor // _USUAL_REGISTERS // kernel.threads
+    )
     return min(by_shared, kernel.plan.root.attribute("cute.min_blocks") or max(by_registers, 1))
 
 

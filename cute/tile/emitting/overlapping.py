@@ -11,7 +11,7 @@ from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import only_if
-from cute.isa.architecture import WARP_SIZE, WARPGROUP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.tensor import make_rmem_tensor
 from cute.tile.emitting.basics import Fragment, counter_type
 from cute.tile.emitting.emitter import Emitter

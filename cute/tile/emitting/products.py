@@ -18,7 +18,7 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import MatrixDescriptor
 from cute.dialects.ir.types import VectorType, text_of
 from cute.dialects.ir.vectors import TensorSSA, multiply_add
-from cute.isa.architecture import WARPGROUP_SIZE
+from cute.isa.nvidia.targets import WARPGROUP_SIZE
 from cute.isa.shared_tiles import UNIT, matrix_format
 from cute.nvgpu import warpgroup
 from cute.tensor import make_rmem_tensor

@@ -21,7 +21,7 @@ from cute.dialects.ir.control import only_if, unless
 from cute.dialects.ir.definitions import UNLISTED
 from cute.dialects.ir.handles import Pointer, from_address
 from cute.isa import tma
-from cute.isa.architecture import BANK_BYTES, WARP_SIZE, WORD
+from cute.isa.nvidia.targets import BANK_BYTES, BANK_ROW_BYTES, WARP_SIZE
 from cute.nvgpu import warpgroup
 from cute.tile.emitting.basics import Cell, Fragment, counting, when
 from cute.tile.emitting.boxes import Boxes, Parameters, as_operands, starts_of
@@ -67,10 +67,13 @@ class Stages:
         """Nothing is loaded from an empty tensor, so its stages stay zero. All threads call it."""
         for load, place in self.places.items():
             with unless(parameters.has_elements(Part(load))):
-                words = self.ring.stages * place.arrangement.bytes // WORD
+                words = self.ring.stages * place.arrangement.bytes // BANK_BYTES
                 with counting(thread, words, threads) as word:
                     current().scope.block.owner.attributes[UNLISTED] = current().attribute("unit")
-                    Tensor(replace(place, dtype=Int32).pointer(word * WORD, WORD), Layout(1))[0] = 0
+                    Tensor(
+                        replace(place, dtype=Int32).pointer(word * BANK_BYTES, BANK_BYTES),
+                        Layout(1),
+                    )[0] = 0
                 place.publish()
                 arch.sync_threads()
 
@@ -121,7 +124,7 @@ class Producer(_Side):
         sharers, axis = prod(cluster[each] for each in axes), arrangement.axis
         rows, columns = box_rows(arrangement, sharers), arrangement.panel
         assert rows
-        columns = columns if arrangement.swizzle else BANK_BYTES // arrangement.item
+        columns = columns if arrangement.swizzle else BANK_ROW_BYTES // arrangement.item
         part = Part(load)
         boxes = Boxes(self._parameters, part, starts_of(emitter, part), arrangement, rows, columns)
         share, receivers = _share(cluster, axes) if axes else (0, None)

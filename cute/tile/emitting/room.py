@@ -82,11 +82,11 @@ class Room:
         ends = [self.peak] if unused else sorted({0, *(span.end for span in self._taken)})
         spans = (Span(start := round_up(end, alignment), start + size) for end in ends)
         found = next(span for span in spans if not any(map(span.overlaps, self._taken)))
-        return found if found.end <= current().arch.shared_bytes else None
+        return found if found.end <= current().target.shared.capacity else None
 
     def take(self, size: int, alignment: int, purpose: str, *, unused: bool = False) -> Span:
         if (span := self.place(size, alignment, unused=unused)) is None:
-            target, others = current().arch, self._taken.items()
+            target, others = current().target, self._taken.items()
             raise ArchitectureError(
                 f"shared memory has no room for the {size:,} bytes of {purpose}\n"
                 f"A block on {target.name} can have {target.shared_bytes:,}."

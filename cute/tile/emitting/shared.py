@@ -17,8 +17,9 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import Pointer, from_address
 from cute.dialects.ir.types import VectorType, register_text
 from cute.dialects.ir.vectors import TensorSSA, regrouped
-from cute.isa.architecture import BANK_BYTES, HOPPER, WARP_SIZE
+from cute.isa.nvidia.targets import BANK_ROW_BYTES, WARP_SIZE
 from cute.isa.shared_tiles import UNIT
+from cute.isa.target import Feature
 from cute.tile.distribution import Distribution, Mapping, placed, same_place
 from cute.tile.emitting.basics import Fragment, assembled, picker, when
 from cute.tile.emitting.room import Span
@@ -64,7 +65,7 @@ class Addresses:
     def of(self, column: Any, compute: Callable[[], Any], alignment: int) -> Pointer:
         """`column` has the offset of each thread, and `compute` emits that of this one."""
         for known, offset in self._known[-_REMEMBERED:]:
-            for flipped in (0, int(column[0] ^ known[0]) % BANK_BYTES):
+            for flipped in (0, int(column[0] ^ known[0]) % BANK_ROW_BYTES):
                 if not np.ptp(rest := column - (known ^ flipped)):
                     start = self._shared.pointer(offset ^ flipped, alignment)
                     return start + int(rest[0]) // self._shared.arrangement.item
@@ -125,7 +126,7 @@ def read(shared: Shared, held: Distribution, at: Mapping, thread: Any) -> Tensor
 def has_stmatrix(held: Distribution) -> bool:
     """Every lane must take part."""
     lanes = (digit for weight, digit in placed(held.threads) if weight % WARP_SIZE)
-    return current().arch.has(HOPPER) and all(digit.axis is not None for digit in lanes)
+    return current().target.has(Feature.STMATRIX) and all(digit.axis is not None for digit in lanes)
 
 
 def write(shared: Shared, fragment: Fragment, thread: Any) -> None:

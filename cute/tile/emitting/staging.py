@@ -10,7 +10,7 @@ from cute import arch
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import TensorSSA
 from cute.isa import tma
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.distribution import Distribution
 from cute.tile.emitting import shared
 from cute.tile.emitting.basics import when

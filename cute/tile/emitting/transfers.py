@@ -17,7 +17,7 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import truth
 from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.vectors import full
-from cute.isa.architecture import WORD
+from cute.isa.nvidia.targets import BANK_BYTES
 from cute.isa.shared_tiles import UNIT
 from cute.tensor import make_rmem_tensor
 from cute.tile.distribution import Distribution, same_place
@@ -155,7 +155,7 @@ def start_copy(emitter: Emitter, load: Node, place: Shared) -> None:
     size = len(site.groups[0]) * part.item
     is_exact = load["fill"] is None and part.tile.dtype is not Boolean
     if (
-        size < WORD
+        size < BANK_BYTES
         or not is_exact
         or site.memory.memspace is not AddressSpace.gmem
         or site.memory.iterator.type.swizzle

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute.isa.architecture import BANK_BYTES, SECTOR, WARP_SIZE, WORD
+from cute.isa.nvidia.targets import BANK_BYTES, BANK_ROW_BYTES, SECTOR_BYTES, WARP_SIZE
 from cute.isa.shared_tiles import UNIT
 from cute.tile.distribution import Distribution, Mapping, same_place
 from cute.tile.planning.arrangement import Arrangement
@@ -63,9 +63,11 @@ def group(offsets: Any, item: int, *, widest: int = UNIT, matrices: bool = False
     values = sorted(set(twins))
     lengths = (length for length in (16, 8, 4, 2, 1) if length == 1 or length * item <= widest)
     vectors = next(filter(None, (_runs(offsets, values, item, length) for length in lengths)))
-    if matrices and item <= WORD and len(vectors[0]) * item < UNIT:
-        words = _runs(offsets, values, item, WORD // item)
-        if words and _are_rows(offsets[:, [w[0] for w in words]].reshape(-1, 4, len(words)), WORD):
+    if matrices and item <= BANK_BYTES and len(vectors[0]) * item < UNIT:
+        words = _runs(offsets, values, item, BANK_BYTES // item)
+        if words and _are_rows(
+            offsets[:, [w[0] for w in words]].reshape(-1, 4, len(words)), BANK_BYTES
+        ):
             return Accesses(Form.MATRIX, words, twins)
         by_column = offsets[:, values].reshape(-1, 8, 4 * len(values))
         if item == 2 and len(values) % 2 == 0 and _are_rows(by_column, item):
@@ -85,12 +87,12 @@ def wavefronts(offsets: Any, item: int, *, matrices: bool) -> float:
     passes, sample = 0, groups[:_SAMPLES]
     for values in sample:
         if form is Form.VECTOR:
-            size, starts = max(len(values) * item, WORD), offsets[:, values[0]]
+            size, starts = max(len(values) * item, BANK_BYTES), offsets[:, values[0]]
         else:
             lanes, halves = row_of(form, np.arange(8))
             size, starts = UNIT, offsets[lanes, np.array(values)[halves]]
-        for phase in starts.reshape(-1, BANK_BYTES // size):
-            passes += np.bincount(np.unique(phase // size) % (BANK_BYTES // size)).max()
+        for phase in starts.reshape(-1, BANK_ROW_BYTES // size):
+            passes += np.bincount(np.unique(phase // size) % (BANK_ROW_BYTES // size)).max()
     return passes * len(groups) / len(sample)
 
 
@@ -103,7 +105,7 @@ def best_arrangement(
 ) -> Arrangement:
     """The one with the fewest bank conflicts for writing a tile and reading it another way."""
     sides = ((written, same_place, stmatrix), (read, at, True))
-    ideal = sum(-(-held.size * item // WORD) for held, _, _ in sides)
+    ideal = sum(-(-held.size * item // BANK_BYTES) for held, _, _ in sides)
     best, least = Arrangement.plain(written.shape, item), np.inf
     for each in Arrangement.candidates(written.shape, item):
         cost = sum(
@@ -122,10 +124,10 @@ def along(
 ) -> tuple[Any, Accesses]:
     """The offsets and vectors of a tile whose rows along `axis` are far apart."""
     rows = Arrangement(
-        tuple(e * BANK_BYTES if a == axis else e for a, e in enumerate(held.shape)),
+        tuple(e * BANK_ROW_BYTES if a == axis else e for a, e in enumerate(held.shape)),
         item,
         axis,
-        held.shape[axis] * BANK_BYTES,
+        held.shape[axis] * BANK_ROW_BYTES,
     )
     offsets = held.table(offsets_in(rows, held, same_place), threads)
     return offsets, group(offsets, item, widest=widest)
@@ -135,5 +137,7 @@ def coalesces(held: Distribution, axis: int, item: int, widest: int) -> bool:
     """Whether a warp's access uses half or more of the sectors that it touches, or all it can."""
     offsets, (_, groups, _) = along(held, axis, item, widest, WARP_SIZE)
     touched = offsets[:, groups[0]]
-    whole = min(SECTOR, held.shape[axis] * item)
-    return bool(2 * np.unique(touched).size * item >= np.unique(touched // SECTOR).size * whole)
+    whole = min(SECTOR_BYTES, held.shape[axis] * item)
+    return bool(
+        2 * np.unique(touched).size * item >= np.unique(touched // SECTOR_BYTES).size * whole
+    )

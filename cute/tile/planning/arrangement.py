@@ -9,7 +9,7 @@ from typing import Any
 
 from cute.core.swizzle import Swizzle
 from cute.core.tuples import round_up
-from cute.isa.architecture import BANK_BYTES
+from cute.isa.nvidia.targets import BANK_ROW_BYTES
 from cute.isa.shared_tiles import ROW_BYTES, UNIT, swizzle_for
 from cute.tile.distribution import Coordinates, Shape
 
@@ -47,7 +47,7 @@ class Arrangement:
     def candidates(cls, shape: Shape, item: int) -> Iterator[Arrangement]:
         """Those to try for a tile that only threads access, the simplest first."""
         yield cls.plain(shape, item)
-        top, bank = (prod(shape) * item - 1).bit_length(), BANK_BYTES.bit_length() - 1
+        top, bank = (prod(shape) * item - 1).bit_length(), BANK_ROW_BYTES.bit_length() - 1
         for base in (4, 3, 2):
             for axis in (each for each in reversed(range(len(shape))) if shape[each] > 1):
                 for shift in range(bank - base, top - base) if 1 << base >= item else ():
@@ -64,7 +64,7 @@ class Arrangement:
     @property
     def alignment(self) -> int:
         """At least that of a hardware swizzle's pattern, which acts on whole addresses."""
-        return min(max(self.swizzle.period, BANK_BYTES), 1024) if self.swizzle else UNIT
+        return min(max(self.swizzle.period, BANK_ROW_BYTES), 1024) if self.swizzle else UNIT
 
     @property
     def bytes(self) -> int:

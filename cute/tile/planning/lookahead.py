@@ -17,7 +17,8 @@ from math import prod
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.definitions import STAGES
 from cute.isa import tma
-from cute.isa.architecture import BANK_BYTES, HOPPER, MAX_BLOCK_THREADS, WARPGROUP_SIZE
+from cute.isa.nvidia.targets import BANK_ROW_BYTES, MAX_BLOCK_THREADS, WARPGROUP_SIZE
+from cute.isa.target import Feature
 from cute.tile.planning import views
 from cute.tile.planning.arrangement import PATTERN_ROWS, Arrangement
 from cute.tile.planning.graph import LOOPS, Channel, Node, Slice, Var, ops_of, slice_for
@@ -138,7 +139,7 @@ def _needs_one_warp(node: Node) -> bool:
 def box_rows(arrangement: Arrangement, sharers: int) -> int | None:
     """The rows of the boxes that fill a panel, if TMA can."""
     if len(arrangement.shape) == 1:
-        return 1 if arrangement.row_bytes % BANK_BYTES == 0 and sharers == 1 else None
+        return 1 if arrangement.row_bytes % BANK_ROW_BYTES == 0 and sharers == 1 else None
     share, spare = divmod(arrangement.rows, sharers)
     heights = (
         range(tma.MAX_BOX_EXTENT, 0, -PATTERN_ROWS) if arrangement.swizzle and not spare else ()
@@ -166,7 +167,7 @@ class Lookahead:
         loads.sort(key=lambda node: node.position)
         has_room = threads + WARPGROUP_SIZE <= MAX_BLOCK_THREADS
         if (
-            current().arch.has(HOPPER)
+            current().target.has(Feature.TMA)
             and has_room
             and not any(n.name in _FOR_ALL_THREADS for n in root.inner())
         ):

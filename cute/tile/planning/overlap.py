@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from cute.dialects.ir.definitions import ALTERNATE, OVERLAP
-from cute.isa.architecture import WARPGROUP_SIZE
+from cute.isa.nvidia.targets import WARPGROUP_SIZE
 from cute.tile.planning import views
 from cute.tile.planning.graph import Channel, Node, Var
 from cute.tile.planning.lookahead import Lookahead

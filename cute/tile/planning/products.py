@@ -11,8 +11,8 @@ from itertools import product
 from cute.core.numeric import Float64
 from cute.dialects.ir.builder import current
 from cute.errors import CuteError, LayoutError
-from cute.isa.architecture import WARP_SIZE
 from cute.isa.mma import MmaRecord, WarpgroupMma, WarpMma
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.distribution import Digit, Distribution, digits
 from cute.tile.planning import views
 from cute.tile.planning.graph import Node
@@ -106,7 +106,7 @@ def _records(gemm: Node, columns: int) -> Iterator[MmaRecord]:
     shapes = [(8, 8, 4)] if a is Float64 else [(16, 8, depth), (16, 8, depth // 2)]
     for family, fields in [*options, *((WarpMma, shape) for shape in shapes)]:
         with suppress(CuteError):
-            if current().arch.has((record := family(*types, *fields)).needs):
+            if current().target.has((record := family(*types, *fields)).needs):
                 yield record
 
 

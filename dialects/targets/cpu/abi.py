@@ -15,9 +15,9 @@ from __future__ import annotations
 from enum import IntFlag
 from typing import Any
 
-from cute.isa.architecture import WARP_SIZE
 from cute.isa.instructions import CHOICES
 from cute.isa.mma import MmaRecord
+from cute.isa.nvidia.targets import WARP_SIZE
 
 PREFIX = "cute_"
 _CHECKS = ("is_in_arrays", "is_array_apart", "reach", "fail_block")

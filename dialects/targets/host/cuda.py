@@ -115,7 +115,7 @@ class Cuda(Device):
 
     def _kernel(self, name: str, shared_bytes: Any) -> Any:
         """The kernel's handle, loaded on first use. Threads that race load it twice, harmlessly."""
-        arch, handle = current().arch.name, self.native.variable(8)()
+        arch, handle = current().target.name, self.native.variable(8)()
         fix = f"it was compiled for {arch}; compile with the cute.GPUArch of this GPU, or none."
         with only_if(load(handle, Int64) == 0):
             made, library, none = stack(8), self._library(), Int64(0)
@@ -146,7 +146,7 @@ class Cuda(Device):
             store(handle, load(made, Int64))
         kernel, static = load(handle, Int64), self.assembled.static_shared_bytes(name)
         if static:
-            limit = current().arch.shared_bytes
+            limit = current().target.shared.capacity
             self.native.check(
                 shared_bytes <= limit - static,
                 LaunchError,
@@ -186,7 +186,7 @@ class Cuda(Device):
             table_of(parameters),
             Int64(0),
             doing=f"launch {name}",
-            fix=f"check that the GPU is {current().arch.name}, and no earlier kernel failed.",
+            fix=f"check that the GPU is {current().target.name}, and no earlier kernel failed.",
         )
 
     def _current_stream(self) -> Any:

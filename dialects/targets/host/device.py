@@ -14,7 +14,6 @@ from cute.dialects.targets.host.arguments import Arguments
 from cute.dialects.targets.native import Native, array, as_address, as_pointer, stack, store
 from cute.errors import AlignmentError, ArgumentError, LaunchError
 from cute.isa import tma
-from cute.isa.architecture import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID
 from cute.isa.shared_tiles import UNIT
 
 _MAX_TMA_STRIDE = 1 << 40
@@ -112,11 +111,14 @@ class Device:
             )
             return reduce(lambda a, b: a & b, tests)
 
-        check(within(grid, 0, MAX_GRID), "grid", grid, f"keep its extents from 0 up to {MAX_GRID}.")
-        threads = within(block, 1, MAX_BLOCK) & (
-            block[0] * block[1] * block[2] <= MAX_BLOCK_THREADS
+        target = current().target
+        rule = f"keep its extents from 0 up to {target.max_grid}."
+        check(within(grid, 0, target.max_grid), "grid", grid, rule)
+        fits = within(block, 1, target.max_block) & (
+            block[0] * block[1] * block[2] <= target.max_block_threads
         )
-        check(threads, "block", block, f"use 1 to {MAX_BLOCK_THREADS} threads, within {MAX_BLOCK}.")
+        rule = f"use 1 to {target.max_block_threads} threads, within {target.max_block}."
+        check(fits, "block", block, rule)
         for extent, members in zip(grid, cluster, strict=False):
             rule = (
                 f"make each extent a multiple of the cluster's, ({', '.join(map(str, cluster))})."
@@ -138,7 +140,7 @@ class Device:
         ]
         grid, block, cluster = extents[:3], extents[3:6], extents[6:]
         self._check_sizes(name, grid, block, cluster)
-        shared, most = scalar(shared_bytes, Int32), current().arch.shared_bytes
+        shared, most = scalar(shared_bytes, Int32), current().target.shared.capacity
         self.native.check(
             (shared >= needed_bytes) & (shared <= most),
             LaunchError,

@@ -29,7 +29,7 @@ from cute.dialects.targets.host.device import Device, Modes
 from cute.dialects.targets.machine import object_code
 from cute.dialects.targets.ptxas import Assembled
 from cute.errors import ArgumentError
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target
 from cute.runtime import dlpack
 
 ENTRY = "__tvm_ffi_main"
@@ -224,7 +224,7 @@ class Host:
 
 def compile_host(
     text: str,
-    arch: Architecture,
+    target: Target,
     device_type: int,
     assembled: Assembled | None,
     cpu: CpuMaker = Cpu,
@@ -233,7 +233,7 @@ def compile_host(
 
     Its kernels run on the CPU unless they are `assembled`.
     """
-    with lowering(text, arch) as (source, _):
+    with lowering(text, target) as (source, _):
         host = Host(source, device_type, assembled, cpu=cpu)
         host.build()
         imports = sorted(host.native.imports)

@@ -84,7 +84,7 @@ def _bulk(instruction: str, places: str, **operands: Any) -> None:
 
 def _loads(operands: dict[str, Any]) -> str:
     """Only a multicast leaves the block. On sm_120, a load that might is a call to the driver."""
-    is_local = operands.get("blocks") is None and current().arch.generation >= 120
+    is_local = operands.get("blocks") is None and current().target.generation >= 120
     return f"shared::{'cta' if is_local else 'cluster'}.global.mbarrier::complete_tx::bytes"
 
 

@@ -9,6 +9,7 @@ from cute.dialects.targets.ptx.assembly import (
     spells,
     typed,
 )
+from cute.isa.target import Feature
 
 _SPACES = {"i32": ".shared", "!llvm.ptr<1>": ".global"}
 
@@ -132,7 +133,7 @@ def mbarrier_expect_at(barrier: Value, bytes: Value, block: Value, arrive: bool)
 
 def _poll() -> str:
     """Before Hopper a thread cannot sleep on an mbarrier."""
-    verb = "try_wait" if current().arch.generation >= 90 else "test_wait"
+    verb = "try_wait" if current().target.has(Feature.MBARRIER_TRY_WAIT) else "test_wait"
     return f"mbarrier.{verb}.parity.shared::cta.b64"
 
 

@@ -9,7 +9,7 @@ from collections import ChainMap
 from typing import Any, NamedTuple
 
 from cute.errors import TraceError
-from cute.isa.architecture import WARP_SIZE
+from cute.isa.nvidia.targets import WARP_SIZE
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
 _NAME = r"[A-Za-z_%$][\w$]*"

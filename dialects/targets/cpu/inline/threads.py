@@ -27,9 +27,9 @@ from cute.dialects.targets.cpu.inline.steps import (
 )
 from cute.dialects.targets.cpu.inline.syntax import UnmodelledError, require
 from cute.errors import ArgumentError
-from cute.isa.architecture import WARP_SIZE
 from cute.isa.instructions import CHOICES
 from cute.isa.mma import WarpMma
+from cute.isa.nvidia.targets import WARP_SIZE
 
 _ALL_LANES = Uint32(ALL_LANES)
 _MMA_SHAPES = [f"m{m}n8k{k}" for m in (8, 16) for k in (4, 8, 16, 32)]

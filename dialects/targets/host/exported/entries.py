@@ -21,6 +21,7 @@ from cute.dialects.targets.host.exported.signature import (
 )
 from cute.dialects.targets.host.exported.variants import Variant
 from cute.errors import ArchitectureError
+from cute.isa.nvidia.targets import runs_on
 from cute.runtime import dlpack
 
 TVM_FFI, LAUNCH, LAST_ERROR = "entry.tvm_ffi", "entry.launch", "entry.last_error"
@@ -49,12 +50,14 @@ class _Entries:
         device = c.load(place, Int32)
         major, minor = (device_attribute(native, each, device) for each in (_MAJOR, _MINOR))
         generation = 10 * major + minor
-        for arch, entry, *_ in sorted(
-            self.variants, key=lambda each: (each.arch.generation, each.arch.name), reverse=True
+        for target, entry, *_ in sorted(
+            self.variants, key=lambda each: (each.target.generation, each.target.name), reverse=True
         ):
-            with only_if((generation >= arch.runs_on.start) & (generation < arch.runs_on.stop)):
+            with only_if(
+                (generation >= runs_on(target).start) & (generation < runs_on(target).stop)
+            ):
                 native.leave(native.call(entry, Int64(0), slots, count, result))
-        built = ", ".join(each.arch.name for each in self.variants)
+        built = ", ".join(each.target.name for each in self.variants)
         message = f"this bundle is for {built}, but GPU {{}} is sm_{{}}\n"
         fix = "Fix: export it with the cute.GPUArch of this GPU too."
         native.fail(ArchitectureError, message + fix, device, generation)

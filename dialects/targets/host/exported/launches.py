@@ -26,7 +26,7 @@ from cute.dialects.targets.native import Native
 from cute.dialects.targets.ptxas import Assembled
 from cute.errors import CuteError
 from cute.isa import tma
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target
 from cute.runtime import dlpack
 
 _MARK = "cute.require"
@@ -162,9 +162,9 @@ def _collect(block: Any, when: Operand, marks: _Marks, steps: Steps, found: dict
                     _collect(each, inner, marks, steps, found)
 
 
-def describe_launches(text: str, arch: Architecture, assembled: Assembled) -> dict[str, Any]:
+def describe_launches(text: str, target: Target, assembled: Assembled) -> dict[str, Any]:
     """Its "steps", "checks" and "launches"; or else, as "beyond", why it has no description."""
-    with lowering(text, arch) as (source, _):
+    with lowering(text, target) as (source, _):
         host, found = _MarkedHost(source, assembled), dict[str, Any](checks=[], launches=[])
         if find_ops(host.function, ("cute.call", "cute.print")):
             return {"beyond": "it prints or calls a C function"}

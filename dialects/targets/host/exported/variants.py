@@ -10,7 +10,7 @@ from cute.dialects.lowering.driver import lowering, operations
 from cute.dialects.targets import machine, portable
 from cute.dialects.targets.host.function import CpuMaker, Host
 from cute.dialects.targets.ptxas import Assembled
-from cute.isa.architecture import Architecture
+from cute.isa.target import Target
 
 DRIVER = "libcuda.so.1"
 
@@ -27,7 +27,7 @@ class Import(NamedTuple):
 class Variant(NamedTuple):
     """`imports` go by the names under which the function `entry` calls them."""
 
-    arch: Architecture
+    target: Target
     entry: str
     bitcode: bytes
     imports: dict[str, Import]
@@ -39,10 +39,10 @@ def _types(function_type: object) -> tuple[str, list[str]]:
 
 
 def compile_variant(
-    text: str, arch: Architecture, device_type: int, assembled: Assembled | None, cpu: CpuMaker
+    text: str, target: Target, device_type: int, assembled: Assembled | None, cpu: CpuMaker
 ) -> Variant:
-    with lowering(text, arch) as (source, builder):
-        host = Host(source, device_type, assembled, entry=f"variant.{arch.name}", cpu=cpu)
+    with lowering(text, target) as (source, builder):
+        host = Host(source, device_type, assembled, entry=f"variant.{target.name}", cpu=cpu)
         host.build()
         places = {name: (DRIVER, name) for name in host.native.imports if re.match("cu[A-Z]", name)}
         for alias, (symbol, library) in host.foreign.items():
@@ -52,4 +52,4 @@ def compile_variant(
             for op in operations(builder.module.body)
             if (name := op.attributes["sym_name"].value) in places
         }
-        return Variant(arch, host.entry, portable.optimised(machine.llvm_text(), 1), imports)
+        return Variant(target, host.entry, portable.optimised(machine.llvm_text(), 1), imports)
