@@ -70,6 +70,8 @@ def call(
     """
     crossing, by_framework, changed = list(arguments), {}, []
     for position, (argument, name) in enumerate(zip(arguments, names, strict=False)):
+        if dlpack.is_scalar_with_dlpack(argument):
+            argument = crossing[position] = argument.item()
         is_wrapped = isinstance(argument, TensorArgument) and argument.array is not None
         if dlpack.is_array(array := argument.array if is_wrapped else argument):
             by_framework[framework := dlpack.framework_of(array)] = array

@@ -55,7 +55,17 @@ class Array(NamedTuple):
 
 
 def is_array(x: object) -> bool:
-    return hasattr(type(x), "__dlpack__")
+    kind = type(x)
+    return hasattr(kind, "__dlpack__") and not issubclass(kind, _numpy_scalar())
+
+
+def is_scalar_with_dlpack(x: object) -> bool:
+    """NumPy's scalars have `__dlpack__` since version 2.6, so TVM-FFI takes them for tensors."""
+    return hasattr(type(x), "__dlpack__") and not is_array(x)
+
+
+def _numpy_scalar() -> Any:
+    return getattr(sys.modules.get("numpy"), "generic", ())
 
 
 def _element_type(view: Any) -> DType | None:

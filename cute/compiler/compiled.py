@@ -152,9 +152,10 @@ class CompiledFunction(Static):
                 try:
                     return self._quick(*args)
                 except calling.REFUSALS as error:
-                    if _device_type_of(args) in (None, self._device_type):
+                    is_same_device = _device_type_of(args) in (None, self._device_type)
+                    if is_same_device and not any(map(dlpack.is_scalar_with_dlpack, args)):
                         raise calling.explained(error) from None
-                    # The arrays are on the other kind of device, so nothing has run.
+                    # The arguments were refused as they are, so nothing has run.
             return self._call(args, kwargs)
         except CuteError as error:  # A decorator would slow each call.
             hide_our_frames(error)
