@@ -60,6 +60,23 @@ IMPORTED_AT = time.time()
 """This is the first module of the package to load."""
 
 
+def lines_of(file: str, module_globals: dict[str, Any] | None = None) -> list[str]:
+    """The lines of a file, a zipped module or a notebook's cell; none if it is unreadable."""
+    import linecache
+    from importlib.util import decode_source
+
+    try:
+        return linecache.getlines(file, module_globals)
+    except Exception:  # zipimport decodes as UTF-8, whatever encoding the file declares.
+        try:
+            text = decode_source((module_globals or {})["__loader__"].get_data(file))
+        except Exception:
+            return []
+    lines = [f"{line}\n" for line in text.split("\n")]
+    linecache.cache[file] = (len(text), None, lines, file)
+    return lines
+
+
 class SourceLine(NamedTuple):
     """A place in the user's program. Columns count UTF-8 bytes from 0, as Python's do."""
 
@@ -76,10 +93,8 @@ class SourceLine(NamedTuple):
 
     def quote(self) -> list[str]:
         """The line's text with carets under the expression; nothing if the source is gone."""
-        import linecache
-
-        text = linecache.getline(self.file, self.line).rstrip().encode()
-        if not text:
+        lines = lines_of(self.file)[self.line - 1 : self.line]
+        if not (text := "".join(lines).rstrip().encode(errors="replace")):
             return []
         before = text[: self.column].decode(errors="replace").lstrip()
         marked = text[self.column : self.end_column].decode(errors="replace").strip()

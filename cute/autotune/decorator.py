@@ -19,6 +19,7 @@ from cute.autotune.report import Report
 from cute.autotune.search import search
 from cute.autotune.space import configs_of, untuned_signature
 from cute.autotune.tolerance import Tolerance
+from cute.compiler import pickling
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import MAX_SPECIALISATIONS, Call, JitFunction, unseen_by_dynamo
 from cute.compiler.fingerprint import Watch, fingerprint
@@ -105,8 +106,15 @@ class TunedFunction(Static, Advising):
         bound.tune, bound.function = partial(self.tune, instance), self.function.__get__(instance)
         return bound
 
+    def __copy__(self) -> TunedFunction:
+        return self
+
     def __deepcopy__(self, memo: object) -> TunedFunction:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self._settings._replace(executor=None)
+        return pickling.reduced(self, type(self), self._configs, settings)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values()) if kwargs else args

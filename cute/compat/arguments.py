@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cute.compiler import parameters
+from cute.compiler.annotations import resolved
 from cute.compiler.parameters import Constant, Group, Parameter
-from cute.compiler.traceable import resolved
 from cute.core.numeric import Numeric
 from cute.dialects.ir.state import Form, form_of, parts_of
 from cute.errors import ArgumentError, is_library_module

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from cute.compiler.parameters import Parameter, Passed, native_arguments, passed_in
+from cute.compiler.pickling import PicklingError
 from cute.compiler.program import Program, Runner
 from cute.compiler.torch_calls import fast_path
+from cute.compiler.tracing import Trace
 from cute.core.numeric import Uint64
 from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
@@ -243,8 +245,27 @@ class CompiledFunction(Static):
             arguments.insert(position, None)
         return arguments
 
+    def with_trace(self, trace: Trace) -> CompiledFunction:
+        """The same machine code, for another trace of the same module.
+
+        :meta private:
+        """
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _program=copy(self._program))
+        twin._program.trace = trace
+        return twin
+
+    def __copy__(self) -> CompiledFunction:
+        return self
+
     def __deepcopy__(self, memo: object) -> CompiledFunction:
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise PicklingError(
+            f"the compiled {self.__name__} cannot be pickled, as it holds loaded machine code",
+            fix="pickle the @cute.jit function, or write this one to files with cute.export.save.",
+        )
 
     def __repr__(self) -> str:
         names = ", ".join(self._signatures.short.parameters)

@@ -10,8 +10,9 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from cute import typing
+from cute.compiler.annotations import resolved
 from cute.compiler.fingerprint import fingerprint
-from cute.compiler.traceable import as_annotated, resolved
+from cute.compiler.traceable import as_annotated
 from cute.core.numeric import DTYPES, Numeric, WeakFloat, as_numeric, python_number
 from cute.core.tensor import Tensor
 from cute.dialects.ir.state import parts_of, set_parts, trimmings_of

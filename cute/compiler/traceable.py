@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import update_wrapper
-from types import FunctionType, MethodType, NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from operator import is_
+from types import FunctionType, MethodType
+from typing import Any
 
 from cute import typing
+from cute.compiler import pickling
+from cute.compiler.annotations import resolved_signature
 from cute.compiler.lazy import lazy
 from cute.core.numeric import DTYPES, Numeric, python_number
 from cute.core.swizzle import Static
 from cute.errors import ArgumentError
-from cute.rewriting.source import rewritten, source_lines
+from cute.rewriting.source import Sources, rewritten, sources_of
 from cute.slips import Advising
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+@dataclass(eq=False)
+class _Definition:
+    """What is derived from a function while it has these `parts`: its code and its defaults."""
+
+    function: FunctionType
+    sources: Sources
+    parts: tuple[object, ...]
+
+    @lazy
+    def traced(self) -> FunctionType:
+        return rewritten(self.function, self.sources)
+
+    @lazy
+    def signature(self) -> inspect.Signature:
+        return resolved_signature(self.function)
 
 
 class Traceable(Static, Advising):
@@ -38,29 +58,43 @@ class Traceable(Static, Advising):
                 fix="drop the decorator: a traced function may iterate over a plain generator.",
             )
         update_wrapper(self, function, updated=())
-        self._lines = source_lines(function)
+        self._sources = sources_of(function)
+        self._definition: _Definition | None = None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __copy__(self) -> Traceable:
+        return self
+
     def __deepcopy__(self, memo: object) -> Traceable:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduced(self, type(self))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    @lazy
-    def traced(self) -> FunctionType:
-        return rewritten(self.__wrapped__, self._lines)
+    def _current(self) -> _Definition:
+        """A function's code and defaults can be replaced, as a notebook's reloader does."""
+        function, known = self.__wrapped__, self._definition
+        named = function.__kwdefaults__ or {}
+        parts = function.__code__, function.__defaults__, *named, *named.values()
+        if not known or len(parts) != len(known.parts) or not all(map(is_, parts, known.parts)):
+            if known and known.parts[0] is not function.__code__:
+                self._sources = sources_of(function)
+            known = self._definition = _Definition(function, self._sources, parts)
+        return known
 
-    @lazy
+    @property
+    def traced(self) -> FunctionType:
+        return self._current().traced
+
+    @property
     def signature(self) -> inspect.Signature:
-        """The signature, with the annotations that are strings resolved."""
-        written = inspect.signature(self.__wrapped__)
-        names, given = inspect.unwrap(self.__wrapped__).__globals__, written.parameters.values()
-        return written.replace(
-            parameters=[p.replace(annotation=resolved(p.annotation, names)) for p in given]
-        )
+        """The signature, with each annotation resolved to the class that it names."""
+        return self._current().signature
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         try:
@@ -98,19 +132,3 @@ def as_annotated(value: Any, dtype: type[Numeric], name: str) -> Numeric:
             fix=f"pass a number that a {dtype} can hold, or change the annotation.",
         )
     return dtype(value)
-
-
-def resolved(annotation: Any, names: dict[str, Any]) -> Any:
-    """What is named, be it optional or subscripted."""
-    if get_origin(annotation) in (Union, UnionType):
-        options = [each for each in get_args(annotation) if each is not NoneType]
-        return options[0] if len(options) == 1 else annotation
-    if not isinstance(annotation, str):
-        return annotation
-    required = re.sub(r"^(None *\| *|(\w+\.)?Optional\[)", "", annotation.strip("'\""))
-    path = re.split(r"[\[\]| ]", required)[0].split(".")
-    found = names.get(path[0])
-    for name in path[1:]:
-        found = getattr(found, name, None)
-    # A name that was imported inside a function is gone by now, but may be one of ours.
-    return found or getattr(typing, path[-1], None)

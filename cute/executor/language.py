@@ -18,7 +18,7 @@ from cute.dialects.ir.builder import Function
 from cute.dialects.targets import machine
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi
-from cute.rewriting.source import rewritten, source_lines
+from cute.rewriting.source import rewritten, sources_of
 
 if TYPE_CHECKING:
     Word: TypeAlias = Any
@@ -166,7 +166,7 @@ def as_word(x: Any) -> Any:
 def inlined(function: _Function) -> _Function:
     """Trace `function` wherever it is called."""
     assert isinstance(function, FunctionType)
-    return rewritten(function, source_lines(function))  # type: ignore[return-value]
+    return rewritten(function, sources_of(function))  # type: ignore[return-value]
 
 
 class native(Static):

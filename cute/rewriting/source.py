@@ -6,34 +6,67 @@ import __future__
 import ast
 import inspect
 import linecache
+import os
 import tokenize
 from functools import lru_cache
+from importlib.machinery import SourceFileLoader
 from itertools import pairwise
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, NoneType
+from zipimport import zipimporter
 
-from cute.errors import BODY_PREFIX
+from cute.errors import BODY_PREFIX, IMPORTED_AT, is_library_module, lines_of
 from cute.rewriting import constructs
+from cute.rewriting.bytecode import is_same_code
 from cute.rewriting.nodes import CONSTRUCTS
 from cute.rewriting.rewrite import rewrite_function
 
 _CONSTRUCTS_CELL = CellType(constructs)
 
 
-def source_lines(function: FunctionType) -> tuple[str, ...]:
-    """The lines of the function's file. Take them at once, before the file can change."""
+Sources = tuple[tuple[str, ...], ...]
+"""The lines of a file, in each version that this process has seen, from the newest."""
+
+_MAX_VERSIONS = 4
+_versions: dict[str, Sources] = {}
+
+
+def sources_of(function: FunctionType) -> Sources:
+    """What the function may have been compiled from. Take it at once, before the file changes."""
     file = function.__code__.co_filename
+    cached = tuple(lines_of(file, function.__globals__))
     linecache.checkcache(file)
-    return tuple(linecache.getlines(file, function.__globals__))
+    known = (tuple(lines_of(file, function.__globals__)), cached, *_versions.get(file, ()))
+    sources = tuple(dict.fromkeys(filter(None, known)))[:_MAX_VERSIONS]
+    if not file.startswith("<"):  # A notebook has a name for each cell that it has run.
+        _versions[file] = sources
+    return sources
 
 
-def rewritten(function: FunctionType, lines: tuple[str, ...]) -> FunctionType:
-    """The function with traceable control flow; itself if it has no source or has that already."""
+def _needs_no_check(function: FunctionType) -> bool:
+    """Whether the file has not changed, and is either ours or was loaded by an import hook.
+
+    A hook, such as a type checker's, may have compiled something other than the text.
+    """
+    names = function.__globals__
+    is_hooked = type(names.get("__loader__")) not in (SourceFileLoader, zipimporter, NoneType, type)
+    try:
+        is_unchanged = os.stat(function.__code__.co_filename).st_ctime < IMPORTED_AT
+    except (OSError, ValueError):
+        return False
+    return is_unchanged and (is_hooked or is_library_module(names.get("__name__") or ""))
+
+
+def rewritten(function: FunctionType, sources: Sources) -> FunctionType:
+    """The function with traceable control flow.
+
+    It is returned as it is if it has that already, or if none of `sources` has its text.
+    """
     original = function.__code__
-    code = (
-        None
-        if CONSTRUCTS in original.co_freevars
-        else _rewritten_code(original, original.co_filename, lines)
-    )
+    if CONSTRUCTS in original.co_freevars:
+        return function
+    checks = not _needs_no_check(function)
+    found = (_rewritten_code(original, original.co_filename, each, checks) for each in sources)
+    code = next(filter(None, found), None)
     if code is None:
         return function
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
@@ -78,15 +111,26 @@ def _parse_block(code: CodeType, text: str) -> ast.FunctionDef | None:
 
 
 @lru_cache(maxsize=256)
-def _rewritten_code(code: CodeType, file: str, lines: tuple[str, ...]) -> CodeType | None:
+def _rewritten_code(
+    code: CodeType, file: str, lines: tuple[str, ...], checks: bool
+) -> CodeType | None:
     try:
-        node = _parse(code, lines)
-    except (SyntaxError, tokenize.TokenError):  # The file was edited after it was imported.
-        node = None
-    if node is None:
+        if (node := _parse(code, lines)) is None:
+            return None
+        node.decorator_list = []
+        # Python has evaluated these, and the type parameters that the body uses are in its closure.
+        vars(node).update(type_params=[], returns=None)
+        node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
+        if checks and not is_same_code(code, _compiled(node, code, file), node):
+            return None
+    except (SyntaxError, ValueError, IndexError, tokenize.TokenError):  # The file was edited.
         return None
-    node.decorator_list = []
     rewrite_function(node)
+    return _with_bodies_named(_compiled(node, code, file), node.name)
+
+
+def _compiled(node: ast.FunctionDef, code: CodeType, file: str) -> CodeType:
+    """The code of `node`, in surroundings like those of `code`."""
     # An outer function stands in for the closure, and a class for the mangling of private names.
     owner = next((part for part in _classes_around(code)), "_")
     shell = ast.parse(
@@ -101,7 +145,7 @@ def _rewritten_code(code: CodeType, file: str, lines: tuple[str, ...]) -> CodeTy
     )
     for name in (owner, "outer", node.name):
         found = _inner_code(found, name)
-    return _with_bodies_named(found, node.name)
+    return found
 
 
 def _with_bodies_named(code: CodeType, function: str) -> CodeType:

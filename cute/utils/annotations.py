@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import linecache
 import symtable
 import sys
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
-from cute.errors import BODY_PREFIX, SourceLine, TraceError
+from cute.errors import BODY_PREFIX, SourceLine, TraceError, lines_of
 
 
 class Annotation(NamedTuple):
@@ -110,7 +109,7 @@ def _evaluate(text: str, kind: type, frame: FrameType, definition: _Definition, 
 def annotations_of(kind: type, frame: FrameType) -> Iterator[Annotation]:
     """`frame` is the one that runs the class statement and its decorators."""
     file = frame.f_code.co_filename
-    source = "".join(linecache.getlines(file, frame.f_globals))
+    source = "".join(lines_of(file, frame.f_globals))
     definition = _definition_at(file, source, frame.f_lineno)
     for name, value in inspect.get_annotations(kind).items():
         line = definition.lines.get(name)
