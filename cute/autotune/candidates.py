@@ -22,8 +22,10 @@ from cute.autotune.report import FAILED, UNFIT, Trial, spelled
 from cute.autotune.workers import Workers, cores
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import Call
+from cute.compiler.observation import Observation
 from cute.compiler.options import Options
 from cute.compiler.program import Program, Runner
+from cute.dialects.ir.state import Snapshot
 from cute.dialects.lowering.writes import read_arguments
 from cute.dialects.targets.host.function import HostObject
 from cute.tracebacks import last_user_line
@@ -55,6 +57,7 @@ class Candidate:
     compiled: Any = None
     built: Any = None
     trial: Trial | None = None
+    has_effects: bool = False
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -95,7 +98,29 @@ def standing(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [each for each in candidates if each.trial is None]
 
 
-def trace(config: Mapping[str, Any], call: Call) -> Candidate:
+def trace_without_effects(config: Mapping[str, Any], call: Call) -> tuple[Candidate, Observation]:
+    """Trace a candidate, and undo its changes to Python's state, which are the winner's to make."""
+    roots = [("", call.function), *call.bound.arguments.items()]
+    for _ in range(2):  # The first trace may fill a cache, or import a module.
+        snapshot, observation = Snapshot(roots), Observation(call.fingerprint)
+        with observation.tracing():
+            try:
+                candidate = _trace(config, call)
+                candidate.has_effects = bool(snapshot.changes())
+            finally:
+                snapshot.restore()
+        if not (observation.has_changed or observation.consumes):
+            return candidate, observation
+        if observation.consumes:
+            break
+    raise errors.TraceError(
+        f"{call.function.__name__} advances an iterator or a random generator, or changes an "
+        "array or a setting, and tuning would do that once for each candidate",
+        fix="do it before the call, and pass the value as an argument.",
+    )
+
+
+def _trace(config: Mapping[str, Any], call: Call) -> Candidate:
     candidate = Candidate(config)
     with candidate.attempt():
         candidate.compiled = call.compile(Options())
@@ -113,7 +138,7 @@ def _build(program: Program, runner: Runner) -> Built:
 
 
 def _portable(program: Program) -> Program:
-    return Program(replace(program.trace, result=None), program.options)
+    return Program(replace(program.trace, result=None, argument_changes=()), program.options)
 
 
 def build(candidates: Sequence[Candidate], device_type: int, executor: Executor | None) -> None:

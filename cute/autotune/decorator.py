@@ -13,7 +13,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from cute.autotune import devices, progress, storage
-from cute.autotune.candidates import Candidate, trace
+from cute.autotune.candidates import Candidate, trace_without_effects
 from cute.autotune.reference import Reference
 from cute.autotune.report import Report
 from cute.autotune.search import search
@@ -22,9 +22,9 @@ from cute.autotune.tolerance import Tolerance
 from cute.compiler import pickling
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import MAX_SPECIALISATIONS, Call, JitFunction, unseen_by_dynamo
-from cute.compiler.fingerprint import Watch, fingerprint
-from cute.compiler.parameters import count_adapters
+from cute.compiler.observation import Observation, TraceCache
 from cute.compiler.recent import RecentCalls
+from cute.compiler.watch import Watch
 from cute.core.numeric import Numeric, python_number
 from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
@@ -45,11 +45,16 @@ class _Settings(NamedTuple):
 
 
 class _Traced(NamedTuple):
-    """The candidates for one signature, with the winner of each problem that has been met."""
+    """The candidates for one signature, with the winner of each problem that has been met.
+
+    Unless it `runs_as_traced`, a call goes through the jit function with the winner's values, which
+    then changes Python's state as it would without tuning.
+    """
 
     candidates: list[Candidate]
     code: str
     winners: dict[str, tuple[Report, CompiledFunction]]
+    runs_as_traced: bool
 
 
 def _source_of(function: Any) -> str:
@@ -93,9 +98,10 @@ class TunedFunction(Static, Advising):
         update_wrapper(self, function, updated=())
         self.function, self._configs, self._settings = function, configs, settings
         self.__signature__ = untuned_signature(function, configs)
-        values = {id(value): value for config in configs for value in config.values()}
-        self._changeable = tuple(x for x in values.values() if type(x) not in (bool, int, str))
-        self._traced: dict[Hashable, _Traced] = {}
+        values = {(name, id(x)): (name, x) for config in configs for name, x in config.items()}
+        self._changeable = [x for x in values.values() if type(x[1]) not in (bool, int, str)]
+        self._traced = TraceCache[_Traced](MAX_SPECIALISATIONS)
+        self._by_code: dict[Hashable, _Traced] = {}
         self._recent: dict[Hashable, RecentCalls] = {}
         self._tuning = threading.RLock()
 
@@ -138,13 +144,22 @@ class TunedFunction(Static, Advising):
     @entry_point
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
         """The report for these arguments, from a search if there is none. It changes no array."""
-        return self._winner(self._bind(args, kwargs), self._key(args, kwargs), Watch())[0]
+        return self._winner(self._bind(args, kwargs), self._key(args, kwargs))[0]
 
     @entry_point
     def _call_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, key, watch = self._bind(args, kwargs), self._key(args, kwargs), Watch()
-        compiled = self._winner(call, key, watch)[1]
-        result = compiled.run(*(each.example for each in call.passed))
+        call, key = self._bind(args, kwargs), self._key(args, kwargs)
+        report, compiled, watch = self._winner(call, key)
+        if compiled is None:
+            winner = self._configured(self._untuned(call), self._configs[report._ranking()[0]])
+            compiled, winners_watch = self.function.compiled_for(winner)
+            if watch and winners_watch:
+                watch.extend(winners_watch)
+            else:
+                watch = None
+        result = call.run(compiled)
+        if watch is None:
+            return result
         if len(self._recent) > _MOST_KEYS:
             self._recent.clear()
         parameters = {name: call.parameters[name] for name in self.__signature__.parameters}
@@ -187,33 +202,49 @@ class TunedFunction(Static, Advising):
             )
         return call
 
-    def _trace(self, call: Call) -> _Traced:
-        arguments = {name: call.bound.arguments[name] for name in self.__signature__.parameters}
-        candidates = []
+    def _untuned(self, call: Call) -> dict[str, Any]:
+        return {name: call.bound.arguments[name] for name in self.__signature__.parameters}
+
+    def _trace(self, call: Call, observation: Observation) -> _Traced:
+        """Trace every candidate, and leave Python's state as it was."""
+        candidates, is_pure = [], True
         with progress.bar("Tracing", len(self._configs)) as advance:
             for config in self._configs:
-                candidates.append(trace(config, self._configured(arguments, config)))
+                candidate, seen = trace_without_effects(
+                    config, self._configured(self._untuned(call), config)
+                )
+                candidates.append(candidate)
+                observation.guards.extend(seen.guards)
+                observation.is_volatile |= seen.is_volatile
+                is_pure &= seen.is_repeatable and not candidate.has_effects
                 advance()
         check = _source_of(self._settings.reference), *self._settings.tolerance
         code = sha256(ascii([*map(Candidate.digest, candidates), *check]).encode()).hexdigest()
-        return _Traced(candidates, code, {})
+        # Whatever state they were traced in, the same programs have the same winners.
+        earlier = self._by_code.setdefault((code, call.device), _Traced(candidates, code, {}, True))
+        for oldest in list(self._by_code)[:-MAX_SPECIALISATIONS]:
+            del self._by_code[oldest]
+        is_first = earlier.candidates is candidates
+        return earlier._replace(runs_as_traced=is_pure and is_first)
 
-    def _winner(self, call: Call, key: Any, watch: Watch) -> tuple[Report, CompiledFunction]:
-        watch.add(count_adapters)
-        signature = call.key(watch), fingerprint(self._changeable, watch)
+    def _winner(self, call: Call, key: Any) -> tuple[Report, CompiledFunction | None, Watch | None]:
+        """The report; the winner's code, unless it must be traced for this call; and a watch."""
+        observation = Observation(partial(call.fingerprint, *self._changeable))
         problem = _problem(call, f"key {key!r}" if self._settings.key else None)
-        if (traced := self._traced.get(signature)) and problem in traced.winners:
-            return traced.winners[problem]
-        with self._tuning:
-            if (traced := self._traced.get(signature)) is None:
-                traced = self._traced[signature] = self._trace(call)
-                for oldest in list(self._traced)[:-MAX_SPECIALISATIONS]:
-                    del self._traced[oldest]
-                    self._recent.clear()
-            if problem not in traced.winners:
-                report = self._report(call, traced, problem)
-                traced.winners[problem] = report, traced.candidates[report._ranking()[0]].compiled
-            return traced.winners[problem]
+        traced = self._traced.find(observation.state)
+        if not traced or problem not in traced.winners:
+            with self._tuning:
+                if (traced := traced or self._traced.find(observation.state)) is None:
+                    traced = self._trace(call, observation)
+                    if not observation.is_volatile and self._traced.add(observation, traced):
+                        self._recent.clear()
+                if problem not in traced.winners:
+                    report = self._report(call, traced, problem)
+                    winner = traced.candidates[report._ranking()[0]]
+                    traced.winners[problem] = report, winner.compiled
+        report, compiled = traced.winners[problem]
+        watch = None if observation.is_volatile else observation.state.watch
+        return report, compiled if traced.runs_as_traced else None, watch
 
     def _report(self, call: Call, traced: _Traced, problem: str) -> Report:
         assert call.device

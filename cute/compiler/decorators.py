@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
-from cute.compiler import results, tracing
+from cute.compiler import argument_changes, results, tracing
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.fingerprint import Watch, fingerprint
+from cute.compiler.fingerprint import Fingerprint
 from cute.compiler.launcher import KernelLauncher
+from cute.compiler.observation import Observation, TraceCache
 from cute.compiler.options import Options, parse_options
 from cute.compiler.parameters import (
     Adapted,
@@ -22,10 +24,12 @@ from cute.compiler.parameters import (
     classify_all,
     count_adapters,
     passed_in,
+    state_of_constant,
 )
 from cute.compiler.program import Program, Runner
 from cute.compiler.recent import RecentCalls
 from cute.compiler.traceable import Traceable
+from cute.compiler.watch import Watch
 from cute.core.numeric import Integer
 from cute.dialects.ir.builder import is_building
 from cute.dialects.ir.functions import symbol
@@ -54,16 +58,18 @@ class Call:
         ]
         self.device = _common_device(self.passed)
 
-    def key(self, watch: Watch) -> Hashable:
-        constants: list[Any] = [self.function]
+    def fingerprint(self, *others: tuple[str, Any]) -> Fingerprint:
+        """Of the arguments' kinds, and the state that the call and the named `others` can reach."""
+        constants: dict[str, list[Any]] = {name: [] for name in self.parameters}
 
-        def outline(parameter: Parameter) -> Hashable:
+        def outline(parameter: Parameter, found: list[Any]) -> Hashable:
             if isinstance(parameter, Group):
                 if not isinstance(parameter, Adapted):
-                    constants.append(parameter.container)  # Its methods may read anything.
-                return parameter.container, *((k, outline(m)) for k, m in parameter.members.items())
+                    found.append(parameter.container)  # Its methods may read anything.
+                members = parameter.members.items()
+                return parameter.container, *((k, outline(m, found)) for k, m in members)
             if isinstance(parameter, Constant):
-                constants.append(parameter.value)
+                found.append(parameter.value)
                 return None
             return parameter.kind, getattr(parameter.example, "order", None)
 
@@ -74,12 +80,11 @@ class Call:
             for s in each.example.shape
         ]
         sharing = tuple(map(symbols.index, symbols))
-        return (
-            tuple(map(outline, self.parameters.values())),
-            sharing,
-            self.device,
-            fingerprint(tuple(constants), watch),
-        )
+        kinds = tuple(map(outline, self.parameters.values(), constants.values()))
+        named = tuple((name, x) for name, found in constants.items() for x in found)
+        state = Fingerprint(self.function, (*named, *others), (kinds, sharing, self.device))
+        state.watch.add(count_adapters)
+        return state
 
     def _target(self) -> Target:
         if self.device and self.device[0] == dlpack.CUDA:
@@ -99,7 +104,9 @@ class Call:
             return HostPointer.device_type()
         return dlpack.CUDA if trace.has_kernels and driver.has_gpu() else dlpack.CPU
 
-    def _trace(self, options: Options, target: Target) -> tracing.Trace:
+    def trace(self, options: Options) -> tracing.Trace:
+        target = options.target or self._target()
+
         def trace() -> tracing.Trace:
             # With a named architecture, CPU arrays are only examples of those on a GPU.
             with tracing_for(None if options.target else self.device):
@@ -111,13 +118,18 @@ class Call:
         return tracing.Trace(cached("trace", key, lambda: trace().mlir.encode()).decode(), True)
 
     def compile(
-        self, options: Options, *, has_object: bool = False, out_idx: Any = None
+        self,
+        options: Options,
+        trace: tracing.Trace | None = None,
+        *,
+        has_object: bool = False,
+        out_idx: Any = None,
     ) -> CompiledFunction:
         target = options.target or self._target()
         signature = self.function.signature
         visible = list(signature.parameters.values())[has_object:]
         allocated = results.names_of(out_idx, [each.name for each in visible], self.parameters)
-        outputs, trace = results.plan(allocated, self.passed), self._trace(options, target)
+        outputs, trace = results.plan(allocated, self.passed), trace or self.trace(options)
         if outputs and (trace.returns or trace.result is not None):
             raise ArgumentError(
                 f"{self.function.__name__} returns a value of its own, besides its out_idx",
@@ -148,13 +160,17 @@ class Call:
             outputs,
         )
 
+    def run(self, compiled: CompiledFunction) -> Any:
+        argument_changes.apply(compiled._program.trace.argument_changes, self.bound.arguments)
+        return compiled.run(*(each.example for each in self.passed))
+
 
 def _without_arrays(parameter: Parameter) -> Parameter:
     if isinstance(parameter, Group):
         members = {key: _without_arrays(each) for key, each in parameter.members.items()}
         return replace(parameter, members=members)
     if isinstance(parameter, Constant):
-        return replace(parameter, compiled_as=fingerprint(parameter.value))
+        return replace(parameter, compiled_as=state_of_constant(parameter.value))
     example = parameter.example  # `explain` needs only its numbers.
     numbers = example if isinstance(example, Integer) else getattr(example, "description", None)
     return replace(parameter, example=numbers)
@@ -189,7 +205,8 @@ class JitFunction(Traceable):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._compiled: dict[Hashable, CompiledFunction] = {}
+        self._compiled = TraceCache[CompiledFunction](MAX_SPECIALISATIONS)
+        self._by_module: dict[Hashable, CompiledFunction] = {}
         self._recent = RecentCalls()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -212,22 +229,46 @@ class JitFunction(Traceable):
         if is_building():
             bound = self.bind_scalars(args, kwargs)
             return self.traced(*bound.args, **bound.kwargs)
-        call, watch = Call(self, args, kwargs), Watch()
-        watch.add(count_adapters)
-        if (compiled := self._compiled.get(key := call.key(watch))) is None:
-            compiled = self._compiled[key] = call.compile(Options())
-            for oldest in list(self._compiled)[:-MAX_SPECIALISATIONS]:
-                self._compiled.pop(oldest, None)
-                self._recent = RecentCalls()
+        call = Call(self, args, kwargs)
         for each in call.passed:
             if isinstance(each.example, FakeStream):
                 raise ArgumentError(
                     f"`{each.name}` is a fake stream", fix="use it with cute.compile."
                 )
-        result = compiled.run(*(each.example for each in call.passed))
-        values = (*args, *kwargs.values())
-        self._recent.add(self.signature, values, list(kwargs), call.parameters, compiled, watch)
+        compiled, watch = self.compiled_for(call)
+        result = call.run(compiled)
+        if watch:
+            values = (*args, *kwargs.values())
+            self._recent.add(self.signature, values, list(kwargs), call.parameters, compiled, watch)
         return result
+
+    def compiled_for(self, call: Call) -> tuple[CompiledFunction, Watch | None]:
+        """The code for this call, and how to tell if it serves a later one, if it can.
+
+        :meta private:
+        """
+        observation = Observation(call.fingerprint)
+        if compiled := self._compiled.find(observation.state):
+            return compiled, observation.state.watch
+        with observation.tracing():
+            trace = call.trace(Options())
+        compiled = self._compile_once(call, trace)
+        if not observation.is_repeatable:
+            return compiled, None
+        if self._compiled.add(observation, compiled):
+            self._recent = RecentCalls()
+        return compiled, observation.state.watch
+
+    def _compile_once(self, call: Call, trace: tracing.Trace) -> CompiledFunction:
+        """Traces that give the same module share their machine code."""
+        linked = tuple(map(versions.of_file, filter(os.path.isfile, trace.linked)))
+        key = trace.mlir, linked, call.device, call._target().name, trace.result is None
+        if earlier := self._by_module.get(key):
+            return earlier.with_trace(trace)
+        compiled = self._by_module[key] = call.compile(Options(), trace)
+        for oldest in list(self._by_module)[:-MAX_SPECIALISATIONS]:
+            self._by_module.pop(oldest, None)
+        return compiled
 
 
 class KernelFunction(Traceable):

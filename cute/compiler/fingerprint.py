@@ -1,77 +1,38 @@
-"""A hashable summary of the Python state that a trace can read, to know when to trace again."""
+"""A hashable summary of the Python state that a trace can reach, to know when to trace again."""
 
 from __future__ import annotations
 
 import builtins
-import os
 import sys
-from collections.abc import Callable, Hashable, ValuesView
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, ValuesView
 from enum import Enum
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from numbers import Number
-from operator import call, is_
-from types import CellType, FunctionType, MethodType, ModuleType
+from operator import is_
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from cute.compiler.contents import CACHED_FUNCTION, has_hidden_state
+from cute.compiler.name_uses import imports_in
+from cute.compiler.origins import is_users, is_users_class, may_have_state, package_of
 from cute.compiler.traceable import Traceable
+from cute.compiler.watch import Watch
 from cute.core.numeric import Numeric
 from cute.dialects.ir.packing import Handle
-from cute.dialects.ir.state import ABSENT, INSTALLED, Form, form_of, held_by, names_in, parts_of
+from cute.dialects.ir.state import ABSENT, Form, form_of, held_by, names_in, parts_of
 from cute.errors import Identity, is_library_module
+from cute.utils.structs import MemoryType
 
-_CACHED_FUNCTION = type(cache(len))
-_METHODS = (FunctionType, Traceable, staticmethod, classmethod)
-
-
-def _is_users(module: str | None, file: str | None) -> bool:
-    """Installed code is taken not to change under a running program."""
-    return (
-        not is_library_module(module or "") and file is not None and not file.startswith(INSTALLED)
-    )
+_METHODS = (FunctionType, Traceable, staticmethod, classmethod, partial)
+_SCALARS = (int, bool, str, bytes, type(None))
+_CONTAINERS = (tuple, list, dict, set)
+_Names = tuple[str, ...]
 
 
-def _is_users_module(name: str) -> bool:
-    return _is_users(name, getattr(sys.modules.get(name), "__file__", None))
-
-
-def _is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    file = getattr(module, "__file__", "" if kind.__module__ == "__main__" else None)
-    return _is_users(kind.__module__, file)
-
-
-class Watch:
-    """The places that a fingerprint was read from. To look at them again is far quicker."""
-
-    def __init__(self) -> None:
-        self._readers: list[Callable[[], object]] = []
-        self._seen: list[object] = []
-        self._places: set[Hashable] = set()
-
-    def add(self, read: Callable[..., object], *arguments: Any) -> None:
-        place = (read.__name__, id(getattr(read, "__self__", None)), *map(id, arguments))
-        if place in self._places:
-            return
-        self._places.add(place)
-        self._readers.append(partial(read, *arguments))
-        self._seen.append(read(*arguments))
-
-    def add_parts(self, value: Any) -> None:
-        if isinstance(value, CellType) and parts_of(value):
-            self.add(getattr, value, "cell_contents")
-        elif form_of(value) is Form.MUTABLE:
-            self.add(_has_parts, value, (*parts_of(value),), (*parts_of(value).values(),))
-
-    def is_unchanged(self) -> bool:
-        try:
-            return all(map(is_, map(call, self._readers), self._seen))
-        except ValueError:  # A cell has been emptied.
-            return False
-
-
-def _has_parts(value: Any, keys: tuple[Any, ...], parts: tuple[Any, ...]) -> bool:
+def _has_parts(value: Any, kind: type, keys: tuple[Any, ...], parts: tuple[Any, ...]) -> bool:
     now = parts_of(value)
-    return (*now,) == keys and all(map(is_, now.values(), parts))
+    return type(value) is kind and (*now,) == keys and all(map(is_, now.values(), parts))
 
 
 def _is_shown_as(value: Any, shown: str) -> bool:
@@ -83,142 +44,268 @@ def _has_members(kind: type, members: tuple[Any, ...]) -> bool:
     return len(now) == len(members) and all(map(is_, now, members))
 
 
-def _is_environment(variables: dict[str, str]) -> bool:
-    return os.environ == variables
+def _is_users_module(module: ModuleType) -> bool:
+    return is_users(module.__name__, vars(module).get("__file__"))
 
 
-class _Walk:
-    """`names` are those that the enclosing function mentions: of a module, only they can matter."""
+class Fingerprint:
+    """A walk through the attributes, items, closures, globals and callees of a value.
 
-    def __init__(self, watch: Watch) -> None:
-        self.watch = watch
-        self.seen: dict[int, tuple[int, object]] = {}
-        self.mentioned: dict[str, None] = {}
-        self.modules: list[ModuleType] = []
+    Methods take the `names` that the enclosing function mentions: of a module, only they matter.
 
-    def of_modules(self) -> Hashable:
+    Attributes:
+        key: Equal for two values that trace alike, if their opaque objects hold the same.
+        watch: The places that the key was read from.
+        opaque: The objects whose contents the key leaves out, such as arrays and iterators.
+        packages: The installed packages that were reached, if they may have state of their own.
+        wrapped_c_functions: The C functions that a `functools.partial` calls.
+    """
+
+    def __init__(
+        self, value: Any, arguments: Iterable[tuple[str, Any]] = (), extra: Hashable = None
+    ) -> None:
+        """`arguments` are further values, each with its parameter's name. `extra` joins the key."""
+        self.watch = Watch()
+        self.opaque: list[Any] = []
+        self.packages: set[str] = set()
+        self.wrapped_c_functions: list[Any] = []
+        self._seen: dict[int, tuple[int, object]] = {}
+        self._mentioned: dict[str, None] = {}
+        self._namespaces: dict[int, tuple[Mapping[str, Any], bool]] = {}
+        self._names: dict[int, set[str]] = defaultdict(set)
+        self._holders: dict[int, set[int]] = defaultdict(set)
+        self._holder = 0
+        roots = self._of(value), *(self._of(each, (), name) for name, each in arguments)
+        self.key: Hashable = roots, self._of_namespaces(), extra
+
+    def names_of(self, value: Any) -> tuple[set[str], set[str]]:
+        """The names by which `value` is reached, and those of the containers that hold it."""
+        holders, pending = set(), [id(value)]
+        while pending:
+            pending += (more := self._holders[pending.pop()] - holders)
+            holders |= more
+        return self._names[id(value)], {name for each in holders for name in self._names[each]}
+
+    def _of_namespaces(self) -> Hashable:
         """Any function may be handed a module, so each name that one mentions may be read there."""
         done: set[tuple[int, str]] = set()
         found = []
         while unread := [
-            (module, name)
-            for module in self.modules
-            for name in self.mentioned
-            if name in vars(module) and (id(module), name) not in done
+            (owner, name)
+            for owner, (namespace, _) in self._namespaces.items()
+            for name in self._mentioned
+            if name in namespace and (owner, name) not in done
         ]:
-            done.update((id(module), name) for module, name in unread)
-            found += [self._named(vars(module), (name,)) for module, name in unread]
+            done.update(unread)
+            for owner, name in unread:
+                namespace, is_own = self._namespaces[owner]
+                self.watch.add(namespace.get, name, ABSENT)
+                read = self._of if is_own else self._of_installed
+                found.append((name, read(namespace[name], (name,), name)))
         return tuple(found)
 
-    def of(self, value: Any, names: tuple[str, ...] = ()) -> Hashable:
+    def _of_installed(self, value: Any, names: _Names, name: str) -> Hashable:
+        """The objects of an installed package can reach most of the process, so stop at them."""
+        is_followed = callable(value) or isinstance(value, ModuleType | Number)
+        if is_followed or form_of(value) is not Form.MUTABLE:
+            return self._of(value, names, name)
+        self._names[id(value)].add(name)
+        if value is not sys.modules:
+            self.opaque.append(value)
+        return Identity(value)
+
+    def _of(
+        self, value: Any, names: _Names = (), name: object = None, *, is_item: bool = False
+    ) -> Hashable:
+        """`name` is that of the variable, attribute or key. An item is also read with its owner."""
         kind: Any = type(value)
-        if kind in (int, bool, str, bytes, type(None)):
+        if kind in _SCALARS:
             return kind, value
         if isinstance(value, Numeric | Handle | Number) and not isinstance(value, Enum):
+            if kind.__module__ == "decimal":
+                self.packages.add("decimal")
             # The text tells 0.0 from -0.0, and finds NaN equal to itself.
-            return kind, repr(value), self._users_class(kind)
+            return kind, repr(value), self._of_users_object(value)
+        if isinstance(name, str):
+            self._names[id(value)].add(name)
+        if is_item or not isinstance(name, str):
+            self._holders[id(value)].add(self._holder)
         key = hash((id(value), names)) if kind is ModuleType else id(value)
-        if key in self.seen and kind is not tuple:
-            return self.seen[key][0]
-        self.seen[key] = (len(self.seen), value)
-        return kind, self._contents(value, names)
+        if key in self._seen and kind is not tuple:
+            return self._seen[key][0]
+        self._seen[key] = (len(self._seen), value)
+        outer, self._holder = self._holder, id(value)
+        contents = self._contents(value, names)
+        self._holder = outer
+        return kind, contents
 
-    def _users_class(self, kind: type) -> Hashable:
-        return self.of(kind) if _is_users_class(kind) else None
+    def _of_users_object(self, value: Any) -> Hashable:
+        """The class and attributes of what is otherwise an atom, such as an `Enum` member."""
+        if not is_users_class(type(value)):
+            return None
+        if (attributes := getattr(value, "__dict__", None)) is None:
+            return self._of(type(value))
+        self.watch.add_equal(attributes.__len__, len(attributes))
+        return self._of(type(value)), self._attributes(attributes)
 
-    def _named(
-        self, namespace: Any, names: tuple[str, ...], *, is_globals: bool = False
-    ) -> Hashable:
-        for name in names if namespace is not sys.modules else filter(_is_users_module, names):
+    def _attributes(self, attributes: dict[str, Any], hidden: _Names = ("__",)) -> Hashable:
+        """Those whose names do not start with any of `hidden`."""
+        return self._named(attributes, tuple(x for x in attributes if not x.startswith(hidden)))
+
+    def _watch_for_new_names(self, namespace: Mapping[str, Any], names: _Names) -> None:
+        """Only code that allows for a missing attribute can tell when it appears."""
+        if not {"AttributeError", "getattr", "hasattr"}.isdisjoint(names):
+            self.watch.add_equal(namespace.__len__, len(namespace))
+
+    def _named(self, namespace: Any, names: _Names, *, is_globals: bool = False) -> Hashable:
+        for name in names:
             # Most names are of attributes. A new global matters only if it hides a built-in one.
             if name in namespace or not is_globals or hasattr(builtins, name):
                 self.watch.add(namespace.get, name, ABSENT)
-        return tuple([self.of(namespace[name], names) for name in names if name in namespace])
+        return tuple([(x, self._of(namespace[x], names, x)) for x in names if x in namespace])
 
-    def _environment(self, names: tuple[str, ...]) -> Hashable:
-        if "environ" not in names and "getenv" not in names:
-            return None
-        self.watch.add(_is_environment, variables := dict(os.environ))
-        return frozenset(variables.items())
+    def _note_package(self, module: object) -> None:
+        if may_have_state(module):
+            self.packages.add(package_of(module))
 
-    def _contents(self, value: Any, names: tuple[str, ...]) -> Hashable:
-        if isinstance(value, Traceable | staticmethod | classmethod):
-            return self.of(value.__wrapped__)
+    def _contents(self, value: Any, names: _Names) -> Hashable:
+        if isinstance(value, Traceable):
+            self._watch_for_new_names(vars(value), names)
+            return self._of(value.__wrapped__), self._attributes(vars(value), ("_",))
+        if isinstance(value, staticmethod | classmethod):
+            return self._of(value.__wrapped__)
         if isinstance(value, MethodType | partial | property | cached_property):
-            fields = ("__func__", "__self__", "func", "args", "keywords", "fget")
-            return tuple([self.of(getattr(value, field, None)) for field in fields])
+            if isinstance(value, partial) and isinstance(value.func, BuiltinFunctionType):
+                self.wrapped_c_functions.append(value.func)
+            fields = ("__func__", "__self__", "func", "args", "keywords", "fget", "fset")
+            return tuple([self._of(getattr(value, field, None)) for field in fields])
         if isinstance(value, FunctionType):
-            code = value.__code__
-            is_users = _is_users(value.__module__, code.co_filename)
-            # It can import any module that it names.
-            scopes = (value.__globals__, sys.modules) if is_users else ()
-            own = names_in(code)
-            self.mentioned |= dict.fromkeys(own if is_users else ())
-            read = tuple([self._named(x, own, is_globals="globals" not in own) for x in scopes])
-            for name in ("__code__", "__defaults__", "__kwdefaults__"):
-                if is_users and getattr(value, name) is not None:
-                    self.watch.add(getattr, value, name)
-            self.watch.add(len, vars(value))
-            captured = (
-                value.__closure__,
-                value.__defaults__,
-                value.__kwdefaults__,
-                vars(value) or None,
-            )
-            environment = is_users and self._environment(own)
-            return Identity(code), read, environment, self.of(captured, own)
+            return self._function(value)
         if isinstance(value, ModuleType):
-            is_users = _is_users(value.__name__, getattr(value, "__file__", None))
-            self.modules += [value] * (is_users and value not in self.modules)
-            wanted = names or tuple(name for name in vars(value) if not name.startswith("__"))
-            return value, self._named(vars(value), wanted) if is_users else None
+            return value, self._module(value, names)
         if isinstance(value, type):
             return value, self._class_members(value)
-        if form_of(value) is not Form.ATOM:
-            self.watch.add_parts(value)
-            items = parts_of(value).items()
-            parts = tuple([(self.of(key), self.of(part, names)) for key, part in items])
-            if type(value) is tuple:
-                return parts
-            is_container = isinstance(value, tuple | list | dict | set)
-            attributes = getattr(value, "__dict__", None) if is_container else None
-            return parts, self.of(attributes, names), self.of(type(value))
-        return self._atom(value), self._behind(value, names)
+        if form_of(value) is Form.ATOM:
+            return self._atom(value), self._behind(value, names)
+        return self._parts(value, names)
 
-    def _behind(self, atom: Any, names: tuple[str, ...]) -> Hashable:
+    def _function(self, function: FunctionType) -> Hashable:
+        code, read = function.__code__, None
+        own = names_in(code)
+        if is_users(function.__module__, code.co_filename):
+            self._mentioned |= dict.fromkeys(own)
+            read = self._named(function.__globals__, own, is_globals="globals" not in own)
+            read = read, self._imports(function, own)
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                if getattr(function, name) is not None:
+                    self.watch.add(getattr, function, name)
+        else:
+            self._note_package(function.__module__)
+        self.watch.add(len, vars(function))
+        defaults = reversed(function.__defaults__ or ())
+        variables = [
+            *zip(code.co_freevars, function.__closure__ or (), strict=True),
+            *zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False),
+        ]
+        captured = tuple([self._of(value, own, name) for name, value in variables])
+        # What it holds is read by name, and not whenever the function is.
+        self._holder = 0
+        tables = self._of(function.__kwdefaults__, own), self._of(vars(function) or None, own)
+        return Identity(code), read, captured, tables
+
+    def _imports(self, function: FunctionType, names: _Names) -> Hashable:
+        """A function can import any module that it names."""
+        if not {"__import__", "import_module", "input", "open"}.isdisjoint(names):
+            self.packages.add("io")
+        modules = [name for name in names if isinstance(sys.modules.get(name), ModuleType)]
+        own = tuple(name for name in modules if _is_users_module(sys.modules[name]))
+        imported = imports_in(function.__code__) if len(own) < len(modules) else ()
+        return self._named(sys.modules, own + tuple(name for name in modules if name in imported))
+
+    def _module(self, module: ModuleType, names: _Names) -> Hashable:
+        namespace, is_own = vars(module), _is_users_module(module)
+        if is_library_module(module.__name__):
+            return None
+        if not is_own:
+            self._note_package(module.__name__)
+            self._watch_for_new_names(namespace, names)
+        self._namespaces[id(module)] = namespace, is_own
+        wanted = names or tuple(name for name in namespace if not name.startswith("__"))
+        return self._named(namespace, wanted) if is_own else None
+
+    def _parts(self, value: Any, names: _Names) -> Hashable:
+        kind, parts = type(value), parts_of(value)
+        if isinstance(value, CellType) and parts:
+            self.watch.add(getattr, value, "cell_contents")
+        elif form_of(value) is Form.MUTABLE:
+            self.watch.add(_has_parts, value, kind, (*parts,), (*parts.values(),))
+        is_container = isinstance(value, _CONTAINERS)
+        found = tuple(
+            [(self._of(k), self._of(x, names, k, is_item=is_container)) for k, x in parts.items()]
+        )
+        if kind in _CONTAINERS or kind is CellType:
+            return found
+        for field, item in zip(getattr(kind, "_fields", ()), parts.values(), strict=False):
+            self._names[id(item)].add(field)
+        if any(base.__module__ in ("_random", "array", "_ctypes") for base in kind.__mro__):
+            self.opaque.append(value)  # Its base class keeps state in C.
+        attributes = getattr(value, "__dict__", None) if is_container else None
+        return found, self._of(attributes, names), self._of(kind)
+
+    def _behind(self, atom: Any, names: _Names) -> Hashable:
         """What an atom shows or wraps, and what its methods read."""
         if isinstance(atom, ValuesView):  # Unlike the other views, it has a hash.
             self.watch.add(_is_shown_as, atom, repr(atom))
-        wrapped = atom.__wrapped__ if isinstance(atom, _CACHED_FUNCTION) else None
+        wrapped = atom.__wrapped__ if isinstance(atom, CACHED_FUNCTION) else None
         held = [each for each in held_by(atom) if not isinstance(each, ModuleType)]
-        return self.of((*held, wrapped), names), self._users_class(type(atom))
+        return self._of((*held, wrapped), names), self._of_users_object(atom)
 
     def _atom(self, value: Any) -> Hashable:
+        module = type(value).__module__
+        if isinstance(value, BuiltinFunctionType):
+            self._note_package("io" if value is input else value.__module__ or "builtins")
+        elif not isinstance(value, Enum) and not is_users_class(type(value)):
+            self._note_package(module)
+        if not isinstance(value, Enum) and has_hidden_state(value):
+            self.opaque.append(value)
+            return Identity(value)
         # Equal ranges and sets can still differ, as ``range(0)`` and ``range(1, 1)`` do.
-        shown = repr(value) if type(value).__module__ in sys.stdlib_module_names else None
+        shown = repr(value) if module in sys.stdlib_module_names else None
         try:
-            return Identity(value) if hasattr(value, "__dlpack__") else (hash(value), value, shown)
-        except TypeError:  # It can change, as a mapping proxy or a bytearray does.
+            hash(value)
+        except TypeError:  # It can change, as a mapping proxy does.
             if shown is not None:
                 self.watch.add(_is_shown_as, value, shown)
             return Identity(value), shown
+        return value, shown
 
     def _class_members(self, kind: type) -> Hashable:
-        if not _is_users_class(kind):
+        if not is_users_class(kind):
+            for base in kind.__mro__:
+                self._note_package(base.__module__)
+                if may_have_state(base.__module__):
+                    self._namespaces.setdefault(id(base), (vars(base), False))
             return None
         self.watch.add(_has_members, kind, (*vars(kind).values(),))
         members = [
-            member
+            (name, self._of(member, (), name))
             for name, member in vars(kind).items()
             if isinstance(member, _METHODS) or not name.startswith(("__", "_abc"))
         ]
-        return tuple([self.of(each) for each in (*members, *kind.__bases__, type(kind))])
+        return *members, *map(self._of, (*kind.__bases__, type(kind)))
 
 
-def fingerprint(value: Any, watch: Watch | None = None) -> Hashable:
-    """Equal for two values that trace alike. It follows attributes, closures, globals and callees.
+def is_equivalent(before: Any, after: Any) -> bool:
+    """Whether two keys are equal, but for classes that were defined again with the same members.
 
-    It does not see into arrays, or into objects that keep their state outside of attributes.
+    A trace that keeps a class of its own making, such as a `cute.struct`, has changed nothing.
     """
-    walk = _Walk(watch or Watch())
-    return walk.of(value), walk.of_modules()
+    if before == after:
+        return True
+    if type(before) is tuple and type(after) is tuple:
+        return len(before) == len(after) and all(map(is_equivalent, before, after))
+    if isinstance(before, MemoryType) and type(before) is type(after):
+        return is_equivalent(Fingerprint(vars(before)).key, Fingerprint(vars(after)).key)
+    if not (isinstance(before, type) and isinstance(after, type) and is_users_class(after)):
+        return False
+    return "<locals>" in after.__qualname__ and before.__qualname__ == after.__qualname__

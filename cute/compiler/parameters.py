@@ -5,13 +5,15 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
 from cute import typing
 from cute.compiler.annotations import resolved
-from cute.compiler.fingerprint import fingerprint
+from cute.compiler.contents import UnreadableError, summary
+from cute.compiler.fingerprint import Fingerprint
 from cute.compiler.traceable import as_annotated
 from cute.core.numeric import DTYPES, Numeric, WeakFloat, as_numeric, python_number
 from cute.core.tensor import Tensor
@@ -38,7 +40,7 @@ class Passed:
 
 @dataclass(frozen=True)
 class Constant:
-    """A value that is compiled in. `compiled_as` is its fingerprint once it has been."""
+    """A value that is compiled in. `compiled_as` is its `state_of_constant` once it has been."""
 
     value: Any
     compiled_as: object = None
@@ -219,6 +221,15 @@ def substitute(parameter: Parameter, values: Iterator[Any]) -> Any:
     return next(values) if isinstance(parameter, Passed) else parameter.value
 
 
+def state_of_constant(value: Any) -> object:
+    """What a compiled function compares, if a call repeats a compile-time argument."""
+    state, elements = Fingerprint(value), None
+    if any(each is value for each in state.opaque):
+        with suppress(UnreadableError):
+            elements = summary(value)
+    return state.key, elements
+
+
 def _shown(parameter: Constant | Group) -> str:
     if isinstance(parameter, Constant):
         return f"the compile-time value {parameter.value!r:.100}"
@@ -231,7 +242,7 @@ def native_arguments(parameter: Parameter, name: str, value: Any) -> Iterator[An
         yield value
         return
     if isinstance(parameter, Constant):
-        if fingerprint(value) == parameter.compiled_as:
+        if state_of_constant(value) == parameter.compiled_as:
             return
     else:
         members = parameter.members_of(value)

@@ -8,8 +8,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.fingerprint import Watch
 from cute.compiler.parameters import Constant, Parameter, Passed
+from cute.compiler.watch import Watch
 from cute.dialects.ir.types import StreamType
 from cute.runtime import dlpack
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from cute.compiler.argument_changes import ArgumentCopies, Change, is_compile_time
 from cute.compiler.launcher import check_all_launched
 from cute.compiler.parameters import Parameter, Passed, passed_in, substitute
 from cute.compiler.traceable import Traceable
@@ -18,14 +19,14 @@ from cute.core import leaves, numeric
 from cute.core.layout import trusted
 from cute.core.numeric import Numeric
 from cute.core.tensor import Tensor
-from cute.dialects.ir import functions, merging, packing
+from cute.dialects.ir import functions, packing
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Builder, Value, current
 from cute.dialects.ir.context import location_of, new_context, print_module
 from cute.dialects.ir.limits import Budget
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
-from cute.dialects.ir.state import GIVE_A_VALUE, Snapshot
+from cute.dialects.ir.state import GIVE_A_VALUE
 from cute.dialects.ir.types import ScalarType, text_of
 from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import find_ops
@@ -48,6 +49,7 @@ class Trace:
     returns: type[Numeric] | None = None
     result: Any = None
     linked: Sequence[str] = ()
+    argument_changes: Sequence[Change] = ()
 
 
 @in_one_chunk
@@ -64,6 +66,7 @@ def trace(
         )
         given = {name: substitute(parameter, values) for name, parameter in parameters.items()}
         bound = inspect.BoundArguments(function.signature, given)
+        copies = ArgumentCopies(parameters, given)
         builder.location = None
         with check_all_launched():
             result = function.traced(*bound.args, **bound.kwargs)
@@ -75,10 +78,11 @@ def trace(
                 fix="set a flag or return instead; an exception would act on every path.",
                 where=last_user_line(escaped),
             )
+        outcome.argument_changes = copies.changes()
         if isinstance(result, Numeric):
             outcome.returns = type(result)
             return value_of(result, type(result)), type(result).short_name
-        if not isinstance(merging.opened(merging.capture(result), Snapshot(())), merging.Fixed):
+        if not is_compile_time(result):
             raise TraceError(
                 f"{function.__name__} returns {result!r:.100} to Python",
                 fix="return one scalar or a compile-time value; write the rest to a tensor.",

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from threading import Lock
 from typing import Any
 
 import cute
 from cute import tile
-from cute.compiler.decorators import unseen_by_dynamo
-from cute.compiler.fingerprint import fingerprint
+from cute.compiler.decorators import MAX_SPECIALISATIONS, Call, unseen_by_dynamo
+from cute.compiler.fingerprint import Fingerprint
+from cute.compiler.observation import Observation, TraceCache
+from cute.compiler.options import Options
+from cute.core.swizzle import Static
+from cute.isa.nvidia.targets import DEFAULT
 from cute.tile import Tile
+from cute.tracebacks import entry_point
 
 _CUBIC, _SLOPE = 0.044715, 2 * math.sqrt(2 / math.pi)
 
@@ -71,7 +76,10 @@ _BY_NAME = {
     for name, functions in _WITH_SLOPES.items()
     for mark, function in zip(("", "'"), functions, strict=True)
 }
-_traced_names: dict[Hashable, str] = {}
+_names_by_state = TraceCache[str](4 * MAX_SPECIALISATIONS)
+_names_by_module: dict[str, str] = {}
+_latest: dict[str, Callable[[Tile], Any]] = {}
+"""The function that was last given each name. An earlier one may since have changed its code."""
 _registered: dict[str, Callable[[Tile], Any]] = {}
 _naming = Lock()
 
@@ -108,12 +116,65 @@ def name_of(activation: Any) -> str | None:
     )
 
 
+@cute.kernel
+def _apply_to_a_tile(activation: Activation, x: cute.Tensor) -> None:
+    tile.store(x, activation(tile.load(x, (0, 0), (64, 64))), (0, 0))
+
+
+@cute.jit
+def _probe(activation: cute.Constexpr, x: cute.Tensor) -> None:
+    _apply_to_a_tile(activation, x).launch(block=128)
+
+
+class _Observed(Static):
+    """Applies an activation some `times`, and observes the last.
+
+    That is done inside the kernel, as its launch undoes what the activation changes.
+    """
+
+    def __init__(self, function: Callable[[Tile], Any], times: int) -> None:
+        self.__wrapped__, self._times = function, times
+
+    def __call__(self, x: Tile) -> Any:
+        for _ in range(self._times):
+            self.observation = Observation(partial(Fingerprint, self.__wrapped__))
+            with self.observation.tracing():
+                result = self.__wrapped__(x)
+        return result
+
+
+def _trace_alone(function: Callable[[Tile], Any], times: int) -> tuple[str, Observation]:
+    """The module of a kernel that only applies `function`, and what that did to Python's state."""
+    x = cute.runtime.make_fake_compact_tensor(cute.Float32, (64, 64))
+    observed = _Observed(function, times)
+    call = Call(_probe, (Activation("", observed), x), {})
+    return call.trace(Options(target=DEFAULT)).mlir, observed.observation
+
+
 def _name_as_it_is_now(function: Callable[[Tile], Any]) -> str:
-    """A function gets another name, and so another binary, when anything that it reads changes."""
-    key = fingerprint(function)
+    """A function gets another name, and so another binary, when it traces to other code."""
+    name = _names_by_state.find(Fingerprint(function)) or _name_by_tracing(function)
+    _latest[name] = function
+    return name
+
+
+@entry_point
+def _name_by_tracing(function: Callable[[Tile], Any]) -> str:
+    """Each GEMM kernel traces it again, several times, so every trace must give the same code."""
+    module, observation = _trace_alone(function, times=1)
+    if not observation.is_repeatable:  # It may only have filled a cache, or read a large array.
+        again = _trace_alone(function, times=2)[1]
+        if again.has_changed or again.consumes or _trace_alone(function, times=1)[0] != module:
+            raise cute.TraceError(
+                "the activation changes each time that it is traced, as it does if it reads a "
+                "counter, an iterator, a random generator or a clock",
+                fix="compute that value before the call, and let the activation only read it.",
+            )
     with _naming:
-        name = _traced_names.setdefault(key, f"function {len(_traced_names)}")
-        _BY_NAME[name] = Activation(name, function, is_built_in=False)
+        name = _names_by_module.setdefault(module, f"function {len(_names_by_module)}")
+        _BY_NAME[name] = Activation(name, lambda x: _latest[name](x), is_built_in=False)
+        if observation.is_repeatable:
+            _names_by_state.add(observation, name)
     return name
 
 

@@ -1,0 +1,156 @@
+"""Reading the state that an object keeps outside of its attributes, such as an array's elements."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import cache, partial
+from itertools import count
+from numbers import Number
+from types import ModuleType
+from typing import Any
+
+from cute.compiler.origins import may_have_state
+from cute.dialects.ir.state import ABSENT
+from cute.errors import Identity
+from cute.runtime import dlpack
+
+MAX_COMPARED_BYTES = 1 << 20
+"""Comparing a larger array at every call could take longer than tracing again."""
+
+CACHED_FUNCTION = type(cache(len))
+_MAX_OBJECTS, _MAX_DEPTH = 4096, 6
+_SCALARS = (int, bool, str, bytes, type(None))
+
+
+class UnreadableError(Exception):
+    """The contents are too large to compare at every call, or are not in the host's memory."""
+
+
+def is_consumed_by_use(value: Any) -> bool:
+    """Whether it is an iterator, a file or a random generator, which each use advances."""
+    kind = type(value)
+    names = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
+    generators = {"numpy.Generator", "numpy.RandomState", "numpy.BitGenerator", "torch.Generator"}
+    return hasattr(kind, "__next__") or not names.isdisjoint(generators | {"random.Random"})
+
+
+def _is_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError, BufferError):
+        return False
+    return True
+
+
+def has_hidden_state(value: Any) -> bool:
+    """Whether an object of an installed class can change while it stays the same object."""
+    kind = type(value)
+    if dlpack.is_array(value) or is_consumed_by_use(value):
+        return True
+    if isinstance(value, ContextVar | threading.local | memoryview | CACHED_FUNCTION):
+        return True
+    if kind.__hash__ not in (None, object.__hash__):  # It is a value, like a path or a dtype.
+        return False
+    if isinstance(value, type | ModuleType) or (callable(value) and kind.__module__ == "builtins"):
+        return False
+    return _is_buffer(value) or may_have_state(kind.__module__)
+
+
+def array_metadata(array: Any) -> object:
+    """All that can be read of an array without reading its elements."""
+    if dlpack.framework_of(array) != "torch":
+        return [getattr(array, name, None) for name in ("shape", "dtype", "strides")]
+    try:
+        return array.shape, array.dtype, array.requires_grad, array.stride(), array.data_ptr()
+    except RuntimeError:  # A sparse tensor has no strides.
+        return array.shape, array.dtype
+
+
+def _elements(array: Any) -> object:
+    framework = dlpack.framework_of(array)
+    if framework == "jax":  # Its arrays are immutable.
+        return None
+    is_on_host = framework == "numpy" or (framework == "torch" and array.is_cpu)
+    if not is_on_host or array.nbytes > MAX_COMPARED_BYTES:
+        raise UnreadableError
+    if framework == "torch":
+        flat = array.detach().reshape(-1).contiguous()
+        return flat.view(sys.modules["torch"].uint8).numpy().tobytes()
+    return summary(array.tolist()) if array.dtype.hasobject else array.tobytes()
+
+
+def _bytes_of(buffer: Any) -> bytes:
+    with memoryview(buffer) as view:
+        if view.nbytes > MAX_COMPARED_BYTES:
+            raise UnreadableError
+        return view.tobytes()
+
+
+def environment() -> object:
+    """`os.environ` decodes each variable as it is read, which its own dict avoids."""
+    return dict(getattr(os.environ, "_data", os.environ))
+
+
+def _summary(value: Any, depth: int, counter: Iterator[int]) -> object:
+    kind = type(value)
+    if next(counter) > _MAX_OBJECTS:
+        raise UnreadableError
+    if kind in _SCALARS:
+        return kind, value
+    if isinstance(value, Number) or (kind.__module__, kind.__name__) == ("decimal", "Context"):
+        return kind, repr(value)
+    if depth == _MAX_DEPTH:
+        return Identity(value)
+    inner = partial(_summary, depth=depth + 1, counter=counter)
+    if isinstance(value, dict):
+        return kind, [*map(inner, value)], [*map(inner, value.values())]
+    if isinstance(value, tuple | list | deque | set | frozenset):
+        return kind, [*map(inner, value)]
+    if dlpack.is_array(value):
+        return array_metadata(value), _elements(value)
+    if isinstance(value, ContextVar):
+        return inner(value.get(ABSENT))
+    if isinstance(value, CACHED_FUNCTION):
+        return value.cache_info().currsize
+    if isinstance(value, logging.Logger):  # Its attributes lead to every other logger.
+        return value.getEffectiveLevel(), value.disabled, value.manager.disable
+    if value is os.environ:
+        return environment()
+    if _is_buffer(value):
+        return _bytes_of(value)
+    if isinstance(value, type | ModuleType) or callable(value):
+        return Identity(value)
+    if depth and is_consumed_by_use(value):
+        raise UnreadableError
+    attributes = getattr(value, "__dict__", None)
+    if attributes is None or kind.__hash__ not in (None, object.__hash__):
+        return (kind, value) if kind.__hash__ else Identity(value)
+    return Identity(value), inner(attributes)
+
+
+def summary(value: Any) -> object:
+    """A copy of what `value` holds now, to compare with a later one.
+
+    Raises:
+        UnreadableError: No such copy can be made quickly.
+    """
+    try:
+        return _summary(value, 0, count())
+    except (RuntimeError, TypeError, ValueError) as error:  # As for a sparse or a fake tensor.
+        raise UnreadableError from error
+
+
+def reader_of(value: Any) -> Callable[[], object]:
+    """A function that gives a `summary` of `value`, or something as good in less time."""
+    if value is os.environ:
+        return environment
+    is_numpy = dlpack.is_array(value) and dlpack.framework_of(value) == "numpy"
+    if is_numpy and not value.dtype.hasobject and value.nbytes <= MAX_COMPARED_BYTES:
+        return lambda: (value.shape, value.dtype, value.strides, value.tobytes())
+    return partial(summary, value)

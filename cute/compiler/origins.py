@@ -1,0 +1,42 @@
+"""Telling the user's own code from installed code, and from this package's."""
+
+from __future__ import annotations
+
+import sys
+
+from cute.dialects.ir.state import INSTALLED
+from cute.errors import is_library_module
+
+STATELESS_PACKAGES = frozenset(
+    """abc binascii bisect builtins cmath collections copy enum fractions functools hashlib heapq
+    itertools json math ml_dtypes mlir numbers operator re sre stat statistics string struct
+    textwrap types typing unicodedata warnings weakref zlib""".split()  # noqa: SIM905
+)
+"""What their functions return depends on their arguments alone."""
+
+
+def package_of(module: object) -> str:
+    """The top-level package of a module's name. A C module, such as `_json`, counts as `json`."""
+    return module.partition(".")[0].lstrip("_") if isinstance(module, str) else ""
+
+
+def is_users(module: str | None, file: str | None) -> bool:
+    if is_library_module(module or "") or file is None:
+        return False
+    return not file.startswith((*INSTALLED, "<frozen "))
+
+
+def is_users_module(name: str) -> bool:
+    return is_users(name, getattr(sys.modules.get(name), "__file__", None))
+
+
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    file = getattr(module, "__file__", "" if kind.__module__ == "__main__" else None)
+    return is_users(kind.__module__, file)
+
+
+def may_have_state(module: object) -> bool:
+    """Whether the code of this installed module may read a setting, a clock or a file."""
+    is_ours = isinstance(module, str) and is_library_module(module)
+    return not is_ours and package_of(module) not in STATELESS_PACKAGES
