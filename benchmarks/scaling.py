@@ -19,7 +19,8 @@ from unittest.mock import patch
 import cute
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.settings import Settings
-from cute.dialects.targets import nvptx, ptxas
+from cute.dialects.targets.nvidia import nvptx, ptxas
+from cute.dialects.targets.stages import to_lowered
 from cute.isa.nvidia.targets import DEFAULT
 from cute.kernels import hopper_gemm
 from cute.kernels.thread_gemms import Access, Variant, fake_operands
@@ -117,7 +118,7 @@ def stages(case, scale, runs):
         return result
 
     text = stage(traced, case, scale)
-    stage(nvptx.to_lowered, text, DEFAULT)
+    stage(to_lowered, text, DEFAULT)
     stage(ptxas.assemble, stage(nvptx.to_ptx, text, DEFAULT), DEFAULT, Settings())
     return sum(" loc(#" in line for line in text.splitlines()), costs
 

@@ -30,8 +30,9 @@ from cute.dialects.ir.operands import (
 from cute.dialects.ir.packing import pack
 from cute.dialects.ir.types import CopyType, text_of
 from cute.errors import ArgumentError, LayoutError
-from cute.isa.copy import BulkCopy, BulkLoad, CopyRecord, TmaCopy, TmaLoad
-from cute.isa.tma import EVICT_FIRST
+from cute.isa.copy import CopyRecord
+from cute.isa.nvidia.copy import BulkCopy, BulkLoad, TmaCopy, TmaLoad
+from cute.isa.nvidia.tma import EVICT_FIRST
 from cute.nvgpu import CopyUniversalOp
 from cute.nvgpu.tensor_maps import map_at, map_of
 from cute.tensor import check_pointer

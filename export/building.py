@@ -92,19 +92,19 @@ class _Bundle:
         device_type = dlpack.CUDA if self.on_gpu else dlpack.CPU
         runner = Runner(device_type, as_loops=program.has_pure_kernels and not self.on_gpu)
         (text, cpu), target = program.source_for(runner, is_portable=True), program.target
-        assembled = None
+        binary = None
         if program.trace.has_kernels and self.on_gpu:
-            assembled = program.assembled
-            self.files |= {f"{stem}.cubin": assembled.cubin, f"{stem}.ptx": program.ptx.encode()}
+            binary = program.binary
+            self.files |= {f"{stem}.cubin": binary.code, f"{stem}.ptx": program.assembly.encode()}
             self.architectures[target.name] = {
                 "cubin": f"{stem}.cubin",
                 "ptx": f"{stem}.ptx",
                 "runs_on": [runs_on(target)[0], runs_on(target)[-1]],
-                **describe_launches(text, target, assembled),
+                **describe_launches(text, target, binary),
             }
         elif program.trace.has_kernels:
             self.support = [portable_bitcode(pool_alone=not program.has_other_kernels)]
-        self.variants.append(compile_variant(text, target, device_type, assembled, cpu))
+        self.variants.append(compile_variant(text, target, device_type, binary, cpu))
 
     def link(self, signature: Signature) -> bytes:
         public = {

@@ -21,8 +21,9 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import TensorMap
 from cute.dialects.ir.types import CopyType
 from cute.errors import ArgumentError
-from cute.isa.copy import CopyRecord, MatrixCopy, OrderedCopy, VectorCopy
+from cute.isa.copy import CopyRecord, OrderedCopy, VectorCopy
 from cute.isa.instructions import ATOMIC_TYPES
+from cute.isa.nvidia.copy import MatrixCopy
 from cute.isa.target import Feature
 
 

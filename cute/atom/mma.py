@@ -18,8 +18,9 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import MatrixDescriptor
 from cute.dialects.ir.types import MmaType, text_of
 from cute.errors import AlignmentError, ArgumentError
-from cute.isa.mma import MmaRecord, WarpgroupMma
-from cute.isa.shared_tiles import UNIT, matrix_format
+from cute.isa.mma import MmaRecord
+from cute.isa.nvidia.mma import WarpgroupMma
+from cute.isa.nvidia.shared_tiles import UNIT, matrix_format
 from cute.tensor import check_pointer, make_rmem_tensor
 
 

@@ -72,7 +72,7 @@ def _llvm() -> str:
 
 
 def _ptxas() -> str:
-    from cute.dialects.targets.toolkit import find_ptxas
+    from cute.dialects.targets.nvidia.toolkit import find_ptxas
 
     said = subprocess.check_output([find_ptxas(), "--version"], text=True)
     release = next(line for line in said.splitlines() if "release" in line)

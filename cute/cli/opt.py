@@ -9,12 +9,11 @@ from pathlib import Path
 
 from cute.dialects.ir.context import has_tiles
 from cute.dialects.ir.settings import Settings
-from cute.dialects.targets import nvptx, ptxas
+from cute.dialects.targets.backend import backend_for
+from cute.dialects.targets.stages import apart, to_lowered
 from cute.errors import ArgumentError
 from cute.isa.target import named
 from cute.tile.lowering import lower_tiles
-
-_STAGES = {"lowered": nvptx.to_lowered, "ptx": nvptx.to_ptx, "cubin": nvptx.to_ptx}
 
 
 def run(options: Namespace) -> None:
@@ -27,13 +26,14 @@ def run(options: Namespace) -> None:
             fix="save `compiled.mlir`, as UTF-8, of a function that launches one.",
         )
     if has_tiles(text):
-        text = nvptx.apart(lower_tiles, text, target)
-    result = nvptx.apart(_STAGES[options.emit], text, target)
-    output = (
-        ptxas.assemble(result, target, Settings.in_text(text)).cubin
-        if options.emit == "cubin"
-        else result.encode()
-    )
+        text = apart(lower_tiles, text, target)
+    backend = backend_for(target)
+    if options.emit == "lowered":
+        output = apart(to_lowered, text, target).encode()
+    elif options.emit == "ptx":
+        output = apart(backend.to_assembly, text).encode()
+    else:
+        output = backend.assemble(apart(backend.to_assembly, text), Settings.in_text(text)).code
     if options.output:
         options.output.write_bytes(output)
     else:

@@ -15,7 +15,7 @@ from cute.core.tensor import Tensor, check_tensor
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
 from cute.errors import ArgumentError
-from cute.isa.copy import TmaLoad
+from cute.isa.nvidia.copy import TmaLoad
 from cute.nvgpu.cpasync import create_tma_multicast_mask, tma_partition
 from cute.utils import SmemAllocator
 

@@ -7,7 +7,7 @@ import subprocess
 from typing import Any, NamedTuple
 
 from cute.core.numeric import DTYPES, DType
-from cute.dialects.targets.toolkit import find_ptxas
+from cute.dialects.targets.nvidia.toolkit import find_ptxas
 from cute.errors import ArgumentError
 
 __all__ = ["CUDA_VERSION", "__version__", "dtype", "dynamic_expr"]  # noqa: F822

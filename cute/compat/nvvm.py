@@ -32,7 +32,7 @@ from cute.dialects.ir.control import only_if
 from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.raw import Raw
 from cute.errors import ArgumentError
-from cute.isa.tma import MAX_RANK
+from cute.isa.nvidia.tma import MAX_RANK
 from cute.nvgpu.tensor_maps import map_at
 from cute.tensor import check_pointer, recast_ptr
 

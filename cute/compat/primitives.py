@@ -13,7 +13,7 @@ from cute.core.tensor import AddressSpace
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
 from cute.errors import ArgumentError
-from cute.isa.copy import REDUCED_TYPES
+from cute.isa.nvidia.copy import REDUCED_TYPES
 from cute.tensor import check_pointer
 
 __all__ = [

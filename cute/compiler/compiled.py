@@ -96,17 +96,17 @@ class CompiledFunction(Static):
     @property
     def ptx(self) -> str:
         """The PTX of all the kernels."""
-        return self._program.ptx
+        return self._program.assembly
 
     @property
     def cubin(self) -> bytes:
         """The machine code of all the kernels."""
-        return self._program.assembled.cubin
+        return self._program.binary.code
 
     @property
     def ptxas_report(self) -> str:
         """What ptxas says of each kernel's registers, stack frame and spills."""
-        return self._program.assembled.report
+        return self._program.binary.report
 
     @entry_point
     def explain(self) -> Report:

@@ -1,4 +1,4 @@
-"""What is built from a traced module: PTX, a CUBIN and host functions. Each is kept on disk."""
+"""What is built from a traced module: assembly, a binary and host functions, all cached."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ from cute.compiler.tracing import Trace
 from cute.dialects.ir.context import count_kernels, has_tiles
 from cute.dialects.ir.definitions import PURE
 from cute.dialects.lowering.writes import written_arguments
-from cute.dialects.targets import nvptx, ptxas
+from cute.dialects.targets.backend import backend_for
+from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.cpu import abi
 from cute.dialects.targets.host.cpu import Cpu
-from cute.dialects.targets.host.cuda import GET_STREAM
+from cute.dialects.targets.host.device import GET_STREAM
 from cute.dialects.targets.host.function import ENTRY, CpuMaker, HostObject, compile_host
 from cute.errors import ArgumentError
-from cute.runtime import dlpack, driver, native, objects, versions
+from cute.runtime import dlpack, native, objects, versions
 from cute.runtime.cache import cached
 
-_Record = TypeVar("_Record", ptxas.Assembled, HostObject)
+_Record = TypeVar("_Record", Binary, HostObject)
 
 
 def _cached_record(
@@ -67,6 +68,7 @@ class Program:
         assert options.target
         self.exports_for_gpu = exports_for_gpu
         self.trace, self.target, self.options = trace, options.target, options
+        self.backend = backend_for(self.target)
         self.host_objects: dict[Runner, HostObject] = {}
         """Those that another process has built."""
         self._asks_for_stream = False
@@ -81,7 +83,7 @@ class Program:
     def _assembler_key(self) -> list[Any]:
         """A flag may name a file of more flags."""
         words = (Path(word.rpartition("=")[2]) for word in self.options.ptxas)
-        files = [Path(ptxas.find_ptxas()), *filter(Path.is_file, words)]
+        files = [Path(self.backend.find_assembler()), *filter(Path.is_file, words)]
         return [self.options.ptxas, *map(versions.of_file, files)]
 
     def _without_tiles(self, *, but_pure: bool) -> str:
@@ -121,19 +123,17 @@ class Program:
         return text, partial(device.Cores, processors)
 
     @lazy
-    def ptx(self) -> str:
+    def assembly(self) -> str:
         return cached(
-            "ptx", self._key(), lambda: nvptx.to_ptx(self.mlir, self.target).encode()
+            "ptx", self._key(), lambda: self.backend.to_assembly(self.mlir).encode()
         ).decode()
 
     @lazy
-    def assembled(self) -> ptxas.Assembled:
-        def assemble() -> ptxas.Assembled:
-            return ptxas.assemble(self.ptx, self.target, self.options.settings, self.options.ptxas)
+    def binary(self) -> Binary:
+        def assemble() -> Binary:
+            return self.backend.assemble(self.assembly, self.options.settings, self.options.ptxas)
 
-        return _cached_record(
-            ptxas.Assembled, "cubin", self._key() + self._assembler_key(), assemble
-        )
+        return _cached_record(Binary, "cubin", self._key() + self._assembler_key(), assemble)
 
     @lazy
     def written(self) -> list[int]:
@@ -142,29 +142,28 @@ class Program:
 
     def uses_current_stream(self, device_type: int) -> bool:
         """Whether the host function for that device, which has been made, launches on it."""
-        return self._asks_for_stream and device_type == dlpack.CUDA
+        return self._asks_for_stream and device_type == self.backend.device_type
 
     def _launches_on_gpu(self, device_type: int) -> bool:
-        return device_type == dlpack.CUDA and self.trace.has_kernels
+        return device_type == self.backend.device_type and self.trace.has_kernels
 
     def host_object(self, runner: Runner) -> HostObject:
         """All the machine code for that runner. This does not start CUDA."""
         on_gpu = self._launches_on_gpu(runner.device_type)
 
         def build() -> HostObject:
-            (text, cpu), assembled = self.source_for(runner), self.assembled if on_gpu else None
-            return compile_host(text, self.target, runner.device_type, assembled, cpu)
+            (text, cpu), binary = self.source_for(runner), self.binary if on_gpu else None
+            return compile_host(text, self.target, runner.device_type, binary, cpu)
 
         key = [*self._key(), objects.processor(), runner, on_gpu and self._assembler_key()]
         return _cached_record(HostObject, "host", key, build)
 
     def host_function(self, runner: Runner) -> Any:
         """A new `tvm_ffi.Function`."""
-        if on_gpu := self._launches_on_gpu(runner.device_type):
-            driver.library()
+        on_gpu = self._launches_on_gpu(runner.device_type)
+        prefix, finder = self.backend.load_driver() if on_gpu else (abi.PREFIX, executor.address_of)
         host = self.host_objects.get(runner) or self.host_object(runner)
         self._asks_for_stream |= GET_STREAM in host.imports
-        prefix, finder = ("cu", driver.address_of) if on_gpu else (abi.PREFIX, executor.address_of)
         symbols = {name: finder(name) for name in host.imports if name.startswith(prefix)}
         symbols |= {alias: _foreign_address(*found) for alias, found in host.foreign.items()}
         return native.wrap(objects.LinkedObject(host.code, symbols), ENTRY)

@@ -15,7 +15,7 @@ from cute.executor.shared_memory import access_shared, check_aligned
 from cute.executor.state import Thread
 from cute.executor.tma import MAP_MARK, UNIT, TensorMap
 from cute.executor.warps import Together, converge
-from cute.isa.tma import MAP_ALIGNMENT, MAP_BYTES
+from cute.isa.nvidia.tma import MAP_ALIGNMENT, MAP_BYTES
 
 _MAX_STRIDE = 1 << 40
 

@@ -12,7 +12,7 @@ from cute.explain.hardware import IDLE
 from cute.explain.remedies import Pattern, find_remedy
 from cute.explain.report import Remedy
 from cute.explain.requests import Requests, Site
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.tile.planning.graph import Node
 
 _DESCRIPTOR_ADDRESS = 0x3FFF

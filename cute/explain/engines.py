@@ -16,8 +16,8 @@ from cute.explain.instructions import ENGINE_COPIES, Namer, operands_of
 from cute.explain.report import Access, Mma, Place, expression_at
 from cute.explain.requests import Requests
 from cute.isa.mma import Fma
-from cute.isa.shared_tiles import LAYOUT_TYPES, UNIT
-from cute.isa.tma import TensorMapType
+from cute.isa.nvidia.shared_tiles import LAYOUT_TYPES, UNIT
+from cute.isa.nvidia.tma import TensorMapType
 from cute.tile.planning.graph import Node
 
 _ROW_BYTES = {code: row_bytes for row_bytes, code in LAYOUT_TYPES.items()}

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from cute.dialects.ir.builder import Function, Scope, Value, current
 from cute.dialects.lowering.driver import named_arguments
 from cute.dialects.lowering.memory import EVICTION, bit_width
-from cute.dialects.targets import ptx
-from cute.dialects.targets.ptx import mmas
+from cute.dialects.targets.nvidia import ptx
+from cute.dialects.targets.nvidia.ptx import mmas
 from cute.explain.dependence import moved_by
 from cute.explain.operations import length_of
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.isa.nvidia.targets import WARP_SIZE
-from cute.isa.shared_tiles import UNIT
 from cute.tile.planning.graph import Node, Var
 
 _SPACES = {"i32": "shared", "!llvm.ptr<3>": "shared", "!llvm.ptr<1>": "global"}

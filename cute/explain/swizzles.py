@@ -24,7 +24,7 @@ def _with_constant(var: Var, *names: str) -> tuple[Var, int]:
     return var, 0
 
 
-def _spelled_out(offset: Var) -> Swizzle | None:
+def _swizzle_from_arithmetic(offset: Var) -> Swizzle | None:
     """Indexing one element leaves ``x ^ (x >> shift & mask)``, and no swizzle in any type."""
     while offset.node.name in RESIZES:
         offset = offset.node.listed[0]
@@ -45,7 +45,7 @@ def _swizzles_of(var: Var, pointer: PointerType) -> Iterator[Swizzle | None]:
     if isinstance(var.kind, TensorType):
         found = get_swizzle_portion(pattern_of(var.kind.layout))
     elif var.node.name == "cute.offset":
-        found = _spelled_out(var.node.listed[1])
+        found = _swizzle_from_arithmetic(var.node.listed[1])
     if found and bits << found.num_base >= 8:
         yield found.rescaled(8, bits)
 

@@ -14,7 +14,7 @@ from cute.dialects.lowering.driver import find_ops, lowering
 from cute.dialects.lowering.kernels import kernels_of
 from cute.errors import SourceLine
 from cute.explain.report import LayoutChange, Place, Tile
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.isa.target import Target
 from cute.tile.emitting.exchange import Move
 from cute.tile.emitting.kernel import Kernel

@@ -1,4 +1,7 @@
-"""The instructions behind copy atoms. Their layouts map (thread, bit) to a bit of the whole."""
+"""The records behind copy atoms, and the copies that every target has.
+
+Their layouts map (thread, bit) to a bit of the whole.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +11,13 @@ from cute.core.layout import Layout
 from cute.core.numeric import DType
 from cute.core.tensor import AddressSpace
 from cute.errors import ArgumentError
-from cute.isa.instructions import WORD_TYPES
 from cute.isa.record import Record
-from cute.isa.target import Feature
 
 Spaces = tuple[AddressSpace, ...]
-_ANY: Spaces = tuple(AddressSpace)
-_GLOBAL: Spaces = (AddressSpace.gmem,)
-_SHARED: Spaces = (AddressSpace.smem,)
-_REGISTERS: Spaces = (AddressSpace.rmem,)
+ANYWHERE: Spaces = tuple(AddressSpace)
+GLOBAL: Spaces = (AddressSpace.gmem,)
+SHARED: Spaces = (AddressSpace.smem,)
+REGISTERS: Spaces = (AddressSpace.rmem,)
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class CopyRecord(Record):
     @property
     def spaces(self) -> tuple[Spaces, Spaces]:
         """Where the source, and the destination, may lie."""
-        return _ANY, _ANY
+        return ANYWHERE, ANYWHERE
 
     @property
     def layouts(self) -> tuple[Layout, Layout]:
@@ -86,170 +87,3 @@ class OrderedCopy(ThreadCopy):
     family = "ordered"
     order: str = "relaxed"
     scope: str = "gpu"
-
-
-@dataclass(frozen=True)
-class AsyncCopy(ThreadCopy):
-    """cp.async, from global to shared memory; `l1` says whether L1 keeps the data."""
-
-    family = "cp_async"
-    l1: bool = True
-
-    def __post_init__(self) -> None:
-        self.refuse_unless(
-            self.bits in ((32, 64, 128) if self.l1 else (128,)),
-            "pass num_bits_per_copy=32, 64 or 128; LoadCacheMode.GLOBAL takes only 128.",
-        )
-
-    @property
-    def needs(self) -> Feature:
-        return Feature.CP_ASYNC
-
-    @property
-    def spaces(self) -> tuple[Spaces, Spaces]:
-        return _GLOBAL, _SHARED
-
-
-@dataclass(frozen=True)
-class MatrixCopy(CopyRecord):
-    """A warp moves `count` 8x8 matrices of 16-bit elements between shared memory and registers."""
-
-    count: int
-    transpose: bool
-
-    def __post_init__(self) -> None:
-        self.refuse_unless(self.count in (1, 2, 4), "pass num_matrices=1, 2 or 4.")
-
-    @property
-    def piece_bits(self) -> int:
-        return 16 if self.transpose else 32
-
-    @property
-    def rows(self) -> Layout:
-        """Each of the first lanes names one row of 128 bits. The others' addresses are unused."""
-        if self.count == 4:
-            return Layout((32, 128), (128, 1))
-        return Layout(((8 * self.count, 4 // self.count), 128), ((128, 0), 1))
-
-    @property
-    def reference(self) -> Layout:
-        """Each lane holds two elements of each matrix: neighbours in a row, or else in a column."""
-        if self.transpose:
-            lanes, extents, strides = Layout((4, 8), (256, 16)), [16, 2], [1, 128]
-        else:
-            lanes, extents, strides = Layout(32, 32), [32], [1]
-        if self.count > 1:
-            extents, strides = [*extents, self.count], [*strides, 1024]
-        bits = Layout(extents, strides) if len(extents) > 1 else Layout(32, 1)
-        return Layout((lanes.shape, bits.shape), (lanes.stride, bits.stride))
-
-
-@dataclass(frozen=True)
-class MatrixLoad(MatrixCopy):
-    family = "ldmatrix"
-
-    @property
-    def needs(self) -> Feature:
-        return Feature.LDMATRIX
-
-    @property
-    def spaces(self) -> tuple[Spaces, Spaces]:
-        return _SHARED, _REGISTERS
-
-    @property
-    def layouts(self) -> tuple[Layout, Layout]:
-        return self.rows, self.reference
-
-
-@dataclass(frozen=True)
-class MatrixStore(MatrixCopy):
-    family = "stmatrix"
-
-    @property
-    def needs(self) -> Feature:
-        return Feature.STMATRIX
-
-    @property
-    def spaces(self) -> tuple[Spaces, Spaces]:
-        return _REGISTERS, _SHARED
-
-    @property
-    def layouts(self) -> tuple[Layout, Layout]:
-        return self.reference, self.rows
-
-
-@dataclass(frozen=True)
-class TmaCopy(ThreadCopy):
-    """The tensor memory accelerator moves one box. Each of `blocks` blocks issues a share of it."""
-
-    blocks: int = 1
-
-    @property
-    def needs(self) -> Feature:
-        return Feature.TMA
-
-
-@dataclass(frozen=True)
-class TmaLoad(TmaCopy):
-    family = "tma_load"
-    multicast: bool = False
-
-    @property
-    def spaces(self) -> tuple[Spaces, Spaces]:
-        return (), _SHARED
-
-
-@dataclass(frozen=True)
-class TmaStore(TmaCopy):
-    """An `operation` other than "exch" combines each element with what is in memory."""
-
-    family = "tma_store"
-    operation: str = "exch"
-
-    @property
-    def spaces(self) -> tuple[Spaces, Spaces]:
-        return _SHARED, ()
-
-
-@dataclass(frozen=True)
-class BulkCopy(ThreadCopy):
-    """TMA moves a run of bytes, with no descriptor. With `whole`, it is a whole first mode."""
-
-    whole: bool = False
-
-    def __post_init__(self) -> None:
-        self.refuse_unless(self.bits % 128 == 0, "copy a multiple of 16 bytes at a time.")
-
-    @property
-    def needs(self) -> Feature:
-        return Feature.TMA
-
-
-@dataclass(frozen=True)
-class BulkLoad(BulkCopy):
-    family = "bulk_load"
-    multicast: bool = False
-
-    @property
-    def spaces(self) -> tuple[Spaces, Spaces]:
-        return _GLOBAL, _SHARED
-
-
-@dataclass(frozen=True)
-class BulkStore(BulkCopy):
-    family = "bulk_store"
-    operation: str = "exch"
-
-    @property
-    def spaces(self) -> tuple[Spaces, Spaces]:
-        return _SHARED, _GLOBAL
-
-
-_SUMMED = ("i32", "u32", "u64", "f16", "bf16", "f32")
-REDUCED_TYPES = {
-    "add": _SUMMED,
-    **dict.fromkeys(("min", "max"), (*WORD_TYPES, "f16", "bf16")),
-    **dict.fromkeys(("and", "or", "xor"), ("i32", "u32", "u64")),
-    **dict.fromkeys(("inc", "dec"), ("u32",)),
-}
-"""The element types for which TMA has each operation."""

@@ -1,4 +1,4 @@
-"""The instructions behind MMA atoms. Each family's layouts are computed from its parameters.
+"""The records behind MMA atoms. Each family's layouts are computed from its parameters.
 
 Layouts map (thread, value) to a column-major index: A is (M, K), B is (N, K) and C is (M, N).
 """
@@ -6,37 +6,13 @@ Layouts map (thread, value) to a column-major index: A is (M, K), B is (N, K) an
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar
 
-from cute.core.layout import Layout, concatenate, from_leaves
+from cute.core.layout import Layout
 from cute.core.numeric import (
-    BFloat16,
     DType,
-    Float8E4M3FN,
-    Float8E5M2,
-    Float16,
-    Float32,
-    Float64,
-    Int8,
-    Int32,
-    TFloat32,
-    Uint8,
 )
-from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.isa.record import Record
-from cute.isa.target import Feature
-
-_FP8 = (Float8E4M3FN, Float8E5M2)
-_ACCUMULATORS: dict[tuple[DType, ...], tuple[DType, ...]] = {
-    (Float16,): (Float32, Float16),
-    (BFloat16,): (Float32,),
-    (TFloat32,): (Float32,),
-    (Float64,): (Float64,),
-    (Int8, Uint8): (Int32,),
-    _FP8: (Float32, Float16),
-}
-"""For each group of types that A and B may mix, the types that C may have."""
 
 
 @dataclass(frozen=True)
@@ -65,11 +41,6 @@ class MmaRecord(Record):
         """Whether the instruction takes this operand from shared memory, through a descriptor."""
         return False
 
-    def _check_tensor_core_types(self) -> None:
-        allowed = [c for group, c in _ACCUMULATORS.items() if self.a in group and self.b in group]
-        self.refuse_unless(bool(allowed), "multiply f16, bf16, tf32, f64, int8 or fp8 by its like.")
-        self.refuse_unless(self.c in allowed[0], f"accumulate {self.a} in one of {allowed[0]}.")
-
 
 @dataclass(frozen=True)
 class Fma(MmaRecord):
@@ -85,85 +56,3 @@ class Fma(MmaRecord):
     @property
     def layouts(self) -> tuple[Layout, Layout, Layout]:
         return (Layout((1, 1)),) * 3
-
-
-def _fragment(rows: int, columns: int, run: int, warps: int = 1) -> tuple[Layout, list[Layout]]:
-    """Threads and values of the pattern that tensor cores use for every operand in registers.
-
-    Four lanes hold a row, `run` neighbouring columns each, and a warp holds eight rows. A thread's
-    further values lie eight rows down, and then further right.
-    """
-    threads = [(4, run * rows), (8, 1), (warps, 16)][: 2 + (warps > 1)]
-    values = [(run, rows), (rows // warps // 8, 8), (columns // (4 * run), 4 * run * rows)]
-    return from_leaves(threads), [Layout(*pair) for pair in values]
-
-
-def _registers(rows: int, columns: int, run: int, warps: int = 1) -> Layout:
-    threads, values = _fragment(rows, columns, run, warps)
-    return concatenate([threads, from_leaves([(v.shape, v.stride) for v in values if v.shape > 1])])
-
-
-def _per_register(dtype: DType) -> int:
-    return max(32 // dtype.width, 1)
-
-
-@dataclass(frozen=True)
-class WarpMma(MmaRecord):
-    """mma.sync, with all its operands in the registers of a warp."""
-
-    family, threads = "mma", WARP_SIZE
-
-    def __post_init__(self) -> None:
-        self._check_tensor_core_types()
-        depths = [256 // self.a.width] + [128 // self.a.width] * (self.a not in _FP8)
-        shapes = [(8, 8, 4)] if self.a is Float64 else [(16, 8, k) for k in depths]
-        self.refuse_unless(self.shape in shapes, f"for {self.a}, use a shape in {shapes}.")
-
-    @property
-    def needs(self) -> Feature:
-        return Feature.FP8 if self.a in _FP8 else Feature.MMA_SYNC
-
-    @cached_property
-    def layouts(self) -> tuple[Layout, Layout, Layout]:
-        run = _per_register(self.a)
-        a, b = (_registers(rows, self.k, run) for rows in (self.m, self.n))
-        return a, b, _registers(self.m, self.n, 2)
-
-
-@dataclass(frozen=True)
-class WarpgroupMma(MmaRecord):
-    """wgmma. B is in shared memory, as is A unless `a_in_registers`. A major is "K" or "MN"."""
-
-    family, threads, is_async = "wgmma", WARPGROUP_SIZE, True
-    a_in_registers: bool
-    a_major: str
-    b_major: str
-
-    def __post_init__(self) -> None:
-        self._check_tensor_core_types()
-        self.refuse_unless(self.a is not Float64, "use mma.sync for Float64.")
-        depth, step = 256 // self.a.width, 16 if self.c is Int32 and self.n > 24 else 8
-        self.refuse_unless(
-            (self.m, self.k) == (64, depth) and self.n in range(step, 257, step),
-            f"for {self.a}, use the shape (64, N, {depth}) with N a multiple of {step} up to 256.",
-        )
-        majors = ("K", "MN") if self.a.width == 16 else ("K",)
-        self.refuse_unless(
-            self.b_major in majors and self.a_major in (("K",) if self.a_in_registers else majors),
-            "only 16-bit operands in shared memory can be MN-major; use OperandMajorMode.K.",
-        )
-
-    @property
-    def needs(self) -> Feature:
-        return Feature.WGMMA
-
-    def reads_shared(self, operand: str) -> bool:
-        return operand == "B" or (operand == "A" and not self.a_in_registers)
-
-    @cached_property
-    def layouts(self) -> tuple[Layout, Layout, Layout]:
-        a, b = (Layout((128, (rows, self.k)), (0, (1, rows))) for rows in (self.m, self.n))
-        if self.a_in_registers:
-            a = _registers(self.m, self.k, _per_register(self.a), warps=4)
-        threads, values = _fragment(self.m, self.n, 2, warps=4)
-        return a, b, concatenate([threads, concatenate(values)])

@@ -11,6 +11,7 @@ from cute.errors import ArgumentError
 from cute.isa.target import Feature
 
 _FAMILIES: dict[str, type[Record]] = {}
+"""A subclass of `Record` registers itself here by naming its `family`."""
 
 
 @dataclass(frozen=True)

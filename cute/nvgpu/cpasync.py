@@ -25,10 +25,18 @@ from cute.dialects.ir.packing import pack
 from cute.dialects.ir.reductions import ReductionOp as ReductionOp
 from cute.dialects.ir.types import CopyType, text_of
 from cute.errors import ArgumentError, LayoutError
-from cute.isa import tma
-from cute.isa.copy import REDUCED_TYPES, AsyncCopy, BulkLoad, BulkStore, TmaCopy, TmaLoad, TmaStore
+from cute.isa.nvidia import tma
+from cute.isa.nvidia.copy import (
+    REDUCED_TYPES,
+    AsyncCopy,
+    BulkLoad,
+    BulkStore,
+    TmaCopy,
+    TmaLoad,
+    TmaStore,
+)
+from cute.isa.nvidia.shared_tiles import row_bytes_of
 from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
-from cute.isa.shared_tiles import row_bytes_of
 from cute.isa.target import Feature
 from cute.nvgpu.tensor_maps import (
     copy_tensormap,

@@ -18,9 +18,9 @@ from cute.dialects.ir.handles import Pointer, TensorMap, from_address
 from cute.dialects.ir.types import VectorType, text_of
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import AlignmentError, ArgumentError, LayoutError
-from cute.isa import tma
-from cute.isa.copy import TmaStore
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia import tma
+from cute.isa.nvidia.copy import TmaStore
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.tensor import check_pointer
 
 _WORDS = UNIT // 4

@@ -8,8 +8,8 @@ from typing import ClassVar
 from cute.atom import mma
 from cute.atom.copy import CopyOp
 from cute.core.numeric import DType
-from cute.isa.copy import MatrixCopy, MatrixLoad, MatrixStore
-from cute.isa.mma import WarpMma
+from cute.isa.nvidia.copy import MatrixCopy, MatrixLoad, MatrixStore
+from cute.isa.nvidia.mma import WarpMma
 from cute.nvgpu.common import mma_fields
 
 __all__ = ["LdMatrix8x8x16bOp", "MmaF16BF16Op", "MmaFP8Op", "MmaOp", "StMatrix8x8x16bOp"]

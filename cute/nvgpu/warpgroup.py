@@ -15,8 +15,8 @@ from cute.atom.mma import Field
 from cute.core.numeric import DType, check_dtype
 from cute.core.swizzle import ComposedLayout
 from cute.dialects.ir.builder import current
-from cute.isa.mma import WarpgroupMma
-from cute.isa.shared_tiles import layout_atom
+from cute.isa.nvidia.mma import WarpgroupMma
+from cute.isa.nvidia.shared_tiles import layout_atom
 from cute.nvgpu.common import mma_fields
 
 __all__ = [

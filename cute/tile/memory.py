@@ -17,7 +17,7 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.packing import Handle, pack
 from cute.dialects.ir.types import CoordType, SharedTileType, text_of
 from cute.errors import AlignmentError, ArgumentError, LayoutError, TraceError
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.tensor import check_pointer
 from cute.tile.distribution import Shape
 from cute.tile.values import (

@@ -9,7 +9,7 @@ from functools import cache
 
 from cute.arch.operands import immediate
 from cute.dialects.ir.builder import current
-from cute.dialects.targets import ptxas
+from cute.dialects.targets.nvidia import ptxas
 from cute.isa.nvidia.targets import (
     CPU_MULTIPROCESSORS,
     DEFAULT,
@@ -57,7 +57,7 @@ def get_smem_capacity_in_bytes(compute_capability: str | None = None) -> int:
 def _empty_kernel(target: Target) -> bytes:
     """The driver tells occupancy only for a kernel."""
     ptx = f"{ptx_header(target)}\n.address_size 64\n.visible .entry empty() {{ ret; }}"
-    return ptxas.assemble(ptx, target).cubin
+    return ptxas.assemble(ptx, target).code
 
 
 @cache

@@ -11,7 +11,7 @@ from cute.core import modes, tile_to_shape, tuples
 from cute.core.numeric import DType, check_dtype
 from cute.core.swizzle import ComposedLayout
 from cute.errors import ArgumentError, LayoutError
-from cute.isa.shared_tiles import ROW_BYTES
+from cute.isa.nvidia.shared_tiles import ROW_BYTES
 from cute.nvgpu import CopyUniversalOp, warp, warpgroup
 from cute.nvgpu.warpgroup import OperandMajorMode, OperandSource, SmemLayoutAtomKind
 from cute.utils.layout_enum import LayoutEnum

@@ -16,7 +16,7 @@ from cute.core.tensor import AddressSpace, Tensor
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.handles import Pointer
 from cute.errors import ArgumentError
-from cute.isa.tma import MAP_ALIGNMENT, MAP_BYTES
+from cute.isa.nvidia.tma import MAP_ALIGNMENT, MAP_BYTES
 from cute.nvgpu import cpasync
 from cute.tensor import check_pointer, make_ptr
 

@@ -16,8 +16,8 @@ from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import StreamType, VectorType, register_text, text_of
 from cute.dialects.ir.vectors import TensorSSA, full, static_size
 from cute.errors import ArgumentError, LayoutError
-from cute.isa.shared_tiles import MatrixFormat
-from cute.isa.tma import TensorMapType
+from cute.isa.nvidia.shared_tiles import MatrixFormat
+from cute.isa.nvidia.tma import TensorMapType
 
 
 def _advance(start: Handle, steps: Leaf, result: Any) -> Any:

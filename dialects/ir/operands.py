@@ -21,10 +21,12 @@ from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.types import CopyType
 from cute.dialects.ir.vectors import static_size
 from cute.errors import AlignmentError, ArgumentError, LayoutError
-from cute.isa import tma
-from cute.isa.copy import BulkCopy, CopyRecord, MatrixCopy, TmaCopy, TmaLoad, VectorCopy
-from cute.isa.mma import Fma, MmaRecord, WarpgroupMma
-from cute.isa.shared_tiles import MatrixFormat, row_bytes_of
+from cute.isa.copy import CopyRecord, VectorCopy
+from cute.isa.mma import Fma, MmaRecord
+from cute.isa.nvidia import tma
+from cute.isa.nvidia.copy import BulkCopy, MatrixCopy, TmaCopy, TmaLoad
+from cute.isa.nvidia.mma import WarpgroupMma
+from cute.isa.nvidia.shared_tiles import MatrixFormat, row_bytes_of
 
 
 def aligned_run(tensor: Tensor, position: int) -> int:

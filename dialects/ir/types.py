@@ -23,9 +23,9 @@ from cute.core.tuples import Tree, pretty_str
 from cute.errors import LayoutError
 from cute.isa.copy import CopyRecord
 from cute.isa.mma import MmaRecord
+from cute.isa.nvidia.shared_tiles import MatrixFormat
+from cute.isa.nvidia.tma import TensorMapType
 from cute.isa.record import parse_record
-from cute.isa.shared_tiles import MatrixFormat
-from cute.isa.tma import TensorMapType
 
 
 @dataclass(frozen=True)

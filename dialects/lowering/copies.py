@@ -19,18 +19,16 @@ from cute.dialects.ir.types import CopyType, register_text
 from cute.dialects.lowering import memory
 from cute.dialects.lowering.driver import lowers
 from cute.dialects.lowering.views import Atom, address_at
-from cute.isa.copy import (
+from cute.isa.copy import CopyRecord, OrderedCopy, VectorCopy
+from cute.isa.nvidia.copy import (
     AsyncCopy,
     BulkCopy,
     BulkLoad,
     BulkStore,
-    CopyRecord,
     MatrixLoad,
     MatrixStore,
-    OrderedCopy,
     TmaLoad,
     TmaStore,
-    VectorCopy,
 )
 
 

@@ -24,7 +24,7 @@ from cute.dialects.lowering.driver import (
 )
 from cute.dialects.lowering.refills import place_refill_fences
 from cute.dialects.lowering.views import part_types
-from cute.isa.tma import TensorMapType
+from cute.isa.nvidia.tma import TensorMapType
 
 
 def kernels_of(module: Any) -> list[Any]:

@@ -15,7 +15,8 @@ from cute.dialects.ir.types import MmaType, register_text
 from cute.dialects.lowering import memory
 from cute.dialects.lowering.driver import lowers
 from cute.dialects.lowering.views import Address, Atom
-from cute.isa.mma import Fma, MmaRecord, WarpgroupMma
+from cute.isa.mma import Fma, MmaRecord
+from cute.isa.nvidia.mma import WarpgroupMma
 
 
 @lowers("cute.make_mma_atom")

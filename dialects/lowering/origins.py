@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cute.dialects.ir.builder import current
 from cute.dialects.lowering.driver import find_ops, operations
 from cute.errors import TraceError
-from cute.isa.mma import WarpgroupMma
+from cute.isa.nvidia.mma import WarpgroupMma
 from cute.isa.record import parse_record
 
 _MOVES = ("llvm.inttoptr", "llvm.ptrtoint", "arith.addi", "arith.subi", "arith.andi", "arith.xori")

@@ -14,7 +14,7 @@ from cute.dialects.ir.types import CoordType, LayoutType, TensorType, register_t
 from cute.dialects.lowering import memory
 from cute.dialects.lowering.driver import lowers
 from cute.dialects.lowering.views import Address, address_type, step_bytes_of
-from cute.isa.shared_tiles import UNIT, MatrixFormat
+from cute.isa.nvidia.shared_tiles import UNIT, MatrixFormat
 
 _DESCRIPTOR_ADDRESS_MASK = 0x3FFF
 

@@ -17,8 +17,8 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import CoordType, CopyType, LayoutType, MmaType, StreamType, TensorType
-from cute.isa.shared_tiles import MatrixFormat
-from cute.isa.tma import TensorMapType
+from cute.isa.nvidia.shared_tiles import MatrixFormat
+from cute.isa.nvidia.tma import TensorMapType
 
 POINTER = "!llvm.ptr"
 _ADDRESS_TYPES = {AddressSpace.gmem: "!llvm.ptr<1>", AddressSpace.smem: "i32"}

@@ -6,7 +6,7 @@ from collections import Counter
 
 import cute
 from cute.dialects.ir.context import has_tiles
-from cute.dialects.targets import nvptx, ptxas
+from cute.dialects.targets.nvidia import nvptx, ptxas
 from cute.isa.target import named
 from cute.tile.lowering import lower_tiles
 

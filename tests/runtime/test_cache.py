@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import cute
-from cute.dialects.targets import nvptx, ptxas
+from cute.dialects.targets.nvidia import nvptx, ptxas
 from cute.runtime import cache, objects, versions
 from tests.helpers import compile_kernel, fake, refused
 

@@ -1,3 +1,3 @@
-"""NVIDIA's targets and instructions."""
+"""NVIDIA's targets, instructions and families of atoms. Importing them registers them."""
 
-from cute.isa.nvidia import targets  # noqa: F401  (they register themselves)
+from cute.isa.nvidia import copy, instructions, mma, shared_tiles, targets  # noqa: F401

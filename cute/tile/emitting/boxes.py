@@ -9,8 +9,8 @@ from cute.core.numeric import Int32, Int64, facts_of, select
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Scope, Value, current
 from cute.dialects.ir.types import text_of
-from cute.isa.shared_tiles import UNIT
-from cute.isa.tma import EVICT_FIRST, TensorMapType
+from cute.isa.nvidia.shared_tiles import UNIT
+from cute.isa.nvidia.tma import EVICT_FIRST, TensorMapType
 from cute.tile.distribution import Coordinates
 from cute.tile.emitting.emitter import Emitter
 from cute.tile.planning.arrangement import Arrangement

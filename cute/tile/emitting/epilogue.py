@@ -6,8 +6,8 @@ from cute import arch
 from cute.core import leaves
 from cute.core.numeric import Boolean
 from cute.dialects.ir.builder import current
+from cute.isa.nvidia.shared_tiles import ROW_BYTES, UNIT
 from cute.isa.nvidia.targets import WARP_SIZE
-from cute.isa.shared_tiles import ROW_BYTES, UNIT
 from cute.isa.target import Feature
 from cute.tile.distribution import Digit, Distribution, count, placed
 from cute.tile.emitting import transfers

@@ -18,8 +18,8 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import MatrixDescriptor
 from cute.dialects.ir.types import VectorType, text_of
 from cute.dialects.ir.vectors import TensorSSA, multiply_add
+from cute.isa.nvidia.shared_tiles import UNIT, matrix_format
 from cute.isa.nvidia.targets import WARPGROUP_SIZE
-from cute.isa.shared_tiles import UNIT, matrix_format
 from cute.nvgpu import warpgroup
 from cute.tensor import make_rmem_tensor
 from cute.tile.distribution import Coordinates, Mapping

@@ -20,7 +20,7 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if, unless
 from cute.dialects.ir.definitions import UNLISTED
 from cute.dialects.ir.handles import Pointer, from_address
-from cute.isa import tma
+from cute.isa.nvidia import tma
 from cute.isa.nvidia.targets import BANK_BYTES, BANK_ROW_BYTES, WARP_SIZE
 from cute.nvgpu import warpgroup
 from cute.tile.emitting.basics import Cell, Fragment, counting, when

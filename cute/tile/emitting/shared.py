@@ -17,8 +17,8 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import Pointer, from_address
 from cute.dialects.ir.types import VectorType, register_text
 from cute.dialects.ir.vectors import TensorSSA, regrouped
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.isa.nvidia.targets import BANK_ROW_BYTES, WARP_SIZE
-from cute.isa.shared_tiles import UNIT
 from cute.isa.target import Feature
 from cute.tile.distribution import Distribution, Mapping, placed, same_place
 from cute.tile.emitting.basics import Fragment, assembled, picker, when

@@ -9,7 +9,7 @@ from typing import Any
 from cute import arch
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import TensorSSA
-from cute.isa import tma
+from cute.isa.nvidia import tma
 from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.distribution import Distribution
 from cute.tile.emitting import shared

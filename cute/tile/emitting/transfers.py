@@ -17,8 +17,8 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import truth
 from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.vectors import full
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.isa.nvidia.targets import BANK_BYTES
-from cute.isa.shared_tiles import UNIT
 from cute.tensor import make_rmem_tensor
 from cute.tile.distribution import Distribution, same_place
 from cute.tile.emitting import shared

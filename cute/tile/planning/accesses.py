@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.isa.nvidia.targets import BANK_BYTES, BANK_ROW_BYTES, SECTOR_BYTES, WARP_SIZE
-from cute.isa.shared_tiles import UNIT
 from cute.tile.distribution import Distribution, Mapping, same_place
 from cute.tile.planning.arrangement import Arrangement
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from cute.core.swizzle import Swizzle
 from cute.core.tuples import round_up
+from cute.isa.nvidia.shared_tiles import ROW_BYTES, UNIT, swizzle_for
 from cute.isa.nvidia.targets import BANK_ROW_BYTES
-from cute.isa.shared_tiles import ROW_BYTES, UNIT, swizzle_for
 from cute.tile.distribution import Coordinates, Shape
 
 PATTERN_ROWS = 8

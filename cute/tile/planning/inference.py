@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from math import prod
 
 from cute.core.numeric import Integer
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.tile.distribution import Distribution
 from cute.tile.planning import views
 from cute.tile.planning.graph import Node, Var

@@ -16,7 +16,7 @@ from math import prod
 
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.definitions import STAGES
-from cute.isa import tma
+from cute.isa.nvidia import tma
 from cute.isa.nvidia.targets import BANK_ROW_BYTES, MAX_BLOCK_THREADS, WARPGROUP_SIZE
 from cute.isa.target import Feature
 from cute.tile.planning import views

@@ -11,8 +11,8 @@ from cute.core.layout import Layout
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.types import TensorType, pattern_of
 from cute.dialects.lowering.driver import named_arguments
-from cute.isa import tma
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia import tma
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.tile.distribution import Distribution
 from cute.tile.planning.graph import Node, Var
 from cute.tile.planning.views import varies

@@ -8,7 +8,7 @@ from math import gcd
 from cute.dialects.ir.definitions import STAGES
 from cute.dialects.ir.types import TileType, text_of
 from cute.errors import TraceError
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.tile.planning import graph, views
 from cute.tile.planning.arrangement import PATTERN_ROWS, Arrangement
 from cute.tile.planning.graph import Block, Node, Var

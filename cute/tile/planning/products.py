@@ -11,7 +11,8 @@ from itertools import product
 from cute.core.numeric import Float64
 from cute.dialects.ir.builder import current
 from cute.errors import CuteError, LayoutError
-from cute.isa.mma import MmaRecord, WarpgroupMma, WarpMma
+from cute.isa.mma import MmaRecord
+from cute.isa.nvidia.mma import WarpgroupMma, WarpMma
 from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.distribution import Digit, Distribution, digits
 from cute.tile.planning import views

@@ -13,9 +13,10 @@ from cute.dialects.ir.control import only_if
 from cute.dialects.targets.host.arguments import Arguments
 from cute.dialects.targets.native import Native, array, as_address, as_pointer, stack, store
 from cute.errors import AlignmentError, ArgumentError, LaunchError
-from cute.isa import tma
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia import tma
+from cute.isa.nvidia.shared_tiles import UNIT
 
+GET_STREAM = "TVMFFIEnvGetStream"
 _MAX_TMA_STRIDE = 1 << 40
 
 

@@ -21,13 +21,13 @@ from cute.dialects.lowering.kernels import kernels_of
 from cute.dialects.lowering.views import parts_of
 from cute.dialects.targets import foreign
 from cute.dialects.targets import native as c
+from cute.dialects.targets.backend import backend_for
+from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.arguments import ANY_BYTES, Arguments, write_result
 from cute.dialects.targets.host.bounds import Bounded
 from cute.dialects.targets.host.cpu import Cpu
-from cute.dialects.targets.host.cuda import Cuda
 from cute.dialects.targets.host.device import Device, Modes
 from cute.dialects.targets.machine import object_code
-from cute.dialects.targets.ptxas import Assembled
 from cute.errors import ArgumentError
 from cute.isa.target import Target
 from cute.runtime import dlpack
@@ -36,7 +36,7 @@ ENTRY = "__tvm_ffi_main"
 _BODY = "body.main"
 
 CpuMaker = Callable[[c.Native, Any], Device]
-"""What runs the kernels of a module when there is no CUBIN."""
+"""What runs the kernels of a module when there is no binary for a GPU."""
 
 
 class HostObject(NamedTuple):
@@ -72,7 +72,7 @@ class Host:
         self,
         source: Any,
         device_type: int,
-        assembled: Assembled | None,
+        binary: Binary | None,
         entry: str = ENTRY,
         *,
         cpu: CpuMaker = Cpu,
@@ -82,8 +82,10 @@ class Host:
         self.kernels = {op.attributes["sym_name"].value: op for op in kernels_of(source)}
         self.name = self.function.attributes["cute.name"].value
         self.device: Device | None = None
-        if self.kernels:
-            self.device = Cuda(self.native, assembled) if assembled else cpu(self.native, source)
+        if self.kernels and binary:
+            self.device = backend_for(self.builder.target).host_device(self.native, binary)
+        elif self.kernels:
+            self.device = cpu(self.native, source)
         self.result: Any = None
         self.foreign: dict[str, Any] = {}
         self._bounds: Bounded | None = None
@@ -226,15 +228,15 @@ def compile_host(
     text: str,
     target: Target,
     device_type: int,
-    assembled: Assembled | None,
+    binary: Binary | None,
     cpu: CpuMaker = Cpu,
 ) -> HostObject:
     """The function that checks its arguments and runs the module's host function.
 
-    Its kernels run on the CPU unless they are `assembled`.
+    Its kernels run on the CPU unless there is a `binary` of them for the GPU.
     """
     with lowering(text, target) as (source, _):
-        host = Host(source, device_type, assembled, cpu=cpu)
+        host = Host(source, device_type, binary, cpu=cpu)
         host.build()
         imports = sorted(host.native.imports)
         return HostObject(object_code(ENTRY, 1, [*imports, *host.foreign]), imports, host.foreign)

@@ -28,7 +28,7 @@ from cute.dialects.targets.cpu.inline.steps import (
 from cute.dialects.targets.cpu.inline.syntax import Address, Negated, Register, require
 from cute.errors import CuteError, MemoryAccessError, RunTimeCheckError
 from cute.isa.instructions import ATOMIC_TYPES, CHOICES
-from cute.isa.tma import MAP_BYTES
+from cute.isa.nvidia.tma import MAP_BYTES
 
 SHARED = ("shared", "shared::cta")
 _CLUSTER = "shared::cluster"

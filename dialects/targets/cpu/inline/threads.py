@@ -28,7 +28,7 @@ from cute.dialects.targets.cpu.inline.steps import (
 from cute.dialects.targets.cpu.inline.syntax import UnmodelledError, require
 from cute.errors import ArgumentError
 from cute.isa.instructions import CHOICES
-from cute.isa.mma import WarpMma
+from cute.isa.nvidia.mma import WarpMma
 from cute.isa.nvidia.targets import WARP_SIZE
 
 _ALL_LANES = Uint32(ALL_LANES)

@@ -11,7 +11,6 @@ from cute.dialects.ir.control import only_if
 from cute.dialects.targets import machine, portable
 from cute.dialects.targets import native as c
 from cute.dialects.targets.host import arguments as ffi
-from cute.dialects.targets.host.cuda import current_device, device_attribute
 from cute.dialects.targets.host.exported.environment import Environment
 from cute.dialects.targets.host.exported.signature import (
     CParameter,
@@ -20,6 +19,7 @@ from cute.dialects.targets.host.exported.signature import (
     is_float,
 )
 from cute.dialects.targets.host.exported.variants import Variant
+from cute.dialects.targets.nvidia.cuda import current_device, device_attribute
 from cute.errors import ArchitectureError
 from cute.isa.nvidia.targets import runs_on
 from cute.runtime import dlpack

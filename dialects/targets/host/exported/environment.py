@@ -15,8 +15,8 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Function, Value
 from cute.dialects.ir.control import only_if, unless
 from cute.dialects.targets import native as c
-from cute.dialects.targets.host.cuda import call_driver
 from cute.dialects.targets.host.exported.variants import DRIVER, Import
+from cute.dialects.targets.nvidia.cuda import call_driver
 from cute.errors import ArgumentError, DriverError
 
 _RTLD_NOW, _RTLD_DEFAULT = 2, 0

@@ -17,15 +17,15 @@ from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import truth
 from cute.dialects.ir.types import TensorType
 from cute.dialects.lowering.driver import find_ops, lowering, operations
+from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.arguments import Arguments
-from cute.dialects.targets.host.cuda import tensor_map_codes
 from cute.dialects.targets.host.device import Device, Modes, Parameters, TensorMap
 from cute.dialects.targets.host.exported.steps import Beyond, Operand, Steps, bits_of
 from cute.dialects.targets.host.function import Host
 from cute.dialects.targets.native import Native
-from cute.dialects.targets.ptxas import Assembled
+from cute.dialects.targets.nvidia.cuda import tensor_map_codes
 from cute.errors import CuteError
-from cute.isa import tma
+from cute.isa.nvidia import tma
 from cute.isa.target import Target
 from cute.runtime import dlpack
 
@@ -125,8 +125,8 @@ class _Recorder(Device):
 
 
 class _MarkedHost(Host):
-    def __init__(self, source: Any, assembled: Assembled) -> None:
-        super().__init__(source, dlpack.CUDA, assembled)
+    def __init__(self, source: Any, binary: Binary) -> None:
+        super().__init__(source, dlpack.CUDA, binary)
         self.native = self.marks = _Marks()
         self.device = _Recorder(self.marks)
         self.inputs: dict[Any, Operand] = {}
@@ -162,10 +162,10 @@ def _collect(block: Any, when: Operand, marks: _Marks, steps: Steps, found: dict
                     _collect(each, inner, marks, steps, found)
 
 
-def describe_launches(text: str, target: Target, assembled: Assembled) -> dict[str, Any]:
+def describe_launches(text: str, target: Target, binary: Binary) -> dict[str, Any]:
     """Its "steps", "checks" and "launches"; or else, as "beyond", why it has no description."""
     with lowering(text, target) as (source, _):
-        host, found = _MarkedHost(source, assembled), dict[str, Any](checks=[], launches=[])
+        host, found = _MarkedHost(source, binary), dict[str, Any](checks=[], launches=[])
         if find_ops(host.function, ("cute.call", "cute.print")):
             return {"beyond": "it prints or calls a C function"}
         host.build()

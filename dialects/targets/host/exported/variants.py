@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from cute.dialects.lowering.driver import lowering, operations
 from cute.dialects.targets import machine, portable
+from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.function import CpuMaker, Host
-from cute.dialects.targets.ptxas import Assembled
 from cute.isa.target import Target
 
 DRIVER = "libcuda.so.1"
@@ -39,10 +39,10 @@ def _types(function_type: object) -> tuple[str, list[str]]:
 
 
 def compile_variant(
-    text: str, target: Target, device_type: int, assembled: Assembled | None, cpu: CpuMaker
+    text: str, target: Target, device_type: int, binary: Binary | None, cpu: CpuMaker
 ) -> Variant:
     with lowering(text, target) as (source, builder):
-        host = Host(source, device_type, assembled, entry=f"variant.{target.name}", cpu=cpu)
+        host = Host(source, device_type, binary, entry=f"variant.{target.name}", cpu=cpu)
         host.build()
         places = {name: (DRIVER, name) for name in host.native.imports if re.match("cu[A-Z]", name)}
         for alias, (symbol, library) in host.foreign.items():

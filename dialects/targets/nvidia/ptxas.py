@@ -7,32 +7,26 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from cute.dialects.ir.settings import Settings
-from cute.dialects.targets.toolkit import find_ptxas as find_ptxas
+from cute.dialects.targets.binary import Binary
+from cute.dialects.targets.nvidia.toolkit import find_ptxas as find_ptxas
 from cute.errors import ToolchainError
 from cute.isa.target import Target
 
 _DEFAULT = Settings()
 
 
-class Assembled(NamedTuple):
-    """`report` gives each kernel's registers, stack frame and spills, and any warnings."""
-
-    cubin: bytes
-    report: str
-
-    def static_shared_bytes(self, kernel: str) -> int:
-        """What the kernel's own `.shared` variables take, as from inline PTX or a linked file."""
-        part = self.report.partition(f"Compiling entry function '{kernel}'")[2]
-        found = re.search(r"(\d+) bytes smem", part.partition("Compiling entry function")[0])
-        return int(found[1]) if found else 0
+def static_shared_bytes(report: str, kernel: str) -> int:
+    """What the kernel's own `.shared` variables take, as from inline PTX or a linked file."""
+    part = report.partition(f"Compiling entry function '{kernel}'")[2]
+    found = re.search(r"(\d+) bytes smem", part.partition("Compiling entry function")[0])
+    return int(found[1]) if found else 0
 
 
 def assemble(
     ptx: str, target: Target, settings: Settings = _DEFAULT, flags: Sequence[str] = ()
-) -> Assembled:
+) -> Binary:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels.ptx").write_text(ptx)
         command = [find_ptxas(), f"-arch={target.name}", "-v", f"-O{settings.opt_level:d}"]
@@ -49,4 +43,4 @@ def assemble(
                 f"ptxas rejected the kernels for {target.name}\n{done.stderr.strip():.2000}",
                 fix="find the lines that it names in `compiled.ptx`, and check any PtxasOptions.",
             )
-        return Assembled(Path(folder, "kernels.cubin").read_bytes(), done.stderr)
+        return Binary(Path(folder, "kernels.cubin").read_bytes(), done.stderr)

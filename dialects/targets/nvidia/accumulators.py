@@ -15,7 +15,7 @@ from cute.dialects.ir.builder import Value, current
 from cute.dialects.lowering.driver import named_arguments, operations
 from cute.dialects.lowering.origins import InRegisters, accumulators_of, in_use_at, origins_in
 from cute.dialects.lowering.views import POINTER
-from cute.dialects.targets import ptx
+from cute.dialects.targets.nvidia import ptx
 
 _PURE = ("arith.", "vector.", "llvm.bitcast", "llvm.getelementptr")
 _MOST_REGISTERS = 256

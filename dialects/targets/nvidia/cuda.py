@@ -8,15 +8,22 @@ from cute.core.numeric import Int32, Int64, Uint8, Uint32, select
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if, unless
+from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.arguments import Arguments
-from cute.dialects.targets.host.device import Device, Modes, Parameters, TensorMap, table_of
+from cute.dialects.targets.host.device import (
+    GET_STREAM,
+    Device,
+    Modes,
+    Parameters,
+    TensorMap,
+    table_of,
+)
 from cute.dialects.targets.native import Native, Text, array, literal, load, stack, store
-from cute.dialects.targets.ptxas import Assembled
+from cute.dialects.targets.nvidia.ptxas import static_shared_bytes
 from cute.errors import DriverError, LaunchError
-from cute.isa.shared_tiles import ROW_BYTES
+from cute.isa.nvidia.shared_tiles import ROW_BYTES
 from cute.runtime import dlpack
 
-GET_STREAM = "TVMFFIEnvGetStream"
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 _MOST_SHARED_BYTES = 97  # CUdevice_attribute
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -73,9 +80,9 @@ def current_device(native: Native) -> Any:
 
 
 class Cuda(Device):
-    def __init__(self, native: Native, assembled: Assembled) -> None:
+    def __init__(self, native: Native, binary: Binary) -> None:
         super().__init__(native)
-        self.assembled = assembled
+        self.binary = binary
         self.device: Any = None
         self._library = native.variable(8)
 
@@ -120,7 +127,7 @@ class Cuda(Device):
         with only_if(load(handle, Int64) == 0):
             made, library, none = stack(8), self._library(), Int64(0)
             with only_if(load(library, Int64) == 0):
-                image = self.native.constant(self.assembled.cubin)
+                image = self.native.constant(self.binary.code)
                 self._call(
                     "cuLibraryLoadData",
                     made,
@@ -144,7 +151,7 @@ class Cuda(Device):
                 fix=fix,
             )
             store(handle, load(made, Int64))
-        kernel, static = load(handle, Int64), self.assembled.static_shared_bytes(name)
+        kernel, static = load(handle, Int64), static_shared_bytes(self.binary.report, name)
         if static:
             limit = current().target.shared.capacity
             self.native.check(

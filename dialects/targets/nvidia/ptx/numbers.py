@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cute.dialects.ir.builder import Value, call_attributes, current
-from cute.dialects.targets.ptx.assembly import (
+from cute.dialects.targets.nvidia.ptx.assembly import (
     assembly,
     llvm_assembly,
     spells,

@@ -1,12 +1,8 @@
-"""The NVIDIA target: from the text of a module to PTX."""
+"""From the text of a module to PTX."""
 
 from __future__ import annotations
 
-import faulthandler
 import re
-from collections.abc import Callable
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +12,7 @@ from mlir.dialects import gpu
 from cute.core.numeric import Int32, Int64
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Function, Scope, Value, attribute_of, current
-from cute.dialects.ir.context import line_of, print_module, run_passes
+from cute.dialects.ir.context import line_of, run_passes
 from cute.dialects.ir.raw import GPU_ONLY
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
@@ -29,10 +25,11 @@ from cute.dialects.lowering.driver import (
 )
 from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import EVICTION
-from cute.dialects.targets import ptx
-from cute.dialects.targets.accumulators import Accumulators
 from cute.dialects.targets.native import c_format, literal
-from cute.dialects.targets.ptx import guards
+from cute.dialects.targets.nvidia import ptx
+from cute.dialects.targets.nvidia.accumulators import Accumulators
+from cute.dialects.targets.nvidia.ptx import guards
+from cute.dialects.targets.stages import apart
 from cute.errors import ArgumentError, SourceLine, ToolchainError
 from cute.isa.nvidia.targets import ptx_header, ptx_version
 from cute.isa.target import Feature, Target
@@ -56,29 +53,10 @@ _LINK_FIX = (
 _TO_PTX = "gpu-module-to-binary{format=isa}"
 
 
-def to_lowered(text: str, target: Target) -> str:
-    """The kernels as they are before a target takes them."""
-    with lowering(text, target) as (source, builder):
-        lower_kernels(source)
-        return print_module(builder.module)
-
-
 @in_one_chunk
 def to_ptx(text: str, target: Target) -> str:
     may_abort = '"cute.call"' in text or GPU_ONLY in text
     return apart(_to_ptx, text, target) if may_abort else _to_ptx(text, target)
-
-
-def apart(stage: Callable[[str, Target], str], text: str, target: Target) -> str:
-    """Run a stage in a child process, as MLIR and LLVM abort on some of what users give them."""
-    with ProcessPoolExecutor(1, get_context("fork"), faulthandler.disable) as child:
-        try:
-            return child.submit(stage, text, target).result()
-        except BrokenProcessPool:
-            raise ToolchainError(
-                "MLIR gave up on this module",
-                fix="if its text was edited, make its types agree; if it links a file, check that.",
-            ) from None
 
 
 def _to_ptx(text: str, target: Target) -> str:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.targets.ptx.assembly import assembly, spells, vector_assembly
-from cute.isa.tma import MAP_BYTES
+from cute.dialects.targets.nvidia.ptx.assembly import assembly, spells, vector_assembly
+from cute.isa.nvidia.tma import MAP_BYTES
 
 
 @spells

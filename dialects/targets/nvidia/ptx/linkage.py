@@ -10,7 +10,7 @@ from cute.dialects.ir.builder import Value, attribute_of, call_attributes, curre
 from cute.dialects.lowering.memory import allocate
 from cute.dialects.lowering.views import POINTER, displaced
 from cute.dialects.targets import foreign
-from cute.dialects.targets.ptx.assembly import (
+from cute.dialects.targets.nvidia.ptx.assembly import (
     assembly,
     llvm_assembly,
     spells,

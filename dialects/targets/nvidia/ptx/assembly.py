@@ -9,7 +9,7 @@ from typing import Any
 from cute.core.numeric import DTYPES
 from cute.dialects.ir.builder import Value, attribute_of, current
 from cute.dialects.ir.vectors import from_elements
-from cute.dialects.targets.ptx.guards import guard
+from cute.dialects.targets.nvidia.ptx.guards import guard
 
 _REGISTER_CLASSES = {"i1": "b", "i32": "r", "f32": "f", "f64": "d"}
 _REGISTER_CLASSES |= dict.fromkeys(("i16", "f16", "bf16"), "h")

@@ -18,7 +18,7 @@ from cute.core.swizzle import Static
 from cute.core.tensor import AddressSpace, PointerType
 from cute.core.tuples import flatten_to_tuple, pretty_str
 from cute.errors import AlignmentError, ArgumentError, LayoutError
-from cute.isa.shared_tiles import UNIT
+from cute.isa.nvidia.shared_tiles import UNIT
 
 MAX_RANK = 5
 MAX_BOX_EXTENT = 256

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cute.core.numeric import DTYPES
 from cute.dialects.ir.builder import Value, call_attributes, current
-from cute.dialects.targets.ptx.assembly import (
+from cute.dialects.targets.nvidia.ptx.assembly import (
     assembly,
     spells,
     typed,

@@ -9,7 +9,7 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.vectors import elements
 from cute.dialects.lowering.memory import bit_width, bitcast
-from cute.dialects.targets.ptx.assembly import (
+from cute.dialects.targets.nvidia.ptx.assembly import (
     assembly,
     spells,
     typed,

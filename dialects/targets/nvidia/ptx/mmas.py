@@ -7,11 +7,11 @@ from typing import Any
 from cute.core.numeric import DType, Float32, Int8, Int32
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.vectors import elements
-from cute.dialects.targets.ptx.assembly import (
+from cute.dialects.targets.nvidia.ptx.assembly import (
     spells,
     vector_assembly,
 )
-from cute.isa.mma import WarpgroupMma, WarpMma
+from cute.isa.nvidia.mma import WarpgroupMma, WarpMma
 from cute.isa.record import parse_record
 
 

@@ -1,0 +1,15 @@
+"""What a back end's assembler makes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Binary(NamedTuple):
+    """The machine code of a module's kernels, such as a CUBIN.
+
+    `report` is the assembler's text: each kernel's registers, stack frame and spills, and warnings.
+    """
+
+    code: bytes
+    report: str
