@@ -84,8 +84,8 @@ def _to_ptx(text: str, target: Target) -> str:
         options += f", link = [{linked}]" * bool(linked)
         kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{options}>]")
         run_passes(builder.module, *_TO_NVVM, *_LINE_INFO * settings.line_info)
-        # Some of the NVVM ops that users can build have only now become assembly.
-        for op in find_ops(builder.module.operation, "llvm.inline_asm") if GPU_ONLY in text else ():
+        # Not earlier: some of the NVVM ops that users can build have only now become assembly.
+        for op in find_ops(builder.module.operation, "llvm.inline_asm"):
             builder.location = op.location
             guards.guard(op)
         try:

@@ -9,7 +9,6 @@ from typing import Any
 from cute.core.numeric import DTYPES
 from cute.dialects.ir.builder import Value, attribute_of, current
 from cute.dialects.ir.vectors import from_elements
-from cute.dialects.targets.nvidia.ptx.guards import guard
 
 _REGISTER_CLASSES = {"i1": "b", "i32": "r", "f32": "f", "f64": "d"}
 _REGISTER_CLASSES |= dict.fromkeys(("i16", "f16", "bf16"), "h")
@@ -77,7 +76,6 @@ def llvm_assembly(
     inputs = [*tied, *others]
     builder, result = current(), struct_of(results) if len(results) > 1 else "".join(results)
     op = builder.operation("llvm.inline_asm", [result] if results else [], inputs, attributes)
-    guard(op)
     return Value(op.result if results else None, result, builder.scope)
 
 

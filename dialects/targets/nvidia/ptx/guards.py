@@ -40,7 +40,7 @@ def declare_effects(op: Any) -> None:
 
 
 def guard(op: Any) -> None:
-    """For an `llvm.inline_asm`. It may be done twice."""
+    """Add what the text of an `llvm.inline_asm` implies: early clobbers, memory, convergence."""
     text, constraints = (op.attributes[name].value for name in ("asm_string", "constraints"))
     if text.count(";") > 1:  # A result must not take the register of an input read later.
         constraints = re.sub("=(?![&*])", "=&", constraints)
