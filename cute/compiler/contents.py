@@ -8,6 +8,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from itertools import count
@@ -26,6 +27,12 @@ MAX_COMPARED_BYTES = 1 << 20
 CACHED_FUNCTION = type(cache(len))
 _MAX_OBJECTS, _MAX_DEPTH = 4096, 6
 _SCALARS = (int, bool, str, bytes, type(None))
+_SINGLETONS = {
+    ("builtins", "bool"),
+    ("builtins", "NoneType"),
+    ("numpy", "ufunc"),
+    *(("torch", name) for name in ("dtype", "layout", "memory_format")),
+}
 
 
 class UnreadableError(Exception):
@@ -48,15 +55,24 @@ def _is_buffer(value: Any) -> bool:
     return True
 
 
+def is_constant(value: Any) -> bool:
+    """Whether it is one of the immutable singletons that programs often name, such as a dtype."""
+    return (type(value).__module__, type(value).__name__) in _SINGLETONS
+
+
 def has_hidden_state(value: Any) -> bool:
     """Whether an object of an installed class can change while it stays the same object."""
     kind = type(value)
+    if is_constant(value):
+        return False
     if dlpack.is_array(value) or is_consumed_by_use(value):
         return True
     if isinstance(value, ContextVar | threading.local | memoryview | CACHED_FUNCTION):
         return True
-    if kind.__hash__ not in (None, object.__hash__):  # It is a value, like a path or a dtype.
-        return False
+    if kind.__hash__ not in (None, object.__hash__):
+        with suppress(TypeError):  # A record of a NumPy array has no hash, as it is a view.
+            hash(value)
+            return False  # It is a value, like a path.
     if isinstance(value, type | ModuleType) or (callable(value) and kind.__module__ == "builtins"):
         return False
     return _is_buffer(value) or may_have_state(kind.__module__)

@@ -13,7 +13,7 @@ from operator import is_
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from cute.compiler.contents import CACHED_FUNCTION, has_hidden_state
+from cute.compiler.contents import CACHED_FUNCTION, has_hidden_state, is_constant
 from cute.compiler.name_uses import imports_in
 from cute.compiler.origins import is_users, is_users_class, may_have_state, package_of
 from cute.compiler.traceable import Traceable
@@ -119,7 +119,7 @@ class Fingerprint:
     ) -> Hashable:
         """`name` is that of the variable, attribute or key. An item is also read with its owner."""
         kind: Any = type(value)
-        if kind in _SCALARS:
+        if kind in _SCALARS or is_constant(value):
             return kind, value
         if isinstance(value, Numeric | Handle | Number) and not isinstance(value, Enum):
             if kind.__module__ == "decimal":

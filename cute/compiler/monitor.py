@@ -6,6 +6,7 @@ fingerprint has met installed code, or an object with hidden state.
 
 from __future__ import annotations
 
+import dis
 import os
 import re
 import sys
@@ -47,6 +48,12 @@ def _home_of(function: Any) -> tuple[str, type | None]:
     bases = (*getattr(owner, "__mro__", ()), *type(owner).__mro__)
     kind = next((base for base in bases if function.__name__ in vars(base)), None)
     return package_of(kind.__module__ if kind else function.__module__), kind
+
+
+def _passes_arguments(frame: FrameType) -> bool:
+    """Whether the call that this frame is making may have any."""
+    operation, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return dis.opname[operation] not in ("CALL", "PRECALL") or count > 0
 
 
 class Monitor:
@@ -99,6 +106,10 @@ class Monitor:
                 self.is_volatile = True
 
     def guard_setting(self, getter: Callable[[], object]) -> None:
+        with suppress(Exception):
+            if getter not in self._guarded and contents.is_constant(getter()):  # This is quicker.
+                self._guarded.add(getter)
+                self.guards.add(getter)
         self.guard(getter, lambda: contents.summary(getter()))
 
     def _on_call(self, frame: FrameType, function: Any) -> None:
@@ -107,7 +118,7 @@ class Monitor:
             self._ignored_globals.add(id(frame.f_globals))
         elif function is not None:
             if self._is_for_program(frame):
-                self.note_c_function(function)
+                self.note_c_function(function, has_arguments=_passes_arguments(frame))
         elif id(code := frame.f_code) not in self._entered and self._is_for_program(frame):
             if code.co_name == "__getattr__":
                 self._note_computed_attribute(frame)
@@ -171,7 +182,7 @@ class Monitor:
                 contents.summary(value)
                 self.guard(id(value), contents.reader_of(value))
 
-    def note_c_function(self, function: Any) -> None:
+    def note_c_function(self, function: Any, *, has_arguments: bool) -> None:
         """A function that is not known to be pure, or to read a setting, may do anything."""
         name, (package, kind) = function.__name__, _home_of(function)
         if kind is ContextVar:
@@ -186,6 +197,7 @@ class Monitor:
             # Those of `torch` itself, such as `is_floating_point`, take a tensor.
             is_of_tensor = function.__module__ == "torch" and not name.startswith("get_")
             if not is_of_tensor or name.endswith("enabled"):
+                self.is_volatile |= has_arguments  # A profile function is not shown them.
                 self.guard_setting(function)
         elif package == "numpy":
             if name == "_get_extobj_dict":

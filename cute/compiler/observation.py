@@ -54,7 +54,7 @@ class Observation:
         if "decimal" in before.packages:  # Its arithmetic reads the context without any call.
             monitor.guard_setting(sys.modules["decimal"].getcontext)
         for function in before.wrapped_c_functions:  # A profile function misses these calls.
-            monitor.note_c_function(function)
+            monitor.note_c_function(function, has_arguments=True)
         with monitor.active() if before.opaque or before.packages else nullcontext():
             yield
         self.guards, self.state = monitor.guards, self._take_fingerprint()

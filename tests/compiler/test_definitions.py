@@ -177,7 +177,7 @@ def test_a_wrapped_constexpr_counts():
 NEWER = {
     "alias": ((3, 12), "type Wide = cute.Int64\n@cute.jit\ndef f(n: Wide): return n * n"),
     "generic alias": ((3, 12), "type A[T] = T\n@cute.jit\ndef f(n: A[cute.Int64]): return n * n"),
-    "generic": ((3, 12), "@cute.jit\ndef f[T](n: T): return 2**40 if n and T else n"),
+    "generic": ((3, 12), "@cute.jit\ndef f[T](n: T): return 2**40 if T and n else n"),
     "generic class": (
         (3, 12),
         "class C[T]:\n @cute.jit\n def f[U](self, n: U): return 2**40 if n else n\nf = C().f",

@@ -124,6 +124,7 @@ def settings(patch):
     view, objects, table = memoryview(buffer), np.array([2], object), {"weights": [weights]}
     local, parser, event = threading.local(), configparser.ConfigParser(), threading.Event()
     model, logger, owner = torch.nn.Linear(1, 1, bias=False), logging.Logger("own", 2), Two()
+    record = np.array([(2,)], [("gain", "i4")])[0]
     helper, context = cute.jit(lambda: 0), decimal.getcontext()
     local.gain = helper.gain = parser["DEFAULT"]["gain"] = "2"
     model.weight.data.fill_(2)
@@ -151,6 +152,7 @@ def settings(patch):
         "array in a dict": (lambda: int(table["weights"][0][0]), lambda: weights.fill(5)),
         "values": (lambda: int(sum(*table.values())[0]), lambda: weights.fill(5)),
         "shape": (lambda: 3 * weights.ndim - 1, lambda: weights.resize(3, 1, refcheck=False)),
+        "record": (lambda: int(record["gain"]), lambda: record.__setitem__("gain", 5)),
         "objects": (lambda: objects[0], lambda: objects.fill(5)),
         "tensor": (lambda: tensor[0].item(), lambda: tensor.numpy().fill(5)),
         "bfloat16": (lambda: int(half), lambda: half.fill_(5)),
@@ -234,6 +236,13 @@ def test_clocks_and_files_are_read_at_every_call(tmp_path):
         assert len({function() for _ in range(3)}) == 3
     function = cute.jit(lambda: file.read_text())
     assert [file.write_text(text) and function() for text in "aab"] == ["a", "a", "b"]
+
+
+def test_a_setting_that_is_read_with_an_argument():
+    function = cute.jit(lambda: torch.is_autocast_enabled("cpu"))
+    assert [function(), function()] == [False, False]
+    with torch.autocast("cpu"):
+        assert function() is True
 
 
 def test_the_globals_of_an_installed_function_are_followed(monkeypatch):
