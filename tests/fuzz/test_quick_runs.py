@@ -2,9 +2,11 @@
 
 import pytest
 
+from cute.compiler.observation import Observation
+from cute.compiler.watch import Watch
 from cute.rewriting import comparisons
 from cute.tile.emitting.room import Room
-from tests.fuzz import meaning, mistakes, tiles
+from tests.fuzz import meaning, mistakes, state, tiles
 
 
 def test_random_programs_mean_what_python_means():
@@ -17,6 +19,21 @@ def test_the_comparison_finds_a_seeded_fault(monkeypatch):
     monkeypatch.setitem(comparisons._RELATIONS, "Lt", comparisons._RELATIONS["GtE"])
     failures = meaning.check(range(meaning.BATCH)).failures  # On the host: no executor is built.
     assert any(": note " in failure for failure in failures)
+
+
+def test_random_functions_read_and_change_state_as_in_python():
+    report = state.check(range(25))
+    assert not report.failures, "\n".join(report.failures)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [(Observation, "is_repeatable", True), (Watch, "add_equal", lambda *_: None)],
+    ids=["a lost write", "a stale read"],
+)
+def test_the_state_programs_find_a_seeded_fault(monkeypatch, owner, name, fault):
+    monkeypatch.setattr(owner, name, fault)
+    assert any(": the log is " in x for seed in range(40) for x in state.check([seed]).failures)
 
 
 def test_mistakes_raise_only_our_errors():
