@@ -53,7 +53,7 @@ def _unwrapped(annotation: Any, names: Mapping[str, Any]) -> Any:
     if origin in (Annotated, Final):
         return arguments[0]
     if _is_alias(origin):
-        given = dict(zip(origin.__type_params__, arguments, strict=False))  # type: ignore[union-attr]
+        given = dict(zip(origin.__type_params__, arguments, strict=False))
         inner = resolved(origin, names)
         return given.get(inner, inner) if isinstance(inner, TypeVar) else inner
     if _is_alias(annotation):

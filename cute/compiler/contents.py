@@ -62,7 +62,7 @@ def is_constant(value: Any) -> bool:
 
 def has_hidden_state(value: Any) -> bool:
     """Whether an object of an installed class can change while it stays the same object."""
-    kind = type(value)
+    kind: Any = type(value)
     if is_constant(value):
         return False
     if dlpack.is_array(value) or is_consumed_by_use(value):
@@ -114,7 +114,7 @@ def environment() -> object:
 
 
 def _summary(value: Any, depth: int, counter: Iterator[int]) -> object:
-    kind = type(value)
+    kind: Any = type(value)
     if next(counter) > _MAX_OBJECTS:
         raise UnreadableError
     if kind in _SCALARS:

@@ -80,7 +80,7 @@ class Fingerprint:
 
     def names_of(self, value: Any) -> tuple[set[str], set[str]]:
         """The names by which `value` is reached, and those of the containers that hold it."""
-        holders, pending = set(), [id(value)]
+        holders, pending = set[int](), [id(value)]
         while pending:
             pending += (more := self._holders[pending.pop()] - holders)
             holders |= more

@@ -122,7 +122,7 @@ def _apply_to_a_tile(activation: Activation, x: cute.Tensor) -> None:
 
 
 @cute.jit
-def _probe(activation: cute.Constexpr, x: cute.Tensor) -> None:
+def _probe(activation: cute.Constexpr[Activation], x: cute.Tensor) -> None:
     _apply_to_a_tile(activation, x).launch(block=128)
 
 
