@@ -13,7 +13,7 @@ from cute.compiler.traceable import Traceable
 from cute.core import leaves
 from cute.core.layout import Layout, Shaped, as_layout
 from cute.core.numeric import DType, Float, Float32, Int32, Integer, Numeric, NumericMeta
-from cute.core.simplify import coalesce
+from cute.core.simplify import coalesce_static
 from cute.core.swizzle import Swizzle
 from cute.core.tensor import AddressSpace, PointerType, Tensor
 from cute.dialects.ir import loops, raw
@@ -26,7 +26,7 @@ from cute.tensor import make_tensor
 
 def _max_alignment(layout: Layout) -> int:
     """The longest run of contiguous elements that the layout is certain to be made of."""
-    rest, run = coalesce(layout).leaves(), 1
+    rest, run = coalesce_static(layout).leaves(), 1
     while (at := _stepping_by(run, rest)) is not None:
         extent = rest.pop(at)[0]
         run *= leaves.divisor(extent)

@@ -20,7 +20,7 @@ from cute.core.layout import (
 )
 from cute.core.leaves import Leaf, same
 from cute.core.numeric import require
-from cute.core.simplify import coalesce, filter, merged
+from cute.core.simplify import coalesce_static, filter, merged
 from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tuples import Tree, flatten_to_tuple
 from cute.errors import LayoutError
@@ -111,7 +111,9 @@ def _complement(layout: Layout, target: Tree) -> Layout:
         covered = leaves.mul(stride, extent)
     counts = flatten_to_tuple(tuples.ceil_div(target, leaves.at_least_one(covered)))
     rest = tuple(tuples.product(tuple(run)) for _, run in groupby(counts, tuples.is_static_leaf))
-    return coalesce(concatenate([from_leaves(gaps), trusted(rest, compact_strides(rest, covered))]))
+    return coalesce_static(
+        concatenate([from_leaves(gaps), trusted(rest, compact_strides(rest, covered))])
+    )
 
 
 def _unswizzled_first(layout: ComposedLayout, inverse: Layout, count: Leaf) -> ComposedLayout:
@@ -152,7 +154,7 @@ def left_inverse(input: Layout | ComposedLayout) -> Any:
     layout = as_layout(input)
     moving = _by_stride(layout, "left inverse")
     if not moving:
-        return coalesce(layout)
+        return coalesce_static(layout)
     pairs, (last_extent, last_stride, last_step) = [], (1, 1, 0)
     for extent, stride, step in moving:
         room = leaves.floordiv(stride, leaves.at_least_one(last_stride))

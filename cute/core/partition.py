@@ -16,7 +16,7 @@ from cute.core.layout import Layout, Shaped, as_layout, concatenate, domain_of
 from cute.core.leaves import Leaf
 from cute.core.modes import cosize, is_static, rank, shape, size, slice_
 from cute.core.recast import upcast
-from cute.core.simplify import coalesce, filter
+from cute.core.simplify import coalesce_static, filter
 from cute.core.swizzle import Static
 from cute.core.tiling import (
     logical_divide,
@@ -100,7 +100,7 @@ class CopyTiling(Static):
         by_atom = zipped_divide(self.tv, product_each(self.reference.shape))
         one, rest = composition(by_atom, (composition(right_inverse(self.reference), side), None))
         zipped = concatenate(concatenate(pair) for pair in zip(one, rest, strict=True))
-        return coalesce(zipped, (1, (1, 1)))
+        return coalesce_static(zipped, (1, (1, 1)))
 
     @cached_property
     def source_tv(self) -> Layout:
@@ -161,7 +161,8 @@ def _cut_to_fit(tv: Layout, tile: tuple[int, ...]) -> tuple[Layout, Any]:
 def cotiled(offsets_tv: Layout, data: Layout) -> tuple[Layout, Any]:
     """The TV layout and tiler with which each (thread, value) gets its offset out of `data`."""
     tv = composition(left_inverse(data), offsets_tv)
-    if cosize(tv) > size(data) or coalesce(composition(data, tv)) != coalesce(offsets_tv):
+    wanted = coalesce_static(offsets_tv)
+    if cosize(tv) > size(data) or coalesce_static(composition(data, tv)) != wanted:
         raise LayoutError(
             f"{offsets_tv} gives offsets that {data} does not have",
             fix="map each thread and value to an element of the data.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from cute.core import leaves
 from cute.core.layout import (
@@ -31,6 +32,11 @@ def by_mode(
     return [*map(function, parts, guide), *parts[len(guide) :]]
 
 
+def _is_product(product: Leaf, a: Leaf, b: Leaf) -> bool:
+    """Run-time products are recognised by their operands, so both orders are tried."""
+    return same(leaves.mul(a, b), product) or same(leaves.mul(b, a), product)
+
+
 def merged(
     pairs: Iterable[tuple[Leaf, Leaf]], *, run_time: bool = False
 ) -> list[tuple[Leaf, Leaf]]:
@@ -45,7 +51,7 @@ def merged(
         if result:
             last_extent, last_stride = result[-1]
             comparable = run_time or all(map(is_static_leaf, (extent, last_extent, last_stride)))
-            if comparable and same(leaves.mul(last_extent, last_stride), stride):
+            if comparable and _is_product(stride, last_extent, last_stride):
                 result[-1] = (leaves.mul(last_extent, extent), last_stride)
                 continue
         result.append((extent, stride))
@@ -56,16 +62,27 @@ def merged(
 def coalesce(input: Layout, target_profile: Tree = None) -> Layout:
     """The layout with the fewest modes that maps each index as `input` does.
 
-    With `target_profile`, each mode of the profile is coalesced on its own.
+    With `target_profile`, each mode of the profile is coalesced on its own. Modes with run-time
+    extents merge if that is right for every value, as in ``(4,n):(1,4)`` and ``(n,m):(1,n)``.
 
     Law: ``coalesce(a)(i) == a(i)`` for ``i < size(a)``, and the size is kept.
 
     >>> print(coalesce(Layout((2, (1, 6)), (1, (6, 2)))))
     12:1
     """
-    if isinstance(target_profile, tuple | list):
-        return concatenate(by_mode(coalesce, input, tuple(target_profile)))
-    return from_leaves(merged(input.leaves()))
+    return _coalesce(input, target_profile, run_time=True)
+
+
+@on_domain
+def coalesce_static(input: Layout, target_profile: Tree = None) -> Layout:
+    """As `coalesce`, but run-time modes stay apart, so that static extents remain visible."""
+    return _coalesce(input, target_profile, run_time=False)
+
+
+def _coalesce(layout: Layout, profile: Tree, *, run_time: bool) -> Layout:
+    if isinstance(profile, tuple | list):
+        return concatenate(by_mode(partial(_coalesce, run_time=run_time), layout, tuple(profile)))
+    return from_leaves(merged(layout.leaves(), run_time=run_time))
 
 
 @on_domain

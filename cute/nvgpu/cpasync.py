@@ -14,7 +14,7 @@ from cute.core.compose import composition
 from cute.core.inverses import right_inverse
 from cute.core.layout import Layout, as_layout
 from cute.core.numeric import DType, TFloat32, check_dtype
-from cute.core.simplify import coalesce
+from cute.core.simplify import coalesce_static
 from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tensor import Tensor, check_tensor, domain_offset
 from cute.core.tiling import logical_divide
@@ -277,7 +277,9 @@ def tma_partition(
 
     def partition(tensor: Tensor) -> Tensor:
         others = (None,) * (modes.rank(tensor) - 1)
-        by_box = coalesce(composition(tensor, (logical_divide(order, values), *others)), ((1, 1),))
+        by_box = coalesce_static(
+            composition(tensor, (logical_divide(order, values), *others)), ((1, 1),)
+        )
         return domain_offset(((share, 0), *tuples.repeat_like(0, others)), by_box)
 
     return partition(smem_tensor), partition(gmem_tensor)

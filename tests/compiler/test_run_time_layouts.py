@@ -70,3 +70,24 @@ def test_offsets_do_not_wrap(wrap):
     huge = np.zeros((70_000, 40_000), np.uint8)  # Untouched pages take no memory.
     assert poke(wrap(huge), 69_999, 39_999) == 2_800_000_000
     assert huge[-1, -1] == 1
+
+
+def test_coalesce_merges_modes_that_merge_for_every_extent():
+    ranks = []
+
+    @cute.jit
+    def last_offset(n, m):
+        layouts = [
+            L((4, n), (1, 4)),
+            L((n, m), (1, n)),
+            L((3, n, 2, m)),
+            L((4, n), (1, 8)),
+            L((n, m), (1, m)),
+        ]
+        ranks[:] = [cute.rank(cute.coalesce(each)) for each in layouts]
+        merged = cute.coalesce(layouts[0])
+        return merged(cute.size(merged) - 1)
+
+    assert last_offset(2**31 - 1, 2) == 4 * (2**31 - 1) - 1
+    assert ranks == [1, 1, 1, 2, 2]
+    assert str(cute.coalesce(L((4, cute.sym_int()), (1, 4)))) == "?{i64 div=4}:1"
