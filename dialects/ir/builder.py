@@ -41,6 +41,8 @@ class Function:
     """Room for those of `shared_bytes` that a launch's `smem` does not count."""
     entry: Any = None
     default_float: DType = Float32
+    check_access: Callable[[Any, int], None] | None = None
+    """In host code, it is given the address and the size in bytes of each load and store."""
 
 
 @dataclass(eq=False)

@@ -58,12 +58,14 @@ def stored_as(dtype: DType) -> DType:
     return Uint8 if dtype is Boolean else dtype
 
 
-def _pointer(address: Address) -> Value:
+def _pointer(address: Address, lanes: int | None) -> Value:
     if address.type.space is not AddressSpace.rmem and not current().scope.function.reaches_tensors:
         raise TraceError(
             "host code cannot read or write a tensor that is on the GPU, or that kernels use",
             fix="access it in a @cute.kernel function, or pass the value as a scalar.",
         )
+    if check := current().scope.function.check_access:
+        check(address, address.type.element_bytes * (lanes or 1))
     place = address.swizzled
     return current().pure("llvm.inttoptr", "!llvm.ptr<3>", place) if place.type == "i32" else place
 
@@ -79,7 +81,7 @@ def load(address: Address, lanes: int | None = None, eviction: str = NORMAL) -> 
     dtype = address.type.dtype
     text = register_text(stored_as(dtype), lanes)
     value = current().value(
-        "llvm.load", text, _pointer(address), **_attributes(address, lanes, eviction)
+        "llvm.load", text, _pointer(address, lanes), **_attributes(address, lanes, eviction)
     )
     return (
         arithmetic.convert(value.knowing(Uint8.limits), Uint8, Boolean)
@@ -92,7 +94,10 @@ def store(address: Address, value: Value, eviction: str = NORMAL) -> None:
     if address.type.dtype is Boolean:
         value = arithmetic.convert(value, Boolean, Uint8)
     current().operation(
-        "llvm.store", (), [value, _pointer(address)], _attributes(address, value.lanes, eviction)
+        "llvm.store",
+        (),
+        [value, _pointer(address, value.lanes)],
+        _attributes(address, value.lanes, eviction),
     )
 
 

@@ -145,10 +145,10 @@ class Host:
             translator.bind([block.arguments[index]], parts)
         if self.device:
             self.device.enter(arguments, state)
-        function = self.builder.scope.function
-        if function.reaches_tensors and arguments.tensors and not self._has_raw_pointers():
-            translator = self._bounds = Bounded(translator, self.native, arguments.tensors)
-        translator.block(block)
+        self._bounds = Bounded(
+            translator, self.native, arguments.tensors, has_raw_pointers=self._has_raw_pointers()
+        )
+        self._bounds.block(block)
 
     def _has_raw_pointers(self) -> bool:
         """They may lead to memory that is in no argument."""
