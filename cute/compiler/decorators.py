@@ -108,9 +108,12 @@ class Call:
         target = options.target or self._target()
 
         def trace() -> tracing.Trace:
+            checks = not options.is_of_library
             # With a named architecture, CPU arrays are only examples of those on a GPU.
             with tracing_for(None if options.target else self.device):
-                return tracing.trace(self.function, self.parameters, target, options.settings)
+                return tracing.trace(
+                    self.function, self.parameters, target, options.settings, checks_overflow=checks
+                )
 
         if options.trace_key is None:
             return trace()

@@ -31,7 +31,8 @@ class Options:
     trace_key: str | None = None
     """For this package's own kernels: all else that decides the trace, which is then cached."""
     is_of_library: bool = False
-    """Its tiles are known to fit, so they are lowered only for the device of a call."""
+    """Its tiles are known to fit, so they are lowered only for the device of a call; and it limits
+    its own sizes, so it needs no checks for overflow."""
 
     def updated(self, given: Iterable[object]) -> Options:
         options = self

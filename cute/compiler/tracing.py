@@ -30,6 +30,7 @@ from cute.dialects.ir.state import GIVE_A_VALUE
 from cute.dialects.ir.types import ScalarType, text_of
 from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import find_ops
+from cute.dialects.lowering.overflow.checks import add_overflow_checks
 from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
 from cute.isa.target import Target
 from cute.rewriting.rewrite import RESULT
@@ -54,7 +55,12 @@ class Trace:
 
 @in_one_chunk
 def trace(
-    function: Traceable, parameters: dict[str, Parameter], target: Target, settings: Settings
+    function: Traceable,
+    parameters: dict[str, Parameter],
+    target: Target,
+    settings: Settings,
+    *,
+    checks_overflow: bool,
 ) -> Trace:
     passed = [each for parameter in parameters.values() for each in passed_in(parameter)]
     outcome = Trace()
@@ -99,6 +105,8 @@ def trace(
         with builder.active(), _explaining_errors():
             described = [(each.name, text_of(each.kind), _element_of(each)) for each in passed]
             functions.build_host(function.__name__, described, body)
+            if checks_overflow:
+                add_overflow_checks()
         builder.entry_frame = None
         outcome.has_kernels = len(functions.kernel_block(builder).operations) > 0
         if settings.contract:

@@ -20,17 +20,15 @@ class HostCheck(NamedTuple):
     guards: list[tuple[Any, bool]]
 
 
-class ArgumentChecks:
-    """`inputs` lists, in order, the ops that the `checks` need; they read arguments alone."""
+class ArgumentValues:
+    """Finds a kernel's values that depend on its arguments alone. `inputs` has their ops."""
 
     def __init__(self, kernel: Any) -> None:
         self._entry = kernel.regions[0].blocks[0]
         self._known: dict[Any, bool] = {}
         self.inputs: list[Any] = []
-        found = map(self._as_host_check, find_ops(kernel, "cute.require"))
-        self.checks = [check for check in found if check]
 
-    def _is_known(self, value: Any) -> bool:
+    def is_known(self, value: Any) -> bool:
         """Whether `value` is computed from the arguments alone. Iterative: chains can be long."""
         pending = [value]
         while pending:
@@ -47,12 +45,21 @@ class ArgumentChecks:
                 self.inputs += [op] * self._known[top]
         return self._known[value]
 
+
+class ArgumentChecks(ArgumentValues):
+    """`inputs` lists, in order, the ops that the `checks` need."""
+
+    def __init__(self, kernel: Any) -> None:
+        super().__init__(kernel)
+        found = map(self._as_host_check, find_ops(kernel, "cute.require"))
+        self.checks = [check for check in found if check]
+
     def _as_host_check(self, op: Any) -> HostCheck | None:
-        if not all(map(self._is_known, op.operands)):
+        if not all(map(self.is_known, op.operands)):
             return None
         guards, inner = [], op
         while (outer := inner.parent).name != "gpu.func":
-            if outer.name == "scf.if" and self._is_known(outer.operands[0]):
+            if outer.name == "scf.if" and self.is_known(outer.operands[0]):
                 guards.append((outer.operands[0], inner.block == outer.regions[0].blocks[0]))
             elif op.attributes["error"].value != "LayoutError":
                 return None  # An `assert` that no thread reaches must not fail.

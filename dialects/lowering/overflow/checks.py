@@ -1,0 +1,279 @@
+"""Refusing a call in which a position in a tensor would overflow `Int32` arithmetic.
+
+``block_idx * 1024`` stays a 32-bit multiply, so kernels are unchanged. Instead, this pass follows
+each position back through the arithmetic that gave it, and has the host function bound each step
+before the launch.
+
+The bounds can be too wide, as under a condition that is not understood. So a step that may
+overflow refuses the call only if that is certain, or if the array is too large for 32 bits anyway.
+A value that passes through ``%``, ``>>`` or ``&`` may be a hash, which is meant to wrap. It is
+taken for a position only if the array is that large, and the value is not far larger still.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from mlir import ir
+
+from cute.core.numeric import Boolean, Int32, Uint32
+from cute.dialects.ir.arithmetic import require, value_of
+from cute.dialects.ir.builder import Function, Scope, current
+from cute.dialects.ir.limits import Budget
+from cute.dialects.lowering.driver import find_ops, named_arguments, operations
+from cute.dialects.lowering.kernels import kernels_of
+from cute.dialects.lowering.overflow import extents, steps
+from cute.dialects.lowering.overflow.ranges import HostView, Ranges
+from cute.dialects.lowering.overflow.sources import (
+    Link,
+    is_among,
+    is_offset_from,
+    may_wrap,
+    sources_of,
+)
+from cute.dialects.lowering.overflow.steps import op_of, step_of
+from cute.errors import ArgumentError
+
+_TILE_ACCESSES = ("tile.load", "tile.store", "tile.atomic")
+_USES = ("cute.offset", "cute.int_to_ptr", "cute.make_layout", "cute.make_coord", *_TILE_ACCESSES)
+_COMPARING = ("arith.cmpi", "tile.pointwise")
+_COUNTABLE = Int32.limits.high + 1
+_HASH_RATIO = 64
+"""A position may count units smaller than an element, down to the bits of a 64-bit word."""
+_MOST_GUARDS = 32
+"""Later ones are ignored, so that the host code for an unrolled kernel stays short."""
+_MESSAGE = "a position in a tensor, or a size, overflows the Int32 that it is computed in"
+_FIX = (
+    "convert an operand first, as in `cute.Int64(block) * 1024`; or, if it is meant to wrap, "
+    "reduce it with `%` or `&`."
+)
+
+
+class Use(NamedTuple):
+    """`values` are positions in `memory`. With no memory they are coordinates, or else sizes.
+
+    `is_narrowed` says that even 64-bit ones are cut to 32 bits, as TMA's coordinates are.
+    """
+
+    values: list[Any]
+    memory: Any = None
+    mask: Any = None
+    are_sizes: bool = False
+    is_narrowed: bool = False
+
+
+def _users(value: Any, name: str) -> list[Any]:
+    return [use.owner for use in value.uses if use.owner.name == name]
+
+
+def _use_by(op: Any) -> Use | None:
+    operands = list(op.operands)
+    if op.name == "cute.make_layout":
+        return Use(operands, are_sizes=True)
+    if op.name == "cute.make_coord":  # Those of a TMA copy, or of an identity tensor.
+        tensors = _users(op.result, "cute.make_tensor")
+        is_copied = any(_users(each.result, "cute.copy") for each in tensors)
+        return Use(operands, is_narrowed=is_copied) if tensors else None
+    text = str((op.result if op.name == "cute.int_to_ptr" else operands[0]).type)
+    if '"gmem"' not in text and '"generic"' not in text:
+        return None
+    if op.name == "cute.int_to_ptr":
+        return Use(operands, op.result)
+    if op.name == "cute.offset":
+        return Use(operands[1:], operands[0])
+    named = named_arguments(op, operands)
+    return Use([*step_of(named["at"]).operands, *named["indices"]], operands[0], named["mask"])
+
+
+class _Checker:
+    """Gathers the conditions under which uses would overflow, and emits a check for each line."""
+
+    def __init__(self, host: HostView) -> None:
+        self._host, self._outermost = host, Ranges(host)
+        self._places: dict[Any, Ranges] = {}
+        self._failures: dict[Any, dict[object, Any]] = {}
+        self._sizes: dict[Any, Any] = {}
+        self._seen: set[Any] = set()
+
+    def _ranges_at(self, op: Any) -> Ranges:
+        holder, block = op.parent, op.block
+        if holder.name == "gpu.func":
+            return self._outermost
+        if block not in self._places:
+            outer = self._ranges_at(holder)
+            is_modelled = holder.name in ("scf.if", "scf.for") or steps.is_counting_loop(holder)
+            if len(self._places) >= _MOST_GUARDS or not is_modelled:
+                return self._with_unknown_guard(outer)
+            if holder.name == "scf.for":
+                self._places[block] = outer.inside(holder)
+            else:
+                holds = holder.name == "scf.while" or block == holder.regions[0].blocks[0]
+                self._places[block] = outer.given(holder.operands[0], holds)
+        return self._places[block]
+
+    def _with_unknown_guard(self, outer: Ranges) -> Ranges:
+        if outer.has_other_guards:
+            return outer
+        if outer not in self._places:
+            self._places[outer] = Ranges(self._host, outer)
+            self._places[outer].has_other_guards = True
+        return self._places[outer]
+
+    def _masked(self, ranges: Ranges, mask: Any) -> Ranges:
+        if (ranges, mask) not in self._places:
+            if len(self._places) >= _MOST_GUARDS:
+                return self._with_unknown_guard(ranges)
+            self._places[ranges, mask] = ranges.given(mask, True)
+        return self._places[ranges, mask]
+
+    def add(self, use: Use, op: Any = None) -> None:
+        """`op` is where a kernel makes that use; it is None for one in host code."""
+        sources = sources_of(use.values, self._host, are_sizes=use.are_sizes)
+        narrowed = use.values if use.is_narrowed else []
+        if not (narrowed or any(map(may_wrap, sources))) and (op is None or use.memory is None):
+            return
+        ranges = self._outermost if op is None else self._ranges_at(op)
+        ranges = ranges if use.mask is None else self._masked(ranges, use.mask)
+        is_certain = not ranges.has_other_guards
+        guarding: dict[Any, Ranges] = {}
+        for sides, before in ranges.compared:
+            varying = [each for each in sides if not self._is_uniform(each, ranges)]
+            is_certain &= all(is_among(each, sources) for each in varying)
+            # A bounds check such as `i < m * n` must not overflow either.
+            if any(is_offset_from(each, sources) for each in varying):
+                compared = sources_of(list(sides), self._host)
+                sources, guarding = compared | sources, dict.fromkeys(compared, before) | guarding
+        for value, link in sources.items():
+            # A value that wraps may pass the very guard that it should fail.
+            applying = guarding.get(value, ranges)
+            key = value, applying, use.memory, link, is_certain
+            if key not in self._seen and (may_wrap(value) or value in narrowed):
+                self._seen.add(key)
+                self._add_step(value, use, applying, link, is_certain=is_certain)
+
+    def add_comparison(self, op: Any) -> None:
+        """An `Int32` that is compared with a size of over 2^31 is meant to count up to that."""
+        operator, sides = step_of(op.result)
+        if operator not in ("lt", "le", "gt", "ge") or steps.element_of(sides[0]) != "i64":
+            return
+        for position, size in (sides, sides[::-1]):
+            sources = sources_of([position], self._host)
+            wrapping = [x for x, link in sources.items() if link is Link.DIRECT and may_wrap(x)]
+            if not wrapping or not self._is_uniform(size, ranges := self._ranges_at(op)):
+                continue
+            for value in wrapping:
+                if (exact := ranges.unwrapped(value)) and (limit := ranges.of(size)):
+                    fails = _both(exact.high > Int32.limits.high, limit.high > _COUNTABLE)
+                    self._note(value, _both(fails, ranges.is_reached))
+
+    def _is_uniform(self, value: Any, ranges: Ranges) -> bool:
+        known = ranges.of(value)
+        return known is not None and known.is_point
+
+    def _add_step(
+        self, value: Any, use: Use, ranges: Ranges, link: Link, *, is_certain: bool
+    ) -> None:
+        origin = None if use.memory is None else extents.origin_of(use.memory, self._host)
+        tensor = origin.root if origin else None
+        is_host_argument = op_of(value) is None and self._host.knows(value)
+        if is_host_argument or (tensor is None and link < Link.DIRECT):
+            return
+        if (exact := ranges.unwrapped(value)) is None:
+            is_cut = step_of(value).operator == "narrow"
+            if origin is None or tensor is None or link < Link.SELECTED or is_cut:
+                return
+            fails = self._outgrows_coordinates(use, origin)
+        else:
+            is_raw = origin is not None and tensor is None
+            is_sure = link is Link.DIRECT and exact.is_tight and (is_certain or is_raw)
+            if not is_sure and tensor is None:
+                return
+            if link is Link.UNSIGNED:
+                fails = exact.high > Uint32.limits.high
+            else:
+                fails = _either(exact.low < Int32.limits.low, exact.high > Int32.limits.high)
+            if not is_sure and not _is_false(fails):
+                span = self._span(tensor, use.memory)
+                fails = _both(fails, span > _COUNTABLE)
+                if link < Link.SELECTED and not _is_false(fails):
+                    most = span * _HASH_RATIO
+                    fails &= (exact.low >= -most) & (exact.high <= most) & (exact.low <= exact.high)
+        self._note(value, _both(fails, ranges.is_reached))
+
+    def _note(self, value: Any, fails: Any) -> None:
+        if not _is_false(fails):
+            place = (op_of(value) or value.owner.owner).location
+            identity = fails.value if fails.is_constant else fails.value.identity
+            self._failures.setdefault(place, {})[identity] = fails
+
+    def _span(self, tensor: Any, view: Any) -> Any:
+        if (key := (tensor, view.type)) not in self._sizes:
+            self._sizes[key] = extents.span_of(tensor, view, self._host)
+        return self._sizes[key]
+
+    def _outgrows_coordinates(self, use: Use, origin: extents.Origin) -> Any:
+        """For a position that is read from memory: whether a valid one may need over 32 bits."""
+        is_pointer = str(use.memory.type).startswith("!cute.ptr")
+        if is_pointer and str(use.values[0].type) == "i32" and not origin.is_moved:
+            return self._span(origin.root, use.memory) > _COUNTABLE
+        if origin.nearest not in self._sizes:
+            self._sizes[origin.nearest] = extents.has_long_mode(origin.nearest, self._host)
+        return self._sizes[origin.nearest]
+
+    def emit(self) -> None:
+        for place, conditions in self._failures.items():
+            current().location, fails = place, Boolean(False)
+            for each in conditions.values():
+                fails = _either(fails, each)
+            # Even a constant failure is left to run time, as this code may never be reached.
+            holds = value_of(~fails, Boolean)
+            require(holds, ArgumentError, f"{_MESSAGE}\nFix: {_FIX}", ())
+
+
+def _is_false(condition: Any) -> bool:
+    return bool(condition.is_constant and not condition)
+
+
+def _either(a: Any, b: Any) -> Any:
+    return b if _is_false(a) else a if _is_false(b) else a | b
+
+
+def _both(a: Any, b: Any) -> Any:
+    if a.is_constant:
+        return b if a else a
+    return (a if b else b) if b.is_constant else a & b
+
+
+@contextmanager
+def _checking_before(op: Any, host: HostView) -> Iterator[_Checker]:
+    builder = current()
+    with builder.entering(Scope(Function(is_kernel=False), op.block)), ir.InsertionPoint(op):
+        builder.location = op.location
+        yield (checker := _Checker(host))
+        checker.emit()
+
+
+def add_overflow_checks() -> None:
+    """Add the checks to the host function of the module that has just been traced."""
+    builder = current()
+    if not any(name.startswith((*_USES, "gpu.launch_func")) for name in builder.built):
+        return
+    kernels = {op.attributes["sym_name"].value: op for op in kernels_of(builder.module)}
+    function = next(op for op in operations(builder.module.body) if op.name == "func.func")
+    builder.budget = Budget()
+    for op in find_ops(function, (*_USES, "gpu.launch_func")):
+        if op.name != "gpu.launch_func":
+            if use := _use_by(op):
+                with _checking_before(op, HostView()) as checker:
+                    checker.add(use)
+            continue
+        kernel = kernels[op.attributes["kernel"].value[-1]]
+        with _checking_before(op, host := HostView(op, kernel)) as checker:
+            checker.add(Use(host.sizes, are_sizes=True))
+            for inner in find_ops(kernel, (*_USES, *_COMPARING)):
+                if inner.name in _COMPARING:
+                    checker.add_comparison(inner)
+                elif use := _use_by(inner):
+                    checker.add(use, inner)

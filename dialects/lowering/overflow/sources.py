@@ -1,0 +1,97 @@
+"""Following a position back through the integer arithmetic that computes it."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any
+
+from cute.dialects.lowering.overflow import steps
+from cute.dialects.lowering.overflow.ranges import HostView
+from cute.dialects.lowering.overflow.steps import step_of
+
+_WRAPPING = ("add", "sub", "mul", "lshift", "narrow")
+
+
+class Link(IntEnum):
+    """How a value contributes to a position. A chain of steps counts as its weakest link."""
+
+    UNSIGNED = 0
+    """Through unsigned arithmetic, which wraps only at 2^32."""
+    REDUCED = 1
+    """Through a division, a remainder or a bitwise operator, as a hash does."""
+    SELECTED = 2
+    """Through a branch or a clamp, which may discard it."""
+    DIRECT = 3
+    """Through sums and products alone."""
+
+
+Sources = dict[Any, Link]
+
+
+def _inputs(value: Any, host: HostView, *, are_sizes: bool) -> list[tuple[Any, Link]]:
+    """The values that `value` is computed from, in one step."""
+    operator, operands = step_of(value)
+    if value in host.passed:
+        return [(host.passed[value], Link.DIRECT)]
+    if operator in (*_WRAPPING, "same", "arith.extui"):
+        return [(each, Link.DIRECT) for each in operands]
+    if operator in ("floordiv", "rshift"):
+        return [(operands[0], Link.DIRECT if are_sizes else Link.REDUCED)]
+    if operator in ("mod", "and", "or", "xor"):
+        return [(each, Link.REDUCED) for each in operands]
+    if operator in ("min", "max", "select", "part"):
+        return [(each, Link.DIRECT if are_sizes else Link.SELECTED) for each in operands[-2:]]
+    if host.knows(value):  # A check cannot use values from inside the host's branches and loops.
+        return []
+    if operator == "scf.if":
+        return [(each, Link.SELECTED) for each in steps.branch_values(value)]
+    if loop := steps.loop_of_index(value):
+        return [(each, Link.DIRECT) for each in list(loop.operands)[:2]]
+    if (carried := steps.carried_by(value)) is None:
+        return []
+    if (increment := carried.increment()) is None:
+        return [(carried.initial, Link.DIRECT), (carried.following, Link.SELECTED)]
+    # A `while` loop tests the sum after its last iteration, but a `for` loop discards it.
+    later = carried.following if carried.loop.name == "scf.while" else increment.operands[0]
+    return [(carried.initial, Link.DIRECT), (later, Link.DIRECT)]
+
+
+def sources_of(roots: list[Any], host: HostView, *, are_sizes: bool = False) -> Sources:
+    """The integers that `roots` are computed from, each with its strongest link to one of them."""
+    found: Sources = {}
+    pending = [(each, Link.DIRECT) for each in roots]
+    while pending:
+        value, link = pending.pop()
+        if steps.element_of(value) not in steps.INTEGERS:
+            continue
+        link = Link.UNSIGNED if steps.is_unsigned(value) else link
+        if found.get(value, -1) < link:
+            found[value] = link
+            inputs = _inputs(value, host, are_sizes=are_sizes)
+            pending += [(each, min(link, step)) for each, step in inputs]
+    return found
+
+
+def may_wrap(value: Any) -> bool:
+    """Whether it is the 32-bit result of a step that can overflow."""
+    if steps.element_of(value) not in ("i32", "u32"):
+        return False
+    operator = step_of(value).operator
+    is_carried = operator in ("argument", "scf.for") and (carried := steps.carried_by(value))
+    return operator in _WRAPPING or bool(is_carried and carried and carried.increment())
+
+
+def is_among(value: Any, sources: Sources) -> bool:
+    """Whether it is one of `sources`, perhaps widened or broadcast."""
+    while value not in sources and (step := step_of(value)).operator == "same":
+        value = step.operands[0]
+    return value in sources
+
+
+def is_offset_from(value: Any, sources: Sources) -> bool:
+    """Whether it is one of `sources`, or one of them plus something."""
+    while value not in sources and (step := step_of(value)).operator in ("same", "add", "sub"):
+        if step.operands[-1] in sources and steps.constant_of(step.operands[-1]) is None:
+            return True
+        value = step.operands[0]
+    return value in sources and steps.constant_of(value) is None

@@ -1,0 +1,183 @@
+"""One view of integer arithmetic, whether it is on scalars or on tiles, and of its conditions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from mlir import ir
+
+INTEGERS = ("i32", "u32", "i64")
+"""The element types that are followed. Only tiles say that they are unsigned; scalars' ops do."""
+_SCALAR = {
+    **{f"arith.{name}i": name for name in ("add", "sub", "mul", "and", "or", "xor")},
+    **{f"arith.{name}{sign}i": name for name in ("min", "max") for sign in "su"},
+    **{
+        f"arith.{name}{sign}i": operator
+        for name, operator in {"div": "floordiv", "rem": "mod", "shr": "rshift"}.items()
+        for sign in "su"
+    },
+    "arith.shli": "lshift",
+    "arith.select": "select",
+    "arith.extsi": "same",
+    "arith.trunci": "narrow",
+    **{f"tile.{name}": "same" for name in ("full", "broadcast", "reshape", "transpose", "pin")},
+    "tile.slice": "part",
+    "tile.item": "same",
+}
+_PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "lt", "le", "gt", "ge")
+_NEGATED = {"eq": "ne", "ne": "eq", "lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+
+
+class Step(NamedTuple):
+    """How a value is computed. `operator` is Python's name for it, or else the op's name."""
+
+    operator: str
+    operands: list[Any]
+
+
+class Comparison(NamedTuple):
+    """``left < right``, ``left <= right`` or ``left == right``."""
+
+    operator: str
+    left: Any
+    right: Any
+
+
+def element_of(value: Any) -> str:
+    """The type of a scalar, or of a tile's elements."""
+    text = str(value.type)
+    return text.split('"')[1] if text.startswith("!tile.value") else text
+
+
+def op_of(value: Any) -> Any:
+    """The op that gives `value`; None for a block's argument."""
+    owner = value.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def is_unsigned(value: Any) -> bool:
+    """Whether it is an unsigned tile, or an unsigned scalar that has been widened."""
+    return element_of(value) == "u32" or getattr(op_of(value), "name", None) == "arith.extui"
+
+
+def constant_of(value: Any) -> int | None:
+    op = op_of(value)
+    if op is not None and op.name == "tile.full":
+        return constant_of(op.operands[0])
+    is_constant = op is not None and op.name == "arith.constant"
+    return int(op.attributes["value"].value) if is_constant else None
+
+
+def step_of(value: Any) -> Step:
+    if (op := op_of(value)) is None:
+        return Step("argument", [])
+    name, operands = op.name, list(op.operands)
+    if name == "arith.cmpi":
+        return Step(_PREDICATES[op.attributes["predicate"].value], operands)
+    if name != "tile.pointwise":
+        return Step(_SCALAR.get(name, name), operands)
+    function = op.attributes["function"].value.removeprefix("math.")
+    if function == "convert":
+        source, target = element_of(operands[0]), element_of(value)
+        if source in INTEGERS and target in INTEGERS:
+            function = "narrow" if source == "i64" else "same"
+    return Step(function, operands)
+
+
+def yielded(region: Any) -> list[Any]:
+    operations = region.blocks[0].operations
+    return list(operations[len(operations) - 1].operands)
+
+
+def branch_values(result: Any) -> list[Any]:
+    """What each side of an `scf.if` gives for one of its results."""
+    number = ir.OpResult(result).result_number
+    return [yielded(region)[number] for region in op_of(result).regions]
+
+
+class Carried(NamedTuple):
+    """A value that `loop` carries: `initial` at first, then `argument`, and `following` next."""
+
+    loop: Any
+    initial: Any
+    argument: Any
+    following: Any
+
+    def increment(self) -> Step | None:
+        """The operator and the amount, if each iteration adds to it or subtracts from it."""
+        operator, operands = step_of(self.following)
+        if operator in ("add", "sub") and operands[0] == self.argument:
+            return Step(operator, operands[1:])
+        is_swapped = operator == "add" and operands[1] == self.argument
+        return Step(operator, operands[:1]) if is_swapped else None
+
+
+def loop_of_index(value: Any) -> Any:
+    """The `scf.for` whose index `value` is, or None."""
+    if op_of(value) is not None or ir.BlockArgument(value).arg_number:
+        return None
+    loop = value.owner.owner.operation
+    return loop if loop.name == "scf.for" else None
+
+
+def carried_by(value: Any) -> Carried | None:
+    """For a loop's result, or an argument of its body other than the index."""
+    if (loop := op_of(value)) is None:
+        loop = value.owner.owner.operation
+        from_end = ir.BlockArgument(value).arg_number - len(value.owner.arguments)
+    else:
+        from_end = ir.OpResult(value).result_number - len(loop.results)
+    if loop.name not in ("scf.for", "scf.while") or -from_end > len(loop.results):
+        return None
+    body = loop.regions[len(loop.regions) - 1]
+    lists = list(loop.operands), list(body.blocks[0].arguments), yielded(body)
+    if min(map(len, lists)) < -from_end:
+        return None
+    return Carried(loop, *(each[from_end] for each in lists))
+
+
+def is_counting_loop(op: Any) -> bool:
+    """Whether it is a loop such as ``while i < n: i += step``, which has no other way out."""
+    if op.name != "scf.while" or str((following := yielded(op.regions[1]))[0].type) != "i1":
+        return False
+    operator, sides = step_of(following[0])
+    return operator in ("lt", "le") and sides[0] in following
+
+
+def comparisons(condition: Any, holds: bool) -> Iterator[Comparison | None]:
+    """What follows if `condition` is `holds`. None stands for a part that is no comparison."""
+    pending = [(condition, holds)]
+    seen = set(pending)
+    while pending:
+        condition, holds = pending.pop()
+        operator, operands = step_of(condition)
+        parts = []
+        if operator in _NEGATED and element_of(operands[0]) in ("i32", "i64"):
+            yield _ordered(operator if holds else _NEGATED[operator], *operands)
+        elif operator in ("same", "and" if holds else "or"):
+            parts = [(each, holds) for each in operands]
+        elif operator == "invert" or (operator == "xor" and constant_of(operands[1])):
+            parts = [(operands[0], not holds)]
+        elif operator == "scf.if":
+            parts = _through_branch(condition, holds)
+            yield from [None] * (not parts)
+        else:
+            yield None
+        pending += [each for each in parts if each not in seen]
+        seen.update(parts)
+
+
+def _ordered(operator: str, left: Any, right: Any) -> Comparison | None:
+    if operator in ("gt", "ge"):
+        return Comparison("lt" if operator == "gt" else "le", right, left)
+    return None if operator == "ne" else Comparison(operator, left, right)
+
+
+def _through_branch(flag: Any, holds: bool) -> list[tuple[Any, bool]]:
+    """`and`, `or` and `return` become branches, of which one side gives a constant."""
+    condition, sides = op_of(flag).operands[0], branch_values(flag)
+    for is_then, side, other in ((True, *sides), (False, *sides[::-1])):
+        if (ruled_out := constant_of(other)) is not None and bool(ruled_out) != holds:
+            return [(condition, is_then), *[(side, holds)] * (constant_of(side) is None)]
+    return []
