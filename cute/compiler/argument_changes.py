@@ -10,7 +10,7 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from cute.compiler.parameters import Adapted, Fields, Group, Parameter
+from cute.compiler.parameters import Fields, Group, Parameter
 from cute.core.numeric import Numeric
 from cute.dialects.ir import merging
 from cute.dialects.ir.state import ABSENT, Form, Snapshot, form_of, parts_of, set_parts
@@ -46,7 +46,7 @@ def is_compile_time(value: Any) -> bool:
 
 def _walk(parameter: Parameter, copy: Any, *keys: Any) -> Iterator[tuple[Path, Parameter, Any]]:
     yield Path(keys), parameter, copy
-    if isinstance(parameter, Group) and not isinstance(parameter, Adapted):
+    if isinstance(parameter, Group) and type(parameter) in (Group, Fields):
         for key, part in parts_of(copy).items():
             yield from _walk(parameter.members[key], part, *keys, key)
 
