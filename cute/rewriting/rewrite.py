@@ -55,6 +55,8 @@ class _Function:
         self.expression = self.expressions.visit
         self.loops: list[str] = []
         """The flag that `break` sets, for each enclosing loop."""
+        self.bound = [bound_names(node.body) - self.globals - self.nonlocals]
+        """The variables that the function sets, and then those of each enclosing loop."""
         self.reads = Counter(names_read(node.body))
         self.numbers = count()
         self.shared: set[str] = set()
@@ -217,8 +219,10 @@ class _Function:
             ast.Expr(call("reserve", later(load(name)))) for name in self.results_of(node)
         ]
         self.loops.append(broke := f"_cute_broke_{next(self.numbers)}")
+        self.bound.append(self.bound[0] & bound_names(node.body))
         body, flags = self.block(node.body)
         self.loops.pop()
+        self.bound.pop()
         stops, escaping = flags - {JUMPED}, flags & {RETURNED}
         if flags:
             result += _set(flags - escaping, False)
@@ -248,15 +252,21 @@ class _Function:
         names = sorted(name for name in set_on_every_exit(loop) if self.reads[name] > inside[name])
         return [name for name in names if name not in self.globals]
 
+    def read_only_by(self, items: ast.expr) -> Any:
+        """The variables that get a new value for each evaluation of `items`, their only reader."""
+        names = (name for name in names_read([items]) if self.reads[name] == 1)
+        return tuple(name for name in names if name in self.bound[-1])
+
     def repeat(
         self, node: ast.For | ast.While, body: list[ast.stmt], stops: set[str], into: list[ast.stmt]
     ) -> ast.stmt:
         """The call that runs the loop until one of the flags `stops` is set."""
         if isinstance(node, ast.For):
+            private = ast.Constant(self.read_only_by(node.iter) if stops else ())
             items = as_loop_items(self.expression(node.iter))
             function = self.define([ast.Assign([node.target], load(_ITEM)), *body], into, _ITEM)
             stop = later(_any_of(stops)) if stops else None
-            return ast.Expr(call("for_loop", items, function, stop))
+            return ast.Expr(call("for_loop", items, function, stop, private))
         condition = self.define([placed(ast.Return(self.expression(node.test)), node.test)], into)
         if stops:
             condition = later(call("and_", call("not_", _any_of(stops)), condition))

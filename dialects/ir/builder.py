@@ -172,6 +172,8 @@ class Builder(Static):
         """By its id, each object that control flow made to stand for others, with those."""
         self.final_checks: list[Callable[[], None]] = []
         """Checks on Python's state, to make at the end of each block."""
+        self.exit_checks: dict[int, Callable[[], None]] = {}
+        """Those that are too slow for that, by the id of their object. They end the trace."""
         self.built: set[str] = set()
         """The names of the ops and attributes so far. What is not here need not be searched for."""
         self._types: dict[str, Any] = {}

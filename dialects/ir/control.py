@@ -24,7 +24,8 @@ from cute.dialects.ir.builder import (
     loops_of,
 )
 from cute.dialects.ir.merging import UNREAD, Fixed, MismatchError, Rebuilder, Template, capture
-from cute.dialects.ir.state import ABSENT, Lost, Place, Snapshot, set_parts
+from cute.dialects.ir.state import ABSENT, Lost, Place, set_parts
+from cute.dialects.ir.tracking import TrackingSnapshot
 from cute.dialects.ir.types import text_of
 from cute.errors import TraceError, user_line
 
@@ -91,7 +92,7 @@ class Carried:
     """The places that control flow changes, with a template for each."""
 
     def __init__(self, bodies: Iterable[object], construct: str) -> None:
-        self.snapshot = Snapshot(("", body) for body in bodies)
+        self.snapshot = TrackingSnapshot((("", body) for body in bodies), construct)
         self.construct = construct
         self.templates: dict[Place, Template] = {}
         self.lost: dict[Place, str] = {}
@@ -99,6 +100,7 @@ class Carried:
 
     def run(self, body: Body, starting_from: list[Value] | None = None) -> dict[Place, Fixed]:
         """Call `body`, with values for what is carried, and undo and return what it changed."""
+        changes = None
         try:
             if starting_from is not None:
                 self.assign(starting_from)
@@ -109,14 +111,20 @@ class Carried:
                     f"`{self.snapshot.owners[index][1]}`",
                     fix="assign to the items where they are, without removing or moving them.",
                 )
-            return {place: capture(now) for place, now in self.snapshot.changes().items()}
+            changes = {place: capture(now) for place, now in self.snapshot.changes().items()}
+            return changes
         except Exception as error:
             current().escaped = current().escaped or error
             raise
         finally:
             for check in current().final_checks:
                 check()
+            refusal = self.snapshot.undo_uncarried_changes()
             self.snapshot.restore()
+            # An exception that is under way goes first, unless it could lead to another trace.
+            if refusal and (changes is not None or self.snapshot.is_spoiled):
+                current().escaped = current().escaped or refusal
+                raise refusal from None
 
     def initial(self, place: Place) -> Fixed:
         if place not in self._initial:

@@ -83,6 +83,8 @@ def build_host(
     op = builder.operation("func.func", attributes=attributes, regions=1)
     with function_body(op, Function(is_kernel=False, default_float=WeakFloat), types) as arguments:
         result = body(arguments)
+        for check in builder.exit_checks.values():
+            check()
         returned = [result[0]] if result else []
         builder.operation("func.return", (), returned)
     op.attributes["function_type"] = builder.attribute(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import builtins
 import operator
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -37,7 +37,6 @@ from cute.dialects.ir.control import (
     Body,
     Carried,
     arguments_of,
-    branch,
     finish,
     scratch_blocks,
     truth,
@@ -48,12 +47,15 @@ from cute.dialects.ir.limits import (
     MAX_UNROLLED_TURNS,
     refuse_nesting,
 )
-from cute.dialects.ir.merging import Fixed, Varying
+from cute.dialects.ir.merging import Fixed, Varying, widened_alike
 from cute.dialects.ir.state import Lost, Place
 from cute.dialects.ir.types import ScalarType, register_text
+from cute.dialects.ir.unrolling import unroll
 from cute.errors import ArgumentError, RunTimeCheckError, TraceError
 
 MAX_TRACES = 16
+"""So many traces of a loop's body, and `TRACES_PER_VALUE` more for each value that it carries."""
+TRACES_PER_VALUE = 3
 MAX_FAILURES = 8
 """After so many errors a constant loop is unrolled at once. Each loop around an error retries, so
 this keeps the work from doubling with each level."""
@@ -178,7 +180,11 @@ class _Tracing:
     ) -> Scope:
         """The block of the body. `body` takes its `leading` arguments, and gives those to yield."""
         builder, carried = self.builder, self.carried
-        for _ in range(MAX_TRACES):
+        if self.loop.can_unroll and carried.snapshot.may_consume_an_iterator():
+            raise Unroll(self.loop)
+        traces = 0
+        while traces < MAX_TRACES + TRACES_PER_VALUE * len(carried.types):
+            traces, before = traces + 1, dict(carried.templates)
             shared_bytes, checks = builder.scope.function.shared_bytes, len(builder.final_checks)
             types = leading + carried.types
             scope = builder.inner_scope(new_block(types))
@@ -190,7 +196,8 @@ class _Tracing:
                 with builder.entering(scope):
                     kept = self._attempt(arguments_of(scope, types), len(leading), body)
             except Exception:
-                if self.loop.can_unroll:  # With Python's own ints, the body may well work.
+                # With Python's own ints, the body may well work.
+                if self.loop.can_unroll and not carried.snapshot.is_spoiled:
                     builder.escaped = escaped
                     raise Unroll(self.loop) from None
                 kept = True  # What it printed helps to find the error.
@@ -205,6 +212,8 @@ class _Tracing:
                     builder.scope.function.shared_bytes = shared_bytes
             if kept:
                 return scope
+            if traces >= MAX_TRACES:
+                self._widen_sequences(before)
         raise TraceError(
             "the types of the values that this loop carries keep changing",
             fix="give each a type before the loop, as in `total = cute.Float32(0)`.",
@@ -239,6 +248,19 @@ class _Tracing:
             if isinstance(template, Varying) and isinstance(template.kind, ScalarType):
                 self.lesson[name] = template.kind
         return False
+
+    def _widen_sequences(self, before: dict[Place, Any]) -> None:
+        carried, snapshot = self.carried, self.carried.snapshot
+        groups = defaultdict[object, dict[Place, Any]](dict)
+        for place in snapshot.places():
+            is_item = isinstance(snapshot.owner(place), list | deque)
+            if place not in carried.lost and (is_item or place in carried.templates):
+                template = carried.templates.get(place) or carried.initial(place)
+                groups[place.owner if is_item else place][place] = template
+        for group in groups.values():
+            old = {place: before.get(place) for place in group}
+            widened = widened_alike(old, group).items()
+            carried.templates |= {at: each for at, each in widened if each is not group[at]}
 
     def _carry_counters_whole(self) -> None:
         carried, snapshot = self.carried, self.carried.snapshot
@@ -397,8 +419,16 @@ def _roll_until(
     _roll_while(tracing, test(), step, test, **bounds.attributes)
 
 
-def for_loop(items: Iterable[Any], body: Callable[[Any], object], stop: Body | None = None) -> None:
-    """``for item in items: body(item)``, which ends early once `stop` gives true."""
+def for_loop(
+    items: Iterable[Any],
+    body: Callable[[Any], object],
+    stop: Body | None = None,
+    private: Sequence[str] = (),
+) -> None:
+    """``for item in items: body(item)``, which ends early once `stop` gives true.
+
+    `private` names the variables that are read only to make `items`.
+    """
     if isinstance(items, Range):
         constant = items.constant
         is_short = constant is not None and not constant[MAX_UNROLLED_TURNS:]
@@ -412,22 +442,4 @@ def for_loop(items: Iterable[Any], body: Callable[[Any], object], stop: Body | N
             if _try_rolling((body, stop, turn), roll, can_unroll=is_short):
                 return
     with _counting_failures(body):
-        _unroll(items, body, stop)
-
-
-def _unroll(items: Iterable[Any], body: Callable[[Any], object], stop: Body | None) -> None:
-    undecided = 0
-    for item in items:
-        if stop is None:
-            count_step()
-            body(item)
-            continue
-        branch(stop(), None, lambda item=item: body(item))  # type: ignore[misc]
-        if (stopped := truth(stop())) is True:
-            break
-        if (undecided := undecided + (stopped is not False)) > MAX_UNROLLED_TURNS:
-            raise TraceError(
-                f"this loop is unrolled, and goes on for over {MAX_UNROLLED_TURNS} turns after a "
-                "run-time `break` or `return`",
-                fix="loop over a range, or with `while`; both are run-time loops.",
-            )
+        unroll(items, body, stop, private)

@@ -6,7 +6,7 @@ differs is `Varying`, and becomes an SSA value; an object with varying parts is 
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -146,6 +146,34 @@ def merge(template: Template, new: Fixed, known: Snapshot, *, in_loop: bool = Fa
     return Rebuilt([*sources, new.value], parts)
 
 
+def widened_alike(before: dict[Any, Any], after: dict[Any, Template]) -> dict[Any, Template]:
+    """The templates of a sequence's items, once its constants are widened as one has just been.
+
+    In a delay line, each trace of the loop finds that one more item varies. This finds the rest.
+    """
+    widened = {**after}
+    newest: Any = None
+    for key, part in after.items():
+        old = before.get(key)
+        if isinstance(part, Varying) and not isinstance(old, Varying):
+            newest = part.kind
+        elif isinstance(part, Rebuilt) and isinstance(part.sources[0], tuple | list | deque):
+            inner = widened_alike(getattr(old, "parts", None) or {}, part.parts)
+            is_same = all(inner[at] is part.parts[at] for at in inner)
+            widened[key] = part if is_same else Rebuilt(part.sources, inner)
+    if not isinstance(newest, ScalarType):
+        return widened
+    is_integer = issubclass(newest.dtype, Integer)
+    kind = replace(newest, facts=newest.dtype.limits) if is_integer else newest
+    alike = (newest.dtype, int if is_integer else float)
+    for key, part in after.items():
+        value = part.value if isinstance(part, Fixed) else None
+        is_alike = type(value) in alike or (type(value) is int and value == 0)
+        if is_alike and packing.join(kind, _kind_of(part)).dtype is kind.dtype:
+            widened[key] = Varying(kind)
+    return widened
+
+
 def _describe(kind: Any) -> str:
     return str(kind.dtype) if isinstance(kind, ScalarType) else text_of(kind)
 
@@ -214,7 +242,7 @@ class Rebuilder:
         """Call this once the built values are in their places."""
         if not self._copies:
             return
-        visible = Snapshot(_user_variables())
+        visible = Snapshot(user_variables())
         uses = Counter(each for _, sources in self._copies for each in set(map(id, sources)))
         for made, sources in self._copies:
             shared = [each for each in sources if visible.reaches(each) or uses[id(each)] > 1]
@@ -241,7 +269,7 @@ def check_distinct(a: Any, b: Any) -> None:
         )
 
 
-def _user_variables() -> Iterator[tuple[str, Any]]:
+def user_variables() -> Iterator[tuple[str, Any]]:
     frame = user_frame(also="cute.kernels.")
     while frame is not None and frame is not current().entry_frame:
         module = frame.f_globals.get("__name__") or ""

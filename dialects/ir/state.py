@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import sys
 import sysconfig
+import threading
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
@@ -32,8 +33,10 @@ from weakref import ReferenceType
 from cute.core.layout import Immutable, Shaped
 from cute.core.numeric import Numeric, Operators
 from cute.core.swizzle import Static
+from cute.dialects.ir import caches
+from cute.dialects.ir.opaque import Watch, watch_for
 from cute.dialects.ir.packing import Handle
-from cute.errors import TraceError, is_library_module
+from cute.errors import BODY_PREFIX, TraceError, is_library_module
 
 ABSENT: Any = object()
 """What an unbound variable, or a missing attribute or item, holds."""
@@ -42,6 +45,7 @@ GIVE_A_VALUE = "give it a value of one type before the branch or loop, and keep 
 
 _NOT_USERS = sys.stdlib_module_names | {"cupy", "jax", "numpy", "torch"}
 INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_PLAIN = frozenset({int, bool, float, str, type(None)})
 _CONTAINERS = (list, dict, set, deque)
 _RECORDS = (SimpleNamespace, UserDict, UserList, ChainMap)
 """The standard classes whose attributes are the user's data."""
@@ -62,7 +66,7 @@ class Globals:
 
 @dataclass(frozen=True)
 class ClassAttributes:
-    """The data that one class holds itself, as opposed to its methods."""
+    """The data and the methods that one class holds itself."""
 
     kind: type
 
@@ -181,7 +185,7 @@ def parts_of(value: Any) -> dict[Any, Any]:
         return {name: value.namespace[name] for name in value.names if name in value.namespace}
     if isinstance(value, ClassAttributes):
         members = vars(value.kind).items()
-        return {name: each for name, each in members if _is_data(each) and name[:2] != "__"}
+        return {name: each for name, each in members if name[:2] != "__" or callable(each)}
     if form_of(value) is Form.FROZEN and is_dataclass(value):
         names = [field.name for field in fields(value)]
         if not is_library_module(type(value).__module__):  # `__post_init__` may have set more.
@@ -230,6 +234,10 @@ def _set_part(owner: Any, key: Any, value: Any) -> None:
     if isinstance(owner, ClassAttributes):
         delattr(owner.kind, key) if value is ABSENT else setattr(owner.kind, key, value)
         return
+    if isinstance(owner, dict | threading.local):
+        items = owner if isinstance(owner, dict) else vars(owner)
+        items.pop(key) if value is ABSENT else items.__setitem__(key, value)
+        return
     name = "cell_contents" if isinstance(owner, CellType) else key
     object.__delattr__(owner, name) if value is ABSENT else object.__setattr__(owner, name, value)
 
@@ -253,7 +261,7 @@ def _is_users(module: str) -> bool:
     return not is_library_module(package) and package not in _NOT_USERS
 
 
-def _holds_users_data(module: str) -> bool:
+def holds_users_data(module: str) -> bool:
     """The data of an installed package can reach most of the process."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return _is_users(module) and not file.startswith(INSTALLED)
@@ -272,13 +280,13 @@ def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
         if not is_library_module(value.__globals__.get("__name__") or ""):
             yield "", Globals(value.__globals__, names_in(value.__code__))
             yield "", (value.__defaults__, *(value.__kwdefaults__ or {}).values())
-            if vars(value):
+            if vars(value) or BODY_PREFIX not in value.__qualname__:
                 yield f"vars({value.__name__})", vars(value)
     else:
         yield from (("self", each) for each in held_by(value))
     if isinstance(value, type):
         yield from (("", base) for base in value.__bases__ if _is_users(base.__module__))
-        if _holds_users_data(value.__module__):
+        if holds_users_data(value.__module__):
             yield value.__name__, ClassAttributes(value)
         if _is_users(value.__module__):
             yield from (("", member) for member in vars(value).values() if not _is_data(member))
@@ -306,37 +314,51 @@ class Place(NamedTuple):
 class Snapshot:
     """The contents of every mutable object that can be reached from some named roots."""
 
-    def __init__(self, roots: Iterable[tuple[str, Any]]) -> None:
+    def __init__(self, roots: Iterable[tuple[str, Any]], *, follows_code: bool = True) -> None:
         self.owners: list[tuple[Any, str, dict[Any, Any]]] = []
+        self.opaque: list[tuple[str, Any, type[Watch]]] = []
+        """The objects whose state is not in places, each with its label and what can watch it."""
+        self.caches: list[tuple[str, Any]] = []
+        self.installed: list[Any] = []
+        """The modules and classes of installed packages. They are not looked into."""
+        self.codes: list[CodeType] = []
+        self._follows_code = follows_code
         self._seen: dict[int, Any] = {}
         self._claimed: set[tuple[int, str]] = set()
         self._modules: list[ModuleType] = []
         self._reach(roots)
         # Any function may be handed a module, and change `module.count` if it names `count`.
         while self._modules:
-            claimed = len(self._claimed)
-            names = tuple(sorted({name for _, name in self._claimed}))
+            claimed, names = len(self._claimed), self.names()
             self._reach([("", Globals(vars(module), names)) for module in self._modules])
             if len(self._claimed) == claimed:
                 break
+
+    def names(self) -> tuple[str, ...]:
+        """The globals and attributes that the user's functions mention."""
+        return tuple(sorted({name for _, name in self._claimed}))
 
     def _reach(self, roots: Iterable[tuple[str, Any]]) -> None:
         pending = deque(roots)
         while pending:
             name, value = pending.popleft()
-            form = form_of(value)
-            leads_on = form is not Form.ATOM or callable(value) or isinstance(value, _LEADING_ON)
-            if not leads_on or id(value) in self._seen:
+            if type(value) in _PLAIN or id(value) in self._seen:
+                continue
+            form = Form.MUTABLE if isinstance(value, threading.local) else form_of(value)
+            if watch := watch_for(type(value)):
+                self.opaque.append((name, value, watch))
+                pending.extend((name, each) for each in watch.held_by(value))
+            elif form is Form.ATOM and not (
+                self._follows_code and (callable(value) or isinstance(value, _LEADING_ON))
+            ):
                 continue
             self._seen[id(value)] = value
             if isinstance(value, Globals):
                 fresh = [n for n in value.names if (id(value.namespace), n) not in self._claimed]
                 self._claimed.update((id(value.namespace), n) for n in fresh)
                 value = Globals(value.namespace, tuple(fresh))
-            if isinstance(value, ModuleType):
-                self._modules += [value] * _holds_users_data(value.__name__)
-            elif form is Form.ATOM:
-                pending.extend(_captured_by(value))
+            if form is Form.ATOM:
+                pending.extend(self._behind(name, value))
             elif not isinstance(value, Shaped):  # A layout or tensor holds nothing mutable.
                 parts = parts_of(value)
                 if form is Form.MUTABLE:
@@ -348,8 +370,32 @@ class Snapshot:
                 if isinstance(value, (tuple, *_CONTAINERS)) and hasattr(value, "__dict__"):
                     pending.append((name, vars(value)))
 
+    def _behind(self, name: str, atom: Any) -> Iterable[tuple[str, Any]]:
+        """What an atom leads to. Note the atom itself, if it is code or a namespace."""
+        if isinstance(atom, FunctionType):
+            self.codes.append(atom.__code__)
+        elif isinstance(atom, ModuleType):
+            if not is_library_module(atom.__name__):
+                (self._modules if holds_users_data(atom.__name__) else self.installed).append(atom)
+            return ()
+        elif isinstance(atom, type):
+            if _is_users(atom.__module__) and not holds_users_data(atom.__module__):
+                self.installed.append(atom)
+        elif isinstance(atom, caches.CachedFunction) and holds_users_data(atom.__module__ or ""):
+            self.caches.append((name, atom))
+            results = caches.entries(atom).values()
+            kept = [each for each in results if not is_library_module(type(each).__module__)]
+            return [*_captured_by(atom), *((f"{name}(...)", each) for each in kept)]
+        return _captured_by(atom)
+
     def reaches(self, value: object) -> bool:
         return id(value) in self._seen
+
+    def reaches_place(self, owner: Any, key: Any) -> bool:
+        """Whether it has a place of another snapshot too."""
+        if isinstance(owner, Globals):
+            return (id(owner.namespace), key) in self._claimed
+        return self.reaches(owner.kind if isinstance(owner, ClassAttributes) else owner)
 
     def places(self) -> Iterator[Place]:
         for index, (_, _, parts) in enumerate(self.owners):
@@ -396,15 +442,20 @@ class Snapshot:
         ]
 
     def restore(self) -> None:
-        for index in {*(place.owner for place in self.changes()), *self.reordered()}:
-            owner, _, before = self.owners[index]
-            set_parts(owner, before)
+        changed = self.changes()
+        self.assign({at: self.owners[at.owner][2].get(at.key, ABSENT) for at in changed})
+        for index in self.reordered():
+            set_parts(self.owners[index][0], self.owners[index][2])
 
     def assign(self, values: dict[Place, Any]) -> None:
-        """Set some places of a restored snapshot."""
+        """Set some places. The others are not written, as another thread may be using them."""
         updated: dict[int, dict[Any, Any]] = {}
         for place, value in values.items():
-            updated.setdefault(place.owner, dict(self.owners[place.owner][2]))[place.key] = value
+            owner, _, before = self.owners[place.owner]
+            if isinstance(owner, _CONTAINERS) and type(owner) is not dict:
+                updated.setdefault(place.owner, dict(before))[place.key] = value
+            elif value is not ABSENT or place.key in parts_of(owner):
+                _set_part(owner, place.key, value)
         for index, parts in updated.items():
             present = {key: part for key, part in parts.items() if part is not ABSENT}
             set_parts(self.owners[index][0], present)

@@ -544,6 +544,17 @@ def objects_of_one_name_in_an_inner_loop(a, b):
     return grows(0)
 
 
+@program
+def delay_lines(a, b):
+    line, recent, pairs = [0] * 200, deque([0.0] * 40, maxlen=40), ((0, 0),) * 20
+    for i in range(a + 200):
+        line = [i, *line[:-1]]
+        recent.append(i / 2)
+    for i in range(b + 20):
+        pairs = ((i, b), *pairs[:-1])
+    return line[-1] + 10 * recent[0] + 100 * sum(pairs[-1])
+
+
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 def test_means_what_python_means(function):
     compiled = cute.compile(cute.jit(function), 0, 0)

@@ -3,7 +3,6 @@
 from enum import IntEnum
 from itertools import count
 
-import numpy as np
 import pytest
 
 import cute
@@ -115,21 +114,21 @@ def test_the_identity_of_an_object_chosen_at_run_time_is_refused():
 
 
 def test_a_value_cannot_escape_its_branch_or_its_compile():
-    hidden = np.empty(1, object)
+    hidden = Exception()  # Tracing does not look into one.
 
     @cute.jit
     def leak(n):
         if n > 0:
-            hidden[0] = n + 1
-        return hidden[0] * 2
+            hidden.value = n + 1
+        return hidden.value * 2
 
     @cute.jit
     def reuse(n):
-        return hidden[0] + n
+        return hidden.value + n
 
-    with refused(cute.TraceError, "outside the run-time branch", at="hidden[0] * 2"):
+    with refused(cute.TraceError, "outside the run-time branch", at="hidden.value * 2"):
         leak(1)
-    with refused(cute.TraceError, "earlier compile", at="hidden[0] + n"):
+    with refused(cute.TraceError, "earlier compile", at="hidden.value + n"):
         reuse(1)
 
 

@@ -1,0 +1,62 @@
+"""A `for` loop that Python runs at compile time, though it may be left at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from cute.dialects.ir.builder import count_step, current
+from cute.dialects.ir.control import Body, branch, truth
+from cute.dialects.ir.limits import MAX_UNROLLED_TURNS
+from cute.dialects.ir.merging import user_variables
+from cute.dialects.ir.state import ABSENT
+from cute.dialects.ir.tracking import TrackingSnapshot
+from cute.errors import TraceError
+
+_INERT = tuple(type(iter(each)) for each in ((), [], range(0), "", {}, {}.items(), {}.values()))
+"""The iterators whose steps change nothing but themselves."""
+
+
+def unroll(
+    items: Iterable[Any], body: Callable[[Any], object], stop: Body | None, private: Sequence[str]
+) -> None:
+    """Trace `body` for each item, under the condition that `stop` is false."""
+    if stop is None:
+        for item in items:
+            count_step()
+            body(item)
+        return
+    iterator, undecided = iter(items), 0
+    is_inert = iterator is not items and type(iterator) in _INERT
+    item = next(iterator, ABSENT)
+    while item is not ABSENT:
+        branch(stop(), None, partial(body, item))
+        if (stopped := truth(stop())) is True:
+            break
+        if (undecided := undecided + (stopped is not False)) > MAX_UNROLLED_TURNS:
+            raise TraceError(
+                f"this loop is unrolled, and goes on for over {MAX_UNROLLED_TURNS} turns "
+                "after a run-time `break` or `return`",
+                fix="loop over a range, or with `while`; both are run-time loops.",
+            )
+        is_safe = stopped is False or is_inert
+        item = next(iterator, ABSENT) if is_safe else _next_unnoticed(iterator, private)
+
+
+def _next_unnoticed(iterator: Iterator[Any], private: Sequence[str]) -> Any:
+    """The next item, which some paths never ask for. So to make it must have no visible effect."""
+    visible = [(name, each) for name, each in user_variables() if name not in private]
+    snapshot = TrackingSnapshot(visible, "loop")
+    operations = current().scope.block.operations
+    emitted = len(operations)
+    item = next(iterator, ABSENT)
+    added = (operations[index] for index in range(emitted, len(operations)))
+    has_effects = any(not len(op.results) and op.name != "cute.require" for op in added)
+    if has_effects or snapshot.changes() or snapshot.undo_uncarried_changes():
+        raise TraceError(
+            "after a run-time `break` or `return`, this loop still takes the remaining items at "
+            "compile time, and the rest of the program could tell",
+            fix="loop over a list or a range, or over an iterator that nothing else uses.",
+        )
+    return item
