@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import time
+from contextvars import ContextVar
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -188,6 +189,18 @@ class ArgumentError(CuteError):
 
 class TraceError(CuteError):
     """Python code cannot be turned into a GPU program that means the same."""
+
+    def __init__(
+        self, message: str, *, fix: str | None = None, where: SourceLine | None = None
+    ) -> None:
+        super().__init__(message, fix=fix, where=where)
+        last_refusal.set((self.message, self.fix, self.where))
+
+
+last_refusal: ContextVar[tuple[str, str | None, SourceLine | None] | None] = ContextVar(
+    "last_refusal", default=None
+)
+"""What the latest `TraceError` said. NumPy and PyTorch catch one, and raise an error of theirs."""
 
 
 class ArchitectureError(CuteError):

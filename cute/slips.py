@@ -13,7 +13,7 @@ from inspect import Signature, getattr_static, signature, unwrap
 from types import FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
-from cute.errors import ArgumentError, CuteError, SourceLine
+from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
 
 _SEARCHED = ("arch", "kernels", "tile", "runtime", "utils", "pipeline", "nvgpu", "testing")
 _MOST_LISTED = 12
@@ -194,3 +194,20 @@ def of_call(
             where=where,
         )
     return _bad_call(error, [entered, callee], where) or _misuse(error, where)
+
+
+def of_caught_refusal(
+    error: Exception,
+    refusal: tuple[str, str | None, SourceLine | None] | None,
+    where: SourceLine | None,
+) -> TraceError | None:
+    """For a library's error from the very expression that was refused, as in ``np_array[i]``."""
+    if refusal is None or where is None or refusal[2] != where:
+        return None
+    message, fix, _ = refusal
+    if isinstance(error, IndexError):
+        fix = (
+            "pass the array as an argument of the @cute.jit function, where it becomes a tensor; "
+            "or index it with a compile-time value."
+        )
+    return TraceError(f"{message}\n{type(error).__name__}: {error!s:.200}", fix=fix, where=where)

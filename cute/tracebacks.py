@@ -13,7 +13,15 @@ from types import TracebackType
 from typing import ParamSpec, TypeVar
 
 from cute import slips
-from cute.errors import BODY_PREFIX, CuteError, SourceLine, TraceError, is_library_module, user_line
+from cute.errors import (
+    BODY_PREFIX,
+    CuteError,
+    SourceLine,
+    TraceError,
+    is_library_module,
+    last_refusal,
+    user_line,
+)
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -90,6 +98,8 @@ def _explained(
     error: Exception, entered: Callable[..., object], kind: type[CuteError]
 ) -> CuteError | None:
     """What to raise for an exception of Python's own, if a mistake in using this package did it."""
+    refusal = last_refusal.get()
+    last_refusal.set(None)
     if isinstance(error, _NO_MISTAKE):
         return None
     where = last_user_line(error) or user_line()
@@ -105,7 +115,7 @@ def _explained(
         if slip := slips.of_call(error, entered, frame, where):
             return slip
     if not is_raised_by_us:
-        return None
+        return slips.of_caught_refusal(error, refusal, where)
     fix = "compare the arguments on this line with the documentation."
     return kind(f"{type(error).__name__}: {error!s:.500}", fix=fix, where=where)
 

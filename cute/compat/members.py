@@ -110,7 +110,8 @@ MEMBERS: dict[type, dict[str, Any]] = {
     },
     # Its text holds all that is static about it, as its type does.
     Shaped: {"type": property(str)},
-    Tensor: {"_dtype": Tensor.element_type},
+    # Programs for the alias write `if bias:` to ask whether an optional tensor was passed.
+    Tensor: {"_dtype": Tensor.element_type, "__bool__": lambda self: True},
     Layout: {"max_alignment": property(_max_alignment)},
     Pointer: {
         "max_alignment": Pointer.alignment,

@@ -16,6 +16,7 @@ from cute.compiler.contents import UnreadableError, summary
 from cute.compiler.fingerprint import Fingerprint
 from cute.compiler.traceable import as_annotated
 from cute.core.numeric import DTYPES, Numeric, WeakFloat, as_numeric, python_number
+from cute.core.numeric.python_ints import mark_of
 from cute.core.tensor import Tensor
 from cute.dialects.ir.state import parts_of, set_parts, trimmings_of
 from cute.dialects.ir.types import LayoutType, ScalarType, StreamType, TensorType
@@ -154,7 +155,8 @@ def _classify_as_it_is(name: str, value: Any) -> Parameter:
         python_number(value) is not None and not isinstance(value, Enum)
     ):
         scalar = _as_scalar(value)
-        return Passed(name, ScalarType(type(scalar)), scalar)
+        mark = mark_of(value) if type(value) is int else None
+        return Passed(name, ScalarType(type(scalar), python_int=mark), scalar)
     if type(value) in (list, dict) or (isinstance(value, tuple) and not trimmings_of(value)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return Group(type(value), {key: classify(f"{name}[{key!r}]", item) for key, item in items})

@@ -18,6 +18,7 @@ from cute.compiler.traceable import Traceable
 from cute.core import leaves, numeric
 from cute.core.layout import trusted
 from cute.core.numeric import Numeric
+from cute.core.numeric.python_ints import PythonInt
 from cute.core.tensor import Tensor
 from cute.dialects.ir import functions, packing
 from cute.dialects.ir.arithmetic import value_of
@@ -27,7 +28,7 @@ from cute.dialects.ir.limits import Budget
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.ir.state import GIVE_A_VALUE
-from cute.dialects.ir.types import ScalarType, text_of
+from cute.dialects.ir.types import ScalarType, run_time_leaves, text_of
 from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import find_ops
 from cute.dialects.lowering.overflow.checks import add_overflow_checks
@@ -134,6 +135,8 @@ def _receive(parameter: Passed, value: Value, symbols: dict[object, tuple[Any, s
     received, example = packing.unpack(value, parameter.kind), parameter.example
     if not isinstance(example, TensorArgument):
         return received
+    for leaf in run_time_leaves(received.layout):
+        leaf.python_int = PythonInt(type(leaf))
     name, (shape, stride) = parameter.name, (list(received.shape), list(received.stride))
     for mode, symbol in enumerate(example.shape):
         if isinstance(symbol, leaves.SymInt):

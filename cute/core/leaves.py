@@ -15,6 +15,7 @@ from cute.core import facts as analysis
 from cute.core.basis import ScaledBasis
 from cute.core.facts import Facts
 from cute.core.numeric import Int32, Int64, Integer, facts_of, operate, python_number, require
+from cute.core.numeric.python_ints import common_mark, mark_of, marked
 from cute.errors import ArgumentError, LayoutError, RunTimeCheckError
 
 Leaf: TypeAlias = Any
@@ -124,7 +125,8 @@ def knowing(x: Leaf, facts: Facts) -> Leaf:
     if not isinstance(x, Integer) or x.is_constant:
         return x
     known = x.value.facts.clamped(facts)
-    return type(x)(x.value.knowing(known._replace(divisor=lcm(known.divisor, facts.divisor))))
+    value = x.value.knowing(known._replace(divisor=lcm(known.divisor, facts.divisor)))
+    return marked(type(x)(value), x.python_int)
 
 
 def natural(x: Leaf) -> Leaf:
@@ -169,7 +171,9 @@ def _exact(operator: str, a: Leaf, b: Leaf) -> Leaf:
     known = known.clamped(Int64.limits)
     dtype = _narrowest(facts_of(a), facts_of(b), known)
     result = operate(operator, dtype(a), dtype(b))
-    return as_leaf(_narrowest(known)(knowing(result, known)))
+    result = _narrowest(known)(knowing(result, known))
+    mark = common_mark(mark_of(a), mark_of(b))
+    return as_leaf(marked(result, mark and mark._replace(dtype=type(result))))
 
 
 def add(a: Leaf, b: Leaf) -> Leaf:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from cute.core import leaves, modes, tuples
 from cute.core.layout import Immutable, Layout, Shaped, as_layout, make_identity_layout
 from cute.core.leaves import Leaf
-from cute.core.numeric import DType, Operators, python_number
+from cute.core.numeric import DType, Operators, RunTime, python_number
 from cute.core.swizzle import ComposedLayout, Static, Swizzle
 from cute.core.tuples import Tree, pretty_str
 from cute.errors import ArgumentError, TraceError
@@ -228,6 +228,11 @@ class Tensor(Shaped, Operators):
         )
 
     def __bool__(self) -> bool:
+        if isinstance(getattr(self.iterator, "value", None), RunTime):
+            raise TraceError(
+                f"{self} has no truth value",
+                fix="test an element, as in `if x[0]:`; or write `if x is not None:`.",
+            )
         return True  # Else Python would ask for the length.
 
     def _operate(self, operator: str, *operands: Any) -> Any:

@@ -79,7 +79,7 @@ class SharedTile(Handle, Operators, holds=SharedTileType):
             fix="read it with `x.load()` or tile.load; write with `x.store(...)` or tile.store.",
         )
 
-    __getitem__ = __setitem__ = _operate
+    __getitem__ = __setitem__ = __bool__ = _operate
 
     def __repr__(self) -> str:
         return f"shared {self.type}"

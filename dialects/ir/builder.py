@@ -187,6 +187,10 @@ class Builder(Static):
         """Whether it builds a user's function, and not what lowering makes of one."""
         return self.entry_frame is not None
 
+    @property
+    def is_tracing_host_code(self) -> bool:
+        return self.is_tracing and not self.scope.function.is_kernel
+
     @contextmanager
     def active(self) -> Iterator[None]:
         outer, _active.builder = _active.builder, self

@@ -21,6 +21,7 @@ from typing import Any
 from cute.core import leaves, numeric
 from cute.core.facts import Facts
 from cute.core.numeric import Boolean, Int32, Int64, Integer, Uint32, Uint64, facts_of, select
+from cute.core.numeric.python_ints import PythonInt, mark_of, marked
 from cute.dialects.ir import packing
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import (
@@ -128,6 +129,7 @@ class _Counter:
     turns: Any
     facts: Facts
     is_reversed: bool
+    mark: PythonInt | None
 
     @classmethod
     def of(cls, bounds: Range) -> _Counter:
@@ -140,7 +142,15 @@ class _Counter:
         lowest = first.low if step.low > 0 else min(first.low, last.low + 1)
         highest = first.high if step.high < 0 else max(first.high, last.high - 1)
         facts = Facts(lowest, highest, first.union(step).divisor)
-        return cls(start, stride, turns, facts, bounds.is_reversed)
+        mark = None
+        if current().is_tracing_host_code:
+            limits = (bounds.start, bounds.stop, bounds.step)
+            is_int32 = all(
+                facts_of(x).within(Int32.limits) or mark_of(x) == PythonInt(Int32, True)
+                for x in limits
+            )
+            mark = PythonInt(Int32 if is_int32 else Int64, is_exact=True)
+        return cls(start, stride, turns, facts, bounds.is_reversed, mark)
 
     def index(self, turn: Any) -> Any:
         turn = self.turns - 1 - turn if self.is_reversed else turn
@@ -320,7 +330,7 @@ def _roll_for(tracing: _Tracing, bounds: Range, body: Callable[[Any], object]) -
             else counter.index(scalar(position, dtype))
         )
         with tracing.unrolling_if_nothing_emitted():
-            body(index)
+            body(marked(index, counter.mark))
         return []
 
     attributes = bounds.attributes | ({} if plain else {"unsignedCmp": "unit"})
@@ -410,7 +420,7 @@ def _roll_until(
     counter = _Counter.of(bounds)
 
     def step() -> None:
-        body(counter.index(turn[0]))
+        body(marked(counter.index(turn[0]), counter.mark))
         turn[0] += 1
 
     def test() -> Any:

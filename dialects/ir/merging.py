@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from cute.core import leaves
 from cute.core.basis import ScaledBasis
 from cute.core.layout import Shaped
-from cute.core.numeric import Integer, Numeric, python_number
+from cute.core.numeric import Int64, Integer, Numeric, python_number
 from cute.core.swizzle import Static
 from cute.dialects.ir import packing
 from cute.dialects.ir.builder import Value, current, is_building
@@ -124,7 +124,9 @@ def merge(template: Template, new: Fixed, known: Snapshot, *, in_loop: bool = Fa
             assert kind.facts is not None
             retried = isinstance(template, Varying) and kind.facts.divisor != kinds[0].facts.divisor
             divisor = 1 if retried else kind.facts.divisor
-            kind = replace(kind, facts=kind.dtype.limits._replace(divisor=divisor))
+            mark = kind.python_int and kind.python_int._replace(is_exact=True)
+            dtype: Any = Int64 if mark else kind.dtype
+            kind = ScalarType(dtype, dtype.limits._replace(divisor=divisor), mark)
         return template if isinstance(template, Varying) and kind == kinds[0] else Varying(kind)
     if isinstance(template, Varying):
         raise MismatchError(f"a run-time {_describe(template.kind)} or {new.value!r:.100}")
@@ -188,7 +190,10 @@ def opened(seen: Fixed, known: Snapshot, *, at_launch: bool = False) -> Template
     if isinstance(value, Numeric | Handle) or (at_launch and isinstance(value, Shaped)):
         values = packing.values_in(value)
         passed = values and (not at_launch or all(map(current().sees, values)))
-        return Varying(packing.type_of(value)) if passed else seen
+        if not passed:
+            return seen
+        kind = packing.type_of(value)
+        return Varying(packing.unmarked(kind) if at_launch else kind)
     if seen.parts is None or (form_of(value) is Form.MUTABLE and known.reaches(value)):
         return seen
     parts = {key: opened(part, known, at_launch=at_launch) for key, part in seen.parts.items()}

@@ -8,13 +8,13 @@ from typing import Any
 
 from cute.core import numeric
 from cute.core.layout import Immutable, Layout
-from cute.core.numeric import Integer, Numeric
+from cute.core.numeric import Integer, Numeric, python_ints
 from cute.core.swizzle import ComposedLayout
 from cute.core.tensor import PointerType, Tensor
 from cute.core.tuples import pretty_str
 from cute.dialects.ir import types
 from cute.dialects.ir.arithmetic import scalar, value_of
-from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.builder import Value, current, is_building
 from cute.dialects.ir.types import (
     CoordType,
     LayoutType,
@@ -58,10 +58,17 @@ def _iterator_type(iterator: Any) -> Any:
     return CoordType(pretty_str(iterator))
 
 
+def _in_host_code() -> bool:
+    return is_building() and current().is_tracing_host_code
+
+
 def type_of(x: Any) -> Any:
     """The type of the one SSA value that can stand for `x`, or None."""
     if isinstance(x, Numeric):
-        return ScalarType(type(x), numeric.facts_of(x) if isinstance(x, Integer) else None)
+        facts = numeric.facts_of(x) if isinstance(x, Integer) else None
+        return ScalarType(
+            type(x), facts, x.python_int if x.python_int and _in_host_code() else None
+        )
     if isinstance(x, Layout | ComposedLayout):
         return LayoutType(str(x))
     if isinstance(x, Tensor):
@@ -85,7 +92,8 @@ def pack(x: Any, kind: Any = None) -> Value:
     builder, kind = current(), kind or type_of(x)
     value: Value
     if isinstance(kind, ScalarType):
-        value = value_of(x, kind.dtype)
+        is_narrow = issubclass(kind.dtype, Integer) and kind.dtype.width < 64
+        value = value_of(python_ints.narrowed(x) if is_narrow else x, kind.dtype)
     elif isinstance(kind, TensorType):
         iterator, layout = pack(x.iterator, kind.iterator), pack(x.layout, kind.layout)
         value = builder.emit("cute.make_tensor", text_of(kind), iterator=iterator, layout=layout)
@@ -113,7 +121,7 @@ def unpack(value: Value, kind: Any) -> Any:
     """Python's view of `value`: a scalar, a handle, a layout or a tensor."""
     builder = current()
     if isinstance(kind, ScalarType):
-        return scalar(value, kind.dtype, kind.facts)
+        return python_ints.marked(scalar(value, kind.dtype, kind.facts), kind.python_int)
     if isinstance(kind, TensorType):
         iterator = builder.emit("cute.iterator_of", text_of(kind.iterator), tensor=value)
         layout = builder.emit("cute.layout_of", text_of(kind.layout), tensor=value)
@@ -127,16 +135,33 @@ def unpack(value: Value, kind: Any) -> Any:
     return _HANDLES[type(kind)](value, kind)
 
 
+def unmarked(kind: Any) -> Any:
+    """The type that a Python int has in a kernel, or merged with a typed number."""
+    if not isinstance(kind, ScalarType) or not (mark := kind.python_int):
+        return kind
+    dtype: Any = mark.dtype if mark.is_exact else kind.dtype
+    return ScalarType(dtype, kind.facts and kind.facts.wrapped(dtype.limits))
+
+
+def _mark_of(side: Any) -> python_ints.PythonInt | None:
+    if not isinstance(side, ScalarType):
+        return python_ints.mark_of(side)
+    return python_ints.mark_of(False) if side.dtype is numeric.Boolean else side.python_int
+
+
 def join(a: Any, b: Any) -> Any:
     """A type for both `a` and `b`, each a type or a Python number; None if there is none."""
     if all(isinstance(side, ScalarType | int | float) for side in (a, b)):
-        typed = [side.dtype for side in (a, b) if isinstance(side, ScalarType)]
-        numbers = [side for side in (a, b) if not isinstance(side, ScalarType)]
+        mark = python_ints.common_mark(_mark_of(a), _mark_of(b)) if _in_host_code() else None
+        kinds = (a, b) if mark else (unmarked(a), unmarked(b))
+        typed = [side.dtype for side in kinds if isinstance(side, ScalarType)]
+        numbers = [side for side in kinds if not isinstance(side, ScalarType)]
         dtype = numeric.common_dtype(typed, numbers, widen=True)
         if not issubclass(dtype, Integer):
             return ScalarType(dtype)
-        first, second = (getattr(side, "facts", None) or numeric.facts_of(side) for side in (a, b))
-        return ScalarType(dtype, first.union(second))
+        sides = (a, b) if dtype.width == 64 else kinds  # `pack` narrows only for a narrow type.
+        first, second = (getattr(side, "facts", None) or numeric.facts_of(side) for side in sides)
+        return ScalarType(dtype, first.union(second), None if dtype is numeric.Boolean else mark)
     if isinstance(a, PointerType) and isinstance(b, PointerType):
         a, b = (replace(side, alignment=gcd(a.alignment, b.alignment)) for side in (a, b))
     if (

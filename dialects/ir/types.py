@@ -17,6 +17,7 @@ from cute.core.facts import Facts
 from cute.core.layout import Layout, trusted
 from cute.core.notation import parse
 from cute.core.numeric import DTYPES, DType, Float, Integer, TFloat32
+from cute.core.numeric.python_ints import PythonInt
 from cute.core.swizzle import ComposedLayout, Static, Swizzle
 from cute.core.tensor import AddressSpace, PointerType
 from cute.core.tuples import Tree, pretty_str
@@ -32,6 +33,7 @@ from cute.isa.record import parse_record
 class ScalarType(Static):
     dtype: DType
     facts: Facts | None = None
+    python_int: PythonInt | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from cute.core import modes, numeric, tuples
 from cute.core.layout import Layout
 from cute.core.numeric import COMPARISONS, Boolean, DType, Int32, Integer, Numeric, Operators
+from cute.core.numeric.python_ints import beside_typed
 from cute.core.tensor import NoLengthError
 from cute.core.tuples import Tree, pretty_str
 from cute.dialects.ir import arithmetic
@@ -103,6 +104,8 @@ class TensorSSA(Handle, Operators, holds=VectorType):
         return TensorSSA(self.value, VectorType(self.dtype, Layout(shape).shape))
 
     def _operate(self, operator: str, *operands: Any) -> Any:
+        vectors = [x.dtype for x in operands if isinstance(x, TensorSSA)]
+        operands = (*beside_typed(operator, operands, vectors),)
         typed = [x.dtype for x in operands if isinstance(x, TensorSSA | Numeric)]
         numbers = [
             numeric.python_number(x) for x in operands if not isinstance(x, TensorSSA | Numeric)

@@ -3,6 +3,7 @@
 from enum import IntEnum
 from itertools import count
 
+import numpy as np
 import pytest
 
 import cute
@@ -266,3 +267,32 @@ def test_a_merged_float_widens_rather_than_overflow():
         return x if x > 0 else 1e6
 
     assert [limit(2.0), limit(-1.0)] == [2.0, 1e6]
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x: 1 if x else 0, lambda x: not x, lambda x: x[None] or 1, bool]
+)
+def test_a_tensor_has_no_truth_value(use):
+    with pytest.raises(cute.TraceError, match="no truth value"):
+        cute.jit(lambda x: use(x))(np.zeros(1, np.int32))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda table, i: table[i],
+        lambda table, i: table[i, 0],
+        lambda table, i: table[i > 0],
+        lambda table, i: table[:i],
+        lambda table, i: table.take(i),
+        lambda table, i: table.__setitem__((0, 0), i),
+        lambda table, i: table.__setitem__(i, 0),
+        lambda table, i: np.zeros(i),
+        lambda table, i: np.float32(i),
+        lambda table, i: pytest.importorskip("torch").from_numpy(table)[i],
+    ],
+)
+def test_numpy_and_torch_cannot_take_a_run_time_value(use):
+    table = np.ones((3, 3))
+    with refused(cute.TraceError, "a run-time", at="lambda table, i"):
+        cute.jit(lambda i: use(table, i))(1)

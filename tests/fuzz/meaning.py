@@ -22,12 +22,30 @@ BATCH, ROWS, SLOTS = 10, 16, 256
 KERNEL_EVERY = 5
 """One batch in so many runs as a kernel, with a thread for each row of inputs."""
 
-DOCUMENTED_REFUSALS = ("is decided at run time here, and one of them is changed afterwards",)
+DOCUMENTED_REFUSALS = (
+    "is decided at run time here, and one of them is changed afterwards",
+    "which exists only at compile time",
+)
 
 PRELUDE = f"""
-import math
+import itertools, math, random, threading
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import numpy as np
+
+def incremented(buffer):
+    buffer[1] = (buffer[1] + 1) % 100
+    return int(buffer[1])
+
+def thread_local():
+    local = threading.local()
+    local.count = 0
+    return local
+
+def counted(local):
+    local.count += 1
+    return local.count
 
 class Log:
     def __init__(self, wholes, reals):
@@ -231,7 +249,7 @@ def check(seeds):
     for batch in sorted({seed // BATCH for seed in seeds}):
         as_kernel = batch % KERNEL_EVERY == KERNEL_EVERY - 1
         sources = {
-            seed: Program(seed).source("program")
+            seed: Program(seed, on_host=not as_kernel).source("program")
             for seed in range(batch * BATCH, (batch + 1) * BATCH)
             if seed in seeds
         }

@@ -7,6 +7,18 @@ from tests.fuzz.expressions import FLOATS, INTEGERS, Expressions, Scope, named
 
 MAX_DEPTH = 4
 
+STATES = {
+    "itertools.count(2)": "next({0})",
+    "itertools.cycle([3, 1, 4])": "next({0})",
+    "iter(range(1, 10**6, 3))": "next({0}, 0)",
+    "(k * k % 7 for k in itertools.count())": "next({0})",
+    "np.zeros(2, np.int32)": "incremented({0})",
+    "bytearray(2)": "incremented({0})",
+    "random.Random(1)": "{0}.randrange(9)",
+    "thread_local()": "counted({0})",
+}
+"""How to make an object with state, and an expression that changes it and gives an int."""
+
 
 def indented(lines):
     return [f"    {line}" for line in lines or ["pass"]]
@@ -15,8 +27,9 @@ def indented(lines):
 class Program(Expressions):
     """Each method that makes a statement gives its lines, or None if it does not fit here."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, *, on_host=False):
         super().__init__(Random(seed))
+        self.on_host = on_host
         self.numbers, self.room = count(), self.random.randint(5, 14)
 
     def name(self, stem):
@@ -48,6 +61,7 @@ class Program(Expressions):
         if scope.depth < MAX_DEPTH and self.room > 0:
             weights |= {self.branch: 6, self.for_loop: 6, self.while_loop: 3}
             weights |= {self.closure: 1.5, self.match: 1, self.guarded: 0.7, self.search: 1.5}
+            weights |= {self.stateful_loop: 1.5, self.delay_line: 0.2, self.large_sum: 0.7}
         while (lines := self.weighted(weights)(scope)) is None:
             pass
         return lines
@@ -212,6 +226,33 @@ class Program(Expressions):
                 test, step = "True", [*step, f"if {turns} > {limit}:", f"    {leave}"]
         body = indented(step + self.block(inner))
         return [start, f"while {test}:", *body, *self.otherwise(scope)]
+
+    def stateful_loop(self, scope):
+        """A loop that changes an iterator, a buffer or the like, as later statements may too."""
+        name, (maker, step) = self.name("s"), self.pick(list(STATES.items()))
+        step = self.noted(step.format(name), "int")
+        if self.chance(0.3):
+            scope.actions[step] = "int"
+        items = f"range({self.random.randint(1, 3)})" if self.chance(0.9) else self.range(scope)
+        body = [step, *self.block(scope.inner(in_loop=True))]
+        return [f"{name} = {maker}", f"for {self.name('i')} in {items}:", *indented(body), step]
+
+    def delay_line(self, scope):
+        name, index, length = self.name("d"), self.name("i"), self.random.randint(2, 24)
+        shift = self.pick(["{0} = [{1}, *{0}[:-1]]", "{0}.insert(0, {1}), {0}.pop()"])
+        scope.readable[f"{name}[-1]"] = "int"
+        loop = f"for {index} in range({length} - 1 + Int32(wholes[0] % 3)):"
+        return [f"{name} = [0] * {length}", loop, *indented([shift.format(name, index)])]
+
+    def large_sum(self, scope):
+        """A Python int that outgrows 32 bits, as only one in host code may."""
+        if not self.on_host:
+            return None
+        total, index = self.name("t"), self.name("i")
+        step = self.pick(["{0} += ({1} + 3) * 2**30", "{0} = {0} * 127 - {1}", "{0} <<= 7"])
+        loop = f"for {index} in range(wholes[1] % 6):"
+        body = indented([step.format(total, index)])
+        return [f"{total} = {2**20}", loop, *body, self.noted(total, "int")]
 
     def search(self, scope):
         """A loop that sets a new variable on each way out."""

@@ -8,7 +8,8 @@ from typing import Any
 
 from cute.core import facts as analysis
 from cute.core.facts import Facts
-from cute.core.numeric.dtypes import Float32
+from cute.core.numeric import python_ints
+from cute.core.numeric.dtypes import Float32, Int32
 from cute.core.numeric.operators import COMPARISONS, RunTime
 from cute.core.numeric.promotion import (
     as_numeric,
@@ -33,6 +34,17 @@ def facts_of(x: Any) -> Facts:
 
 def operate(operator: str, *operands: Any) -> Any:
     """Apply an operator to scalars, of which at least one is a `Numeric`."""
+    for x in operands:
+        if isinstance(x, Integer) and x.python_int:
+            return python_ints.operate(operator, *operands)
+    result = operate_typed(operator, *operands)
+    if type(result) is Int32 and Boolean in map(type, operands):  # As in `count += x > 0`.
+        return python_ints.result_of(result, *operands)
+    return result
+
+
+def operate_typed(operator: str, *operands: Any) -> Any:
+    """As `operate`, taking no operand for a Python int at run time."""
     first, last = operands[0], operands[-1]
     # Most of what a kernel computes goes this way, where no type need be chosen.
     is_plain = type(first) is type(last) is Float32 and operator in ("add", "sub", "mul")
@@ -114,7 +126,7 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     chosen = truth.apply("select", dtype, truth, a, b)
     if issubclass(dtype, Integer):
         chosen = chosen.knowing(facts_of(a).union(facts_of(b)))
-    return dtype(chosen)
+    return python_ints.result_of(dtype(chosen), *sides)
 
 
 def require(condition: Any, error: type[CuteError], message: str, *values: Any, fix: str) -> None:

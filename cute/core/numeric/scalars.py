@@ -40,7 +40,7 @@ DTYPES: dict[str, DType] = {}
 class Numeric(Operators, metaclass=NumericMeta):
     """A scalar of fixed width. ``Int32(x)`` converts `x`, as ``x.to(Int32)`` does."""
 
-    __slots__ = ("value",)
+    __slots__ = ("python_int", "value")
     width: ClassVar[int]
     short_name: ClassVar[str]
     has_arithmetic: ClassVar[bool] = True
@@ -65,6 +65,8 @@ class Numeric(Operators, metaclass=NumericMeta):
                 f"a {source.__name__} cannot be converted to {type(self)}",
                 fix="pass one number; convert a TensorSSA with `.to(dtype)`.",
             )
+        self.python_int: Any = None
+        """:meta private:"""
         self.value: Any = (
             value if isinstance(value, RunTime) or source is type(self) else self._represent(value)
         )
