@@ -174,7 +174,7 @@ class Expressions:
             case "divide" if kind != "Float16":
                 whole = self.pick(INTEGERS[6:] if kind == "Float64" else INTEGERS[:6])
                 top, bottom = (self.value(scope, whole, depth) for _ in range(2))
-                return f"(implicitly({kind}, {top}) / implicitly({kind}, {bottom}))"
+                return f"{kind}(implicitly(Float64, {top}) / implicitly(Float64, {bottom}))"
             case "sum":
                 return f"sum({self.generator(scope, kind, depth)}, {same()})"
             case "rounded":
