@@ -252,7 +252,7 @@ class _Function:
         names = sorted(name for name in set_on_every_exit(loop) if self.reads[name] > inside[name])
         return [name for name in names if name not in self.globals]
 
-    def read_only_by(self, items: ast.expr) -> Any:
+    def read_only_by(self, items: ast.expr) -> tuple[str, ...]:
         """The variables that get a new value for each evaluation of `items`, their only reader."""
         names = (name for name in names_read([items]) if self.reads[name] == 1)
         return tuple(name for name in names if name in self.bound[-1])
@@ -262,11 +262,11 @@ class _Function:
     ) -> ast.stmt:
         """The call that runs the loop until one of the flags `stops` is set."""
         if isinstance(node, ast.For):
-            private = ast.Constant(self.read_only_by(node.iter) if stops else ())
+            private: Any = self.read_only_by(node.iter) if stops else ()
             items = as_loop_items(self.expression(node.iter))
             function = self.define([ast.Assign([node.target], load(_ITEM)), *body], into, _ITEM)
             stop = later(_any_of(stops)) if stops else None
-            return ast.Expr(call("for_loop", items, function, stop, private))
+            return ast.Expr(call("for_loop", items, function, stop, ast.Constant(private)))
         condition = self.define([placed(ast.Return(self.expression(node.test)), node.test)], into)
         if stops:
             condition = later(call("and_", call("not_", _any_of(stops)), condition))

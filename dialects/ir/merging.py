@@ -165,8 +165,9 @@ def widened_alike(before: dict[Any, Any], after: dict[Any, Template]) -> dict[An
             widened[key] = part if is_same else Rebuilt(part.sources, inner)
     if not isinstance(newest, ScalarType):
         return widened
-    is_integer = issubclass(newest.dtype, Integer)
-    kind = replace(newest, facts=newest.dtype.limits) if is_integer else newest
+    dtype: Any = newest.dtype
+    is_integer = issubclass(dtype, Integer)
+    kind = replace(newest, facts=dtype.limits) if is_integer else newest
     alike = (newest.dtype, int if is_integer else float)
     for key, part in after.items():
         value = part.value if isinstance(part, Fixed) else None

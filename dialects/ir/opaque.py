@@ -244,7 +244,7 @@ class CollectionWatch(Watch):
     @staticmethod
     def held_by(value: Any) -> Iterable[Any]:
         if isinstance(value, queue.Queue):
-            return copy(value.queue)
+            return [*copy(value.queue)]
         if isinstance(value, queue.SimpleQueue):
             return range(value.qsize())
         return [*value, *value.values()] if isinstance(value, MutableMapping) else [*value]

@@ -14,7 +14,8 @@ from cute.dialects.ir.state import ABSENT
 from cute.dialects.ir.tracking import TrackingSnapshot
 from cute.errors import TraceError
 
-_INERT = tuple(type(iter(each)) for each in ((), [], range(0), "", {}, {}.items(), {}.values()))
+_PLAIN: tuple[Iterable[Any], ...] = ((), [], range(0), "", {}, {}.items(), {}.values())
+_INERT = tuple(type(iter(each)) for each in _PLAIN)
 """The iterators whose steps change nothing but themselves."""
 
 
