@@ -228,7 +228,8 @@ class Tensor(Shaped, Operators):
         )
 
     def __bool__(self) -> bool:
-        if isinstance(getattr(self.iterator, "value", None), RunTime):
+        address = getattr(self.iterator, "value", None)
+        if isinstance(address, RunTime) and address.is_traced:
             raise TraceError(
                 f"{self} has no truth value",
                 fix="test an element, as in `if x[0]:`; or write `if x is not None:`.",

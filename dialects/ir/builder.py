@@ -112,6 +112,10 @@ class Value(RunTime):
     def element(self) -> str:
         return self.type[self.type.index("x") + 1 : -1] if self.type[0] == "v" else self.type
 
+    @property
+    def is_traced(self) -> bool:
+        return is_building() and current().is_tracing
+
     def __deepcopy__(self, memo: object) -> Value:
         return self
 

@@ -67,15 +67,15 @@ def test_threads_start_with_no_more_registers_than_any_asks_for():
 
 
 def test_a_loop_that_advances_a_pipeline_is_traced_twice():
-    traces = []
+    hidden = Exception()  # A loop would carry a plain counter, but does not look into this.
+    hidden.traces = 0
 
     def body(x, turns):
         state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Consumer, 3)
         for _ in range(turns):
-            note()
+            hidden.traces += 1
             state.advance()
         x[0] = state.phase
 
-    note = map(traces.append, iter(int, 1)).__next__  # A loop would undo a plain append.
     compile_kernel(body, fake((1,), cute.Int32), 5)
-    assert len(traces) == 2
+    assert hidden.traces == 2

@@ -24,6 +24,11 @@ class RunTime:
     identity: object
     """Equal for two values that are certain to be equal."""
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether a user's function is being traced, and not lowered."""
+        raise NotImplementedError
+
     def knowing(self, facts: Facts) -> RunTime:
         raise NotImplementedError
 

@@ -120,7 +120,7 @@ class Lagging:
     def _set_aside(self, emitter: Emitter, gemm: Node) -> None:
         emitter.flights.land()  # The one before may still be using these registers.
         self._acc.store(emitter.fetch(gemm["acc"], self._product.c))
-        if self._a:
+        if self._a is not None:
             self._a.store(emitter.fetch(gemm["a"], self._product.a))
 
     def _start(self) -> None:

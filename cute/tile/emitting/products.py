@@ -99,7 +99,9 @@ class Wgmma:
         if is_shared := node.named.get("a_is_shared", False):
             a_major, self._a = _descriptors(emitter, node, "a", group % down * (m // down))
         else:
-            held = registers or in_registers(emitter.fetch(node["a"], plan.a), rows, depth)
+            held = registers
+            if held is None:
+                held = in_registers(emitter.fetch(node["a"], plan.a), rows, depth)
             a_major, self._a = "K", lambda i, k: held[None, i, k]
         b_major, self._b = _descriptors(emitter, node, "b", group // down % across * (n // across))
         record: Any = plan.record
@@ -160,7 +162,7 @@ def _mma(emitter: Emitter, node: Node, plan: Product) -> TensorSSA:
         a, b = (_deeper(axis, k * plan.record.k) for axis in _DEPTH_AXES.values())
         left = (
             whole[None, None, k]
-            if whole
+            if whole is not None
             else in_registers(emitter.fetch(node["a"], plan.a_step, a), rows)
         )
         gemm(atom, acc, left, in_registers(emitter.fetch(node["b"], plan.b_step, b), columns), acc)
