@@ -1,8 +1,4 @@
-"""Atomics and fences. They are the processor's own, since other cores run other blocks.
-
-For the checker, every release is ordered before every later acquire in its scope, whatever their
-addresses. That can hide a race, but never makes one up.
-"""
+"""Atomics and fences. They are the processor's own, since other cores run other blocks."""
 
 from __future__ import annotations
 
@@ -11,45 +7,28 @@ from typing import Any
 from cute.arch.numbers import fmax, fmin
 from cute.core.numeric import DTYPES, DType, Float, Float32, Int64, Uint16, Uint32, Uint64, select
 from cute.dialects.targets import native as c
-from cute.dialects.targets.cpu.abi import code
-from cute.executor import clocks
+from cute.dialects.targets.cpu.abi import Use, code
+from cute.executor import clocks, global_races, releases
 from cute.executor.language import String, Word, Words, native, pick
 from cute.executor.numbers import flushed
 from cute.executor.polling import note_effect
+from cute.executor.shadow import Line, lock_line, unlock
 from cute.executor.state import Thread
 from cute.isa.instructions import ATOMIC_TYPES
+
+_NARROW_SCOPES = {
+    clocks.BLOCK: global_races.BLOCK_SCOPE,
+    clocks.CLUSTER: global_races.CLUSTER_SCOPE,
+}
 
 
 def _is(order: Any, wanted: str) -> Any:
     return (order == code("order", wanted)) | (order == code("order", "acq_rel"))
 
 
-def _spans_blocks(scope: Any) -> Any:
-    return scope != code("scope", "cta")
-
-
-@native
-def before_write(thread: Thread, order: Word, scope: Word) -> None:
-    if _is(order, "release"):
-        if _spans_blocks(scope):
-            clocks.release(thread, thread.cluster.atomics)
-        clocks.release(thread, thread.block.atomics)
-    else:
-        clocks.release_relaxed(thread, thread.cluster.atomics, _spans_blocks(scope))
-
-
-@native
-def acquire_in_scope(thread: Thread, scope: Word) -> None:
-    clocks.acquire(thread, thread.block.atomics.gathering)
-    if _spans_blocks(scope):
-        clocks.acquire(thread, thread.cluster.atomics.gathering)
-
-
-@native
-def after_read(thread: Thread, order: Word, scope: Word) -> None:
-    thread.has_used_atomics = True
-    if _is(order, "acquire"):
-        acquire_in_scope(thread, scope)
+def _is_global(thread: Thread, place: Any) -> Any:
+    offset = place - thread.cluster.address
+    return (offset < 0) | (offset >= thread.cluster.mapped_bytes)
 
 
 def combined(
@@ -111,6 +90,61 @@ def reduce_into(target: Word, source: Word, size: Word, element: Word, operation
 
 
 @native
+def start_atomic(thread: Thread, place: Word) -> Line:
+    """When checking, an atomic and the checker's note of it happen under one lock."""
+    if not thread.cluster.launch.is_checked:
+        return Line()
+    return Line(lock_line(thread.cluster.worker, place))
+
+
+@native
+def finish_atomic(
+    thread: Thread,
+    site: String,
+    line: Line,
+    place: Word,
+    element: Word,
+    order: Word,
+    scope: Word,
+    use: Word,
+) -> None:
+    if not line.exists:
+        return
+    is_global = _is_global(thread, place)
+    widest = min(scope, select(is_global, clocks.GRID, clocks.CLUSTER))
+    if is_global:
+        now = global_races.own_record(thread, site, use | pick(scope, _NARROW_SCOPES))
+        global_races.check_in_line(thread, thread.clock, now, line, place, bytes_in(element), 0)
+    if not use & Use.READS:
+        releases.end_sequence(thread, line, place)
+    elif use & global_races.OBSERVES or _is(order, "acquire"):
+        releases.observe_at(thread, line, place, widest, _is(order, "acquire"))
+    if use & Use.WRITES:
+        releases.release_at(thread, line, place, widest, _is(order, "release"))
+    unlock(line.place_of("lock"))
+
+
+@native
+def apply_atomic(
+    thread: Thread,
+    site: String,
+    place: Word,
+    element: Word,
+    operation: Word,
+    value: Word,
+    expected: Word,
+) -> Word:
+    flushes = _is_global(thread, place)
+    old = update(place, element, operation, value, expected, flushes)
+    # Another core may have changed it since, or changed it back: so ask what this one did.
+    after = Words(c.stack(8))
+    after[0] = old
+    update(after, element, operation, value, expected, flushes)
+    note_effect(thread, site, after[0] != old)
+    return old
+
+
+@native
 def atomic(
     thread: Thread,
     site: String,
@@ -121,17 +155,13 @@ def atomic(
     value: Word,
     expected: Word,
     operation: Word,
+    is_result_used: Word,
 ) -> Word:
-    cluster = thread.cluster
-    is_global = not 0 <= place - cluster.address < cluster.mapped_bytes
-    before_write(thread, order, scope)
-    old = update(place, element, operation, value, expected, is_global)
-    # Another core may have changed it since, or changed it back: so ask what this one did.
-    after = Words(c.stack(8))
-    after[0] = old
-    update(after, element, operation, value, expected, is_global)
-    note_effect(thread, site, after[0] != old)
-    after_read(thread, order, scope)
+    line = start_atomic(thread, place)
+    old = apply_atomic(thread, site, place, element, operation, value, expected)
+    has_failed = operation == code("operation", "cas") and old != expected
+    use = select(has_failed, 0, int(Use.WRITES)) | is_result_used * global_races.OBSERVES
+    finish_atomic(thread, site, line, place, element, order, scope, use | Use.READS | Use.ATOMIC)
     return old
 
 
@@ -139,9 +169,11 @@ def atomic(
 def atomic_load(
     thread: Thread, site: String, place: Word, element: Word, order: Word, scope: Word
 ) -> Word:
+    line = start_atomic(thread, place)
     value = read_element(place, element)
     c.memory_fence()
-    after_read(thread, order, scope)
+    use = int(Use.READS | Use.ATOMIC) | global_races.OBSERVES
+    finish_atomic(thread, site, line, place, element, order, scope, use)
     return value
 
 
@@ -149,12 +181,14 @@ def atomic_load(
 def atomic_store(
     thread: Thread, site: String, place: Word, element: Word, order: Word, scope: Word, value: Word
 ) -> None:
-    atomic(thread, site, place, element, order, scope, value, 0, code("operation", "exch"))
+    line = start_atomic(thread, place)
+    apply_atomic(thread, site, place, element, code("operation", "exch"), value, 0)
+    finish_atomic(thread, site, line, place, element, order, scope, Use.WRITES | Use.ATOMIC)
 
 
 @native
 def fence(thread: Thread, site: String, scope: Word) -> None:
     c.memory_fence()
-    if thread.has_used_atomics:
-        acquire_in_scope(thread, scope)
-    clocks.release_fence(thread, _spans_blocks(scope))
+    if thread.cluster.launch.is_checked:
+        releases.acquire_observed(thread, min(scope, clocks.GRID))
+        clocks.release_fence(thread, min(scope, clocks.GRID))

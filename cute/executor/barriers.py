@@ -102,7 +102,8 @@ def cluster_arrive(thread: Thread, site: String, is_relaxed: Word) -> None:
     cluster = thread.cluster
     check_cluster_turn(thread, site, 0)
     if is_relaxed:
-        clocks.release_relaxed(thread, cluster.meeting, True)
+        clocks.release_relaxed(thread, thread.block.relaxed_arrivals, clocks.BLOCK)
+        clocks.release_relaxed(thread, cluster.meeting, clocks.CLUSTER)
     else:
         clocks.release(thread, cluster.meeting)
     thread.cluster_arrivals += 1
@@ -119,7 +120,7 @@ def cluster_wait(thread: Thread, site: String) -> None:
     thread.cluster_waits = phase + 1
     thread.block.cluster_waits = max(thread.block.cluster_waits, phase + 1)
     clocks.acquire(thread, cluster.meeting.released)
-    clocks.acquire(thread, thread.block.atomics.gathering)
+    clocks.acquire(thread, thread.block.relaxed_arrivals.gathering)
 
 
 @native

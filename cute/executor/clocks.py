@@ -1,27 +1,30 @@
 """Happens-before, as vector clocks.
 
-An actor is a thread or an engine: the TMA loads of one mbarrier, the TMA stores of one warp, the
-wgmmas of one warpgroup, or the setting up of one block's mbarriers. Each counts epochs. The first
-half of a clock holds, for each actor, its last epoch that is ordered before the clock's owner. The
-second half holds the last that is so ordered through a proxy fence, as TMA and wgmma need.
+An actor is a thread or an engine: the TMA loads of one mbarrier, the reads or the writes of one
+warp's TMA stores, the wgmmas of one warpgroup, or the setting up of one block's mbarriers. Each
+counts epochs. The first half of a clock holds, for each actor of the cluster, its last epoch that
+is ordered before the clock's owner. The second half holds the last that is so ordered through a
+proxy fence, as TMA and wgmma need.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+from cute.core.numeric import Int64
 from cute.dialects.ir.vectors import where
 from cute.dialects.targets.cpu.abi import code
 from cute.executor.heap import allocate
 from cute.executor.language import String, Word, Words, clear, libc, native
-from cute.executor.state import Block, Clock, Cluster, Launch, Meeting, Thread, Warp
+from cute.executor.state import SCOPES, Block, Clock, Cluster, Launch, Meeting, Thread, Warp
 from cute.isa.nvidia.targets import MAX_BLOCK_THREADS, WARP_SIZE
 
 _LANES = 16
 _LOAD_ENGINES = 64
 """Further mbarriers share these, which can hide a race but never makes one up."""
 _STORE_ENGINES = MAX_BLOCK_THREADS // WARP_SIZE
-ENGINES_PER_BLOCK = 128
+ENGINES_PER_BLOCK = 144
+BLOCK, CLUSTER, GRID = (code("scope", name) for name in ("cta", "cluster", "gpu"))
 
 
 def _engines_of(launch: Launch, block: Block) -> Any:
@@ -36,8 +39,13 @@ def store_engine(thread: Thread) -> Any:
     return _engines_of(thread.cluster.launch, thread.block) + _LOAD_ENGINES + thread.warp.number
 
 
+def writing_engine(thread: Thread) -> Any:
+    """A TMA store writes global memory some time after it has read shared memory."""
+    return store_engine(thread) + _STORE_ENGINES
+
+
 def wgmma_engine(thread: Thread) -> Any:
-    first = _engines_of(thread.cluster.launch, thread.block) + _LOAD_ENGINES + _STORE_ENGINES
+    first = _engines_of(thread.cluster.launch, thread.block) + _LOAD_ENGINES + 2 * _STORE_ENGINES
     return first + thread.warp.number // 4
 
 
@@ -70,10 +78,14 @@ def next_epoch(cluster: Cluster, engine: Word) -> Word:
 
 
 @native
-def join(launch: Launch, into: Clock, other: Clock) -> None:
-    for index in range(0, 2 * launch.clock_length, _LANES):
+def join_entries(into: Clock, other: Clock, count: Word) -> None:
+    for index in range(0, count, _LANES):
         a, b = into.vector(index, _LANES), other.vector(index, _LANES)
         into[index] = where(a > b, a, b)
+
+
+def join(launch: Launch, into: Clock, other: Clock) -> None:
+    join_entries(into, other, 2 * launch.clock_length)
 
 
 @native
@@ -96,6 +108,7 @@ def epoch_of(thread: Thread) -> Word:
 
 def tick(thread: Thread) -> None:
     thread.clock[thread.actor] += 1
+    thread.cluster.has_used_clocks = True
 
 
 @native
@@ -107,16 +120,22 @@ def release(thread: Thread, meeting: Meeting) -> None:
 
 
 @native
-def release_relaxed(thread: Thread, meeting: Meeting, spans_blocks: Word) -> None:
-    """A relaxed operation passes on only what came before the thread's last fence.
+def fence_clock(thread: Thread, scope: Word) -> Clock:
+    """What came before the thread's last fence of `scope` or a wider one."""
+    size = clock_bytes(thread.cluster.launch)
+    clock = Clock(thread.fence_clocks.address + scope * thread.cluster.launch.actors * size)
+    if not thread.fence_scopes >> scope & 1:
+        thread.fence_scopes |= Int64(1) << scope
+        clear(clock, size)
+    return clock
 
-    That goes to the thread's own block, and to `meeting` if both it and a fence span the cluster.
-    """
+
+@native
+def release_relaxed(thread: Thread, meeting: Meeting, scope: Word) -> None:
+    """A relaxed arrival passes on only what came before a fence."""
     cluster = thread.cluster
-    if thread.has_fenced:
-        join(cluster.launch, gathering_of(cluster, thread.block.atomics), thread.clock_at_fence)
-    if thread.has_fenced_cluster and spans_blocks:
-        join(cluster.launch, gathering_of(cluster, meeting), thread.clock_at_fence)
+    if thread.fence_scopes >> scope & 1:
+        join(cluster.launch, gathering_of(cluster, meeting), fence_clock(thread, scope))
 
 
 @native
@@ -130,27 +149,49 @@ def end_phase(cluster: Cluster, meeting: Meeting) -> None:
 def acquire(thread: Thread, clock: Clock) -> None:
     if clock.exists:
         join(thread.cluster.launch, thread.clock, clock)
+        thread.has_acquired = thread.cluster.has_used_clocks = True
 
 
 @native
-def release_fence(thread: Thread, spans_blocks: Word) -> None:
-    launch = thread.cluster.launch
-    if launch.clock_length:
-        thread.has_fenced = True
-        thread.has_fenced_cluster |= spans_blocks
-        libc("memcpy", thread.clock_at_fence, thread.clock, clock_bytes(launch))
-        tick(thread)
+def release_fence(thread: Thread, widest: Word) -> None:
+    for scope in range(widest + 1):
+        clock = fence_clock(thread, scope)
+        thread.earlier_fences[scope], thread.fence_copies[scope] = clock[thread.actor], 0
+        libc("memcpy", clock, thread.clock, clock_bytes(thread.cluster.launch))
+        thread.cluster.fence_scopes |= Int64(1) << scope
+    thread.has_acquired = False
+    tick(thread)
+
+
+@native
+def gather_fences(thread: Thread) -> None:
+    """Take on the fences of other threads that are ordered before this one.
+
+    So all of a block's threads can write and fence, and after a barrier one can set a flag.
+    """
+    cluster = thread.cluster
+    if not thread.has_acquired or not cluster.fence_scopes:
+        return
+    thread.has_acquired = False
+    for actor in range(cluster.launch.actors):
+        other, known = cluster.threads.at(actor), thread.clock[actor]
+        for scope in range(SCOPES):
+            if other.fence_scopes >> scope & 1:
+                theirs, own = fence_clock(other, scope), fence_clock(thread, scope)
+                if own[actor] < theirs[actor] < known:
+                    join(cluster.launch, own, theirs)
+                    thread.fence_copies[scope] = 0
+                elif own[actor] < other.earlier_fences[scope] < known:
+                    own[actor], thread.fence_copies[scope] = other.earlier_fences[scope], 0
 
 
 @native
 def mbarrier_init_fence(thread: Thread, site: String) -> None:
     """It orders the setting up of mbarriers, and nothing else."""
-    launch = thread.cluster.launch
-    if launch.clock_length:
-        if not thread.has_fenced and not thread.has_fenced_cluster:
-            clear(thread.clock_at_fence, clock_bytes(launch))
-        thread.has_fenced_cluster, engine = True, setup_engine(thread)
-        thread.clock_at_fence[engine] = thread.clock[engine]
+    if thread.cluster.launch.clock_length:
+        engine = setup_engine(thread)
+        fence_clock(thread, CLUSTER)[engine] = thread.clock[engine]
+        thread.fence_copies[CLUSTER] = 0
 
 
 @native

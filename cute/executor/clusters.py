@@ -8,11 +8,12 @@ from cute.core.numeric import Int64, select
 from cute.dialects.targets.cpu.abi import UNSET_BYTE
 from cute.executor import barriers, clocks, fibers, landings, tma
 from cute.executor.heap import out_of_memory
-from cute.executor.language import Word, Words, clear, fill, libc, module, native
+from cute.executor.language import Word, clear, fill, libc, module, native, unravel
 from cute.executor.registers import REGISTER_BYTES, Mark
+from cute.executor.shadow import allocate_for_launch
 from cute.executor.shared_memory import check_visits
 from cute.executor.signals import check_signals
-from cute.executor.state import Block, Cluster, Launch, Thread, Wait, Warp, Worker
+from cute.executor.state import SCOPES, Block, Cluster, History, Launch, Thread, Wait, Warp, Worker
 from cute.isa.nvidia.targets import WARP_SIZE
 
 _READ_AND_WRITE, _PRIVATE_ANONYMOUS_UNRESERVED, _NO_HUGE_PAGES = 3, 0x4022, 15
@@ -22,11 +23,6 @@ _PASSES_PER_LOAD = 16
 
 def _rounded(size: Any, multiple: int) -> Any:
     return (size + multiple - 1) & -multiple
-
-
-def _unravel(index: Any, extents: Words, into: Words) -> None:
-    into[0], rest = index % extents[0], index // extents[0]
-    into[1], into[2] = rest % extents[1], rest // extents[1]
 
 
 def _memory_bytes(launch: Launch) -> Any:
@@ -44,7 +40,7 @@ def map_cluster(worker: Worker) -> Cluster:
         "warps": actors // WARP_SIZE * Warp.size,
         "threads": actors * Thread.size,
         "memories": launch.cluster_blocks * 3 * _memory_bytes(launch),
-        "clocks": actors * 2 * clocks.clock_bytes(launch),
+        "clocks": actors * (1 + SCOPES) * clocks.clock_bytes(launch),
         "stacks": stacks,
         "marks": launch.is_checked * stacks // REGISTER_BYTES * Mark.size,
     }
@@ -62,12 +58,12 @@ def map_cluster(worker: Worker) -> Cluster:
         thread, rank = cluster.threads.at(actor), actor // (launch.block_warps * WARP_SIZE)
         thread.actor, thread.lane = actor, actor % WARP_SIZE
         thread.number = actor - rank * launch.block_warps * WARP_SIZE
-        _unravel(thread.number, launch.block, thread.position)
+        unravel(thread.number, launch.block, thread.position)
         thread.cluster, thread.block = cluster, cluster.blocks.at(rank)
         thread.warp = cluster.warps.at(actor // WARP_SIZE)
         thread.stack_top = cluster.stacks + (actor + 1) * launch.stack_bytes
         thread.clock = cluster.clocks.address + actor * clocks.clock_bytes(launch)
-        thread.clock_at_fence = thread.clock.address + actors * clocks.clock_bytes(launch)
+        thread.fence_clocks = thread.clock.address + actors * clocks.clock_bytes(launch)
     return cluster
 
 
@@ -76,7 +72,7 @@ def set_up_block(cluster: Cluster, rank: Word) -> None:
     launch, block = cluster.launch, cluster.blocks.at(rank)
     clear(block, Block.size)
     block.rank, block.live_warps = rank, launch.block_warps
-    _unravel(rank, launch.cluster, block.position_in_cluster)
+    unravel(rank, launch.cluster, block.position_in_cluster)
     for axis in (0, 1, 2):
         first = cluster.position[axis] * launch.cluster[axis]
         block.position[axis] = first + block.position_in_cluster[axis]
@@ -101,7 +97,7 @@ def set_up_cluster(cluster: Cluster, index: Word) -> None:
     clear(fresh, cluster.address + Cluster.size - fresh)
     cluster.era, cluster.index = cluster.era + (1 << 32), index
     cluster.live = launch.cluster_blocks * launch.block_threads
-    _unravel(index, launch.clusters_along, cluster.position)
+    unravel(index, launch.clusters_along, cluster.position)
     for rank in range(launch.cluster_blocks):
         set_up_block(cluster, rank)
     for actor in range(launch.actors):
@@ -110,8 +106,13 @@ def set_up_cluster(cluster: Cluster, index: Word) -> None:
         thread.watch = thread.place_of("actor")
         thread.watched = select(thread.number < launch.block_threads, -1, actor)
         if launch.clock_length:
-            clear(thread.clock, clocks.clock_bytes(launch))
-            clocks.tick(thread)
+            if cluster.has_used_clocks:  # Threads that never meet leave their clocks as they were.
+                clear(thread.clock, clocks.clock_bytes(launch))
+            thread.clock[actor] = 1
+    cluster.has_used_clocks = launch.shared_bytes != 0
+    if launch.is_checked:
+        cluster.history = allocate_for_launch(cluster.worker, History.size)
+        cluster.history.index = index
 
 
 @native

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from cute.core.numeric import select
-from cute.dialects.targets.cpu.abi import Use
-from cute.executor import clocks, races
-from cute.executor.global_memory import access_global
+from cute.executor import clocks, global_races, races
 from cute.executor.heap import deallocate, enqueue
 from cute.executor.landings import Landing, start_landing
 from cute.executor.language import Field, String, Word, clear, libc, native
@@ -30,6 +28,14 @@ class Arrival(Landing):
 
 
 @native
+def note_source(copy: Copy, epoch: Word) -> None:
+    thread = copy.thread
+    if thread.cluster.launch.is_checked:
+        now = global_races.record_of(thread, copy.site, global_races.CP_ASYNC, thread.actor, epoch)
+        global_races.check_global(thread, thread.clock, now, copy.source, copy.bytes, 0)
+
+
+@native
 def cp_async(
     thread: Thread,
     site: String,
@@ -45,7 +51,8 @@ def cp_async(
     copy.source, copy.bytes = select(reads, source, 0), size
     copy.number, thread.copies_made = thread.copies_made, thread.copies_made + 1
     if reads:
-        access_global(thread, site, source, origin, size, Use.READS)
+        global_races.access_global(thread, site, source, origin, size, global_races.CP_ASYNC)
+        note_source(copy, races.IN_FLIGHT)
 
 
 @native
@@ -59,6 +66,7 @@ def finish_oldest_copy(thread: Thread, epoch: Word) -> None:
     thread.copies.first = copy.next
     if copy.source:
         libc("memcpy", copy.target, copy.source, copy.bytes)
+        note_source(copy, epoch)
     else:
         clear(copy.target, copy.bytes)
     if thread.cluster.launch.clock_length:

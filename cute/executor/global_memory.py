@@ -1,4 +1,4 @@
-"""Accesses to global memory, which is the arrays that the host function was given."""
+"""The bounds of global memory, which is the arrays that the host function was given."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from cute.core.numeric import Int64, select
 from cute.errors import MemoryAccessError
 from cute.executor.language import String, Word, Words, module, native
 from cute.executor.reports import fault, say, stop
-from cute.executor.shared_memory import check_aligned, verb_for
+from cute.executor.shared_memory import verb_for
 from cute.executor.state import Launch, Span, Tensor, Thread, Worker
 
 
@@ -148,12 +148,3 @@ def check_in_tensor(
             return
     if not is_lent(launch, address, origin, size):
         report_stray(thread, site, address, origin, size, use)
-
-
-@native
-def access_global(
-    thread: Thread, site: String, address: Word, origin: Word, size: Word, use: Word
-) -> Word:
-    check_in_tensor(thread, site, address, origin, size, use)
-    check_aligned(thread, site, address, size)
-    return address

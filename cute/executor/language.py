@@ -217,6 +217,12 @@ def clear(start: Any, size: Any) -> None:
     fill(start, 0, size)
 
 
+def unravel(index: Any, extents: Words, into: Words) -> None:
+    """The position of `index` among three extents, of which the first varies fastest."""
+    into[0], rest = index % extents[0], index // extents[0]
+    into[1], into[2] = rest % extents[1], rest // extents[1]
+
+
 def pick(key: Any, options: dict[Any, Any], otherwise: Any = 0) -> Any:
     """``options.get(key, otherwise)``, as a word."""
     chosen = as_word(otherwise)

@@ -19,6 +19,7 @@ from cute.executor.language import (
     module,
     native,
 )
+from cute.executor.shadow import free_shadow
 from cute.executor.signals import INTERRUPTED, check_signals
 from cute.executor.state import Launch, SharedArray, Span, Tensor, Worker
 from cute.executor.workers import FINISHED, work
@@ -73,7 +74,7 @@ def size_up(launch: Launch, sizes: Words, most_shared_bytes: Word, min_blocks: W
     share = _REGISTERS_PER_LANE // (launch.block_warps * max(min_blocks, 1))
     launch.registers = min(share & -8, launch.registers)
     launch.is_checked = is_checking()
-    if launch.is_checked and launch.shared_bytes:
+    if launch.is_checked:
         launch.clock_length = launch.actors + launch.cluster_blocks * ENGINES_PER_BLOCK
 
 
@@ -96,6 +97,8 @@ def run_workers(launch: Launch) -> None:
     for index in range(1, launch.worker_count):
         if handle := launch.workers.at(index).handle:
             libc("pthread_join", handle, 0)
+    for index in range(launch.worker_count):
+        free_shadow(launch.workers.at(index))
 
 
 @native

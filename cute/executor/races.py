@@ -13,6 +13,7 @@ from cute.dialects.targets.cpu.abi import Use
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor.heap import allocate, deallocate
 from cute.executor.language import Field, String, Struct, Word, Words, as_word, native, pick
+from cute.executor.releases import is_released
 from cute.executor.reports import array_at, say, say_allocation, say_element, stop
 from cute.executor.state import Block, Clock, Thread
 from cute.isa.nvidia.targets import WARP_SIZE
@@ -125,11 +126,14 @@ def report_unset(now: Access, offset: Word) -> None:
 def check_order(now: Access, clock: Clock, earlier: Access, offset: Word) -> None:
     """Stop unless every actor of `earlier` is ordered before `now`."""
     needs_fence = now.use & ~earlier.use & _ASYNC_PROXY != 0 and earlier.use != MBARRIER_SETUP
-    fenced = clock.at(now.thread.cluster.launch.clock_length)
+    cluster = now.thread.cluster
+    fenced = clock.at(cluster.launch.clock_length)
     actors, actor = earlier.actors, earlier.first_actor
     while actors:
         if actors & 1:
-            if clock[actor] < earlier.epoch:
+            if clock[actor] < earlier.epoch and not is_released(
+                cluster, clock, cluster.history, actor, earlier.epoch
+            ):
                 report_race(now, earlier, actor, offset, False)
             if needs_fence and fenced[actor] < earlier.epoch:
                 report_race(now, earlier, actor, offset, True)

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute.dialects.targets.cpu.abi import MAPPED
+from cute.dialects.targets.cpu.abi import MAPPED, Use
 from cute.errors import MemoryAccessError, RaceError
-from cute.executor.global_memory import access_global
-from cute.executor.language import Field, String, Struct, Word, native
+from cute.executor.global_races import access_global, check_global, own_record
+from cute.executor.language import Field, String, Struct, Word, libc, native
+from cute.executor.polling import note_effect
 from cute.executor.reports import fault, say, stop
 from cute.executor.shared_memory import access_mapped, verb_for
 from cute.executor.state import Thread
@@ -82,3 +83,28 @@ def access_generic(thread: Thread, site: String, address: Word, size: Word, use:
     if address & MAPPED:
         return access_mapped(thread, site, address, size, use)
     return access_global(thread, site, address, 0, size, use)
+
+
+@native
+def store_through(
+    thread: Thread,
+    site: String,
+    address: Word,
+    origin: Word,
+    size: Word,
+    value: Word,
+    is_watched: Word,
+) -> None:
+    """A store through a global or generic pointer. The checker needs its value, at `value`."""
+    launch = thread.cluster.launch
+    is_global = not (address & MAPPED or 0 < thread.stack_top - address <= launch.stack_bytes)
+    if is_global:
+        place = access_global(thread, site, address, origin, size, Use.WRITES)
+    else:
+        place = access_generic(thread, site, address, size, Use.WRITES)
+    if is_watched:
+        note_effect(thread, site, libc("memcmp", place, value, size, result="i32"))
+    if is_global and launch.is_checked:
+        check_global(thread, thread.clock, own_record(thread, site, Use.WRITES), place, size, value)
+    else:
+        libc("memcpy", place, value, size)

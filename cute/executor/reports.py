@@ -8,7 +8,7 @@ from cute.core.numeric import Int64
 from cute.dialects.targets import native as c
 from cute.errors import CuteError
 from cute.executor.fibers import switch
-from cute.executor.language import String, Word, libc, module, native
+from cute.executor.language import String, Word, Words, libc, module, native, unravel
 from cute.executor.state import MESSAGE_BYTES, NAME_BYTES, Launch, SharedArray, Thread, Worker
 from cute.runtime.native import error_kind
 
@@ -16,14 +16,26 @@ _FIX_BYTES = 512
 
 
 @native
-def name_of(thread: Thread) -> String:
-    """A message can use two of these at a time."""
-    worker = thread.cluster.worker
+def name_of_actor(worker: Worker, cluster_index: Word, actor: Word) -> String:
+    """A thread of any cluster, even one that has ended. A message can use two names at a time."""
+    launch, positions = worker.launch, Words(c.stack(9 * Words.size))
+    block_actors = launch.actors // launch.cluster_blocks
+    thread, block, cluster = positions, positions.at(3), positions.at(6)
+    unravel(actor % block_actors, launch.block, thread)
+    unravel(actor // block_actors, launch.cluster, block)
+    unravel(cluster_index, launch.clusters_along, cluster)
+    for axis in range(3):
+        block[axis] += cluster[axis] * launch.cluster[axis]
     worker.names_made += 1
     name = worker.names.address + worker.names_made % 2 * NAME_BYTES
-    positions = [each.position[axis] for each in (thread, thread.block) for axis in range(3)]
-    module.get().format(name, NAME_BYTES, "thread ({},{},{}) of block ({},{},{})", *positions)
+    shown = [positions[index] for index in range(6)]
+    module.get().format(name, NAME_BYTES, "thread ({},{},{}) of block ({},{},{})", *shown)
     return String(name)
+
+
+@native
+def name_of(thread: Thread) -> String:
+    return String(name_of_actor(thread.cluster.worker, thread.cluster.index, thread.actor))
 
 
 def say(worker: Worker, text: str, *values: Any) -> None:

@@ -10,6 +10,8 @@ from cute.isa.nvidia.targets import NAMED_BARRIERS
 MESSAGE_BYTES = 8192
 NAME_BYTES = 128
 SIZE_CLASSES = 32
+EVENT_BUCKETS = 64
+SCOPES = 3
 MAX_MMA_COLUMNS, MAX_MMA_DEPTH, MMA_ROWS = 256, 32, 16
 
 
@@ -22,6 +24,28 @@ class Meeting(Struct):
 
     gathering = Field(Clock)
     released = Field(Clock)
+
+
+class Import(Struct):
+    """Another cluster's release, which `actor` observed at `epoch`. See `releases`.
+
+    If that read was relaxed, `acquired` is the import that a later fence made of it.
+    """
+
+    next = Field("Import")
+    actor = Field()
+    epoch = Field()
+    release = Field("Release")
+    acquired = Field("Import")
+
+
+class History(Struct):
+    """What outlasts a cluster: its releases to the grid, and its imports, each newest first."""
+
+    index = Field()
+    releases = Field("Release")
+    first_serial = Field()
+    imports = Field(Import)
 
 
 class Pending(Struct):
@@ -89,9 +113,19 @@ class Thread(Struct):
     wgmma_fences = Field()
     cluster_arrivals = Field()
     cluster_waits = Field()
-    has_fenced = Field()
-    has_fenced_cluster = Field()
-    has_used_atomics = Field()
+    written_epoch = Field()
+    """That of its last TMA store that has reached global memory."""
+    first_repeat = Field()
+    """The epoch at which it first stored a value that another thread had stored there."""
+    # Fences and atomics, by scope
+    fence_scopes = Field()
+    """A mask of the `fence_clocks` that are in use."""
+    fence_copies = Inside(Words, SCOPES)
+    earlier_fences = Inside(Words, SCOPES)
+    """The epoch of the fence before its last."""
+    has_acquired = Field()
+    observed_clocks = Inside(Words, SCOPES - 1)
+    last_imports = Inside(Words, 2)
     # These stay the same from one cluster to the next.
     actor = Field()
     number = Field()
@@ -102,7 +136,7 @@ class Thread(Struct):
     block = Field("Block")
     warp = Field("Warp")
     clock = Field(Clock)
-    clock_at_fence = Field(Clock)
+    fence_clocks = Field(Clock)
 
 
 class Warp(Struct):
@@ -152,7 +186,7 @@ class Block(Struct):
     visits = Field(Visit)
     cluster_waits = Field()
     exits = Inside(Meeting)
-    atomics = Inside(Meeting)
+    relaxed_arrivals = Inside(Meeting)
 
 
 class SharedArray(Struct):
@@ -207,7 +241,8 @@ class Launch(Struct):
     tensor_count = Field()
     is_checked = Field()
     clock_length = Field()
-    """0 if there can be no race to look for."""
+    """0 unless the launch is checked."""
+    shadow = Field()
     clusters = Field()
     most_resident = Field()
     workers = Field("Worker")
@@ -221,6 +256,9 @@ class Launch(Struct):
     resident = Field()
     working = Field()
     epoch = Field()
+    releases_lock = Field()
+    releases = Field()
+    searches = Field()
 
 
 class Worker(Struct):
@@ -235,6 +273,9 @@ class Worker(Struct):
     first_stuck = Field()
     is_caller = Field()
     next_signal_check = Field()
+    chunks = Field(Words)
+    heap = Field()
+    heap_end = Field()
     message_length = Field()
     message = Inside(Words, MESSAGE_BYTES // 8)
     names_made = Field()
@@ -257,6 +298,7 @@ class Cluster(Struct):
     clocks = Field(Clock)
     era = Field()
     """Larger for each cluster that uses this mapping, so that old marks count for nothing."""
+    has_used_clocks = Field()
     left = Inside(Registers, MMA_ROWS * MAX_MMA_DEPTH)
     right = Inside(Registers, MAX_MMA_DEPTH * MAX_MMA_COLUMNS)
     product = Inside(Floats, MMA_ROWS * MAX_MMA_COLUMNS)
@@ -272,7 +314,14 @@ class Cluster(Struct):
     arrived = Field()
     phase = Field()
     meeting = Inside(Meeting)
-    atomics = Inside(Meeting)
+    history = Field(History)
+    events = Inside(Words, EVENT_BUCKETS)
+    fence_scopes = Field()
+    sequences = Field(Words)
+    unfenced_imports = Field(Import)
+    found_release = Field("Release")
+    found_through = Field(Import)
+    """The result of the last search for a release, and the import that led to it."""
     engine_epochs = Field(Clock)
     scratch_clock = Field(Clock)
     chunks = Field(Words)

@@ -13,7 +13,7 @@ from typing import Any
 from cute.core.numeric import Int32, Int64, select
 from cute.dialects.targets.cpu.abi import ABSENT, Use, code
 from cute.errors import MemoryAccessError, RaceError
-from cute.executor import clocks, races
+from cute.executor import clocks, global_races, races
 from cute.executor.atomics import reduce_into
 from cute.executor.global_memory import check_in_tensor
 from cute.executor.heap import allocate, deallocate, enqueue, take_before
@@ -33,13 +33,14 @@ from cute.executor.language import (
 )
 from cute.executor.reports import fault
 from cute.executor.shared_memory import block_of_rank, check_aligned, check_inside, check_running
-from cute.executor.state import Thread
+from cute.executor.state import Clock, Thread
 
 UNIT = 16
 MAP_MARK = 0x70616D5F616D74
 _MAX_RANK = 5
 _SHARED_ALIGNMENT = 128
 _MASK_BITS = 16
+_REPLACE = code("operation", "exch")
 _MAX_STORES_TO_WRITE = 16
 """Past this many for a thread, the oldest is written, so that memory stays bounded."""
 
@@ -70,6 +71,7 @@ class Transfer(Landing):
     """One box, to or from one block. A bulk copy is the one box of a tensor of bytes.
 
     A store has no barrier, and combines its elements with those in memory by `operation`.
+    `record` stands for its accesses to global memory, and `clock` is what a store is issued after.
     """
 
     map = Inside(TensorMap)
@@ -79,6 +81,8 @@ class Transfer(Landing):
     buffer = Field()
     operation = Field()
     element = Field()
+    record = Field()
+    clock = Field(Clock)
 
 
 class Step(IntEnum):
@@ -86,6 +90,7 @@ class Step(IntEnum):
     CHECK = 1
     READ = 2
     WRITE = 3
+    CHECK_SOURCE = 4
 
 
 @native
@@ -117,6 +122,8 @@ def move_unit(transfer: Transfer, step: Word, position: Word, address: Word, siz
         if size:
             check_in_tensor(thread, site, address, transfer.map.first, size, Use.READS)
             libc("memcpy", block.shared + offset, address, size)
+    elif size and step == Step.CHECK_SOURCE:
+        global_races.check_global(thread, thread.clock, transfer.record, address, size, 0)
     elif size and step == Step.CHECK:
         now = races.access_by(thread, site, races.TMA_STORE, transfer.engine, transfer.epoch)
         races.check_bytes(now, thread.clock, block, offset, UNIT)
@@ -124,12 +131,16 @@ def move_unit(transfer: Transfer, step: Word, position: Word, address: Word, siz
         libc("memcpy", transfer.buffer + position, block.shared + offset, UNIT)
     elif size:  # The hardware clips a store only at whole units.
         check_in_tensor(thread, site, address, transfer.map.first, UNIT, Use.WRITES)
-        if transfer.operation == code("operation", "exch"):
-            libc("memcpy", address, transfer.buffer + position, UNIT)
-        else:
-            reduce_into(
-                address, transfer.buffer + position, UNIT, transfer.element, transfer.operation
+        value, replaces = transfer.buffer + position, transfer.operation == _REPLACE
+        if transfer.record:
+            stored = select(replaces, value, 0)
+            global_races.check_global(
+                thread, transfer.clock, transfer.record, address, UNIT, stored
             )
+        elif replaces:
+            libc("memcpy", address, value, UNIT)
+        if not replaces:
+            reduce_into(address, value, UNIT, transfer.element, transfer.operation)
 
 
 @native
@@ -204,6 +215,9 @@ def _start_loads(
                 load.epoch = clocks.next_epoch(cluster, load.engine)
                 now = races.access_by(thread, site, races.TMA_LOAD, load.engine, load.epoch)
                 races.check_bytes(now, thread.clock, block, load.offset, load.bytes)
+                use = global_races.TMA_LOAD
+                load.record = global_races.record_of(thread, site, use, load.engine, load.epoch)
+                walk_box(load, Step.CHECK_SOURCE)
 
 
 @native
@@ -261,6 +275,12 @@ def start_store(store: Transfer, operation: Word, element: Word) -> None:
         store.engine = clocks.store_engine(thread)
         store.epoch = clocks.next_epoch(thread.cluster, store.engine)
         walk_box(store, Step.CHECK)
+        use = select(operation == _REPLACE, global_races.TMA_STORE, global_races.TMA_REDUCTION)
+        engine, size = clocks.writing_engine(thread), clocks.clock_bytes(thread.cluster.launch)
+        store.record = global_races.record_of(thread, store.site, use, engine, store.epoch)
+        store.clock = allocate(thread.cluster, size)
+        libc("memcpy", store.clock, thread.clock, size)
+        clocks.tick(thread)
 
 
 @native
@@ -319,8 +339,14 @@ def bulk_wait(thread: Thread, site: String, pending: Word, only_reads: Word) -> 
         store = Transfer(take_before(thread.stores, groups))
         walk_box(store, Step.WRITE)
         deallocate(cluster, store.buffer, store.bytes)
+        if store.clock.exists:
+            thread.written_epoch = store.epoch
+            deallocate(cluster, store.clock, clocks.clock_bytes(cluster.launch))
         deallocate(cluster, store, Transfer.size)
         thread.stores_to_write -= 1
+    if thread.written_epoch and not only_reads:
+        engine = clocks.writing_engine(thread)
+        thread.clock[engine] = max(thread.clock[engine], thread.written_epoch)
 
 
 @native

@@ -115,6 +115,7 @@ def sync_warp(thread: Thread, site: String, mask: Word) -> None:
             if has(lanes, lane):
                 libc("memcpy", warp.lanes.at(lane).clock, joint, size)
                 clocks.tick(warp.lanes.at(lane))
+                warp.lanes.at(lane).has_acquired = True
 
 
 @native

@@ -97,6 +97,17 @@ class Calls:
             return self.call("access_registers", word(address), start, origin.size, *what)
         return self.call("access_generic", word(address), *what)
 
+    def may_be_global(self, address: Value) -> bool:
+        is_register = isinstance(self.origins.get(address.ir), InRegisters)
+        return address.type != "!llvm.ptr<3>" and not is_register
+
+    def store(self, address: Value, value: Value, *, is_watched: bool) -> None:
+        """The executor makes a store that may be to global memory, as it compares the values."""
+        size = bit_width(value.type) // 8
+        place = self._buffer(0) if size <= _GROUP_BYTES else word(allocate("i8", size, 16))
+        c.store(place, value)
+        self.call("store_through", *self._global(address), size, place, is_watched)
+
     def _buffer(self, position: int) -> Any:
         """One for each position, as an instruction is done with its operands when it returns."""
         if position not in self._buffers:
@@ -121,9 +132,12 @@ class Calls:
             return self.native.constant(struct.pack(f"{len(words)}q", *words))
         return abi.code(name, given) if name in CHOICES else int(given)
 
-    def instruction(self, name: str, result: str | None, arguments: dict[str, Any]) -> Value | None:
+    def instruction(
+        self, name: str, result: str | None, arguments: dict[str, Any], *, is_used: bool
+    ) -> Value | None:
+        """`is_used` says whether anything reads the result."""
         if name in _ATOMIC_USES:
-            bits = self._atomic(name, **arguments)
+            bits = self._atomic(name, is_used=is_used, **arguments)
         elif special := getattr(self, f"_isa_{name}", None):
             return special(**arguments)  # type: ignore[no-any-return]
         else:
@@ -152,7 +166,7 @@ class Calls:
             words.append(word(rest["value"]))
         if name == "atomic":
             expected = word(rest["expected"]) if rest["expected"] else 0
-            words += [expected, abi.code("operation", rest["operation"])]
+            words += [expected, abi.code("operation", rest["operation"]), rest["is_used"]]
         return self.call(name, *words)
 
     def _isa_shared_array(self, start: int, count: int, element: str) -> Value:

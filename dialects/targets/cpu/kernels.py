@@ -97,6 +97,7 @@ class _Translation:
     def run(self) -> None:
         kernel, here = self.kernel, self.calls.here
         accesses = find_ops(kernel, ("llvm.load", "llvm.store"))
+        used = {op for op in self.instructions if any(True for x in op.results for _ in x.uses)}
         watched, eventful = polling.effects_in(kernel)
         for op in eventful:
             with self.before(op):
@@ -110,7 +111,8 @@ class _Translation:
             with self.before(op):
                 arguments = named_arguments(op, [here(operand) for operand in op.operands])
                 result = next(map(str, op.results.types), None)
-                made = self.calls.instruction(op.name.removeprefix("isa."), result, arguments)
+                name, is_used = op.name.removeprefix("isa."), op in used
+                made = self.calls.instruction(name, result, arguments, is_used=is_used)
             self._replace(op, made)
         # Whether a loop's state has changed must not depend on an undefined value.
         for op in find_ops(kernel, "ub.poison"):
@@ -153,6 +155,10 @@ class _Translation:
         with self.before(op):
             address = self.calls.here(op.operands[is_store])
             value = self.calls.here(op.operands[0] if is_store else op.result)
+            if is_store and self.calls.may_be_global(address):
+                self.calls.store(address, value, is_watched=is_watched)
+                op.erase()
+                return
             origin, size = self.calls.origins.get(address.ir), bit_width(value.type) // 8
             if not (
                 isinstance(origin, InRegisters)
