@@ -290,8 +290,8 @@ def where(cond: Any, x: Any, y: Any) -> Any:
 
 def multiply_add(a: Any, b: Any, c: TensorSSA) -> TensorSSA:
     """``a * b + c`` in the type and shape of `c`, as `arithmetic.multiply_add` computes it."""
-    factors = _aligned(c.shape, c.dtype, (a, b))
-    return TensorSSA(arithmetic.multiply_add(c.dtype, *factors, c.value), c.type)
+    left, right = _aligned(c.shape, c.dtype, (a, b))
+    return TensorSSA(arithmetic.multiply_add(c.dtype, left, right, c.value), c.type)
 
 
 def full(shape: Tree, fill_value: Any, dtype: DType) -> TensorSSA:

@@ -124,10 +124,43 @@ def test_the_log_sum_exp_and_its_gradient_with_any_scale(scale):
         check_close(own, other)
 
 
-def test_large_scores(heads, machine):
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"),
+    [
+        (torch.bfloat16, 300, None),
+        (torch.bfloat16, 1e5, None),
+        (torch.bfloat16, 1e18, None),
+        (torch.bfloat16, 1e10, 1e30),
+        (torch.float16, 4e3, None),
+        (torch.float16, 1e4, 0.7),
+    ],
+)
+def test_large_scores(heads, machine, dtype, size, scale):
     machine()
-    q, k, v = heads(1, 1, 70, 64) * 300, heads(1, 1, 300, 64) * 300, heads(1, 1, 300, 64)
-    check(attention(q, k, v), exact(q, k, v)[0])
+    q, k, v = (heads(1, 1, length, 64, dtype=dtype) for length in (70, 300, 300))
+    q, k = q * size, k * size
+    check(attention(q, k, v, scale=scale), exact(q, k, v, scale=scale)[0])
+
+
+@pytest.mark.parametrize("size", [2.0**6, 2.0**11, -(2.0**11), 2.0**40, -(2.0**40)])
+def test_large_scores_that_tie_share_their_weight_in_both_passes(heads, machine, size):
+    """Small integers times a power of two give exact scores. The first rows' scores are small."""
+    machine()
+    q, k, v, dout = (heads(1, 2, length, 64) for length in (200, 150, 150, 200))
+    q, k = q.round().abs() * size, k.round().abs()[:, :, :7].repeat(1, 1, 22, 1)[:, :, :150]
+    k *= abs(size)
+    q[:, 0] /= size * size
+    q[:, 1, :140] /= size * size
+    inputs, wide = ([x.to(t).requires_grad_() for x in (q, k, v)] for t in (q.dtype, torch.float64))
+    (out, lse), (wanted, wanted_lse) = attention(*inputs, return_lse=True), exact(*wide)
+    check(out, wanted)
+    torch.testing.assert_close(lse.double(), wanted_lse, rtol=1e-5, atol=1e-5)
+    dq, dk, dv = torch.autograd.grad(out, inputs, dout)
+    wanted_dq, wanted_dk, wanted_dv = torch.autograd.grad(wanted, wide, dout.double())
+    check(dv, wanted_dv)
+    check(dk, wanted_dk)
+    # The terms of equal keys cancel, but their rounding errors do not.
+    assert (dq - wanted_dq).norm() < 0.02 * wanted_dq.norm()
 
 
 def test_strided_arrays_and_odd_sizes(heads):
@@ -190,8 +223,8 @@ def test_a_persistent_grid_takes_each_tile_once_and_shares_causal_work_evenly(mu
 
 
 def described_heads(size):
-    """An operand and its log-sum-exp, as a plan sees them."""
-    results = Result(cute.BFloat16, (2, 2, 512, size)), Result(cute.Float32, (2, 2, 512))
+    """An operand and its softmax statistics, as a plan sees them."""
+    results = Result(cute.BFloat16, (2, 2, 512, size)), Result(cute.Float32, (3, 2, 2, 512))
     return [each.described((1, 0)) for each in results]
 
 

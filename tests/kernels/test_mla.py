@@ -1,6 +1,7 @@
 """`mla_decode` against float64."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from cute.runtime.dlpack import describe
 from tests.helpers import refused
 from tests.kernels.attending import check, error, exact
 from tests.kernels.products import only_on_a_gpu
+from tests.kernels.traps import assert_traps
 
 
 def paged(heads, lengths, count):
@@ -75,15 +77,48 @@ def test_more_requests_than_are_counted_at_a_time():
     )
 
 
+@pytest.mark.parametrize("count", [16, 128])
+@pytest.mark.parametrize("size", [2.0**10, 2.0**40, -(2.0**40)])
+def test_large_scores_that_tie_across_pieces(heads, machine, count, size):
+    machine(multiprocessors=14)
+    q, cache, table, lengths = paged(heads, [700, 0, 130], count)
+    q[..., :512] = 0
+    q[..., 512:] = q[..., 512:].round().abs() * size
+    cache[..., 512:] = (cache[..., 512:513] > 0) * abs(size) + abs(size)
+    arguments = q, cache, table, lengths
+    check(mla_decode(*arguments), exact(*gathered(*arguments))[0][:, 0])
+
+
 @pytest.mark.parametrize(("count", "index"), [(16, torch.int32), (128, torch.int64)])
-def test_pages_and_lengths_that_are_out_of_range(heads, machine, count, index):
+def test_lengths_are_clamped_and_pages_past_them_are_ignored(heads, machine, count, index):
     machine(multiprocessors=7)
     q, cache, table, lengths = paged(heads, [320] * 4, count)
     table, lengths = table.to(index), lengths.to(index)
-    table[0, 1], table[0, 3], table[1] = len(cache), -1, torch.iinfo(index).max
-    lengths[2], lengths[3] = 2**31 - 1, -5
+    table[0, 2], table[0, 3], table[3] = len(cache), -1, torch.iinfo(index).max
+    lengths[0], lengths[2], lengths[3] = 128, 2**31 - 1, -5
     compare(q, cache, table, lengths)
-    assert not mla_decode(q, cache[:0], table, lengths).any()
+    assert not mla_decode(q, cache[:0], table, lengths * 0).any()
+
+
+@pytest.mark.parametrize(("count", "page"), [(16, -1), (16, 6), (128, -1), (128, 2**32)])
+@pytest.mark.parametrize("way", [nullcontext, cute.testing.checked], ids=["loops", "checked"])
+def test_a_page_that_is_not_in_the_cache_fails_an_assertion(way, count, page):
+    q, cache, table, lengths = paged(
+        lambda *shape, dtype=torch.bfloat16: torch.randn(shape).to(dtype), [64, 129], count
+    )
+    table = table.to(torch.int32 if count == 16 else torch.int64)
+    table[1, 2] = page
+    with way(), pytest.raises(cute.RunTimeCheckError, match="not in `kv_cache`"):
+        mla_decode(q, cache, table, lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [16, 128])
+def test_a_page_that_is_not_in_the_cache_traps(count):
+    assert_traps(
+        f"q, cache = torch.zeros(1, {count}, 576).half(), torch.zeros(2, 64, 576).half()",
+        "kernels.mla_decode(q, cache, torch.tensor([[0, index]]), torch.tensor([65]))",
+    )
 
 
 def test_many_heads_keep_their_products_asynchronous(checked):

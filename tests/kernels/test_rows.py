@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from cute.kernels.rows.norms import norm_kernel
 from cute.kernels.rows.softmax import softmax_kernel
 from tests.fake_gpu import OnGpu
 from tests.helpers import refused
+from tests.kernels.traps import assert_traps
 
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 HOPPER, AMPERE = variants.Machine("sm_90a", 132), variants.Machine("sm_80", 108)
@@ -210,10 +212,49 @@ def test_the_loss_is_reduced_as_in_pytorch(device, split):
         wanted = exact_loss(exact, target, reduction)
         assert_near(loss, wanted)
         assert_near(*torch.autograd.grad([loss, wanted], [x, exact]), scaled=True)
-    target = torch.tensor([0, -1, 260, 2**32, 7], device=device)
-    loss = cross_entropy(x.detach(), target, ignore_index=np.int64(7), reduction="none")
-    assert loss.isnan().tolist() == [False, True, True, True, False] and loss[4] == 0
+    target = torch.tensor([0, 259, 7], device=device)
+    loss = cross_entropy(x.detach()[:3], target, ignore_index=np.int64(7), reduction="none")
+    assert (loss > 0).tolist() == [True, True, False] and loss[2] == 0
     assert cross_entropy(x.detach()[:0], target[:0]).isnan()
+
+
+@pytest.mark.parametrize("label", [-1, 10, 2**32])
+@pytest.mark.parametrize("way", [nullcontext, cute.testing.checked], ids=["loops", "checked"])
+def test_a_target_that_is_no_class_fails_an_assertion(way, label):
+    with way(), pytest.raises(cute.RunTimeCheckError, match="nor a class"):
+        cross_entropy(np.zeros((3, 10), np.float32), np.array([1, -100, label]))
+
+
+@ON_GPU
+def test_a_target_that_is_no_class_traps():
+    assert_traps("x = torch.zeros(2, 2)", "kernels.cross_entropy(x, torch.tensor([0, index]))")
+
+
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy"])
+def test_large_logits(device, split, name):
+    x = random(5, 260, device=device)
+    x[3], x[4] = 1, -1
+    check(name, x * torch.tensor([[1e10], [1e20], [1e37], [3e38], [3e38]], device=device))
+
+
+def rows_near_overflow(columns, dtype, device):
+    """Each has a sum of squared deviations that float32 holds, which is all that PyTorch needs."""
+    x = random(4, columns, device=device)
+    x[0] *= 1e19 / math.sqrt(columns)
+    x[1, :32] = 2e18
+    x[2], x[3] = 3e38, -1.2345e30
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("columns", [24, 17_000])
+def test_norms_of_16_bit_rows_overflow_no_sooner_than_in_pytorch(device, columns):
+    check("layernorm", rows_near_overflow(columns, torch.bfloat16, device))
+
+
+def test_norms_in_a_loop_overflow_no_sooner_than_in_pytorch(device, split):
+    x = rows_near_overflow(700, torch.float32, device)
+    check("layernorm", x)
+    check("rmsnorm", x[:2])
 
 
 def test_a_mean_over_many_rows(device):

@@ -50,9 +50,9 @@ class Band(NamedTuple):
             scores = tile.where(is_seen, scores, -math.inf)
         return scores
 
-    def existing(self, x: Tile, first: Any, fill: float = 0.0) -> Any:
-        """`x`, with `fill` in the rows that are past the last."""
-        return tile.where(tile.iota(x.shape[0])[:, None] < self.rows - first, x, fill)
+    def existing(self, x: Tile, first: Any) -> Any:
+        """`x`, with zeros in the rows that are past the last."""
+        return tile.where(tile.iota(x.shape[0])[:, None] < self.rows - first, x, 0.0)
 
 
 class Visibility(NamedTuple):

@@ -8,10 +8,10 @@ from typing import Any
 import cute
 from cute.kernels.arrays import Result
 from cute.kernels.attending import checks, config
-from cute.kernels.attending.backward import differentiate
+from cute.kernels.attending.backward import COLUMNS, differentiate
 from cute.kernels.attending.bands import MAX_LENGTH, Visibility
 from cute.kernels.attending.config import Config
-from cute.kernels.attending.forward import Operands, attend
+from cute.kernels.attending.forward import LSE, PLANES, Operands, attend
 from cute.kernels.attending.launching import Call, by_element
 from cute.kernels.attending.online import Scale
 from cute.kernels.forms import Argument, direct, streamed
@@ -31,7 +31,7 @@ def forward(
     query_lengths: Tensor | None,
     key_lengths: Tensor | None,
     out: Tensor,
-    lse: Tensor | None,
+    saved: Tensor | None,
     before: cute.Int32,
     after: cute.Int32,
     aligns_ends: cute.Int32,
@@ -40,7 +40,7 @@ def forward(
     tiles: cute.Constexpr[Config],
 ) -> None:
     visibility = Visibility(before, after, aligns_ends, query_lengths, key_lengths)
-    attend(tiles, Operands(q, k, v, Scale(scale, is_positive), visibility), out, lse)
+    attend(tiles, Operands(q, k, v, Scale(scale, is_positive), visibility), out, saved)
 
 
 @cute.jit
@@ -51,13 +51,14 @@ def backward(
     query_lengths: Tensor | None,
     key_lengths: Tensor | None,
     out: Tensor,
-    lse: Tensor,
+    saved: Tensor,
     dout: Tensor,
     dlse: Tensor | None,
     dq: Tensor,
     dk: Tensor,
     dv: Tensor,
     table: Tensor,
+    has_large_peaks: Tensor,
     before: cute.Int32,
     after: cute.Int32,
     aligns_ends: cute.Int32,
@@ -67,14 +68,14 @@ def backward(
 ) -> None:
     visibility = Visibility(before, after, aligns_ends, query_lengths, key_lengths)
     given = Operands(q, k, v, Scale(scale, is_positive), visibility)
-    differentiate(tiles, given, (out, lse), (dout, dlse), table, (dq, dk, dv))
+    differentiate(tiles, given, (out, saved), (dout, dlse), (table, has_large_peaks), (dq, dk, dv))
 
 
 def _results(q: Array, k: Array, v: Array, *rest: Any) -> list[Result]:
     out = checks.result_of(q, k, v)
     for name, lengths in zip(("query_lengths", "key_lengths"), rest, strict=False):
         checks.check_lengths(name, lengths, q.shape[0])
-    return [out, Result(cute.Float32, q.shape[:3])]
+    return [out, Result(cute.Float32, (len(PLANES), *q.shape[:3]))]
 
 
 def _inputs(given: tuple[Any, ...]) -> tuple[Machine, dict[int, Argument | None], list[float]]:
@@ -88,31 +89,33 @@ def _inputs(given: tuple[Any, ...]) -> tuple[Machine, dict[int, Argument | None]
 
 
 def _plan(*given: Any) -> Call | None:
-    (q, _, v), (out, lse) = given[:3], given[9:]
-    if 0 in lse.shape:
+    (q, _, v), (out, saved) = given[:3], given[9:]
+    if 0 in saved.shape:
         return None
     machine, arguments, numbers = _inputs(given)
     rows = _FEW_QUERIES * (1 if q.shape[2] <= _FEW_QUERIES else 2)
     tiles = config.forward(machine, config.padded(q.shape[3], v.shape[3]), rows)
     if config.has_wgmma(machine) and not machine.runs_loops and tiles.rows > _FEW_QUERIES:
         tiles = tiles._replace(multiprocessors=machine.multiprocessors)
-    arguments |= {9: direct(out), 10: by_element(lse)}
+    arguments |= {9: direct(out), 10: by_element(saved)}
     constants = checks.is_positive(numbers[-1]), tiles
     return Call(forward, machine, arguments, numbers=numbers, constants=constants)
 
 
 def _plan_backward(*given: Any) -> Call | None:
-    (q, k, v), (out, lse, dout, dlse, *targets) = given[:3], given[9:]
+    (q, k, v), (out, saved, dout, dlse, *targets) = given[:3], given[9:]
     if 0 in k.shape[:2]:
         return None
     machine, arguments, numbers = _inputs(given)
     sizes = config.padded(q.shape[3], v.shape[3])
     tiles = config.for_queries(machine, sizes), config.for_keys(machine, sizes)
-    rest = direct(out), by_element(lse), streamed(dout, machine, along=-1), by_element(dlse)
+    rest = direct(out), by_element(saved), streamed(dout, machine, along=-1), by_element(dlse)
     arguments |= dict(enumerate([*rest, *map(direct, targets)], start=9))
-    table = Result(cute.Float32, (*q.shape[:2], 2, cute.round_up(q.shape[2], tiles[1].width)))
+    length = cute.round_up(q.shape[2], tiles[1].width)
+    table = Result(cute.Float32, (*q.shape[:2], len(COLUMNS), length))
+    scratch = [table, Result(cute.Int32, q.shape[:2])]
     constants = checks.is_positive(numbers[-1]), tiles
-    return Call(backward, machine, arguments, scratch=[table], numbers=numbers, constants=constants)
+    return Call(backward, machine, arguments, scratch=scratch, numbers=numbers, constants=constants)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
@@ -122,9 +125,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
 
 
 def _gradients(ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
-    *inputs, out, lse = ctx.saved_tensors
+    *inputs, out, saved = ctx.saved_tensors
     dout = sys.modules["torch"].zeros_like(out) if dout is None else dout
-    return *_BACKWARD(*inputs, *ctx.options, out, lse, dout, dlse), *[None] * 6
+    return *_BACKWARD(*inputs, *ctx.options, out, saved, dout, dlse), *[None] * 6
 
 
 _PARAMETERS = (
@@ -133,7 +136,7 @@ _PARAMETERS = (
 )
 _BACKWARD = Operator(
     "attention_backward",
-    f"({_PARAMETERS}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse) "
+    f"({_PARAMETERS}, Tensor out, Tensor saved, Tensor dout, Tensor? dlse) "
     "-> (Tensor, Tensor, Tensor)",
     lambda *given: [Result(each.dtype, each.shape) for each in given[:3]],
     _plan_backward,
@@ -194,5 +197,5 @@ def attention(
     before, after = _reach(window)
     after = 0 if checks.flag("causal", causal) else after
     options = before, after, checks.flag("align_ends", align_ends), checks.number("scale", scale)
-    out, lse = _FORWARD(q, k, v, query_lengths, key_lengths, *options)
-    return (out, lse) if checks.flag("return_lse", return_lse) else out
+    out, saved = _FORWARD(q, k, v, query_lengths, key_lengths, *options)
+    return (out, saved[LSE]) if checks.flag("return_lse", return_lse) else out

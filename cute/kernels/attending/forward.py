@@ -10,6 +10,12 @@ from cute.kernels.attending.bands import RUN, Visibility, Walk
 from cute.kernels.attending.config import Config, grid, place
 from cute.kernels.attending.online import LOG2_E, OnlineSoftmax, Scale
 
+PLANES = LSE, PEAK, TOTAL = range(3)
+"""The first axis of the softmax's statistics, whose others are (batch, heads, length).
+
+Users get the log-sum-exp. The backward pass reads the other two, as in `OnlineSoftmax.result`.
+"""
+
 
 class Operands(NamedTuple):
     """Each is (batch, heads, length, size). Neighbouring heads of `q` share one of `k` and `v`."""
@@ -27,7 +33,7 @@ class Operands(NamedTuple):
 
 @cute.kernel
 def forward_kernel(
-    config: Config, given: Operands, out: cute.Tensor, lse: cute.Tensor | None, lists: Any
+    config: Config, given: Operands, out: cute.Tensor, saved: cute.Tensor | None, lists: Any
 ) -> None:
     (q, k, v, scale, visibility), (m, n, (key_size, value_size), *_) = given, config
     batch, head, first = place(config, q)
@@ -41,12 +47,14 @@ def forward_kernel(
         scores = scale.prepared(tile.gemm(queries, tile.load(k, at, (n, key_size)).T))
         softmax.add(band.masked(scores, first, start), tile.load(v, at, (n, value_size)))
 
-    result, logarithms = softmax.result()
+    result, peak, total = softmax.result()
     if visibility.query_lengths is not None:
-        result = band.existing(result, first)
-        logarithms = band.existing(logarithms, first, float("-inf"))
-    if lse is not None:
-        tile.store(lse, logarithms.reshape(m) * (1 / LOG2_E), (batch, head, first))
+        result, total = band.existing(result, first), band.existing(total, first)
+    if saved is not None:
+        peak = tile.where(total == 0, 0.0, peak)
+        lse = peak * (scale.factor * (1 / LOG2_E)) + cute.log(total, fastmath=True)
+        for plane, each in ((LSE, lse), (PEAK, peak), (TOTAL, total)):
+            tile.store(saved, each.reshape(m), (plane, batch, head, first))
     tile.store(out, result.to(out.element_type), (batch, head, first, 0))
 
 
@@ -54,10 +62,10 @@ def attend(
     config: Config,
     given: Operands,
     out: cute.Tensor,
-    lse: cute.Tensor | None = None,
+    saved: cute.Tensor | None = None,
     lists: Any = None,
 ) -> None:
     """`lists` has the blocks of keys to visit, if not all."""
-    forward_kernel(config, given, out, lse, lists).launch(
+    forward_kernel(config, given, out, saved, lists).launch(
         grid=grid(config, given.q), block=config.threads, persistent=config.multiprocessors
     )

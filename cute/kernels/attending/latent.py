@@ -43,7 +43,8 @@ def decode_kernel(
         softmax = OnlineSoftmax(m, VALUE_SIZE, scale, n, is_transposed=is_transposed)
         for step in tile.pipelined(first, end, stages=config.STAGES):
             page = cache.table[request, step * n // PAGE]
-            row, count = cache.window(page, step * n, length, n)
+            row, count = cache.window(step * n, length, n)
+            cache.check(page, count)
             keys = tile.load(
                 cache.pages, (page, row, 0), (n, KEY_SIZE), evict_first=tiles.is_read_once
             )
@@ -52,16 +53,20 @@ def decode_kernel(
                 tile.where(tile.iota(n) >= n - count, scores, -math.inf), keys[:, :VALUE_SIZE]
             )
 
-        (result, logarithms), (starter, finisher) = softmax.result(), shares.sharers(request)
+        (result, *statistics), (starter, finisher) = softmax.result(), shares.sharers(request)
         if starter == finisher:
             tile.store(out, result.to(out.element_type), (request, part * m, 0))
         else:
             tile.store(pieces.results, result, (slot(worker, starter), part * m, 0))
-            tile.store(pieces.logarithms, logarithms.reshape(m), (slot(worker, starter), part * m))
+            for plane, each in enumerate(statistics):
+                at = (plane, slot(worker, starter), part * m)
+                tile.store(pieces.statistics, each.reshape(m), at)
 
 
 @cute.kernel
-def merge_kernel(tiles: Tiles, shares: Shares, pieces: Pieces, out: cute.Tensor) -> None:
+def merge_kernel(
+    tiles: Tiles, scale: Scale, shares: Shares, pieces: Pieces, out: cute.Tensor
+) -> None:
     """An online softmax over a request's pieces, in a fixed order."""
     (request, part, _), n, m = arch.block_idx(), tiles.merged, _MERGED_ROWS // tiles.merged
     wait_for_last()
@@ -75,10 +80,14 @@ def merge_kernel(tiles: Tiles, shares: Shares, pieces: Pieces, out: cute.Tensor)
         for first in range(starter, finisher + 1, n):
             workers = first + tile.iota(n)
             slots = tile.where(workers <= finisher, slot(workers, starter), -1)
-            logarithms = tile.load(pieces.logarithms, (slots, part * m), (n, m), fill=-math.inf)
+            peaks, totals = (
+                tile.load(pieces.statistics, (plane, slots, part * m), (n, m), fill=fill)
+                for plane, fill in enumerate((LOWEST, 0.0))
+            )
             results = tile.load(pieces.results, (slots, part * m, 0), (n, m, VALUE_SIZE))
-            higher = tile.maximum(peak, logarithms[:, :, None].max(0))
-            weights, shrink = exp2(logarithms[:, :, None] - higher), exp2(peak - higher)
+            higher = tile.maximum(peak, peaks[:, :, None].max(0))
+            weights = totals[:, :, None] * exp2((peaks[:, :, None] - higher) * scale.factor)
+            shrink = exp2((peak - higher) * scale.factor)
             peak, total = higher, total * shrink + weights.sum(0)
             sums = sums * shrink + (weights * results.to(cute.Float32)).sum(0)
         result = sums * reciprocal(total)
@@ -95,18 +104,18 @@ def decode(
     places: cute.Tensor,
     workers: cute.Tensor,
     results: cute.Tensor,
-    logarithms: cute.Tensor,
+    statistics: cute.Tensor,
     scale: cute.Float32,
     is_positive: cute.Constexpr[bool],
     tiles: cute.Constexpr[Tiles],
 ) -> None:
     (batch, heads, _), count = q.shape, workers.shape[0]
     cache, shares = Cache(pages, table, lengths), Shares(places, workers)
-    pieces = Pieces(results, logarithms)
+    pieces, scaling = Pieces(results, statistics), Scale(scale, is_positive)
     share_kernel(lengths, cache.longest, tiles.width, shares).launch(
         grid=count, block=counting.THREADS
     )
-    given = q, cache, Scale(scale, is_positive), shares, pieces, out
+    given = q, cache, scaling, shares, pieces, out
     if tiles.relayed:
         relay.relay(tiles, *given)
     else:
@@ -115,7 +124,7 @@ def decode(
             block=tiles.threads,
             use_pdl=overlaps_launches(),
         )
-    merge_kernel(tiles, shares, pieces, out).launch(
+    merge_kernel(tiles, scaling, shares, pieces, out).launch(
         grid=(batch, cute.ceil_div(heads, _MERGED_ROWS // tiles.merged)),
         block=_MERGING_THREADS,
         use_pdl=overlaps_launches(),
@@ -179,7 +188,7 @@ def _plan(*given: Any) -> Call | None:
             Result(cute.Int32, (batch, 2)),
             Result(cute.Int32, (workers, 3)),
             Result(q.dtype if tiles.relayed else cute.Float32, (2 * workers, heads, VALUE_SIZE)),
-            Result(cute.Float32, (2 * workers, cute.round_up(heads, 4))),
+            Result(cute.Float32, (2, 2 * workers, cute.round_up(heads, 4))),
         ],
         numbers=[scale],
         constants=[checks.is_positive(scale), tiles],
@@ -204,7 +213,8 @@ def mla_decode(
     them, in the pages ``block_table[b]``. `scale` is by default ``576 ** -0.5``.
 
     Nothing past a request's length is read, and one with no keys gives zeros. A length is clamped
-    to what its row of the table can hold, and a page that is out of range is skipped. Only the GPU
-    reads the table and the lengths, so a CUDA graph can be replayed with new ones.
+    to what its row of the table can hold. A page within that length that is not in the cache fails
+    an assertion in the kernel. Only the GPU reads the table and the lengths, so a CUDA graph can
+    be replayed with new ones.
     """
     return _OPERATOR(q, kv_cache, block_table, seq_lens, checks.number("scale", scale))

@@ -13,6 +13,9 @@ from cute.tile import Tile
 
 LOG2_E = math.log2(math.e)
 LOWEST = float(np.finfo(np.float32).min)
+_EXPONENT_MASK = 0x7F800000
+_LIMIT_BITS = (2 * 127 + 27) << 23
+"""Less the exponent field of x, these are the bits of ``2**27 / 2**floor(log2(abs(x)))``."""
 
 
 class Scale(NamedTuple):
@@ -33,6 +36,44 @@ class Scale(NamedTuple):
 
 def exp2(x: Any) -> Any:
     return cute.exp2(x, fastmath=True)
+
+
+class Exponent(NamedTuple):
+    """Computes a row's weights, ``2 ** ((score - peak) * factor)``, with one FMA for each score.
+
+    `peak` is the row's greatest score, and `offset` is ``peak * factor``, rounded. That rounding
+    error multiplies all of the row's weights alike, so it cancels, provided that they stay within
+    the range of float16. It is at most 8 while the offset is below 2**28.
+
+    For a greater peak, `factor` is lowered to the power of two that puts the offset between 2**27
+    and 2**28, so that the product is exact. Neighbouring float32 scores are then so far apart that
+    any but the peak has a negligible weight with either factor.
+    """
+
+    peak: Any
+    factor: Any
+    offset: Any
+
+    @classmethod
+    def of(cls, peak: Any, scale: Scale) -> Exponent:
+        """`peak` is a scalar, or a tile with one for each row."""
+        limit = _LIMIT_BITS - (peak.bitcast(cute.Uint32) & _EXPONENT_MASK)
+        bits = tile.minimum(cute.Float32(scale.factor).bitcast(cute.Uint32), limit)
+        factor = bits.bitcast(cute.Float32)
+        return cls(peak, factor, peak * factor)
+
+    def weights(self, scores: Any) -> Any:
+        return exp2(scores * self.factor - self.offset)
+
+    def correction(self, old_peak: Any) -> Any:
+        """What multiplies the weights that were computed with an earlier peak."""
+        # Rounded as the earlier offset was. A plain product would be fused with the subtraction.
+        old_offset = cute.fma(old_peak, self.factor, -0.0)
+        return exp2(old_offset - self.offset)
+
+    def without_error(self, x: Any) -> Any:
+        """`x`, divided by the peak's weight, which is 1 but for the offset's rounding error."""
+        return x * exp2(cute.fma(-self.peak, self.factor, self.offset))
 
 
 def reciprocal(total: Any) -> Any:
@@ -63,9 +104,10 @@ class OnlineSoftmax:
 
     def add(self, scores: Tile, values: Tile) -> None:
         """`scores` have been prepared by the scale."""
-        (rows, strands), factor = self._totals.shape, self._scale.factor
-        peak = tile.maximum(self._peak, scores.max(1, keepdims=True) * factor)
-        weights, shrink = exp2(scores * factor - peak), exp2(self._peak - peak)
+        rows, strands = self._totals.shape
+        peak = tile.maximum(self._peak, scores.max(1, keepdims=True))
+        exponent = Exponent.of(peak, self._scale)
+        weights, shrink = exponent.weights(scores), exponent.correction(self._peak)
         self._peak = peak
         self._totals = self._totals * shrink + weights.reshape(rows, -1, strands).sum(1)
         # This waits for the last product, whose registers the narrow weights can then take.
@@ -73,7 +115,12 @@ class OnlineSoftmax:
         weights = weights.to(values.dtype)
         self._sums = product(weights, values, sums, is_transposed=self._is_transposed)
 
-    def result(self) -> tuple[Tile, Tile]:
-        """With each row's log-sum-exp, in base 2. A row that saw no key gives zeros and -inf."""
+    def result(self) -> tuple[Tile, Tile, Tile]:
+        """The result, each row's greatest score, and its sum of weights relative to that score.
+
+        The last two stay apart, as a large peak would absorb the sum in a float32 log-sum-exp.
+        A row that saw no key gives zeros, `LOWEST` and 0.
+        """
         total = self._totals.sum(1, keepdims=True)
-        return self._sums * reciprocal(total), self._peak + cute.log2(total, fastmath=True)
+        exact_total = Exponent.of(self._peak, self._scale).without_error(total)
+        return self._sums * reciprocal(total), self._peak, exact_total

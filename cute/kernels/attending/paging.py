@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import cute
 from cute import tile
 from cute.kernels.attending.bands import clamped
+from cute.testing import assert_
 
 PAGE, KEY_SIZE, VALUE_SIZE = 64, 576, 512
 
@@ -39,18 +40,28 @@ class Cache(NamedTuple):
     def length(self, request: Any) -> Any:
         return clamped(self.lengths[request], self.longest)
 
-    def window(self, page: Any, first: Any, length: Any, width: int) -> tuple[Any, Any]:
+    def window(self, first: Any, length: Any, width: int) -> tuple[Any, Any]:
         """The first row of a tile that ends with a step's keys, and how many those are.
 
         What precedes the page reads as zeros, so junk past the length is never even loaded.
         """
         count = tile.minimum(length - first, width)
+        return first % PAGE + count - width, count
+
+    def check(self, page: Any, count: Any) -> None:
+        """Assert that a page from which `count` keys are read exists."""
         exists = (page >= 0) & (page < self.pages.shape[0])
-        return first % PAGE + count - width, tile.where(exists, count, 0)
+        assert_(
+            exists | (count <= 0),
+            "within a request's length, `block_table` has a page that is not in `kv_cache`",
+        )
 
 
 class Pieces(NamedTuple):
-    """The results for parts of requests, (slots, heads, 512), and their log-sum-exps in base 2."""
+    """The results for parts of requests, (slots, heads, 512).
+
+    `statistics` is (2, slots, heads): the peaks and totals of `OnlineSoftmax.result`.
+    """
 
     results: cute.Tensor
-    logarithms: cute.Tensor
+    statistics: cute.Tensor

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import Float32, Int32, arch, pipeline, tile, utils
-from cute.kernels.attending.online import LOWEST, Scale, exp2, reciprocal
+from cute.kernels.attending.online import LOWEST, Exponent, Scale, reciprocal
 from cute.kernels.attending.paging import KEY_SIZE, PAGE, VALUE_SIZE, Cache, Pieces, Tiles
 from cute.kernels.attending.shares import Shares, slot
 from cute.nvgpu import cpasync, warp, warpgroup
@@ -163,7 +163,8 @@ class Feeder:
         arch.mbarrier_wait(ring.empty + stage, self._state.phase)
         self._state.advance()
         if self._step < self._end:
-            row, count = self._cache.window(self._page, self._step * PAGE, self._length, PAGE)
+            row, count = self._cache.window(self._step * PAGE, self._length, PAGE)
+            self._cache.check(self._page, count)
             page = Int32(tile.where(count > 0, self._page, -1))
             self._start(ring, stage, count, self._keys, page, row)
             self._step += 1
@@ -285,9 +286,9 @@ def _weigh(ring: Ring, scale: Scale, shares: Shares, pieces: Pieces) -> None:
             for at, row in enumerate(_by_rows(scores)):
                 highest = row.load().reduce(cute.ReductionOp.MAX, -math.inf, 0)
                 highest = arch.warp_reduction_max(highest, threads_in_group=4)
-                peak = arch.fmax(peaks[at], highest * scale.factor)
-                row.store(exp2(row.load() * scale.factor - peak))
-                peaks[at], shrinks[at] = peak, exp2(peaks[at] - peak)
+                exponent = Exponent.of(arch.fmax(peaks[at], highest), scale)
+                row.store(exponent.weights(row.load()))
+                peaks[at], shrinks[at] = exponent.peak, exponent.correction(peaks[at])
                 totals[at] = row.load().reduce(cute.ReductionOp.ADD, totals[at] * shrinks[at], 0)
             _pass_factors(ring, state.index, shrinks, thread)
             _write(mma, scores, ring.last_columns(state.index), _WEIGHERS)
@@ -304,8 +305,9 @@ def _weigh(ring: Ring, scale: Scale, shares: Shares, pieces: Pieces) -> None:
         for at in cute.range_constexpr(2):
             head = part * HEADS + _row(thread, at)
             if (piece >= 0) & (thread % 4 == 0) & (head < pieces.results.shape[1]):
-                logarithm = peaks[at] + cute.log2(totals[at], fastmath=True)
-                pieces.logarithms[piece, head] = logarithm
+                total = Exponent.of(peaks[at], scale).without_error(totals[at])
+                pieces.statistics[0, piece, head] = peaks[at]
+                pieces.statistics[1, piece, head] = total
 
 
 def _write(mma: cute.TiledMma, values: cute.Tensor, target: cute.Tensor, barrier: Any) -> None:

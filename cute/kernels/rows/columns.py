@@ -38,7 +38,7 @@ def parameter_gradients_kernel(
     for row in range(cute.Int64(share) * config.rows, cute.size(means), step):
         part = Part(row, column, shape)
         gradient, values = widened(part.load(dy)), widened(part.load(x))
-        dweight += gradient * (values - part.for_rows(means)) * part.for_rows(scales)
+        dweight += gradient * ((values - part.for_rows(means)) * part.for_rows(scales))
         dbias += gradient
     tile.store(sums, dweight.sum(0), (share, 0, column))
     tile.store(sums, dbias.sum(0), (share, 1, column))

@@ -16,6 +16,7 @@ from cute.kernels.rows.launching import INTEGERS, check_rows, form_of, launcher,
 from cute.kernels.rows.softmax import exponentials, peak_and_total, probabilities
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
+from cute.testing import assert_
 
 _REDUCTIONS = ("mean", "sum", "none")
 
@@ -31,10 +32,15 @@ def cross_entropy_kernel(
     rows = Rows(config, logits)
     read = rows.reader(logits, fill=-math.inf)
     labels = rows.first.for_rows(target).to(cute.Int64)
-    chosen = rows.first.for_rows(logits, labels, fill=math.nan)
+    chosen = rows.first.for_rows(logits, labels)
     peak, total = peak_and_total(rows, lambda part: exponentials(read(part)))
     losses = (peak - widened(chosen)) + cute.log(total)
     rows.write_each(loss, tile.where(labels == ignored, 0, losses))
+    is_valid = (labels == ignored) | ((labels >= 0) & (labels < rows.length))
+    assert_(
+        is_valid.to(cute.Int32).min() == 1,
+        "`target` has a value that is neither `ignore_index` nor a class of `logits`",
+    )
 
 
 @cute.kernel
@@ -49,8 +55,7 @@ def cross_entropy_backward_kernel(
     rows = Rows(config, logits)
     read = rows.reader(logits, fill=-math.inf)
     labels, factor = rows.first.for_rows(target).to(cute.Int64), rows.first.for_rows(dloss)
-    is_class = (labels >= 0) & (labels < rows.length)
-    factor = tile.where(labels == ignored, 0, tile.where(is_class, factor, math.nan))
+    factor = tile.where(labels == ignored, 0, factor)
     predicted, classes = probabilities(rows, read), labels.to(cute.Int32)
     rows.write(dlogits, lambda part: (predicted(part) - (part.columns == classes)) * factor)
 
@@ -151,8 +156,9 @@ def cross_entropy(
     """``-log(softmax(logits))`` at the class that `target` gives for each row.
 
     The classes lie along the last axis. A row whose target is `ignore_index` has the loss 0 and
-    does not count towards a mean; one whose target is no class has the loss NaN. `reduction` is
-    "mean", "sum" or "none". The result is float32, or float64 if the logits are.
+    does not count towards a mean. Any other target that is not a class fails an assertion in the
+    kernel. `reduction` is "mean", "sum" or "none". The result is float32, or float64 if the logits
+    are.
     """
     is_index = isinstance(ignore_index, (int, Integral)) and -(2**63) <= ignore_index < 2**63
     if reduction not in _REDUCTIONS or not is_index:

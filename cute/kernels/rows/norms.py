@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
 _SAMPLE = 32
+_HEADROOM, _SMALLEST_EPS = 2.0**-8, 1e-30
 _CENTRING_REGISTERS = {0: 64, 16: 64, 32: 64, 48: 80, 64: 80}
 """By the bits of weight and bias together. With more, as ptxas would take, fewer threads run."""
 
@@ -42,15 +44,18 @@ def _by_root_mean_square(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> 
     return Normalised(lambda part: widened(read(part)) * scale, None, scale)
 
 
-def _merged(counts: Tile, centres: Tile, errors: Tile, variances: Tile) -> Summary:
-    """Welford's update, in Chan's form for groups. A group's mean is ``centre + error``."""
+def _merged(first: Tile, counts: Tile, centres: Tile, errors: Tile, variances: Tile) -> Summary:
+    """Welford's update, in Chan's form for groups. A group's mean is ``centre + error``.
+
+    `first` is each row's first element, as in `_centre`.
+    """
     count = counts.sum(1, keepdims=True)
     shares = counts / tile.maximum(count, 1)
 
     def weighted(values: Any) -> Any:
         return (shares * values).sum(1, keepdims=True)
 
-    centre = weighted(centres)
+    centre = first + weighted(tile.where(counts > 0, centres - first, 0))
     offsets = tile.where(counts > 0, centres - centre + errors, 0)
     error = weighted(offsets)
     return count, centre, error, weighted(variances + (offsets - error) * (offsets - error))
@@ -64,6 +69,14 @@ def _mean(rows: Rows, part: Part, values: Tile) -> Any:
     return values.sum(1, keepdims=True) * (1 / tile.maximum(rows.count(part), 1))
 
 
+def _centre(rows: Rows, read: Callable[[Part], Tile], part: Part, first: Tile) -> Any:
+    """A part's approximate mean, summed relative to the `first` element of each row.
+
+    So the sum overflows only if the variance does, and the mean of equal values is exact.
+    """
+    return first + _mean(rows, part, _deviations(rows, read, first)(part))
+
+
 def _standardised(
     deviations: Callable[[Part], Any], centre: Tile, error: Tile, variance: Tile, eps: Any
 ) -> Normalised:
@@ -72,15 +85,19 @@ def _standardised(
     return Normalised(lambda part: deviations(part) * scale - error * scale, centre + error, scale)
 
 
-def _by_parts(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
+def _by_parts(rows: Rows, read: Callable[[Part], Tile], x: cute.Tensor, eps: Any) -> Normalised:
+    first = widened(rows.first.for_rows(x))
+
     def summarise(part: Part) -> Summary:
-        centre = _mean(rows, part, widened(read(part)))
+        centre = _centre(rows, read, part, first)
         values = _deviations(rows, read, centre)(part)
         # With both made first, a core sums them in one pass.
         error, square = (_mean(rows, part, each) for each in (values, values * values))
         return rows.count(part), centre, error, square - error * error
 
-    _, centre, error, variance = rows.reduce(summarise, _merged, [rows.dtype(0)] * 4)
+    _, centre, error, variance = rows.reduce(
+        summarise, partial(_merged, first), [rows.dtype(0)] * 4
+    )
     return _standardised(_deviations(rows, read, centre), centre, error, variance, eps)
 
 
@@ -90,12 +107,16 @@ def _around_a_sample(
     """One pass. The sample's mean is off by a square of at most ``length / _SAMPLE`` variances.
 
     For rows that a cluster holds, so many times float32's rounding is below that of 16 bits.
+    The sum of squares is larger by as much. So that it does not overflow before the variance does,
+    the row is scaled by `_HEADROOM`, unless `eps` is too small to hide the squares that underflow.
     """
-    sample = rows.sample(_SAMPLE)
-    centre = _mean(rows, sample, widened(sample.load(x)))
-    deviations = _deviations(rows, read, centre)
+    unit = tile.where(eps >= _SMALLEST_EPS, _HEADROOM, 1.0)
+    sample = widened(rows.sample(_SAMPLE).load(x))
+    centre = (sample * (unit * (1 / _SAMPLE))).sum(1, keepdims=True)
+    deviations = _deviations(rows, lambda part: widened(read(part)) * unit, centre)
     error, square = rows.means(lambda part: [values := deviations(part), values * values])
-    return _standardised(deviations, centre, error, square - error * error, eps)
+    scaled = _standardised(deviations, centre, error, square - error * error, eps * unit * unit)
+    return Normalised(scaled.read, scaled.mean / unit, scaled.scale * unit)
 
 
 def _normalised(
@@ -103,9 +124,10 @@ def _normalised(
 ) -> Normalised:
     if not is_centred:
         return _by_root_mean_square(rows, read, eps)
-    if x.element_type.width == 16 and not rows.is_looped:
+    # Only rows of more than `_SAMPLE` columns are given a wider tile than that.
+    if x.element_type.width == 16 and not rows.is_looped and rows.first.shape[1] > _SAMPLE:
         return _around_a_sample(rows, read, x, eps)
-    return _by_parts(rows, read, eps)
+    return _by_parts(rows, read, x, eps)
 
 
 def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Part], Any]:
