@@ -126,8 +126,8 @@ def trace(
     return outcome
 
 
-def _element_of(parameter: Passed) -> str:
-    return parameter.kind.dtype.short_name if isinstance(parameter.kind, ScalarType) else ""
+def _element_of(parameter: Passed) -> type[Numeric] | None:
+    return parameter.kind.dtype if isinstance(parameter.kind, ScalarType) else None
 
 
 def _receive(parameter: Passed, value: Value, symbols: dict[object, tuple[Any, str]]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from mlir import ir
 
-from cute.core.numeric import Float32, Int32, Int64, WeakFloat, using_default_float
+from cute.core.numeric import DType, Float32, Int32, Int64, WeakFloat, using_default_float
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir import merging
 from cute.dialects.ir.arithmetic import constant, value_of
@@ -26,6 +26,7 @@ from cute.dialects.ir.builder import (
 from cute.dialects.ir.control import Carried, arguments_of
 from cute.dialects.ir.handles import Stream
 from cute.dialects.ir.merging import Fixed
+from cute.dialects.ir.narrowing import narrow
 from cute.dialects.ir.types import ScalarType, StreamType, VectorType, text_of
 from cute.errors import ArgumentError
 
@@ -66,7 +67,7 @@ def kernel_block(builder: Builder) -> Any:
 
 def build_host(
     name: str,
-    parameters: Sequence[tuple[str, str, str]],
+    parameters: Sequence[tuple[str, str, DType | None]],
     body: Callable[[list[Value]], tuple[Value, str] | None],
 ) -> None:
     """Build the host function. A parameter is a name, a type and, for a scalar, its element type.
@@ -75,10 +76,6 @@ def build_host(
     """
     builder, types = current(), [text for _, text, _ in parameters]
     add_kernel_module()
-    notes = [
-        ir.DictAttr.get({"cute.name": attribute_of(label), "cute.element": attribute_of(element)})
-        for label, _, element in parameters
-    ]
     attributes = {"sym_name": attribute_of(symbol(f"host_{name}")), "cute.name": attribute_of(name)}
     op = builder.operation("func.func", attributes=attributes, regions=1)
     with function_body(op, Function(is_kernel=False, default_float=WeakFloat), types) as arguments:
@@ -87,6 +84,18 @@ def build_host(
             check()
         returned = [result[0]] if result else []
         builder.operation("func.return", (), returned)
+    weak = [
+        x.ir for x, (*_, dtype) in zip(arguments, parameters, strict=True) if dtype is WeakFloat
+    ]
+    for argument in weak:
+        narrow(argument, weak)
+    notes = []
+    for at, (label, _, dtype) in enumerate(parameters):
+        element = dtype.short_name if dtype else ""
+        if dtype is WeakFloat:
+            element = types[at] = str(arguments[at].ir.type)
+        note = {"cute.name": attribute_of(label), "cute.element": attribute_of(element)}
+        notes.append(ir.DictAttr.get(note))
     op.attributes["function_type"] = builder.attribute(
         _signature(types, [v.type for v in returned])
     )

@@ -1,6 +1,7 @@
 """Python's floats keep a double's precision wherever a float64 result could need it."""
 
 import math
+import re
 from contextlib import nullcontext
 
 import numpy as np
@@ -148,6 +149,22 @@ def test_vectors_are_stored_into_either_width():
 def test_host_code_computes_as_python_does():
     assert cute.jit(lambda x, n: cute.sqrt(x) + 1 / n)(0.1, 3) == math.sqrt(0.1) + 1 / 3
     assert cute.jit(lambda x: cute.Float32(x) * 1)(0.1) == float(np.float32(0.1))
+
+
+def test_an_argument_is_an_f32_if_it_and_all_that_it_is_merged_with_are_used_as_one():
+    @cute.jit
+    def f(narrow, wide, a, b, c, d, e):
+        narrow[0] = a if narrow[0] > 0 else (b if narrow[1] > 0 else 0.1)
+        narrow[1] = cute.where(narrow[1] > 0, c, d)
+        narrow[2], wide[0] = e * 0.1, d
+
+    narrow, wide = np.zeros(3, np.float32), np.zeros(1)
+    compiled = cute.compile(f, narrow, wide, *[1.0] * 5)
+    assert re.findall(r'cute.element = "(f\d+)"', compiled.mlir) == ["f32"] * 2 + ["f64"] * 3
+    compiled(narrow, wide, 0.2, 0.3, 0.4, 0.7, 1e39)
+    assert (narrow == np.float32([0.1, 0.7, 1e38])).all() and wide[0] == 0.7
+    compiled(narrow, wide, 0.2, 0.3, 0.4, 0.7, 0.0)
+    assert (narrow == np.float32([0.2, 0.4, 0])).all()
 
 
 def test_a_kernel_parameter_that_is_annotated_float64():
