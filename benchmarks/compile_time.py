@@ -61,7 +61,7 @@ def gemm(arch):
 
 def tile_gemm():
     import cute
-    import cute.tile.lowering
+    import cute.tile.compiler
 
     example = Path(__file__).resolve().parents[1] / "examples/13_tile_gemm.py"
     matmul = runpy.run_path(str(example))["matmul"]

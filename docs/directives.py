@@ -4,6 +4,7 @@ import importlib
 import inspect
 import textwrap
 from enum import Enum
+from importlib import import_module
 
 from sphinx.util.docutils import SphinxDirective
 
@@ -53,7 +54,7 @@ def _pairs(kinds):
 
 def _op_row(name, op):
     dialect, short_name = name.split(".")
-    result = _code([op.result] if op.result else []) + ", pure" * op.pure
+    result = _code(op.results) + ", pure" * op.pure
     row = [_code([short_name]), op.summary, _pairs(op.operands), _code(op.attributes), result]
     if dialect == "isa":
         row.append(targets_with(INSTRUCTIONS[short_name].needs)[0].name)
@@ -67,6 +68,7 @@ class Ops(SphinxDirective):
 
     def run(self):
         (dialect,) = self.arguments
+        import_module("cute.tile.ops")
         heads = ["Op", "Meaning", "Operands", "Attributes", "Result", "Needs"]
         ops = [_op_row(*op) for op in definitions.OPS.items() if op[0].startswith(f"{dialect}.")]
         text = _table(heads[: len(ops[0])], *ops)

@@ -27,14 +27,22 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--dtype", help="colour by the banks of elements of this type, such as f16")
     show.add_argument("--tile", metavar="M,N", help="draw a thread-value layout over this tile")
     show.add_argument("--limit", metavar="ROWS,COLUMNS", help="cut it here (default: 32,64)")
-    opt = commands.add_parser("opt", help="lower the text of `compiled.mlir`")
-    opt.add_argument("file", help="a module in the cute dialect, or - for standard input")
+    opt = commands.add_parser("opt", help="lower the text of `compiled.mlir` or `.tile_mlir`")
+    opt.add_argument("file", nargs="?", default="-", help="a module (default: standard input)")
     opt.add_argument("--arch", default=DEFAULT.name, help="the target (default: %(default)s)")
     opt.add_argument(
         "--emit",
-        choices=["lowered", "ptx", "cubin"],
-        default="ptx",
-        help="the form to stop at (default: %(default)s)",
+        choices=["mlir", "lowered", "ptx", "cubin"],
+        help="the form to stop at (default: mlir with --passes, and else ptx)",
+    )
+    opt.add_argument("--list-passes", action="store_true", help="list the target's tile passes")
+    opt.add_argument(
+        "--passes", metavar="A,B", help="run these tile passes, and any earlier one that they need"
+    )
+    opt.add_argument(
+        "--print-after-all",
+        action="store_true",
+        help="print the module after each tile pass, to standard error",
     )
     opt.add_argument("-o", "--output", type=Path, help="write here, not to standard output")
     function = (

@@ -88,7 +88,7 @@ class Program:
 
     def _without_tiles(self, *, but_pure: bool) -> str:
         def lower() -> bytes:
-            from cute.tile.lowering import lower_tiles
+            from cute.tile.compiler import lower_tiles
 
             return lower_tiles(self.trace.mlir, self.target, but_pure=but_pure).encode()
 
@@ -116,7 +116,7 @@ class Program:
     def source_for(self, runner: Runner, *, is_portable: bool = False) -> tuple[str, CpuMaker]:
         if not runner.as_loops:
             return self.mlir, Cpu
-        from cute.tile.cpu import device, processor
+        from cute.tile.backends.cpu import device, processor
 
         text = self._without_tiles(but_pure=True) if self.has_other_kernels else self.trace.mlir
         processors = processor.of_this_family() if is_portable else [processor.this_machine()]

@@ -115,7 +115,9 @@ def trace(
                 contract(functions.kernel_block(builder).owner.operation)
         settings.write_to(builder.module)
         if any(name.startswith("tile.") for name in builder.built):
-            from cute.tile.cpu.purity import mark_pure_kernels  # Only tiles wait for NumPy.
+            from cute.tile.backends.cpu.purity import (
+                mark_pure_kernels,
+            )  # Only tiles wait for NumPy.
 
             mark_pure_kernels(builder)
         outcome.mlir = print_module(builder.module)

@@ -13,7 +13,7 @@ from cute.explain.remedies import Pattern, find_remedy
 from cute.explain.report import Remedy
 from cute.explain.requests import Requests, Site
 from cute.isa.nvidia.shared_tiles import UNIT
-from cute.tile.planning.graph import Node
+from cute.tile.ir.graph import Node
 
 _DESCRIPTOR_ADDRESS = 0x3FFF
 
@@ -32,7 +32,7 @@ class Allocations:
         own_bytes: int | None,
         swizzles: dict[int, set[Swizzle]],
     ) -> None:
-        arrays = (node for node in kernel.inner() if node.name == "isa.shared_array")
+        arrays = (node for node in kernel.walk() if node.name == "isa.shared_array")
         self._starts = np.unique([0, *(node.attribute("start") for node in arrays)])
         self._own_bytes, self._swizzles = own_bytes, swizzles
         self._patterns = {

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from cute.explain.operations import element_of, reads_alike
-from cute.tile.planning.graph import Node, Slice, Var, slice_for
+from cute.tile.analysis.slices import backward_slice
+from cute.tile.ir.editing import Slice
+from cute.tile.ir.graph import Node, Var
 
 _PER_THREAD = ("tid.", "laneid")
 
@@ -20,7 +22,7 @@ def _accesses_through(pointer: Var) -> list[Node] | None:
             if user.name == "llvm.getelementptr":
                 pending.append(user.result)
             elif user.name == "llvm.load" or (
-                user.name == "llvm.store" and user.listed[0] is not var
+                user.name == "llvm.store" and user.operands[0] is not var
             ):
                 found.append(user)
             else:
@@ -30,7 +32,7 @@ def _accesses_through(pointer: Var) -> list[Node] | None:
 
 def moved_by(access: Node) -> Var:
     """What a load or a store moves."""
-    return access.result if access.results else access.listed[0]
+    return access.result if access.results else access.operands[0]
 
 
 class Dependence:
@@ -43,7 +45,7 @@ class Dependence:
     def __init__(self, root: Node, watched: dict[Node, list[Var]]) -> None:
         self.registers: dict[Node, Node] = {}
         stores: dict[Node, list[Node]] = {}
-        for alloca in (node for node in root.inner() if node.name == "llvm.alloca"):
+        for alloca in (node for node in root.walk() if node.name == "llvm.alloca"):
             accesses = _accesses_through(alloca.result) or []
             kinds = {element_of(moved_by(each)) for each in accesses}
             if len(kinds) == 1 and kinds.pop()[0] == "i":
@@ -52,15 +54,17 @@ class Dependence:
 
         self.needed: Slice = set()
         self.written: dict[Node, set[Node]] = defaultdict(set)
-        wanted: list[Any] = [x for node, each in watched.items() for x in (*each, *node.outwards())]
+        wanted: list[Any] = [
+            x for node, each in watched.items() for x in (*each, *node.ancestors())
+        ]
         while wanted:
-            self.needed |= (found := slice_for(wanted, root))
+            self.needed |= (found := backward_slice(wanted, root))
             read = {alloca for node, alloca in self.registers.items() if node in found}
             wanted = [store for alloca in read for store in stores.pop(alloca, ())]
             for store in wanted:
-                for owner in store.outwards():
+                for owner in store.ancestors():
                     self.written[owner].add(self.registers[store])
-        self.varying = _varying(root.inner())
+        self.varying = _varying(root.walk())
 
 
 def _is_source(node: Node) -> bool:
@@ -72,7 +76,7 @@ def _is_source(node: Node) -> bool:
 def _is_broadcast(node: Node) -> bool:
     if node.name != "isa.shuffle" or node.attribute("mode") != "idx":
         return False
-    lane, control = (each.node for each in node.listed[1:3])
+    lane, control = (each.node for each in node.operands[1:3])
     return lane.name == control.name == "arith.constant" and control.attribute("value") >> 8 == 0
 
 
@@ -90,7 +94,7 @@ def _varying(nodes: Iterable[Node]) -> set[Var]:
             pending += [
                 target
                 for at, channel in user.carries.items()
-                if user.listed[at] is var
+                if user.operands[at] is var
                 for target in channel.targets
             ]
             if not (user.blocks or _is_broadcast(user)):

@@ -18,7 +18,7 @@ from cute.explain.requests import Requests
 from cute.isa.mma import Fma
 from cute.isa.nvidia.shared_tiles import LAYOUT_TYPES, UNIT
 from cute.isa.nvidia.tma import TensorMapType
-from cute.tile.planning.graph import Node
+from cute.tile.ir.graph import Node
 
 _ROW_BYTES = {code: row_bytes for row_bytes, code in LAYOUT_TYPES.items()}
 
@@ -40,7 +40,7 @@ def bulk_copies(source: Any, kernel: Node, name_of: Namer) -> Iterator[Access]:
         size = given["bytes"].node if "bytes" in given else node
         return (f"{size.attribute('value'):,} bytes",) if size.name == "arith.constant" else ()
 
-    nodes = (node for node in kernel.inner() if node.name in ENGINE_COPIES)
+    nodes = (node for node in kernel.walk() if node.name in ENGINE_COPIES)
     found = Counter((line_of(node.location), name_of(node), notes(node)) for node in nodes)
     for (line, instruction, said), count in found.items():
         yield Access(
@@ -65,7 +65,7 @@ def _operands_of_wgmma(node: Node, requests: Requests) -> tuple[str, ...]:
 
 def mmas(source: Any, kernel: Node, requests: Requests, name_of: Namer) -> Iterator[Mma]:
     found = Counter[tuple[Any, str, tuple[str, ...]]]()
-    for node in (each for each in kernel.inner() if each.name in ("isa.mma", "isa.wgmma")):
+    for node in (each for each in kernel.walk() if each.name in ("isa.mma", "isa.wgmma")):
         notes = _operands_of_wgmma(node, requests) if node.name == "isa.wgmma" else ()
         found[line_of(node.location), name_of(node), notes] += 1
     for op in find_ops(source, "cute.gemm"):  # Lowering leaves no trace of these.

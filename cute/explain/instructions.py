@@ -14,7 +14,7 @@ from cute.explain.dependence import moved_by
 from cute.explain.operations import length_of
 from cute.isa.nvidia.shared_tiles import UNIT
 from cute.isa.nvidia.targets import WARP_SIZE
-from cute.tile.planning.graph import Node, Var
+from cute.tile.ir.graph import Node, Var
 
 _SPACES = {"i32": "shared", "!llvm.ptr<3>": "shared", "!llvm.ptr<1>": "global"}
 _MATRIX_ROWS = 8
@@ -36,28 +36,28 @@ class Side(NamedTuple):
 
 
 def operands_of(node: Node) -> dict[str, Any]:
-    return named_arguments(node.op, node.listed)
+    return named_arguments(node.op, node.operands)
 
 
 def _is_in_registers(pointer: Var) -> bool:
     while pointer.node.name == "llvm.getelementptr":
-        pointer = pointer.node.listed[0]
+        pointer = pointer.node.operands[0]
     return pointer.node.name == "llvm.alloca"
 
 
 def sides_of(node: Node) -> list[Side]:
     """Nothing, unless each lane gives an address in memory."""
     match node.name:
-        case "llvm.load" | "llvm.store" if not _is_in_registers(node.listed[-1]):
-            return [Side(node.listed[-1], bit_width(moved_by(node).type) // 8)]
+        case "llvm.load" | "llvm.store" if not _is_in_registers(node.operands[-1]):
+            return [Side(node.operands[-1], bit_width(moved_by(node).type) // 8)]
         case "isa.atomic" | "isa.atomic_load" | "isa.atomic_store":
-            moved = node.result if node.results else node.listed[1]
-            return [Side(node.listed[0], bit_width(moved.type) // 8)]
+            moved = node.result if node.results else node.operands[1]
+            return [Side(node.operands[0], bit_width(moved.type) // 8)]
         case "isa.ldmatrix" | "isa.stmatrix":
-            words = node.result if node.results else node.listed[1]
-            return [Side(node.listed[0], UNIT, _MATRIX_ROWS * (length_of(words) or 1))]
+            words = node.result if node.results else node.operands[1]
+            return [Side(node.operands[0], UNIT, _MATRIX_ROWS * (length_of(words) or 1))]
         case "isa.store_async":
-            return [Side(node.listed[0], 4)]
+            return [Side(node.operands[0], 4)]
         case "isa.cp_async":
             given = operands_of(node)
             source = Side(given["src"], given["bytes"], guard=given["read"])
@@ -77,7 +77,7 @@ class Namer:
             parts = ["ld" if node.results else "st", side.space, hint and f"L1::{hint}"]
             return ".".join(each for each in parts if each and each != "generic")
         attributes = (str(node.op.attributes[name]) for name in node.op.attributes)
-        key = (node.name, *attributes, *(each.type for each in (*node.listed, *node.results)))
+        key = (node.name, *attributes, *(each.type for each in (*node.operands, *node.results)))
         if key not in self._names:
             self._names[key] = _OPCODE.findall(_spelled(node))[0]
         return self._names[key]

@@ -20,8 +20,8 @@ from cute.explain.requests import Requests
 from cute.explain.swizzles import swizzles_in
 from cute.explain.tiles import Decisions, decisions_in
 from cute.isa.target import Target
-from cute.tile.planning import graph
-from cute.tile.planning.graph import Node
+from cute.tile.ir import text as ir_text
+from cute.tile.ir.graph import Node
 
 _SHARED_POINTER = re.compile(r'!cute\.ptr<"(\w+)", "smem"')
 
@@ -41,7 +41,9 @@ def _kernel(
 ) -> Kernel:
     name, name_of = lowered.attribute("sym_name"), Namer()
     usage, requests = resources.usage_of(name, ptxas), Requests(lowered, launch, name_of)
-    allocations = Allocations(lowered, requests, decided.own_bytes, swizzles_in(graph.read(source)))
+    allocations = Allocations(
+        lowered, requests, decided.own_bytes, swizzles_in(ir_text.read(source))
+    )
     items = _element_bytes(source)
     doubt = f"the block's size depends on {accesses.listed(lanes.reasons_of(launch.block))}"
     found = [
@@ -57,7 +59,7 @@ def _kernel(
     found += engines.bulk_copies(source, lowered, name_of)
     asked = launch.shared_bytes.number
     shared = None if asked is None else asked + usage.static_shared_bytes
-    limits = (x.attribute("count") for x in lowered.inner() if x.name == "isa.set_max_registers")
+    limits = (x.attribute("count") for x in lowered.walk() if x.name == "isa.set_max_registers")
     return Kernel(
         name=name,
         place=Place.of(line_of(source.location)),
@@ -94,7 +96,7 @@ def explain(
         kernels = []
         for source, op in zip(kernels_of(module), lowered, strict=True):
             if (symbol := op.attributes["sym_name"].value) in launches:
-                root, plan = graph.read(op), decided.get(symbol, Decisions())
+                root, plan = ir_text.read(op), decided.get(symbol, Decisions())
                 launch = launch_of(root, launches[symbol])
                 kernels.append(_kernel(source, root, launch, plan, target, ptxas))
     return Report(name, target.name, tuple(kernels), resources.warnings_in(ptxas))

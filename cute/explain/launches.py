@@ -25,8 +25,8 @@ from cute.explain.operations import Known, bits_of, filled
 from cute.explain.sampling import Sampler, Threads
 from cute.isa.nvidia.targets import WARP_SIZE
 from cute.runtime import dlpack
-from cute.tile.planning import graph
-from cute.tile.planning.graph import Node, Var
+from cute.tile.ir import text as ir_text
+from cute.tile.ir.graph import Node, Var
 
 _ARRAYS_APART = 1 << 44
 _KEPT_ALIGNMENT = {dlpack.CPU: 16, dlpack.CUDA: 256}
@@ -165,8 +165,8 @@ def _unreached(var: Var) -> Known:
 def first_launches(module: Any, examples: Sequence[Any]) -> dict[str, list[Any]]:
     """For each kernel that is launched: the grid, the block, the shared bytes, the arguments."""
     function = host_function_of(module)
-    root, found = graph.read(_lower_host(function)), dict[Node, list[Any]]()
-    calls = {node: node.listed for node in root.inner() if node.name == "isa.call"}
+    root, found = ir_text.read(_lower_host(function)), dict[Node, list[Any]]()
+    calls = {node: node.operands for node in root.walk() if node.name == "isa.call"}
     parameters = enumerate(zip(parameters_of(function), examples, strict=True))
     parts = (
         x for at, ((name, kind), example) in parameters for x in _parts(at, name, kind, example)
@@ -181,7 +181,7 @@ def first_launches(module: Any, examples: Sequence[Any]) -> dict[str, list[Any]]
 
     Sampler(root, calls).run(arguments, {}, lanes.EVERYBODY, note)
     return {
-        call.attribute("symbol"): found.get(call) or list(map(_unreached, call.listed))
+        call.attribute("symbol"): found.get(call) or list(map(_unreached, call.operands))
         for call in calls
     }
 

@@ -13,7 +13,7 @@ from cute.dialects.lowering.memory import bit_width
 from cute.explain import lanes
 from cute.explain.lanes import Lanes, exactly, unknown
 from cute.isa.nvidia.targets import WARP_SIZE
-from cute.tile.planning.graph import Node, Var
+from cute.tile.ir.graph import Node, Var
 
 Known = Lanes | list[Lanes]
 """A vector is the list of its elements."""
@@ -68,7 +68,7 @@ def by_element(function: Callable[..., Lanes], *operands: Known) -> Known:
 def reads_alike(node: Node) -> bool:
     """Whether lanes that give it the same operands get the same result."""
     if node.name == "llvm.load":
-        return node.listed[0].type != "!llvm.ptr"  # Each thread has registers of its own.
+        return node.operands[0].type != "!llvm.ptr"  # Each thread has registers of its own.
     return node.is_pure or node.name in (
         *RESIZES,
         *_CASTS,
@@ -99,12 +99,12 @@ def _integer(node: Node, given: list[Any]) -> Known | None:
     name, attributes = node.name, node.op.attributes
     if name in _BINARY or name == "arith.cmpi":
         function, is_signed = _BINARY.get(name) or _PREDICATES[node.attribute("predicate")]
-        bits = bits_of(node.listed[0])
+        bits = bits_of(node.operands[0])
         return by_element(
             lambda a, b: lanes.apply(function, a, b, bits, is_signed=is_signed), *given
         )
     if name in RESIZES:
-        old, new, is_signed = bits_of(node.listed[0]), bits_of(node.result), name == "arith.extsi"
+        old, new, is_signed = bits_of(node.operands[0]), bits_of(node.result), name == "arith.extsi"
         return by_element(lambda x: lanes.resized(x, old, new, is_signed=is_signed), *given)
     match name:
         case "arith.constant" if node.result.type[0] == "i":
@@ -133,7 +133,7 @@ def _integer(node: Node, given: list[Any]) -> Known | None:
         case "vector.shuffle":
             both = given[0] + given[1]
             return [both[position] for position in attributes["mask"]]
-    if name in _CASTS and bits_of(node.listed[0]) == bits_of(node.result):
+    if name in _CASTS and bits_of(node.operands[0]) == bits_of(node.result):
         return elements(given[0]) if length_of(node.result) else elements(given[0])[0]
     return None
 

@@ -19,7 +19,7 @@ from cute.explain.lanes import Lanes
 from cute.explain.launches import Launch
 from cute.explain.sampling import LATER_TURNS, Sampler, Threads
 from cute.isa.nvidia.targets import SECTOR_BYTES, WARP_SIZE
-from cute.tile.planning.graph import Block, Node, Var
+from cute.tile.ir.graph import Block, Node, Var
 
 _ADDRESSES = 1 << 62
 
@@ -93,8 +93,8 @@ class Requests:
         sites: dict[tuple[Any, ...], Site] = {}
         self._sides: dict[Node, list[tuple[Side, Site]]] = {}
         watched: dict[Node, list[Var]] = {}
-        for node in kernel.inner():
-            if any(UNLISTED in each.op.attributes for each in node.outwards()):
+        for node in kernel.walk():
+            if any(UNLISTED in each.op.attributes for each in node.ancestors()):
                 continue
             for side in sides_of(node):
                 key = line_of(node.location), name_of(node), side.space, side.width

@@ -18,7 +18,7 @@ from cute.explain import lanes, operations
 from cute.explain.dependence import Dependence, moved_by
 from cute.explain.lanes import Lanes, Reasons, exactly, unknown
 from cute.explain.operations import Known, bits_of, by_element, elements, filled, place_of
-from cute.tile.planning.graph import LOOPS, Block, Node, Var
+from cute.tile.ir.graph import LOOPS, Block, Node, Var
 
 TURNS = 32
 """How often an op is run at most. Nested loops share these."""
@@ -48,8 +48,8 @@ class Sampler:
     def __init__(self, root: Node, watched: dict[Node, list[Var]]) -> None:
         self._root, self._watched, self._needs = root, watched, Dependence(root, watched)
         self._heights: dict[Node, int] = {}
-        for loop in (node for node in root.inner() if node.name in LOOPS):
-            nest = [loop, *(each for each in loop.outwards() if each.name in LOOPS)]
+        for loop in (node for node in root.walk() if node.name in LOOPS):
+            nest = [loop, *(each for each in loop.ancestors() if each.name in LOOPS)]
             for height, each in enumerate(nest if loop in self._needs.needed else (), 1):
                 self._heights[each] = max(self._heights.get(each, 0), height)
 
@@ -77,7 +77,7 @@ class Sampler:
     def _carried(self, node: Node) -> list[Any]:
         pairs = sorted(node.carries.items())
         needed = self._needs.needed
-        return [self._known[node.listed[at]] if each in needed else None for at, each in pairs]
+        return [self._known[node.operands[at]] if each in needed else None for at, each in pairs]
 
     def _results(self, node: Node, threads: Threads, turns: int) -> list[Any]:
         if node.name == "scf.if":
@@ -88,7 +88,7 @@ class Sampler:
             return [self._special[node.attribute("register")]]
         if node.name == "isa.elect":
             return [exactly(threads.active & (threads.active.cumsum(1) == 1))]
-        given = [self._known[each] for each in node.listed]
+        given = [self._known[each] for each in node.operands]
         if node in self._needs.registers:
             return self._access_registers(node, given, threads)
         return operations.evaluate(node, given)
@@ -128,7 +128,7 @@ class Sampler:
         return [None if a is None else by_element(choose, a, b) for a, b in pairs]
 
     def _branch(self, node: Node, threads: Threads, turns: int) -> list[Any]:
-        condition = self._known[node.listed[0]]
+        condition = self._known[node.operands[0]]
         taking, others = (threads.where(condition, wanted) for wanted in (True, False))
 
         def otherwise() -> list[Any]:
@@ -148,7 +148,7 @@ class Sampler:
         """`first` is the index of a `for`, or the condition of a `while`."""
         if loop.name == "scf.while":
             return first
-        end, is_signed = loop.listed[1], "unsignedCmp" not in loop.op.attributes
+        end, is_signed = loop.operands[1], "unsignedCmp" not in loop.op.attributes
         return lanes.apply("lt", first, self._known[end], bits_of(end), is_signed=is_signed)
 
     def _turn(self, loop: Node, state: list[Any], threads: Threads, turns: int) -> list[Any]:
@@ -157,12 +157,14 @@ class Sampler:
             self._known.update(zip(body.arguments, state[1:], strict=True))
             return self._block(body, threads, turns)
         self._known.update(zip(body.arguments, state, strict=True))
-        index = lanes.apply("add", state[0], self._known[loop.listed[2]], bits_of(loop.listed[2]))
+        index = lanes.apply(
+            "add", state[0], self._known[loop.operands[2]], bits_of(loop.operands[2])
+        )
         return [index, *self._block(body, threads, turns)]
 
     def _loop(self, loop: Node, threads: Threads, turns: int) -> list[Any]:
         most, running, doubts = int(turns ** (1 / self._heights[loop])), threads, frozenset[str]()
-        state = [self._known[loop.listed[0]]] * (loop.name == "scf.for") + self._carried(loop)
+        state = [self._known[loop.operands[0]]] * (loop.name == "scf.for") + self._carried(loop)
         for turn in count():
             goes_on = self._goes_on(loop, state[0])
             running = running.where(goes_on, True)

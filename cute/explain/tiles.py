@@ -1,4 +1,4 @@
-"""What the tile layer decided for a kernel: each tile's layout, and each change of layout."""
+"""What the tile passes decided for a kernel: each tile's layout, and each change of layout."""
 
 from __future__ import annotations
 
@@ -6,22 +6,18 @@ from collections.abc import Collection, Iterator
 from math import gcd
 from typing import NamedTuple
 
-from cute.core.layout import Layout
-from cute.core.swizzle import ComposedLayout
-from cute.dialects.ir.builder import Function, Scope
 from cute.dialects.ir.context import has_tiles, line_of
-from cute.dialects.lowering.driver import find_ops, lowering
-from cute.dialects.lowering.kernels import kernels_of
+from cute.dialects.lowering.driver import lowering
 from cute.errors import SourceLine
 from cute.explain.report import LayoutChange, Place, Tile
-from cute.isa.nvidia.shared_tiles import UNIT
 from cute.isa.target import Target
-from cute.tile.emitting.exchange import Move
-from cute.tile.emitting.kernel import Kernel
-from cute.tile.planning import views
-from cute.tile.planning.arrangement import Arrangement
-from cute.tile.planning.memory import Part
-from cute.tile.planning.plan import Plan
+from cute.tile.analysis import views
+from cute.tile.analysis.conversions import within_warps
+from cute.tile.analysis.regions import MemoryRegion
+from cute.tile.compiler import backend_for, run_passes, tile_kernels
+from cute.tile.ir import text as ir_text
+from cute.tile.ir.graph import Kernel, Node, Var
+from cute.tile.ir.types import BufferType
 
 
 class Decisions(NamedTuple):
@@ -36,70 +32,66 @@ class Decisions(NamedTuple):
     unaligned: frozenset[SourceLine | None] = frozenset()
 
 
-def layout_of(arrangement: Arrangement) -> Layout | ComposedLayout:
-    """From coordinates to offsets in elements."""
-    rank, panel, item = len(arrangement.shape), arrangement.panel, arrangement.item
-
-    def step(axis: int, by: int) -> int:
-        return int(arrangement.unswizzled([by * (each == axis) for each in range(rank)]) // item)
-
-    modes = [
-        ((panel, extent // panel), (1, step(axis, panel)))
-        if axis == arrangement.axis and panel < extent
-        else (extent, step(axis, 1))
-        for axis, extent in enumerate(arrangement.shape)
-    ]
-    layout, swizzle = Layout(*zip(*modes or [(1, 0)], strict=True)), arrangement.swizzle
-    is_swizzled = swizzle and swizzle.num_bits
-    return (
-        ComposedLayout(swizzle.rescaled(8 * item, 8), 0, layout)
-        if swizzle and is_swizzled
-        else layout
-    )
+def _is_partial_result(var: Var) -> bool:
+    return var.node.name == "tile.reduce" and var.shape[var.node["axis"]] > 1
 
 
-def _tiles(plan: Plan) -> Iterator[Tile]:
-    for var in (var for node in plan.root.inner() if node.is_tile_op for var in node.results):
-        if not var.is_tile or views.is_view(var) or var in plan.formulas:
+def _tiles(kernel: Kernel) -> Iterator[Tile]:
+    """The user's own. A load that is converted at once counts in the layout that it gets."""
+    for node in (each for each in kernel.ops() if each.is_tile_op and each.results):
+        if not (var := node.result).layout or node.get("use") or _is_partial_result(var):
             continue
-        place = Place.of(line_of(var.node.location))
+        place = Place.of(line_of(node.location))
         kind = f"{var.dtype.short_name}[{','.join(map(str, var.shape))}]"
-        if arrangement := plan.shared.get(var):
-            yield Tile(place, kind, "shared", str(layout_of(arrangement)), 0, arrangement.bytes)
-        else:
-            held = plan.held(var)
-            registers = -(-held.size * var.dtype.memory_bits // 32)
-            yield Tile(place, kind, "registers", str(held.layout), registers, 0)
+        if isinstance(var.kind, BufferType):
+            yield Tile(place, kind, "shared", str(var.layout.as_layout()), 0, var.layout.bytes)
+        elif node.name != "tile.convert_layout":
+            copies = [x.result for x in var.users if x.name == "tile.convert_layout"]
+            layout = (copies[0] if copies and node.name == "tile.load" else var).layout
+            registers = -(-layout.size * var.dtype.memory_bits // 32)
+            yield Tile(place, kind, "registers", str(layout.as_layout()), registers, 0)
 
 
-def _unaligned(plan: Plan) -> Iterator[SourceLine | None]:
-    for part in (Part(x) for x in plan.root.inner() if x.name in ("tile.load", "tile.store")):
-        if part.is_global and not part.is_selective and part.axis is not None:
-            widest = gcd(part.tile.shape[part.axis], UNIT // part.item)
-            if part.run < widest:
-                yield line_of(part.node.location)
+def _unaligned(kernel: Kernel, target: Target) -> Iterator[SourceLine | None]:
+    for region in map(MemoryRegion, kernel.ops("tile.load", "tile.async_copy", "tile.store")):
+        if region.is_global and not region.is_masked_or_gathered and region.axis is not None:
+            widest = gcd(region.tile.shape[region.axis], target.vector_bytes // region.item)
+            if region.vector_size < widest:
+                yield line_of(region.node.location)
 
 
-def _change(move: Move) -> LayoutChange:
-    method = "shared" if move.shared_bytes else "shuffles" if move.shuffles else "registers"
-    layouts = str(move.source.layout), str(move.target.layout)
-    place = Place.of(line_of(move.location))
-    return LayoutChange(place, str(move.tile), *layouts, method, move.shuffles, move.shared_bytes)
+def _change(node: Node, target: Target) -> LayoutChange:
+    tile, wanted, shuffles, shared_bytes = views.root_of(node["x"]), node.result.layout, 0, 0
+    if node["method"] == "shared":
+        shared_bytes = tile.kind.bytes
+        tile = next(user["x"] for user in tile.users if user.get("dst") is tile)
+    elif plan := within_warps(tile.layout, wanted, views.map_to_root(node["x"]), target.warp_size):
+        shuffles = plan.shuffles(tile.dtype, tile.layout)
+    name = str(views.unconverted(tile))
+    if _is_partial_result(tile):
+        name = f"what each warp has reduced of {views.unconverted(tile.node['x'])}"
+    place, layouts = Place.of(line_of(node.location)), (tile.layout, wanted)
+    source, result = (str(each.as_layout()) for each in layouts)
+    return LayoutChange(place, name, source, result, node["method"], shuffles, shared_bytes)
+
+
+def _decisions(kernel: Kernel, target: Target) -> Decisions:
+    found = Decisions(own_bytes=kernel.attribute("cute.shared_bytes"))
+    for name in run_passes(kernel, backend_for(target)):
+        if name == "infer-layouts":
+            tiles, unaligned = dict.fromkeys(_tiles(kernel)), frozenset(_unaligned(kernel, target))
+            found = found._replace(tiles=tuple(tiles), unaligned=unaligned)
+        elif name == "insert-conversions":
+            break
+    conversions = (node for node in kernel.ops("tile.convert_layout") if node.get("method"))
+    return found._replace(changes=tuple(_change(node, target) for node in conversions))
 
 
 def decisions_in(text: str, target: Target, launched: Collection[str]) -> dict[str, Decisions]:
-    """`text` is a module as it was traced. Its tile kernels are planned and emitted once more."""
-    found: dict[str, Decisions] = {}
+    """`text` is a module as it was traced. The decisions are read from the IR between passes."""
     if not has_tiles(text):
-        return found
-    with lowering(text, target) as (module, builder):
-        for op in kernels_of(module):
-            name, own_bytes = (op.attributes[x].value for x in ("sym_name", "cute.shared_bytes"))
-            if name in launched and find_ops(op, "tile."):
-                with builder.entering(Scope(Function(is_kernel=False), op)):
-                    (kernel := Kernel(Plan(op))).emit()
-                tiles = tuple(dict.fromkeys(_tiles(kernel.plan)))
-                unaligned = frozenset(_unaligned(kernel.plan))
-                changes = tuple(map(_change, kernel.moves))
-                found[name] = Decisions(tiles, changes, own_bytes, unaligned)
-    return found
+        return {}
+    with lowering(text, target) as (module, _):
+        kernels = (ir_text.read(function) for function, _ in tile_kernels(module))
+        named = {each.attribute("sym_name"): each for each in kernels}
+        return {name: _decisions(each, target) for name, each in named.items() if name in launched}

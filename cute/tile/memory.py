@@ -17,9 +17,8 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.packing import Handle, pack
 from cute.dialects.ir.types import CoordType, SharedTileType, text_of
 from cute.errors import AlignmentError, ArgumentError, LayoutError, TraceError
-from cute.isa.nvidia.shared_tiles import UNIT
 from cute.tensor import check_pointer
-from cute.tile.distribution import Shape
+from cute.tile.ir.register_layout import Shape
 from cute.tile.values import (
     Tile,
     as_sequence,
@@ -284,7 +283,8 @@ def aligned(tensor: Tensor) -> Tensor:
     """
     current().check_on_host("tile.aligned")
     pointer = check_pointer(getattr(tensor, "iterator", None), "the iterator of `tensor`")
-    layout, unit = tensor.layout, UNIT // pointer.type.element_bytes
+    width = current().target.vector_bytes
+    layout, unit = tensor.layout, width // pointer.type.element_bytes
     pairs = layout.leaves() if isinstance(layout, Layout) else []
     rows = [(leaves.same(e, 1), -at) for at, (e, step) in enumerate(pairs) if leaves.same(step, 1)]
     fix = f"pass contiguous rows of a multiple of {unit} elements; or leave out tile.aligned."
@@ -293,7 +293,7 @@ def aligned(tensor: Tensor) -> Tensor:
     row, is_empty = -min(rows)[1], modes.size(tensor) == 0
 
     def promised(leaf: Any, or_else: Any) -> Any:
-        message = f"the rows of the layout {{}} of {pointer.dtype} are not {UNIT}-byte aligned"
+        message = f"the rows of the layout {{}} of {pointer.dtype} are not {width}-byte aligned"
         numeric.require((leaf % unit == 0) | or_else, AlignmentError, message, layout, fix=fix)
         return leaf // unit * unit if leaves.divisor(leaf) % unit else leaf  # So it is known.
 
@@ -302,8 +302,8 @@ def aligned(tensor: Tensor) -> Tensor:
         s if at == row else promised(s, (e == 1) | is_empty) for at, (e, s) in enumerate(pairs)
     ]
     address: Numeric = pointer.toint()
-    message = f"the tensor starts {{}} bytes past a {UNIT}-byte boundary"
-    numeric.require(address % UNIT == 0, AlignmentError, message, address % UNIT, fix=fix)
-    start = pointer.cast(replace(pointer.type, alignment=max(pointer.alignment, UNIT)))
+    message = f"the tensor starts {{}} bytes past a {width}-byte boundary"
+    numeric.require(address % width == 0, AlignmentError, message, address % width, fix=fix)
+    start = pointer.cast(replace(pointer.type, alignment=max(pointer.alignment, width)))
     trees = (tuples.unflatten(each, layout.shape) for each in (shape, stride))
     return Tensor(start, trusted(*trees))

@@ -23,7 +23,7 @@ from cute.dialects.ir.reductions import ReductionOp, combine
 from cute.dialects.ir.types import VectorType, text_of
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArgumentError, LayoutError, TraceError
-from cute.tile.distribution import Distribution, Shape, digits, placed
+from cute.tile.ir.register_layout import RegisterLayout, Shape, digits, weighted
 from cute.tile.memory import SharedTile
 from cute.tile.values import (
     Tile,
@@ -120,9 +120,10 @@ def gemm(a: Any, b: Any, acc: Any = None, *, warps: tuple[int, int] | None = Non
     split = tuple(
         immediate(each, "a count of warps", range(1, 33)) for each in as_sequence(warps or ())
     )
-    if split and (len(split) != 2 or split[0] * split[1] * 32 != block_threads()):
+    in_block = block_threads() // current().target.warp_size
+    if split and (len(split) != 2 or prod(split) != in_block):
         raise LayoutError(
-            f"the block has {block_threads() // 32} warps, which cannot be split as {warps}",
+            f"the block has {in_block} warps, which cannot be split as {warps}",
             fix="give two counts with that product, or leave `warps` out.",
         )
     return make("gemm", acc.dtype, shape, a=a, b=b, acc=acc, split=pretty_str(split))
@@ -168,7 +169,7 @@ def _partitioned(tiled: TiledMma | TiledCopy, shape: Shape) -> Layout:
     shares = [
         x.partition_C(whole) if isinstance(x, TiledMma) else x.partition_S(whole) for x in parts
     ]
-    steps = [(d.extent, shares[at].iterator) for at, d in placed(digits(tiled.thread_count))]
+    steps = [(d.extent, shares[at].iterator) for at, d in weighted(digits(tiled.thread_count))]
     threads = from_leaves(steps)
     is_linear = all(threads(at) == share.iterator for at, share in enumerate(shares))
     return concatenate([threads if is_linear else Layout(1), shares[0].domain])
@@ -181,7 +182,7 @@ def _thread_values(layout: Any, shape: Shape) -> Layout:
         and modes.rank(found) == 2
         and modes.is_static(found)
         and modes.size(found, 0) == block_threads()
-        and Distribution.of(found, shape)
+        and RegisterLayout.of(found, shape)
     ):
         raise LayoutError(
             f"{layout!s:.200} does not share a tile of {shape} among {block_threads()} threads",

@@ -30,9 +30,8 @@ from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import TileType, register_text, text_of
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArchitectureError, ArgumentError, LayoutError, TraceError
-from cute.isa.nvidia.targets import WARP_SIZE
 from cute.math import KEEP_INTEGERS
-from cute.tile.distribution import Shape
+from cute.tile.ir.register_layout import Shape
 
 MAX_ELEMENTS = 1 << 18
 MAX_RANK = 5
@@ -43,11 +42,11 @@ Axes = int | tuple[int, ...] | None
 def block_threads() -> int:
     builder = current()
     builder.check_in_kernel("a tile")
-    threads, *others = builder.scope.function.block
-    if not threads or threads % WARP_SIZE or others != [1, 1]:
+    (threads, *others), warp_size = builder.scope.function.block, builder.target.warp_size
+    if not threads or threads % warp_size or others != [1, 1]:
         raise LayoutError(
             f"a block of {pretty_str(builder.scope.function.block)} threads cannot hold tiles",
-            fix=f"launch with one compile-time multiple of {WARP_SIZE}, as in `block=128`.",
+            fix=f"launch with one compile-time multiple of {warp_size}, as in `block=128`.",
         )
     return threads
 

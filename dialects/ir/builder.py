@@ -19,7 +19,7 @@ from mlir import ir
 from cute.core.facts import Facts
 from cute.core.numeric import DType, Float32, Int64, RunTime
 from cute.core.swizzle import Static
-from cute.dialects.ir.context import location_of
+from cute.dialects.ir.context import load_tile_dialect, location_of
 from cute.dialects.ir.definitions import OPS
 from cute.dialects.ir.limits import Budget
 from cute.errors import CuteError, SourceLine, TraceError, user_frame
@@ -318,9 +318,11 @@ class Builder(Static):
         self, name: str, result: str | None = None, /, *, may_reuse: Any = True, **arguments: Any
     ) -> Any:
         """Create an op of one of our dialects, from its named operands and attributes."""
-        definition = OPS[name]
         if name.startswith("isa."):
             self.check_instruction(name)
+        elif name.startswith("tile."):
+            load_tile_dialect()
+        definition = OPS[name]
         groups = [arguments.get(operand) for operand in definition.operands]
         lists = [[] if g is None else g if isinstance(g, list) else [g] for g in groups]
         attributes = {key: attribute_of(arguments[key]) for key in definition.attributes}

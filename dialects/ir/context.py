@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from types import ModuleType
 
 from mlir import ir
@@ -15,7 +16,7 @@ from mlir import ir
 from mlir.dialects import arith, func, gpu, irdl, llvm, nvvm, scf, vector  # noqa: F401
 from mlir.passmanager import PassManager
 
-from cute.dialects.ir.definitions import SWIZZLE, irdl_text
+from cute.dialects.ir.definitions import OPS, SWIZZLE, irdl_text
 from cute.errors import SourceLine, ToolchainError
 
 # Without these they would retry a failed import for every op of ours, at 20 times the cost.
@@ -45,8 +46,19 @@ def new_context() -> Iterator[None]:
     for name in _UPSTREAM:  # This loads it without importing its Python module.
         context.get_dialect_descriptor(name)
     with _collector_paused(), context, ir.Location.unknown():
-        irdl.load_dialects(ir.Module.parse(irdl_text()))
+        _load("cute", "isa")
         yield
+
+
+def _load(*dialects: str) -> None:
+    irdl.load_dialects(ir.Module.parse("".join(irdl_text(each, len(OPS)) for each in dialects)))
+
+
+def load_tile_dialect() -> None:
+    """It is loaded on first use, so that a program without tiles does not wait for it."""
+    if not ir.Context.current.is_registered_operation("tile.load"):
+        import_module("cute.tile.ops")
+        _load("tile")
 
 
 @contextmanager
@@ -83,6 +95,8 @@ def count_kernels(text: str, attribute: str = "") -> int:
 
 
 def parse_module(text: str) -> ir.Module:
+    if has_tiles(text):
+        load_tile_dialect()
     with diagnosing("this is no valid module", "pass the text of `compiled.mlir`."):
         return ir.Module.parse(text)
 

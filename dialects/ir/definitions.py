@@ -1,4 +1,7 @@
-"""The types and ops of the `tile`, `cute` and `isa` dialects, and the IRDL that registers them."""
+"""The types and ops of the `cute`, `isa` and `tile` dialects, and the IRDL that registers them.
+
+The `tile` dialect's ops are defined in `cute.tile.ops`, which adds them to `OPS`.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,14 @@ class OpDefinition:
 
     summary: str
     operands: dict[str, str] = field(default_factory=dict)
-    result: str | None = None
+    result: str | tuple[str, ...] | None = None
     attributes: tuple[str, ...] = ()
     pure: bool = False
+    regions: int = 0
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        return (self.result,) if isinstance(self.result, str) else self.result or ()
 
     @cached_property
     def has_segments(self) -> bool:
@@ -37,7 +45,12 @@ TYPES = {
     "tiled_mma": {"atom": "mma_atom", "atom_layout": "string", "permutation": "string"},
 }
 
-TILE_TYPES = {name: {"element": "string", "shape": "string"} for name in ("value", "shared")}
+_TILE = {"element": "string", "shape": "string"}
+TILE_TYPES = {
+    **dict.fromkeys(("value", "shared"), _TILE),
+    **dict.fromkeys(("registers", "fragment", "buffer"), _TILE | {"layout": "string"}),
+    **{name: {} for name in ("pipeline", "state")},
+}
 
 GRID_AXES = "tile.grid_axes"
 STAGES, SWIZZLE, MULTIPROCESSORS = "tile.stages", "tile.swizzle", "tile.multiprocessors"
@@ -179,77 +192,7 @@ _CUTE = {
     ),
 }
 
-_PART = {"memory": "tile_memory", "at": "coord", "indices": "value*", "mask": "value?"}
-"""Where a tile lies in a tensor. `axes` has, for each of the tensor's modes, the tile's axis along
-it or -1; `gathered` lists the modes whose coordinates are `indices`."""
-_PLACING = ("axes", "gathered")
-_X = {"x": "value"}
-
-_TILE = {
-    "full": OpDefinition("A scalar in every element.", {"scalar": "any"}, "value", pure=True),
-    "iota": OpDefinition("0, 1, 2, ...", {}, "value", pure=True),
-    "pointwise": OpDefinition(
-        "Apply `function` to each element.",
-        {"a": "value", "b": "value?", "c": "value?"},
-        "value",
-        ("function",),
-        pure=True,
-    ),
-    "broadcast": OpDefinition("Repeat the axes of extent 1.", _X, "value", pure=True),
-    "reshape": OpDefinition("The same elements under another shape.", _X, "value", pure=True),
-    "transpose": OpDefinition("The axes in another order.", _X, "value", ("order",), pure=True),
-    "slice": OpDefinition(
-        "Evenly spaced elements along each axis.", _X, "value", ("starts", "steps"), pure=True
-    ),
-    "reduce": OpDefinition(
-        "Combine the elements along `axis` by `function`.",
-        _X,
-        "value",
-        ("function", "axis"),
-        pure=True,
-    ),
-    "item": OpDefinition("The only element, as a scalar.", _X, "any", pure=True),
-    "gemm": OpDefinition(
-        "`a @ b + acc`; `split` may say how the warps share it.",
-        dict.fromkeys(("a", "b", "acc"), "value"),
-        "value",
-        ("split",),
-        pure=True,
-    ),
-    "alloc_shared": OpDefinition("An array in shared memory.", {}, "shared"),
-    "load": OpDefinition(
-        "Read a tile, with `fill` for what is outside or masked.",
-        {**_PART, "fill": "any?"},
-        "value",
-        (*_PLACING, "evict_first"),
-    ),
-    "store": OpDefinition(
-        "Write a tile, but for what is outside or masked.",
-        {**_PART, **_X},
-        None,
-        (*_PLACING, "evict_first"),
-    ),
-    "atomic": OpDefinition(
-        "Combine a tile with memory, and give what was there.",
-        {**_PART, **_X},
-        "value",
-        (*_PLACING, "function"),
-    ),
-    "all_gather": OpDefinition("The tile of each block of the cluster.", _X, "value"),
-    "pin": OpDefinition(
-        "The same tile, held in a given thread-value layout.", _X, "value", ("layout",), pure=True
-    ),
-    "to_threads": OpDefinition(
-        "This thread's values of a tile.", _X, "vector", ("layout",), pure=True
-    ),
-    "from_threads": OpDefinition(
-        "The tile of each thread's values.", {"values": "vector"}, "value", ("layout",), pure=True
-    ),
-    "print": OpDefinition("Print a tile, once for each block.", _X, None, ("label",)),
-}
-
-OPS = {f"tile.{name}": definition for name, definition in _TILE.items()}
-OPS |= {f"cute.{name}": definition for name, definition in _CUTE.items()} | {
+OPS = {f"cute.{name}": definition for name, definition in _CUTE.items()} | {
     f"isa.{name}": OpDefinition(each.summary, each.operands, each.result, each.modifiers, each.pure)
     for name, each in INSTRUCTIONS.items()
 }
@@ -257,7 +200,7 @@ OPS |= {f"cute.{name}": definition for name, definition in _CUTE.items()} | {
 UNIONS = {
     "address": ("ptr", "matrix_desc"),
     "iterator": ("ptr", "matrix_desc", "coord"),
-    "tile_memory": ("tensor", "shared"),
+    "tile": ("value", "shared", "registers", "fragment", "buffer"),
     "leaves": ("layout", "coord"),
     "any_copy": ("copy_atom", "tiled_copy"),
     "any_mma": ("mma_atom", "tiled_mma"),
@@ -280,33 +223,38 @@ _CONSTRAINTS = {
 }
 
 
-def _declare(name: str, kind: str) -> str:
+def _declare(name: str, kind: str, dialect: str) -> str:
     """Each use gets a variable of its own: IRDL gives a shared variable a single type."""
-    dialect, types = ("tile", TILE_TYPES) if kind in TILE_TYPES else ("cute", TYPES)
+    if kind in TYPES and dialect == "tile":  # It is loaded later, so it cannot name their symbols.
+        return f'%{name} = irdl.base "!cute.{kind}"\n'
+    home, types = ("tile", TILE_TYPES) if kind in TILE_TYPES else ("cute", TYPES)
     if kind in types:  # Not `irdl.base`, on which `irdl.any_of` aborts.
         parameters = [f"%{name}_{parameter}" for parameter in types[kind]]
         free = "".join(f"{parameter} = irdl.any\n" for parameter in parameters)
-        return f"{free}%{name} = irdl.parametric @{dialect}::@{kind}<{', '.join(parameters)}>\n"
+        return f"{free}%{name} = irdl.parametric @{home}::@{kind}<{', '.join(parameters)}>\n"
     if kind not in UNIONS:
         return f"%{name} = {_CONSTRAINTS[kind]}\n"
-    members = "".join(_declare(f"{name}_{member}", member) for member in UNIONS[kind])
+    members = "".join(_declare(f"{name}_{member}", member, dialect) for member in UNIONS[kind])
     options = ", ".join(f"%{name}_{member}" for member in UNIONS[kind])
     return f"{members}%{name} = irdl.any_of({options})\n"
 
 
-def _group(clause: str, entries: dict[str, str]) -> str:
+def _group(clause: str, entries: dict[str, str], dialect: str) -> str:
     arity = {"?": "optional ", "*": "variadic "}
-    constraints = "".join(_declare(name, kind.rstrip("?*")) for name, kind in entries.items())
+    constraints = "".join(_declare(x, kind.rstrip("?*"), dialect) for x, kind in entries.items())
     uses = ", ".join(f"{name}: {arity.get(kind[-1], '')}%{name}" for name, kind in entries.items())
     return f"{constraints}irdl.{clause}({uses})\n" if entries else ""
 
 
-def _operation(name: str, op: OpDefinition) -> str:
-    body = _group("operands", op.operands)
-    body += _group("results", {"result": op.result} if op.result else {})
+def _operation(name: str, op: OpDefinition, dialect: str) -> str:
+    results = {f"result{at or ''}": kind for at, kind in enumerate(op.results)}
+    body = _group("operands", op.operands, dialect) + _group("results", results, dialect)
     if op.attributes:
-        body += "".join(_declare(attribute, "any") for attribute in op.attributes)
+        body += "".join(_declare(attribute, "any", dialect) for attribute in op.attributes)
         body += f"irdl.attributes {{{', '.join(f'{_quoted(a)} = %{a}' for a in op.attributes)}}}\n"
+    if regions := [f"region{at}" for at in range(op.regions)]:
+        body += "".join(f"%{each} = irdl.region with size 1\n" for each in regions)
+        body += f"irdl.regions({', '.join(f'{each}: %{each}' for each in regions)})\n"
     return f"irdl.operation @{name} {{\n{body}}}\n"
 
 
@@ -315,14 +263,14 @@ def _quoted(name: str) -> str:
 
 
 @cache
-def irdl_text() -> str:
-    bodies = {
-        dialect: "".join(
-            f"irdl.type @{name} {{\n{_group('parameters', of)}}}\n" for name, of in types.items()
-        )
-        for dialect, types in {"cute": TYPES, "isa": {}, "tile": TILE_TYPES}.items()
-    }
+def irdl_text(dialect: str, ops: int) -> str:
+    """`ops` is how many there are in all, so that the text is made again when one is added."""
+    types = {"cute": TYPES, "tile": TILE_TYPES}.get(dialect, {})
+    body = "".join(
+        f"irdl.type @{name} {{\n{_group('parameters', of, dialect)}}}\n"
+        for name, of in types.items()
+    )
     for full_name, op in OPS.items():
-        dialect, name = full_name.split(".")
-        bodies[dialect] += _operation(name, op)
-    return "".join(f"irdl.dialect @{name} {{\n{body}}}\n" for name, body in bodies.items())
+        if full_name.startswith(f"{dialect}."):
+            body += _operation(full_name.removeprefix(f"{dialect}."), op, dialect)
+    return f"irdl.dialect @{dialect} {{\n{body}}}\n"

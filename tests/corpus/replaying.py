@@ -8,7 +8,7 @@ import cute
 from cute.dialects.ir.context import has_tiles
 from cute.dialects.targets.nvidia import nvptx, ptxas
 from cute.isa.target import named
-from cute.tile.lowering import lower_tiles
+from cute.tile.compiler import lower_tiles
 
 COUNTED = {
     "MMAs": ("cute.gemm",),

@@ -15,10 +15,10 @@ from cute import Float16, Float32, Layout, arch, tile
 from cute.cli import main
 from cute.explain import report as records
 from cute.explain.resources import occupancy
-from cute.explain.tiles import layout_of
 from cute.isa.target import named
 from cute.runtime import make_fake_compact_tensor, make_fake_tensor
-from cute.tile.planning.arrangement import Arrangement
+from cute.tile.analysis.conversions import scratch_candidates
+from cute.tile.compiler import backend_for
 from tests.explain.support import explained, floats, launching
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -171,9 +171,10 @@ def test_a_tile_that_is_narrow_for_want_of_alignment_says_so():
 
 
 def test_a_shared_tiles_layout_is_its_arrangement():
-    hardware = [Arrangement.for_hardware((16, 128), 2, axis) for axis in (0, 1)]
-    for each in (*hardware, *Arrangement.candidates((4, 3, 32), 4)):
-        layout = layout_of(each)
+    target = named("sm_90a")
+    hardware = [backend_for(target).shared_layout((16, 128), 2, axis) for axis in (0, 1)]
+    for each in (*hardware, *scratch_candidates((4, 3, 32), 4, target)):
+        layout = each.as_layout()
         assert all(layout(at) * each.item == each(list(at)) for at in np.ndindex(each.shape))
 
 

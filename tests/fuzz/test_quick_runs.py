@@ -5,7 +5,7 @@ import pytest
 from cute.compiler.observation import Observation
 from cute.compiler.watch import Watch
 from cute.rewriting import comparisons
-from cute.tile.emitting.room import Room
+from cute.tile.lowering.emitter import Emitter
 from tests.fuzz import meaning, mistakes, state, tiles
 
 
@@ -58,5 +58,5 @@ def test_random_tile_programs_agree_with_numpy_as_loops(first):
 
 def test_the_tile_programs_find_a_missing_barrier(monkeypatch):
     monkeypatch.setenv("CUTE_CACHE_MB", "0")
-    monkeypatch.setattr(Room, "barrier", lambda room: None)
+    monkeypatch.setattr(Emitter, "barrier", lambda gpu: None)
     assert any(tiles.run(seed).outcome == "failed" for seed in range(10))

@@ -8,7 +8,7 @@ from math import gcd, prod
 from random import Random
 from typing import NamedTuple
 
-from cute.tile.distribution import primes
+from cute.tile.ir.register_layout import primes
 from tests.fuzz.tile_model import LIMITS, MARGIN, Argument, item_bytes
 
 FP8 = ("Float8E4M3FN", "Float8E5M2")

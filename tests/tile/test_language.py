@@ -11,7 +11,7 @@ import torch
 import cute
 from cute import tile
 from cute.cli import main
-from cute.tile.emitting.boxes import Parameters
+from cute.tile.backends.nvidia.tma_loads import Descriptor
 from tests.helpers import refused
 from tests.tile.support import TARGETS, compiled, numbers, run
 
@@ -65,7 +65,7 @@ def test_all_of_an_empty_tensor_is_outside_it(device):
 
 def test_the_executor_faults_as_a_gpu_does_if_tma_is_sent_to_one(checked, monkeypatch):
     monkeypatch.setenv("CUTE_CACHE_MB", "0")
-    monkeypatch.setattr(Parameters, "has_elements", lambda *_: cute.Boolean(True))
+    monkeypatch.setattr(Descriptor, "has_elements", cute.Boolean(True))
     with pytest.raises(cute.MemoryAccessError, match="address is null"):
         run(adds_two_tiles, torch.zeros(0, 32), torch.zeros(8, 32))
 

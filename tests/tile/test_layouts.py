@@ -1,4 +1,4 @@
-"""Distributions, and what it costs to change one."""
+"""Register layouts, and what it costs to change one."""
 
 import re
 from itertools import product
@@ -10,9 +10,10 @@ import torch
 import cute
 from cute import tile
 from cute.core.notation import parse
-from cute.tile.distribution import Distribution, same_place
-from cute.tile.planning import accesses
-from cute.tile.planning.arrangement import Arrangement
+from cute.isa.target import named
+from cute.tile.analysis import conversions, vectorization
+from cute.tile.ir.register_layout import RegisterLayout, identity
+from cute.tile.ir.shared_layout import SharedLayout
 from tests.tile.support import TARGETS, compiled, instructions, numbers, run
 
 BY_ROWS = "((8,16),8):((128,1),16)"
@@ -22,13 +23,13 @@ BY_ROWS = "((8,16),8):((128,1),16)"
 @pytest.mark.parametrize(
     ("shape", "threads"), [*product([(), (7,), (64, 48), (3, 40, 8)], [32, 96, 256])]
 )
-def test_a_distribution_holds_each_element_and_can_be_turned_round(shape, threads):
-    held = Distribution.blocked(shape, threads, None, 4)
-    assert Distribution.of(held.layout, shape) == held
+def test_a_register_layout_holds_each_element_and_can_be_inverted(shape, threads):
+    layout = RegisterLayout.blocked(shape, threads, None, 4)
+    assert RegisterLayout.of(layout.as_layout(), shape) == layout
     found = set()
-    for thread, value in product(range(threads), range(held.size)):
-        assert held.holder(held(thread, value), thread) == (thread, value)
-        found |= {tuple(held(thread, value))} if held.is_first(thread) else set()
+    for thread, value in product(range(threads), range(layout.size)):
+        assert layout.owner(layout(thread, value), thread) == (thread, value)
+        found |= {tuple(layout(thread, value))} if layout.is_first(thread) else set()
     assert found == set(np.ndindex(shape))
 
 
@@ -65,8 +66,10 @@ def test_reductions_and_broadcasts_follow_from_any_layout(device, layout, axis):
     pinned = parse(layout)
 
     def kernel(x, out):
-        held = tile.pin(tile.load(x, shape=(12, 32)), pinned)
-        tile.store(out, held * held.sum(axis, keepdims=True) + held.argmax(axis, keepdims=True))
+        values = tile.pin(tile.load(x, shape=(12, 32)), pinned)
+        tile.store(
+            out, values * values.sum(axis, keepdims=True) + values.argmax(axis, keepdims=True)
+        )
 
     x, out = numbers(12, 32, dtype=torch.float32), torch.zeros(12, 32)
     run(kernel, x, out, device=device, block=96)
@@ -74,7 +77,7 @@ def test_reductions_and_broadcasts_follow_from_any_layout(device, layout, axis):
 
 
 @pytest.mark.parametrize("arch", TARGETS)
-def test_chained_products_stay_in_registers(arch):
+def test_chained_gemms_stay_in_registers(arch):
     def kernel(q, k, out):
         keys = tile.load(k, shape=(64, 64))
         scores = tile.load(q, shape=(64, 64)) @ keys.T
@@ -88,15 +91,19 @@ def test_chained_products_stay_in_registers(arch):
 
 @pytest.mark.parametrize("item", [2, 4, 8])
 def test_a_transpose_gets_a_swizzle_with_few_conflicts(item):
-    rows, columns = (Distribution.blocked((64, 64), 128, axis, 16 // item) for axis in (1, 0))
+    rows, columns = (RegisterLayout.blocked((64, 64), 128, axis, 16 // item) for axis in (1, 0))
 
-    def passes(arrangement):
-        tables = (x.table(accesses.offsets_in(arrangement, x, same_place)) for x in (rows, columns))
-        return sum(accesses.wavefronts(each[:32], item, matrices=True) for each in tables)
+    target = named("sm_90a")
 
-    best = accesses.best_arrangement(item, rows, columns, same_place, stmatrix=True)
+    def passes(shared):
+        tables = (x.table(vectorization.offsets_in(shared, x, identity)) for x in (rows, columns))
+        return sum(
+            conversions.wavefronts(each[:32], item, target, matrices=True) for each in tables
+        )
+
+    best = conversions.scratch_layout(item, rows, columns, identity, target)
     least = rows.size * item / 4 + columns.size * max(item / 4, 1)
-    assert passes(best) <= least < passes(Arrangement.plain((64, 64), item)) / 2
+    assert passes(best) <= least < passes(SharedLayout.row_major((64, 64), item)) / 2
 
 
 def test_a_transpose_is_coalesced_on_both_sides(device):
@@ -128,8 +135,8 @@ def test_shared_memory_is_reused(device, arch):
 @pytest.mark.parametrize("warps", [(4, 1), (2, 2), (1, 4)])
 def test_the_split_among_warps_can_be_chosen(device, warps):
     def kernel(a, out):
-        held = tile.load(a, shape=(64, 64))
-        tile.store(out, tile.gemm(held, held, warps=warps).sum(1))
+        values = tile.load(a, shape=(64, 64))
+        tile.store(out, tile.gemm(values, values, warps=warps).sum(1))
 
     a, out = numbers(64, 64), torch.zeros(64)
     used = instructions(run(kernel, a, out, device=device))

@@ -12,8 +12,8 @@ import torch
 
 import cute
 from cute import tile
-from cute.tile.cpu import processor
-from cute.tile.cpu.kernel import Block
+from cute.tile.backends.cpu import processor
+from cute.tile.backends.cpu.kernel import BlockEmitter
 from tests.helpers import refused
 from tests.tile.support import numbers
 
@@ -294,9 +294,11 @@ def test_a_core_asks_about_each_tensor_once(monkeypatch):
         at = cute.arch.block_idx()[0], 0
         tile.store(y, tile.load(x, at, 256) + 1, at)
 
-    answers, ask = [], Block.lasting_byte
+    answers, ask = [], BlockEmitter.lasting_byte
     monkeypatch.setenv("CUTE_CACHE_MB", "0")
-    monkeypatch.setattr(Block, "lasting_byte", lambda *x: answers.append(ask(*x)) or answers[-1])
+    monkeypatch.setattr(
+        BlockEmitter, "lasting_byte", lambda *x: answers.append(ask(*x)) or answers[-1]
+    )
     loop(kernel, *torch.ones(2, 3, 256), grid=3)
     assert sum(each is not None for each in answers) == 3  # Each is safe, and they are apart.
 

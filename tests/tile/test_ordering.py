@@ -89,12 +89,12 @@ def test_threads_fence_their_reads_of_a_stage_but_wgmma_needs_no_fence():
             total = tile.gemm(part, part, total)
         tile.store(y, total, (0, 0), mask=tile.iota(64) >= 0)
 
-    # The second kernel has only the fence after the zeros that stand for an empty tensor.
+    # Each has one after the zeros that stand for an empty tensor.
     fences = [
         instructions(compiled(kernel, numbers(512, 64), numbers(64, 64)))["fence.proxy.async"]
         for kernel in (summing, multiplying)
     ]
-    assert fences == [1, 1]
+    assert fences == [2, 1]
 
 
 @both

@@ -1,5 +1,7 @@
 """Pipelined loops and schedules: they change the instructions, and never the result."""
 
+import re
+
 import pytest
 import torch
 
@@ -254,9 +256,10 @@ def test_a_load_does_not_pass_a_wait_for_other_blocks(wait):
     assert inside["cp.async.cg"] <= 1 and not inside["mbarrier"]
 
 
-def test_the_added_warp_waits_for_the_kernel_before():
-    found = instructions(compiled(*summing_after(lambda flag: cute.arch.griddepcontrol_wait())))
-    assert found["griddepcontrol.wait"] == 2 and found["mbarrier"]
+def test_the_producer_warp_waits_for_the_kernel_before():
+    text = compiled(*summing_after(lambda flag: cute.arch.griddepcontrol_wait())).mlir
+    order = re.findall(r"isa\.(wait_for_prerequisites|tma_load)", text)
+    assert order[0] == order[-1] == "wait_for_prerequisites" and set(order[1:-1]) == {"tma_load"}
 
 
 def clears_its_operand(x, count, out):

@@ -1,0 +1,1 @@
+"""Questions that passes ask about a kernel. Nothing here changes it."""

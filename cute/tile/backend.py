@@ -1,0 +1,57 @@
+"""What the shared passes and the lowering ask of a GPU back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from cute.core.numeric import DType
+from cute.isa.mma import MmaRecord
+from cute.tile.analysis.regions import MemoryRegion
+from cute.tile.ir.graph import Kernel, Node
+from cute.tile.ir.register_layout import Shape
+from cute.tile.ir.shared_layout import SharedLayout
+from cute.tile.ir.types import BufferType
+
+Pass = Callable[[Kernel, "TileBackend"], None]
+"""A rewrite of a kernel's graph. The function's name, with hyphens, is the pass's name."""
+
+Rules = Mapping[str | tuple[str, str], Callable[[Node, Any], Any]]
+"""Lowering rules, by an op's name. That of an op with an `engine` or a `queue` has that too."""
+
+
+class CopyEngine:
+    """A way to move a tile between global and shared memory. This one uses threads' registers."""
+
+    name = "threads"
+    producer_threads = 0
+    """If a warp role of its own issues the loads, the most threads that this adds to the block."""
+
+    def can_load(self, region: MemoryRegion, blocks: int = 1) -> bool:
+        """Whether it can fill `region.tile`, a buffer, in that many blocks of a cluster at once."""
+        return blocks == 1
+
+    def staging_for(self, store: MemoryRegion) -> tuple[BufferType, Shape] | None:
+        """The buffer through which it would store a tile, and the depths that it accepts for it."""
+        return None
+
+
+class TileBackend(Protocol):
+    @property
+    def rules(self) -> Rules:
+        """Its lowering rules, which come before the ops' own."""
+
+    def passes(self) -> Sequence[Pass]:
+        """Those that run before lower-to-cute, in order."""
+
+    def mma_candidates(self, a: DType, b: DType, c: DType, columns: int) -> Iterable[MmaRecord]:
+        """The target's instructions for these types whose width divides `columns`."""
+
+    def copy_engines(self) -> Sequence[CopyEngine]:
+        """The target's, from the best. The last can load any tile."""
+
+    def shared_layout(self, shape: Shape, item: int, axis: int, unit: int = 0) -> SharedLayout:
+        """A layout that its copy engines and MMAs can use, with panels that divide `unit`."""
+
+    def can_read_in_place(self, operand: SharedLayout, is_k_major: bool) -> bool:
+        """Whether an MMA that takes its operands from shared memory can take this one."""

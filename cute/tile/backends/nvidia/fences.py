@@ -1,0 +1,78 @@
+"""The insert-fences pass.
+
+Threads reach memory through the generic proxy, and TMA and wgmma through the asynchronous one. A
+barrier alone does not order an access of one kind with an access of the other.
+"""
+
+from __future__ import annotations
+
+from cute import arch
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import only_if
+from cute.tile.analysis import views
+from cute.tile.analysis.effects import (
+    after_last_global_write,
+    buffer_effects,
+    completions,
+    global_writes,
+)
+from cute.tile.backend import Rules, TileBackend
+from cute.tile.ir.editing import InsertionPoint
+from cute.tile.ir.graph import Kernel, Node, Var
+from cute.tile.lowering.emitter import Emitter
+from cute.tile.lowering.launch import outputs_alias
+
+
+def insert_fences(kernel: Kernel, backend: TileBackend) -> None:
+    """Put a proxy fence wherever threads and an asynchronous engine share memory."""
+    _fence_wgmma_operands(kernel)
+    _fence_releases(kernel)
+    _fence_stores(kernel)
+
+
+def _fence_wgmma_operands(kernel: Kernel) -> None:
+    """After the threads' writes to what a wgmma reads, and before the barrier that follows."""
+    operands = {x.through for mma in kernel.ops("tile.async_mma") for x in buffer_effects(mma)}
+    completed = completions(kernel)
+    for node in [x for x in kernel.ops() if x.name != "tile.async_copy"] if operands else ():
+        effects = (x for op in completed.get(node, [node]) for x in buffer_effects(op))
+        if any(each.writes and each.through in operands for each in effects):
+            InsertionPoint.after(node).add("tile.proxy_fence")
+
+
+def _fence_releases(kernel: Kernel) -> None:
+    """Or TMA could refill a stage under a thread's pending load from it."""
+    for release in kernel.ops("tile.pipeline_release"):
+        waits = (x for x in release["state"].users if x.name == "tile.pipeline_wait")
+        stages = (x.result for wait in waits for x in wait.result.users if x.name == "tile.subview")
+        if any(x.name != "tile.async_mma" for stage in stages for x in views.readers(stage)):
+            InsertionPoint.before(release).add("tile.proxy_fence")
+
+
+def _fence_stores(kernel: Kernel) -> None:
+    """From the first TMA store on, each global write follows those that it may overlap."""
+    if not (staged := kernel.ops("tile.staged_store")):
+        return
+    earlier = set[Var | None]()
+    for write in [each for node in kernel.ops() for each in global_writes(node)]:
+        if earlier and write.node.position >= staged[0].position:
+            is_certain = write.argument is None or not earlier.isdisjoint([None, write.argument])
+            after_last_global_write(write.node).add(
+                "tile.store_fence", if_aliased=not is_certain or None
+            )
+        earlier.add(write.argument)
+    InsertionPoint.at_end(kernel.main_block, staged[-1]).add("tile.store_wait")
+
+
+def _store_fence(node: Node, gpu: Emitter) -> None:
+    with only_if(outputs_alias(gpu) if node.get("if_aliased") else True):
+        arch.cp_async_bulk_wait_group(0)
+        current().emit("isa.async_proxy_fence", space="global")
+        gpu.barrier()
+
+
+RULES: Rules = {
+    "tile.proxy_fence": lambda node, gpu: arch.fence_view_async_shared(),
+    "tile.store_fence": _store_fence,
+    "tile.store_wait": lambda node, gpu: arch.cp_async_bulk_wait_group(0, read=True),
+}

@@ -1,0 +1,119 @@
+"""Pipelines on mbarriers. A full barrier counts the bytes that TMA brings."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, NamedTuple
+
+from cute import arch
+from cute.core.numeric import Int32, select
+from cute.dialects.ir.arithmetic import value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.control import only_if
+from cute.dialects.ir.handles import Pointer
+from cute.isa.nvidia.targets import WARP_SIZE
+from cute.tile.backend import Rules
+from cute.tile.ir.graph import Node
+from cute.tile.lowering.emitter import Emitter
+from cute.tile.lowering.helpers import MutableScalar
+from cute.tile.lowering.shared_memory import SharedArray
+
+MBARRIER_BYTES = 8
+_NO_STAGE = -1
+
+
+class Barriers(NamedTuple):
+    """What a `tile.make_pipeline` is lowered to."""
+
+    array: SharedArray
+    stages: int
+    blocks: int
+
+    def full(self, stage: Any) -> Pointer:
+        return self.array.pointer(MBARRIER_BYTES * stage, MBARRIER_BYTES)
+
+    def empty(self, stage: Any) -> Pointer:
+        return self.full(stage + self.stages)
+
+
+class State:
+    """What a `tile.pipeline_state` is lowered to. `held` is the stage that is still to release."""
+
+    def __init__(self, node: Node, gpu: Emitter) -> None:
+        self.barriers: Barriers = gpu[node["pipeline"]]
+        self._stage, self._phase = MutableScalar(0), MutableScalar(int(node["is_producer"]))
+        self.held = MutableScalar(_NO_STAGE)
+
+    @property
+    def stage(self) -> Any:
+        return self._stage.value if self.barriers.stages > 1 else Int32(0)
+
+    def wait(self, barrier: Any) -> None:
+        arch.mbarrier_wait(barrier(self.stage), self._phase.value & 1)
+
+    def advance(self) -> None:
+        wraps = self.stage == self.barriers.stages - 1
+        self._stage.value = select(wraps, 0, self.stage + 1)
+        self._phase.value ^= Int32(wraps)
+
+
+def _initialize(node: Node, gpu: Emitter) -> None:
+    warps = node.kernel.threads // WARP_SIZE
+    with only_if(gpu.thread == 0):
+        for barriers in (gpu[each] for each in node["pipelines"]):
+            for stage in range(barriers.stages):
+                arch.mbarrier_init(barriers.full(stage), 1)
+                arch.mbarrier_init(barriers.empty(stage), warps * barriers.blocks)
+        for each in node["descriptors"]:
+            current().operation("isa.tma_prefetch_map", (), [gpu[each].map])
+        current().operation("isa.mbarrier_init_fence")
+
+
+def _acquire(node: Node, gpu: Emitter) -> Value:
+    state = gpu[node["state"]]
+    state.wait(state.barriers.empty)
+    copies = (user for user in node["state"].users if user.name == "tile.async_copy")
+    sizes = ((gpu[x["descriptor"]].has_elements, x["dst"].layout) for x in copies)
+    total = sum(select(is_loaded, prod(x.shape) * x.item, 0) for is_loaded, x in sizes)
+    with arch.elect_one():
+        arch.mbarrier_arrive_and_expect_tx(state.barriers.full(state.stage), total)
+    return value_of(state.stage, Int32)
+
+
+def _drain(node: Node, gpu: Emitter) -> None:
+    state = gpu[node["state"]]
+    for _ in range(state.barriers.stages):
+        state.wait(state.barriers.empty)
+        state.advance()
+
+
+def _wait(node: Node, gpu: Emitter) -> Value:
+    state = gpu[node["state"]]
+    state.wait(state.barriers.full)
+    return value_of(state.stage, Int32)
+
+
+def _release(node: Node, gpu: Emitter) -> None:
+    """Each warp arrives once at the empty barrier of every block that loaded a part."""
+    state, is_held = gpu[node["state"]], True
+    stage = gpu.number(node["index"], Int32) if node["index"] else _NO_STAGE
+    if node.get("distance"):
+        stage, state.held.value = state.held.value, stage
+        is_held = stage != _NO_STAGE
+    lane, blocks = gpu.thread % WARP_SIZE, state.barriers.blocks
+    arch.sync_warp()
+    with only_if((lane < blocks) & is_held):
+        arch.mbarrier_arrive(state.barriers.empty(stage), lane % blocks if blocks > 1 else None)
+
+
+RULES: Rules = {
+    "tile.make_pipeline": lambda x, gpu: Barriers(gpu[x["barriers"]], x["stages"], x["blocks"]),
+    "tile.init_pipelines": _initialize,
+    "tile.pipeline_state": State,
+    "tile.pipeline_acquire": _acquire,
+    "tile.pipeline_commit": lambda node, gpu: gpu[node["state"]].advance(),
+    "tile.pipeline_drain": _drain,
+    "tile.pipeline_wait": _wait,
+    "tile.pipeline_release": _release,
+    "tile.pipeline_advance": lambda node, gpu: gpu[node["state"]].advance(),
+}

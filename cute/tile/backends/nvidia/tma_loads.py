@@ -1,0 +1,110 @@
+"""Lowering TMA descriptors and loads."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import accumulate, product
+from math import prod
+from operator import mul
+from typing import Any, NamedTuple
+
+from cute import arch
+from cute.core import leaves
+from cute.core.layout import Layout, concatenate, trusted
+from cute.core.numeric import Int32, Uint16
+from cute.core.tensor import Tensor
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import Value, current
+from cute.dialects.ir.control import unless
+from cute.dialects.ir.definitions import UNLISTED
+from cute.dialects.ir.packing import pack
+from cute.dialects.ir.types import text_of
+from cute.isa.nvidia import tma
+from cute.tile.analysis.vectorization import WORD
+from cute.tile.backend import Rules
+from cute.tile.backends.nvidia.tma import Tma, box_operands, corner_of, starts_of
+from cute.tile.ir.graph import Node
+from cute.tile.lowering.emitter import Emitter
+from cute.tile.lowering.helpers import counting, when
+from cute.tile.lowering.launch import Host, is_empty
+
+
+class Descriptor(NamedTuple):
+    """TMA faults at the null address of an empty tensor, even for a box that is all outside it."""
+
+    map: Value
+    is_present: Value
+
+    @property
+    def has_elements(self) -> Any:
+        return scalar(self.is_present, Int32) != 0
+
+
+def _tensor_map(node: Node, gpu: Emitter) -> Descriptor:
+    var, kind = node["tensor"], text_of(tma.TensorMapType(node["box"], node["row_bytes"]))
+
+    def encode(host: Host) -> Any:
+        # TMA cannot describe an extent of 0, and even an unused descriptor is prefetched.
+        tensor = host.tensor(var)
+        pairs = [(leaves.at_least_one(extent), step) for extent, step in tensor.domain.leaves()]
+        view = Tensor(tensor.iterator, concatenate(trusted(*pairs[mode]) for mode in node["order"]))
+        return current().emit("cute.make_tensor_map", kind, tensor=pack(view))
+
+    def is_present(host: Host) -> Value:
+        return value_of(Int32(~is_empty(host.tensor(var))), Int32)
+
+    add = gpu.parameters.get
+    return Descriptor(add(node, kind, encode), add((Descriptor, var), "i32", is_present))
+
+
+def _clear_if_empty(node: Node, gpu: Emitter) -> None:
+    words, threads = replace(gpu[node["dst"]], dtype=Int32), node.kernel.launched_threads
+    with unless(gpu[node["descriptor"]].has_elements):
+        with counting(gpu.thread, node["dst"].kind.bytes // WORD, threads) as word:
+            current().scope.block.owner.attributes[UNLISTED] = current().attribute("unit")
+            Tensor(words.pointer(word * WORD, WORD), Layout(1))[0] = 0
+        arch.fence_view_async_shared()
+        arch.sync_threads()
+
+
+def _multicast(cluster: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Any, Value]:
+    """This block's number among those that differ only along `axes`, and the mask of them."""
+    position, steps = arch.block_in_cluster_idx(), list(accumulate(cluster, mul, initial=1))
+    number, first, ranks = 0, Int32(0), [0]
+    for axis, extent in enumerate(cluster):
+        if axis in axes:
+            number = number * extent + position[axis]
+            ranks = [rank + each * steps[axis] for rank in ranks for each in range(extent)]
+        else:
+            first += position[axis] * steps[axis]
+    return number, value_of(sum(1 << rank for rank in ranks) << first, Uint16)
+
+
+def _load(node: Node, gpu: Emitter) -> None:
+    """Blocks that share a tile each load some rows of it, for all of them."""
+    array, state, starts = gpu[node["dst"]], gpu[node["state"]], starts_of(node, gpu)
+    shared, cluster, axes = array.layout, node.kernel.cluster, node.get("multicast", ())
+    columns, rows = (*node["descriptor"].node["box"], 1)[:2]
+    share, receivers = _multicast(cluster, axes) if axes else (0, None)
+    height = shared.rows // prod(cluster[axis] for axis in axes)
+    boxes = product(range(0, shared.shape[shared.axis], columns), range(0, height, rows))
+    with when(gpu[node["descriptor"]].has_elements), arch.elect_one():
+        for column, row in boxes:
+            at = [
+                column if x == shared.axis else share * height + row
+                for x in range(len(shared.shape))
+            ]
+            current().emit(
+                "isa.tma_load",
+                dst=array.pointer(shared.unswizzled(at), tma.SHARED_ALIGNMENT).value,
+                barrier=state.barriers.full(state.stage).value,
+                blocks=receivers,
+                **box_operands(node, gpu, corner_of(node, starts, at)),
+            )
+
+
+RULES: Rules = {
+    "tile.tensor_map": _tensor_map,
+    "tile.clear_if_empty": _clear_if_empty,
+    ("tile.async_copy", Tma.name): _load,
+}

@@ -1,0 +1,129 @@
+"""Hopper's asynchronous MMA, which a warpgroup issues on matrix descriptors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from cute import arch
+from cute.algorithm import gemm
+from cute.atom.mma import Field, MmaAtom, MmaOp
+from cute.core.layout import Layout
+from cute.core.modes import size
+from cute.core.numeric import select
+from cute.core.tensor import Tensor
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import only_if
+from cute.dialects.ir.handles import MatrixDescriptor
+from cute.dialects.ir.types import text_of
+from cute.isa.nvidia.shared_tiles import UNIT, matrix_format
+from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
+from cute.nvgpu import warpgroup
+from cute.tile.analysis import views
+from cute.tile.analysis.effects import MMA_QUEUE
+from cute.tile.analysis.mma_tiling import K_AXES, tiling_of
+from cute.tile.backend import Rules
+from cute.tile.ir.graph import Node
+from cute.tile.ir.types import FragmentType
+from cute.tile.lowering.emitter import Emitter
+from cute.tile.lowering.helpers import counting, hidden_zero
+
+_Operands = Callable[[int, int], Tensor]
+"""The operand of each instruction, by its number along M or N, and along K."""
+
+
+def _warpgroup(gpu: Emitter) -> Any:
+    return gpu.warp // (WARPGROUP_SIZE // WARP_SIZE)
+
+
+def _descriptors(node: Node, gpu: Emitter, name: str, first_row: Any) -> tuple[str, _Operands]:
+    """An operand's major mode, and its descriptors from `first_row` on."""
+    atom, window = tiling_of(node).atom, views.window_of(node[name])
+    assert atom and window
+    array, k_axis = gpu[window.root], K_AXES[name]
+    shared, rows = array.layout, atom.shape[1 - k_axis]
+    panel, next_panel = shared.panel, shared.panel * shared.rows
+    if window.axes[k_axis] == shared.axis:
+        inside = min(panel, atom.k)
+        major, tile = "K", Layout((rows, (inside, atom.k // inside)), (panel, (1, next_panel)))
+    else:
+        major, tile = "MN", Layout(((panel, rows // panel), atom.k), ((1, next_panel), panel))
+    form = matrix_format(tile, rows, array.dtype, major, shared.swizzle)
+
+    def offset(row: Any, k: int) -> Any:
+        return shared.unswizzled(window.source_of([row, k] if k_axis else [k, row]))
+
+    pointer = array.pointer(offset(first_row, 0), UNIT).value
+    made = current().emit("cute.make_matrix_desc", text_of(form), pointer=pointer)
+    start, origin = MatrixDescriptor(made, form), offset(0, 0)
+    return major, lambda i, k: Tensor(
+        start + (offset(i * rows, k * atom.k) - origin) // UNIT, Layout(1)
+    )
+
+
+def _parts(fragment: Tensor, first: int, second: int) -> _Operands:
+    shape = (size(fragment) // first // second, first, second)
+    return lambda i, j: Tensor(fragment.iterator, Layout(shape))[None, i, j]
+
+
+def _async_mma(node: Node, gpu: Emitter) -> None:
+    tiling, group = tiling_of(node), _warpgroup(gpu)
+    (m, n, _), (down, across), (rows, columns, steps) = tiling.shape, tiling.split, tiling.repeats
+    if in_registers := isinstance(node["a"].kind, FragmentType):
+        a_major, a = "K", _parts(gpu[node["a"]], rows, steps)
+    else:
+        a_major, a = _descriptors(node, gpu, "a", group % down * (m // down))
+    b_major, b = _descriptors(node, gpu, "b", group // down % across * (n // across))
+    record: Any = tiling.atom
+    record = replace(record, a_in_registers=in_registers, a_major=a_major, b_major=b_major)
+    atom, acc = MmaAtom(MmaOp(record)), _parts(gpu[node["acc"]], rows, columns)
+    # It is part of this op, so that no barrier of the whole block can come after it: the other
+    # warpgroups could not reach that.
+    if node.get("ping_pong"):
+        _wait_for_predecessor(gpu)
+    warpgroup.fence()
+    for k, i, j in product(range(steps), range(rows), range(columns)):
+        atom.set(Field.ACCUMULATE, node["accumulate"] or k > 0)
+        gemm(atom, acc(i, j), a(i, k), b(j, k), acc(i, j))
+    warpgroup.commit_group()
+
+
+def _wait(node: Node, gpu: Emitter) -> None:
+    # ptxas moves a wait to the top of its basic block. A loop of no iterations ends that block.
+    if node.get("after_work"):
+        with counting(0, hidden_zero()):
+            arch.sync_warp()
+    warpgroup.wait_group(node["pending"])
+
+
+def _wait_for_predecessor(gpu: Emitter) -> None:
+    arch.barrier(barrier_id=1 + _warpgroup(gpu), number_of_threads=2 * WARPGROUP_SIZE)
+
+
+def _ping_pong(node: Node, gpu: Emitter) -> None:
+    """Each warpgroup waits at a named barrier of its own, at which the one before it arrives."""
+    group = _warpgroup(gpu)
+    is_last = group == node.kernel.threads // WARPGROUP_SIZE - 1
+
+    def arrive() -> None:
+        following = select(is_last, 0, group + 1)
+        arch.barrier_arrive(barrier_id=1 + following, number_of_threads=2 * WARPGROUP_SIZE)
+
+    if node["step"] == "next":
+        arrive()
+    elif node["step"] == "start":
+        with only_if(is_last):
+            arrive()
+    else:
+        with only_if(group == 0):
+            _wait_for_predecessor(gpu)
+
+
+RULES: Rules = {
+    "tile.async_mma": _async_mma,
+    ("tile.async_wait", MMA_QUEUE): _wait,
+    "tile.mma_fence": lambda node, gpu: warpgroup.fence(),
+    "tile.ping_pong": _ping_pong,
+}

@@ -1,1 +1,0 @@
-"""Writing a planned kernel in the thread-level language."""

@@ -1,0 +1,1 @@
+"""The IR that passes work on: the graph of ops, types, layouts, and op definitions."""

@@ -1,0 +1,1 @@
+"""lower-to-cute, and the thread-level code that the rules of several ops share."""

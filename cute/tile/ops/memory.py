@@ -1,0 +1,196 @@
+"""Loads, stores and atomics on a region of a tensor or of a user's shared tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from cute import arch
+from cute.core.tensor import Tensor
+from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import only_if
+from cute.dialects.ir.vectors import TensorSSA, full
+from cute.tile.analysis.regions import ATTRIBUTES, OPERANDS, MemoryRegion
+from cute.tile.backends.cpu import memory as cpu_memory
+from cute.tile.ir.definition import Anchor, Priority, TileOp, define
+from cute.tile.ir.editing import InsertionPoint, replace_uses
+from cute.tile.ir.graph import Node
+from cute.tile.ir.register_layout import RegisterLayout
+from cute.tile.ir.types import registers
+from cute.tile.lowering import global_memory, shared_memory
+from cute.tile.lowering.global_memory import ThreadAccesses, both, predicated
+from cute.tile.lowering.helpers import assembled, picker, when
+
+_WITH_HINT = {**ATTRIBUTES, "evict_first": bool}
+
+
+class RegionAccess(TileOp):
+    """An op that names a `MemoryRegion`. It records its `vector_size` with its layout."""
+
+    def anchors(self, node: Node) -> Iterator[Anchor]:
+        region = MemoryRegion(node)
+        for var in dict.fromkeys([region.tile, *node.results]):
+            yield Anchor(Priority.COALESCED, var, region.coalesced())
+
+    def assign_layouts(self, node: Node, layouts: Any) -> None:
+        node.named["vector_size"] = MemoryRegion(node).vector_size
+
+
+def _follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None = None) -> None:
+    """Make the users of an op's result read a copy of it in `layout`."""
+    kind = registers(node.result.dtype, layout)
+    copy = InsertionPoint.after(node).add("tile.convert_layout", kind, x=node.result, method=method)
+    replace_uses(node.result, copy.result)
+
+
+@define("tile.load", {**OPERANDS, "fill": "any?"}, "tile", _WITH_HINT)
+class Load(RegionAccess):
+    """Read a tile, with `fill` for what is outside or masked."""
+
+    reads = ("memory",)
+    overlaps_mma = True
+
+    def assign_layouts(self, node: Node, layouts: Any) -> None:
+        super().assign_layouts(node, layouts)
+        wanted = node.result.layout
+        if (loaded := MemoryRegion(node).layout_to_access(wanted)) != wanted:
+            node.result.set_kind(registers(node.result.dtype, loaded))
+            _follow_by_conversion(node, wanted)
+
+    def lower(self, node: Node, gpu: Any) -> TensorSSA:
+        return global_memory.load(gpu, MemoryRegion(node), node.result.layout)
+
+    def lower_on_cpu(self, node: Node, cpu: Any) -> Any:
+        return cpu_memory.load(cpu, node)
+
+
+@define(
+    "tile.async_copy",
+    {**OPERANDS, "fill": "any?", "dst": "tile", "state": "state?", "descriptor": "state?"},
+    attributes=_WITH_HINT,
+    decisions={"engine": str, "role": str, "pipeline": int, "multicast": tuple, "stage": int},
+)
+class AsyncCopy(RegionAccess):
+    """Start to load a tile into the buffer `dst`, by `engine`.
+
+    With a pipeline's `state`, it completes at that pipeline's barrier, and the blocks along the
+    `multicast` axes of the cluster each load a part for all. Otherwise it joins the copy queue.
+    """
+
+    reads, writes = ("memory",), ("dst",)
+
+    def operand_layout(self, node: Node, name: str) -> RegisterLayout:
+        return MemoryRegion(node).coalesced()
+
+    def lower(self, node: Node, gpu: Any) -> None:
+        """Without a copy engine, it goes through the threads' registers."""
+        layout = (region := MemoryRegion(node)).coalesced()
+        values = global_memory.load(gpu, region, layout)
+        shared_memory.write(gpu[node["dst"]], layout, gpu.thread, (True, values))
+
+
+@define(
+    "tile.store",
+    {**OPERANDS, "x": "tile"},
+    attributes=_WITH_HINT,
+    decisions={"layout": RegisterLayout},
+)
+class Store(RegionAccess):
+    """Write a tile, but for what is outside or masked."""
+
+    writes = ("memory",)
+
+    def assign_layouts(self, node: Node, layouts: Any) -> None:
+        super().assign_layouts(node, layouts)
+        node.named["layout"] = layouts.current(node["x"])
+
+    def lower(self, node: Node, gpu: Any) -> None:
+        region, layout = MemoryRegion(node), node["layout"]
+        tile = gpu.read(node["x"], layout)
+        if region.is_whole:
+            shared_memory.write(gpu[region.memory], layout, gpu.thread, (True, tile))
+            return
+        pick, accesses = picker(tile), ThreadAccesses(gpu, region, layout, region.vector_size)
+        with when(layout.is_first(gpu.thread)):
+            for values, target, predicate in accesses:
+                with when(predicate):
+                    target.store(pick(values))
+
+    def lower_on_cpu(self, node: Node, cpu: Any) -> None:
+        cpu_memory.store(cpu, node)
+
+
+@define(
+    "tile.staged_store",
+    {**OPERANDS, "x": "tile", "staging": "tile", "descriptor": "state?", "deferred": "state?"},
+    attributes={**_WITH_HINT, "engine": str, "layout": RegisterLayout},
+)
+class StagedStore(RegionAccess):
+    """A store that each warp writes to its own part of `staging`, from where `engine` sends it."""
+
+    writes = ("memory", "staging")
+
+    def write_kind(self, node: Node, name: str) -> str:
+        return "private" if name == "staging" else "write"
+
+
+@define(
+    "tile.atomic",
+    {**OPERANDS, "x": "tile"},
+    "tile",
+    {**ATTRIBUTES, "function": str},
+)
+class Atomic(RegionAccess):
+    """Combine a tile with memory, and give what was there."""
+
+    writes = ("memory",)
+
+    def write_kind(self, node: Node, name: str) -> str:
+        return "fetch" if node.result.users else str(node["function"])
+
+    def assign_layouts(self, node: Node, layouts: Any) -> None:
+        super().assign_layouts(node, layouts)
+        layout = MemoryRegion(node).layout_to_access(layouts.current(node["x"]))
+        node.result.set_kind(registers(node.result.dtype, layout))
+        if layout.is_replicated and node.result.users:  # Only an element's first thread has it.
+            _follow_by_conversion(node, layout, "shared")
+
+    def lower(self, node: Node, gpu: Any) -> TensorSSA:
+        layout, dtype = node.result.layout, node.result.dtype
+        scalars = gpu.read(node["x"], layout).scalars()
+        accesses = ThreadAccesses(gpu, MemoryRegion(node), layout, 1)
+        update, is_first = getattr(arch, f"atomic_{node['function']}"), layout.is_first(gpu.thread)
+
+        def fetch(value: int, target: Tensor) -> Any:
+            return full(1, update(target.iterator, scalars[value]), dtype)
+
+        pieces = (
+            (at, predicated(both(is_first, on), full(1, 0, dtype), partial(fetch, at[0], target)))
+            for at, target, on in accesses
+        )
+        return assembled(pieces, range(layout.size))
+
+    def lower_on_cpu(self, node: Node, cpu: Any) -> Any:
+        return cpu_memory.atomic(cpu, node)
+
+
+@define("tile.store_scalar", {"pointer": "ptr", "value": "any"})
+class StoreScalar(TileOp):
+    """A `cute.store` that all threads would make alike. The block makes it once."""
+
+    writes = ("pointer",)
+
+    def lower(self, node: Node, gpu: Any) -> None:
+        with only_if(gpu.thread == 0):
+            current().emit("cute.store", pointer=gpu[node["pointer"]], value=gpu[node["value"]])
+
+
+@define("tile.require_disjoint", {"read": "tensor", "written": "tensor"})
+class RequireDisjoint(TileOp):
+    """The host refuses a call in which these two arguments overlap."""
+
+    has_other_effects = True
+
+    def lower(self, node: Node, gpu: Any) -> None:
+        """The check is part of the launch."""

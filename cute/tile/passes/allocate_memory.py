@@ -1,0 +1,116 @@
+"""The allocate-memory pass: first fit, in program order, by the buffers' live ranges."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from math import inf
+
+from cute.core.tuples import round_up
+from cute.dialects.ir.builder import current
+from cute.errors import ArchitectureError
+from cute.tile.analysis.effects import ByteRange, buffer_effects, completions
+from cute.tile.backend import TileBackend
+from cute.tile.ir.editing import arguments_of, erase, redefine
+from cute.tile.ir.graph import Kernel, Node, Var
+from cute.tile.ir.types import buffer
+
+_DOUBLE_BUFFERED = 2
+
+
+def allocate_memory(kernel: Kernel, backend: TileBackend) -> None:
+    """Give each buffer an offset in shared memory. Those that are never live together share it."""
+    memory, ends = _SharedMemory(kernel.attribute("cute.shared_bytes")), _live_ends(kernel)
+    dropped = []
+    for node in kernel.ops("tile.alloc"):
+        memory.free_before(node.position)
+        if node.get("depths") and not _choose_depth(node, memory):
+            dropped.append(node)
+        else:
+            memory.take(node, inf if node.get("permanent") else ends[node.result])
+    for node in dropped:  # With no room to stage a store, the threads make it themselves.
+        (store,) = node.result.users
+        own = ("staging", "descriptor", "deferred", "engine")
+        redefine(
+            store, "tile.store", **{k: x for k, x in arguments_of(store).items() if k not in own}
+        )
+        erase(node)
+    kernel.named["shared_bytes"] = memory.peak
+
+
+def _end_of(node: Node) -> int:
+    return _end_of(node.blocks[-1].nodes[-1]) if node.blocks else node.position
+
+
+def _live_ends(kernel: Kernel) -> dict[Var, float]:
+    """The position of the last op that may use each buffer."""
+    waits = {op: wait for wait, ops in completions(kernel).items() for op in ops}
+    ends, main = defaultdict[Var, float](int), kernel.main_block
+    for node in kernel.ops():
+        for var in (each.through for each in buffer_effects(node)):
+            if node.get("state"):
+                continue  # It fills a pipeline's stage before the consumers read that.
+            is_concurrent = kernel.body is not main and not node.ancestor_in(main)
+            home = var.block if var.node.ancestor_in(main) else main
+            last = waits.get(node, node).ancestor_in(home)
+            ends[var] = max(ends[var], inf if is_concurrent or not last else _end_of(last))
+    return ends
+
+
+def _choose_depth(node: Node, memory: _SharedMemory) -> bool:
+    """More than double buffering must not cost the multiprocessor a second block."""
+    var, kind = node.result, node.result.kind
+    is_alone = 2 * memory.peak > memory.capacity
+    for depth in node.named.pop("depths"):
+        var.set_kind(buffer(kind.dtype, kind.layout, kind.stages * depth))
+        if (is_alone or depth <= _DOUBLE_BUFFERED) and memory.place(node).end <= memory.capacity:
+            return True
+    return False
+
+
+def _purpose(node: Node) -> str:
+    var, use = node.result, node.get("use")
+    tile = next((user["x"] for user in var.users if user.get("x") not in (None, var)), var)
+    return {
+        "barriers": "a pipeline's barriers",
+        "conversion": f"{tile}, as it moves between warps",
+        "print": f"{tile}, to print it",
+        "store": f"storing {tile}",
+    }.get(use, f"{var.kind.stages} stages of {var}" if var.kind.stages > 1 else str(var))
+
+
+class _SharedMemory:
+    """The first `reserved` bytes belong to thread-level code."""
+
+    def __init__(self, reserved: int) -> None:
+        self.peak, self.capacity, self._reserved = (
+            reserved,
+            current().target.shared.capacity,
+            reserved,
+        )
+        self._live: dict[Node, tuple[ByteRange, float]] = {}
+
+    def free_before(self, position: int) -> None:
+        self._live = {node: each for node, each in self._live.items() if each[1] >= position}
+
+    def place(self, node: Node) -> ByteRange:
+        """The lowest free range. In a loop, a permanent buffer must also avoid the earlier ones."""
+        taken, kind = [each for each, _ in self._live.values()], node.result.kind
+        ends = sorted({self._reserved, *(each.end for each in taken)})
+        ends = [self.peak] if node.get("permanent") and node.is_in_loop else ends
+        starts = (round_up(end, kind.layout.alignment) for end in ends)
+        ranges = (ByteRange(start, start + kind.bytes) for start in starts)
+        return next(each for each in ranges if not any(map(each.overlaps, taken)))
+
+    def take(self, node: Node, until: float) -> None:
+        if (found := self.place(node)).end > self.capacity:
+            node.set_location()
+            held = [(self._reserved, "what SmemAllocator gave")] * bool(self._reserved)
+            held += [(x.result.kind.bytes, _purpose(x)) for x in self._live]
+            raise ArchitectureError(
+                f"shared memory has no room for the {node.result.kind.bytes:,} bytes of "
+                f"{_purpose(node)}\nA block on {current().target.name} can have {self.capacity:,}."
+                + "".join(f"\n{size:,} hold {purpose}." for size, purpose in held),
+                fix="use smaller tiles or fewer stages.",
+            )
+        node.named["offset"], self._live[node] = found.start, (found, until)
+        self.peak = max(self.peak, found.end)

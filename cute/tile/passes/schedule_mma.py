@@ -1,0 +1,210 @@
+"""The schedule-mma pass.
+
+An asynchronous MMA accumulates in a fragment. Three schedules keep the tensor cores busier:
+
+- If a loop has a single MMA, the wait for it is delayed by one iteration.
+- With ``overlap=True``, a loop's last MMA moves to stage 1. It then starts right after the first
+  MMA of the next iteration, and runs beside that iteration's pointwise work.
+- With ``alternate=True``, the warpgroups start their first MMA one after another (ping-pong).
+"""
+
+from __future__ import annotations
+
+from cute.tile.analysis import views
+from cute.tile.analysis.effects import MMA_QUEUE, can_overlap_mma
+from cute.tile.analysis.mma_tiling import tiling_of
+from cute.tile.analysis.slices import accumulator_chain, backward_slice, ops_of
+from cute.tile.backend import TileBackend
+from cute.tile.ir.editing import InsertionPoint, erase, erase_unused, remove_carried
+from cute.tile.ir.graph import CarriedValue, Kernel, Node, Var
+from cute.tile.ir.register_layout import RegisterLayout
+from cute.tile.ir.types import FragmentType, registers
+
+_MAY_NAME_BARRIERS = ("isa.barrier", "isa.inline_ptx")
+
+
+def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
+    """Make asynchronous MMAs explicit, and order them so that they run beside other work."""
+    mmas = [each for each in kernel.ops("tile.mma") if tiling_of(each).is_async]
+    if not mmas:
+        return
+    delayed = {mma: chain for mma in mmas if (chain := _chain_to_delay(mma))}
+    lagging, ping_pong = dict[Node, Node](), set[Node]()
+    for loop in kernel.ops("scf.for"):
+        own = [mma for mma in mmas if mma.block is loop.blocks[0]]
+        if len(own) > 1 and loop.get("overlap") and _can_lag(loop, own[0], own[-1]):
+            lagging[own[-1]] = own[0]
+        if len(own) > 1 and loop.get("alternate") and _can_ping_pong(own[0]):
+            ping_pong.add(own[0])
+    started: dict[Node, Node] = {}
+    for mma in mmas:
+        kernel.reindex()
+        if mma in delayed:
+            _delay_wait(mma)
+        elif mma in lagging:
+            _lag(mma, started[lagging[mma]])
+        else:
+            started[mma] = _start_in_place(mma)
+        if mma in ping_pong:
+            started[mma].named["ping_pong"] = True
+            InsertionPoint.after(started[mma]).add("tile.ping_pong", step="next")
+    if ping_pong:
+        InsertionPoint.at_start(kernel.main_block, kernel).add("tile.ping_pong", step="start")
+        InsertionPoint.at_end(kernel.main_block, kernel).add("tile.ping_pong", step="finish")
+    erase_unused(kernel, views.is_view)
+
+
+def _fragment(at: InsertionPoint, like: Var, layout: RegisterLayout, x: Var | None) -> Var:
+    return at.add("tile.alloc_fragment", FragmentType(like.dtype, like.shape, layout), x=x).result
+
+
+def _read_from(fragment: Var, old: Var) -> None:
+    """Replace a tile by the contents of a fragment, which are read just before its first use."""
+    old.node.kernel.reindex()
+    if any(views.readers(old)):
+        at, kind = (
+            InsertionPoint.before(views.first_use(old)),
+            registers(old.dtype, fragment.layout),
+        )
+        at.location = old.node.location
+        views.redirect_readers(old, at.add("tile.fragment_load", kind, fragment=fragment).result)
+
+
+def _start(mma: Node, acc: Var, a: Var, *, accumulate: bool = True) -> Node:
+    given = {"b": mma["b"], "atom": mma["atom"], "split": mma["split"], "accumulate": accumulate}
+    return InsertionPoint.before(mma).add("tile.async_mma", a=a, acc=acc, **given)
+
+
+def _is_zero(var: Var) -> bool:
+    node = views.root_of(var).node
+    if node.name != "tile.full" or node["scalar"].node.name != "arith.constant":
+        return False
+    return repr(node["scalar"].node.attribute("value")) in ("0", "0.0")
+
+
+def _start_in_place(mma: Node) -> Node:
+    at, tiling, a = InsertionPoint.before(mma), tiling_of(mma), mma["a"]
+    accumulate = not _is_zero(mma["acc"])
+    acc = _fragment(at, mma.result, tiling.c, mma["acc"] if accumulate else None)
+    a = _fragment(at, a, tiling.a, a) if mma.get("a_in_registers") else a
+    started = _start(mma, acc, a, accumulate=accumulate)
+    _read_from(acc, mma.result)
+    erase(mma)
+    return started
+
+
+def _stage_index(operand: Var) -> Var | None:
+    """If it is a stage of a pipeline between warp roles, what the wait for that gave."""
+    node = views.root_of(operand).node
+    return node["index"] if node.name == "tile.subview" else None
+
+
+def _stage_views(index: Var) -> list[Var]:
+    return [user.result for user in index.users if user.name == "tile.subview"]
+
+
+def _release_of(index: Var) -> Node:
+    return next(user for user in index.users if user.name == "tile.pipeline_release")
+
+
+def _can_hold(index: Var, mma: Node) -> bool:
+    """Whether `mma` is the last to read a stage, and may keep it into the next iteration.
+
+    With one stage, the next iteration's copies would queue behind the one that it still holds.
+    """
+    stages = _stage_views(index)
+    is_last = max(views.last_use(each).position for each in stages) == mma.position
+    return is_last and stages[0].node["buffer"].kind.stages > 1
+
+
+def _chain_to_delay(mma: Node) -> list[CarriedValue]:
+    chain = [] if mma.get("a_in_registers") else accumulator_chain(mma)
+    if not chain or sum(x.name == "tile.mma" for x in chain[-1].owner.walk()) > 1:
+        return []
+    for root in (views.root_of(mma["a"]), views.root_of(mma["b"])):
+        if chain[-1].owner in root.node.ancestors():
+            if not ((index := _stage_index(root)) and _can_hold(index, mma)):
+                return []
+        elif root.node.get("mutable"):
+            return []
+    return chain
+
+
+def _delay_wait(mma: Node) -> None:
+    chain = accumulator_chain(mma)
+    loop, result = chain[-1].owner, chain[-1].targets[0]
+    before, after = InsertionPoint.before(loop), InsertionPoint.after(loop)
+    acc = _fragment(before, result, tiling_of(mma).c, chain[-1].given[0])
+    # Else a loop of no iterations would set the registers on a path of its own, and for that ptxas
+    # would make each MMA wait for the one before.
+    before.add("tile.mma_fence")
+    _start(mma, acc, mma["a"]).named["delayed_wait"] = True
+    InsertionPoint.before(mma).add("tile.async_wait", queue=MMA_QUEUE, pending=1)
+    after.add("tile.async_wait", queue=MMA_QUEUE, pending=0)
+    for index in dict.fromkeys(filter(None, map(_stage_index, (mma["a"], mma["b"])))):
+        if loop in index.node.ancestors():
+            _release_of(index).named["distance"] = 1
+            after.add("tile.pipeline_release", state=index.node["state"], distance=1)
+    _read_from(acc, result)
+    mma.kernel.reindex()
+    remove_carried(accumulator_chain(mma))
+    erase(mma)
+
+
+def _carried_result(mma: Node) -> CarriedValue:
+    end = mma.result.block.nodes[-1]
+    return end.carries[end.operands.index(mma.result)]
+
+
+def _can_lag(loop: Node, leader: Node, mma: Node) -> bool:
+    body = loop.blocks[0]
+    if mma.result.users != body.nodes[-1:] or any(x.get("stage") for x in loop.walk()):
+        return False
+    streamed = ("b",) if mma.get("a_in_registers") else ("a", "b")
+    if any(views.is_in_shared_memory(mma[x]) for x in ("a", "acc") if x not in streamed):
+        return False
+    for index in (_stage_index(mma[name]) for name in streamed):
+        if not (index and index.block is body and _can_hold(index, mma)):
+            return False
+        if any(views.first_use(each) is not mma for each in _stage_views(index)):
+            return False
+    crossed = (x for x in body.nodes if not leader.position <= x.position <= mma.position)
+    is_read_later = (
+        views.first_use(argument := _carried_result(mma).targets[1]).position > leader.position
+    )
+    return (is_read_later or not argument.users) and all(map(can_overlap_mma, crossed))
+
+
+def _lag(mma: Node, leader: Node) -> None:
+    """Its operands wait in fragments for the next iteration. Its pipelines' ops move with it."""
+    carried, tiling, a = _carried_result(mma), tiling_of(mma), mma["a"]
+    loop, (result, argument) = carried.owner, carried.targets
+    before, here = InsertionPoint.before(loop), InsertionPoint.before(mma)
+    acc = _fragment(before, result, tiling.c, carried.given[0])
+    here.add("tile.fragment_store", x=mma["acc"], fragment=acc)
+    if mma.get("a_in_registers"):
+        here.add("tile.fragment_store", x=a, fragment=(a := _fragment(before, a, tiling.a, None)))
+    started = _start(mma, acc, a)
+    mma.kernel.reindex()
+    moved = ops_of(backward_slice([started], loop))
+    for wait in [each for each in moved if each.name == "tile.pipeline_wait"]:
+        advance = next(x for x in wait["state"].users if x.name == "tile.pipeline_advance")
+        moved += [_release_of(wait.result), advance]
+    for node in moved:
+        node.named["stage"] = 1
+    InsertionPoint.after(leader).put(*moved)
+    _read_from(acc, result)
+    mma.operands = []
+    mma.kernel.is_edited = True
+    _read_from(acc, argument)
+    mma.kernel.reindex()
+    remove_carried([_carried_result(mma)])
+    erase(mma)
+
+
+def _can_ping_pong(mma: Node) -> bool:
+    kernel, tiling = mma.kernel, tiling_of(mma)
+    assert tiling.atom
+    groups, spare = divmod(kernel.threads, tiling.atom.threads)
+    uses_barriers = any(node.name.startswith(_MAY_NAME_BARRIERS) for node in kernel.ops())
+    return groups > 1 and not spare and not uses_barriers

@@ -1,0 +1,99 @@
+"""The select-copies pass."""
+
+from __future__ import annotations
+
+from cute.dialects.ir.builder import current
+from cute.tile.analysis import views
+from cute.tile.analysis.effects import effects_of
+from cute.tile.analysis.hoisting import Disjoint, Hoisting, require_disjoint
+from cute.tile.analysis.regions import MemoryRegion
+from cute.tile.analysis.slices import backward_slice, is_known_on_host, ops_of, stages_of
+from cute.tile.backend import CopyEngine, TileBackend
+from cute.tile.ir.editing import InsertionPoint, arguments_of, redefine
+from cute.tile.ir.graph import CarriedValue, Kernel, Node
+
+_FOR_ALL_THREADS = (
+    "isa.cluster_arrive",
+    "isa.cluster_wait",
+    "isa.set_max_registers",
+    "tile.all_gather",
+)
+
+
+def select_copies(kernel: Kernel, backend: TileBackend) -> None:
+    """Choose the engine for each copy into shared memory, and for each store."""
+    copies = kernel.ops("tile.async_copy")
+    for engine in backend.copy_engines():
+        able = [x for x in copies if not x.get("engine") and engine.can_load(MemoryRegion(x))]
+        for copy in _for_producer(kernel, able, engine) if engine.producer_threads else able:
+            copy.named["engine"] = engine.name
+    stores = kernel.ops("tile.store")
+    last = set(filter(_is_last_access, stores))
+    for store in stores:
+        region = MemoryRegion(store)
+        if not (store in last and any(_stage(region, each) for each in backend.copy_engines())):
+            store.named["layout"] = region.layout_to_access(store["layout"])
+
+
+def _needs_one_warp(node: Node) -> bool:
+    """Of tile ops, only those that load a scalar can run in a producer warp."""
+    if node.name in ("tile.full", "tile.item", "tile.load"):
+        return not any(x.is_tile and x.shape for x in (*node.operands, *node.results))
+    return not node.is_tile_op
+
+
+def _for_producer(kernel: Kernel, copies: list[Node], engine: CopyEngine) -> list[Node]:
+    """Those that a producer warp can issue, ahead of the others. It must be worth a loop."""
+    is_full = kernel.threads + engine.producer_threads > current().target.max_block_threads
+    if not copies or is_full or kernel.ops(*_FOR_ALL_THREADS):
+        return []
+    hoisting, chosen = Hoisting(kernel), dict[Node, Disjoint]()
+    is_pipelined = any(stages_of(x) > 1 for x in kernel.ops("tile.async_copy") if _is_load(x))
+    for copy in filter(_is_load, copies):
+        part = backward_slice([copy], kernel)
+        feeds_pipeline = max(stages_of(copy), views.first_use(copy["dst"]).get("stages", 1)) > 1
+        if (
+            is_known_on_host(copy["memory"])
+            and all(_needs_one_warp(x) for x in ops_of(part) if x not in (copy, copy["dst"].node))
+            and not any(isinstance(x, CarriedValue) and x.targets[0].is_tile for x in part)
+            and (earlier := hoisting.to_run_early(copy, part, kernel)) is not None
+            and (feeds_pipeline or not earlier)
+            and (later := hoisting.to_run_late(copy, part)) is not None
+            and (is_pipelined or not later)
+        ):
+            chosen[copy] = earlier + later
+    if not any(copy.is_in_loop for copy in chosen):
+        return []
+    for copy, pairs in chosen.items():
+        require_disjoint(copy, pairs)
+    return list(chosen)
+
+
+def _is_load(copy: Node) -> bool:
+    """Whether its buffer is its own, rather than one that the user also writes."""
+    return not copy["dst"].node.get("mutable")
+
+
+def _is_last_access(store: Node) -> bool:
+    """Whether it is to global memory, and nothing later could see that it has not finished."""
+    if store.is_in_loop or not MemoryRegion(store).is_global:
+        return False
+    own = effects_of(store)[0].argument
+    later = (x for node in store.kernel.ops()[store.position + 1 :] for x in effects_of(node))
+    return all(
+        x.is_shared or (x.node.name == "tile.store" and own and x.argument not in (None, own))
+        for x in later
+    )
+
+
+def _stage(region: MemoryRegion, engine: CopyEngine) -> bool:
+    """Have `engine` make the store, if it can."""
+    found = is_known_on_host(region.memory) and engine.staging_for(region)
+    if found:
+        store, (kind, depths) = region.node, found
+        staging = InsertionPoint.before(store).add(
+            "tile.alloc", kind, use="store", permanent=True, depths=depths
+        )
+        arguments = {**arguments_of(store), "staging": staging.result, "engine": engine.name}
+        redefine(store, "tile.staged_store", **arguments)
+    return bool(found)

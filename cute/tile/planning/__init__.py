@@ -1,1 +1,0 @@
-"""Deciding, for a whole kernel, where each tile lives and how it moves. Nothing here emits code."""
