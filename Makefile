@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs clean
+.PHONY: demo test test-slow lint docs clean
 
 demo: .venv/.installed
 	$(BIN)/cute demo
@@ -9,7 +9,11 @@ demo: .venv/.installed
 test: .venv/.installed-test
 	@# Many tests start a process, which may not be allowed to keep its bytecode.
 	$(BIN)/python -m compileall -q cute cute/dialects/ cute/export/ cute/runtime/
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not slow"
+
+test-slow: .venv/.installed-test
+	@# pytest exits with 5 if it selects no test.
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow || [ $$? -eq 5 ]
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from cute import core, typing
 from cute.core import *  # noqa: F403
+from cute.core.display import Drawn as _Drawn
+from cute.error_hints import no_attribute as _no_attribute
 from cute.errors import *  # noqa: F403
 from cute.errors import __all__ as _errors
-from cute.slips import no_attribute as _no_attribute
 from cute.tracebacks import entry_point as _entry_point
 from cute.typing import *  # noqa: F403
 
@@ -160,3 +161,5 @@ else:
 
     def __dir__() -> list[str]:
         return __all__
+
+    _Drawn._render_svg = lambda drawn: __getattr__("picture")(drawn).svg

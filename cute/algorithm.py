@@ -17,7 +17,6 @@ from cute.core.tuples import pretty_str
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.handles import Pointer
-from cute.dialects.ir.loops import Range, for_loop
 from cute.dialects.ir.nibbles import as_bytes, pair_step
 from cute.dialects.ir.operands import (
     box_corner,
@@ -30,6 +29,7 @@ from cute.dialects.ir.operands import (
 from cute.dialects.ir.packing import pack
 from cute.dialects.ir.types import CopyType, text_of
 from cute.errors import ArgumentError, LayoutError
+from cute.frontend.control.loops import Range, for_loop
 from cute.isa.copy import CopyRecord
 from cute.isa.nvidia.copy import BulkCopy, BulkLoad, TmaCopy, TmaLoad
 from cute.isa.nvidia.tma import EVICT_FIRST

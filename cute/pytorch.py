@@ -10,10 +10,10 @@ from typing import Any
 
 from cute.atom.base import expect
 from cute.compiler import CompiledFunction
-from cute.compiler.parameters import Passed
 from cute.core.numeric import Boolean, Float
 from cute.dialects.ir.types import ScalarType, TensorType
 from cute.errors import ArgumentError
+from cute.frontend.parameters import Passed
 from cute.runtime import autograd, outputs
 
 __all__ = ["custom_op"]

@@ -15,11 +15,12 @@ from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tensor import AddressSpace, PointerType, Tensor, check_tensor
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import Pointer, from_address
-from cute.dialects.ir.printing import print_tensor, printf
+from cute.dialects.ir.printing import printf
 from cute.dialects.ir.reductions import ReductionOp
 from cute.dialects.ir.types import text_of
 from cute.dialects.ir.vectors import TensorSSA, full, static_size, where
 from cute.errors import AlignmentError, ArgumentError, LayoutError
+from cute.frontend.printing import print_tensor
 
 __all__ = [
     "Pointer",

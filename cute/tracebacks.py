@@ -12,7 +12,7 @@ from functools import wraps
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
-from cute import slips
+from cute import error_hints
 from cute.errors import (
     BODY_PREFIX,
     CuteError,
@@ -50,7 +50,7 @@ def _acting_entries(error: BaseException) -> list[TracebackType]:
         entry
         for entry in _entries(error)
         if _module_of(entry).partition(".")[0] not in _BYSTANDERS
-        and not _module_of(entry).startswith("cute.rewriting.")
+        and not _module_of(entry).startswith("cute.frontend.rewriting.")
     ]
 
 
@@ -109,13 +109,13 @@ def _explained(
         return kind(problem, fix=fix, where=where)
     is_raised_by_us = is_library_module(_module_of(_acting_entries(error)[-1]))
     if isinstance(error, AttributeError) and not is_raised_by_us:
-        return slips.of_attribute(error, where)
+        return error_hints.of_attribute(error, where)
     if isinstance(error, TypeError):
         frame = entry.tb_frame if (entry := _last_user_entry(error)) else None
-        if slip := slips.of_call(error, entered, frame, where):
-            return slip
+        if hint := error_hints.of_call(error, entered, frame, where):
+            return hint
     if not is_raised_by_us:
-        return slips.of_caught_refusal(error, refusal, where)
+        return error_hints.of_caught_refusal(error, refusal, where)
     fix = "compare the arguments on this line with the documentation."
     return kind(f"{type(error).__name__}: {error!s:.500}", fix=fix, where=where)
 

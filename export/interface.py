@@ -6,10 +6,10 @@ import json
 from typing import Any
 
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.parameters import Adapted, Constant, Fields, Parameter, Passed
 from cute.dialects.targets.host.exported.signature import signature_of
 from cute.errors import ArgumentError
 from cute.export.binding import literal_of, spelling
+from cute.frontend.parameters import Adapted, Constant, Fields, Parameter, Passed
 
 
 def _form(parameter: Parameter, positions: dict[int, int]) -> dict[str, Any]:

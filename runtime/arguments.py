@@ -12,9 +12,9 @@ from cute.core.leaves import SymInt
 from cute.core.numeric import DType, Int32, check_dtype
 from cute.core.tensor import MAX_ALIGNMENT, AddressSpace, MemoryIterator, PointerType, Tensor
 from cute.core.tuples import as_int_tuple, repeat_like
+from cute.error_hints import Advising
 from cute.errors import AlignmentError, ArgumentError, LayoutError
 from cute.runtime import dlpack, driver
-from cute.slips import Advising
 
 
 class HostPointer(MemoryIterator):

@@ -12,10 +12,10 @@ from cute.arch.operands import immediate, register
 from cute.core.numeric import Boolean, Int32, Integer, Numeric, Uint32, as_numeric, facts_of
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import current
-from cute.dialects.ir.control import Predicated
 from cute.dialects.ir.types import register_text
 from cute.dialects.ir.vectors import TensorSSA, elements, from_elements, from_scalars
 from cute.errors import ArgumentError, TraceError
+from cute.frontend.control.branches import Predicated
 from cute.isa.target import Feature
 
 _ALL_LANES = -1

@@ -22,12 +22,12 @@ from cute.autotune.report import FAILED, UNFIT, Trial, spelled
 from cute.autotune.workers import Workers, cores
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import Call
-from cute.compiler.observation import Observation
 from cute.compiler.options import Options
 from cute.compiler.program import Program, Runner
-from cute.dialects.ir.state import Snapshot
 from cute.dialects.lowering.writes import read_arguments
 from cute.dialects.targets.host.function import HostObject
+from cute.frontend.dependencies.observation import Observation
+from cute.frontend.state.snapshot import Snapshot
 from cute.tracebacks import last_user_line
 
 _UNFIT = (

@@ -19,19 +19,19 @@ from cute.autotune.report import Report
 from cute.autotune.search import search
 from cute.autotune.space import configs_of, untuned_signature
 from cute.autotune.tolerance import Tolerance
-from cute.compiler import pickling
+from cute.compiler.call_cache import RecentCalls
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import MAX_SPECIALISATIONS, Call, JitFunction, unseen_by_dynamo
-from cute.compiler.observation import Observation, TraceCache
-from cute.compiler.recent import RecentCalls
-from cute.compiler.watch import Watch
 from cute.core.numeric import Numeric, python_number
 from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
+from cute.error_hints import Advising
 from cute.errors import ArgumentError, TraceError
+from cute.frontend import pickling
+from cute.frontend.dependencies.observation import Observation, TraceCache
+from cute.frontend.dependencies.watch import Watch
 from cute.runtime import calling
 from cute.runtime.arguments import FakeStream, TensorArgument
-from cute.slips import Advising
 from cute.tracebacks import entry_point, hide_outer_frames
 
 _MOST_KEYS = 1024

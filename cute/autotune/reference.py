@@ -13,9 +13,9 @@ from cute.autotune.devices import Cpu
 from cute.autotune.scratch import Scratch, placed
 from cute.autotune.tolerance import is_float
 from cute.compiler.decorators import Call
-from cute.compiler.parameters import substitute
 from cute.core.numeric import Numeric
 from cute.errors import ArgumentError
+from cute.frontend.parameters import substitute
 from cute.runtime import dlpack
 from cute.runtime.arguments import TensorArgument
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute.autotune.devices import Cpu
-from cute.compiler.parameters import Passed
 from cute.errors import ArgumentError
+from cute.frontend.parameters import Passed
 from cute.runtime import dlpack
 from cute.runtime.arguments import TensorArgument
 

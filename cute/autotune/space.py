@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from cute.compiler.traceable import Traceable
 from cute.errors import ArgumentError
+from cute.frontend.traceable import Traceable
 from cute.typing import Constexpr
 
 _FORMS = 'write [{"tile": 64}, {"tile": 128}], or {"tile": [64, 128]} for every combination.'

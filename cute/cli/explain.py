@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 
-from cute.cli.finding import find_compiled
+from cute.cli.discovery import find_compiled
 from cute.compiler import CompiledFunction
 from cute.errors import ArgumentError
 

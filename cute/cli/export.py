@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from cute.cli.finding import find_compiled, split
+from cute.cli.discovery import find_compiled, split
 from cute.export import save
 from cute.export.manifest import check_name
 

@@ -9,12 +9,12 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from cute.compiler import parameters
-from cute.compiler.annotations import resolved
-from cute.compiler.parameters import Constant, Group, Parameter
 from cute.core.numeric import Numeric
-from cute.dialects.ir.state import Form, form_of, parts_of
 from cute.errors import ArgumentError, is_library_module
+from cute.frontend import parameters
+from cute.frontend.annotations import resolved
+from cute.frontend.parameters import Constant, Group, Parameter
+from cute.frontend.state.snapshot import Form, form_of, parts_of
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.typing import Constexpr
 

@@ -14,11 +14,11 @@ from cute.core.layout import Shaped
 from cute.core.numeric import Boolean, Float, Numeric, NumericMeta, operate
 from cute.core.numeric import select as select_
 from cute.dialects.ir import raw
-from cute.dialects.ir.control import not_
 from cute.dialects.ir.packing import Handle
-from cute.dialects.ir.state import Form, form_of, parts_of, rebuilt
 from cute.errors import ArgumentError
 from cute.errors import CuteError as DSLRuntimeError
+from cute.frontend.control.branches import not_
+from cute.frontend.state.snapshot import Form, form_of, parts_of, rebuilt
 from cute.math import elementwise
 from cute.tensor import TensorSSA
 

@@ -11,7 +11,6 @@ from typing import Any
 from cute.compat import arguments, blocks, calls, dsl, overruns, pipelines, retyping
 from cute.compat.members import MEMBERS
 from cute.compat.vectors import Vector
-from cute.compiler import parameters
 from cute.core.layout import Layout
 from cute.core.numeric import DType, Numeric, NumericMeta, without_weak_type
 from cute.core.numeric.promotion import Rules
@@ -24,6 +23,7 @@ from cute.dialects.ir.raw import Raw
 from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA, static_size
 from cute.errors import ArgumentError
+from cute.frontend import parameters
 from cute.runtime.arguments import TensorArgument
 
 _OURS_ALONE = {"read", "write", "cast", "leaves", "sliced", "slice_at", "with_domain"}

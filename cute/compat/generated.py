@@ -15,6 +15,8 @@ from cute.dialects.ir.builder import Scope, Value, current
 from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import ScalarType, text_of
 from cute.errors import TraceError
+from cute.frontend.control.branches import choose
+from cute.frontend.control.carried import Body
 
 __all__ = ["for_generate", "if_generate", "while_generate", "yield_out"]
 
@@ -26,7 +28,7 @@ def if_generate(
     input_args: Sequence[Any] | None = None,
     return_types: Sequence[DType] | None = None,
 ) -> Any:
-    def typed(body: Callable[..., Any] | None) -> control.Body:
+    def typed(body: Callable[..., Any] | None) -> Body:
         def run() -> list[Any]:
             given = body(*input_args or ()) if body else None
             results = given if isinstance(given, tuple | list) else [given]
@@ -35,7 +37,7 @@ def if_generate(
 
         return run
 
-    results = control.choose(cond, typed(then_body), typed(else_body))
+    results = choose(cond, typed(then_body), typed(else_body))
     return results[0] if len(results) == 1 else results
 
 

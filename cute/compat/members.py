@@ -9,16 +9,17 @@ from typing import Any
 from cute.atom.copy import TiledCopy
 from cute.compat import arguments, cuda_errors, runtime
 from cute.compiler import CompiledFunction
-from cute.compiler.traceable import Traceable
 from cute.core import leaves
 from cute.core.layout import Layout, Shaped, as_layout
 from cute.core.numeric import DType, Float, Float32, Int32, Integer, Numeric, NumericMeta
 from cute.core.simplify import coalesce_static
 from cute.core.swizzle import Swizzle
 from cute.core.tensor import AddressSpace, PointerType, Tensor
-from cute.dialects.ir import loops, raw
+from cute.dialects.ir import raw
 from cute.dialects.ir.handles import Pointer
 from cute.errors import ArgumentError, DriverError
+from cute.frontend.control import loops
+from cute.frontend.traceable import Traceable
 from cute.runtime import dlpack
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.tensor import make_tensor

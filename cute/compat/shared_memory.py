@@ -8,10 +8,11 @@ from weakref import WeakKeyDictionary
 from cute import arch
 from cute.core.numeric import Boolean, DType
 from cute.core.tuples import round_up
-from cute.dialects.ir import control, raw
+from cute.dialects.ir import raw
 from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.handles import Pointer
 from cute.errors import TraceError
+from cute.frontend.control.branches import choose
 from cute.utils import SmemAllocator
 from cute.utils.room import as_alignment
 from cute.utils.smem import start_of_pool
@@ -67,6 +68,6 @@ def fence_proxy(kind: Any, *, space: Any = None) -> None:
 
 def mbarrier_conditional_try_wait(cond: Any, mbar_ptr: Pointer, phase: Any) -> Any:
     """True, with no look at the barrier, unless `cond` holds."""
-    return control.choose(
-        cond, lambda: [arch.mbarrier_try_wait(mbar_ptr, phase)], lambda: [Boolean(True)]
-    )[0]
+    return choose(cond, lambda: [arch.mbarrier_try_wait(mbar_ptr, phase)], lambda: [Boolean(True)])[
+        0
+    ]

@@ -15,9 +15,9 @@ from cute.compiler.options import (
     OptLevel,
     PtxasOptions,
 )
-from cute.compiler.parameters import register_jit_arg_adapter
-from cute.dialects.ir.loops import Range as range
-from cute.rewriting.constructs import const_expr, range_constexpr
+from cute.frontend.control.loops import Range as range
+from cute.frontend.parameters import register_jit_arg_adapter
+from cute.frontend.rewriting.constructs import const_expr, range_constexpr
 
 __all__ = [
     "CompiledFunction",

@@ -9,17 +9,17 @@ from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from cute.compiler.parameters import Parameter, Passed, native_arguments, passed_in
-from cute.compiler.pickling import PicklingError
 from cute.compiler.program import Program, Runner
 from cute.compiler.torch_calls import fast_path
-from cute.compiler.tracing import Trace
 from cute.core.numeric import Uint64
 from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
 from cute.dialects.ir.types import ScalarType, TensorType
 from cute.errors import CuteError, TraceError
 from cute.executor import is_checking
+from cute.frontend.parameters import Parameter, Passed, native_arguments, passed_in
+from cute.frontend.pickling import PicklingError
+from cute.frontend.tracing import Trace
 from cute.runtime import calling, dlpack, outputs
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.runtime.outputs import Output

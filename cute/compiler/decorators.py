@@ -9,13 +9,21 @@ from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
-from cute.compiler import argument_changes, results, tracing
+from cute.compiler import results
+from cute.compiler.call_cache import RecentCalls
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.fingerprint import Fingerprint
 from cute.compiler.launcher import KernelLauncher
-from cute.compiler.observation import Observation, TraceCache
 from cute.compiler.options import Options, parse_options
-from cute.compiler.parameters import (
+from cute.compiler.program import Program, Runner
+from cute.core.numeric import Integer
+from cute.dialects.ir.builder import Builder, is_building
+from cute.dialects.ir.functions import symbol
+from cute.errors import ArgumentError, LaunchError
+from cute.frontend import argument_changes, tracing
+from cute.frontend.dependencies.fingerprint import Fingerprint
+from cute.frontend.dependencies.observation import Observation, TraceCache
+from cute.frontend.dependencies.watch import Watch
+from cute.frontend.parameters import (
     Adapted,
     Constant,
     Group,
@@ -26,14 +34,7 @@ from cute.compiler.parameters import (
     passed_in,
     state_of_constant,
 )
-from cute.compiler.program import Program, Runner
-from cute.compiler.recent import RecentCalls
-from cute.compiler.traceable import Traceable
-from cute.compiler.watch import Watch
-from cute.core.numeric import Integer
-from cute.dialects.ir.builder import is_building
-from cute.dialects.ir.functions import symbol
-from cute.errors import ArgumentError, LaunchError
+from cute.frontend.traceable import Traceable
 from cute.isa.nvidia.targets import DEFAULT, of_generation
 from cute.isa.target import Target
 from cute.runtime import calling, dlpack, driver, versions
@@ -45,6 +46,13 @@ from cute.utils.hardware import tracing_for
 
 MAX_SPECIALISATIONS = 256
 """How many compiled forms of one function a process keeps."""
+
+
+def _mark_pure_kernels(builder: Builder) -> None:
+    if any(name.startswith("tile.") for name in builder.built):
+        from cute.tile.backends.cpu.purity import mark_pure_kernels  # It imports NumPy.
+
+        mark_pure_kernels(builder)
 
 
 class Call:
@@ -112,7 +120,12 @@ class Call:
             # With a named architecture, CPU arrays are only examples of those on a GPU.
             with tracing_for(None if options.target else self.device):
                 return tracing.trace(
-                    self.function, self.parameters, target, options.settings, checks_overflow=checks
+                    self.function,
+                    self.parameters,
+                    target,
+                    options.settings,
+                    checks_overflow=checks,
+                    annotate=_mark_pure_kernels,
                 )
 
         if options.trace_key is None:

@@ -4,42 +4,21 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from math import prod
 from typing import Any
 
 from cute.arch.operands import immediate
-from cute.compiler.traceable import Traceable
 from cute.core import tuples
 from cute.core.numeric import Int32, Integer, select
-from cute.dialects.ir import functions
 from cute.dialects.ir.builder import Function, current, is_building
 from cute.dialects.ir.definitions import GRID_AXES, MULTIPROCESSORS, SWIZZLE
 from cute.dialects.ir.handles import Stream
-from cute.errors import LaunchError, SourceLine, TraceError, user_line
+from cute.errors import LaunchError, TraceError, user_line
+from cute.frontend import functions
+from cute.frontend.traceable import Traceable
 from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS, MAX_CLUSTER_BLOCKS
 from cute.isa.target import Feature, named
 from cute.utils.hardware import launch_hardware
-
-_unlaunched: ContextVar[dict[KernelLauncher, SourceLine | None]] = ContextVar("unlaunched")
-
-
-@contextmanager
-def check_all_launched() -> Iterator[None]:
-    """Calling a kernel runs nothing, so a call that is never launched is a mistake."""
-    token = _unlaunched.set({})
-    try:
-        yield
-        for launcher, where in _unlaunched.get().items():
-            raise LaunchError(
-                f"the kernel {launcher.kernel.__name__} is called but never launched",
-                fix="add `.launch(grid=..., block=...)`.",
-                where=where,
-            )
-    finally:
-        _unlaunched.reset(token)
 
 
 def _extents(given: Any, role: str, least: int, limits: tuple[int, ...]) -> tuple[Any, ...]:
@@ -68,7 +47,7 @@ class KernelLauncher:
             )
         current().check_on_host(f"launching {kernel.__name__}")
         self.kernel, self._bound = kernel, kernel.bind_scalars(args, kwargs)
-        _unlaunched.get()[self] = user_line()
+        functions.unlaunched.get()[self] = kernel.__name__, user_line()
 
     def launch(
         self,
@@ -99,7 +78,7 @@ class KernelLauncher:
         fit on the arrays' GPU, or on that many multiprocessors, and each runs the kernel for
         several of the grid. Neither changes what `block_idx` and `grid_dim` mean.
         """
-        _unlaunched.get().pop(self, None)
+        functions.unlaunched.get().pop(self, None)
         target = current().target
         grid = _extents(grid, "grid", 0, target.max_grid)
         block = _extents(block, "block", 1, target.max_block)

@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from cute import executor
-from cute.compiler.lazy import lazy
 from cute.compiler.options import Options
-from cute.compiler.tracing import Trace
 from cute.dialects.ir.context import count_kernels, has_tiles
 from cute.dialects.ir.definitions import PURE
 from cute.dialects.lowering.writes import written_arguments
@@ -24,6 +22,8 @@ from cute.dialects.targets.host.cpu import Cpu
 from cute.dialects.targets.host.device import GET_STREAM
 from cute.dialects.targets.host.function import ENTRY, CpuMaker, HostObject, compile_host
 from cute.errors import ArgumentError
+from cute.frontend.lazy import lazy
+from cute.frontend.tracing import Trace
 from cute.runtime import dlpack, native, objects, versions
 from cute.runtime.cache import cached
 

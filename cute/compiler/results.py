@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cute.compiler.parameters import Parameter, Passed
 from cute.core import leaves
 from cute.core.leaves import SymInt
 from cute.errors import ArgumentError
+from cute.frontend.parameters import Parameter, Passed
 from cute.runtime.arguments import TensorArgument
 from cute.runtime.outputs import Output
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import ClassVar
+
 from cute.errors import CuteError
 
 
@@ -9,11 +12,11 @@ class Drawn:
     """What `cute.picture` draws with no further arguments."""
 
     __slots__ = ()
+    _render_svg: ClassVar[Callable[[Drawn], str]]
+    """Set by the `cute` package, as pictures are in a higher layer."""
 
     def _repr_svg_(self) -> str | None:
-        from cute.pictures import picture
-
         try:
-            return picture(self).svg
+            return Drawn._render_svg(self)
         except CuteError:  # Such as for a run-time extent. The notebook then shows the text.
             return None

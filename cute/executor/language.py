@@ -18,7 +18,7 @@ from cute.dialects.ir.builder import Function
 from cute.dialects.targets import machine
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi
-from cute.rewriting.source import rewritten, sources_of
+from cute.frontend.rewriting.source import rewritten, sources_of
 
 if TYPE_CHECKING:
     Word: TypeAlias = Any

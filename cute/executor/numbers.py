@@ -19,8 +19,8 @@ from cute.dialects.lowering.floats import decode_float, encode_float
 from cute.dialects.targets.cpu.abi import code
 from cute.executor.language import String, Word, Words, module, native, pick
 from cute.executor.state import Thread
+from cute.frontend.rewriting.constructs import range_constexpr
 from cute.isa.instructions import CHOICES
-from cute.rewriting.constructs import range_constexpr
 
 _FP8 = (Float8E4M3FN, Float8E5M2)
 

@@ -8,7 +8,7 @@ from typing import Any
 from cute.arch.operands import immediate
 from cute.atom.base import expect
 from cute.core.numeric import Int32, select
-from cute.dialects.ir.loops import Stepping
+from cute.frontend.control.loops import Stepping
 
 STAGE_COUNTS = range(1, 1025)
 ANY_STAGES = 1 << 30

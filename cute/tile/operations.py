@@ -18,11 +18,11 @@ from cute.core.tensor import Tensor
 from cute.core.tuples import pretty_str
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.definitions import ALTERNATE, OVERLAP, STAGES
-from cute.dialects.ir.loops import Range
 from cute.dialects.ir.reductions import ReductionOp, combine
 from cute.dialects.ir.types import VectorType, text_of
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArgumentError, LayoutError, TraceError
+from cute.frontend.control.loops import Range
 from cute.tile.ir.register_layout import RegisterLayout, Shape, digits, weighted
 from cute.tile.memory import SharedTile
 from cute.tile.values import (

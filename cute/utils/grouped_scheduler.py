@@ -11,8 +11,8 @@ from cute.atom.base import expect
 from cute.core import leaves, modes, tuples
 from cute.core.numeric import Boolean, Int32, require, select
 from cute.core.tensor import Tensor, check_tensor
-from cute.dialects.ir.loops import while_loop
 from cute.errors import ArgumentError
+from cute.frontend.control.loops import while_loop
 from cute.utils.scheduler import (
     PersistentTileSchedulerParams,
     StaticPersistentTileScheduler,

@@ -12,12 +12,13 @@ from cute.arch.operands import immediate
 from cute.core import leaves
 from cute.core.layout import Immutable
 from cute.core.numeric import DType, NumericMeta, Uint8, check_dtype, require
-from cute.core.swizzle import Static, Swizzle
+from cute.core.swizzle import Swizzle
 from cute.core.tensor import Tensor
 from cute.core.tuples import round_up
 from cute.dialects.ir.handles import Pointer
+from cute.error_hints import NoAttributeError
 from cute.errors import AlignmentError, ArgumentError, LayoutError, SourceLine
-from cute.slips import NoAttributeError
+from cute.frontend.dependencies.fingerprint import StructuralType
 from cute.tensor import check_pointer, make_tensor, recast_ptr
 from cute.utils.annotations import annotations_of
 from cute.utils.room import as_alignment, bytes_of, room_for
@@ -28,7 +29,7 @@ PointerTo: TypeAlias = Callable[[DType, int, int, SourceLine | None], Pointer]
 """Gives the pointer to an array from its element type, count, byte offset and declaration."""
 
 
-class MemoryType(Static):
+class MemoryType(StructuralType):
     """What `SmemAllocator.allocate` takes, and a struct's field can be."""
 
     def size_in_bytes(self) -> int:

@@ -5,15 +5,13 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from cute.core import idx2crd
 from cute.core.layout import Layout
 from cute.core.numeric import DType, Float, Float64, Int64, Numeric, Uint64, python_number
 from cute.core.swizzle import ComposedLayout
-from cute.core.tensor import Tensor, check_tensor
-from cute.core.tuples import modes, pretty_str, product, product_each
+from cute.core.tensor import Tensor
+from cute.core.tuples import pretty_str
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import Pointer
-from cute.dialects.ir.loops import Range, for_loop
 from cute.dialects.ir.types import run_time_leaves
 from cute.dialects.ir.vectors import TensorSSA, as_word
 from cute.errors import ArgumentError
@@ -21,7 +19,6 @@ from cute.errors import ArgumentError
 MAX_VALUES = 32
 """The most that a GPU prints in one call."""
 
-_LONGEST_ROW = 16
 _FIELD = re.compile(
     r"%%|\{\{|\}\}|\{\}"
     r"|%(?P<style>[-+ #0]*\d{0,3}(?:\.\d{0,3})?)(?:hh?|ll?|z)?(?P<kind>[diuxXofFeEgG])|%"
@@ -95,37 +92,3 @@ def printf(*args: Any) -> None:
         )
     words = [as_word(value) for value in values]
     current().emit("cute.print", values=words, format=pattern)
-
-
-def print_tensor(tensor: Tensor | TensorSSA, *, verbose: bool = False) -> None:
-    """Print a tensor when the program runs: its layout, and then a line for each row.
-
-    A row holds the elements that share a first coordinate. With `verbose`, or if the rows are long
-    or of a run-time length, each element has a line, with its coordinate. Call it from one thread.
-    """
-    if isinstance(tensor, TensorSSA):
-        printf("{} {}", tensor.dtype, tensor.shape)
-    else:
-        printf(
-            "{} o {}",
-            getattr(check_tensor(tensor, "`tensor`").iterator, "type", tensor.iterator),
-            tensor.layout,
-        )
-    print_elements(tensor, verbose=verbose)
-
-
-def print_elements(tensor: Tensor | TensorSSA, *, verbose: bool = False) -> None:
-    extents = product_each(modes(tensor.shape))
-    rows, columns = product(extents[:1]), product(extents[1:])
-    if verbose or type(columns) is not int or columns > _LONGEST_ROW:
-        for_loop(
-            Range(product(extents)),
-            lambda i: printf("  {} = {}", idx2crd(i, tensor.shape), tensor[i]),
-        )
-    else:
-        for_loop(
-            Range(rows),
-            lambda row: printf(
-                " " + " {}" * columns, *(tensor[row + j * rows] for j in range(columns))
-            ),
-        )

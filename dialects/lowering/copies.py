@@ -12,8 +12,7 @@ from cute.core.numeric import Boolean, Int32
 from cute.core.tensor import AddressSpace, Tensor
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.ir.control import only_if
-from cute.dialects.ir.loops import Range, for_loop
+from cute.dialects.ir.control import for_range, only_if
 from cute.dialects.ir.operands import box_corner, check_copy, values_per_instruction
 from cute.dialects.ir.types import CopyType, register_text
 from cute.dialects.lowering import memory
@@ -98,7 +97,13 @@ def _copy(atom: Atom, src: Tensor, dst: Tensor, pred: Tensor | None) -> None:
         )
         _issue(record, Access(src, number, in_src), Access(dst, number, in_dst), wanted, atom.state)
 
-    return for_loop(range(count) if type(count) is int else Range(count), instruction)
+    if type(count) is int:
+        for number in range(count):
+            instruction(number)
+    else:
+        with for_range(count) as number:
+            instruction(number)
+    return None
 
 
 @singledispatch

@@ -26,7 +26,9 @@ import pytest
 import torch
 
 import cute
-from cute.compiler import origins, program, tracing
+from cute.compiler import program
+from cute.frontend import tracing
+from cute.frontend.dependencies import origins
 from cute.kernels import gemm, register_activation
 from tests.helpers import refused
 

@@ -326,7 +326,7 @@ def _is_the_users_own(error):
     frames = [
         each.frame.f_globals["__name__"] for each in inspect.getinnerframes(error.__traceback__, 0)
     ]
-    while frames[-1].startswith(("cute.rewriting.", "numpy")):
+    while frames[-1].startswith(("cute.frontend.rewriting.", "numpy")):
         frames.pop()
     return frames[-1] in ("case", meaning.__name__) and not isinstance(error, Hang)
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from cute.compiler.observation import Observation
-from cute.compiler.watch import Watch
-from cute.rewriting import comparisons
+from cute.frontend.dependencies.observation import Observation
+from cute.frontend.dependencies.watch import Watch
+from cute.frontend.rewriting import comparisons
 from cute.tile.lowering.emitter import Emitter
 from tests.fuzz import meaning, mistakes, state, tiles
 

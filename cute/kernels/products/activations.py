@@ -12,10 +12,10 @@ from typing import Any
 import cute
 from cute import tile
 from cute.compiler.decorators import MAX_SPECIALISATIONS, Call, unseen_by_dynamo
-from cute.compiler.fingerprint import Fingerprint
-from cute.compiler.observation import Observation, TraceCache
 from cute.compiler.options import Options
 from cute.core.swizzle import Static
+from cute.frontend.dependencies.fingerprint import Fingerprint
+from cute.frontend.dependencies.observation import Observation, TraceCache
 from cute.isa.nvidia.targets import DEFAULT
 from cute.tile import Tile
 from cute.tracebacks import entry_point

@@ -7,7 +7,8 @@ from typing import Any
 from cute.core.layout import Layout
 from cute.core.tensor import Tensor
 from cute.dialects.ir.control import only_if
-from cute.dialects.ir.printing import print_elements, printf
+from cute.dialects.ir.printing import printf
+from cute.frontend.printing import print_elements
 from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.editing import InsertionPoint, update
 from cute.tile.ir.graph import Node

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from cute.core.numeric import Boolean, Int32, select
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.ir.control import branch
-from cute.dialects.ir.loops import while_loop
+from cute.dialects.ir.control import if_carrying, while_carrying
 from cute.dialects.lowering.memory import bit_width, bitcast
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import Calls, as_integer
@@ -107,28 +105,19 @@ def _used_by(block: list[Statement]) -> list[Register]:
     return [each for statement in block for each in statement.registers]
 
 
-def _run_if(
-    holds: Any, body: Callable[[Registers], None], used: list[Register], registers: Registers
-) -> None:
-    """`body` gets only the `used` registers, as a branch takes time for each that it can reach."""
-    own = {each: registers[each] for each in used}
-    branch(holds, partial(body, own))
-    registers.update(own)
-
-
 def _run(program: Program, registers: Registers) -> None:
-    """Each turn of a loop goes through the blocks in order, and skips all but the next to run."""
+    """Each iteration goes through the blocks in order, and skips all but the next one to run."""
     registers[_NEXT_BLOCK] = Int32(0)
 
-    def turn() -> None:
+    def iteration() -> None:
         for number, block in enumerate(program.blocks):
             is_next, used = registers[_NEXT_BLOCK] == number, [_NEXT_BLOCK, *_used_by(block)]
-            _run_if(is_next, partial(_run_block, number, block), used, registers)
+            if_carrying(is_next, partial(_run_block, number, block, registers), registers, used)
 
     if program.has_loop:
-        while_loop(lambda: registers[_NEXT_BLOCK] < len(program.blocks), turn)
+        while_carrying(lambda: registers[_NEXT_BLOCK] < len(program.blocks), iteration, registers)
     else:
-        turn()
+        iteration()
 
 
 def _run_block(number: int, block: list[Statement], registers: Registers) -> None:
@@ -141,10 +130,6 @@ def _run_block(number: int, block: list[Statement], registers: Registers) -> Non
                 target = step.immediate(*step.operands(1))
                 registers[_NEXT_BLOCK] = select(holds, Int32(target), registers[_NEXT_BLOCK])
             else:
-                _run_if(holds, partial(_execute, statement), statement.registers, registers)
+                if_carrying(holds, Step(statement, registers).run, registers, statement.registers)
         except UnmodelledError:
             raise refusal(statement.text) from None
-
-
-def _execute(statement: Statement, registers: Registers) -> None:
-    Step(statement, registers).run()

@@ -7,8 +7,7 @@ from typing import Any
 from cute.core.numeric import Boolean, Int32, Int64, Uint16, Uint32, Uint64, select
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.ir.control import unless
-from cute.dialects.ir.loops import Range, for_loop
+from cute.dialects.ir.control import for_range, unless
 from cute.dialects.ir.vectors import elements, from_elements
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi
@@ -259,10 +258,8 @@ def _arrive(step: Step, *, arrives: bool, is_near: bool) -> None:
     if expects:
         emit(f"mbarrier_expect{suffix}", bytes=step.read(amount), arrive=arrives, **given)
     else:
-        count = 1 if amount is None else step.read(amount, Int32)
-        for_loop(
-            Range(count, unroll_full=True), lambda _: emit(f"mbarrier_arrive{suffix}", **given)
-        )
+        with for_range(1 if amount is None else step.read(amount, Int32)):
+            emit(f"mbarrier_arrive{suffix}", **given)
 
 
 @models(MODELS, "cp")

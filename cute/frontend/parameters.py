@@ -11,16 +11,16 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from cute import typing
-from cute.compiler.annotations import resolved
-from cute.compiler.contents import UnreadableError, summary
-from cute.compiler.fingerprint import Fingerprint
-from cute.compiler.traceable import as_annotated
 from cute.core.numeric import DTYPES, Numeric, WeakFloat, as_numeric, python_number
 from cute.core.numeric.python_ints import mark_of
 from cute.core.tensor import Tensor
-from cute.dialects.ir.state import parts_of, set_parts, trimmings_of
 from cute.dialects.ir.types import LayoutType, ScalarType, StreamType, TensorType
 from cute.errors import ArgumentError, is_library_module
+from cute.frontend.annotations import resolved
+from cute.frontend.dependencies.contents import UnreadableError, summary
+from cute.frontend.dependencies.fingerprint import Fingerprint
+from cute.frontend.state.snapshot import parts_of, set_parts, trimmings_of
+from cute.frontend.traceable import as_annotated
 from cute.runtime import arguments, dlpack
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
 from cute.runtime.signatures import Mismatch

@@ -19,7 +19,9 @@ from cute.core.swizzle import Static
 from cute.dialects.ir import packing
 from cute.dialects.ir.builder import Value, current, is_building
 from cute.dialects.ir.packing import Handle
-from cute.dialects.ir.state import (
+from cute.dialects.ir.types import ScalarType, text_of
+from cute.errors import TraceError, is_library_module, user_frame, user_line
+from cute.frontend.state.snapshot import (
     Form,
     Globals,
     Snapshot,
@@ -29,8 +31,6 @@ from cute.dialects.ir.state import (
     rebuilt,
     trimmings_of,
 )
-from cute.dialects.ir.types import ScalarType, text_of
-from cute.errors import TraceError, is_library_module, user_frame, user_line
 
 UNREAD: Any = object()
 """What a place holds on a path that never reads it. It merges with anything."""

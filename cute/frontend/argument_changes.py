@@ -10,11 +10,11 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from cute.compiler.parameters import Fields, Group, Parameter
 from cute.core.numeric import Numeric
-from cute.dialects.ir import merging
-from cute.dialects.ir.state import ABSENT, Form, Snapshot, form_of, parts_of, set_parts
 from cute.errors import TraceError
+from cute.frontend.parameters import Fields, Group, Parameter
+from cute.frontend.state import merging
+from cute.frontend.state.snapshot import ABSENT, Form, Snapshot, form_of, parts_of, set_parts
 
 
 class Path(NamedTuple):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ast
 
-from cute.rewriting.nodes import call, construct, later, load, placed
-from cute.rewriting.scopes import holds
+from cute.frontend.rewriting.nodes import call, construct, later, load, placed
+from cute.frontend.rewriting.scopes import holds
 
 _STAND_INS = frozenset({"min", "max", "any", "all", "bool", "print"})
 _REDUCTIONS = frozenset({"any", "all", "sum"})

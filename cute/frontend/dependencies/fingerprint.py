@@ -13,21 +13,25 @@ from operator import is_
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from cute.compiler.contents import CACHED_FUNCTION, has_hidden_state, is_constant
-from cute.compiler.name_uses import imports_in
-from cute.compiler.origins import is_users, is_users_class, may_have_state, package_of
-from cute.compiler.traceable import Traceable
-from cute.compiler.watch import Watch
 from cute.core.numeric import Numeric
+from cute.core.swizzle import Static
 from cute.dialects.ir.packing import Handle
-from cute.dialects.ir.state import ABSENT, Form, form_of, held_by, names_in, parts_of
 from cute.errors import Identity, is_library_module
-from cute.utils.structs import MemoryType
+from cute.frontend.dependencies.contents import CACHED_FUNCTION, has_hidden_state, is_constant
+from cute.frontend.dependencies.name_uses import imports_in
+from cute.frontend.dependencies.origins import is_users, is_users_class, may_have_state, package_of
+from cute.frontend.dependencies.watch import Watch
+from cute.frontend.state.snapshot import ABSENT, Form, form_of, held_by, names_in, parts_of
+from cute.frontend.traceable import Traceable
 
 _METHODS = (FunctionType, Traceable, staticmethod, classmethod, partial)
 _SCALARS = (int, bool, str, bytes, type(None))
 _CONTAINERS = (tuple, list, dict, set)
 _Names = tuple[str, ...]
+
+
+class StructuralType(Static):
+    """A type description. Two with equal attributes are equivalent, whichever trace made them."""
 
 
 def _has_parts(value: Any, kind: type, keys: tuple[Any, ...], parts: tuple[Any, ...]) -> bool:
@@ -304,7 +308,7 @@ def is_equivalent(before: Any, after: Any) -> bool:
         return True
     if type(before) is tuple and type(after) is tuple:
         return len(before) == len(after) and all(map(is_equivalent, before, after))
-    if isinstance(before, MemoryType) and type(before) is type(after):
+    if isinstance(before, StructuralType) and type(before) is type(after):
         return is_equivalent(Fingerprint(vars(before)).key, Fingerprint(vars(after)).key)
     if not (isinstance(before, type) and isinstance(after, type) and is_users_class(after)):
         return False

@@ -16,9 +16,9 @@ from numbers import Number
 from types import ModuleType
 from typing import Any
 
-from cute.compiler.origins import may_have_state
-from cute.dialects.ir.state import ABSENT
 from cute.errors import Identity
+from cute.frontend.dependencies.origins import may_have_state
+from cute.frontend.state.snapshot import ABSENT
 from cute.runtime import dlpack
 
 MAX_COMPARED_BYTES = 1 << 20

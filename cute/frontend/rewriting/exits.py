@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
-from cute.rewriting.scopes import bound_names
+from cute.frontend.rewriting.scopes import bound_names
 
 
 def is_endless(loop: ast.For | ast.While) -> bool:

@@ -11,11 +11,11 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from cute.compiler import contents
-from cute.compiler.fingerprint import Fingerprint, is_equivalent
-from cute.compiler.monitor import Monitor
-from cute.compiler.name_uses import uses_in_all
-from cute.compiler.watch import Watch
+from cute.frontend.dependencies import contents
+from cute.frontend.dependencies.fingerprint import Fingerprint, is_equivalent
+from cute.frontend.dependencies.monitor import Monitor
+from cute.frontend.dependencies.name_uses import uses_in_all
+from cute.frontend.dependencies.watch import Watch
 from cute.runtime import dlpack
 
 _T = TypeVar("_T")

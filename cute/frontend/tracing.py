@@ -5,36 +5,37 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from cute.compiler.argument_changes import ArgumentCopies, Change, is_compile_time
-from cute.compiler.launcher import check_all_launched
-from cute.compiler.parameters import Parameter, Passed, passed_in, substitute
-from cute.compiler.traceable import Traceable
 from cute.core import leaves, numeric
 from cute.core.layout import trusted
 from cute.core.numeric import Numeric
 from cute.core.numeric.python_ints import PythonInt
 from cute.core.tensor import Tensor
-from cute.dialects.ir import functions, packing
+from cute.dialects.ir import packing
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Builder, Value, current
 from cute.dialects.ir.context import location_of, new_context, print_module
+from cute.dialects.ir.functions import kernel_block
 from cute.dialects.ir.limits import Budget
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
-from cute.dialects.ir.state import GIVE_A_VALUE
 from cute.dialects.ir.types import ScalarType, run_time_leaves, text_of
 from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import find_ops
 from cute.dialects.lowering.overflow.checks import add_overflow_checks
 from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
+from cute.frontend.argument_changes import ArgumentCopies, Change, is_compile_time
+from cute.frontend.functions import build_host, check_all_launched
+from cute.frontend.parameters import Parameter, Passed, passed_in, substitute
+from cute.frontend.rewriting.rewrite import RESULT
+from cute.frontend.state.snapshot import GIVE_A_VALUE
+from cute.frontend.traceable import Traceable
 from cute.isa.target import Target
-from cute.rewriting.rewrite import RESULT
 from cute.runtime.arguments import TensorArgument
 from cute.tracebacks import last_user_line
 
@@ -62,7 +63,9 @@ def trace(
     settings: Settings,
     *,
     checks_overflow: bool,
+    annotate: Callable[[Builder], None],
 ) -> Trace:
+    """Trace `function`. `annotate` may add attributes to the finished module."""
     passed = [each for parameter in parameters.values() for each in passed_in(parameter)]
     outcome = Trace()
 
@@ -105,21 +108,16 @@ def trace(
         builder.entry_frame = sys._getframe()
         with builder.active(), _explaining_errors():
             described = [(each.name, text_of(each.kind), _element_of(each)) for each in passed]
-            functions.build_host(function.__name__, described, body)
+            build_host(function.__name__, described, body)
             if checks_overflow:
                 add_overflow_checks()
         builder.entry_frame = None
-        outcome.has_kernels = len(functions.kernel_block(builder).operations) > 0
+        outcome.has_kernels = len(kernel_block(builder).operations) > 0
         if settings.contract:
             with builder.active():
-                contract(functions.kernel_block(builder).owner.operation)
+                contract(kernel_block(builder).owner.operation)
         settings.write_to(builder.module)
-        if any(name.startswith("tile.") for name in builder.built):
-            from cute.tile.backends.cpu.purity import (
-                mark_pure_kernels,
-            )  # Only tiles wait for NumPy.
-
-            mark_pure_kernels(builder)
+        annotate(builder)
         outcome.mlir = print_module(builder.module)
         calls = (
             find_ops(builder.module.operation, "cute.call") if '"cute.call"' in outcome.mlir else []

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from cute.dialects.ir.state import INSTALLED
 from cute.errors import is_library_module
+from cute.frontend.state.snapshot import INSTALLED
 
 STATELESS_PACKAGES = frozenset(
     """abc binascii bisect builtins cmath collections copy enum fractions functools hashlib heapq

@@ -11,14 +11,14 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from cute import typing
-from cute.compiler import pickling
-from cute.compiler.annotations import resolved_signature
-from cute.compiler.lazy import lazy
 from cute.core.numeric import DTYPES, Numeric, python_number
 from cute.core.swizzle import Static
+from cute.error_hints import Advising
 from cute.errors import ArgumentError
-from cute.rewriting.source import Sources, rewritten, sources_of
-from cute.slips import Advising
+from cute.frontend import pickling
+from cute.frontend.annotations import resolved_signature
+from cute.frontend.lazy import lazy
+from cute.frontend.rewriting.source import Sources, rewritten, sources_of
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 

@@ -11,7 +11,10 @@ from cute.core import numeric
 from cute.core.numeric import Boolean, Numeric
 from cute.dialects.ir.arithmetic import constant
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.ir.control import (
+from cute.dialects.ir.control import truth
+from cute.dialects.ir.limits import MAX_STATIC_TURNS, ROLL_IT
+from cute.errors import RunTimeCheckError, TraceError
+from cute.frontend.control.branches import (
     Body,
     Predicated,
     and_,
@@ -20,14 +23,11 @@ from cute.dialects.ir.control import (
     landing,
     not_,
     or_,
-    truth,
 )
-from cute.dialects.ir.limits import MAX_STATIC_TURNS, ROLL_IT
-from cute.dialects.ir.loops import Range, for_loop, while_loop
-from cute.dialects.ir.merging import UNREAD
-from cute.errors import RunTimeCheckError, TraceError
-from cute.rewriting.comparisons import compare
-from cute.rewriting.stand_ins import is_reduction, reduce_items, traced
+from cute.frontend.control.loops import Range, for_loop, while_loop
+from cute.frontend.rewriting.builtin_overrides import is_reduction, reduce_items, traced
+from cute.frontend.rewriting.comparisons import compare
+from cute.frontend.state.merging import UNREAD
 
 __all__ = [
     "UNREAD",

@@ -34,25 +34,19 @@ from cute.dialects.ir.builder import (
     is_building,
     loops_of,
 )
-from cute.dialects.ir.control import (
-    Body,
-    Carried,
-    arguments_of,
-    finish,
-    scratch_blocks,
-    truth,
-)
+from cute.dialects.ir.control import arguments_of, finish, finish_while, scratch_blocks, truth
 from cute.dialects.ir.limits import (
     MAX_LOOP_NESTING,
     MAX_STATIC_TURNS,
     MAX_UNROLLED_TURNS,
     refuse_nesting,
 )
-from cute.dialects.ir.merging import Fixed, Varying, widened_alike
-from cute.dialects.ir.state import Lost, Place
 from cute.dialects.ir.types import ScalarType, register_text
-from cute.dialects.ir.unrolling import unroll
 from cute.errors import ArgumentError, RunTimeCheckError, TraceError
+from cute.frontend.control.carried import Body, Carried
+from cute.frontend.control.unrolling import unroll
+from cute.frontend.state.merging import Fixed, Varying, widened_alike
+from cute.frontend.state.snapshot import Lost, Place
 
 MAX_TRACES = 16
 """So many traces of a loop's body, and `TRACES_PER_VALUE` more for each value that it carries."""
@@ -347,7 +341,7 @@ def _roll_for(tracing: _Tracing, bounds: Range, body: Callable[[Any], object]) -
 
 def _roll_while(tracing: _Tracing, first: Any, body: Body, test: Body, **attributes: str) -> None:
     """The condition is tested after each turn and carried, so that it too may change things."""
-    builder, carried = tracing.builder, tracing.carried
+    carried = tracing.carried
 
     def turn() -> list[Value]:
         with tracing.unrolling_if_nothing_emitted():
@@ -357,12 +351,8 @@ def _roll_while(tracing: _Tracing, first: Any, body: Body, test: Body, **attribu
 
     with scratch_blocks() as new_block:
         scope = tracing.trace(new_block, [], turn)
-        types = ["i1", *carried.types]
-        with builder.entering(builder.inner_scope(new_block(types))) as header:
-            builder.operation("scf.condition", (), arguments_of(header, types))
-        initial = [value_of(first, Boolean), *carried.flatten({})]
-        results = finish(
-            "scf.while", carried.types, initial, [header.block, scope.block], **attributes
+        results = finish_while(
+            new_block, value_of(first, Boolean), carried.flatten({}), scope, **attributes
         )
     carried.assign(results)
 

@@ -15,12 +15,13 @@ from types import ModuleType
 from typing import Any
 
 from cute.core.numeric import Numeric
-from cute.dialects.ir import caches, opaque, packing
+from cute.dialects.ir import packing
 from cute.dialects.ir.builder import current
-from cute.dialects.ir.opaque import IteratorWatch, MembersWatch, Watch
-from cute.dialects.ir.state import ABSENT, Place, Snapshot, parts_of
-from cute.dialects.ir.writers import Code, Evidence, OtherThreads
 from cute.errors import SourceLine, TraceError, is_library_module, user_line
+from cute.frontend.state import caches, opaque
+from cute.frontend.state.opaque import IteratorWatch, MembersWatch, Watch
+from cute.frontend.state.snapshot import ABSENT, Place, Snapshot, parts_of
+from cute.frontend.state.writers import Code, Evidence, OtherThreads
 
 _FIX = (
     "change it outside the branch or loop, or in a loop over cute.range_constexpr; or keep the "

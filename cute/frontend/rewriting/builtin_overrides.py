@@ -9,8 +9,8 @@ from typing import Any
 
 from cute.core import numeric
 from cute.core.numeric import Numeric
-from cute.dialects.ir.control import not_
-from cute.dialects.ir.loops import Range, for_loop, show
+from cute.frontend.control.branches import not_
+from cute.frontend.control.loops import Range, for_loop, show
 
 
 def _extreme(name: str, *arguments: Any, **options: Any) -> Any:

@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any
 
 from cute.dialects.ir.builder import count_step, current
-from cute.dialects.ir.control import Body, branch, truth
+from cute.dialects.ir.control import truth
 from cute.dialects.ir.limits import MAX_UNROLLED_TURNS
-from cute.dialects.ir.merging import user_variables
-from cute.dialects.ir.state import ABSENT
-from cute.dialects.ir.tracking import TrackingSnapshot
 from cute.errors import TraceError
+from cute.frontend.control.branches import branch
+from cute.frontend.control.carried import Body
+from cute.frontend.state.merging import user_variables
+from cute.frontend.state.snapshot import ABSENT
+from cute.frontend.state.tracking import TrackingSnapshot
 
 _PLAIN: tuple[Iterable[Any], ...] = ((), [], range(0), "", {}, {}.items(), {}.values())
 _INERT = tuple(type(iter(each)) for each in _PLAIN)

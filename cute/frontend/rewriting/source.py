@@ -15,10 +15,10 @@ from types import CellType, CodeType, FunctionType, NoneType
 from zipimport import zipimporter
 
 from cute.errors import BODY_PREFIX, IMPORTED_AT, is_library_module, lines_of
-from cute.rewriting import constructs
-from cute.rewriting.bytecode import is_same_code
-from cute.rewriting.nodes import CONSTRUCTS
-from cute.rewriting.rewrite import rewrite_function
+from cute.frontend.rewriting import constructs
+from cute.frontend.rewriting.bytecode import is_same_code
+from cute.frontend.rewriting.nodes import CONSTRUCTS
+from cute.frontend.rewriting.rewrite import rewrite_function
 
 _CONSTRUCTS_CELL = CellType(constructs)
 

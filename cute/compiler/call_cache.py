@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.parameters import Constant, Parameter, Passed
-from cute.compiler.watch import Watch
 from cute.dialects.ir.types import StreamType
+from cute.frontend.dependencies.watch import Watch
+from cute.frontend.parameters import Constant, Parameter, Passed
 from cute.runtime import dlpack
 
 _MOST_CALLS = 1024

@@ -9,10 +9,12 @@ from functools import partial, reduce
 from typing import Any
 
 from cute.core.numeric import Boolean, Int64, Integer, Numeric
-from cute.dialects.ir.control import Body, and_, not_, truth
-from cute.dialects.ir.merging import check_distinct
-from cute.dialects.ir.state import Lost
+from cute.dialects.ir.control import truth
 from cute.errors import TraceError
+from cute.frontend.control.branches import and_, not_
+from cute.frontend.control.carried import Body
+from cute.frontend.state.merging import check_distinct
+from cute.frontend.state.snapshot import Lost
 
 _SEARCHED = (tuple, list, set, frozenset, dict, range, KeysView, ValuesView)
 

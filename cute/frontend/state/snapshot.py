@@ -33,10 +33,10 @@ from weakref import ReferenceType
 from cute.core.layout import Immutable, Shaped
 from cute.core.numeric import Numeric, Operators
 from cute.core.swizzle import Static
-from cute.dialects.ir import caches
-from cute.dialects.ir.opaque import Watch, watch_for
 from cute.dialects.ir.packing import Handle
 from cute.errors import BODY_PREFIX, TraceError, is_library_module
+from cute.frontend.state import caches
+from cute.frontend.state.opaque import Watch, watch_for
 
 ABSENT: Any = object()
 """What an unbound variable, or a missing attribute or item, holds."""

@@ -17,13 +17,13 @@ from functools import partial
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from cute.compiler import contents
-from cute.compiler.name_uses import uses_in
-from cute.compiler.origins import is_users, may_have_state, package_of
-from cute.compiler.watch import Watch
-from cute.dialects.ir.state import ABSENT
 from cute.errors import is_library_module
-from cute.rewriting.nodes import CONSTRUCTS
+from cute.frontend.dependencies import contents
+from cute.frontend.dependencies.name_uses import uses_in
+from cute.frontend.dependencies.origins import is_users, may_have_state, package_of
+from cute.frontend.dependencies.watch import Watch
+from cute.frontend.rewriting.nodes import CONSTRUCTS
+from cute.frontend.state.snapshot import ABSENT
 
 _DEPENDENCIES = {*map(package_of, sys.stdlib_module_names), "ml_dtypes", "numpy", "torch"}
 """The packages that the tracer calls for purposes of its own."""
@@ -140,7 +140,9 @@ class Monitor:
                 return True
             if not is_library_module(module):
                 outermost = module
-            elif module != "cute.rewriting.comparisons":  # That runs the program's `in` and `==`.
+            elif (
+                module != "cute.frontend.rewriting.comparisons"
+            ):  # That runs the program's `in` and `==`.
                 break
             frame = frame.f_back
         return package_of(outermost) not in _DEPENDENCIES

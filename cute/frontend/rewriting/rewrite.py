@@ -14,13 +14,13 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Any
 
-from cute.dialects.ir.control import JUMPED, RETURNED
 from cute.errors import BODY_PREFIX
-from cute.rewriting import patterns
-from cute.rewriting.exits import is_endless, names_read, set_on_every_exit
-from cute.rewriting.expressions import Expressions, as_loop_items
-from cute.rewriting.nodes import assign, call, construct, later, load, placed
-from cute.rewriting.scopes import bound_names, holds, own_nodes
+from cute.frontend.control.branches import JUMPED, RETURNED
+from cute.frontend.rewriting import patterns
+from cute.frontend.rewriting.exits import is_endless, names_read, set_on_every_exit
+from cute.frontend.rewriting.expressions import Expressions, as_loop_items
+from cute.frontend.rewriting.nodes import assign, call, construct, later, load, placed
+from cute.frontend.rewriting.scopes import bound_names, holds, own_nodes
 
 RESULT = "_cute_result"
 _ITEM = "_cute_item"

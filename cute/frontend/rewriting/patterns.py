@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from cute.rewriting.nodes import assign, call, load, placed
+from cute.frontend.rewriting.nodes import assign, call, load, placed
 
 
 def is_plain(node: ast.Match) -> bool:

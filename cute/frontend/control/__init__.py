@@ -1,0 +1,1 @@
+"""Run-time branches and loops that carry Python state as SSA values."""

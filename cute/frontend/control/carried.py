@@ -1,0 +1,122 @@
+"""The state that a branch, loop or launch carries: what its body changes, as SSA values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+
+from cute.dialects.ir.builder import (
+    Value,
+    current,
+)
+from cute.dialects.ir.types import text_of
+from cute.errors import TraceError, user_line
+from cute.frontend.state import merging
+from cute.frontend.state.merging import Fixed, MismatchError, Rebuilder, Template, capture
+from cute.frontend.state.snapshot import ABSENT, Lost, Place
+from cute.frontend.state.tracking import TrackingSnapshot
+
+Body = Callable[[], object]
+
+
+class ExpressionResult(SimpleNamespace):
+    """Holds the `value` of a conditional expression."""
+
+
+class Carried:
+    """The places that control flow changes, with a template for each."""
+
+    def __init__(self, bodies: Iterable[object], construct: str) -> None:
+        self.snapshot = TrackingSnapshot((("", body) for body in bodies), construct)
+        self.construct = construct
+        self.templates: dict[Place, Template] = {}
+        self.lost: dict[Place, str] = {}
+        self._initial: dict[Place, Fixed] = {}
+
+    def run(self, body: Body, starting_from: list[Value] | None = None) -> dict[Place, Fixed]:
+        """Call `body`, with values for what is carried, and undo and return what it changed."""
+        changes = None
+        try:
+            if starting_from is not None:
+                self.assign(starting_from)
+            body()
+            for index in self.snapshot.reordered():
+                raise TraceError(
+                    f"this {self.construct} changes the order of the keys of "
+                    f"`{self.snapshot.owners[index][1]}`",
+                    fix="assign to the items where they are, without removing or moving them.",
+                )
+            changes = {place: capture(now) for place, now in self.snapshot.changes().items()}
+            return changes
+        except Exception as error:
+            current().escaped = current().escaped or error
+            raise
+        finally:
+            for check in current().final_checks:
+                check()
+            refusal = self.snapshot.undo_uncarried_changes()
+            self.snapshot.restore()
+            # An exception that is under way goes first, unless it could lead to another trace.
+            if refusal and (changes is not None or self.snapshot.is_spoiled):
+                current().escaped = current().escaped or refusal
+                raise refusal from None
+
+    def initial(self, place: Place) -> Fixed:
+        if place not in self._initial:
+            self._initial[place] = capture(self.snapshot.before(place))
+        return self._initial[place]
+
+    def complete(self, changes: dict[Place, Fixed], places: Iterable[Place]) -> None:
+        """Add those of `places` that a body left alone. It may have changed what they refer to."""
+        missing = {place: self.initial(place) for place in places if place not in changes}
+        if changes and any(seen.parts for seen in missing.values()):
+            self.snapshot.assign({place: now.value for place, now in changes.items()})
+            missing = {place: capture(seen.value) for place, seen in missing.items()}
+            self.snapshot.restore()
+        changes.update(missing)
+
+    def cover(self, place: Place, old: Template, new: Fixed, *, in_loop: bool = False) -> None:
+        """Let the template of `place` cover `old` and `new`, or else give up on the place."""
+        label, is_variable = self.snapshot.label(place), self.snapshot.is_variable(place)
+        sides = [side.value for side in (old, new) if isinstance(side, Fixed)]
+        try:
+            if any(side is ABSENT or isinstance(side, Lost) for side in sides):
+                if self.snapshot.is_item(place):
+                    raise MismatchError("there or missing")
+                self._lose(place, f"it is set on only some paths through the {self.construct}")
+            else:
+                self.templates[place] = merging.merge(old, new, self.snapshot, in_loop=in_loop)
+        except MismatchError as mismatch:
+            reason = f"after the {self.construct} it could be either {mismatch}"
+            if not is_variable:
+                is_result = isinstance(self.snapshot.owner(place), ExpressionResult)
+                subject = "the value of this expression" if is_result else f"`{label}`"
+                raise TraceError(
+                    f"{subject} cannot be carried: {reason}",
+                    fix="keep its type and length the same on every path.",
+                ) from None
+            self._lose(place, reason)
+
+    def _lose(self, place: Place, reason: str) -> None:
+        self.templates.pop(place, None)
+        self.lost[place] = f"{reason} at {user_line()}"
+
+    @property
+    def types(self) -> list[str]:
+        return [text_of(kind) for kind in merging.kinds_in(self.templates.values())]
+
+    def flatten(self, changes: dict[Place, Fixed]) -> list[Value]:
+        return [
+            value
+            for place, template in self.templates.items()
+            for value in merging.flatten(template, changes.get(place) or self.initial(place))
+        ]
+
+    def assign(self, values: Iterable[Value]) -> None:
+        rebuilder = Rebuilder(values)
+        built = {place: rebuilder.build(template) for place, template in self.templates.items()}
+        lost = {place: self.snapshot.once_lost(place, why) for place, why in self.lost.items()}
+        self.snapshot.assign(built | lost)
+        rebuilder.guard_copies()
+        reasons = {self.snapshot.label(place): reason for place, reason in self.lost.items()}
+        current().lost_variables.update(reasons)

@@ -1,0 +1,1 @@
+"""Finding, saving and merging the Python state that traced code can change."""
