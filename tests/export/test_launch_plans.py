@@ -23,6 +23,8 @@ def described(compiled, folder):
 
 
 def as_argument(x):
+    if isinstance(x, np.float64):
+        return {"value": int(x.view(np.int64))}
     if isinstance(x, float):
         return {"value": int(np.float32(x).view(np.int32))}
     if isinstance(x, int):
@@ -94,6 +96,42 @@ def test_arithmetic_and_branches(gpu, tmp_path):
     assert counts == {1, 2}
     with pytest.raises(ValueError, match="unlucky"):
         plan(architecture, list(map(as_argument, [array(9), 12345, 1, 0.1])))
+
+
+def test_a_python_float_is_rounded_as_the_host_function_rounds_it(gpu, tmp_path):
+    kernel = cute.kernel(lambda *values: None)
+
+    @cute.jit
+    def host(x, scale):
+        kernel(x, scale, 2.5 if cute.size(x) > 4 else 0.1).launch()
+        kernel(cute.Float64(scale)).launch()
+
+    compiled = cute.compile[cute.GPUArch("sm_90a")](host, x := array(9), 1.0)
+    architecture = described(compiled, tmp_path)
+    # Around each exponent at which a float32 becomes zero, subnormal or infinite: exact values,
+    # ties to an even and to an odd neighbour, and the doubles on either side of a tie.
+    exponents = [0, 1, *range(870, 900), 1023, 1150, 1151, 2046, 2047]
+    ties = [bits << shift for bits in (1, 3) for shift in (28, 29, 40, 50)]
+    fractions = [0, 1, 2**51, 2**52 - 1, *(tie + step for tie in ties for step in (-1, 0, 1))]
+    for sign, exponent, fraction in product((0, 1), exponents, fractions):
+        scale = np.uint64(sign << 63 | exponent << 52 | fraction).view(np.float64)
+        assert compare(gpu, compiled, architecture, x, scale) == 2
+
+
+def test_unrolled_loops_with_64_bit_counters(gpu, tmp_path):
+    kernel = cute.kernel(lambda *values: None)
+
+    @cute.jit
+    def host(x, a):
+        total = 2**31 - 2
+        for i in cute.range(3, unroll_full=True):
+            total += i if a > i else 5
+            kernel(x, cute.Int64(total), cute.Int64(a) * i).launch(grid=i + 1)
+
+    compiled = cute.compile[cute.GPUArch("sm_90a")](host, array(9), 1)
+    architecture = described(compiled, tmp_path)
+    for a in (-(2**31), 0, 2, 2**31 - 1):
+        assert compare(gpu, compiled, architecture, array(9), a) == 3
 
 
 def test_the_manifest_says_what_is_beyond_it(tmp_path):

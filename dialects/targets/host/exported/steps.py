@@ -98,6 +98,8 @@ class Steps:
             return unsigned()[0]
         if name == "arith.trunci":
             return self.step("add", bits, *given, 0)
+        if name == "arith.truncf" and (bits_of(sources[0]), bits) == (64, 32):
+            return _round_to_float32(self, given[0])
         if name == "arith.cmpi":
             predicate = op.attributes["predicate"].value
             compared = unsigned() if predicate >= _FIRST_UNSIGNED_COMPARISON else given
@@ -111,6 +113,31 @@ class Steps:
         if name in _UNSIGNED:
             return self.step(_UNSIGNED[name], bits, *unsigned())
         raise Beyond(f"it computes with {name}")
+
+
+def _round_to_float32(steps: Steps, double: Operand) -> Operand:
+    """Round the bits of a double to the bits of the nearest float32, with ties to even.
+
+    Host code can compute a Python float as a double and pass it to a kernel as a float32. The
+    manifest has no floating-point operations, so the conversion is written with integer ones.
+    """
+
+    def op(name: str, *operands: Operand) -> str:
+        return steps.step(name, 64, *operands)
+
+    magnitude = op("and", double, 2**63 - 1)
+    # The biased float32 exponent, less the 1 that the significand's leading bit adds to it.
+    exponent = op("sub", op("shr", magnitude, 52), 1023 - 127 + 1)
+    significand = op("or", op("and", magnitude, 2**52 - 1), 2**52)
+    # A normal result drops 29 bits. A subnormal one drops more, up to all of them.
+    shift = op("min", op("sub", 29, op("min", exponent, 0)), 55)
+    half, is_odd = op("shl", 1, op("sub", shift, 1)), op("and", op("shr", significand, shift), 1)
+    rounded = op("shr", op("add", op("add", significand, is_odd), op("sub", half, 1)), shift)
+    number = op("min", op("add", op("shl", op("max", exponent, 0), 23), rounded), 0x7F800000)
+    quiet_nan = op("or", op("and", op("shr", magnitude, 29), 0x3FFFFF), 0x7FC00000)
+    is_nan = steps.step("gt", 1, magnitude, 0x7FF << 52)
+    sign = op("and", op("shr", double, 32), -(2**31))
+    return steps.step("or", 32, sign, op("select", is_nan, quiet_nan, number))
 
 
 def _bits_of_float(number: float, dtype: str) -> int:
