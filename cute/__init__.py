@@ -122,9 +122,9 @@ _DEFERRED = {
     "runtime": ("sym_int", "sym_int64"),
     "utils.structs": ("struct",),
 }
-_HOMES = {name: module for module, names in _DEFERRED.items() for name in names}
+_MODULE_OF = {name: module for module, names in _DEFERRED.items() for name in names}
 
-__all__ = [*core.__all__, *_errors, *typing.__all__, *_HOMES, *_PACKAGES, "core", "typing"]
+__all__ = [*core.__all__, *_errors, *typing.__all__, *_MODULE_OF, *_PACKAGES, "core", "typing"]
 
 if _TYPE_CHECKING:
     from cute import arch, kernels, math, nvgpu, pipeline, pytorch, runtime, testing, utils  # noqa: F401
@@ -142,7 +142,7 @@ if _TYPE_CHECKING:
 else:
 
     def _publish(name: str, value: object, kind: type[CuteError]) -> None:  # noqa: F405
-        """For what can be called outside a trace, where nothing else tidies its errors."""
+        """Export `value`, wrapping a function so that its errors are tidied outside a trace too."""
         if isinstance(value, _FunctionType):
             value = _entry_point(value, kind)
             value.__module__ = __name__  # Where pickle finds it.
@@ -154,9 +154,9 @@ else:
     def __getattr__(name: str) -> object:
         if name in _PACKAGES:
             return _import_module(f"cute.{name}")
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise _no_attribute(_import_module(__name__), name)
-        _publish(name, getattr(_import_module(f"cute.{_HOMES[name]}"), name), ArgumentError)  # noqa: F405
+        _publish(name, getattr(_import_module(f"cute.{_MODULE_OF[name]}"), name), ArgumentError)  # noqa: F405
         return globals()[name]
 
     def __dir__() -> list[str]:

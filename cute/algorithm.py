@@ -68,7 +68,7 @@ def _policy(record: CopyRecord, given: Any) -> Value:
 
 
 def _as_bytes(kind: CopyType, src: Tensor, dst: Tensor) -> tuple[CopyType, Tensor, Tensor]:
-    """Instructions move packed elements in pairs."""
+    """Recast a copy of 4-bit elements to bytes, since instructions move them in pairs."""
     check_same_type(src, dst)
     check_same_extents(src, dst, values_per_instruction(kind))
     as_pairs, steps = (as_bytes(src), as_bytes(dst)), (pair_step(src), pair_step(dst))

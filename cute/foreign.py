@@ -1,4 +1,4 @@
-"""Calling code that was not written in this language."""
+"""The foreign function interface: calling C functions from traced code."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SCALARS = (Int32, Uint32, Int64, Uint64, Float32, Float64)
 
 
 def _address(x: Any) -> tuple[str, Any]:
-    """A pointer's type as the function gets it, which says how to make it generic, and its bits."""
+    """The pointer's kind, which decides how it is converted to a generic one, and its address."""
     pointer = check_pointer(x, "the argument")
     if pointer.type.swizzle:
         raise ArgumentError(f"C cannot swizzle {pointer}", fix="pass cute.recast_ptr(pointer).")

@@ -65,7 +65,7 @@ KEEP_INTEGERS: dict[str, Callable[..., Any]] = {
     "maxnumf": partial(operate, "max"),
     "minnumf": partial(operate, "min"),
 }
-"""These stay integers, which a float could not always hold."""
+"""Functions that keep integer operands as integers, since a float could lose precision."""
 _FAST: dict[str, Callable[[Any], Any]] = {
     "exp": lambda x: approximate("ex2", x * math.log2(math.e)),
     "exp2": lambda x: approximate("ex2", x),

@@ -1,4 +1,4 @@
-"""Making pointers and tensors inside traced functions, and seeing them as other types."""
+"""Making pointers and tensors inside traced functions, and recasting them."""
 
 from __future__ import annotations
 
@@ -221,7 +221,7 @@ def empty_like(a: Any, dtype: DType | None = None) -> TensorSSA:
 def _truths(x: TensorSSA) -> TensorSSA:
     if not isinstance(x, TensorSSA):
         raise ArgumentError(
-            f"{x!r:.100} is no TensorSSA", fix="pass what a tensor's .load() gives."
+            f"{x!r:.100} is not a TensorSSA", fix="pass what a tensor's .load() gives."
         )
     return x.to(Boolean)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import cute
+from cute.frontend import tracing
 from cute.kernels import variants
 from cute.runtime import driver
 from tests.fake_gpu import FakeDriver
@@ -58,3 +59,16 @@ def gpu(monkeypatch):
     yield fake
     variants.forget()
     driver.device.cache_clear()
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """Has an item for each trace. A list in the traced function would itself be changing state."""
+    made, original = [], tracing.trace
+
+    def trace(*args, **kwargs):
+        made.append(1)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(tracing, "trace", trace)
+    return made

@@ -227,7 +227,7 @@ class FakeDriver:
 
     @_c(POINTER(c_int), c_uint64, POINTER(c_uint32))
     def cuOccupancyMaxActiveClusters(self, clusters, function, config):
-        """Six groups of 22 multiprocessors, with room for one block on each."""
+        """Six groups of 22 multiprocessors, each of which fits one block."""
         attribute = ctypes.cast(config[10] | config[11] << 32, POINTER(c_uint32))
         clusters[0] = 6 * (22 // attribute[2])
         fills_one = self.alive[function] == config[6] == 227 * 1024

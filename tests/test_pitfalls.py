@@ -155,10 +155,10 @@ def test_an_alias_sees_what_a_loop_changes(device):
     class Tally:
         count = cute.Int32(0)
 
-    def through_aliases(turns):
+    def through_aliases(iterations):
         a = Tally()
         b, held = a, {"key": [a]}
-        for _ in range(turns):
+        for _ in range(iterations):
             a.count += 1
         assert b is a is held["key"][0]
         return b.count + 10 * held["key"][0].count

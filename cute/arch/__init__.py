@@ -1,4 +1,4 @@
-"""What a thread can ask and do: indices, warp operations, barriers, atomics, fences and waits."""
+"""Thread-level intrinsics: indices, warp operations, barriers, atomics, fences and waits."""
 
 from cute.arch.assembly import inline_ptx
 from cute.arch.atomics import (

@@ -1,4 +1,4 @@
-"""A user's own PTX."""
+"""Inline PTX."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def inline_ptx(
     """Put PTX into a kernel. ``{$r0}`` is its first operand, and ``{$w0}`` its first result.
 
     It returns None, one result, or a tuple of them. A pointer is passed as its address. The CPU
-    runs the instructions that it has models of, and refuses the others.
+    executor runs the instructions that it models, and raises an error for the others.
     """
     builder = current()
     given = [x.toint() if isinstance(x, Pointer) else as_numeric(x) for x in read_only_args]

@@ -67,7 +67,7 @@ def check_atomic(operation: str, dtype: DType) -> None:
             f"there is no atomic_{operation} for {dtype}", fix="loop over atomic_cas."
         )
     if dtype is BFloat16 and operation == "add":
-        current().target.check("an atomic sum of BFloat16", Feature.BF16_ATOMICS)
+        current().target.check("an atomic add of BFloat16", Feature.BF16_ATOMICS)
 
 
 def _update(
@@ -141,7 +141,7 @@ fence_acq_rel_sys = _fence("sys", "the host and other GPUs too")
 
 
 def map_dsmem_ptr(smem_ptr: Pointer, cta_rank_in_cluster: Any) -> Pointer:
-    """A pointer to the same place in the shared memory of another block of the cluster."""
+    """A pointer to the same offset in the shared memory of another block of the cluster."""
     pointer = _unswizzled(smem_ptr, AddressSpace.smem)
     kind = replace(pointer.type, space=AddressSpace.generic)
     block = register(cta_rank_in_cluster, "the block's rank", range(MAX_CLUSTER_BLOCKS))

@@ -35,14 +35,14 @@ def barrier(*, barrier_id: Any = 0, number_of_threads: Any = None) -> None:
 
 
 def barrier_arrive(*, barrier_id: Any = 0, number_of_threads: Any) -> None:
-    """Count towards a named barrier without waiting."""
+    """Arrive at a named barrier without waiting."""
     current().emit(
         "isa.barrier_arrive", name=_name(barrier_id), threads=_threads(number_of_threads)
     )
 
 
 def sync_threads() -> None:
-    """Wait for the whole block, and see what it wrote."""
+    """Wait for all threads of the block. Their earlier writes are visible afterwards."""
     barrier()
 
 
@@ -75,12 +75,12 @@ def fence_proxy(kind: str, *, space: str | None = None) -> None:
 
 
 def fence_view_async_shared() -> None:
-    """Let TMA and wgmma see what this thread wrote to shared memory."""
+    """Make this thread's writes to shared memory visible to TMA and wgmma."""
     fence_proxy("async.shared")
 
 
 def cp_async_commit_group() -> None:
-    """Close the group of this thread's cp.async copies so far."""
+    """Commit this thread's uncommitted cp.async copies as one group."""
     current().emit("isa.cp_async_commit")
 
 
@@ -90,7 +90,7 @@ def cp_async_wait_group(n: int) -> None:
 
 
 def cp_async_bulk_commit_group() -> None:
-    """Close the group of this thread's TMA stores so far."""
+    """Commit this thread's uncommitted TMA stores as one group."""
     current().emit("isa.bulk_commit")
 
 
@@ -109,5 +109,5 @@ def griddepcontrol_launch_dependents() -> None:
 
 
 def griddepcontrol_wait() -> None:
-    """Wait for the kernels before this one, and see what they wrote. `use_pdl` needs this."""
+    """Wait until earlier kernels finish and their writes are visible. Required with `use_pdl`."""
     current().emit("isa.wait_for_prerequisites")

@@ -1,4 +1,4 @@
-"""Where a thread is: in its warp, its block, its cluster and the grid."""
+"""A thread's indices in its warp, block, cluster and grid."""
 
 from __future__ import annotations
 
@@ -127,5 +127,5 @@ def get_dyn_smem_size() -> Int32:
 
 
 def target() -> Target:
-    """What is being compiled for: its `name`, `generation` such as 90, and `shared_bytes`."""
+    """The compilation target, with its `name`, `generation` such as 90, and `shared_bytes`."""
     return current().target

@@ -1,6 +1,6 @@
 """mbarriers: 64-bit barriers in shared memory that count arrivals, and bytes from TMA.
 
-A phase ends when all its arrivals and expected bytes are in. Each function acts once for each
+A phase completes when all arrivals and expected bytes have come. Each function acts once for each
 thread that calls it, so put those that should act once under `elect_one`.
 """
 
@@ -38,7 +38,7 @@ def mbarrier_init(mbar_ptr: Pointer, cnt: Any) -> None:
 
 
 def mbarrier_init_fence() -> None:
-    """Let the cluster see the barriers that this thread set up, after the next cluster barrier."""
+    """Make this thread's `mbarrier_init` calls visible to the cluster after its next barrier."""
     if current().target.has(Feature.CLUSTERS):
         current().emit("isa.mbarrier_init_fence")
 
@@ -46,7 +46,7 @@ def mbarrier_init_fence() -> None:
 def mbarrier_arrive(mbar_ptr: Pointer, peer_cta_rank_in_cluster: Any = None) -> None:
     """Arrive at a barrier of this block, or at the same barrier of another block of the cluster.
 
-    To hand that block data too, call `fence_acq_rel_cluster` before this, and there after the wait.
+    To pass data too, call `fence_acq_rel_cluster` before this, and in that block after its wait.
     """
     if peer_cta_rank_in_cluster is None:
         current().emit("isa.mbarrier_arrive", barrier=_barrier(mbar_ptr))
@@ -78,7 +78,7 @@ def mbarrier_arrive_and_expect_tx(
 
 
 def mbarrier_wait(mbar_ptr: Pointer, phase: Any) -> None:
-    """Wait until the phase with the parity `phase` has ended. On a new barrier, 1 already has."""
+    """Wait until the phase of parity `phase` completes. On a new barrier, parity 1 is complete."""
     parity = register(phase, "the phase", range(2))
     current().emit("isa.mbarrier_wait", barrier=_barrier(mbar_ptr), phase=parity)
 
@@ -92,5 +92,5 @@ def mbarrier_try_wait(mbar_ptr: Pointer, phase: Any) -> Boolean:
 
 
 def cp_async_mbarrier_arrive_noinc(mbar_ptr: Pointer) -> None:
-    """Arrive, without waiting here, once this thread's cp.async copies so far have ended."""
+    """Arrive asynchronously, when this thread's earlier cp.async copies have completed."""
     current().emit("isa.cp_async_arrive", barrier=_barrier(mbar_ptr))

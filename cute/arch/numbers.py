@@ -15,12 +15,12 @@ from cute.math import approximate, elementwise
 
 
 def fmax(a: Any, b: Any) -> Any:
-    """The greater of two numbers. A NaN loses to any number."""
+    """The maximum of two numbers. If one is NaN, the result is the other."""
     return elementwise("maxnumf", False, a, b)
 
 
 def fmin(a: Any, b: Any) -> Any:
-    """The lesser of two numbers. A NaN loses to any number."""
+    """The minimum of two numbers. If one is NaN, the result is the other."""
     return elementwise("minnumf", False, a, b)
 
 
@@ -54,12 +54,12 @@ def popc(value: Any) -> Any:
 
 
 def clz(value: Any) -> Any:
-    """How many bits of an integer are clear above the highest that is set."""
+    """The number of leading zero bits of an integer."""
     return _count_bits("llvm.intr.ctlz", value, is_zero_poison="false")
 
 
 def mul_wide(a: Any, b: Any) -> Any:
-    """The whole product of two integers of up to 32 bits, in a type twice as wide."""
+    """The full product of two integers of up to 32 bits, in a type twice as wide."""
     a, b = _integers(a, b)
     if a.width > 32:
         raise ArgumentError(f"no type is twice as wide as {a.dtype}", fix="use mul_hi, and `*`.")
@@ -68,7 +68,7 @@ def mul_wide(a: Any, b: Any) -> Any:
 
 
 def mul_hi(a: Any, b: Any) -> Any:
-    """The upper half of the whole product of two integers."""
+    """The upper half of the full product of two integers."""
     a, b = _integers(a, b)
     builder, types = current(), [register_text(a.dtype)] * 2
     name = f"arith.mul{'s' if a.signed else 'u'}i_extended"
@@ -77,9 +77,9 @@ def mul_hi(a: Any, b: Any) -> Any:
 
 
 def prmt(src: Any, src_reg_shifted: Any, prmt_indices: Any) -> Any:
-    """Four bytes out of the eight of two 32-bit integers, the first of which holds the low ones.
+    """Select four bytes from two 32-bit integers: bytes 0-3 are the first's, and 4-7 the second's.
 
-    Each nibble of `prmt_indices` picks one; 8 more than its number gives its sign in every bit.
+    Each nibble of `prmt_indices` is a byte's index. Adding 8 replicates that byte's sign bit.
     """
     low, high, selector = (value_of(x, Int32) for x in (src, src_reg_shifted, prmt_indices))
     made = current().emit("isa.permute_bytes", "i32", low=low, high=high, selector=selector)
@@ -87,7 +87,7 @@ def prmt(src: Any, src_reg_shifted: Any, prmt_indices: Any) -> Any:
 
 
 def lop3(a: Any, b: Any, c: Any, lut: int) -> Any:
-    """Any function of three bits, in each of 32 places. `lut` is its value for 0xF0, 0xCC, 0xAA."""
+    """Any bitwise function `f` of three 32-bit integers. `lut` is ``f(0xF0, 0xCC, 0xAA)``."""
     operands = {name: value_of(x, Int32) for name, x in zip("abc", (a, b, c), strict=True)}
     table = immediate(lut, "`lut`", range(256))
     return scalar(current().emit("isa.logic", "i32", table=table, **operands), Int32)

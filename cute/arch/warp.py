@@ -1,4 +1,4 @@
-"""What the lanes of a warp, or the warps of a warpgroup, do together."""
+"""Warp and warpgroup collectives: shuffles, votes, reductions and register reallocation."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _WORD = range(-(2**31), 2**32)
 
 
 def sync_warp(mask: Any = _ALL_LANES) -> None:
-    """Wait for the lanes in `mask`, and see what they wrote."""
+    """Wait for the lanes in `mask`. Their earlier writes are visible afterwards."""
     current().emit("isa.sync_warp", mask=register(mask, "the mask", _WORD))
 
 
@@ -126,7 +126,7 @@ def vote_uni_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
 def warp_reduction(
     val: Any, op: Callable[[Any, Any], Any], *, threads_in_group: int | None = None
 ) -> Any:
-    """Give each lane the combination, by `op`, of `val` in its group of neighbouring lanes.
+    """Reduce `val` with `op` over each group of adjacent lanes. Every lane gets its group's result.
 
     `val` is a scalar or a `TensorSSA`. The whole warp calls this, and by default is one group.
     """
@@ -152,7 +152,7 @@ def warp_reduction_max(val: Any, *, threads_in_group: int | None = None) -> Any:
 
 
 def warp_redux_sync(value: Any, kind: str, mask_and_clamp: Any = _ALL_LANES) -> Any:
-    """Combine a 32-bit integer over the lanes of a mask, in one instruction.
+    """Reduce a 32-bit integer over the lanes of a mask, in one instruction.
 
     `kind` is "add", "min", "max", "and", "or" or "xor".
     """
@@ -178,7 +178,7 @@ def nanosleep(*, sleep_time: Any) -> None:
 
 
 def make_warp_uniform(value: Any) -> Any:
-    """`value`, which all lanes agree on, in a form that lets ptxas keep it once for the warp."""
+    """Mark `value`, which must be equal in all lanes, so that ptxas can use a uniform register."""
     if not isinstance(value, Numeric) or value.is_constant:
         return value
     uniform = shuffle_sync(value, 0)
@@ -193,7 +193,7 @@ def _set_max_registers(count: int, *, increase: bool) -> None:
     count = immediate(count, "the register count", range(24, 257, 8))
     if not all(kernel().block):
         raise TraceError(
-            "registers cannot be shared out in a block whose size is a run-time value",
+            "registers cannot be reallocated in a block whose size is a run-time value",
             fix="launch with a `block` of compile-time integers.",
         )
     current().emit("isa.set_max_registers", count=count, increase=increase)

@@ -154,7 +154,7 @@ class TiledCopy(CopyAtom):
         return self.tiling.tv_in_tile(self.tiling.destination_tv)
 
     def get_slice(self, thr_idx: Leaf) -> ThrCopy:
-        """This copy as one thread sees it."""
+        """The slice of this copy for one thread, which partitions tensors."""
         return ThrCopy(self, thread_index(thr_idx, self.thread_count))
 
     def retile(self, src: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ class TiledCopy(CopyAtom):
 
 
 class ThrCopy(TiledCopy):
-    """One thread's share of a tiled copy."""
+    """One thread's slice of a tiled copy."""
 
     def __init__(self, copy: TiledCopy, thr_idx: Leaf) -> None:
         super().__init__(copy, copy.tiling)
@@ -172,13 +172,13 @@ class ThrCopy(TiledCopy):
 
     def partition_S(self, src: Tensor) -> Tensor:
         """What this thread reads: (values, tiles in the first mode, tiles in the second, ...)."""
-        share: Tensor = self.tiling.partition(src, self.tiling.source_tv, self.thr_idx)
-        return share
+        partition: Tensor = self.tiling.partition(src, self.tiling.source_tv, self.thr_idx)
+        return partition
 
     def partition_D(self, dst: Tensor) -> Tensor:
         """What this thread writes, in the same form."""
-        share: Tensor = self.tiling.partition(dst, self.tiling.destination_tv, self.thr_idx)
-        return share
+        partition: Tensor = self.tiling.partition(dst, self.tiling.destination_tv, self.thr_idx)
+        return partition
 
 
 def _ordered(
@@ -214,7 +214,7 @@ def make_copy_atom(
     record = expect(op, CopyOp, "an op of cute.nvgpu").record(
         copy_internal_type, as_count(num_bits_per_copy or 0, "number of bits") or None
     )
-    if not isinstance(record, MatrixCopy):  # That may serve only to shape another tiled copy.
+    if not isinstance(record, MatrixCopy):  # It may be used only for its layouts.
         record.check_moves(copy_internal_type)
     priority = expect(l1c_evict_priority, CacheEvictionPriority, "cute.CacheEvictionPriority")
     if expect(memory_order, MemoryOrder, "cute.nvgpu.MemoryOrder") is not MemoryOrder.WEAK:
@@ -243,7 +243,7 @@ def make_tiled_copy(atom: CopyAtom, layout_tv: Layout, tiler_mn: Any) -> TiledCo
 
 
 def make_tiled_copy_tv(atom: CopyAtom, thr_layout: Layout, val_layout: Layout) -> TiledCopy:
-    """The copy in which threads lie as `thr_layout`, and each has a block of `val_layout`."""
+    """The copy whose threads are arranged as `thr_layout`, each with a block of `val_layout`."""
     tiler, layout_tv = make_layout_tv(thr_layout, val_layout)
     return make_tiled_copy(atom, layout_tv, tiler)
 
@@ -251,7 +251,7 @@ def make_tiled_copy_tv(atom: CopyAtom, thr_layout: Layout, val_layout: Layout) -
 def make_cotiled_copy(atom: CopyAtom, atom_layout_tv: Layout, data_layout: Layout) -> TiledCopy:
     """The copy in which `atom_layout_tv` maps (thread, value) to offsets that `data_layout` gives.
 
-    It suits threads that care which addresses they have, as for vectors, and not which coordinates.
+    Use it when each thread's addresses matter, as for vectorization, and its coordinates do not.
     """
     return make_tiled_copy(atom, *cotiled(as_layout(atom_layout_tv), as_layout(data_layout)))
 
@@ -277,7 +277,7 @@ def make_tiled_copy_C(atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
 
 
 def make_tiled_copy_C_atom(atom: CopyAtom, mma: TiledMma) -> TiledCopy:
-    """As `make_tiled_copy_C`, over the smallest tile that it can, so that C can go out in parts."""
+    """As `make_tiled_copy_C`, over the smallest possible tile, to store C in subtiles."""
     tiling = expect(mma, TiledMma, "cute.make_tiled_mma").tiling
     values = size(expect(atom, CopyAtom, "cute.make_copy_atom").layout_src_tv, 1)
     return make_tiled_copy(atom, *smallest_tile(tiling.tv("C"), tiling.tile_shape("C"), values))

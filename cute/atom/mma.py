@@ -135,8 +135,8 @@ def _descriptors(record: WarpgroupMma, operand: str, partition: Tensor) -> Tenso
     tile, *rest = partition.domain
     form = matrix_format(tile, rows, dtype, major, pointer.type.swizzle)
     unit, steps = UNIT // pointer.type.element_bytes, concatenate(rest)
-    moving = [stride for extent, stride in steps.leaves() if not leaves.same(extent, 1)]
-    if pointer.alignment % UNIT or leaves.common_divisor(*moving) % unit:
+    strides = [stride for extent, stride in steps.leaves() if not leaves.same(extent, 1)]
+    if pointer.alignment % UNIT or leaves.common_divisor(*strides) % unit:
         raise AlignmentError(
             f"wgmma needs each tile to start on a {UNIT}-byte boundary, unlike {partition}",
             fix="allocate it with byte_alignment=1024, and slice it by whole tiles.",
@@ -204,20 +204,20 @@ class TiledMma(MmaAtom):
         return self.tiling.partition("C", Layout(shape_mn), 0).shape
 
     def get_slice(self, thr_idx: Leaf) -> ThrMma:
-        """This MMA as one thread sees it."""
+        """The slice of this MMA for one thread, which partitions tensors."""
         return ThrMma(self, thread_index(thr_idx, self.thread_count))
 
 
 class ThrMma(TiledMma):
-    """One thread's share of a tiled MMA."""
+    """One thread's slice of a tiled MMA."""
 
     def __init__(self, mma: TiledMma, thr_idx: Leaf) -> None:
         super().__init__(mma, mma.tiling)
         self.thr_idx = thr_idx
 
     def _partition(self, operand: str, tensor: Tensor) -> Tensor:
-        share: Tensor = self.tiling.partition(operand, tensor, self.thr_idx)
-        return share
+        partition: Tensor = self.tiling.partition(operand, tensor, self.thr_idx)
+        return partition
 
     def partition_A(self, input_mk: Tensor) -> Tensor:
         """This thread's part of an (M, K, ...) tensor: (values, M, K, ...)."""

@@ -7,8 +7,8 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
-from cute.compat import children, extensions
-from cute.compat.finder import Finder, Namesakes
+from cute.compat import child_processes, extensions
+from cute.compat.finder import Finder, UserPackageFinder
 from cute.errors import ToolchainError
 from cute.runtime import driver
 
@@ -20,14 +20,14 @@ def install(*, cpu: bool = False) -> None:
 
     It is refused if another `cutlass` is already imported. A second call does nothing.
 
-    With `cpu`, the CPU stands for an H100: what the program puts on the GPU through torch stays in
+    With `cpu`, the CPU emulates an H100: what the program puts on the GPU through torch stays in
     the CPU's memory, and its kernels run there.
     """
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         _add_alias()
     if cpu and not driver.is_hidden():
         driver.hide()
-        children.start_with(partial(install, cpu=True))
+        child_processes.start_with(partial(install, cpu=True))
         if find_spec("torch"):
             import_module("cute.compat.torch_on_cpu").redirect()
 
@@ -40,5 +40,5 @@ def _add_alias() -> None:
         )
     extensions.add_all()
     sys.meta_path.insert(0, Finder())
-    sys.meta_path.append(Namesakes())
-    children.start_with(install)
+    sys.meta_path.append(UserPackageFinder())
+    child_processes.start_with(install)

@@ -1,4 +1,4 @@
-"""Arguments of jit functions that say what they pass, through ``__c_pointers__``.
+"""Objects that list their run-time values for a jit function, through ``__c_pointers__``.
 
 Here that method gives the pointers, tensors and scalars themselves, not their C addresses.
 """
@@ -30,25 +30,25 @@ def _values_of(value: Any) -> list[Any]:
     values = list(value.__c_pointers__())
     if not all(isinstance(each, _PASSED) for each in values):
         raise ArgumentError(
-            f"{type(value).__name__}.__c_pointers__ gives addresses of its own making",
+            f"{type(value).__name__}.__c_pointers__ returns raw addresses",
             fix="join the __c_pointers__() of pointers, tensors and scalars such as Int32(n).",
         )
     return values
 
 
-def _outline(value: Any, passed: list[Any], around: tuple[int, ...] = ()) -> Any:
-    """All of an object but what it passes. That is compiled in."""
-    if any(value is each for each in passed) or id(value) in around:
+def _static_part(value: Any, passed: list[Any], ancestors: tuple[int, ...] = ()) -> Any:
+    """The object without the run-time values in `passed`. This part is a compile-time constant."""
+    if any(value is each for each in passed) or id(value) in ancestors:
         return None
     if form_of(value) is Form.ATOM:
         return value
-    parts, around = parts_of(value).items(), (*around, id(value))
-    return type(value), {key: _outline(part, passed, around) for key, part in parts}
+    parts, ancestors = parts_of(value).items(), (*ancestors, id(value))
+    return type(value), {key: _static_part(part, passed, ancestors) for key, part in parts}
 
 
 @dataclass(frozen=True)
-class _Described(Group):
-    """`unused` holds the object until it is traced, and then keeps its arrays alive no longer."""
+class _CPointersGroup(Group):
+    """`unused` holds the object only until it is traced, so that its arrays are not kept alive."""
 
     unused: list[Any] = field(default_factory=list)
 
@@ -59,11 +59,11 @@ class _Described(Group):
         if type(value) is not self.container:
             return None
         values = _values_of(value)
-        return {**dict(enumerate(values)), "the rest": _outline(value, values)}
+        return {**dict(enumerate(values)), "the rest": _static_part(value, values)}
 
 
 @dataclass(frozen=True)
-class _Named(Group):
+class _NamedTupleGroup(Group):
     """A call may give None for the fields in `constants`, which are annotated `Constexpr`."""
 
     constants: dict[int, Any]
@@ -74,15 +74,15 @@ class _Named(Group):
 
 
 def _classify_named(name: str, value: Any) -> Parameter:
-    kind, notes = type(value), getattr(type(value), "__annotations__", {})
+    kind, hints = type(value), getattr(type(value), "__annotations__", {})
     names = getattr(sys.modules.get(kind.__module__), "__dict__", {})
     members, constants = {}, {}
     for at, (label, item) in enumerate(zip(kind._fields, value, strict=True)):
-        note = resolved(getattr(notes.get(label), "__forward_arg__", notes.get(label)), names)
-        members[at] = parameters.classify_annotated(f"{name}.{label}", item, note)
-        if note is Constexpr:
+        annotation = resolved(getattr(hints.get(label), "__forward_arg__", hints.get(label)), names)
+        members[at] = parameters.classify_annotated(f"{name}.{label}", item, annotation)
+        if annotation is Constexpr:
             constants[at] = item
-    return _Named(kind, members, constants)
+    return _NamedTupleGroup(kind, members, constants)
 
 
 def classify(name: str, value: Any) -> Parameter | None:
@@ -95,4 +95,6 @@ def classify(name: str, value: Any) -> Parameter | None:
     members: dict[Any, Parameter] = {
         index: parameters.classify(f"{name}[{index}]", each) for index, each in enumerate(values)
     }
-    return _Described(kind, members | {"the rest": Constant(_outline(value, values))}, [value])
+    return _CPointersGroup(
+        kind, members | {"the rest": Constant(_static_part(value, values))}, [value]
+    )

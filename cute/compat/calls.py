@@ -42,7 +42,7 @@ _launch, _call_afresh = KernelLauncher.launch, JitFunction._call_afresh
 
 @wraps(_launch)
 def _launch_with_hints(self: KernelLauncher, **options: Any) -> None:
-    """None of them changes what a kernel computes."""
+    """Drop the launch hints, none of which changes what a kernel computes."""
     _launch(self, **{name: each for name, each in options.items() if name not in _LAUNCH_HINTS})
 
 

@@ -1,4 +1,4 @@
-"""The errors of CUDA's driver and runtime, which programs tell apart by their codes."""
+"""The errors of CUDA's driver and runtime, which programs distinguish by their codes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`cutlass.cutlass_dsl`: users' own ops, and the values in an object."""
+"""`cutlass.cutlass_dsl`: user-defined ops, and extracting the run-time values of an object."""
 
 from __future__ import annotations
 
@@ -56,20 +56,20 @@ def dsl_user_op(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let callers give `loc` and `ip` or not, whatever `function` declares."""
     declared = inspect.signature(function).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in declared.values())
-    places = {
+    location_args = {
         name: None
         for name in ("loc", "ip")
         if (declared[name].kind is declared[name].KEYWORD_ONLY if name in declared else takes_any)
     }
 
     @wraps(function)
-    def placed(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
-        return function(*args, **kwargs, **places)
+    def wrapper(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
+        return function(*args, **kwargs, **location_args)
 
-    return placed
+    return wrapper
 
 
-def _extreme(name: str, items: Sequence[Any]) -> Any:
+def _min_or_max(name: str, items: Sequence[Any]) -> Any:
     def of_two(a: Any, b: Any) -> Any:
         if any(isinstance(x, Float) and not x.is_constant for x in (a, b)):
             return elementwise(f"{name}imumf", False, a, b)  # One instruction; Python's takes two.
@@ -77,15 +77,17 @@ def _extreme(name: str, items: Sequence[Any]) -> Any:
             return operate(name, a, b)
         return b if (b < a if name == "min" else b > a) else a
 
-    return reduce(of_two, (_extreme(name, x) if isinstance(x, tuple | list) else x for x in items))
+    return reduce(
+        of_two, (_min_or_max(name, x) if isinstance(x, tuple | list) else x for x in items)
+    )
 
 
 def min(*items: Any) -> Any:
-    return _extreme("min", items)
+    return _min_or_max("min", items)
 
 
 def max(*items: Any) -> Any:
-    return _extreme("max", items)
+    return _min_or_max("max", items)
 
 
 def and_(*operands: Any) -> Any:

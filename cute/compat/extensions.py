@@ -1,4 +1,4 @@
-"""What CuTe DSL's values have and ours lack. Installing the alias adds it to our classes."""
+"""Attributes that CuTe DSL's classes have and ours lack. Installing the alias adds them to ours."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from importlib import import_module
 from types import FunctionType
 from typing import Any
 
-from cute.compat import arguments, blocks, calls, dsl, overruns, pipelines, retyping
+from cute.compat import arguments, block_copy, calls, dsl, element_type, out_of_bounds, pipelines
 from cute.compat.members import MEMBERS
 from cute.compat.vectors import Vector
 from cute.core.layout import Layout
@@ -26,19 +26,19 @@ from cute.errors import ArgumentError
 from cute.frontend import parameters
 from cute.runtime.arguments import TensorArgument
 
-_OURS_ALONE = {"read", "write", "cast", "leaves", "sliced", "slice_at", "with_domain"}
+_INTERNAL_METHODS = {"read", "write", "cast", "leaves", "sliced", "slice_at", "with_domain"}
 """CuTe DSL has no such methods, and tracing calls them too often to wrap them."""
 _PACKAGES = ("cute.atom", "cute.pipeline", "cute.utils")
 
 
-def without_places(function: Callable[..., Any]) -> Any:
+def ignoring_location(function: Callable[..., Any]) -> Any:
     """`function`, ignoring `loc` and `ip`: an op goes where the trace is, with the user's line."""
 
     @wraps(function, updated=())
-    def placed(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return placed
+    return wrapper
 
 
 def _scalar_ir_value(self: Numeric) -> Any:
@@ -53,17 +53,17 @@ def _vector_ir_value(self: TensorSSA) -> Raw:
 def _make_vector(self: TensorSSA, value: Any, shape: Any, dtype: DType | None = None) -> None:
     if isinstance(value, Value):
         return self._set(value=value, type=shape)
-    held = raw.to_value(value)
+    vector = raw.to_value(value)
     dtype = dtype or value.dtype
     if (
-        held.lanes != static_size(shape, "a TensorSSA's")
-        or int(held.element.lstrip("bfi")) != dtype.width
+        vector.lanes != static_size(shape, "a TensorSSA's")
+        or int(vector.element.lstrip("bfi")) != dtype.width
     ):
         raise ArgumentError(
-            f"a {held.type} is no TensorSSA of {dtype} with the shape {shape}",
+            f"a {vector.type} is no TensorSSA of {dtype} with the shape {shape}",
             fix="give a shape of as many elements, and a type that is as wide.",
         )
-    return self._set(value=reinterpret(held, dtype), type=VectorType(dtype, Layout(shape).shape))
+    return self._set(value=reinterpret(vector, dtype), type=VectorType(dtype, Layout(shape).shape))
 
 
 _PROTOCOL = {
@@ -88,7 +88,7 @@ _ADDED: dict[type, dict[str, Any]] = {
         "value_type": Pointer.dtype,
     },
     Tensor: _PROTOCOL,
-    TensorArgument: {"__setattr__": retyping.set_attribute},
+    TensorArgument: {"__setattr__": element_type.set_attribute},
     Layout: _PROTOCOL,
     Raw: {},
     Vector: {},
@@ -96,9 +96,9 @@ _ADDED: dict[type, dict[str, Any]] = {
 }
 
 
-def _ignore_places(kind: type) -> None:
+def _ignore_locations(kind: type) -> None:
     for name, member in list(vars(kind).items()):
-        if name in _OURS_ALONE:
+        if name in _INTERNAL_METHODS:
             continue
         if (
             not name.startswith("_")
@@ -106,9 +106,9 @@ def _ignore_places(kind: type) -> None:
             or (name == "__init__" and kind is not Layout)
         ):
             if isinstance(member, FunctionType):
-                setattr(kind, name, without_places(member))
+                setattr(kind, name, ignoring_location(member))
             elif isinstance(member, classmethod | staticmethod):
-                setattr(kind, name, type(member)(without_places(member.__func__)))
+                setattr(kind, name, type(member)(ignoring_location(member.__func__)))
 
 
 def add_all() -> None:
@@ -117,9 +117,9 @@ def add_all() -> None:
     for kind, members in (
         *_ADDED.items(),
         *MEMBERS.items(),
-        *blocks.MEMBERS.items(),
+        *block_copy.MEMBERS.items(),
         *calls.MEMBERS.items(),
-        *overruns.MEMBERS.items(),
+        *out_of_bounds.MEMBERS.items(),
         *pipelines.MEMBERS.items(),
     ):
         for name, member in members.items():
@@ -129,4 +129,4 @@ def add_all() -> None:
     )
     bases = {base for kind in public if type(kind) is type for base in kind.__mro__[:-1]}
     for kind in {*_ADDED, *bases}:
-        _ignore_places(kind)
+        _ignore_locations(kind)

@@ -1,4 +1,4 @@
-"""The `cutlass` modules. Each is a view of some of ours, which patching it leaves alone."""
+"""The `cutlass` modules. Each is a view of some of ours, so patching it does not change ours."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cute.compat.extensions import without_places
-from cute.compat.facts import __version__
-from cute.compat.lacking import Lacking, LackingError
-from cute.compat.names import LACKING, MODULES
+from cute.compat.extensions import ignoring_location
+from cute.compat.names import MODULES, UNSUPPORTED
+from cute.compat.toplevel import __version__
+from cute.compat.unsupported import Unsupported, UnsupportedError
 from cute.dialects.ir import raw
 
 
@@ -28,8 +28,8 @@ def _builds_op(source: ModuleType, value: Any) -> bool:
 
 def _adapted(source: ModuleType, value: Any) -> Any:
     if _builds_op(source, value):
-        return without_places(wraps(value, updated=())(partial(raw.build, value)))
-    return without_places(value) if isinstance(value, FunctionType) else value
+        return ignoring_location(wraps(value, updated=())(partial(raw.build, value)))
+    return ignoring_location(value) if isinstance(value, FunctionType) else value
 
 
 class View(ModuleType):
@@ -42,12 +42,12 @@ class View(ModuleType):
             if name in offered and not isinstance(value := getattr(source, name), ModuleType):
                 setattr(self, name, _adapted(source, value))
                 return vars(self)[name]
-        if re.fullmatch(LACKING, path) and not name.startswith("__"):
+        if re.fullmatch(UNSUPPORTED, path) and not name.startswith("__"):
             return import_module(path)
         if name == "__all__":
             return [each for each in dir(self) if not each.startswith("_")]
         # `hasattr` then says no, and ``from ... import`` goes on to ask the finder.
-        raise LackingError.of(path)
+        raise UnsupportedError.of(path)
 
     def __dir__(self) -> list[str]:
         sources = map(import_module, MODULES[self.__name__])
@@ -71,18 +71,18 @@ class Finder(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self, is_package=True) if is_ours else None
 
     def find_distributions(self, context: Any = None) -> list[Distribution]:
-        """Libraries choose spellings by that distribution's version. It is in no listing."""
+        """Answer lookups by name only, as libraries choose APIs by that distribution's version."""
         name = re.sub("[_.]", "-", getattr(context, "name", None) or "").lower()
         return [_Release()] if name == "nvidia-cutlass-dsl" else []
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return (View if spec.name in MODULES else Lacking)(spec.name)
+        return (View if spec.name in MODULES else Unsupported)(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         pass
 
 
-class Namesakes(MetaPathFinder):
+class UserPackageFinder(MetaPathFinder):
     """A program may have a folder called `cute`. Its modules are found where we have none."""
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:

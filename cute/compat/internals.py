@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cute.compat.dsl import extract_mlir_values
-from cute.compat.lacking import Lacking
+from cute.compat.unsupported import Unsupported
 from cute.core.swizzle import ComposedLayout as _ComposedLayout
 from cute.core.tensor import Tensor as _Tensor
 
@@ -13,9 +13,9 @@ __all__ = ["DSLPreprocessor", "_ComposedLayout", "_Tensor", "get_c_pointers", "g
 
 
 class DSLPreprocessor:
-    """Nothing calls it, so a patch has no effect: conditions mean what they do in Python."""
+    """A stub that is never called, so patching it has no effect."""
 
-    visit_If = Lacking("cutlass.base_dsl.ast_preprocessor.DSLPreprocessor.visit_If")
+    visit_If = Unsupported("cutlass.base_dsl.ast_preprocessor.DSLPreprocessor.visit_If")
 
 
 def get_mlir_types(x: Any) -> list[Any]:

@@ -79,7 +79,7 @@ def _set_name_prefix(
     remove_cutlass_symbol: bool = False,
     keep_mangled_name: bool = True,
 ) -> None:
-    """No symbol here has `cutlass` in it."""
+    """`remove_cutlass_symbol` is ignored, as no symbol here contains `cutlass`."""
     if not isinstance(name, str) or not (name or keep_mangled_name):
         raise ArgumentError(f"{name!r} is no prefix for a name", fix="pass a word.")
     own = self.__wrapped__.__name__ if keep_mangled_name else ""

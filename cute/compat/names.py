@@ -6,7 +6,7 @@ _DSL = (
     "cute.compat.calls",
     "cute.compat.cuda_errors",
     "cute.compat.dsl",
-    "cute.compat.generated",
+    "cute.compat.control_flow",
     "cute.compat.targets",
     "cute.compat.vectors",
     "cute",
@@ -22,35 +22,35 @@ _CUTE = {
         "cute.compat.functions",
         "cute",
         "cute.compat.runtime",
-        "cute.compat.spellings",
+        "cute.compat.aliases",
     ),
-    ".core": ("cute.compat.slices", "cute", "cute.compat.internals", "cute.compat.spellings"),
+    ".core": ("cute.compat.slices", "cute", "cute.compat.internals", "cute.compat.aliases"),
     ".tensor": ("cute.compat.slices", "cute", "cute.compat.internals"),
     ".experimental": (),
-    ".experimental.iket": ("cute.compat.markers",),
-    ".atom": ("cute", "cute.compat.spellings"),
+    ".experimental.iket": ("cute.compat.profiler",),
+    ".atom": ("cute", "cute.compat.aliases"),
     ".algorithm": ("cute",),
     ".typing": _DSL,
-    ".arch.nvvm_wrappers": ("cute.arch.warp", "cute.arch", "cute.compat.spellings"),
-    ".nvgpu": ("cute.nvgpu", "cute.compat.spellings"),
+    ".arch.nvvm_wrappers": ("cute.arch.warp", "cute.arch", "cute.compat.aliases"),
+    ".nvgpu": ("cute.nvgpu", "cute.compat.aliases"),
     ".testing": _TESTING,
     ".runtime": ("cute.compat.runtime", "cute.runtime"),
     ".math": ("cute.compat.functions", "cute.compat.numbers", "cute.math"),
     ".arch": (
         "cute.compat.numbers",
-        "cute.compat.accesses",
+        "cute.compat.memory_ops",
         "cute.compat.shared_memory",
         "cute.arch",
-        "cute.compat.spellings",
+        "cute.compat.aliases",
     ),
-    ".nvgpu.common": ("cute.nvgpu", "cute.compat.spellings"),
-    ".nvgpu.cpasync": ("cute.nvgpu.cpasync", "cute.compat.spellings"),
-    ".nvgpu.warp": ("cute.nvgpu.warp", "cute.compat.spellings"),
-    ".nvgpu.warpgroup": ("cute.nvgpu.warpgroup", "cute.compat.spellings"),
+    ".nvgpu.common": ("cute.nvgpu", "cute.compat.aliases"),
+    ".nvgpu.cpasync": ("cute.nvgpu.cpasync", "cute.compat.aliases"),
+    ".nvgpu.warp": ("cute.nvgpu.warp", "cute.compat.aliases"),
+    ".nvgpu.warpgroup": ("cute.nvgpu.warpgroup", "cute.compat.aliases"),
 }
 
 MODULES: dict[str, tuple[str, ...]] = {
-    "cutlass": ("cute.compat.facts", *_DSL),
+    "cutlass": ("cute.compat.toplevel", *_DSL),
     "cutlass.cuda": ("cute.compat.cuda",),
     "cutlass.torch": ("cute.compat.torch",),
     "cutlass.utils.tensor_helpers": ("cute.compat.torch",),
@@ -60,7 +60,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cutlass.pipeline": ("cute.pipeline", "cute.compat.pipelines"),
     "cutlass.runtime": _CUTE[".runtime"],
     "cutlass.testing": _TESTING,
-    "cutlass.utils": ("cute.utils", "cute.compat.blocks"),
+    "cutlass.utils": ("cute.utils", "cute.compat.block_copy"),
     "cutlass.utils.hopper_helpers": ("cute.utils.hopper_helpers",),
     "cutlass.utils.sm90": ("cute.utils.hopper_helpers",),
     **{f"cutlass.cute{name}": sources for name, sources in _CUTE.items()},
@@ -102,11 +102,11 @@ _PARTS = {
 """Programs also import a package's names from these modules of it."""
 MODULES |= {f"{name}.{part}": MODULES[name] for name, parts in _PARTS.items() for part in parts}
 
-LACKING = (
+UNSUPPORTED = (
     r".*\.(tcgen05|blackwell_helpers|sm100|blockscaled_layout|experimental\.[\w.]+|base_dsl\.runtime\.[\w.]+"
     r"|TmaInfo|Float6\w+"
     r"|Float8E8M0FNU|Float8E4M3|Float8E4M3B11FNUZ|Float4E2M1FNx2|Int128|Uint128"
     r"|\w*(Umma|Tmem|tmem|Clc|clc|MmaMX)\w*)"
 )
-"""What programs mention in annotations and tables, though they use it only on Blackwell;
-and the internals that they patch."""
+"""Names that import as placeholders: Blackwell features that programs mention in annotations
+and tables, and internals that they patch."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from cute import arch, math
 from cute.compat.functions import flushed
-from cute.compat.lacking import LackingError
+from cute.compat.unsupported import UnsupportedError
 from cute.core.numeric import Float32, Int32, select
 
 __all__ = [
@@ -25,8 +25,8 @@ __all__ = [
 ]
 
 
-def _extreme(plain: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def extreme(a: Any, b: Any, *, abs: bool = False, nan: bool = False) -> Any:
+def _with_modifiers(plain: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def min_or_max(a: Any, b: Any, *, abs: bool = False, nan: bool = False) -> Any:
         """`abs` is PTX's ``.xorsign.abs``. With `nan`, a NaN wins."""
         if not (abs or nan):
             return plain(a, b)
@@ -36,10 +36,10 @@ def _extreme(plain: Callable[[Any, Any], Any]) -> Callable[..., Any]:
             result = math.copysign(result, (a.bitcast(Int32) ^ b.bitcast(Int32)).bitcast(Float32))
         return select((a != a) | (b != b), Float32(float("nan")), result) if nan else result
 
-    return extreme
+    return min_or_max
 
 
-fmax, fmin = _extreme(arch.fmax), _extreme(arch.fmin)
+fmax, fmin = _with_modifiers(arch.fmax), _with_modifiers(arch.fmin)
 abs = math.absf
 
 
@@ -54,7 +54,7 @@ def _by_pairs(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
 
     def packed(*pairs: tuple[Any, Any], rnd: Any = None, ftz: Any = None) -> tuple[Any, Any]:
         if ftz or rnd not in (None, "rn"):
-            raise LackingError.of(f"packed arithmetic with rnd={rnd!r} and ftz={ftz}")
+            raise UnsupportedError.of(f"packed arithmetic with rnd={rnd!r} and ftz={ftz}")
         low, high = (function(*map(Float32, halves)) for halves in zip(*pairs, strict=True))
         return low, high
 

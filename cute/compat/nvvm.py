@@ -1,4 +1,4 @@
-"""NVVM ops that upstream MLIR lacks or spells differently. These also run on the CPU."""
+"""NVVM ops that upstream MLIR lacks or names differently. These also run on the CPU."""
 
 from __future__ import annotations
 
@@ -61,17 +61,17 @@ def pointer_of(x: Raw | Pointer) -> Pointer:
     return pointer
 
 
-def _of_up_to_three(of_two: Callable[..., Any]) -> Callable[..., Any]:
+def _with_third_operand(of_two: Callable[..., Any]) -> Callable[..., Any]:
     """Before Blackwell, a third operand takes a second instruction."""
 
-    def extreme(a: Any, b: Any, *, c: Any = None, nan: bool = False) -> Any:
+    def min_or_max(a: Any, b: Any, *, c: Any = None, nan: bool = False) -> Any:
         result = of_two(a, b, nan=nan)
         return result if c is None else of_two(result, c, nan=nan)
 
-    return extreme
+    return min_or_max
 
 
-fmax, fmin = _of_up_to_three(numbers.fmax), _of_up_to_three(numbers.fmin)
+fmax, fmin = _with_third_operand(numbers.fmax), _with_third_operand(numbers.fmin)
 
 
 class AtomicOpKind(Enum):
@@ -109,7 +109,7 @@ def elect_sync() -> Any:
 
 
 def mbarrier_try_wait_parity_timelimit(addr: Raw, phase: Any, time_limit: Any) -> Boolean:
-    """The limit is a hint, in place of which the GPU's own is used."""
+    """`time_limit` is only a hint, and is ignored in favour of the GPU's default."""
     return arch.mbarrier_try_wait(pointer_of(addr), phase)
 
 

@@ -12,7 +12,7 @@ from cute.dialects.ir.handles import Pointer
 from cute.errors import ArgumentError
 from cute.pipeline import CooperativeGroup, PipelineAsync, PipelineState, PipelineTmaAsync
 from cute.pipeline.agents import threads_in
-from cute.pipeline.rings import fence_stage, set_up_barriers
+from cute.pipeline.pipelines import fence_stage, set_up_barriers
 from cute.utils import SmemAllocator
 
 __all__ = ["PipelineOp", "alloc_reserved_mbarrier"]
@@ -27,7 +27,7 @@ class PipelineOp(Enum):
 
 @dataclass(frozen=True)
 class Barriers:
-    """One for each stage. With a `tx_count`, one lane of a warp arrives and expects that."""
+    """One mbarrier per stage. With a `tx_count`, one lane arrives and expects that many bytes."""
 
     first: Pointer
     tx_count: Any = None
@@ -57,7 +57,7 @@ class Barriers:
 
 
 def alloc_reserved_mbarrier(num_stages: int) -> Pointer:
-    """Room for the two barriers of each stage."""
+    """Allocate the two barriers of each stage."""
     return SmemAllocator().allocate_array(Int64, 2 * num_stages)
 
 
@@ -70,16 +70,16 @@ def _make_sync_object(
     return Barriers(set_up_barriers(storage, counts, None, True), tx_count if is_tma else None)
 
 
-def _barriers(held: Pointer | Barriers, tx_count: Any = None) -> Barriers:
+def _barriers(barriers: Pointer | Barriers, tx_count: Any = None) -> Barriers:
     """A subclass may have been constructed from what `_make_sync_object` gave."""
-    return held if isinstance(held, Barriers) else Barriers(held, tx_count)
+    return barriers if isinstance(barriers, Barriers) else Barriers(barriers, tx_count)
 
 
 def _alias(name: str) -> property:
     return property(lambda self: getattr(self, name), lambda self, new: setattr(self, name, new))
 
 
-_RING = {
+_PIPELINE_MEMBERS = {
     "_make_sync_object": staticmethod(_make_sync_object),
     "sync_object_full": property(
         lambda self: _barriers(self.full, getattr(self, "tx_count", None))
@@ -88,7 +88,7 @@ _RING = {
 }
 
 MEMBERS: dict[type, dict[str, Any]] = {
-    PipelineAsync: _RING,
-    PipelineTmaAsync: {**_RING, "producer_mask": None},
+    PipelineAsync: _PIPELINE_MEMBERS,
+    PipelineTmaAsync: {**_PIPELINE_MEMBERS, "producer_mask": None},
     PipelineState: {f"_{name}": _alias(name) for name in ("count", "index", "phase")},
 }

@@ -103,6 +103,6 @@ def cp_reduce_async_bulk_global_shared_cta(
     if element not in REDUCED_TYPES[operation] or noftz != (operation == "add" and "16" in element):
         raise ArgumentError(
             f"TMA cannot reduce {type} by {op} with noftz={noftz}",
-            fix=f"use one of {REDUCED_TYPES[operation]}; set `noftz` for sums of 16 bits alone.",
+            fix=f"use one of {REDUCED_TYPES[operation]}; set `noftz` only for 16-bit adds.",
         )
     _bulk_store(dst_mem, src_mem, size, operation, element)

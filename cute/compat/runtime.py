@@ -92,7 +92,7 @@ def export_to_c(
 
 
 def find_runtime_libraries(*, enable_tvm_ffi: bool = True) -> list[str]:
-    """An exported object needs none."""
+    """An exported object needs no run-time library."""
     return []
 
 

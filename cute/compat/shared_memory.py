@@ -1,4 +1,4 @@
-"""CuTe DSL's lower-level ways to shared memory, its barriers and its fences."""
+"""CuTe DSL's lower-level functions for shared memory, its barriers and its fences."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cute.dialects.ir.handles import Pointer
 from cute.errors import TraceError
 from cute.frontend.control.branches import choose
 from cute.utils import SmemAllocator
-from cute.utils.room import as_alignment
+from cute.utils.sizes import as_alignment
 from cute.utils.smem import start_of_pool
 
 __all__ = [
@@ -30,7 +30,7 @@ _NVVM = raw.upstream("dialects.nvvm")
 ProxyKind, SharedSpace = _NVVM.ProxyKind, _NVVM.SharedSpace
 
 _DYNAMIC_ALIGNMENT = 1024
-"""What static memory is rounded up to, as the alignment of what follows may need."""
+"""Static shared memory is rounded up to this, so that the dynamic part after it is aligned."""
 _STATIC: WeakKeyDictionary[Function, int | None] = WeakKeyDictionary()
 """The bytes that a kernel has from `alloc_smem`, or None if it has called `get_dyn_smem`."""
 
@@ -67,7 +67,8 @@ def fence_proxy(kind: Any, *, space: Any = None) -> None:
 
 
 def mbarrier_conditional_try_wait(cond: Any, mbar_ptr: Pointer, phase: Any) -> Any:
-    """True, with no look at the barrier, unless `cond` holds."""
-    return choose(cond, lambda: [arch.mbarrier_try_wait(mbar_ptr, phase)], lambda: [Boolean(True)])[
-        0
-    ]
+    """`mbarrier_try_wait` if `cond` holds; otherwise True, without reading the barrier."""
+    (is_ready,) = choose(
+        cond, lambda: [arch.mbarrier_try_wait(mbar_ptr, phase)], lambda: [Boolean(True)]
+    )
+    return is_ready

@@ -1,4 +1,4 @@
-"""Where CuTe DSL's slices and tiles are not those of CuTe in C++, as ours are."""
+"""Where CuTe DSL's slices and tiles differ from those of CuTe C++, which ours follow."""
 
 from __future__ import annotations
 

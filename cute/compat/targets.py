@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum
 from functools import total_ordering
 
-from cute.compat import facts
+from cute.compat import toplevel
 from cute.dialects.ir.builder import current, is_building
 from cute.errors import ArgumentError
 from cute.utils import HardwareInfo
@@ -47,7 +47,7 @@ Arch = _Target(  # type: ignore[call-arg]
 
 
 class BaseDSL:
-    """Programs reach the target through the compiler's object, of which this is all there is."""
+    """A stub of CuTe DSL's compiler object, which only reports the target."""
 
     @classmethod
     def _get_dsl(cls) -> BaseDSL:
@@ -69,7 +69,7 @@ def target_version(
     max_version: str | None = None,
 ) -> bool:
     """Whether the CUDA release of ptxas is within those, such as "12.9"."""
-    found = tuple(facts.CUDA_VERSION)
+    found = tuple(toplevel.CUDA_VERSION)
     low, high = (
         tuple(map(int, f"{each}.0".split(".")[:2])) if each else found
         for each in (exact_version or min_version, exact_version or max_version)

@@ -112,11 +112,13 @@ def as_tensor(pointer: int, shape: Sequence[int], torch_type: Any) -> Any:
     """A row-major tensor over memory of the GPU's, which it does not own."""
     size = prod(shape) * torch_type.itemsize
     if driver.is_hidden():
-        held = torch.frombuffer((ctypes.c_char * size).from_address(pointer), dtype=torch.uint8)
+        storage = torch.frombuffer((ctypes.c_char * size).from_address(pointer), dtype=torch.uint8)
     else:
         interface = {"shape": (size,), "typestr": "|u1", "data": (pointer, False), "version": 2}
-        held = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
-    return held.view(torch_type).view(*shape)
+        storage = torch.as_tensor(
+            SimpleNamespace(__cuda_array_interface__=interface), device="cuda"
+        )
+    return storage.view(torch_type).view(*shape)
 
 
 def create_and_permute_torch_tensor(
@@ -156,14 +158,16 @@ def matrix(
     init_config: Any = None,
     device: Any = None,
 ) -> Any:
-    """`l` matrices, with the shape (mode0, mode1, l). A type that torch lacks is held as f32."""
+    """`l` matrices, with the shape (mode0, mode1, l). A type that torch lacks is stored as f32."""
     check_dtype(cutlass_dtype)
     is_unsigned = issubclass(cutlass_dtype, Integer) and not cutlass_dtype.signed
     if init_type is TensorInitType.RANDOM and init_config is None and is_unsigned:
         init_config = RandomInitConfig(0, 4)
-    held = dtype(cutlass_dtype) if cutlass_dtype.memory_bits >= 8 else torch.float32
+    storage_dtype = dtype(cutlass_dtype) if cutlass_dtype.memory_bits >= 8 else torch.float32
     shape, order = ((mode1, mode0), (2, 1, 0)) if is_mode0_major else ((mode0, mode1), (1, 2, 0))
-    return create_and_permute_torch_tensor((l, *shape), held, order, init_type, init_config, device)
+    return create_and_permute_torch_tensor(
+        (l, *shape), storage_dtype, order, init_type, init_config, device
+    )
 
 
 def convert_cute_tensor(
@@ -177,12 +181,12 @@ def convert_cute_tensor(
         raise ArgumentError(
             f"{cute_tensor} does not hold {dtype}", fix="set its `element_type` first."
         )
-    if _is_held_as_bytes(dtype):
+    if _is_stored_as_bytes(dtype):
         _fill(cute_tensor, f32_torch_tensor)
     return cute_tensor
 
 
-def _is_held_as_bytes(dtype: DType) -> bool:
+def _is_stored_as_bytes(dtype: DType) -> bool:
     return dtype.memory_bits < 8 or (issubclass(dtype, Float) and dtype.width == 8)
 
 
@@ -200,9 +204,9 @@ def cute_tensor_like(
 ) -> tuple[TensorArgument, Any]:
     """A copy on the GPU, and the torch tensor that owns it: of int8 if the type is a narrow one."""
     check_dtype(cutlass_dtype)
-    is_narrow = _is_held_as_bytes(cutlass_dtype)
-    held = torch.int8 if is_narrow else dtype(cutlass_dtype)
-    owner = torch.empty_like(data_ref, dtype=held, device="cuda")
+    is_narrow = _is_stored_as_bytes(cutlass_dtype)
+    storage_dtype = torch.int8 if is_narrow else dtype(cutlass_dtype)
+    owner = torch.empty_like(data_ref, dtype=storage_dtype, device="cuda")
     made = from_dlpack(owner, assumed_align)
     made.element_type = cutlass_dtype  # type: ignore[misc]
     if is_narrow:

@@ -1,7 +1,7 @@
-"""A script's use of torch's CUDA, landed on the CPU.
+"""Redirects a script's use of `torch.cuda` to the CPU.
 
-Tensors that the script takes to be on the GPU are ordinary ones whose storage is noted. Only the
-script is told that they are on a GPU: torch itself and this package see the truth.
+The script's "GPU" tensors are CPU tensors whose storage is recorded here. Only the
+script is told that they are on a GPU: torch itself and this package see CPU tensors.
 """
 
 from __future__ import annotations
@@ -25,16 +25,16 @@ from cute.isa.nvidia.targets import DEFAULT
 from cute.utils import HardwareInfo
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
-_ANSWERS = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_device": 0}
+_DEVICE_ATTRIBUTES = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_device": 0}
 _on_gpu: set[int] = set()
 """The ids of the storages that stand for a GPU's memory."""
-_addressed: dict[int, Any] = {}
+_kept_alive: dict[int, Any] = {}
 _ALIGNMENT = 256
 _ALLOCATING = {
     *(f"{fill}_like" for fill in ("empty", "full", "ones", "zeros")),
     *(f"new_{fill}" for fill in ("empty", "full", "ones", "zeros")),
 }
-_MOST_KEPT, _MOST_KEPT_BYTES = 1024, 1 << 29
+_MAX_KEPT, _MAX_KEPT_BYTES = 1024, 1 << 29
 
 
 def _is_script(frame: FrameType) -> bool:
@@ -55,22 +55,22 @@ def _storages(value: Any) -> Iterator[Any]:
             yield value.untyped_storage()
 
 
-def _note(storage: Any) -> None:
-    """A kernel may reach all of a GPU's memory through raw addresses."""
+def _mark_on_gpu(storage: Any) -> None:
+    """Also register it with the executor, since a kernel may reach it through a raw address."""
     _on_gpu.add(id(storage))
     weakref.finalize(storage, _on_gpu.discard, id(storage))
     weakref.finalize(storage, executor.lend(storage.data_ptr(), storage.nbytes()))
 
 
-def _keep(storage: Any) -> None:
-    """torch keeps a GPU's freed memory mapped, so scripts get away with keeping only an address."""
-    _addressed.pop(id(storage), None)
-    _addressed[id(storage)] = storage
+def _keep_alive(storage: Any) -> None:
+    """torch keeps freed GPU memory mapped, so scripts that keep only an address still work."""
+    _kept_alive.pop(id(storage), None)
+    _kept_alive[id(storage)] = storage
     while (
-        len(_addressed) > _MOST_KEPT
-        or sum(each.nbytes() for each in _addressed.values()) > _MOST_KEPT_BYTES
+        len(_kept_alive) > _MAX_KEPT
+        or sum(each.nbytes() for each in _kept_alive.values()) > _MAX_KEPT_BYTES
     ):
-        del _addressed[next(iter(_addressed))]
+        del _kept_alive[next(iter(_kept_alive))]
 
 
 def _move(tensor: Any, storage: Any) -> None:
@@ -80,12 +80,12 @@ def _move(tensor: Any, storage: Any) -> None:
 
 
 def _align(tensor: Any) -> None:
-    """torch aligns the CPU's memory to 64 bytes, and scripts promise what a GPU's has."""
+    """Realign to 256 bytes, as scripts assume of GPU memory. torch aligns CPU memory to 64."""
     for storage in _storages(tensor):
         if storage.data_ptr() % _ALIGNMENT:
-            room = torch.UntypedStorage(storage.nbytes() + _ALIGNMENT, device=_CPU)
-            start = -room.data_ptr() % _ALIGNMENT
-            _move(tensor, room[start : start + storage.nbytes()])
+            padded = torch.UntypedStorage(storage.nbytes() + _ALIGNMENT, device=_CPU)
+            start = -padded.data_ptr() % _ALIGNMENT
+            _move(tensor, padded[start : start + storage.nbytes()])
 
 
 def _make_resizable(tensor: Any) -> None:
@@ -110,10 +110,10 @@ class _Redirection(TorchFunctionMode):  # type: ignore[misc]
         was_on_gpu = not given.isdisjoint(_on_gpu)
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        if name in _ANSWERS and was_on_gpu and _is_script(sys._getframe(1)):
-            return _ANSWERS[name]
+        if name in _DEVICE_ATTRIBUTES and was_on_gpu and _is_script(sys._getframe(1)):
+            return _DEVICE_ATTRIBUTES[name]
         if name == "data_ptr" and was_on_gpu and _is_script(sys._getframe(1)):
-            _keep(args[0].untyped_storage())
+            _keep_alive(args[0].untyped_storage())
         if name == "record_stream":
             return None
         if kwargs.get("device") is None and func in _device._device_constructors():
@@ -144,7 +144,7 @@ class _Redirection(TorchFunctionMode):  # type: ignore[misc]
             _align(result)
         for storage in _storages(result) if is_on_gpu else ():
             if id(storage) not in given and id(storage) not in _on_gpu:
-                _note(storage)
+                _mark_on_gpu(storage)
         return result
 
 
@@ -156,7 +156,7 @@ def _differentiating() -> Iterator[None]:
     def apply(self: Any, *gradients: Any) -> Any:
         for storage in _storages(gradients):
             if id(storage) not in _on_gpu:
-                _note(storage)
+                _mark_on_gpu(storage)
         with _Redirection():
             return plain(self, *gradients)
 
@@ -211,8 +211,8 @@ def _refuse_graph(*_: Any, **__: Any) -> None:
     raise DriverError("the CPU cannot record a CUDA graph", fix="call the functions directly.")
 
 
-def _stand_ins() -> dict[str, Any]:
-    def giving(value: Any) -> Callable[..., Any]:
+def _cuda_stubs() -> dict[str, Any]:
+    def returning(value: Any) -> Callable[..., Any]:
         return lambda *_, **__: value
 
     info, (major, minor) = HardwareInfo(), divmod(DEFAULT.generation, 10)
@@ -225,23 +225,23 @@ def _stand_ins() -> dict[str, Any]:
         shared_memory_per_block_optin=DEFAULT.shared.capacity,
     )
     return {
-        "is_available": giving(True),
-        "is_bf16_supported": giving(True),
-        "is_current_stream_capturing": giving(False),
+        "is_available": returning(True),
+        "is_bf16_supported": returning(True),
+        "is_current_stream_capturing": returning(False),
         "nvtx": SimpleNamespace(
-            range=giving(nullcontext()),
-            range_push=giving(0),
-            range_pop=giving(0),
-            mark=giving(None),
+            range=returning(nullcontext()),
+            range_push=returning(0),
+            range_pop=returning(0),
+            mark=returning(None),
         ),
-        "device_count": giving(1),
-        "current_device": giving(0),
-        "get_device_capability": giving((major, minor)),
-        "get_device_name": giving(properties.name),
-        "get_device_properties": giving(properties),
-        **dict.fromkeys(("init", "set_device", "set_stream", "synchronize"), giving(None)),
-        **dict.fromkeys(("current_stream", "default_stream"), giving(Stream())),
-        **dict.fromkeys(("device", "stream"), giving(nullcontext())),
+        "device_count": returning(1),
+        "current_device": returning(0),
+        "get_device_capability": returning((major, minor)),
+        "get_device_name": returning(properties.name),
+        "get_device_properties": returning(properties),
+        **dict.fromkeys(("init", "set_device", "set_stream", "synchronize"), returning(None)),
+        **dict.fromkeys(("current_stream", "default_stream"), returning(Stream())),
+        **dict.fromkeys(("device", "stream"), returning(nullcontext())),
         **dict.fromkeys(("Stream", "ExternalStream"), Stream),
         **dict.fromkeys(("CUDAGraph", "graph"), _refuse_graph),
         "Event": Event,
@@ -250,12 +250,12 @@ def _stand_ins() -> dict[str, Any]:
 
 def redirect() -> None:
     """For the rest of the process; but torch redirects tensors only in the calling thread."""
-    stand_ins = _stand_ins()
+    stubs = _cuda_stubs()
 
     class Redirected(type(torch.cuda)):  # type: ignore[misc]
         def __getattribute__(self, name: str) -> Any:
-            if name in stand_ins and _is_script(sys._getframe(1)):
-                return stand_ins[name]
+            if name in stubs and _is_script(sys._getframe(1)):
+                return stubs[name]
             return super().__getattribute__(name)
 
     torch.cuda.__class__ = Redirected

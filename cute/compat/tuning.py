@@ -33,7 +33,7 @@ def tune(
 ) -> dict[str, Any]:
     """The parameters for which ``func(*arguments, **parameters)`` gives the fastest function.
 
-    Those that `func` refuses are passed over. A failure of what it gives is not.
+    Configurations that `func` rejects are skipped. An error in the function it returns propagates.
     """
     given, timed, refusal = kernel_arguments or JitArguments(), [], None
     for values in product(*params_dict.values()):

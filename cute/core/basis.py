@@ -24,7 +24,7 @@ class Ratio:
 
     def __post_init__(self) -> None:
         if type(self.numerator) is not int or type(self.denominator) is not int:
-            raise LayoutError(f"{self} is no ratio of integers", fix="pass two Python ints.")
+            raise LayoutError(f"{self} is not a ratio of integers", fix="pass two Python ints.")
         if self.denominator == 0:
             raise LayoutError(f"{self} divides by zero", fix="use another denominator.")
 

@@ -24,7 +24,7 @@ _FIX = "choose extents and strides that divide the extents of the first layout, 
 
 
 class _Digits:
-    """The outer layout as digits, with how far the inner modes so far reach into each."""
+    """The outer layout as digits. `reach` is the largest value the inner modes so far give each."""
 
     def __init__(self, outer: Layout, inner: Layout) -> None:
         self.outer, self.inner = outer, inner
@@ -86,14 +86,14 @@ class _Digits:
             terms = [leaves.mul(d, step) for d, step in zip(digits, strides, strict=True) if d]
             if len(terms) > 1 and any(isinstance(term, ScaledBasis) for term in terms):
                 return None
-            room = [-(-radix // d) for radix, d in zip(radices, digits, strict=False) if d]
-            if not room:
+            capacity = [-(-radix // d) for radix, d in zip(radices, digits, strict=False) if d]
+            if not capacity:
                 count, extent = extent, 1
             else:
-                stride *= min(room)
+                stride *= min(capacity)
                 for position, digit in enumerate(digits[:-1]):
-                    full_reach[position] += (min(room) - 1) * digit
-                count, extent = self._take(extent, min(room))
+                    full_reach[position] += (min(capacity) - 1) * digit
+                count, extent = self._take(extent, min(capacity))
             for position, digit in enumerate(digits[:-1]):
                 self._extend_reach(position, count, digit)
             self.leaves_first_digit |= any(digits[1:])
@@ -124,11 +124,11 @@ class _Digits:
             stride = leaves.ceil_div(stride, radix)
         return [*runs, (extent, leaves.mul(stride, self.last_stride))]
 
-    def _take(self, extent: Leaf, room: Leaf) -> tuple[Leaf, Leaf]:
-        """Split `extent` into a run of at most `room` and the number of such runs."""
-        if type(room) is int and leaves.divisor(extent) % room == 0:
-            return room, leaves.floordiv(extent, room)
-        count = leaves.at_least_one(leaves.minimum(extent, room))
+    def _take(self, extent: Leaf, capacity: Leaf) -> tuple[Leaf, Leaf]:
+        """Split `extent` into a run of at most `capacity` and the number of such runs."""
+        if type(capacity) is int and leaves.divisor(extent) % capacity == 0:
+            return capacity, leaves.floordiv(extent, capacity)
+        count = leaves.at_least_one(leaves.minimum(extent, capacity))
         self.require(leaves.mod(extent, count) == 0)
         return count, leaves.floordiv(extent, count)
 

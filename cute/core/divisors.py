@@ -13,7 +13,7 @@ from cute.errors import ArgumentError, RunTimeCheckError
 
 @dataclass(frozen=True, eq=False)
 class FastDivmodDivisor:
-    """A positive divisor for ``//``, ``%`` and `divmod`, which floor as ever.
+    """A positive divisor for ``//``, ``%`` and `divmod`, which round down as usual.
 
     Make it in host code and pass it to the kernel. The dividend is any 32-bit signed integer.
 
@@ -27,7 +27,9 @@ class FastDivmodDivisor:
 
     def __init__(self, divisor: Any) -> None:
         if not is_integer(divisor):
-            raise ArgumentError(f"{divisor!r:.80} is no divisor", fix="pass a positive integer.")
+            raise ArgumentError(
+                f"{divisor!r:.80} is not a valid divisor", fix="pass a positive integer."
+            )
         is_valid = (Int64(divisor) > 0) & (Int64(divisor) <= Int32.limits.high)
         fix = "use a divisor from 1 to 2^31 - 1."
         require(is_valid, RunTimeCheckError, "cannot prepare to divide by {}", divisor, fix=fix)

@@ -1,4 +1,4 @@
-"""What is known at compile time about a run-time integer: its range and a divisor."""
+"""Range and divisibility analysis: what is known at compile time about a run-time integer."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Facts(NamedTuple):
         return Facts(low, high, self.divisor)
 
     def wrapped(self, limits: Facts) -> Facts:
-        """The facts after wrapping into `limits`, which only powers of two survive."""
+        """The facts after wrapping into `limits`, which keeps only power-of-two divisors."""
         if self.within(limits):
             return self
         return Facts(limits.low, limits.high, gcd(self.divisor, limits.high - limits.low + 1))

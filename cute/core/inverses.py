@@ -38,17 +38,17 @@ def _indexed_leaves(layout: Layout) -> list[tuple[Leaf, Leaf, Leaf]]:
 
 
 def _by_stride(layout: Layout, purpose: str) -> list[tuple[Leaf, Leaf, Leaf]]:
-    """The modes that move, from the smallest stride to the largest."""
-    moving = [mode for mode in _indexed_leaves(layout) if not same(mode[1], 0)]
-    strides = [stride for _, stride, _ in moving]
+    """The modes with nonzero strides, from the smallest stride to the largest."""
+    strided = [mode for mode in _indexed_leaves(layout) if not same(mode[1], 0)]
+    strides = [stride for _, stride, _ in strided]
     if any(type(stride) is int and stride < 0 for stride in strides):
         raise LayoutError(
             f"{layout} has a negative stride, so it has no {purpose}", fix="use positive strides."
         )
     if all(type(stride) is int for stride in strides):
-        return sorted(moving, key=lambda mode: mode[1])
-    chain = _chain(moving) if len(moving) > 1 else moving
-    if len(chain) < len(moving):
+        return sorted(strided, key=lambda mode: mode[1])
+    chain = _chain(strided) if len(strided) > 1 else strided
+    if len(chain) < len(strided):
         raise LayoutError(
             f"the order of the strides of {layout} is unknown, so it has no {purpose}",
             fix="use compile-time strides, or work on one mode at a time.",
@@ -83,8 +83,8 @@ def tile_starts(tile: Layout, extents: Tree) -> Layout:
     """The complement of `tile`, with a check that its copies leave no index between them."""
     layout = filter(tile)
     starts = _complement(layout, extents)
-    moving = _by_stride(layout, "complement")
-    for (extent, below, _), (_, stride, _) in pairwise(moving):
+    strided = _by_stride(layout, "complement")
+    for (extent, below, _), (_, stride, _) in pairwise(strided):
         covered = leaves.mul(extent, below)
         require(
             same(stride, covered) or leaves.mod(stride, leaves.at_least_one(covered)) == 0,
@@ -119,7 +119,7 @@ def _complement(layout: Layout, target: Tree) -> Layout:
 def _unswizzled_first(layout: ComposedLayout, inverse: Layout, count: Leaf) -> ComposedLayout:
     """A swizzle undoes itself, so the inverse applies it and then the inverse of the rest."""
     if not isinstance(layout.inner, Swizzle):
-        raise LayoutError(f"cannot invert {layout}", fix="invert its two layouts apart.")
+        raise LayoutError(f"cannot invert {layout}", fix="invert its two layouts separately.")
     unswizzle = ComposedLayout(layout.on_elements, 0, count)
     return ComposedLayout(inverse, leaves.mul(layout.offset, -1), unswizzle)
 
@@ -152,20 +152,20 @@ def left_inverse(input: Layout | ComposedLayout) -> Any:
     if isinstance(input, ComposedLayout):
         return _unswizzled_first(input, left_inverse(input.outer), modes.footprint(input))
     layout = as_layout(input)
-    moving = _by_stride(layout, "left inverse")
-    if not moving:
+    strided = _by_stride(layout, "left inverse")
+    if not strided:
         return coalesce_static(layout)
     pairs, (last_extent, last_stride, last_step) = [], (1, 1, 0)
-    for extent, stride, step in moving:
-        room = leaves.floordiv(stride, leaves.at_least_one(last_stride))
+    for extent, stride, step in strided:
+        ratio = leaves.floordiv(stride, leaves.at_least_one(last_stride))
         require(
-            (leaves.mul(room, last_stride) == stride) & (room >= last_extent),
+            (leaves.mul(ratio, last_stride) == stride) & (ratio >= last_extent),
             LayoutError,
             "{} has no left inverse: the stride {} is no multiple of {} that clears its {} steps",
             *(layout, stride, last_stride, last_extent),
             fix="use modes that do not overlap, each stride a multiple of the next smaller one.",
         )
-        pairs.append((room, last_step))
+        pairs.append((ratio, last_step))
         last_extent, last_stride, last_step = extent, stride, step
     return from_leaves(merged([*pairs, (last_extent, last_step)]))
 

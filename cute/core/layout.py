@@ -98,7 +98,7 @@ class Layout(Shaped, Drawn):
         given = coord[0] if len(coord) == 1 else coord
         if (offset := tuples.plain_offset(given, self.shape, self.stride)) is not None:
             return offset
-        at = tuples.as_int_tuple(given, "coordinate", holes=True)
+        at = tuples.as_int_tuple(given, "coordinate", allow_none=True)
         if tuples.has_underscore(at):
             return self.sliced(at)[0]
         return leaves.as_coordinate(tuples.offset_of(at, self.shape, self.stride))

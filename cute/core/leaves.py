@@ -105,7 +105,7 @@ def divisor(leaf: Leaf) -> int:
 
 
 def identity(leaf: Leaf) -> object:
-    """A hashable stand-in, equal for two leaves that are certain to be equal."""
+    """A hashable key, equal for two leaves that are certain to be equal."""
     if isinstance(leaf, ScaledBasis):
         return (identity(leaf.value), leaf.path)
     if isinstance(leaf, Integer):

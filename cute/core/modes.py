@@ -268,7 +268,7 @@ def slice_(src: Any, coord: Tree) -> Any:
     """
     if not isinstance(src, Shaped):
         return tuples.keep_modes(tuples.as_tree(src), tuples.as_tree(coord), sliced=True)
-    return src.slice_at(tuples.as_int_tuple(coord, "coordinate", holes=True))
+    return src.slice_at(tuples.as_int_tuple(coord, "coordinate", allow_none=True))
 
 
 def dice(src: Any, dicer: Tree) -> Any:
@@ -284,11 +284,11 @@ def slice_and_offset(coord: Tree, src: Layout | ComposedLayout) -> tuple[Any, Le
     """
     if isinstance(src, ComposedLayout):
         return slice_(src, coord), 0
-    return as_layout(src).sliced(tuples.as_int_tuple(coord, "coordinate", holes=True))
+    return as_layout(src).sliced(tuples.as_int_tuple(coord, "coordinate", allow_none=True))
 
 
 def crd2idx(coord: Tree, layout: Any) -> Any:
     """The value of `layout` at `coord`, in which None counts as 0. A shape is column-major."""
     function = layout if isinstance(layout, ComposedLayout) else as_layout(layout)
-    at = tuples.as_int_tuple(coord, "coordinate", holes=True)
+    at = tuples.as_int_tuple(coord, "coordinate", allow_none=True)
     return function(tuples.transform_leaf(lambda part: 0 if part is None else part, at))

@@ -1,4 +1,4 @@
-"""How a tiled copy or a tiled MMA shares a tile among its threads. Layouts in, layouts out.
+"""How a tiled copy or a tiled MMA partitions a tile among its threads, as pure layout algebra.
 
 A thread-value (TV) layout maps (thread, value) to a column-major index into a tile.
 """
@@ -79,7 +79,7 @@ class CopyTiling(Static):
     def __post_init__(self) -> None:
         if not is_static((self.tv, self.tiler)) or rank(self.tv) != 2:
             raise LayoutError(
-                f"{self.tv} over the tile {pretty_str(self.tiler)} is no thread-value layout",
+                f"{self.tv} over the tile {pretty_str(self.tiler)} is not a thread-value layout",
                 fix="use a compile-time layout with two modes, threads and values.",
             )
         for mode, what in enumerate(("threads", "values for each thread")):
@@ -197,7 +197,7 @@ class MmaTiling(Static):
                 )
             if not 0 < self.tile_size(mode) == size(filter(as_layout(self.tile(mode)))):
                 raise LayoutError(
-                    f"{pretty_str(self.permutation[mode])} is no permutation of {name}",
+                    f"{pretty_str(self.permutation[mode])} is not a permutation of {name}",
                     fix="use a positive extent, or a layout that gives each index once.",
                 )
 
@@ -219,7 +219,7 @@ class MmaTiling(Static):
         threads: Layout = tiled_product(Layout(self.atom_threads), self.atom_layout)
         return threads
 
-    def _share(self, operand: str, tensor: Shaped) -> Any:
+    def _thread_fragments(self, operand: str, tensor: Shaped) -> Any:
         """((thread of an atom, (atom row, atom column)), (value, (rest row, rest column, ...)))."""
         _check_rank(tensor, 2, "an MMA")
         spanned = OPERAND_MODES[operand]
@@ -229,19 +229,19 @@ class MmaTiling(Static):
             by_atom.domain, (self.atom_tv["ABC".index(operand)], None)
         )
         atoms, repeats = zipped_divide(rest, tuple(size(self.atom_layout, m) for m in spanned))
-        shared = concatenate([concatenate([threads, atoms]), concatenate([values, repeats])])
-        return tensor.with_domain(shared)
+        fragments = concatenate([concatenate([threads, atoms]), concatenate([values, repeats])])
+        return tensor.with_domain(fragments)
 
     def partition(self, operand: str, tensor: Shaped, thread: Leaf) -> Any:
         """(values, repeats in the first mode, repeats in the second, ...) of one thread."""
-        shared = self._share(operand, tensor)
+        fragments = self._thread_fragments(operand, tensor)
         lane, *atom = self.threads_vmnk.get_flat_coord(tuples.as_int_tuple(thread, "thread index"))
         position = tuple(atom[mode] for mode in OPERAND_MODES[operand])
-        return slice_(shared, ((lane, position), (None, repeat(None, rank(shared, (1, 1))))))
+        return slice_(fragments, ((lane, position), (None, repeat(None, rank(fragments, (1, 1))))))
 
     def tv(self, operand: str) -> Layout:
         """The TV layout of all the threads over one tile of `operand`."""
-        (lanes, atoms), values = self._share(operand, Layout(self.tile_shape(operand)))
+        (lanes, atoms), values = self._thread_fragments(operand, Layout(self.tile_shape(operand)))
         along = dict(zip(OPERAND_MODES[operand], atoms, strict=True))
         every_atom = [along.get(m, Layout(size(self.atom_layout, m), 0)) for m in range(3)]
         vmnk = self.threads_vmnk

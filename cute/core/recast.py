@@ -64,7 +64,9 @@ def recast_layout(new_type_bits: int, old_type_bits: int, src_layout: Any) -> An
     if isinstance(src_layout, ComposedLayout):
         inner, bits = src_layout.inner, src_layout.element_bits
         if not isinstance(inner, Swizzle):
-            raise LayoutError(f"cannot recast {src_layout}", fix="recast its two layouts apart.")
+            raise LayoutError(
+                f"cannot recast {src_layout}", fix="recast its two layouts separately."
+            )
         offset_bits = leaves.mul(src_layout.offset, old_type_bits)
         require(
             leaves.mod(offset_bits, new_type_bits) == 0,

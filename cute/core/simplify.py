@@ -40,7 +40,7 @@ def _is_product(product: Leaf, a: Leaf, b: Leaf) -> bool:
 def merged(
     pairs: Iterable[tuple[Leaf, Leaf]], *, run_time: bool = False
 ) -> list[tuple[Leaf, Leaf]]:
-    """Drop extents of 1, and join each mode to the last where it carries on from it.
+    """Drop extents of 1, and join each mode to the last if it is contiguous with it.
 
     A run-time extent joins only if `run_time`, since that hides its neighbour's static extent.
     """
@@ -75,7 +75,7 @@ def coalesce(input: Layout, target_profile: Tree = None) -> Layout:
 
 @on_domain
 def coalesce_static(input: Layout, target_profile: Tree = None) -> Layout:
-    """As `coalesce`, but run-time modes stay apart, so that static extents remain visible."""
+    """As `coalesce`, but run-time modes are not merged, so that static extents remain visible."""
     return _coalesce(input, target_profile, run_time=False)
 
 

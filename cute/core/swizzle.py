@@ -42,7 +42,7 @@ class Swizzle(Static, Drawn):
             or not bits <= abs(shift) <= 62 - bits - base
         ):
             raise LayoutError(
-                f"{self} is no swizzle",
+                f"{self} is not a valid swizzle",
                 fix="use compile-time integers with b >= 0, m >= 0, |s| >= b and b + m + |s| < 63.",
             )
 
@@ -124,7 +124,9 @@ class ComposedLayout(Shaped, Drawn):
         return self.inner.rescaled(self.element_bits, 8) if self.element_bits else self.inner
 
     def __call__(self, *coord: Tree) -> Any:
-        at = tuples.as_int_tuple(coord[0] if len(coord) == 1 else coord, "coordinate", holes=True)
+        at = tuples.as_int_tuple(
+            coord[0] if len(coord) == 1 else coord, "coordinate", allow_none=True
+        )
         if tuples.has_underscore(at):
             return self.slice_at(at)
         return self.on_elements(leaves.add(self.offset, self.outer(at)))

@@ -40,7 +40,8 @@ class PointerType(Static):
         alignment = self.alignment
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise ArgumentError(
-                f"{alignment!r} is no alignment", fix="give a number of bytes that is a power of 2."
+                f"{alignment!r} is not a valid alignment",
+                fix="give a number of bytes that is a power of 2.",
             )
 
     @property
@@ -108,7 +109,7 @@ class MemoryIterator(Immutable):
 
 
 class NoLengthError(TraceError, TypeError):
-    """Also a `TypeError`, because `list` and `tuple` ask for a length and forgive only that."""
+    """Also a `TypeError`, because `list` and `tuple` call `len` and catch only that error."""
 
 
 class Tensor(Shaped, Operators):
@@ -190,7 +191,7 @@ class Tensor(Shaped, Operators):
         return super().slice_at(coord)
 
     def _plain_offset(self, key: Any) -> int | None:
-        """Most of a trace is accesses to registers at constant coordinates, so they go first."""
+        """The fast path for constant coordinates, which most accesses in a trace have."""
         layout = self.layout
         if isinstance(layout, Layout) and self.in_memory:
             return tuples.plain_offset(key, layout.shape, layout.stride)

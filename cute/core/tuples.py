@@ -40,15 +40,18 @@ def pretty_str(x: Any) -> str:
 
 
 def as_int_tuple(
-    x: Any, role: str, *, basis: bool = False, holes: bool = False, depth: int = 0
+    x: Any, role: str, *, basis: bool = False, allow_none: bool = False, depth: int = 0
 ) -> Tree:
     """Check and normalise what a user gave as a shape, stride or coordinate."""
-    if type(x) is int or (holes and x is None):
+    if type(x) is int or (allow_none and x is None):
         return x
     if isinstance(x, tuple | list):
         inner = deeper(depth)
         return tuple(
-            [as_int_tuple(item, role, basis=basis, holes=holes, depth=inner) for item in x]
+            [
+                as_int_tuple(item, role, basis=basis, allow_none=allow_none, depth=inner)
+                for item in x
+            ]
         )
     if basis and isinstance(x, ScaledBasis):
         scale = leaves.as_leaf(x.value)
@@ -69,10 +72,10 @@ def as_tree(x: Any, depth: int = 0) -> Tree:
 def as_subscript(key: Any) -> Tree:
     """What stood in square brackets, as a coordinate. A bare ``:`` is None."""
 
-    def hole(part: Any) -> Any:
+    def colon_as_none(part: Any) -> Any:
         return None if isinstance(part, slice) and part == slice(None) else part
 
-    return as_int_tuple(transform_leaf(hole, as_tree(key)), "coordinate", holes=True)
+    return as_int_tuple(transform_leaf(colon_as_none, as_tree(key)), "coordinate", allow_none=True)
 
 
 def as_count(x: Any, role: str) -> int:

@@ -38,12 +38,12 @@ class CopyRecord(Record):
         return self.layouts[0]
 
     @property
-    def piece_bits(self) -> int:
+    def contiguous_bits(self) -> int:
         """How many neighbouring bits stay together. An element must not be larger."""
         raise NotImplementedError
 
     def check_moves(self, dtype: DType) -> None:
-        if self.piece_bits % dtype.memory_bits:
+        if self.contiguous_bits % dtype.memory_bits:
             raise ArgumentError(
                 f"`{self}` cannot move whole elements of {dtype}",
                 fix=f"copy a multiple of {dtype.memory_bits} bits at a time, or use another op.",
@@ -61,7 +61,7 @@ class ThreadCopy(CopyRecord):
         return (Layout((1, self.bits)),) * 2
 
     @property
-    def piece_bits(self) -> int:
+    def contiguous_bits(self) -> int:
         return self.bits
 
 
@@ -77,7 +77,7 @@ class VectorCopy(ThreadCopy):
     eviction: str = "evict_normal"
 
     def __post_init__(self) -> None:
-        self.refuse_unless(self.bits in (8, 16, 32, 64, 128), "copy 8, 16, 32, 64 or 128 bits.")
+        self.check_supported(self.bits in (8, 16, 32, 64, 128), "copy 8, 16, 32, 64 or 128 bits.")
 
 
 @dataclass(frozen=True)

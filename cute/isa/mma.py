@@ -49,7 +49,7 @@ class Fma(MmaRecord):
     family, threads = "fma", 1
 
     def __post_init__(self) -> None:
-        self.refuse_unless(
+        self.check_supported(
             self.shape == (1, 1, 1) and self.c.has_arithmetic, "use a type that has arithmetic."
         )
 

@@ -29,7 +29,7 @@ class Record(Static):
         """What a target must have for this instruction, if not all have it."""
         return None
 
-    def refuse_unless(self, condition: bool, fix: str) -> None:
+    def check_supported(self, condition: bool, fix: str) -> None:
         if not condition:
             raise ArgumentError(f"there is no instruction `{self}`", fix=fix)
 

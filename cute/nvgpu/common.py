@@ -37,6 +37,4 @@ def mma_fields(
     match as_int_tuple(shape, "shape"):
         case (int(m), int(n), int(k)):
             return a, b, c, m, n, k
-    raise ArgumentError(
-        f"{shape} is no shape of an MMA", fix="pass (M, N, K), such as (16, 8, 16)."
-    )
+    raise ArgumentError(f"{shape} is not an MMA shape", fix="pass (M, N, K), such as (16, 8, 16).")

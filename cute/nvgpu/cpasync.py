@@ -96,7 +96,7 @@ class CopyBulkTensorTileG2SOp(CopyOp):
 
 @dataclass(frozen=True)
 class CopyBulkTensorTileG2SMulticastOp(CopyOp):
-    """A TMA load into several blocks of a cluster, each of which issues a share of it."""
+    """A TMA load into several blocks of a cluster, each of which issues a slice of it."""
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ def _tma_record(op: CopyOp, dtype: DType, bits: int, blocks: int) -> TmaCopy:
         case CopyReduceBulkTensorTileS2GOp(kind) if blocks == 1:
             return TmaStore(bits, operation=_operation(kind, dtype))
     raise ArgumentError(
-        f"{op!r} is no TMA operation for num_multicast={blocks}",
+        f"{op!r} is not a TMA operation for num_multicast={blocks}",
         fix="pass one of the CopyBulkTensorTile ops; only the multicast one takes several blocks.",
     )
 
@@ -248,7 +248,7 @@ def tma_partition(
     """Order the tile in each tensor's first mode as TMA moves it: ((box, boxes), ...).
 
     For a multicast, `cta_layout` numbers the blocks that share the tile, and the results start at
-    the share of the block `cta_coord`. Otherwise pass 0 and ``make_layout(1)``.
+    the slice of the block `cta_coord`. Otherwise pass 0 and ``make_layout(1)``.
     """
     map_of(atom)
     record, blocks = atom.type.record, as_layout(cta_layout)
@@ -273,14 +273,14 @@ def tma_partition(
             fix=f"pass cute.make_layout({record.blocks}), or change num_multicast.",
         )
     tuples.check_inside(tuples.as_int_tuple(cta_coord, "coordinate"), blocks.shape)
-    share = leaves.mul(blocks(cta_coord), values // record.blocks)
+    start = leaves.mul(blocks(cta_coord), values // record.blocks)
 
     def partition(tensor: Tensor) -> Tensor:
         others = (None,) * (modes.rank(tensor) - 1)
         by_box = coalesce_static(
             composition(tensor, (logical_divide(order, values), *others)), ((1, 1),)
         )
-        return domain_offset(((share, 0), *tuples.repeat_like(0, others)), by_box)
+        return domain_offset(((start, 0), *tuples.repeat_like(0, others)), by_box)
 
     return partition(smem_tensor), partition(gmem_tensor)
 

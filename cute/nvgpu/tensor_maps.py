@@ -31,7 +31,7 @@ def map_of(atom: CopyAtom) -> TensorMap:
     return expect(expect(atom, CopyAtom, maker).tensor_map, TensorMap, maker)
 
 
-def _place(pointer: Any, *spaces: AddressSpace) -> Pointer:
+def _descriptor_pointer(pointer: Any, *spaces: AddressSpace) -> Pointer:
     """A generic pointer is taken to be into global memory. The CPU checks the alignment."""
     given = check_pointer(pointer, "a descriptor's address")
     is_generic = given.memspace is AddressSpace.generic
@@ -46,7 +46,7 @@ def _place(pointer: Any, *spaces: AddressSpace) -> Pointer:
 
 def map_at(pointer: Pointer, kind: str) -> Value:
     """The descriptor in global memory at `pointer`, as an operand of the type `kind`."""
-    address = _place(pointer, AddressSpace.gmem).value
+    address = _descriptor_pointer(pointer, AddressSpace.gmem).value
     found: Value = current().emit("isa.map_in_memory", kind, address=address)
     return found
 
@@ -57,7 +57,7 @@ def copy_tensormap(tma_atom: CopyAtom, tensormap_ptr: Pointer) -> None:
     They are aligned to 64 bytes in global memory, and to 128 in shared memory.
     """
     first, kind = (
-        _place(tensormap_ptr, AddressSpace.gmem, AddressSpace.smem),
+        _descriptor_pointer(tensormap_ptr, AddressSpace.gmem, AddressSpace.smem),
         VectorType(Int32, _WORDS),
     )
     for offset in range(0, tma.MAP_BYTES, UNIT):
@@ -101,13 +101,15 @@ def update_tma_descriptor(tma_atom: CopyAtom, gmem_tensor: Tensor, tma_desc_ptr:
     or for one in shared memory `cp_fence_tma_desc_release`; and then `fence_tma_desc_acquire`.
     """
     map_of(tma_atom)
-    place = _place(tma_desc_ptr, AddressSpace.gmem, AddressSpace.smem)
+    descriptor = _descriptor_pointer(tma_desc_ptr, AddressSpace.gmem, AddressSpace.smem)
     pointer, view = _view(tma_atom, gmem_tensor)
-    op = "isa.edit_shared_map" if place.memspace is AddressSpace.smem else "isa.edit_global_map"
+    op = (
+        "isa.edit_shared_map" if descriptor.memspace is AddressSpace.smem else "isa.edit_global_map"
+    )
 
     def edit(field: str, ordinal: int, value: Any) -> None:
         new = value_of(Int64(value), Int64)
-        current().emit(op, address=place.value, value=new, map_field=field, ordinal=ordinal)
+        current().emit(op, address=descriptor.value, value=new, map_field=field, ordinal=ordinal)
 
     with arch.elect_one():
         edit("global_address", 0, pointer.toint())
@@ -120,17 +122,19 @@ def update_tma_descriptor(tma_atom: CopyAtom, gmem_tensor: Tensor, tma_desc_ptr:
 
 def cp_fence_tma_desc_release(tma_desc_global_ptr: Pointer, tma_desc_shared_ptr: Pointer) -> None:
     """Copy a descriptor from shared to global memory, and release it. A whole warp calls this."""
-    dst = _place(tma_desc_global_ptr, AddressSpace.gmem)
-    src = _place(tma_desc_shared_ptr, AddressSpace.smem)
+    dst = _descriptor_pointer(tma_desc_global_ptr, AddressSpace.gmem)
+    src = _descriptor_pointer(tma_desc_shared_ptr, AddressSpace.smem)
     arch.sync_warp()  # One lane made the edits.
     current().emit("isa.publish_map", dst=dst.value, src=src.value)
 
 
 def fence_tma_desc_release() -> None:
-    """Release to TMA the edits so far of descriptors in global memory."""
+    """A release fence for earlier edits of TMA descriptors in global memory."""
     current().emit("isa.release_maps")
 
 
 def fence_tma_desc_acquire(tma_desc_ptr: Pointer) -> None:
-    """Make later copies see what was released of the descriptor at `tma_desc_ptr`."""
-    current().emit("isa.acquire_map", address=_place(tma_desc_ptr, AddressSpace.gmem).value)
+    """An acquire fence: later copies see the released edits of the descriptor at `tma_desc_ptr`."""
+    current().emit(
+        "isa.acquire_map", address=_descriptor_pointer(tma_desc_ptr, AddressSpace.gmem).value
+    )

@@ -112,12 +112,12 @@ def make_smem_layout_atom(kind: SmemLayoutAtomKind, element_type: DType) -> Comp
 
 
 def fence() -> None:
-    """Let the wgmmas that follow see this warpgroup's registers as they are now."""
+    """Order this warpgroup's earlier register accesses before the wgmmas that follow."""
     current().emit("isa.wgmma_fence")
 
 
 def commit_group() -> None:
-    """Close the group of the wgmmas so far."""
+    """Commit the uncommitted wgmmas as one group."""
     current().emit("isa.wgmma_commit")
 
 

@@ -11,10 +11,10 @@ from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tensor import AddressSpace, Tensor
 from cute.core.tuples import Tree, as_count, modes, pretty_str
 from cute.errors import ArgumentError, LayoutError
-from cute.pictures import offsets, pasted
-from cute.pictures.owners import draw_owners
-from cute.pictures.panel import Sheet
+from cute.pictures import offsets, parsing
+from cute.pictures.panel import Figure
 from cute.pictures.result import Picture
+from cute.pictures.thread_values import draw_thread_values
 
 DEFAULT_LIMIT = (32, 64)
 MAX_LIMIT = 256
@@ -35,14 +35,14 @@ def picture(
     0  0  1  2  3
     1  4  5  6  7
     """
-    x, shared_bits = pasted.read(x) if isinstance(x, str) else (x, None)
+    x, shared_bits = parsing.read(x) if isinstance(x, str) else (x, None)
     x = Layout(x) if isinstance(x, int | tuple | list) else x
     if dtype is not None:
         check_dtype(dtype)
     bits = None if dtype is None else dtype.memory_bits
-    sheet = Sheet(str(x), _as_limit(limit))
+    figure = Figure(str(x), _as_limit(limit))
     if not isinstance(x, Layout | ComposedLayout | Swizzle | Tensor):
-        _draw_atom(sheet, x, has_options=dtype is not None or tile is not None)
+        _draw_atom(figure, x, has_options=dtype is not None or tile is not None)
     elif not isinstance(x, Swizzle) and not (_is_known(x) and size(x)):
         raise LayoutError(
             f"{x} " + ("has no elements" if _is_known(x) else "is not known until run time"),
@@ -55,15 +55,15 @@ def picture(
                 f"cannot draw {x} over the tile {pretty_str(shape)}",
                 fix="give a tile of compile-time extents, and no dtype.",
             )
-        sheet.title += f" over {pretty_str(shape)}"
-        draw_owners(sheet, x, shape)  # type: ignore[arg-type]
+        figure.title += f" over {pretty_str(shape)}"
+        draw_thread_values(figure, x, shape)  # type: ignore[arg-type]
     elif isinstance(x, Swizzle):
-        offsets.draw_swizzle(sheet, x, bits)
+        offsets.draw_swizzle(figure, x, bits)
     elif isinstance(x, Tensor):
-        _draw_tensor(sheet, x, bits)
+        _draw_tensor(figure, x, bits)
     else:
-        offsets.draw_layout(sheet, x, bits or shared_bits)
-    return Picture(sheet)
+        offsets.draw_layout(figure, x, bits or shared_bits)
+    return Picture(figure)
 
 
 def _is_known(x: Layout | ComposedLayout | Tensor) -> bool:
@@ -82,9 +82,9 @@ def _as_limit(limit: Tree) -> tuple[int, int]:
     return counts[0], counts[1]
 
 
-def _draw_tensor(sheet: Sheet, tensor: Tensor, bits: int | None) -> None:
+def _draw_tensor(figure: Figure, tensor: Tensor, bits: int | None) -> None:
     if not tensor.in_memory and bits is None:
-        offsets.draw_values(sheet, tensor.shape, tensor.__getitem__)
+        offsets.draw_values(figure, tensor.shape, tensor.__getitem__)
         return
     if bits is not None:
         raise ArgumentError(f"{tensor} takes no dtype", fix="draw its `.layout`.")
@@ -93,11 +93,11 @@ def _draw_tensor(sheet: Sheet, tensor: Tensor, bits: int | None) -> None:
         bits = tensor.element_type.memory_bits
         if swizzle := tensor.iterator.type.swizzle:
             layout = ComposedLayout(swizzle, 0, layout, bits)
-        sheet.note("It is drawn as if it started at address 0.")
-    offsets.draw_layout(sheet, layout, bits)
+        figure.note("It is drawn as if it started at address 0.")
+    offsets.draw_layout(figure, layout, bits)
 
 
-def _draw_atom(sheet: Sheet, x: object, has_options: bool) -> None:
+def _draw_atom(figure: Figure, x: object, has_options: bool) -> None:
     # These load MLIR, which a layout's picture does not need.
     from cute.atom import CopyAtom, MmaAtom
     from cute.pictures import atoms
@@ -111,6 +111,6 @@ def _draw_atom(sheet: Sheet, x: object, has_options: bool) -> None:
     if has_options:
         raise ArgumentError(f"{x} has its own tile and types", fix="leave out dtype and tile.")
     if isinstance(x, CopyAtom):
-        atoms.draw_copy(sheet, x)
+        atoms.draw_copy(figure, x)
     else:
-        atoms.draw_mma(sheet, x)
+        atoms.draw_mma(figure, x)

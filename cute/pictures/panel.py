@@ -45,7 +45,7 @@ class Axis(NamedTuple):
 
 @dataclass
 class Panel:
-    """One table. `place` is its row and column among the others, where there is room for that."""
+    """One table. `place` is its row and column among the others, if the output can show a grid."""
 
     caption: str
     rows: Axis
@@ -55,7 +55,7 @@ class Panel:
 
 
 @dataclass
-class Sheet:
+class Figure:
     """A whole picture. `notes` say what the cells mean, and what is left out."""
 
     title: str
@@ -93,6 +93,6 @@ class Sheet:
 
 
 def tint(hue: float, lightness: float = 0.82) -> str:
-    """A colour that is pale enough for black text. `hue` is in turns."""
+    """A colour that is pale enough for black text. `hue` runs from 0 to 1."""
     red, green, blue = (round(255 * part) for part in hls_to_rgb(hue, lightness, 0.8))
     return f"#{red:02x}{green:02x}{blue:02x}"

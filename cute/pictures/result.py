@@ -10,19 +10,19 @@ from typing import Any
 
 from cute.errors import ArgumentError
 from cute.pictures import svg, terminal
-from cute.pictures.panel import Sheet
+from cute.pictures.panel import Figure
 
 
 class Picture:
     """What `picture` returns. A notebook shows it as an image, and `print` as plain text."""
 
-    def __init__(self, sheet: Sheet) -> None:
-        self._sheet = sheet
+    def __init__(self, figure: Figure) -> None:
+        self._figure = figure
 
     @property
     def svg(self) -> str:
         """The text of an SVG image."""
-        return svg.document(self._sheet)
+        return svg.document(self._figure)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `svg` to a file."""
@@ -47,7 +47,7 @@ class Picture:
     def __rich_console__(self, console: Any, options: Any) -> Iterator[Any]:
         from rich.text import Text
 
-        for line in terminal.lines(self._sheet, options.max_width):
+        for line in terminal.lines(self._figure, options.max_width):
             yield Text.assemble(
                 *((text, terminal.style(colour, console.color_system)) for text, colour in line)
             )
@@ -56,5 +56,5 @@ class Picture:
         return self.svg
 
     def __repr__(self) -> str:
-        lines = terminal.lines(self._sheet, sys.maxsize)
+        lines = terminal.lines(self._figure, sys.maxsize)
         return "\n".join("".join(text for text, _ in line).rstrip() for line in lines)

@@ -6,11 +6,11 @@ from itertools import accumulate
 from textwrap import wrap
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from cute.pictures.panel import WHITE, Axis, Panel, Sheet
+from cute.pictures.panel import WHITE, Axis, Figure, Panel
 
 _FONT, _SMALL_FONT = 13, 10
 _CHARACTER, _LINE, _GAP = 8, 18, 12
-"""In pixels: the widest that a monospace character is, a line's height, and the room around."""
+"""In pixels: the widest that a monospace character is, a line's height, and the margin."""
 _GREY = "#555555"
 
 
@@ -22,7 +22,7 @@ def _add(parent: Element, tag: str, text: str | None = None, /, **attributes: ob
 
 
 class _Table:
-    """A panel's measures. Its cells start at (`left`, `top`) from its corner."""
+    """A panel's geometry. Its cells start at (`left`, `top`) from its corner."""
 
     def __init__(self, panel: Panel, cell: tuple[int, int], left: int) -> None:
         self.panel, self.cell, self.left = panel, cell, left
@@ -57,9 +57,9 @@ class _Table:
         def borders(axis: Axis, pixels: int) -> list[int]:
             return [i * pixels for i in range(0, axis.shown + (not axis.is_cut), axis.block)]
 
-        upright = [f"M{x} 0v{self.down}" for x in borders(self.panel.columns, self.cell[0])]
-        level = [f"M0 {y}h{self.across}" for y in borders(self.panel.rows, self.cell[1])]
-        _add(group, "path", d="".join(upright + level), stroke=_GREY)
+        vertical = [f"M{x} 0v{self.down}" for x in borders(self.panel.columns, self.cell[0])]
+        horizontal = [f"M0 {y}h{self.across}" for y in borders(self.panel.rows, self.cell[1])]
+        _add(group, "path", d="".join(vertical + horizontal), stroke=_GREY)
 
     def _draw_labels(self, group: Element) -> None:
         (width, height), rows, columns = self.cell, self.panel.rows, self.panel.columns
@@ -85,18 +85,18 @@ def _tables(panels: list[Panel]) -> list[_Table]:
 
 def _starts(places: list[int], sizes: list[int]) -> tuple[dict[int, int], int]:
     """Where each row or column of tables starts, and where the last ends."""
-    room = dict(sorted(zip(places, sizes, strict=True)))  # The largest of each comes last.
-    edges = list(accumulate((size + _GAP for size in room.values()), initial=0))
-    return dict(zip(room, edges, strict=False)), edges[-1] - _GAP
+    largest = dict(sorted(zip(places, sizes, strict=True)))  # The largest of each comes last.
+    edges = list(accumulate((size + _GAP for size in largest.values()), initial=0))
+    return dict(zip(largest, edges, strict=False)), edges[-1] - _GAP
 
 
-def document(sheet: Sheet) -> str:
-    tables = _tables(sheet.panels)
+def document(figure: Figure) -> str:
+    tables = _tables(figure.panels)
     xs, across = _starts([t.panel.place[1] for t in tables], [t.width for t in tables])
     ys, down = _starts([t.panel.place[0] for t in tables], [t.height for t in tables])
     columns = max(across // _CHARACTER, 56)
-    title = wrap(sheet.title, columns)
-    notes = [line for note in sheet.notes for line in wrap(note, columns)]
+    title = wrap(figure.title, columns)
+    notes = [line for note in figure.notes for line in wrap(note, columns)]
     top = _GAP + len(title) * _LINE + 4
     width = max(across, *(len(line) * _CHARACTER for line in title + notes)) + 2 * _GAP
     height = top + down + len(notes) * _LINE + _GAP
@@ -111,7 +111,7 @@ def document(sheet: Sheet) -> str:
         font_family="DejaVu Sans Mono,Menlo,Consolas,monospace",
         font_size=_FONT,
     )
-    _add(image, "title", sheet.title)
+    _add(image, "title", figure.title)
     _add(image, "rect", width=width, height=height, fill=WHITE)
     for i, line in enumerate(title):
         _add(image, "text", line, x=_GAP, y=_GAP + _FONT + i * _LINE, font_weight="bold")

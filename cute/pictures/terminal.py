@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from colorsys import rgb_to_hls
 
-from cute.pictures.panel import Panel, Sheet
+from cute.pictures.panel import Figure, Panel
 
 Line = list[tuple[str, str]]
 """Pieces of text, each with the colour behind it or with ""."""
@@ -22,28 +22,28 @@ def style(colour: str, color_system: str | None) -> str:
     return colour and f"#000000 on {colour}"
 
 
-def lines(sheet: Sheet, width: int) -> Iterator[Line]:
-    yield [(sheet.title, "")]
-    for panel in sheet.panels:
+def lines(figure: Figure, width: int) -> Iterator[Line]:
+    yield [(figure.title, "")]
+    for panel in figure.panels:
         if panel.caption:
             yield [(panel.caption, "")]
         yield from _table(panel, width)
-    for note in sheet.notes:
+    for note in figure.notes:
         yield [(note, "")]
 
 
 def _table(panel: Panel, width: int) -> Iterator[Line]:
-    """One that is too wide goes on below, in bands of a power of two columns."""
+    """A table that is too wide continues below, in chunks of a power of two columns."""
     rows, columns = panel.rows.labels, panel.columns.labels
     cells = [cell for row in panel.cells for cell in row]
     text_width = max(len(cell.text) for cell in cells)
     detail_width = max(len(cell.detail) for cell in cells)
     inner = max(text_width + detail_width + bool(detail_width), len(columns[-1]))
     margin = len(rows[-1]) + 1
-    room = max((width - margin - len(_MORE)) // (inner + 2), 1)
-    band = len(columns) if room >= len(columns) else 1 << room.bit_length() - 1
-    for start in range(0, len(columns), band):
-        shown = slice(start, start + band)
+    fitting = max((width - margin - len(_MORE)) // (inner + 2), 1)
+    chunk = len(columns) if fitting >= len(columns) else 1 << fitting.bit_length() - 1
+    for start in range(0, len(columns), chunk):
+        shown = slice(start, start + chunk)
         more = [(_MORE, "")] if panel.columns.is_cut and shown.stop >= len(columns) else []
         heads = "".join(f" {label:>{inner}} " for label in columns[shown])
         yield [(" " * margin + heads, ""), *more]

@@ -1,4 +1,4 @@
-"""Rings of shared-memory stages that producers fill and consumers empty, guarded by mbarriers."""
+"""Multi-stage producer-consumer pipelines in shared memory, synchronized by mbarriers."""
 
 from cute.pipeline.agents import (
     Agent,
@@ -13,7 +13,12 @@ from cute.pipeline.agents import (
 )
 from cute.pipeline.order import PipelineOrder
 from cute.pipeline.participants import PipelineConsumer, PipelineProducer
-from cute.pipeline.rings import PipelineAsync, PipelineCpAsync, PipelineTmaAsync, PipelineTmaStore
+from cute.pipeline.pipelines import (
+    PipelineAsync,
+    PipelineCpAsync,
+    PipelineTmaAsync,
+    PipelineTmaStore,
+)
 from cute.pipeline.state import PipelineState, PipelineUserType, make_pipeline_state
 
 __all__ = [

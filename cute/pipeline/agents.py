@@ -1,4 +1,4 @@
-"""Who takes part in a barrier, and barriers that need no memory."""
+"""Groups of threads that take part in a barrier, and the hardware's named barriers."""
 
 from __future__ import annotations
 
@@ -59,12 +59,12 @@ def agent_sync(group: Agent, is_relaxed: bool = False) -> None:
 
 
 def arrive(barrier_id: Any, num_threads: Any) -> None:
-    """Count towards the `num_threads` of a named barrier, and go on."""
+    """Arrive at a named barrier of `num_threads` threads, without waiting."""
     arch.barrier_arrive(barrier_id=barrier_id, number_of_threads=num_threads)
 
 
 def arrive_and_wait(barrier_id: Any, num_threads: Any) -> None:
-    """Count towards the `num_threads` of a named barrier, and wait for the rest."""
+    """Arrive at a named barrier of `num_threads` threads, and wait for the others."""
     arch.barrier(barrier_id=barrier_id, number_of_threads=num_threads)
 
 
@@ -81,11 +81,11 @@ class NamedBarrier:
     num_threads: int
 
     def arrive(self) -> None:
-        """Count towards `num_threads`, and go on."""
+        """Arrive without waiting."""
         arrive(self.barrier_id, self.num_threads)
 
     def arrive_and_wait(self) -> None:
-        """Count towards `num_threads`, and wait for the rest. A thread cannot wait uncounted."""
+        """Arrive, and wait for the other threads. A thread cannot wait without arriving."""
         arrive_and_wait(self.barrier_id, self.num_threads)
 
     sync = wait = arrive_and_wait

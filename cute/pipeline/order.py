@@ -1,4 +1,4 @@
-"""Groups of threads that take turns."""
+"""An ordered barrier: groups of threads run each section one after another, as in ping-pong."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from cute.arch.operands import immediate
 from cute.core.numeric import Int32
 from cute.dialects.ir.handles import Pointer
 from cute.pipeline.agents import CooperativeGroup, threads_in
-from cute.pipeline.rings import set_up_barriers
+from cute.pipeline.pipelines import set_up_barriers
 from cute.pipeline.state import STAGE_COUNTS, PipelineState
 
 
 @dataclass(frozen=True)
 class PipelineOrder:
-    """`length` groups pass through each of `depth` sections in turn, starting with group 0.
+    """`length` groups pass through each of `depth` sections in order, starting with group 0.
 
     Every thread of a group calls `wait` before a section and `arrive` after it. After the last
     section comes the first again, where group 0 follows the last group.
@@ -39,23 +39,21 @@ class PipelineOrder:
         barrier_storage: Pointer | None = None,
         defer_sync: bool = False,
     ) -> PipelineOrder:
-        """Every thread calls this. `barrier_storage` has room for ``depth * length`` `Int64`.
+        """Every thread calls this. `barrier_storage` holds ``depth * length`` `Int64`.
 
-        `producer_group` is the threads of one group. Threads in none may have any `group_id`.
+        `producer_group` is the threads of one group. Other threads may pass any `group_id`.
         """
         depth = immediate(depth, "depth", STAGE_COUNTS)
         length = immediate(length, "length", STAGE_COUNTS)
         arrivals = [threads_in(producer_group)] * (depth * length)
         barriers = set_up_barriers(barrier_storage, arrivals, None, defer_sync)
         group = Int32(group_id)
-        # Group 0 starts a lap ahead, as a producer does.
+        # Group 0 starts with phase 1, as a producer does, so that its first wait passes.
         return cls(barriers, depth, length, group, PipelineState(depth, 0, 0, group == 0))
 
     def _barrier(self, group: Any) -> Pointer:
         if self.group_id.is_constant:
-            immediate(
-                self.group_id, "the group_id of a thread that takes turns", range(self.length)
-            )
+            immediate(self.group_id, "the group_id of a participating thread", range(self.length))
         barrier: Pointer = self.barriers + (self.state.index * self.length + group)
         return barrier
 

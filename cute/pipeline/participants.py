@@ -13,7 +13,7 @@ from cute.pipeline.state import PipelineState
 
 @dataclass(frozen=True)
 class _Handle:
-    """It stays on its stage when the participant moves on."""
+    """A reference to one stage, which does not change when the participant advances."""
 
     _pipeline: Any
     count: Int32
@@ -69,7 +69,7 @@ class _Participant:
         self._state.reset_count()
 
     def clone(self) -> Self:
-        """Another that starts on this stage, and advances on its own."""
+        """A copy that starts on this stage, and advances independently."""
         return type(self)(self._pipeline, self._state.clone())
 
 

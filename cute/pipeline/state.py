@@ -1,4 +1,4 @@
-"""Where a producer or a consumer is in a ring of stages."""
+"""The position of a producer or a consumer in a pipeline's circular buffer of stages."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cute.frontend.control.loops import Stepping
 
 STAGE_COUNTS = range(1, 1025)
 ANY_STAGES = 1 << 30
-"""Kept in place of 0, as subclasses divide by it even for a pipeline that is left out."""
+"""Stored instead of 0 stages, since subclasses divide by the count even for an unused pipeline."""
 
 
 class PipelineUserType(Enum):
@@ -22,20 +22,20 @@ class PipelineUserType(Enum):
     Consumer = "consumer"
 
 
-def _counted(stages: int) -> int:
+def _checked_stages(stages: int) -> int:
     count = 0 if type(stages) is int and stages == ANY_STAGES else stages
     return immediate(count, "the number of stages", STAGE_COUNTS)
 
 
 class PipelineState(Stepping):
-    """`index` is the stage, `phase` flips on each lap, and `count` counts the steps.
+    """`index` is the stage, `phase` flips when it wraps around, and `count` counts the steps.
 
     Made with 0 `stages`, it names a stage of any pipeline, and cannot advance.
     """
 
     def __init__(self, stages: int, count: Any, index: Any, phase: Any) -> None:
-        is_loose = type(stages) is int and stages in (0, ANY_STAGES)
-        self.stages = ANY_STAGES if is_loose else _counted(stages)
+        is_unsized = type(stages) is int and stages in (0, ANY_STAGES)
+        self.stages = ANY_STAGES if is_unsized else _checked_stages(stages)
         self.count, self.index, self.phase = Int32(count), Int32(index), Int32(phase)
         if self.index.is_constant:
             immediate(self.index, "the stage's index", range(self.stages))
@@ -45,7 +45,7 @@ class PipelineState(Stepping):
     def advance(self) -> None:
         """Move to the next stage."""
         following = self.index + 1
-        wraps = following == _counted(self.stages)
+        wraps = following == _checked_stages(self.stages)
         self.index = Int32(select(wraps, 0, following))
         self.phase ^= wraps
         self.count += 1
@@ -53,7 +53,7 @@ class PipelineState(Stepping):
     def reverse(self) -> None:
         """Move to the stage before."""
         wraps = self.index == 0
-        self.index = Int32(select(wraps, _counted(self.stages), self.index) - 1)
+        self.index = Int32(select(wraps, _checked_stages(self.stages), self.index) - 1)
         self.phase ^= wraps
         self.count -= 1
 
@@ -67,6 +67,6 @@ class PipelineState(Stepping):
 
 
 def make_pipeline_state(type: PipelineUserType, stages: int) -> PipelineState:
-    """The first state. A producer's starts a lap ahead, so that it finds every stage empty."""
+    """The first state. A producer starts with phase 1, so that it finds every stage empty."""
     is_producer = expect(type, PipelineUserType, "PipelineUserType") is PipelineUserType.Producer
-    return PipelineState(_counted(stages), count=0, index=0, phase=is_producer)
+    return PipelineState(_checked_stages(stages), count=0, index=0, phase=is_producer)

@@ -20,18 +20,18 @@ _THREADS = 256
 
 
 def _convert_unit(src: Tensor, dst: Tensor) -> None:
-    """A thread writes one element; or, of a type that is packed, all those of one byte."""
+    """Each thread writes one element, or one byte of a packed type."""
     index, dtype = Int64(arch.block_idx()[0]) * _THREADS + arch.thread_idx()[0], dst.element_type
-    run = _run(dst)
-    if index * run < modes.size(dst):
-        unit = make_rmem_tensor(run, dtype)
-        for place in range(run):
-            unit[place] = src[index * run + place].to(dtype)
-        stored = Uint8 if run > 1 else dtype
+    count = _elements_per_thread(dst)
+    if index * count < modes.size(dst):
+        unit = make_rmem_tensor(count, dtype)
+        for i in range(count):
+            unit[i] = src[index * count + i].to(dtype)
+        stored = Uint8 if count > 1 else dtype
         recast_tensor(dst, stored)[index] = recast_tensor(unit, stored)[0]
 
 
-def _run(dst: Tensor) -> int:
+def _elements_per_thread(dst: Tensor) -> int:
     return max(8 // dst.element_type.memory_bits, 1)
 
 
@@ -43,7 +43,7 @@ def _convert_all(src: Tensor, dst: Tensor) -> None:
     order = sorted(range(modes.rank(dst)), key=lambda m: (not modes.is_major(m, dst.stride), -m))
     if order:
         src, dst = select(src, order), select(dst, order)
-    blocks = ceil_div(modes.size(dst), _THREADS * _run(dst))
+    blocks = ceil_div(modes.size(dst), _THREADS * _elements_per_thread(dst))
     _convert_kernel(src, dst).launch(grid=blocks, block=_THREADS)
 
 

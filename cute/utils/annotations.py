@@ -64,7 +64,7 @@ def _definition_at(file: str, source: str, line: int) -> _Definition:
     return found
 
 
-def _running(function: str, innermost: FrameType) -> dict[str, Any]:
+def _running_locals(function: str, innermost: FrameType) -> dict[str, Any]:
     """The variables of the latest call of a function from the same file, if it has not returned."""
     frame: FrameType | None = innermost
     while frame is not None:
@@ -89,19 +89,21 @@ def _evaluate(text: str, kind: type, frame: FrameType, definition: _Definition, 
             where=at,
         )
 
-    is_at_home = frame.f_globals.get("__name__") == kind.__module__
-    home = (
-        frame.f_globals if is_at_home else getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    in_own_module = frame.f_globals.get("__name__") == kind.__module__
+    module_globals = (
+        frame.f_globals
+        if in_own_module
+        else getattr(sys.modules.get(kind.__module__), "__dict__", {})
     )
-    known = {**frame.f_locals, **vars(kind)} if is_at_home else dict(vars(kind))
+    known = {**frame.f_locals, **vars(kind)} if in_own_module else dict(vars(kind))
     names = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
-    for function, variables in definition.functions if is_at_home else ():
-        known = _running(function, frame) | known
+    for function, variables in definition.functions if in_own_module else ():
+        known = _running_locals(function, frame) | known
         # A global of the same name must not stand in for it.
-        if lost := names.intersection(variables).difference(known):
-            raise refuse(f"names `{min(lost)}` of {function}, whose value is out of reach")
+        if missing := names.intersection(variables).difference(known):
+            raise refuse(f"names `{min(missing)}` of {function}, whose value is out of reach")
     try:
-        return eval(text, home | known)
+        return eval(text, module_globals | known)
     except NameError as error:
         raise refuse(f"names `{error.name}`, which is not defined") from None
 

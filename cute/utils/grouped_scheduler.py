@@ -1,4 +1,4 @@
-"""Sharing the tiles of several problems, whose sizes are in memory, among persistent blocks."""
+"""The persistent tile scheduler for grouped GEMM, whose problem sizes are in memory."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class GroupSearchResult:
 
 
 class GroupedGemmTileSchedulerHelper:
-    """Numbers the cluster tiles of all the groups in turn, and within a group M first."""
+    """Numbers the cluster tiles group by group, and within a group M first."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class GroupedGemmTileSchedulerHelper:
         )
         if modes.rank(cluster_tile_shape_mnk) != 3:
             raise ArgumentError(
-                f"{cluster_tile_shape_mnk} is no tile of a cluster", fix="pass its (M, N, K)."
+                f"{cluster_tile_shape_mnk} is not a cluster tile shape", fix="pass its (M, N, K)."
             )
         self.group_count, self.tile_sched_params = group_count, tile_sched_params
         self.cluster_tile_shape_mnk = tuples.product_each(cluster_tile_shape_mnk)
@@ -79,14 +79,14 @@ class GroupedGemmTileSchedulerHelper:
         return sizes, [*map(tuples.ceil_div, sizes, self.cluster_tile_shape_mnk)]
 
     def _search(self, index: Any, problems: Tensor) -> None:
-        """Each lane counts the tiles of one group, so a turn passes up to 32 groups."""
+        """Each lane counts the tiles of one group, so an iteration skips up to 32 groups."""
         state, lane, last = self.search_state, arch.lane_idx(), self.group_count - 1
         is_ahead = index >= state.tile_count_prev_group
         state.start_group_idx = select(is_ahead, state.start_group_idx, 0)
         state.tile_count_prev_group = select(is_ahead, state.tile_count_prev_group, 0)
-        goes_on = [Boolean(True)]
+        searching = [Boolean(True)]
 
-        def turn() -> None:
+        def step() -> None:
             group = state.start_group_idx + lane
             _, (m, n, _) = self._problem(leaves.minimum(group, last), problems)
             end = select(group <= last, m * n, 0)
@@ -97,9 +97,9 @@ class GroupedGemmTileSchedulerHelper:
             tiles = arch.shuffle_sync(end, (passed - 1) % arch.WARP_SIZE)
             state.tile_count_prev_group += select(passed > 0, tiles, 0)
             state.start_group_idx += passed
-            goes_on[0] = passed == arch.WARP_SIZE
+            searching[0] = passed == arch.WARP_SIZE
 
-        while_loop(lambda: goes_on[0], turn)
+        while_loop(lambda: searching[0], step)
 
     def delinearize_z(self, cta_tile_coord: Any, problem_shape_mnkl: Tensor) -> GroupSearchResult:
         """Find the block's tile from its place in the cluster and the number of the cluster's tile.
@@ -153,7 +153,7 @@ class StaticPersistentGroupTileScheduler(StaticPersistentTileScheduler):
 
     def get_current_work(self) -> GroupedWorkTileInfo:
         """This block's tile now."""
-        (m, n), groups = self.place_in_cluster, self.groups
+        (m, n), groups = self.cta_id_in_cluster, self.groups
         found = groups.delinearize_z((m, n, self.position), self.problem_shape_mnkl)
         is_valid = groups.search_state.start_group_idx < groups.group_count
         return GroupedWorkTileInfo((m, n, self.position), is_valid, found)

@@ -1,4 +1,4 @@
-"""Facts about the GPU that a kernel's configuration may depend on."""
+"""Properties of the GPU that a kernel's configuration may depend on."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _has_gpu() -> bool:
 
 
 def launch_hardware() -> HardwareInfo:
-    """That which the kernels of the function that is traced will run on."""
+    """The hardware that the kernels of the function being traced will run on."""
     if device := _traced_device.get():
         return HardwareInfo(device[1] if device[0] == dlpack.CUDA else 0)
     return HardwareInfo(driver.current_device() if driver.has_gpu() else 0)
@@ -89,7 +89,7 @@ class HardwareInfo:
         return self._device.l2_bytes
 
     def get_arch(self) -> str:
-        """The name of the richest target that the GPU runs, such as "sm_90a"."""
+        """The name of the most capable target that the GPU runs, such as "sm_90a"."""
         return of_generation(self._device.generation).name
 
     def get_max_active_clusters(self, cluster_size: int) -> int:

@@ -94,7 +94,7 @@ def make_smem_layout_epi(
     smem_trg_shape: Any = None,
     smem_order: tuple[int, ...] | None = None,
 ) -> ComposedLayout:
-    """(M, N, stage) for the parts in which C goes out, contiguous as `epi_layout` and swizzled.
+    """(M, N, stage) for the epilogue subtiles of C, contiguous as `epi_layout` and swizzled.
 
     `smem_trg_shape` replaces that shape, to add modes, and `smem_order` ranks its modes from the
     fastest.
@@ -157,7 +157,7 @@ def compute_tile_shape_or_override(
     is_cooperative: bool = False,
     epi_tile_override: tuple[int, int] | None = None,
 ) -> tuple[int, int]:
-    """The (M, N) of the parts in which a tile of C goes out, unless `epi_tile_override` says.
+    """The (M, N) of an epilogue subtile of C, or `epi_tile_override` if that is given.
 
     `is_cooperative` means that two warpgroups share the tile's rows.
     """

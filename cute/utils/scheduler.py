@@ -1,4 +1,4 @@
-"""Sharing tiles among the blocks of a persistent kernel."""
+"""The static tile scheduler for persistent kernels."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class WorkTileInfo:
 class PersistentTileSchedulerParams:
     """How many tiles there are in M, N and the batch, and in which order clusters take them.
 
-    Clusters sweep along M (or N, unless `raster_along_m`) in bands `swizzle_size` clusters wide,
+    Clusters sweep along M (or N, unless `raster_along_m`) in groups `swizzle_size` clusters wide,
     so that those running at one time share operands in L2. Where the cluster's shape does not
     divide the counts, some blocks get a tile past the edge.
     """
@@ -97,7 +97,7 @@ class StaticPersistentTileScheduler:
                 fix="pass cute.arch.block_idx() and cute.arch.grid_dim().",
             )
         self.params, self.position, self.step = params, block_idx[2], grid_dim[2]
-        self.place_in_cluster = tuple(
+        self.cta_id_in_cluster = tuple(
             b % c for b, c in zip(block_idx, params.cluster_shape_mn, strict=False)
         )
         self.num_tiles_executed = Int32(0)
@@ -130,15 +130,15 @@ class StaticPersistentTileScheduler:
         )
         length, breadth = (m, n) if params.raster_along_m else (n, m)
         batch, index = _split(self.position, m * n)
-        widest = leaves.minimum(params.swizzle_size, breadth)
-        band, index = _split(index, length * widest)
-        along, across = _split(index, leaves.minimum(widest, breadth - band * widest))
-        across += band * widest
+        group_width = leaves.minimum(params.swizzle_size, breadth)
+        group, index = _split(index, length * group_width)
+        along, across = _split(index, leaves.minimum(group_width, breadth - group * group_width))
+        across += group * group_width
         cluster = (along, across) if params.raster_along_m else (across, along)
         tile_m, tile_n = (
             leaves.natural(Int32(at * extent + place))
             for at, extent, place in zip(
-                cluster, params.cluster_shape_mn, self.place_in_cluster, strict=True
+                cluster, params.cluster_shape_mn, self.cta_id_in_cluster, strict=True
             )
         )
         return WorkTileInfo((tile_m, tile_n, batch), self.position < params.cluster_count)

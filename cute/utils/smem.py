@@ -18,7 +18,7 @@ from cute.dialects.ir.types import text_of
 from cute.errors import ArgumentError, SourceLine
 from cute.tensor import make_tensor, recast_ptr
 from cute.utils.hardware import get_smem_capacity_in_bytes
-from cute.utils.room import as_alignment, bytes_of, room_for
+from cute.utils.sizes import as_alignment, bytes_of, tensor_extent
 from cute.utils.structs import MemoryType
 
 _VECTOR_BYTES = 16
@@ -74,7 +74,7 @@ class SmemAllocator:
         """An instance of a `cute.struct`; or a pointer to that many bytes, or to one element."""
         if isinstance(size_or_type, MemoryType):
             alignment = max(as_alignment(byte_alignment), size_or_type.__alignof__())
-            return size_or_type.placed(_reserve(size_or_type.size_in_bytes(), alignment), _array)
+            return size_or_type.at_offset(_reserve(size_or_type.size_in_bytes(), alignment), _array)
         if isinstance(size_or_type, NumericMeta):
             return self.allocate_array(size_or_type, 1, byte_alignment)
         if isinstance(size_or_type, type):
@@ -104,8 +104,8 @@ class SmemAllocator:
 
         It is aligned for vector accesses, and to the pattern of any such swizzle.
         """
-        room = room_for(element_type, layout, swizzle)
-        modes.static(room.layout)
-        alignment = max(as_alignment(byte_alignment), room.period, _VECTOR_BYTES)
-        pointer = self.allocate_array(element_type, room.count, alignment)
-        return make_tensor(recast_ptr(pointer, swizzle), room.layout)
+        needed = tensor_extent(element_type, layout, swizzle)
+        modes.static(needed.layout)
+        alignment = max(as_alignment(byte_alignment), needed.period, _VECTOR_BYTES)
+        pointer = self.allocate_array(element_type, needed.count, alignment)
+        return make_tensor(recast_ptr(pointer, swizzle), needed.layout)

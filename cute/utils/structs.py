@@ -21,7 +21,7 @@ from cute.errors import AlignmentError, ArgumentError, LayoutError, SourceLine
 from cute.frontend.dependencies.fingerprint import StructuralType
 from cute.tensor import check_pointer, make_tensor, recast_ptr
 from cute.utils.annotations import annotations_of
-from cute.utils.room import as_alignment, bytes_of, room_for
+from cute.utils.sizes import as_alignment, bytes_of, tensor_extent
 
 __all__ = ["struct"]
 
@@ -42,7 +42,7 @@ class MemoryType(StructuralType):
     def __alignof__(self) -> int:
         raise NotImplementedError
 
-    def placed(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
+    def at_offset(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
         """The value of this type at a byte offset.
 
         :meta private:
@@ -57,7 +57,7 @@ class MemoryType(StructuralType):
                 fix="allocate with that byte_alignment, or promise it with assumed_align.",
             )
         start = recast_ptr(base, dtype=Uint8)
-        return self.placed(0, lambda dtype, _, at, __: recast_ptr(start + at, dtype=dtype))
+        return self.at_offset(0, lambda dtype, _, at, __: recast_ptr(start + at, dtype=dtype))
 
 
 def _pair(key: Any, usage: str) -> tuple[Any, Any]:
@@ -87,7 +87,7 @@ class MemRange(MemoryType):
     def __alignof__(self) -> int:
         return bytes_of(self.dtype)
 
-    def placed(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
+    def at_offset(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
         """:meta private:"""
         return RangeView(self, pointer_to(self.dtype, self.size, offset, line))
 
@@ -96,7 +96,7 @@ class MemRange(MemoryType):
 
 
 class _Scalar(MemRange):
-    def placed(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
+    def at_offset(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
         return pointer_to(self.dtype, 1, offset, line)
 
     def __repr__(self) -> str:
@@ -136,9 +136,9 @@ class Align(MemoryType):
     def __alignof__(self) -> int:
         return max(self.align, self.dtype.__alignof__())
 
-    def placed(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
+    def at_offset(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
         """:meta private:"""
-        return self.dtype.placed(offset, pointer_to, line)
+        return self.dtype.at_offset(offset, pointer_to, line)
 
     def __repr__(self) -> str:
         return f"Align[{self.dtype}, {self.align}]"
@@ -182,7 +182,7 @@ class struct(MemoryType):
         for name, member in vars(cls).items():
             if isinstance(member, NumericMeta | MemoryType | FunctionType) and name[:2] != "__":
                 raise ArgumentError(
-                    f"`{name}` of {cls.__name__} is set to {member!r:.100}, so it is no field",
+                    f"`{name}` of {cls.__name__} is set to {member!r:.100}, so it is not a field",
                     fix=f"write `{name}: type` for a field; define all else outside the class.",
                 )
         fields, end = [], 0
@@ -206,15 +206,15 @@ class struct(MemoryType):
     def __alignof__(self) -> int:
         return max((each.type.__alignof__() for each in self._fields), default=1)
 
-    def placed(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
+    def at_offset(self, offset: int, pointer_to: PointerTo, line: SourceLine | None = None) -> Any:
         """:meta private:"""
         members = (
-            each.type.placed(offset + each.offset, pointer_to, each.line or line)
+            each.type.at_offset(offset + each.offset, pointer_to, each.line or line)
             for each in self._fields
         )
         return StructView(self, tuple(members))
 
-    # A struct that is defined again, at each trace, is no reason to compile again.
+    # A struct that is defined again, at each trace, must not cause a recompile.
     def __eq__(self, other: object) -> bool:
         return isinstance(other, struct) and self._fields == other._fields
 
@@ -241,22 +241,22 @@ class RangeView:
     ) -> Tensor:
         """The array seen through `layout`, as elements of `dtype`. `swizzle` acts on addresses."""
         dtype = self._type.dtype if dtype is None else dtype
-        room, size = room_for(dtype, layout, swizzle), self._type.size_in_bytes()
+        needed, size = tensor_extent(dtype, layout, swizzle), self._type.size_in_bytes()
         require(
-            leaves.mul(room.count, dtype.memory_bits) <= size * 8,
+            leaves.mul(needed.count, dtype.memory_bits) <= size * 8,
             LayoutError,
             f"the layout {{}} reaches {{}} elements of {dtype}, but {self._type} has {size} bytes",
-            room.layout,
-            room.count,
+            needed.layout,
+            needed.count,
             fix="size the field with cute.cosize(layout), in whole rows of any swizzle.",
         )
-        if self._start.alignment < room.period:
+        if self._start.alignment < needed.period:
             raise AlignmentError(
-                f"the swizzle repeats every {room.period} bytes, but this {self._type} is only "
+                f"the swizzle repeats every {needed.period} bytes, but this {self._type} is only "
                 f"aligned to {self._start.alignment}",
-                fix=f"declare the field as cute.struct.Align[{self._type}, {room.period}].",
+                fix=f"declare the field as cute.struct.Align[{self._type}, {needed.period}].",
             )
-        return make_tensor(recast_ptr(self._start, swizzle, dtype), room.layout)
+        return make_tensor(recast_ptr(self._start, swizzle, dtype), needed.layout)
 
     def __getitem__(self, index: Any) -> Any:
         return make_tensor(self._start, self._type.size)[index]

@@ -105,7 +105,7 @@ def test_a_tensor_like_a_matrix_holds_its_values(name):
     assert torch.equal(result, matrix.float())
 
 
-def test_what_cannot_be_meant_is_refused():
+def test_invalid_input_is_refused():
     with refused(cute.ArgumentError, "another width"):
         from_dlpack(torch.zeros(4)).element_type = cutlass.Float16
     with refused(cute.ArgumentError, "does not go with"):
@@ -119,7 +119,7 @@ def test_a_fake_torch_tensor_can_be_compiled_for():
     assert x.tolist() == [1] * 5
 
 
-def test_tuning_passes_over_refusals_and_finds_the_fastest():
+def test_tuning_skips_refused_configurations_and_finds_the_fastest():
     def prepare(pause):
         if pause is None:
             raise cutlass.testing.CantImplementError

@@ -1,4 +1,4 @@
-"""CuTe DSL's spellings in kernels. test_run.py runs this with the alias, on the CPU."""
+"""CuTe DSL's API in kernels. test_run.py runs this with the alias, on the CPU."""
 
 import math
 
@@ -26,7 +26,7 @@ def run(body, x, threads=1):
     return x.tolist()
 
 
-def test_a_lacking_name_imports_and_fails_on_use():
+def test_an_unsupported_name_imports_and_fails_on_use():
     assert not hasattr(cutlass.utils, "nothing") and not isinstance(1, tcgen05.MmaOp)
     with refused(cute.TraceError, "cutlass.cute.nvgpu.tcgen05.CtaGroup"):
         tcgen05.CtaGroup(1)
@@ -117,7 +117,7 @@ def test_a_kernel_takes_a_prefix():
     assert ".entry mine" in cute.compile(host).ptx
 
 
-def test_a_lacking_name_is_not_compared_with_a_number():
+def test_an_unsupported_name_is_not_compared_with_a_number():
     assert cutlass.Float8E8M0FNU not in (Float32, None)
     with refused(cute.TraceError, "Float8E8M0FNU.width"):
         assert cutlass.Float8E8M0FNU.width != 8

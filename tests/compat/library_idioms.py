@@ -60,9 +60,9 @@ def the_target_is_that_of_the_compile():
 def internals_import_and_refuse_use():
     from cutlass.cute import _tvm_ffi_args_spec_converter as converter
 
-    for lacking in (converter._convert_single_arg, primitives.tcgen05_alloc):
+    for unsupported in (converter._convert_single_arg, primitives.tcgen05_alloc):
         with pytest.raises(cute.TraceError, match="does not have"):
-            lacking()
+            unsupported()
 
 
 @check
@@ -159,7 +159,7 @@ def subclasses_of_pipelines_use_their_barriers():
         storage = pipeline.alloc_reserved_mbarrier(2)
         agent = pipeline.PipelineOp.AsyncThread, pipeline.CooperativeGroup(pipeline.Agent.Thread)
         sides = (Handover._make_sync_object(storage + at, 2, agent) for at in (0, 2))
-        ring, state = Handover(*sides, 2, None, None), pipeline.PipelineState(0, 0, 0, 0)
+        pipe, state = Handover(*sides, 2, None, None), pipeline.PipelineState(0, 0, 0, 0)
         state._index += 1 % state.stages
         slot = utils.SmemAllocator().allocate_tensor(
             Int32, 1, partition=utils.SmemPartition.RESERVED
@@ -167,9 +167,9 @@ def subclasses_of_pipelines_use_their_barriers():
         arch.sync_threads()
         if arch.thread_idx()[0] == 32:
             slot[0] = 7
-            ring.producer_commit(state)
+            pipe.producer_commit(state)
         elif arch.thread_idx()[0] == 0:
-            ring.consumer_wait(state)
+            pipe.consumer_wait(state)
             dst[0] = slot[0]
 
     assert run(body, ints(1), block=64).item() == 7
@@ -180,21 +180,21 @@ def tiles_move_by_nvvm_and_by_block_copy():
     layout = cute.make_ordered_layout((8, 32), (1, 0))
 
     @cute.kernel
-    def move(load, store, places, room):
+    def move(load, store, places, workspace):
         smem = utils.SmemAllocator()
         tile, barrier = smem.allocate_tensor(Int32, layout, 128), smem.allocate(cutlass.Int64)
         with arch.elect_one():
             arch.mbarrier_init(barrier, 1)
             arch.mbarrier_init_fence()
             arch.mbarrier_arrive_and_expect_tx(barrier, 1024)
-            cpasync.copy_tensormap(load, room.iterator)
+            cpasync.copy_tensormap(load, workspace.iterator)
         arch.sync_warp()
         cpasync.fence_tma_desc_release()
-        cpasync.fence_tma_desc_acquire(room.iterator)
+        cpasync.fence_tma_desc_acquire(workspace.iterator)
         generic = llvm.PointerType.get(cute.AddressSpace.generic)
         nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp(
             tile.iterator.llvm_ptr,
-            llvm.addrspacecast(generic, room.iterator.llvm_ptr),
+            llvm.addrspacecast(generic, workspace.iterator.llvm_ptr),
             [Int32(0), Int32(8)],
             barrier.llvm_ptr,
             [],
@@ -207,12 +207,12 @@ def tiles_move_by_nvvm_and_by_block_copy():
         arch.cp_async_bulk_wait_group(0)
 
     @cute.jit
-    def host(room, src, dst):
+    def host(workspace, src, dst):
         load, _ = cpasync.make_tiled_tma_atom(
             cpasync.CopyBulkTensorTileG2SOp(), src, layout, (8, 32)
         )
         store = cpasync.make_tiled_tma_atom(cpasync.CopyBulkTensorTileS2GOp(), dst, layout, (8, 32))
-        move(load, *store, room).launch(block=32)
+        move(load, *store, workspace).launch(block=32)
 
     arrays = [x.cuda() for x in (ints(32), torch.arange(512).int().reshape(16, 32), ints(8, 32))]
     if cutlass.base_dsl.BaseDSL._get_dsl().get_arch_enum() >= Arch.sm_90:
@@ -248,14 +248,14 @@ def a_slices_offset_is_not_counted_twice():
 def one_lane_releases_a_stage_of_tma():
     def body(dst):
         one = pipeline.CooperativeGroup(pipeline.Agent.Thread)
-        ring = pipeline.PipelineTmaAsync.create(
+        pipe = pipeline.PipelineTmaAsync.create(
             num_stages=1, producer_group=one, consumer_group=one, tx_count=0
         )
         state = pipeline.PipelineState(0, 0, 0, 0)
         with arch.elect_one():
-            ring.consumer_release(state)
-        ring.sync_object_empty.wait(0, 0, loc=None, ip=None)
-        dst[0] = ring.producer_try_acquire(state)
+            pipe.consumer_release(state)
+        pipe.sync_object_empty.wait(0, 0, loc=None, ip=None)
+        dst[0] = pipe.producer_try_acquire(state)
 
     assert run(body, ints(1), block=32).item() == 1
 
@@ -265,8 +265,8 @@ def a_made_dataclass_reaches_a_kernel():
     holder = make_dataclass("Holder", ["tensor"])
 
     @cute.kernel
-    def fill(held):
-        held.tensor[0] = 6
+    def fill(value):
+        value.tensor[0] = 6
 
     dst = ints(1).cuda()
     cute.jit(lambda x: fill(holder(x)).launch())(dst)
@@ -357,10 +357,10 @@ def static_shared_memory_is_beside_what_the_launch_gives():
 def what_is_past_the_registers_can_only_be_stored():
     def copy_with(function):
         def body(dst):
-            held = cute.make_rmem_tensor(2, Int32)
-            held.fill(5)
+            value = cute.make_rmem_tensor(2, Int32)
+            value.fill(5)
             for i in cutlass.range(4, unroll_full=True):
-                dst[i % 2] = function(held[i])
+                dst[i % 2] = function(value[i])
 
         return run(body, ints(2)).tolist()
 

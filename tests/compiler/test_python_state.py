@@ -27,21 +27,12 @@ import torch
 
 import cute
 from cute.compiler import program
-from cute.frontend import tracing
 from cute.frontend.dependencies import origins
 from cute.kernels import gemm, register_activation
 from tests.helpers import refused
 
 COUNT = 0
 SETTING = contextvars.ContextVar("setting", default=2)
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    """Has an item for each trace. A list in the traced function would itself be changing state."""
-    made, original = [], tracing.trace
-    monkeypatch.setattr(tracing, "trace", lambda *given: (made.append(1), original(*given))[1])
-    return made
 
 
 def counting():

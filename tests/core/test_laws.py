@@ -177,5 +177,7 @@ def test_threads_share_a_tile_without_overlap():
             tiler, tv = cute.make_layout_tv(threads, each)
             assert sorted(values(tv)) == list(range(cute.size(tiler)))
         whole = cute.make_tensor(0, tuple(2 * n for n in cute.product_each(threads.shape)))
-        shares = [cute.local_partition(whole, threads, i) for i in range(cute.size(threads))]
-        assert sorted(x for share in shares for x in share) == list(range(cute.size(whole)))
+        partitions = [cute.local_partition(whole, threads, i) for i in range(cute.size(threads))]
+        assert sorted(x for partition in partitions for x in partition) == list(
+            range(cute.size(whole))
+        )

@@ -56,7 +56,7 @@ def matrix_atom(name, bits):
     return cute.make_copy_atom(op(form == "T", int(element) * int(count) // 32), OF_WIDTH[bits])
 
 
-def shares(row, tiled, method):
+def partitions(row, tiled, method):
     offsets = cute.make_tensor(0, parse(row["tensor"]))
     parts = [getattr(tiled.get_slice(thread), method)(offsets) for thread in row["thread_indices"]]
     return parts[0].layout, [part.iterator for part in parts]
@@ -107,7 +107,7 @@ def test_tiled_mma(row):
 
 @rows("mma_partition")
 def test_mma_partition(row):
-    layout, offsets = shares(row, tiled_mma(row), f"partition_{row['operand']}")
+    layout, offsets = partitions(row, tiled_mma(row), f"partition_{row['operand']}")
     assert_agrees(row, partition=layout)
     assert offsets == row["offsets"]
 
@@ -119,7 +119,7 @@ def test_tiled_copy(row):
     tiled = cute.make_tiled_copy_tv(atom, parse(row["thr_layout"]), parse(row["val_layout"]))
     assert_tiled_copy_agrees(row, tiled)
     for side in "SD":
-        layout, offsets = shares(row, tiled, f"partition_{side}")
+        layout, offsets = partitions(row, tiled, f"partition_{side}")
         assert_agrees(row, **{f"partition_{side}": layout})
         assert offsets == row[f"offsets_{side}"]
 
@@ -130,12 +130,12 @@ def test_mma_copy(row):
     make = getattr(cute, f"make_tiled_copy_{operand}")
     tiled = make(matrix_atom(row["copy_atom"], row["bits"]), mma)
     assert_tiled_copy_agrees(row, tiled)
-    layout, offsets = shares(row, tiled, "partition_D" if operand == "C" else "partition_S")
+    layout, offsets = partitions(row, tiled, "partition_D" if operand == "C" else "partition_S")
     assert offsets == row["offsets"]
 
     def body():
-        share = getattr(mma.get_slice(0), f"partition_{operand}")
-        partition = share(cute.make_tensor(0, parse(row["tensor"])))
+        partition_of = getattr(mma.get_slice(0), f"partition_{operand}")
+        partition = partition_of(cute.make_tensor(0, parse(row["tensor"])))
         fragment = getattr(mma, f"make_fragment_{operand}")(partition)
         retiled = tiled.retile(fragment)
         assert_agrees(row, partition=layout, fragment=fragment.layout, retiled=retiled.layout)

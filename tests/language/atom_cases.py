@@ -92,18 +92,18 @@ def _matrix_copy(op_class, count, transpose):
             dtype, cute.make_ordered_layout(src.shape, order)
         )
         tiled = cute.make_tiled_copy_A(cute.make_copy_atom(op_class(transpose, count), dtype), mma)
-        mine, share = tiled.get_slice(thread), mma.get_slice(thread)
-        fragment = mma.make_fragment_A(share.partition_A(src))
+        mine, thr_mma = tiled.get_slice(thread), mma.get_slice(thread)
+        fragment = mma.make_fragment_A(thr_mma.partition_A(src))
         if op_class is warp.LdMatrix8x8x16bOp:
-            cute.autovec_copy(share.partition_A(src), share.partition_A(shared))
+            cute.autovec_copy(thr_mma.partition_A(src), thr_mma.partition_A(shared))
             arch.sync_threads()
             cute.copy(tiled, mine.partition_S(shared), mine.retile(fragment))
-            cute.autovec_copy(fragment, share.partition_A(dst))
+            cute.autovec_copy(fragment, thr_mma.partition_A(dst))
         else:
-            cute.autovec_copy(share.partition_A(src), fragment)
+            cute.autovec_copy(thr_mma.partition_A(src), fragment)
             cute.copy(tiled, mine.retile(fragment), mine.partition_D(shared))
             arch.sync_threads()
-            cute.autovec_copy(share.partition_A(shared), share.partition_A(dst))
+            cute.autovec_copy(thr_mma.partition_A(shared), thr_mma.partition_A(dst))
 
     src = distinct((64, 32), torch.float16)
     return Case(launching(copy, 64), [src], src)
@@ -119,7 +119,7 @@ def stmatrix(count, transpose):
     return _matrix_copy(warp.StMatrix8x8x16bOp, count, transpose)
 
 
-def _product_case(function, record, m, n, k):
+def _gemm_case(function, record, m, n, k):
     a, b = whole_numbers((m, k), record.a), whole_numbers((n, k), record.b, seed=1)
     return Case(function, [a, b], (a.double() @ b.double().T).to(TORCH_TYPES[record.c]))
 
@@ -128,21 +128,21 @@ def _register_mma(op, atoms):
     @cute.kernel
     def multiply(a, b, c):
         mma = cute.make_tiled_mma(op, atoms)
-        share = mma.get_slice(arch.thread_idx()[0])
-        tCgA = share.partition_A(cute.recast_tensor(a, op.record.a))
-        tCgB = share.partition_B(cute.recast_tensor(b, op.record.b))
+        thr_mma = mma.get_slice(arch.thread_idx()[0])
+        tCgA = thr_mma.partition_A(cute.recast_tensor(a, op.record.a))
+        tCgB = thr_mma.partition_B(cute.recast_tensor(b, op.record.b))
         tCrA, tCrB = mma.make_fragment_A(tCgA), mma.make_fragment_B(tCgB)
         cute.autovec_copy(tCgA, tCrA)
         cute.autovec_copy(tCgB, tCrB)
-        total = mma.make_fragment_C(share.partition_C(c))
-        total.fill(7)
+        accumulator = mma.make_fragment_C(thr_mma.partition_C(c))
+        accumulator.fill(7)
         for k in range(cute.size(tCrA, mode=[2])):
             mma.set(warpgroup.Field.ACCUMULATE, k > 0)
-            cute.gemm(mma, total, tCrA[None, None, k], tCrB[None, None, k], total)
-        cute.autovec_copy(total, share.partition_C(c))
+            cute.gemm(mma, accumulator, tCrA[None, None, k], tCrB[None, None, k], accumulator)
+        cute.autovec_copy(accumulator, thr_mma.partition_C(c))
 
     threads = op.record.threads * cute.size(atoms)
-    return _product_case(launching(multiply, threads), op.record, 32, 32, 2 * max(op.record.k, 4))
+    return _gemm_case(launching(multiply, threads), op.record, 32, 32, 2 * max(op.record.k, 4))
 
 
 @case(dtype=[cute.Float32, cute.Float64, cute.Float16, cute.BFloat16, cute.Int32])
@@ -167,9 +167,9 @@ def mma_sync(op):
     return _register_mma(warp.MmaOp(*op), (2, 2, 1))
 
 
-@case("sm_89", total=[cute.Float32, cute.Float16])
-def mma_sync_fp8(total):
-    op = warp.MmaOp(cute.Float8E4M3FN, cute.Float8E5M2, total, (16, 8, 32))
+@case("sm_89", accumulator=[cute.Float32, cute.Float16])
+def mma_sync_fp8(accumulator):
+    op = warp.MmaOp(cute.Float8E4M3FN, cute.Float8E5M2, accumulator, (16, 8, 32))
     return _register_mma(op, (2, 2, 1))
 
 
@@ -193,25 +193,25 @@ def _wgmma(types, n, source, kind):
     def multiply(a, b, c):
         thread = arch.thread_idx()[0]
         mma = cute.make_tiled_mma(op, (2, 1, 1))
-        share = mma.get_slice(thread)
+        thr_mma = mma.get_slice(thread)
         if source == "SMEM":
-            tCrA = mma.make_fragment_A(share.partition_A(to_shared(a, types[0], thread)))
+            tCrA = mma.make_fragment_A(thr_mma.partition_A(to_shared(a, types[0], thread)))
         else:
-            tCgA = share.partition_A(cute.recast_tensor(a, types[0]))
+            tCgA = thr_mma.partition_A(cute.recast_tensor(a, types[0]))
             tCrA = mma.make_fragment_A(tCgA)
             cute.autovec_copy(tCgA, tCrA)
-        tCrB = mma.make_fragment_B(share.partition_B(to_shared(b, types[1], thread)))
+        tCrB = mma.make_fragment_B(thr_mma.partition_B(to_shared(b, types[1], thread)))
         arch.fence_proxy("async.shared", space="cta")
         arch.sync_threads()
-        total = mma.make_fragment_C(share.partition_C(c))
-        total.fill(0)
+        accumulator = mma.make_fragment_C(thr_mma.partition_C(c))
+        accumulator.fill(0)
         warpgroup.fence()
-        cute.gemm(mma, total, tCrA, tCrB, total)
+        cute.gemm(mma, accumulator, tCrA, tCrB, accumulator)
         warpgroup.commit_group()
         warpgroup.wait_group(0)
-        cute.autovec_copy(total, share.partition_C(c))
+        cute.autovec_copy(accumulator, thr_mma.partition_C(c))
 
-    return _product_case(launching(multiply, 256), op.record, 128, max(n, 8) * 2, 4 * depth)
+    return _gemm_case(launching(multiply, 256), op.record, 128, max(n, 8) * 2, 4 * depth)
 
 
 @case("sm_90a", source=["SMEM", "RMEM"], kind=list(SmemLayoutAtomKind.__members__))

@@ -194,9 +194,9 @@ def tiled_copy_with_an_order(order):
             memory_order=order,
             memory_scope=cute.nvgpu.MemoryScope.GPU,
         )
-        held = cute.make_rmem_tensor(4, cute.Int32)
-        cute.copy(atom, src[arch.lane_idx(), None], held)
-        cute.copy(atom, held, dst[arch.lane_idx(), None])
+        registers = cute.make_rmem_tensor(4, cute.Int32)
+        cute.copy(atom, src[arch.lane_idx(), None], registers)
+        cute.copy(atom, registers, dst[arch.lane_idx(), None])
 
     src = distinct((32, 4), torch.int32)
     return Case(launching(copy, 32), [src], src)

@@ -27,11 +27,11 @@ def moving_windows(mode, is_transposed=False, acquires=True, fills=True):
     is_staged = mode is utils.TensorMapUpdateMode.SMEM
 
     @cute.kernel
-    def move(load, store, places, room, src, dst):
+    def move(load, store, places, workspace, src, dst):
         smem, manager = utils.SmemAllocator(), utils.TensorMapManager(mode, 128)
         shared = smem.allocate_tensor(cute.Int32, layout, byte_alignment=128)
         staged = [smem.allocate(128, byte_alignment=128) for _ in range(2)]
-        maps = [manager.get_tensormap_ptr(room[at, None].iterator) for at in range(2)]
+        maps = [manager.get_tensormap_ptr(workspace[at, None].iterator) for at in range(2)]
         barrier = new_barrier(1)
         if fills:
             for atom, place in zip((load, store), staged if is_staged else maps, strict=True):
@@ -39,16 +39,16 @@ def moving_windows(mode, is_transposed=False, acquires=True, fills=True):
         manager.fence_tensormap_initialization()
         tiles = cute.group_modes(shared, 0, 2), cute.zipped_divide(places, tiler)
         tXs, tXg = cpasync.tma_partition(load, 0, cute.make_layout(1), *tiles)
-        for turn in range(2):
-            source = window(src[turn, None, None], 3 + turn, 21, is_transposed)
-            target = window(dst[turn, None, None], 6, 28, is_transposed)
+        for step in range(2):
+            source = window(src[step, None, None], 3 + step, 21, is_transposed)
+            target = window(dst[step, None, None], 6, 28, is_transposed)
             manager.update_tensormap((source, target), (load, store), maps, 0, staged)
             for place in maps if acquires else ():
                 manager.fence_tensormap_update(place)
             with arch.elect_one():
                 arch.mbarrier_arrive_and_expect_tx(barrier, 1024)
             cute.copy(load, tXg[None, 0], tXs, tma_bar_ptr=barrier, tma_desc_ptr=maps[0])
-            arch.mbarrier_wait(barrier, turn)
+            arch.mbarrier_wait(barrier, step)
             for i in range(arch.lane_idx(), 256, 32):
                 shared[i] += 1
             arch.fence_view_async_shared()
@@ -58,20 +58,20 @@ def moving_windows(mode, is_transposed=False, acquires=True, fills=True):
             arch.sync_warp()
 
     @cute.jit
-    def host(room, src, dst):
-        first = cute.make_tensor(room.iterator, layout)
+    def host(workspace, src, dst):
+        first = cute.make_tensor(workspace.iterator, layout)
         ops = cpasync.CopyBulkTensorTileG2SOp(), cpasync.CopyBulkTensorTileS2GOp()
         tile = cute.composition(cute.make_identity_layout(first.shape), tiler)
         (load, places), (store, _) = (
             cpasync.make_tiled_tma_atom(op, first, layout, tile, internal_type=cute.Uint32)
             for op in ops
         )
-        move(load, store, places, room, src, dst).launch(block=32)
+        move(load, store, places, workspace, src, dst).launch(block=32)
 
     src, expected = distinct((2, 8, 48), torch.int32), torch.zeros((2, 8, 40), dtype=torch.int32)
     expected[:, :6, :28] = 1
-    for turn in range(2):
-        expected[turn, : 3 + turn, :21] += src[turn, : 3 + turn, :21]
+    for step in range(2):
+        expected[step, : 3 + step, :21] += src[step, : 3 + step, :21]
     return Case(host, [torch.zeros((8, 32), dtype=torch.int32), src], expected)
 
 
@@ -123,9 +123,9 @@ def tiles_come_without_end(inner_mode):
         scheduler = utils.StaticPersistentRuntimeTileScheduler.create(
             params, arch.block_idx(), arch.grid_dim(), inner_mode=inner_mode
         )
-        for turn in range(4):
+        for step in range(4):
             m, n, _ = scheduler.get_current_work().tile_idx
-            dst[turn, arch.block_idx()[2]] = 10 * m + n
+            dst[step, arch.block_idx()[2]] = 10 * m + n
             scheduler.advance_to_next_work()
 
     tiles = [divmod(i, 3) if inner_mode else divmod(i, 2)[::-1] for i in range(8)]

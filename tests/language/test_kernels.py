@@ -10,7 +10,7 @@ LATER = ("sm_89", "sm_100a", "sm_120a")
 def targets(name):
     """The first architecture that has the case's instructions, Hopper, and later ones.
 
-    The cases of a family take turns with those, so that the family is compiled for all.
+    The cases of a family rotate through those, so that the family is compiled for all.
     """
     needs, maker = CASES[name][0], name.partition("-")[0]
     family = [x for x in CASES if x.partition("-")[0] == maker and CASES[x][0] == needs]

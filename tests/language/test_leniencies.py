@@ -1,4 +1,4 @@
-"""What is settled late, or taken as it is meant, because programs in the wild rely on it."""
+"""Checks that are deferred or relaxed, because existing programs rely on that."""
 
 import numpy as np
 
@@ -70,9 +70,9 @@ def test_a_loop_that_advances_a_pipeline_is_traced_twice():
     hidden = Exception()  # A loop would carry a plain counter, but does not look into this.
     hidden.traces = 0
 
-    def body(x, turns):
+    def body(x, iterations):
         state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Consumer, 3)
-        for _ in range(turns):
+        for _ in range(iterations):
             hidden.traces += 1
             state.advance()
         x[0] = state.phase

@@ -33,7 +33,7 @@ def ldmatrix():
     return cute.make_copy_atom(warp.LdMatrix8x8x16bOp(num_matrices=4), F16)
 
 
-def ring(blocks):
+def make_pipeline(blocks):
     group = pipeline.CooperativeGroup(pipeline.Agent.Thread)
     return pipeline.PipelineTmaAsync.create(
         num_stages=2,
@@ -101,7 +101,7 @@ IN_KERNELS = [
     ),
     (
         cute.LayoutError,
-        "no permutation of M",
+        "not a permutation of M",
         lambda x: cute.make_tiled_mma(MMA.op, 1, cute.make_layout(16, stride=0)),
     ),
     (cute.LayoutError, "no mode [1]", lambda x: cute.size(MMA, mode=[1])),
@@ -263,7 +263,7 @@ def test_a_tile_that_is_not_the_tma_atoms(kind, phrase, layout, dtype, block):
 def test_a_pipeline_whose_blocks_would_miss_arrivals(stride):
     blocks = cute.make_layout((2, 1, 1, 1) if any(stride) else (1, 2, 1, 1), stride=stride)
     with refused(cute.LayoutError, "2 blocks in M and N"):
-        compile_kernel(lambda: ring(blocks) and None, grid=2, cluster=2)
+        compile_kernel(lambda: make_pipeline(blocks) and None, grid=2, cluster=2)
 
 
 def test_instructions_that_the_target_lacks():

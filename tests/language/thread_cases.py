@@ -31,7 +31,7 @@ def pipeline_of_threads():
         smem, lane = utils.SmemAllocator(), arch.lane_idx()
         stages = smem.allocate_tensor(cute.Int32, (32, 3))
         group = pipeline.CooperativeGroup(pipeline.Agent.Thread, 32)
-        ring = pipeline.PipelineAsync.create(
+        pipe = pipeline.PipelineAsync.create(
             num_stages=3,
             producer_group=group,
             consumer_group=group,
@@ -40,24 +40,24 @@ def pipeline_of_threads():
         if arch.warp_idx() == 0:
             state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Producer, 3)
             for row in range(src.shape[0]):
-                ring.producer_acquire(state, ring.producer_try_acquire(state))
+                pipe.producer_acquire(state, pipe.producer_try_acquire(state))
                 stages[lane, state.index] = src[row, lane]
-                ring.producer_commit(state)
+                pipe.producer_commit(state)
                 state.advance()
         else:
             state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Consumer, 3)
             while state.count < src.shape[0]:
-                ring.consumer_wait(state)
+                pipe.consumer_wait(state)
                 dst[state.count, lane] = stages[31 - lane, state.index]
-                ring.consumer_release(state)
+                pipe.consumer_release(state)
                 state.advance()
 
     src = distinct((50, 32), torch.int32)
     return Case(launching(relay, 64), [src], src.flip(1), bare)
 
 
-@case(along_m=[True, False], band=[1, 3, 100])
-def scheduler_visits_each_tile_once(along_m, band):
+@case(along_m=[True, False], swizzle_size=[1, 3, 100])
+def scheduler_visits_each_tile_once(along_m, swizzle_size):
     @cute.kernel
     def visit(counts, params):
         scheduler = utils.StaticPersistentTileScheduler.create(
@@ -71,7 +71,7 @@ def scheduler_visits_each_tile_once(along_m, band):
 
     @cute.jit
     def host(counts):
-        params = utils.PersistentTileSchedulerParams(counts.shape, (1, 1, 1), band, along_m)
+        params = utils.PersistentTileSchedulerParams(counts.shape, (1, 1, 1), swizzle_size, along_m)
         visit(counts, params).launch(
             grid=utils.StaticPersistentTileScheduler.get_grid_shape(params, 5)
         )

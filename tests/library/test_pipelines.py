@@ -29,7 +29,7 @@ def test_participants_and_handles(device, stages):
     @cute.kernel
     def add_neighbours(x, out):
         lane, rows = arch.lane_idx(), x.shape[0]
-        ring = SmemAllocator().allocate_tensor(Int32, (32, stages))
+        buffers = SmemAllocator().allocate_tensor(Int32, (32, stages))
         producer, consumer = pipeline.PipelineAsync.create(
             num_stages=stages,
             producer_group=WARP,
@@ -38,7 +38,7 @@ def test_participants_and_handles(device, stages):
         if arch.warp_idx() == 0:
             for _ in range(rows):
                 empty = producer.acquire_and_advance(producer.try_acquire())
-                ring[31 - lane, empty.index] = x[empty.count, lane]
+                buffers[31 - lane, empty.index] = x[empty.count, lane]
                 empty.commit()
             producer.tail()
         else:
@@ -46,7 +46,7 @@ def test_participants_and_handles(device, stages):
             consumer.reset()
             for _ in range(rows - 1):
                 newer = consumer.wait_and_advance(consumer.try_wait())
-                out[newer.count, lane] = ring[lane, older.index] + ring[lane, newer.index]
+                out[newer.count, lane] = buffers[lane, older.index] + buffers[lane, newer.index]
                 consumer.release(older)
                 older = newer
             older.release()
@@ -59,7 +59,7 @@ def test_participants_and_handles(device, stages):
 def reverse_rows(kind):
     @cute.kernel
     def reverse(x, out):
-        lane, ring = arch.lane_idx(), SmemAllocator().allocate_tensor(Int32, (1, 32, 3))
+        lane, buffers = arch.lane_idx(), SmemAllocator().allocate_tensor(Int32, (1, 32, 3))
         atom, rows = cute.make_copy_atom(cpasync.CopyG2SOp(), Int32), x.shape[0]
         made = kind.create(num_stages=3, producer_group=WARP, consumer_group=WARP)
         producer, consumer = made.make_participants()
@@ -67,11 +67,11 @@ def reverse_rows(kind):
             if arch.warp_idx() == 0:
                 stage = producer.acquire_and_advance()
                 source = cute.local_tile(x[row, None], (1,), (lane,))
-                cute.copy(atom, source, ring[None, lane, stage.index])
+                cute.copy(atom, source, buffers[None, lane, stage.index])
                 stage.commit()
             else:
                 stage = consumer.wait_and_advance()
-                out[row, lane] = ring[0, 31 - lane, stage.index]
+                out[row, lane] = buffers[0, 31 - lane, stage.index]
                 stage.release()
         if arch.warp_idx() == 0:
             producer.tail()
@@ -89,7 +89,7 @@ def test_pipelines_without_tma_compile_for_ampere():
     for_ampere, rows = cute.compile[cute.GPUArch("sm_80")], fake((4, 32), Int32)
     copying = for_ampere(reverse_rows(pipeline.PipelineCpAsync), rows, rows)
     assert "cp.async.mbarrier.arrive.noinc" in copying.ptx and copying.cubin
-    assert for_ampere(taking_turns(2, 3), fake((4, 3, 2), Int32)).cubin
+    assert for_ampere(ordered_groups(2, 3), fake((4, 3, 2), Int32)).cubin
 
 
 def test_an_ordinary_commit_does_not_cover_cp_async(checked):
@@ -99,7 +99,7 @@ def test_an_ordinary_commit_does_not_cover_cp_async(checked):
 
 def test_cp_async_cannot_signal_another_block():
     def body():
-        ring(pipeline.PipelineCpAsync, producer_mask=1).make_producer().commit()
+        make_pipeline(pipeline.PipelineCpAsync, producer_mask=1).make_producer().commit()
 
     with refused(cute.ArgumentError, "only its own block"):
         compile_kernel(body, grid=2, cluster=2)
@@ -108,15 +108,15 @@ def test_cp_async_cannot_signal_another_block():
 def test_a_clone_releases_what_its_original_waited_for(device):
     @cute.kernel
     def relay(x):
-        lane, ring = arch.lane_idx(), SmemAllocator().allocate_tensor(Int32, (32, 2))
+        lane, buffers = arch.lane_idx(), SmemAllocator().allocate_tensor(Int32, (32, 2))
         made = pipeline.PipelineAsync.create(num_stages=2, producer_group=WARP, consumer_group=WARP)
         producer, consumer = made.make_producer(), made.make_consumer()
         releaser = consumer.clone()
         for row in range(x.shape[0]):
-            ring[lane, producer.acquire().index] = x[row, lane]
+            buffers[lane, producer.acquire().index] = x[row, lane]
             producer.commit()
             producer.advance()
-            x[row, lane] = ring[31 - lane, consumer.wait_and_advance().index]
+            x[row, lane] = buffers[31 - lane, consumer.wait_and_advance().index]
             releaser.release()
             releaser.advance()
 
@@ -134,11 +134,11 @@ def test_a_mask_sends_arrivals_to_one_block(device, side):
 
     @cute.kernel
     def gather(out):
-        ring = pipeline.PipelineAsync.create(num_stages=1, **groups, **{f"{side}_mask": 0})
+        pipe = pipeline.PipelineAsync.create(num_stages=1, **groups, **{f"{side}_mask": 0})
         state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Consumer, 1)
         rank = arch.block_idx_in_cluster()
-        ring.producer_commit(state) if side == "producer" else ring.consumer_release(state)
-        barrier = getattr(ring, f"{side}_get_barrier")(state)
+        pipe.producer_commit(state) if side == "producer" else pipe.consumer_release(state)
+        barrier = getattr(pipe, f"{side}_get_barrier")(state)
         if rank == 0:
             arch.mbarrier_wait(barrier, 0)
         pipeline.agent_sync(Agent.ThreadBlockCluster)
@@ -162,7 +162,9 @@ def test_tma_multicast_along_one_mode(device, mode, counted_in):
     def total(atom, coordinates, out):
         blocks, thread = cute.make_layout(cluster), arch.thread_idx()[0]
         place = blocks.get_flat_coord(arch.block_idx_in_cluster())
-        ring = SmemAllocator().allocate_tensor(Int32, cute.append(tile, cute.Layout(2, 256)), 128)
+        buffers = SmemAllocator().allocate_tensor(
+            Int32, cute.append(tile, cute.Layout(2, 256)), 128
+        )
         producer, consumer = pipeline.PipelineTmaAsync.create(
             num_stages=2,
             producer_group=THREAD,
@@ -177,7 +179,7 @@ def test_tma_multicast_along_one_mode(device, mode, counted_in):
             atom,
             place[along],
             cute.make_layout(sharers),
-            cute.group_modes(ring, 0, 2),
+            cute.group_modes(buffers, 0, 2),
             cute.group_modes(tiles, 0, 2),
         )
         if thread < 32:
@@ -192,7 +194,7 @@ def test_tma_multicast_along_one_mode(device, mode, counted_in):
             value = Int32(0)
             for _ in range(5):
                 stage = consumer.wait_and_advance()
-                value += ring[7 * (arch.warp_idx() - 1), arch.lane_idx(), stage.index]
+                value += buffers[7 * (arch.warp_idx() - 1), arch.lane_idx(), stage.index]
                 stage.release()
             out[(*place, thread - 32)] = value
 
@@ -208,7 +210,7 @@ def test_tma_multicast_along_one_mode(device, mode, counted_in):
     assert torch.equal(out.long(), sums.unsqueeze(along).expand(2, 4, 64))
 
 
-def taking_turns(depth, length, skip_wait=False):
+def ordered_groups(depth, length, skip_wait=False):
     @cute.kernel
     def log_turns(log):
         """In each section, a warp writes down how many have been there before it."""
@@ -219,12 +221,12 @@ def taking_turns(depth, length, skip_wait=False):
             depth=depth, length=length, group_id=group, producer_group=WARP
         )
         if group >= 0:
-            for lap in range(log.shape[0]):
+            for iteration in range(log.shape[0]):
                 for section in range(depth):
                     if not skip_wait:
                         order.wait()
                     if arch.lane_idx() == 5:
-                        log[lap, group, section] = visits[section]
+                        log[iteration, group, section] = visits[section]
                         visits[section] += 1
                     order.arrive()
 
@@ -232,15 +234,15 @@ def taking_turns(depth, length, skip_wait=False):
 
 
 @pytest.mark.parametrize(("depth", "length"), [(1, 2), (2, 3)])
-def test_groups_take_turns(device, depth, length):
+def test_groups_run_in_order(device, depth, length):
     log = numbers(4, length, depth, device=device)
-    taking_turns(depth, length)(log)
+    ordered_groups(depth, length)(log)
     assert torch.equal(log, numbers(4, length, 1, device=device).expand_as(log))
 
 
-def test_turns_without_the_wait_race(checked):
+def test_groups_race_without_the_wait(checked):
     with refused(cute.RaceError, "visits[section]"):
-        taking_turns(1, 2, skip_wait=True)(np.zeros((1, 2, 1), np.int32))
+        ordered_groups(1, 2, skip_wait=True)(np.zeros((1, 2, 1), np.int32))
 
 
 def test_reverse_undoes_advance():
@@ -297,7 +299,7 @@ def test_one_warp_arrives_and_another_waits(device):
     assert torch.equal(x, -numbers(32, device=device))
 
 
-def ring(kind=pipeline.PipelineAsync, **options):
+def make_pipeline(kind=pipeline.PipelineAsync, **options):
     return kind.create(num_stages=2, **{"producer_group": WARP, "consumer_group": WARP, **options})
 
 
@@ -307,14 +309,16 @@ def order(**options):
 
 MISTAKES = {
     "units of <Agent.ThreadBlock": lambda: CooperativeGroup(Agent.ThreadBlock),
-    "expected a CooperativeGroup": lambda: ring(producer_group=32),
-    "one of 1 blocks, cannot be 1": lambda: ring(consumer_mask=1),
-    "cannot be (0, 0)": lambda: ring(pipeline.PipelineTmaAsync, tx_count=8, mcast_mode_mn=(0, 0)),
+    "expected a CooperativeGroup": lambda: make_pipeline(producer_group=32),
+    "one of 1 blocks, cannot be 1": lambda: make_pipeline(consumer_mask=1),
+    "cannot be (0, 0)": lambda: make_pipeline(
+        pipeline.PipelineTmaAsync, tx_count=8, mcast_mode_mn=(0, 0)
+    ),
     "expected a ConsumerHandle": lambda: (
-        ring().make_consumer().release(ring().make_producer().acquire())
+        make_pipeline().make_consumer().release(make_pipeline().make_producer().acquire())
     ),
     "depth cannot be 0": lambda: order(depth=0, group_id=0),
-    "takes turns cannot be 2": lambda: order(depth=1, group_id=2).wait(),
+    "participating thread cannot be 2": lambda: order(depth=1, group_id=2).wait(),
     "expected a Agent": lambda: pipeline.agent_sync(WARP),
 }
 

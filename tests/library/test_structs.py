@@ -80,7 +80,7 @@ def add_to_total(storage, amount):
 
 
 @cute.kernel
-def use_every_field(turns, out):
+def use_every_field(iterations, out):
     i, smem = arch.thread_idx()[0], SmemAllocator()
     smem.allocate(3)
     storage = smem.allocate(Storage)
@@ -88,8 +88,8 @@ def use_every_field(turns, out):
     storage.second.get_tensor(cute.make_layout((4, 8), stride=(8, 1)))[i % 4, i // 4] = i
     if i == 0:
         storage.total, storage.point.tag, storage.point.x = 0, -3, 1.5
-        for turn in range(turns[0]):
-            storage = add_to_total(storage, turn)
+        for iteration in range(iterations[0]):
+            storage = add_to_total(storage, iteration)
     arch.sync_threads()
     chosen = storage.first if i % 2 else storage.second
     out[0, i], out[1, i] = chosen[31 - i], storage.total
@@ -163,7 +163,7 @@ def test_an_overrun_into_the_next_field_is_named(checked):
 
 class Configured:
     def __init__(self, stages):
-        self.stages, self.traces = stages, iter(range(100))
+        self.stages = stages
 
     @cute.jit
     def __call__(self, x):
@@ -175,7 +175,6 @@ class Configured:
             values: MemRange[x.element_type, sum(self.stages * extra for _ in range(WIDTH))]
 
         self.shared = Shared
-        next(self.traces)
         self.kernel(x).launch()
 
     @cute.kernel
@@ -191,12 +190,12 @@ class Configured:
             x[0] = InBranch.size_in_bytes()
 
 
-def test_annotations_name_locals_and_self():
+def test_annotations_name_locals_and_self(traces):
     configured = Configured(stages=2)
     for _ in range(4):
         configured(x := np.zeros(1, np.int16))
         assert x[0] == 2 * 12 + 6
-    assert next(configured.traces) == 2  # Before `shared` is set, and once after.
+    assert len(traces) == 2  # Before `shared` is set, and once after.
 
 
 def test_annotations_name_variables_of_a_running_function_only():

@@ -44,9 +44,9 @@ def operate(operator: str, *operands: Any) -> Any:
 
 
 def operate_typed(operator: str, *operands: Any) -> Any:
-    """As `operate`, taking no operand for a Python int at run time."""
+    """As `operate`, but ignoring the `PythonInt` marks of the operands."""
     first, last = operands[0], operands[-1]
-    # Most of what a kernel computes goes this way, where no type need be chosen.
+    # Fast path: most of a kernel's arithmetic is on Float32 and needs no type promotion.
     is_plain = type(first) is type(last) is Float32 and operator in ("add", "sub", "mul")
     if is_plain and isinstance(first.value, RunTime):
         return Float32(first.value.apply(operator, Float32, first.value, last.value))

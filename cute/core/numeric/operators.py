@@ -1,4 +1,4 @@
-"""What scalars and vectors have in common: Python's operators, and values of run time."""
+"""What scalars and vectors have in common: Python's operators, and run-time values."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which type a result has."""
+"""Type promotion: the type of an operation's result."""
 
 from __future__ import annotations
 

@@ -51,9 +51,9 @@ def marked(x: Any, mark: PythonInt | None) -> Any:
     """A copy of `x` with `mark`. Anything but an `Int32` or an `Int64` is returned as it is."""
     if type(x) not in (Int32, Int64) or x.python_int == mark:
         return x
-    twin = type(x)(x)
-    twin.python_int = mark
-    return twin
+    copy = type(x)(x)
+    copy.python_int = mark
+    return copy
 
 
 def result_of(x: Any, *operands: Any) -> Any:

@@ -136,23 +136,23 @@ class Numeric(Operators, metaclass=NumericMeta):
         fix = "convert it with cute.Float32(x), and use cute.math in place of Python's math."
         return float(self._constant("a Python float", fix))
 
-    def _whole(self, rounding: str, in_python: Callable[[Any], int]) -> Any:
+    def _to_integer(self, rounding: str, in_python: Callable[[Any], int]) -> Any:
         if self.is_constant:
             return in_python(self.value)
         return self if isinstance(self, Integer) else DTYPES["i64"](self._operate(rounding, self))
 
     def __floor__(self) -> Any:
-        return self._whole("floor", math.floor)
+        return self._to_integer("floor", math.floor)
 
     def __ceil__(self) -> Any:
-        return self._whole("ceil", math.ceil)
+        return self._to_integer("ceil", math.ceil)
 
     def __trunc__(self) -> Any:
-        return self._whole("trunc", math.trunc)
+        return self._to_integer("trunc", math.trunc)
 
     def __round__(self, digits: int | None = None) -> Any:
         if digits is None:
-            return self._whole("roundeven", round)
+            return self._to_integer("roundeven", round)
         fix = "scale it, and round that to an integer."
         return type(self)(round(self._constant("a number with decimal digits", fix), digits))
 
@@ -278,7 +278,8 @@ def check_same_width(source: DType, target: DType) -> None:
     check_dtype(target)
     if source.width != target.width:
         raise ArgumentError(
-            f"the bits of a {source} are no {target}", fix=f"name a type of {source.width} bits."
+            f"the bits of a {source} cannot be read as a {target}",
+            fix=f"name a type of {source.width} bits.",
         )
 
 

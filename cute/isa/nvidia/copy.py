@@ -18,7 +18,7 @@ class AsyncCopy(ThreadCopy):
     l1: bool = True
 
     def __post_init__(self) -> None:
-        self.refuse_unless(
+        self.check_supported(
             self.bits in ((32, 64, 128) if self.l1 else (128,)),
             "pass num_bits_per_copy=32, 64 or 128; LoadCacheMode.GLOBAL takes only 128.",
         )
@@ -40,10 +40,10 @@ class MatrixCopy(CopyRecord):
     transpose: bool
 
     def __post_init__(self) -> None:
-        self.refuse_unless(self.count in (1, 2, 4), "pass num_matrices=1, 2 or 4.")
+        self.check_supported(self.count in (1, 2, 4), "pass num_matrices=1, 2 or 4.")
 
     @property
-    def piece_bits(self) -> int:
+    def contiguous_bits(self) -> int:
         return 16 if self.transpose else 32
 
     @property
@@ -102,7 +102,7 @@ class MatrixStore(MatrixCopy):
 
 @dataclass(frozen=True)
 class TmaCopy(ThreadCopy):
-    """The tensor memory accelerator moves one box. Each of `blocks` blocks issues a share of it."""
+    """The tensor memory accelerator moves one box. Each of `blocks` blocks issues a slice of it."""
 
     blocks: int = 1
 
@@ -135,12 +135,12 @@ class TmaStore(TmaCopy):
 
 @dataclass(frozen=True)
 class BulkCopy(ThreadCopy):
-    """TMA moves a run of bytes, with no descriptor. With `whole`, it is a whole first mode."""
+    """TMA moves contiguous bytes, with no descriptor. With `whole`, the whole first mode."""
 
     whole: bool = False
 
     def __post_init__(self) -> None:
-        self.refuse_unless(self.bits % 128 == 0, "copy a multiple of 16 bytes at a time.")
+        self.check_supported(self.bits % 128 == 0, "copy a multiple of 16 bytes at a time.")
 
     @property
     def needs(self) -> Feature:
@@ -167,9 +167,9 @@ class BulkStore(BulkCopy):
         return SHARED, GLOBAL
 
 
-_SUMMED = ("i32", "u32", "u64", "f16", "bf16", "f32")
+_ADD_TYPES = ("i32", "u32", "u64", "f16", "bf16", "f32")
 REDUCED_TYPES = {
-    "add": _SUMMED,
+    "add": _ADD_TYPES,
     **dict.fromkeys(("min", "max"), (*WORD_TYPES, "f16", "bf16")),
     **dict.fromkeys(("and", "or", "xor"), ("i32", "u32", "u64")),
     **dict.fromkeys(("inc", "dec"), ("u32",)),

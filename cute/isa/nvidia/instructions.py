@@ -9,7 +9,7 @@ _BARRIER = {"barrier": "smem"}
 _POLICY = {"policy": "i64?"}
 _LOAD = {**_BARRIER, "blocks": "i16?", **_POLICY}
 _BOX = {"map": "map", "coord": "i32*"}
-_RUN = {"bytes": "i32"}
+_SIZE = {"bytes": "i32"}
 _STORE = ("operation", "element")
 """A store whose operation is not "exch" combines each element with what is in memory."""
 _EDIT = ("map_field", "ordinal")
@@ -98,11 +98,11 @@ register(
         "`mbarrier.expect_tx`", {**_BARRIER, "bytes": "i32"}, None, ("arrive",)
     ),
     bulk_load=Instruction(
-        "`cp.async.bulk` to shared memory.", {"dst": "smem", "src": "gmem", **_LOAD, **_RUN}
+        "`cp.async.bulk` to shared memory.", {"dst": "smem", "src": "gmem", **_LOAD, **_SIZE}
     ),
     bulk_store=Instruction(
         "`cp.async.bulk` to global memory.",
-        {"dst": "gmem", "src": "smem", **_POLICY, **_RUN},
+        {"dst": "gmem", "src": "smem", **_POLICY, **_SIZE},
         None,
         _STORE,
     ),

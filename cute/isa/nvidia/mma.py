@@ -37,8 +37,10 @@ _ACCUMULATORS: dict[tuple[DType, ...], tuple[DType, ...]] = {
 
 def _check_types(mma: MmaRecord) -> None:
     allowed = [c for group, c in _ACCUMULATORS.items() if mma.a in group and mma.b in group]
-    mma.refuse_unless(bool(allowed), "multiply f16, bf16, tf32, f64, int8 or fp8 by its like.")
-    mma.refuse_unless(mma.c in allowed[0], f"accumulate {mma.a} in one of {allowed[0]}.")
+    mma.check_supported(
+        bool(allowed), "multiply f16, bf16, tf32, f64, int8 or fp8 by the same type."
+    )
+    mma.check_supported(mma.c in allowed[0], f"accumulate {mma.a} in one of {allowed[0]}.")
 
 
 def _fragment(rows: int, columns: int, run: int, warps: int = 1) -> tuple[Layout, list[Layout]]:
@@ -71,7 +73,7 @@ class WarpMma(MmaRecord):
         _check_types(self)
         depths = [256 // self.a.width] + [128 // self.a.width] * (self.a not in _FP8)
         shapes = [(8, 8, 4)] if self.a is Float64 else [(16, 8, k) for k in depths]
-        self.refuse_unless(self.shape in shapes, f"for {self.a}, use a shape in {shapes}.")
+        self.check_supported(self.shape in shapes, f"for {self.a}, use a shape in {shapes}.")
 
     @property
     def needs(self) -> Feature:
@@ -95,14 +97,14 @@ class WarpgroupMma(MmaRecord):
 
     def __post_init__(self) -> None:
         _check_types(self)
-        self.refuse_unless(self.a is not Float64, "use mma.sync for Float64.")
+        self.check_supported(self.a is not Float64, "use mma.sync for Float64.")
         depth, step = 256 // self.a.width, 16 if self.c is Int32 and self.n > 24 else 8
-        self.refuse_unless(
+        self.check_supported(
             (self.m, self.k) == (64, depth) and self.n in range(step, 257, step),
             f"for {self.a}, use the shape (64, N, {depth}) with N a multiple of {step} up to 256.",
         )
         majors = ("K", "MN") if self.a.width == 16 else ("K",)
-        self.refuse_unless(
+        self.check_supported(
             self.b_major in majors and self.a_major in (("K",) if self.a_in_registers else majors),
             "only 16-bit operands in shared memory can be MN-major; use OperandMajorMode.K.",
         )

@@ -1,4 +1,4 @@
-"""The arrangements of shared memory that wgmma and TMA understand, and wgmma's descriptors."""
+"""The shared-memory layouts that wgmma and TMA support, and wgmma's descriptors."""
 
 from __future__ import annotations
 

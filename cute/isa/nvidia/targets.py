@@ -106,7 +106,7 @@ CPU_MULTIPROCESSORS = 132
 
 
 def of_generation(generation: int) -> Target:
-    """The richest target that a GPU of compute capability `generation` / 10 runs."""
+    """The most capable target that a GPU of compute capability `generation` / 10 runs."""
     return TARGETS.get(f"sm_{generation}a") or named(f"sm_{generation}")
 
 
@@ -117,7 +117,7 @@ def runs_on(target: Target) -> range:
 
 
 def ptx_version(target: Target) -> int:
-    """That of its PTX, without the point."""
+    """The PTX ISA version to emit, times ten: 88 for 8.8."""
     return _NEWER_PTX_VERSIONS.get(target.generation, 88)
 
 

@@ -41,7 +41,7 @@ class TensorMapType(Static):
 class TmaPlan:
     """`view` is the global tensor with its modes in TMA's order, which `coordinates` maps to.
 
-    `values` counts the elements of the box before multicast shares it among blocks. `order` lists
+    `values` counts the elements of the box before multicast splits it among blocks. `order` lists
     which leaf of the global layout each of TMA's dimensions is.
     """
 
@@ -60,7 +60,7 @@ def plan(
     row_bytes: int,
     blocks: int,
 ) -> TmaPlan:
-    """Follow shared memory from offset 0 for as long as it walks a box of the global tensor."""
+    """Choose the box: the longest prefix of shared memory that is a box of the global tensor."""
     identity = make_identity_layout(tuples.modes(global_layout.shape))
     is_cut = isinstance(tiler, Layout) and any(
         isinstance(d, ScaledBasis) for _, d in tiler.leaves()
@@ -92,7 +92,7 @@ def plan(
             fix="lay out shared memory in the tensor's order; mark its leading_dim if dynamic.",
         )
     dimensions = [*box, *(index for index in range(len(pairs)) if index not in box)]
-    extents = _shared_among([box.get(index, 1) for index in dimensions], blocks)
+    extents = _multicast_slice([box.get(index, 1) for index in dimensions], blocks)
     if extents[0] * element_bytes % UNIT or (
         row_bytes > UNIT and extents[0] * element_bytes != row_bytes
     ):
@@ -108,20 +108,20 @@ def plan(
     return TmaPlan(view, coordinates, map_type, tuples.product(tuple(box.values())), (*dimensions,))
 
 
-def _shared_among(box: list[int], blocks: int) -> list[int]:
-    """One block's share of a multicast box: it is cut from the slowest dimension inwards."""
-    share, left = list(box), blocks
+def _multicast_slice(box: list[int], blocks: int) -> list[int]:
+    """One block's slice of a multicast box, which is split from the slowest dimension inwards."""
+    part, left = list(box), blocks
     for dimension in reversed(range(len(box))):
         cut = left if box[dimension] % left == 0 else box[dimension]
         if left % cut:
             break
-        share[dimension], left = box[dimension] // cut, left // cut
+        part[dimension], left = box[dimension] // cut, left // cut
     if left > 1:
         raise LayoutError(
             f"the TMA box {pretty_str(box)} cannot be shared among {blocks} blocks",
             fix="choose a tile that num_multicast divides.",
         )
-    return share
+    return part
 
 
 def check_addressable(pointer: PointerType, view: Layout) -> None:

@@ -1,4 +1,4 @@
-"""The pipelines. Each stage has a barrier that says it is full, and one that says it is empty."""
+"""The pipelines. Each stage has a full barrier and an empty barrier."""
 
 from __future__ import annotations
 
@@ -63,10 +63,10 @@ def fence_stage(barriers: Pointer) -> None:
     current().emit("cute.fence_stage", barriers=barriers.value)
 
 
-def _set_up_ring(
+def _set_up_stages(
     storage: Pointer | None, stages: int, arrivals: tuple[Any, Any], cluster: Any, defer_sync: bool
 ) -> tuple[Pointer, Pointer, int]:
-    """`arrivals` are those that fill a stage, and those that empty it."""
+    """`arrivals` holds the arrival counts of each full barrier and each empty barrier."""
     stages = immediate(stages, "num_stages", STAGE_COUNTS)
     counts = [count for count in arrivals for _ in range(stages)]
     full = set_up_barriers(storage, counts, cluster, defer_sync)
@@ -74,7 +74,7 @@ def _set_up_ring(
 
 
 @dataclass(frozen=True)
-class _Ring:
+class _MbarrierPipeline:
     full: Pointer
     empty: Pointer
     num_stages: int
@@ -139,8 +139,8 @@ class _Ring:
         return self.make_producer(), self.make_consumer()
 
 
-def _block_named(mask: Any, role: str) -> Int32 | None:
-    """A block on its own has no cluster to address."""
+def _target_block(mask: Any, role: str) -> Int32 | None:
+    """The rank of the block to signal, or None for this block or if there is no cluster."""
     if mask is None:
         return None
     blocks = modes.size(arch.block_in_cluster_dim())
@@ -149,7 +149,7 @@ def _block_named(mask: Any, role: str) -> Int32 | None:
 
 
 @dataclass(frozen=True)
-class PipelineAsync(_Ring):
+class PipelineAsync(_MbarrierPipeline):
     """Threads fill the stages, and threads empty them. Each thread of a group arrives."""
 
     producer_mask: Int32 | None
@@ -167,27 +167,27 @@ class PipelineAsync(_Ring):
         consumer_mask: Any = None,
         defer_sync: bool = False,
     ) -> Self:
-        """Every thread calls this. `barrier_storage` has room for two `Int64` for each stage.
+        """Every thread calls this. `barrier_storage` holds two `Int64` for each stage.
 
         A mask is the rank of the block, in the cluster, whose barriers that side signals instead
         of its own. Its group then counts the threads of all the blocks that signal there.
         """
         blocks = (
-            _block_named(producer_mask, "producer_mask"),
-            _block_named(consumer_mask, "consumer_mask"),
+            _target_block(producer_mask, "producer_mask"),
+            _target_block(consumer_mask, "consumer_mask"),
         )
         is_local = all(block is None for block in blocks)
         cluster = None if is_local else arch.block_in_cluster_dim()
         arrivals = threads_in(producer_group), threads_in(consumer_group)
-        ring = _set_up_ring(barrier_storage, num_stages, arrivals, cluster, defer_sync)
-        return cls(*ring, *blocks)
+        barriers = _set_up_stages(barrier_storage, num_stages, arrivals, cluster, defer_sync)
+        return cls(*barriers, *blocks)
 
     def producer_commit(self, state: PipelineState) -> None:
-        """Say that this thread has filled its part of the stage."""
+        """Signal that this thread has filled its part of the stage."""
         arch.mbarrier_arrive(self._barrier(self.full, state), self.producer_mask)
 
     def consumer_release(self, state: PipelineState) -> None:
-        """Say that this thread is done with the stage."""
+        """Signal that this thread is done with the stage."""
         fence_stage(self.full)
         arch.mbarrier_arrive(self._barrier(self.empty, state), self.consumer_mask)
 
@@ -210,7 +210,7 @@ class PipelineCpAsync(PipelineAsync):
 
 
 @dataclass(frozen=True)
-class PipelineTmaAsync(_Ring):
+class PipelineTmaAsync(_MbarrierPipeline):
     """One warp fills the stages with TMA loads of `tx_count` bytes in all, and warps empty them.
 
     In a cluster, a stage is filled by the blocks of the same row and column, so each consuming
@@ -235,7 +235,7 @@ class PipelineTmaAsync(_Ring):
         mcast_mode_mn: tuple[int, int] = (1, 1),
         defer_sync: bool = False,
     ) -> PipelineTmaAsync:
-        """Every thread calls this. `barrier_storage` has room for two `Int64` for each stage.
+        """Every thread calls this. `barrier_storage` holds two `Int64` for each stage.
 
         `producer_group` has size 1. `consumer_group` counts a block's consuming warps as
         `Agent.Warp`; or as `Agent.Thread`, it is that count times the blocks that each signals.
@@ -269,10 +269,10 @@ class PipelineTmaAsync(_Ring):
         releases = signalled if counts_warps(consumer_group) else 1
         loaders = expect(producer_group, CooperativeGroup, "CooperativeGroup").size
         arrivals = loaders, consumer_group.size * releases
-        ring = _set_up_ring(barrier_storage, num_stages, arrivals, blocks, defer_sync)
+        barriers = _set_up_stages(barrier_storage, num_stages, arrivals, blocks, defer_sync)
         lane = arch.lane_idx() if tidx is None else Int32(tidx) % arch.WARP_SIZE
         if modes.size(blocks) == 1:
-            return cls(*ring, tx_count, lane == 0, None)
+            return cls(*barriers, tx_count, lane == 0, None)
         # Lane i signals block i.
         (_, row, column, _), (_, other_row, other_column, _) = map(
             blocks.get_flat_coord, (arch.block_idx_in_cluster(), lane)
@@ -280,7 +280,7 @@ class PipelineTmaAsync(_Ring):
         is_launched = lane < launched
         in_row, in_column = row == other_row, column == other_column
         shares = in_row | in_column if shares_a and shares_b else in_row if shares_a else in_column
-        return cls(*ring, tx_count, is_launched & shares, lane)
+        return cls(*barriers, tx_count, is_launched & shares, lane)
 
     def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
         """Wait until the stage is empty, and expect its bytes. The whole warp calls this."""
@@ -289,10 +289,10 @@ class PipelineTmaAsync(_Ring):
             arch.mbarrier_arrive_and_expect_tx(self._barrier(self.full, state), self.tx_count)
 
     def producer_commit(self, state: PipelineState) -> None:
-        """Nothing needs doing: the stage is full when its bytes have arrived."""
+        """Does nothing: the stage is full when its bytes have arrived."""
 
     def consumer_release(self, state: PipelineState) -> None:
-        """Say that this warp is done with the stage. The whole warp calls this.
+        """Signal that this warp is done with the stage. The whole warp calls this.
 
         Or its first lane does, under `elect_one`, after a `sync_warp`.
         """
@@ -305,7 +305,7 @@ class PipelineTmaAsync(_Ring):
 
 @dataclass(frozen=True)
 class PipelineTmaStore:
-    """Stages that TMA stores empty. The warp that issues the stores calls each method."""
+    """A pipeline drained by TMA stores. The warp that issues the stores calls each method."""
 
     num_stages: int
 
@@ -321,7 +321,7 @@ class PipelineTmaStore:
         arch.cp_async_bulk_wait_group(self.num_stages - 1, read=True)
 
     def producer_commit(self) -> None:
-        """Close the stage whose stores were just issued."""
+        """Commit the stage whose stores were just issued."""
         arch.cp_async_bulk_commit_group()
 
     def producer_tail(self) -> None:

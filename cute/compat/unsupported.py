@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from cute.errors import TraceError
 
 
-class LackingError(TraceError, AttributeError):
+class UnsupportedError(TraceError, AttributeError):
     @classmethod
-    def of(cls, name: str) -> LackingError:
+    def of(cls, name: str) -> UnsupportedError:
         return cls(
             f"opencute does not have `{name}`",
             fix="check the spelling, and see what the migration page lists as missing, such as "
@@ -19,11 +19,11 @@ class LackingError(TraceError, AttributeError):
         )
 
 
-class Lacking(ModuleType):
-    """It can be an annotation, a default, a key or a base class, and be compared with a name."""
+class Unsupported(ModuleType):
+    """A placeholder: valid as an annotation, default, key or base class. Other uses raise."""
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise LackingError.of(self.__name__)
+        raise UnsupportedError.of(self.__name__)
 
     __call__ = __bool__ = __index__ = __iter__ = __enter__ = __exit__ = _refuse
     __add__ = __radd__ = __mul__ = __rmul__ = __floordiv__ = __rfloordiv__ = _refuse
@@ -32,7 +32,7 @@ class Lacking(ModuleType):
     __hash__ = ModuleType.__hash__
 
     def __eq__(self, other: object) -> bool:
-        """To say that a missing type's width is not 8 would choose a branch."""
+        """Comparing with a number raises, or ``x.width == 8`` would silently pick a branch."""
         return self._refuse() if isinstance(other, int | float) else self is other
 
     def __getattr__(self, name: str) -> Any:
@@ -53,7 +53,7 @@ class Lacking(ModuleType):
 
     __ror__ = __or__
 
-    def __getitem__(self, key: Any) -> Lacking:
+    def __getitem__(self, key: Any) -> Unsupported:
         return self
 
     def __repr__(self) -> str:

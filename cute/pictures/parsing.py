@@ -17,7 +17,7 @@ _LOOK_ALIKES = str.maketrans(
     {"\u2218": "o", "\u25cb": "o", "\u2212": "-", "\u200b": " ", "\ufeff": " "}
 ) | {0xFEE0 + code: code for code in range(ord("!"), ord("~") + 1)}  # Those of full width.
 _WRAPPING = " `'\"\u2018\u2019\u201c\u201d.,;:"
-_RESPELLINGS = {
+_REWRITES = {
     r'^!cute\.\w+<"(.*)">$': r"\1",
     r"(cute|cutlass)(::|\.)": "",
     r"^[A-Za-z][\w ]*(= ?|:(?=.*:))": "",  # A label; `N:1` has none.
@@ -35,25 +35,25 @@ _CALL = re.compile(r"(\w+)[(<](.*)[)>]")
 _COORDINATES = re.compile(r"([-\d(),]+) ?o([^o@]*@[^o]*)")
 
 
-class Pasted(NamedTuple):
+class Parsed(NamedTuple):
     """`shared_bits` is an element's width, if the text is of a tensor in shared memory."""
 
     value: Any
     shared_bits: int | None = None
 
 
-def read(text: str) -> Pasted:
-    """The layout, the swizzle or the tensor of coordinates that `text` spells.
+def read(text: str) -> Parsed:
+    """The layout, the swizzle or the tensor of coordinates that `text` describes.
 
     >>> read("Sw<3,3,3> o _0 o (_8, _64):(_64, _1)").value
     S<3,3,3> o 0 o (8,64):(64,1)
     """
     if len(text) > MAX_LENGTH:
-        return Pasted(parse(text))  # It refuses.
+        return Parsed(parse(text))  # It refuses.
     text = re.sub(r"^\s*(>>>|//|#)|(?<=\S)[ \t]*(//|#).*", "", text.translate(_LOOK_ALIKES))
     text = re.sub(r"(?<=[(<,:@]) | (?=[)>,:@<])", "", " ".join(text.split())).strip(_WRAPPING)
-    for spelling, ours in _RESPELLINGS.items():
-        text = re.sub(spelling, ours, text)
+    for pattern, ours in _REWRITES.items():
+        text = re.sub(pattern, ours, text)
     if (found := _OUR_POINTER.fullmatch(text)) and found[1] in DTYPES:
         bits = DTYPES[found[1]].memory_bits
         return _behind_pointer(found[3] or "", bits, found[4], found[2] == "smem")
@@ -61,10 +61,10 @@ def read(text: str) -> Pasted:
         before, after = text[: found.start()], text[found.end() :]
         return _behind_pointer(before, int(found[2]), after, found[1] == "smem_")
     if found := _COORDINATES.fullmatch(text):
-        return Pasted(Tensor(parse(found[1]), as_layout(parse(found[2]))))
+        return Parsed(Tensor(parse(found[1]), as_layout(parse(found[2]))))
     if re.fullmatch(r"S<[^o]*o[^o]*", text):
         text = text.replace("o", "o 0 o")
-    return Pasted(parse(_from_source(text)))
+    return Parsed(parse(_from_source(text)))
 
 
 def _arguments(text: str) -> list[str]:
@@ -108,15 +108,15 @@ def _from_plain_source(text: str) -> str:
     return text
 
 
-def _behind_pointer(swizzle: str, bits: int, after: str, is_shared: bool) -> Pasted:
+def _behind_pointer(swizzle: str, bits: int, after: str, is_shared: bool) -> Parsed:
     """A swizzle that stands before a pointer, or in it, acts on byte addresses."""
     has_width = bits in (4, 8, 16, 32, 64, 128)
     if not swizzle:
-        return Pasted(parse(after.strip()), bits if is_shared and has_width else None)
+        return Parsed(parse(after.strip()), bits if is_shared and has_width else None)
     if not has_width or not isinstance(parse(swizzle), Swizzle):
         raise LayoutError(
             f"cannot read {swizzle!r:.200} before a pointer to {bits}-bit elements",
             fix="write it as S<3,4,3> o smem_ptr[16b] o (8,64):(64,1).",
         )
     layout = parse(f"{swizzle} o{after}" if "o" in after else f"{swizzle} o 0 o{after}")
-    return Pasted(ComposedLayout(layout.inner, layout.offset, layout.outer, bits))
+    return Parsed(ComposedLayout(layout.inner, layout.offset, layout.outer, bits))

@@ -25,7 +25,7 @@ _NORMAL, _FIRST = CacheEvictionPriority.EVICT_NORMAL, CacheEvictionPriority.EVIC
 _LOAD_HINTS = {"ca": _NORMAL, "cs": _FIRST, "lu": _FIRST}
 _STORE_HINTS = {None: _NORMAL, "wb": _NORMAL, "cg": CacheEvictionPriority.NO_ALLOCATE, "cs": _FIRST}
 _LOAD_SCOPES, _STORE_SCOPES = {"cg": "gpu", "cv": "sys"}, {"wt": "sys"}
-"""Programs rely on these cache operators to pass a cache by, as an access of that scope does."""
+"""Programs rely on these cache operators to bypass a cache, as an access of that scope does."""
 
 
 def _check_cop(cop: Any, allowed: list[Any], sem: Any, scope: Any) -> None:
@@ -37,7 +37,7 @@ def _check_cop(cop: Any, allowed: list[Any], sem: Any, scope: Any) -> None:
 
 
 def _elements(ptr: Any, val: Any, dtype: DType | None = None) -> tuple[Pointer, list[Any]]:
-    """The pointer takes the type of the values."""
+    """The scalars in `val`, and `ptr` recast to their type."""
     pointer = pointer_of(ptr)
     if isinstance(val, Raw | Vector | TensorSSA):
         values = as_tensor(val, dtype).scalars()
@@ -50,12 +50,12 @@ def load(ptr: Any, dtype: DType, *, sem: Any = None, scope: Any = None, cop: Any
     _check_cop(cop, [*_LOAD_HINTS, *_LOAD_SCOPES], sem, scope)
     if cop not in _LOAD_HINTS:
         return arch.load(pointer_of(ptr), dtype, sem=sem, scope=_LOAD_SCOPES.get(cop, scope))
-    source, held = (
+    source, registers = (
         make_tensor(recast_ptr(pointer_of(ptr), dtype=dtype), 1),
         make_rmem_tensor(1, dtype),
     )
-    autovec_copy(source, held, l1c_evict_priority=_LOAD_HINTS[cop])
-    return held[0]
+    autovec_copy(source, registers, l1c_evict_priority=_LOAD_HINTS[cop])
+    return registers[0]
 
 
 def store(ptr: Any, val: Any, *, sem: Any = None, scope: Any = None, cop: Any = None) -> None:
@@ -65,10 +65,10 @@ def store(ptr: Any, val: Any, *, sem: Any = None, scope: Any = None, cop: Any = 
         for index, value in enumerate(values):
             arch.store(pointer + index, value, sem=sem, scope=_STORE_SCOPES.get(cop, scope))
         return
-    held = make_rmem_tensor(len(values), pointer.dtype)
+    registers = make_rmem_tensor(len(values), pointer.dtype)
     for index, value in enumerate(values):
-        held[index] = value
-    autovec_copy(held, make_tensor(pointer, len(values)), l1c_evict_priority=_STORE_HINTS[cop])
+        registers[index] = value
+    autovec_copy(registers, make_tensor(pointer, len(values)), l1c_evict_priority=_STORE_HINTS[cop])
 
 
 _REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
@@ -77,7 +77,7 @@ _PTX_TYPES |= {"b32": DTYPES["u32"], "b64": DTYPES["u64"]}
 
 
 def red(ptr: Any, val: Any, *, op: str, dtype: Any, sem: Any = None, scope: Any = None) -> None:
-    """An atomic for each element. ptxas makes one whose result is unused a reduction."""
+    """Emit an atomic for each element. ptxas turns an atomic with an unused result into `red`."""
     if op not in _REDUCTIONS or (isinstance(dtype, str) and dtype not in _PTX_TYPES):
         raise ArgumentError(
             f"there is no reduction {op!r} of {dtype}",

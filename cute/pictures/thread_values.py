@@ -6,14 +6,14 @@ from cute.core.layout import Layout
 from cute.core.modes import rank, size
 from cute.core.tuples import Tree, pretty_str, product
 from cute.errors import LayoutError
-from cute.pictures.panel import Cell, Sheet, tint
+from cute.pictures.panel import Cell, Figure, tint
 
 MAX_VALUES = 1 << 20
 _COLOURS = [tint(3 * thread % 8 / 8) for thread in range(8)]
 
 
-def draw_owners(
-    sheet: Sheet, tv: Layout, tile: Tree, caption: str = "", place: tuple[int, int] = (0, 0)
+def draw_thread_values(
+    figure: Figure, tv: Layout, tile: Tree, caption: str = "", place: tuple[int, int] = (0, 0)
 ) -> None:
     """`tv` maps (thread, value) to a column-major index into `tile`."""
     first, shared = _owners(tv, tile)
@@ -21,15 +21,15 @@ def draw_owners(
 
     def cell(index: int) -> Cell:
         if index not in first:
-            sheet.note("- marks an element that no thread has.")
+            figure.note("- marks an element that no thread has.")
             return Cell("-")
         thread, value = divmod(first[index], values)
         if more := "+" * (index in shared):
-            sheet.note("+ marks an element that has later holders too.")
+            figure.note("+ marks an element that has later holders too.")
         return Cell(f"T{thread}", f"V{value}{more}", _COLOURS[thread % len(_COLOURS)])
 
-    sheet.note("T is the thread, and V the index among its values.")
-    sheet.add(tile, cell, caption, place)
+    figure.note("T is the thread, and V the index among its values.")
+    figure.add(tile, cell, caption, place)
 
 
 def _owners(tv: Layout, tile: Tree) -> tuple[dict[int, int], set[int]]:
@@ -52,7 +52,7 @@ def _check(tv: Layout, tile: Tree) -> None:
         or any(type(s) is not int for _, s in tv.leaves())
     ):
         raise LayoutError(
-            f"{tv} is no thread-value layout",
+            f"{tv} is not a thread-value layout",
             fix="give a plain layout of two modes, threads and values; or leave the tile out.",
         )
     if not 0 < size(tv) <= MAX_VALUES:

@@ -9,7 +9,7 @@ from typing import Any
 from cute import arch
 from cute.algorithm import copy
 from cute.atom.copy import CopyAtom
-from cute.compat.lacking import LackingError
+from cute.compat.unsupported import UnsupportedError
 from cute.core.layout import Layout
 from cute.core.tensor import Tensor, check_tensor
 from cute.dialects.ir.builder import current
@@ -28,10 +28,10 @@ def block_copy(
     """TMA moves the tile in each tensor's first mode. A whole warp calls this.
 
     With `tma_multicast`, the blocks of the cluster that have the same coordinate in its
-    `multicast_dim` share the tile. The atom's box is the whole tile's, so the first loads for all.
+    `multicast_dim` share the tile. The atom's box covers the tile, so the first block loads it all.
     """
     if tma_multicast and tma_multicast.get("use_2cta_mma_inst"):
-        raise LackingError.of("block_copy for an MMA of two blocks")
+        raise UnsupportedError.of("block_copy for an MMA of two blocks")
     step = 1 if check_tensor(src, "`src`").in_memory else -1
     tiles = tma_partition(atom, 0, Layout(1), *(src, dst)[::step])
     record = atom.type.record
@@ -53,7 +53,7 @@ def _peers(multicast: dict[str, Any]) -> tuple[Any, Any] | None:
             fix='give a `cluster_shape` of (M, N), and a `multicast_dim` of "M" or "N".',
         )
     along, cluster = int(fixed == "M"), current().scope.function.cluster or (1, 1, 1)
-    # Where the launch numbers its blocks in another way, each safely loads for itself.
+    # If the launch has another cluster shape, each block loads its own copy, which is always safe.
     if cluster[:2] != shape or shape[along] == 1:
         return None
     coord = arch.block_in_cluster_idx()
@@ -61,7 +61,7 @@ def _peers(multicast: dict[str, Any]) -> tuple[Any, Any] | None:
 
 
 class SmemPartition(Enum):
-    """Both are drawn from the kernel's one pool."""
+    """Both partitions are allocated from the kernel's single pool of shared memory."""
 
     USER = "user"
     RESERVED = "reserved"

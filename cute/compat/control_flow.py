@@ -68,26 +68,26 @@ class _Loop:
     @contextmanager
     def region(self, index: int, leading: Sequence[str] = ()) -> Iterator[list[Value]]:
         builder, types = current(), [*leading, *self.types]
-        places = [builder.here()] * len(types)
-        block = self._op.regions[index].blocks.append(*map(builder.type, types), arg_locs=places)
+        locations = [builder.here()] * len(types)
+        block = self._op.regions[index].blocks.append(*map(builder.type, types), arg_locs=locations)
         with builder.entering(builder.inner_scope(block)) as scope:
             yield control.arguments_of(scope, types)
 
     @contextmanager
     def body(self, index: int, leading: Sequence[str] = ()) -> Iterator[list[Value]]:
         with self.region(index, leading) as arguments:
-            _UNENDED[scope := current().scope] = self
+            _OPEN_LOOPS[scope := current().scope] = self
             yield arguments
-            if scope in _UNENDED:
+            if scope in _OPEN_LOOPS:
                 yield_out()
 
 
-_UNENDED: WeakKeyDictionary[Scope, _Loop] = WeakKeyDictionary()
+_OPEN_LOOPS: WeakKeyDictionary[Scope, _Loop] = WeakKeyDictionary()
 
 
 def yield_out(values: Any = ()) -> None:
-    """End a turn of `for_generate` or `while_generate` with the values for the next."""
-    loop = _UNENDED.pop(current().scope, None)
+    """End an iteration of `for_generate` or `while_generate` with the values for the next."""
+    loop = _OPEN_LOOPS.pop(current().scope, None)
     given = values if isinstance(values, tuple | list) else [values]
     if loop is None or len(loop.kinds) != len(given):
         raise TraceError(
@@ -100,7 +100,9 @@ def yield_out(values: Any = ()) -> None:
 class while_generate:
     """``with while_generate(inputs, condition) as carried:``, which ends in `yield_out`."""
 
-    def __init__(self, inputs: Sequence[Any], condition: Callable[..., Any], **places: Any) -> None:
+    def __init__(
+        self, inputs: Sequence[Any], condition: Callable[..., Any], **location_args: Any
+    ) -> None:
         loop = self._loop = _Loop(inputs, condition)
         loop.create("scf.while", [], regions=2)
         with loop.region(0, ["i1"]) as arguments:
@@ -117,7 +119,7 @@ class while_generate:
 def for_generate(
     start: Any, stop: Any = None, step: Any = 1, iter_args: Sequence[Any] = (), **hints: Any
 ) -> Iterator[Any]:
-    """A loop that counts up. It gives its index; with `iter_args`, also those and its results."""
+    """An ascending loop. It yields its index; with `iter_args`, also their values and results."""
     bounds = [as_numeric(x) for x in ((0, start, step) if stop is None else (start, stop, step))]
     operands = [value_of(x, reduce(promote, map(type, bounds))) for x in bounds]
     loop = _Loop(iter_args)

@@ -1,4 +1,4 @@
-"""What CuTe DSL has a second name for."""
+"""CuTe DSL's alternative names for things that this package has."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cute.arch import get_dyn_smem_size as dynamic_smem_size
 from cute.arch import shuffle_sync as shuffle_sync_op
 from cute.atom.copy import CopyOp
-from cute.compat.lacking import LackingError
+from cute.compat.unsupported import UnsupportedError
 from cute.core.divisors import FastDivmodDivisor as FastDivmodDivisorV2
 from cute.errors import CuteError as OpError
 from cute.nvgpu.cpasync import ReductionOp
@@ -41,4 +41,4 @@ class LdMatrix8x16x8bOp(LdMatrix8x8x16bOp):
 
     def __post_init__(self) -> None:
         if self.transpose or self.unpack_bits is not None:
-            raise LackingError.of("LdMatrix8x16x8bOp(transpose=True or unpack_bits=...)")
+            raise UnsupportedError.of("LdMatrix8x16x8bOp(transpose=True or unpack_bits=...)")

@@ -1,4 +1,4 @@
-"""How many bytes, and how aligned, the things in shared memory need."""
+"""The size and alignment of allocations in shared memory."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def as_alignment(byte_alignment: Any) -> int:
     return alignment
 
 
-class Room(NamedTuple):
+class TensorExtent(NamedTuple):
     """A tensor's `layout` reaches `count` elements. Its swizzle repeats every `period` bytes."""
 
     layout: Layout | ComposedLayout
@@ -35,7 +35,7 @@ class Room(NamedTuple):
     period: int
 
 
-def room_for(dtype: DType, layout: Any, swizzle: Swizzle | None) -> Room:
+def tensor_extent(dtype: DType, layout: Any, swizzle: Swizzle | None) -> TensorExtent:
     """`swizzle` acts on byte addresses."""
     check_dtype(dtype)
     shaped = layout if isinstance(layout, ComposedLayout) else as_layout(layout)
@@ -49,7 +49,7 @@ def room_for(dtype: DType, layout: Any, swizzle: Swizzle | None) -> Room:
         )
     count = modes.footprint(shaped)
     if not isinstance(on_bytes, Swizzle):
-        return Room(shaped, count, 1)
+        return TensorExtent(shaped, count, 1)
     if on_bytes.span > MAX_ALIGNMENT:
         raise ArgumentError(
             f"{on_bytes} permutes runs of {on_bytes.span} bytes, but shared memory is "
@@ -57,4 +57,4 @@ def room_for(dtype: DType, layout: Any, swizzle: Swizzle | None) -> Room:
             fix="swizzle element offsets instead, with cute.make_composed_layout.",
         )
     count = round_up(count, max(on_bytes.span * 8 // dtype.memory_bits, 1))
-    return Room(shaped, count, min(on_bytes.period, MAX_ALIGNMENT))
+    return TensorExtent(shaped, count, min(on_bytes.period, MAX_ALIGNMENT))

@@ -17,7 +17,7 @@ class _CalledWhenUnpickled:
 
 
 def start_with(function: Callable[[], None]) -> None:
-    """A child unpickles what it is to prepare before it imports anything of the program's."""
+    """Run `function` in each child, as it unpickles its setup data before importing the script."""
     describe = spawn.get_preparation_data
 
     def described(name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What `cutlass` itself offers beside the language: versions, and types by their names."""
+"""Top-level names of `cutlass` that are not part of the language: versions and type lookup."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from cute.errors import ArgumentError
 __all__ = ["CUDA_VERSION", "__version__", "dtype", "dynamic_expr"]  # noqa: F822
 
 __version__ = "4.9.0+opencute"
-"""The release of CuTe DSL whose documentation this follows. Programs choose spellings by it."""
+"""The release of CuTe DSL whose documentation this follows. Programs choose APIs by it."""
 
 
 class Version(NamedTuple):
@@ -33,12 +33,12 @@ def dtype(name: str) -> DType:
 
 
 def dynamic_expr(expr: Any) -> Any:
-    """A condition needs no mark to be a run-time one."""
+    """Return `expr`: run-time conditions are detected automatically."""
     return expr
 
 
 def __getattr__(name: str) -> Any:
     if name != "CUDA_VERSION":
         raise AttributeError(name)
-    said = subprocess.run([find_ptxas(), "--version"], capture_output=True, text=True, check=True)
-    return Version(*map(int, re.findall(r"release (\d+)\.(\d+)", said.stdout)[0]))
+    output = subprocess.run([find_ptxas(), "--version"], capture_output=True, text=True, check=True)
+    return Version(*map(int, re.findall(r"release (\d+)\.(\d+)", output.stdout)[0]))
