@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cute.core import leaves
-from cute.core.layout import Layout, trusted
+from cute.core.layout import Layout, unchecked_layout
 from cute.core.leaves import SymInt
 from cute.core.numeric import DType, Int32, check_dtype
 from cute.core.tensor import MAX_ALIGNMENT, AddressSpace, MemoryIterator, PointerType, Tensor
@@ -122,7 +122,7 @@ class TensorArgument(Tensor, Advising):
         shape = tuple(
             _open_extent(e, pair if m == leading else 1) for m, e in enumerate(array.shape)
         )
-        self._set(layout=trusted(shape, tuple(strides)), order=None)
+        self._set(layout=unchecked_layout(shape, tuple(strides)), order=None)
         return self
 
     def mark_compact_shape_dynamic(
@@ -144,7 +144,7 @@ class TensorArgument(Tensor, Advising):
             array.shape[m] > 1 and array.strides[m] != compact[m] for m in modes
         ):
             raise LayoutError(
-                f"{trusted(array.shape, array.strides)} is not compact in the order {order[::-1]}",
+                f"{unchecked_layout(array.shape, array.strides)} is not compact in the order {order[::-1]}",
                 fix="pass a contiguous array and its dim_order(), or use mark_layout_dynamic.",
             )
         extent = _open_extent(array.shape[chosen], divisibility)
@@ -155,7 +155,8 @@ class TensorArgument(Tensor, Advising):
             )
         shape = (*self.shape[:chosen], extent, *self.shape[chosen + 1 :])
         self._set(
-            layout=trusted(shape, _compact_strides(shape, order, self.stride_width)), order=order
+            layout=unchecked_layout(shape, _compact_strides(shape, order, self.stride_width)),
+            order=order,
         )
         return self
 
@@ -203,7 +204,9 @@ def wrap(
 ) -> TensorArgument:
     address = 0 if 0 in array.shape else array.address
     pointer = HostPointer(_pointer_type(array.dtype, assumed_align), address)
-    return TensorArgument(pointer, trusted(array.shape, array.strides), source, array, stride_width)
+    return TensorArgument(
+        pointer, unchecked_layout(array.shape, array.strides), source, array, stride_width
+    )
 
 
 def sym_int(width: int = 32, *, divisibility: int = 1, symbol: str | None = None) -> SymInt:
@@ -253,7 +256,7 @@ def make_fake_compact_tensor(
     ranks = _permutation(modes if stride_order is None else stride_order, len(modes))
     order = tuple(sorted(modes, key=ranks.__getitem__))
     strides = _compact_strides(fake.shape, order, width := 32 if use_32bit_stride else 64)
-    fake._set(layout=trusted(fake.shape, strides), order=order, stride_width=width)
+    fake._set(layout=unchecked_layout(fake.shape, strides), order=order, stride_width=width)
     return fake
 
 

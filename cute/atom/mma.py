@@ -7,7 +7,7 @@ from typing import Any
 
 from cute.atom.base import Atom, expect, thread_index
 from cute.core import leaves, modes, tuples
-from cute.core.layout import Layout, as_layout, concatenate, fragment_layout, trusted
+from cute.core.layout import Layout, as_layout, concatenate, fragment_layout, unchecked_layout
 from cute.core.leaves import Leaf
 from cute.core.numeric import Boolean
 from cute.core.partition import MmaTiling
@@ -143,7 +143,9 @@ def _descriptors(record: WarpgroupMma, operand: str, partition: Tensor) -> Tenso
         )
     in_units = tuples.transform_leaf(lambda stride: leaves.floordiv(stride, unit), steps.stride)
     start = current().emit("cute.make_matrix_desc", text_of(form), pointer=pointer.value)
-    return Tensor(MatrixDescriptor(start, form), trusted((1, *steps.shape), (0, *in_units)))
+    return Tensor(
+        MatrixDescriptor(start, form), unchecked_layout((1, *steps.shape), (0, *in_units))
+    )
 
 
 class TiledMma(MmaAtom):

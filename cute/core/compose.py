@@ -12,7 +12,7 @@ from typing import Any
 
 from cute.core import leaves, tuples
 from cute.core.basis import ScaledBasis, basis_get, basis_value
-from cute.core.layout import Layout, Shaped, concatenate, domain_of, from_leaves, trusted
+from cute.core.layout import Layout, Shaped, concatenate, domain_of, from_leaves, unchecked_layout
 from cute.core.leaves import Leaf, same
 from cute.core.numeric import require
 from cute.core.simplify import by_mode, merged
@@ -58,11 +58,11 @@ class _Digits:
     def follow(self, extent: Leaf, stride: Leaf) -> Layout:
         """The composition with the single mode ``extent:stride``."""
         if same(stride, 0):
-            return trusted(extent, 0)
+            return unchecked_layout(extent, 0)
         if not self.bounded:
-            return trusted(extent, leaves.mul(stride, self.last_stride))
+            return unchecked_layout(extent, leaves.mul(stride, self.last_stride))
         if type(extent) is int and extent < 2:
-            return trusted(extent, 0)
+            return unchecked_layout(extent, 0)
         sign = -1 if type(stride) is int and stride < 0 else 1
         self.signs.add(sign)
         stride = leaves.mul(stride, sign)

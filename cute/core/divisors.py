@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cute.core.facts import Facts
-from cute.core.leaves import is_integer, knowing
+from cute.core.leaves import is_integer, with_facts
 from cute.core.numeric import Int32, Int64, Uint32, Uint64, facts_of, require
 from cute.errors import ArgumentError, RunTimeCheckError
 
@@ -54,7 +54,7 @@ class FastDivmodDivisor:
     def __rdivmod__(self, dividend: Any) -> tuple[Any, Any]:
         quotient = dividend // self
         remainder = Int32(dividend) - quotient * self.divisor
-        return quotient, knowing(remainder, Facts(0, Int32.limits.high - 1))
+        return quotient, with_facts(remainder, Facts(0, Int32.limits.high - 1))
 
     def __rmod__(self, dividend: Any) -> Any:
         return self.__rdivmod__(dividend)[1]

@@ -16,7 +16,7 @@ from cute.core.layout import (
     concatenate,
     domain_of,
     from_leaves,
-    trusted,
+    unchecked_layout,
 )
 from cute.core.leaves import Leaf, same
 from cute.core.numeric import require
@@ -112,7 +112,7 @@ def _complement(layout: Layout, target: Tree) -> Layout:
     counts = flatten_to_tuple(tuples.ceil_div(target, leaves.at_least_one(covered)))
     rest = tuple(tuples.product(tuple(run)) for _, run in groupby(counts, tuples.is_static_leaf))
     return coalesce_static(
-        concatenate([from_leaves(gaps), trusted(rest, compact_strides(rest, covered))])
+        concatenate([from_leaves(gaps), unchecked_layout(rest, compact_strides(rest, covered))])
     )
 
 

@@ -110,7 +110,7 @@ class Layout(Shaped, Drawn):
 
     def restructured(self, change: Callable[[Tree], Tree]) -> Layout:
         """The layout with `change` applied to its shape and to its stride."""
-        return trusted(change(self.shape), change(self.stride))
+        return unchecked_layout(change(self.shape), change(self.stride))
 
     def leaves(self) -> list[tuple[Leaf, Leaf]]:
         """Each extent with its stride, left to right."""
@@ -143,10 +143,10 @@ class Layout(Shaped, Drawn):
                 f"{self} has no mode {mode}",
                 fix=f"index with a number below {len(shapes)}; call the layout to evaluate it.",
             )
-        return trusted(shapes[mode], modes(self.stride)[mode])
+        return unchecked_layout(shapes[mode], modes(self.stride)[mode])
 
     def __iter__(self) -> Iterator[Layout]:
-        return map(trusted, modes(self.shape), modes(self.stride))
+        return map(unchecked_layout, modes(self.shape), modes(self.stride))
 
     def _identity(self) -> Tree:
         return transform_leaf(leaves.identity, (self.shape, self.stride))
@@ -167,7 +167,7 @@ def _as_extent(extent: Leaf) -> Leaf:
     return leaves.natural(extent)
 
 
-def trusted(shape: Tree, stride: Tree) -> Layout:
+def unchecked_layout(shape: Tree, stride: Tree) -> Layout:
     """A layout from parts that are already checked, as the algebra's own results are."""
     layout = object.__new__(Layout)
     object.__setattr__(layout, "shape", shape)
@@ -178,14 +178,16 @@ def trusted(shape: Tree, stride: Tree) -> Layout:
 def concatenate(layouts: Iterable[Layout]) -> Layout:
     """The layout whose modes are `layouts`."""
     parts = list(layouts)
-    return trusted(tuple([part.shape for part in parts]), tuple([part.stride for part in parts]))
+    return unchecked_layout(
+        tuple([part.shape for part in parts]), tuple([part.stride for part in parts])
+    )
 
 
 def from_leaves(pairs: list[tuple[Leaf, Leaf]]) -> Layout:
     """A flat layout in its simplest form: ``1:0`` for no pairs, and no tuple for one."""
     if len(pairs) > 1:
-        return trusted(*zip(*pairs, strict=True))
-    return trusted(*pairs[0]) if pairs else trusted(1, 0)
+        return unchecked_layout(*zip(*pairs, strict=True))
+    return unchecked_layout(*pairs[0]) if pairs else unchecked_layout(1, 0)
 
 
 def domain_of(x: object) -> Layout:
@@ -262,7 +264,9 @@ def make_ordered_layout(shape: Tree, order: Tree) -> Layout:
     keys = [(0, rank) if type(rank) is int else (1, 0) for rank in ranks]
     sequence = sorted(range(len(shapes)), key=keys.__getitem__)
     strides = dict(zip(sequence, compact_strides(tuple(shapes[i] for i in sequence)), strict=True))
-    return trusted(shape, tuples.unflatten([strides[i] for i in range(len(shapes))], order))
+    return unchecked_layout(
+        shape, tuples.unflatten([strides[i] for i in range(len(shapes))], order)
+    )
 
 
 def without_broadcasts(shape: Tree, stride: Tree) -> Tree:
@@ -280,7 +284,7 @@ def make_layout_like(input: Shaped) -> Layout:
     """
     layout = domain_of(input)
     extents = without_broadcasts(layout.shape, layout.stride)
-    return trusted(layout.shape, make_ordered_layout(extents, layout.stride).stride)
+    return unchecked_layout(layout.shape, make_ordered_layout(extents, layout.stride).stride)
 
 
 def fragment_layout(layout: Layout) -> Layout:
@@ -289,11 +293,11 @@ def fragment_layout(layout: Layout) -> Layout:
         return Layout(layout.shape)
     values, *rest = layout
     extents = without_broadcasts(values.shape, values.stride)
-    first = trusted(values.shape, compact_strides(extents))
+    first = unchecked_layout(values.shape, compact_strides(extents))
     others = concatenate(rest)
     ordered = make_ordered_layout(others.shape, others.stride)
     scaled = transform_leaf(lambda step: leaves.mul(step, product(extents)), ordered.stride)
-    return concatenate([first, *trusted(others.shape, scaled)])
+    return concatenate([first, *unchecked_layout(others.shape, scaled)])
 
 
 def make_identity_layout(shape: Tree) -> Layout:

@@ -120,18 +120,18 @@ def same(a: Leaf, b: Leaf) -> bool:
     return identity(a) == identity(b)
 
 
-def knowing(x: Leaf, facts: Facts) -> Leaf:
+def with_facts(x: Leaf, facts: Facts) -> Leaf:
     """`x`, with a promise that `facts` hold as well."""
     if not isinstance(x, Integer) or x.is_constant:
         return x
     known = x.value.facts.clamped(facts)
-    value = x.value.knowing(known._replace(divisor=lcm(known.divisor, facts.divisor)))
+    value = x.value.with_facts(known._replace(divisor=lcm(known.divisor, facts.divisor)))
     return marked(type(x)(value), x.python_int)
 
 
 def natural(x: Leaf) -> Leaf:
     """`x`, with a promise that it is not negative, as extents and coordinates are not."""
-    return knowing(x, _NATURAL)
+    return with_facts(x, _NATURAL)
 
 
 def magnitude(x: Leaf) -> Leaf:
@@ -152,7 +152,7 @@ def assume(src: Any, divby: int | None = None) -> Any:
         )
     message = f"{{}} was assumed to be a multiple of {divby}"
     require(src % divby == 0, RunTimeCheckError, message, src, fix="assume a smaller divisor.")
-    return knowing(src, src.limits._replace(divisor=divby)) if isinstance(src, Integer) else src
+    return with_facts(src, src.limits._replace(divisor=divby)) if isinstance(src, Integer) else src
 
 
 def _narrowest(*facts: Facts) -> type[Integer]:
@@ -171,7 +171,7 @@ def _exact(operator: str, a: Leaf, b: Leaf) -> Leaf:
     known = known.clamped(Int64.limits)
     dtype = _narrowest(facts_of(a), facts_of(b), known)
     result = operate(operator, dtype(a), dtype(b))
-    result = _narrowest(known)(knowing(result, known))
+    result = _narrowest(known)(with_facts(result, known))
     mark = common_mark(mark_of(a), mark_of(b))
     return as_leaf(marked(result, mark and mark._replace(dtype=type(result))))
 
@@ -242,7 +242,7 @@ def ceil_div(a: Leaf, b: Leaf) -> Leaf:
     # Adding b - 1 first could overflow; rounding the quotient up cannot.
     rounded = quotient + (remainder != 0)
     if facts_of(a).low >= 0 and facts_of(b).low >= 0:
-        return knowing(rounded, Facts(0, -(-facts_of(a).high // max(facts_of(b).low, 1))))
+        return with_facts(rounded, Facts(0, -(-facts_of(a).high // max(facts_of(b).low, 1))))
     return rounded
 
 

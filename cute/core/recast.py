@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cute.core import leaves, tuples
-from cute.core.layout import Layout, as_layout, concatenate, trusted
+from cute.core.layout import Layout, as_layout, concatenate, unchecked_layout
 from cute.core.leaves import same
 from cute.core.numeric import require
 from cute.core.swizzle import ComposedLayout, Swizzle
@@ -17,7 +17,9 @@ def _upcast(shape: Tree, stride: Tree, factor: int, whole: Layout) -> Layout:
     if isinstance(shape, tuple):
         return concatenate(_upcast(s, d, factor, whole) for s, d in zip(shape, stride, strict=True))
     if type(stride) is int and stride and factor % stride == 0:
-        return trusted(leaves.ceil_div(shape, factor // abs(stride)), stride // abs(stride))
+        return unchecked_layout(
+            leaves.ceil_div(shape, factor // abs(stride)), stride // abs(stride)
+        )
     if not same(shape, 1):
         require(
             leaves.mod(stride, factor) == 0,
@@ -26,7 +28,7 @@ def _upcast(shape: Tree, stride: Tree, factor: int, whole: Layout) -> Layout:
             *(whole, factor, stride),
             fix="make each stride a multiple or a divisor of the group's size.",
         )
-    return trusted(shape, leaves.floordiv(stride, factor))
+    return unchecked_layout(shape, leaves.floordiv(stride, factor))
 
 
 def upcast(layout: Layout, factor: int) -> Layout:
@@ -47,7 +49,9 @@ def _downcast(layout: Layout, factor: int) -> Layout:
     scaled = [(extent, leaves.mul(stride, factor)) for extent, stride in pairs]
     extent, stride = pairs[chosen]
     scaled[chosen] = (leaves.mul(extent, factor), -1 if same(stride, -1) else 1)
-    return trusted(*(tuples.unflatten(part, layout.shape) for part in zip(*scaled, strict=True)))
+    return unchecked_layout(
+        *(tuples.unflatten(part, layout.shape) for part in zip(*scaled, strict=True))
+    )
 
 
 def recast_layout(new_type_bits: int, old_type_bits: int, src_layout: Any) -> Any:

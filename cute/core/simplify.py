@@ -11,7 +11,7 @@ from cute.core.layout import (
     concatenate,
     from_leaves,
     on_domain,
-    trusted,
+    unchecked_layout,
     without_broadcasts,
 )
 from cute.core.leaves import Leaf, same
@@ -93,7 +93,7 @@ def filter_zeros(input: Layout, target_profile: Tree = None) -> Layout:
     (1,5):(0,1)
     """
     guide = input.stride if target_profile is None else as_tree(target_profile)
-    return trusted(without_broadcasts(input.shape, guide), input.stride)
+    return unchecked_layout(without_broadcasts(input.shape, guide), input.stride)
 
 
 @on_domain

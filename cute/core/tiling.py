@@ -16,7 +16,7 @@ from cute.core.layout import (
     domain_of,
     from_leaves,
     make_ordered_layout,
-    trusted,
+    unchecked_layout,
 )
 from cute.core.leaves import Leaf
 from cute.core.modes import append_ones, cosize, dice, rank, size, slice_
@@ -54,7 +54,7 @@ def _logical(split: Split, layout: Layout, tiler: Any) -> Layout:
 
 def _zipped(split: Split, layout: Layout, tiler: Any) -> Layout:
     if tiler is None:
-        return concatenate([trusted(1, 0), layout])
+        return concatenate([unchecked_layout(1, 0), layout])
     if not isinstance(tiler, tuple | list):
         return split(layout, as_tile(tiler))
     parts = by_mode(lambda mode, tile: _zipped(split, mode, tile), layout, tuple(tiler))

@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Any
 
 from cute.core import leaves, numeric
-from cute.core.layout import trusted
+from cute.core.layout import unchecked_layout
 from cute.core.numeric import Numeric
 from cute.core.numeric.python_ints import PythonInt
 from cute.core.tensor import Tensor
@@ -165,7 +165,7 @@ def _receive(parameter: Passed, value: Value, symbols: dict[object, tuple[Any, s
         message = "argument `{}` has the layout {}, whose offsets do not fit in 32 bits"
         fits, fix = reach <= numeric.Int32.limits.high, "compile it without use_32bit_stride."
         numeric.require(fits, ArgumentError, message, name, received.layout, fix=fix)
-    return Tensor(received.iterator, trusted(tuple(shape), tuple(stride)))
+    return Tensor(received.iterator, unchecked_layout(tuple(shape), tuple(stride)))
 
 
 def _never_steps(shape: list[Any], mode: int) -> Any:

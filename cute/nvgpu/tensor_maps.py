@@ -9,7 +9,7 @@ from cute import arch
 from cute.atom.base import expect
 from cute.atom.copy import CopyAtom
 from cute.core import leaves
-from cute.core.layout import Layout, as_layout, concatenate, trusted
+from cute.core.layout import Layout, as_layout, concatenate, unchecked_layout
 from cute.core.numeric import Int32, Int64, require, select
 from cute.core.tensor import AddressSpace, PointerType, Tensor, check_tensor
 from cute.dialects.ir.arithmetic import value_of
@@ -79,7 +79,7 @@ def _view(atom: CopyAtom, tensor: Tensor) -> tuple[Pointer, Layout]:
     if pointer.memspace is AddressSpace.generic:
         pointer = from_address(pointer.toint(), replace(pointer.type, space=AddressSpace.gmem))
     tma.check_addressable(pointer.type, Layout(1))
-    view = concatenate(trusted(*pairs[index]) for index in atom.map_order)
+    view = concatenate(unchecked_layout(*pairs[index]) for index in atom.map_order)
     (row, step), *others = view.leaves()
     fix = "keep the contiguous mode of the tensor that the atom was made for."
     message = "the descriptor's first dimension cannot have the stride {}"

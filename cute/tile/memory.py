@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from cute.arch.atomics import check_atomic
 from cute.core import leaves, modes, numeric, tuples
-from cute.core.layout import Layout, trusted
+from cute.core.layout import Layout, unchecked_layout
 from cute.core.numeric import Boolean, DType, Int32, Int64, Integer, Numeric, Operators, adapts_to
 from cute.core.tensor import AddressSpace, Tensor
 from cute.core.tuples import pretty_str
@@ -181,7 +181,7 @@ def _part(memory: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape, dict[str,
 def _with_modes(tensor: Tensor) -> Tensor:
     if isinstance(tensor.shape, tuple):
         return tensor
-    return tensor.with_domain(trusted((tensor.shape,), (tensor.stride,)))
+    return tensor.with_domain(unchecked_layout((tensor.shape,), (tensor.stride,)))
 
 
 def load(
@@ -306,4 +306,4 @@ def aligned(tensor: Tensor) -> Tensor:
     numeric.require(address % width == 0, AlignmentError, message, address % width, fix=fix)
     start = pointer.cast(replace(pointer.type, alignment=max(pointer.alignment, width)))
     trees = (tuples.unflatten(each, layout.shape) for each in (shape, stride))
-    return Tensor(start, trusted(*trees))
+    return Tensor(start, unchecked_layout(*trees))

@@ -125,7 +125,7 @@ class StaticPersistentTileScheduler:
         """This block's tile now."""
         params = self.params
         m, n, _ = (
-            leaves.knowing(leaves.at_least_one(count), _COUNTS)
+            leaves.with_facts(leaves.at_least_one(count), _COUNTS)
             for count in params.problem_shape_ncluster_mnl
         )
         length, breadth = (m, n) if params.raster_along_m else (n, m)
@@ -155,6 +155,9 @@ class StaticPersistentTileScheduler:
 
 def _split(index: Any, extent: Any) -> tuple[Any, Any]:
     """Quotient and remainder of counts, for which an unsigned division is enough."""
-    dividend, divisor = leaves.knowing(index, _COUNTS), leaves.knowing(extent, Facts(1, _LIMIT))
+    dividend, divisor = (
+        leaves.with_facts(index, _COUNTS),
+        leaves.with_facts(extent, Facts(1, _LIMIT)),
+    )
     quotient = dividend // divisor
     return quotient, dividend - quotient * divisor

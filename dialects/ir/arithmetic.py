@@ -53,7 +53,9 @@ def constant(number: Any, dtype: DType) -> Value:
         attribute = ir.FloatAttr.get(builder.type(text), number)
         return builder.pure("arith.constant", text, value=attribute)
     literal = str(bool(number)).lower() if dtype is Boolean else f"{int(number)} : {text}"
-    return builder.pure("arith.constant", text, value=literal).knowing(Facts.exactly(int(number)))
+    return builder.pure("arith.constant", text, value=literal).with_facts(
+        Facts.exactly(int(number))
+    )
 
 
 def value_of(x: Any, dtype: DType) -> Value:
@@ -64,7 +66,7 @@ def value_of(x: Any, dtype: DType) -> Value:
 
 def scalar(value: Value, dtype: DType, facts: Facts | None = None) -> Any:
     """The scalar of `dtype` that holds `value`, of which nothing but `facts` is known."""
-    return dtype(value.knowing(facts or dtype.limits) if issubclass(dtype, Integer) else value)
+    return dtype(value.with_facts(facts or dtype.limits) if issubclass(dtype, Integer) else value)
 
 
 def broadcast(value: Value, lanes: int | None) -> Value:
@@ -244,7 +246,7 @@ def apply(operator: str, dtype: DType, *operands: Any) -> Value:
             result.lane = "one"
         return result
     result = emitter.apply(operator, *operands)
-    return result.knowing(dtype.limits) if issubclass(dtype, Integer) else result
+    return result.with_facts(dtype.limits) if issubclass(dtype, Integer) else result
 
 
 def multiply_add(dtype: DType, a: Any, b: Any, c: Value) -> Value:
@@ -274,14 +276,14 @@ def convert(value: Value, source: DType, target: DType) -> Value:
         )
         return narrow
     if target is Boolean:
-        return apply("ne", source, value, source(0).value).knowing(Boolean.limits)
+        return apply("ne", source, value, source(0).value).with_facts(Boolean.limits)
     if issubclass(source, Integer) and issubclass(target, Integer):
         known = value.facts.wrapped(target.limits)
         if source.width == target.width:
-            return value.knowing(known)
+            return value.with_facts(known)
         widen = "extsi" if source.signed else "extui"
         name = "trunci" if target.width < source.width else widen
-        return builder.pure(f"arith.{name}", result, value).knowing(known)
+        return builder.pure(f"arith.{name}", result, value).with_facts(known)
     if issubclass(source, Integer):
         return builder.pure("arith.sitofp" if source.signed else "arith.uitofp", result, value)
     if issubclass(target, Integer):
@@ -289,7 +291,7 @@ def convert(value: Value, source: DType, target: DType) -> Value:
         wide = convert(value, source, Float32) if source.width < 32 else value
         name = "llvm.fptosi.sat" if target.signed else "llvm.fptoui.sat"
         attributes = building.call_attributes(name, [wide])
-        return builder.pure("llvm.call_intrinsic", result, wide, **attributes).knowing(
+        return builder.pure("llvm.call_intrinsic", result, wide, **attributes).with_facts(
             target.limits
         )
     if result == value.type:
@@ -304,7 +306,7 @@ def convert(value: Value, source: DType, target: DType) -> Value:
 def reinterpret(value: Value, target: DType) -> Value:
     if (text := register_text(target, value.lanes)) != value.type:
         value = building.current().pure("llvm.bitcast", text, value)
-    return value.knowing(target.limits) if issubclass(target, Integer) else value
+    return value.with_facts(target.limits) if issubclass(target, Integer) else value
 
 
 def require(

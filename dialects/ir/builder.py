@@ -119,7 +119,7 @@ class Value(RunTime):
     def __deepcopy__(self, memo: object) -> Value:
         return self
 
-    def knowing(self, facts: Facts) -> Value:
+    def with_facts(self, facts: Facts) -> Value:
         twin = Value(self.ir, self.type, self.scope)
         twin.facts, twin.identity, twin.loops = facts, self.identity, self.loops
         twin.lane = self.lane

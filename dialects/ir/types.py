@@ -14,7 +14,7 @@ from mlir import ir
 from cute.core import leaves, tuples
 from cute.core.basis import ScaledBasis, basis_value
 from cute.core.facts import Facts
-from cute.core.layout import Layout, trusted
+from cute.core.layout import Layout, unchecked_layout
 from cute.core.notation import parse
 from cute.core.numeric import DTYPES, DType, Float, Integer, TFloat32
 from cute.core.numeric.python_ints import PythonInt
@@ -230,12 +230,12 @@ def filled(kind: LayoutType | CoordType, values: list[Any]) -> Any:
         if not isinstance(leaf, leaves.SymInt):
             return leaf
         dtype: type[Integer] = leaf.dtype
-        return dtype(next(remaining).knowing(dtype.limits._replace(divisor=leaf.divisibility)))
+        return dtype(next(remaining).with_facts(dtype.limits._replace(divisor=leaf.divisibility)))
 
     trees = tuples.transform_leaf(fill, _trees(pattern))
     if isinstance(kind, CoordType):
         return trees
-    layout = trusted(tuples.transform_leaf(leaves.natural, trees[-2]), trees[-1])
+    layout = unchecked_layout(tuples.transform_leaf(leaves.natural, trees[-2]), trees[-1])
     return (
         layout if isinstance(pattern, Layout) else ComposedLayout(pattern.inner, trees[0], layout)
     )

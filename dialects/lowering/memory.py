@@ -84,7 +84,7 @@ def load(address: Address, lanes: int | None = None, eviction: str = NORMAL) -> 
         "llvm.load", text, _pointer(address, lanes), **_attributes(address, lanes, eviction)
     )
     return (
-        arithmetic.convert(value.knowing(Uint8.limits), Uint8, Boolean)
+        arithmetic.convert(value.with_facts(Uint8.limits), Uint8, Boolean)
         if dtype is Boolean
         else value
     )

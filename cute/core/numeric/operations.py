@@ -70,7 +70,7 @@ def operate_typed(operator: str, *operands: Any) -> Any:
     may_divide_by_zero = operator in ("floordiv", "mod") and b.low <= 0 <= b.high
     if known.low == known.high and not may_divide_by_zero:
         return dtype(known.low)
-    emitted = run_time.apply(operator, dtype, *values).knowing(known)
+    emitted = run_time.apply(operator, dtype, *values).with_facts(known)
     may_wrap = not exact.within(dtype.limits) if exact else operator in ("lshift", "pow")
     if may_wrap and all(facts.high < dtype.limits.high for facts in (a, b)):
         emitted.needed_at_compile_time()  # Python's own loop index would not wrap.
@@ -125,7 +125,7 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
     a, b = dtype(if_true).value, dtype(if_false).value
     chosen = truth.apply("select", dtype, truth, a, b)
     if issubclass(dtype, Integer):
-        chosen = chosen.knowing(facts_of(a).union(facts_of(b)))
+        chosen = chosen.with_facts(facts_of(a).union(facts_of(b)))
     return python_ints.result_of(dtype(chosen), *sides)
 
 

@@ -29,7 +29,7 @@ class RunTime:
         """Whether a user's function is being traced, and not lowered."""
         raise NotImplementedError
 
-    def knowing(self, facts: Facts) -> RunTime:
+    def with_facts(self, facts: Facts) -> RunTime:
         raise NotImplementedError
 
     def apply(self, operator: str, dtype: DType, *operands: Any) -> RunTime:

@@ -148,7 +148,7 @@ class _Counter:
 
     def index(self, turn: Any) -> Any:
         turn = self.turns - 1 - turn if self.is_reversed else turn
-        return leaves.knowing(self.start + type(self.start)(turn) * self.step, self.facts)
+        return leaves.with_facts(self.start + type(self.start)(turn) * self.step, self.facts)
 
 
 class _Tracing:

@@ -10,7 +10,7 @@ from cute.core import leaves, tuples
 from cute.core.basis import E, ScaledBasis
 from cute.core.compose import composition
 from cute.core.inverses import right_inverse
-from cute.core.layout import Layout, concatenate, make_identity_layout, trusted
+from cute.core.layout import Layout, concatenate, make_identity_layout, unchecked_layout
 from cute.core.modes import is_static, size
 from cute.core.numeric import require
 from cute.core.simplify import coalesce
@@ -101,9 +101,11 @@ def plan(
             f"the TMA box {pretty_str(extents)} has rows of {extents[0] * element_bytes} bytes",
             fix=f"choose a shared layout whose contiguous bytes are {wanted}.",
         )
-    view = concatenate(trusted(*pairs[index]) for index in dimensions)
+    view = concatenate(unchecked_layout(*pairs[index]) for index in dimensions)
     steps = [E(dimensions.index(index)) for index in range(len(pairs))]
-    coordinates = trusted(global_layout.shape, tuples.unflatten(steps, global_layout.shape))
+    coordinates = unchecked_layout(
+        global_layout.shape, tuples.unflatten(steps, global_layout.shape)
+    )
     map_type = TensorMapType(tuple(extents), row_bytes)
     return TmaPlan(view, coordinates, map_type, tuples.product(tuple(box.values())), (*dimensions,))
 

@@ -26,7 +26,7 @@ def _clusters(gpu: Any, axis: int) -> Any:
 
 
 def _divided(a: Any, b: Any) -> tuple[Any, Any]:
-    a, b = leaves.natural(a), leaves.knowing(b, _POSITIVE)
+    a, b = leaves.natural(a), leaves.with_facts(b, _POSITIVE)
     return (quotient := a // b), a - quotient * b
 
 

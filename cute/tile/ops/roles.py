@@ -55,7 +55,7 @@ class Role(TileOp):
     def lower(self, node: Node, gpu: Any) -> None:
         first, warps, size = node["first_warp"], node["warps"], current().target.warp_size
         with when(gpu.warp < first + warps if first else True):  # Idle warps may follow it.
-            thread = leaves.knowing(gpu.thread - first * size, Facts(0, warps * size - 1))
-            warp = leaves.knowing(gpu.warp - first, Facts(0, warps - 1))
+            thread = leaves.with_facts(gpu.thread - first * size, Facts(0, warps * size - 1))
+            warp = leaves.with_facts(gpu.warp - first, Facts(0, warps - 1))
             own = replace(gpu, thread=thread, warp=warp, barrier_threads=warps * size)
             own.emit_ops(node.blocks[0])

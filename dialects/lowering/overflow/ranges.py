@@ -176,7 +176,9 @@ class HostView:
             return Interval(Int64(0), Int64(15), False) if kind == "cluster" else None
         index = "xyz".index(axis)
         extent = self.integer(self.sizes[index + 3 * (kind in ("tid", "ntid"))])
-        extent = leaves.knowing(extent, Int32.limits._replace(low=0))  # Or the launch is refused.
+        extent = leaves.with_facts(
+            extent, Int32.limits._replace(low=0)
+        )  # Or the launch is refused.
         if "cluster" in kind:
             extent //= self._kernel.attributes["cute.cluster"][index]
         return (

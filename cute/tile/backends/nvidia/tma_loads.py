@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cute import arch
 from cute.core import leaves
-from cute.core.layout import Layout, concatenate, trusted
+from cute.core.layout import Layout, concatenate, unchecked_layout
 from cute.core.numeric import Int32, Uint16
 from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import scalar, value_of
@@ -47,7 +47,9 @@ def _tensor_map(node: Node, gpu: Emitter) -> Descriptor:
         # TMA cannot describe an extent of 0, and even an unused descriptor is prefetched.
         tensor = host.tensor(var)
         pairs = [(leaves.at_least_one(extent), step) for extent, step in tensor.domain.leaves()]
-        view = Tensor(tensor.iterator, concatenate(trusted(*pairs[mode]) for mode in node["order"]))
+        view = Tensor(
+            tensor.iterator, concatenate(unchecked_layout(*pairs[mode]) for mode in node["order"])
+        )
         return current().emit("cute.make_tensor_map", kind, tensor=pack(view))
 
     def is_present(host: Host) -> Value:

@@ -114,7 +114,7 @@ def _send_deferred(node: Node, gpu: Emitter) -> None:
         among = {each: regrouped(deferred.registers(each, boxes).load(), dtype) for each in kept}
         following = kept.stop - unsent
         with counting(following, kept.stop) if node["all"] else nullcontext(following) as number:
-            boxes.send(gpu, leaves.knowing(number, Facts(kept[0], kept[-1])), among, starts)
+            boxes.send(gpu, leaves.with_facts(number, Facts(kept[0], kept[-1])), among, starts)
         deferred.unsent.value = 0 if node["all"] else unsent - 1
 
 
