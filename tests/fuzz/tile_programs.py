@@ -3,7 +3,7 @@
 Each value has bounds, and is folded into a smaller range before it could be rounded or wrap.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from math import gcd, prod
 from random import Random
 from typing import NamedTuple
@@ -78,6 +78,8 @@ class Program:
         self.write_outputs()
         if seed % 4 == 1:
             self.write_rounded_output()
+        if seed % 3 == 1:
+            self.write_scalars()
 
     def choose_machine(self):
         random = self.random
@@ -106,6 +108,18 @@ class Program:
             forms = ("{0} * {1}", "{0} / 7", "tile.where({0} > 0, {1}, 0.9)")
             scaled = f"({self.random.choice(forms).format(x, factor)}) * 2.0**58"
         self.output(self.let(f"({scaled}).to(Int64) % 1021", shape, "Int64", 0, 1020))
+
+    def write_scalars(self):
+        """Updates of single elements, which a block makes once, between tile ops on them."""
+        memory = Memory(self.argument("Int32", (prod(self.grid), 8), 0, 9), ("block",))
+        self.memories, self.budget = [memory], 3
+        for _ in range(self.random.randint(1, 3)):
+            element = f"{memory.array}[block, {self.random.randrange(8)}]"
+            repeats = self.block(f"for _ in range({self.scalar()} % 3):", 2)
+            with repeats if self.chance(0.5) else nullcontext():
+                self.line(f"{element} = ({element} + {self.scalar()} % 7 + 1) % 10")
+            self.perhaps_write()
+            self.output(self.read(memory.array, *self.part(memory, (8,)), (8,)))
 
     def _launch_options(self):
         random, options = self.random, {}
