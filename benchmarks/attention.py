@@ -29,7 +29,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from cute import kernels
 
 TOLERANCE = 1e-2
-PAGE, KEY_SIZE, VALUE_SIZE = 64, 576, 512
+PAGE, KEY_DIM, VALUE_DIM = 64, 576, 512
 MASKED_BLOCK, SELECTED_BLOCK, SELECTING_HEADS = 128, 64, 16
 
 
@@ -55,8 +55,10 @@ class Bench(NamedTuple):
     def permutations(self, *shape):
         return torch.rand(shape, device=self.device).argsort(-1)
 
-    def operands(self, length, size, count=3):
-        return [self.random(self.tokens // length, self.heads, length, size) for _ in range(count)]
+    def operands(self, length, head_dim, count=3):
+        return [
+            self.random(self.tokens // length, self.heads, length, head_dim) for _ in range(count)
+        ]
 
 
 GPU = Bench(
@@ -90,7 +92,7 @@ CPU = Bench(
 
 
 class Peer(NamedTuple):
-    """`prepare` returns the function to time. A yardstick has `work` of its own."""
+    """`prepare` returns the function to time. A roofline reference has `work` of its own."""
 
     name: str
     prepare: Callable
@@ -108,10 +110,10 @@ class Case(NamedTuple):
     unit: str = "TFLOP/s"
 
 
-def exact_head(q, k, v, sees=None):
+def exact_head(q, k, v, visible=None):
     scores = q.double() @ k.double().T / math.sqrt(q.shape[1])
-    if sees is not None:
-        scores = scores.masked_fill(~sees, -math.inf)
+    if visible is not None:
+        scores = scores.masked_fill(~visible, -math.inf)
     return scores.softmax(1) @ v.double()
 
 
@@ -145,9 +147,9 @@ def triangle(q, causal):
     return q.new_ones(q.shape[2], q.shape[2], dtype=torch.bool).tril() if causal else None
 
 
-def forward(bench, size, length, causal):
-    q, k, v = bench.operands(length, size)
-    sees = triangle(q, causal)
+def forward(bench, head_dim, length, causal):
+    q, k, v = bench.operands(length, head_dim)
+    visible = triangle(q, causal)
 
     def prepare(function):
         return partial(function, q, k, v, causal)
@@ -155,30 +157,30 @@ def forward(bench, size, length, causal):
     return Case(
         prepare(kernels.attention),
         [Peer(name, partial(prepare, function)) for name, function in BACKENDS.items()],
-        by_heads(lambda *at: exact_head(q[at], k[at], v[at], sees), q),
+        by_heads(lambda *at: exact_head(q[at], k[at], v[at], visible), q),
         4 * q.numel() * length / (1 + causal),
     )
 
 
-def backward(bench, size, length, causal):
-    *inputs, upstream = bench.operands(length, size, 4)
-    sees = triangle(upstream, causal)
+def backward(bench, head_dim, length, causal):
+    *inputs, grad_out = bench.operands(length, head_dim, 4)
+    visible = triangle(grad_out, causal)
 
     def prepare(function):
         leaves = [x.detach().requires_grad_() for x in inputs]
         out = function(*leaves, causal)
-        return partial(torch.autograd.grad, out, leaves, upstream, retain_graph=True)
+        return partial(torch.autograd.grad, out, leaves, grad_out, retain_graph=True)
 
     def gradients(*at):
         leaves = [x[at].double().requires_grad_() for x in inputs]
-        out = exact_head(*leaves, sees)
-        return torch.stack(torch.autograd.grad(out, leaves, upstream[at].double()))
+        out = exact_head(*leaves, visible)
+        return torch.stack(torch.autograd.grad(out, leaves, grad_out[at].double()))
 
     return Case(
         prepare(kernels.attention),
         [Peer(name, partial(prepare, BACKENDS[name])) for name in ("flash", "cuDNN")],
-        by_heads(gradients, upstream),
-        10 * upstream.numel() * length / (1 + causal),
+        by_heads(gradients, grad_out),
+        10 * grad_out.numel() * length / (1 + causal),
     )
 
 
@@ -198,25 +200,25 @@ def cublas(bench):
     return Peer("cuBLAS", prepare, 2 * bench.gemm_size**3, is_checked=False)
 
 
-def latent(bench, heads, batch, mean):
+def mla(bench, heads, batch, mean):
     """Lengths differ by up to three times. What lies past them is NaN."""
     spread = torch.rand(batch) + 0.5
     lengths = (spread / spread.mean() * mean).round().int()
     counts = [-(-length // PAGE) for length in lengths.tolist()]
-    q, cache = bench.random(batch, heads, KEY_SIZE), bench.random(sum(counts), PAGE, KEY_SIZE)
+    q, cache = bench.random(batch, heads, KEY_DIM), bench.random(sum(counts), PAGE, KEY_DIM)
     table, exact = q.new_full((batch, max(counts)), -1, dtype=torch.int32), []
     owned = bench.permutations(len(cache)).split(counts)
     for request, (pages, length) in enumerate(zip(owned, lengths.tolist(), strict=True)):
         table[request, : len(pages)] = pages
         cache[int(pages[-1]), (length - 1) % PAGE + 1 :] = math.nan
         keys = cache[pages].flatten(0, 1)[:length]
-        exact.append(exact_head(q[request], keys, keys[:, :VALUE_SIZE]))
+        exact.append(exact_head(q[request], keys, keys[:, :VALUE_DIM]))
 
     ours = partial(kernels.mla_decode, q, cache, table, lengths.to(bench.device))
     total, exact = int(lengths.sum()), torch.stack(exact)
     if heads > 64:
-        return Case(ours, [cublas(bench)], exact, 2 * heads * total * (KEY_SIZE + VALUE_SIZE))
-    moved = q.element_size() * (total * KEY_SIZE + q.numel() + exact.numel())
+        return Case(ours, [cublas(bench)], exact, 2 * heads * total * (KEY_DIM + VALUE_DIM))
+    moved = q.element_size() * (total * KEY_DIM + q.numel() + exact.numel())
     return Case(ours, [device_copy(bench)], exact, moved, "TB/s")
 
 
@@ -235,8 +237,8 @@ def block_sparse(bench, length):
     mask = bench.permutations(*q.shape[:2], count, count) < count // 4
 
     def exact(*at):
-        sees = mask[at].repeat_interleave(MASKED_BLOCK, 0).repeat_interleave(MASKED_BLOCK, 1)
-        return exact_head(q[at], k[at], v[at], sees)
+        visible = mask[at].repeat_interleave(MASKED_BLOCK, 0).repeat_interleave(MASKED_BLOCK, 1)
+        return exact_head(q[at], k[at], v[at], visible)
 
     return Case(
         partial(kernels.block_sparse_attention, q, k, v, mask, block=MASKED_BLOCK),
@@ -255,8 +257,8 @@ def native_sparse(bench, queries, keys, blocks):
 
     def exact(batch, head):
         at = batch, head // SELECTING_HEADS
-        sees = mask[at].repeat_interleave(SELECTED_BLOCK, 1)
-        return exact_head(q[batch, head], k[at], v[at], sees)
+        visible = mask[at].repeat_interleave(SELECTED_BLOCK, 1)
+        return exact_head(q[batch, head], k[at], v[at], visible)
 
     dense = partial(BACKENDS["cuDNN"], q.view(1, bench.key_heads, -1, 128), k, v)
     return Case(
@@ -272,16 +274,16 @@ def dense_shapes(bench):
         yield f"{bench.tokens // length} x {length}" + ", causal" * causal, (length, causal)
 
 
-def dense_cases(bench, size):
+def dense_cases(bench, head_dim):
     for make, (shape, arguments) in product((forward, backward), dense_shapes(bench)):
-        yield f"{make.__name__}, size {size}", shape, make, (size, *arguments)
+        yield f"{make.__name__}, dim {head_dim}", shape, make, (head_dim, *arguments)
 
 
 def cases(bench):
     """Each is a title, a shape in words, a function that makes the case, and its arguments."""
     yield from dense_cases(bench, 128)
     for batch, heads, mean in product(bench.requests, (16, 128), bench.cached):
-        yield f"MLA, {heads} heads", f"{batch} x about {mean}", latent, (heads, batch, mean)
+        yield f"MLA, {heads} heads", f"{batch} x about {mean}", mla, (heads, batch, mean)
     length, usual = bench.lengths[1], bench.selected[-2]
     yield "block-sparse", f"{bench.tokens // length} x {length}, a quarter", block_sparse, (length,)
     sweeps = {
@@ -291,8 +293,8 @@ def cases(bench):
     for title, shapes in sweeps.items():
         for shape in shapes:
             yield title, "{} queries, {} keys, {} blocks".format(*shape), native_sparse, shape
-    for size in (64, 256):
-        yield from dense_cases(bench, size)
+    for head_dim in (64, 256):
+        yield from dense_cases(bench, head_dim)
 
 
 def checked(function, exact):
@@ -302,7 +304,7 @@ def checked(function, exact):
 
 
 def working_peers(case):
-    """Their functions by name. A backend may lack a head size, or fail to compile."""
+    """Their functions by name. A backend may lack a head dimension, or fail to compile."""
     functions = {}
     for peer in case.peers:
         try:
@@ -318,8 +320,8 @@ def working_peers(case):
 
 def compare(bench, case, rounds, clean=False):
     error, functions = checked(case.ours, case.exact), working_peers(case)
-    rivals = [case.ours, *functions.values()]
-    times = measuring.time_rounds(rivals, bench.calls, rounds, clean, bench.device)
+    contenders = [case.ours, *functions.values()]
+    times = measuring.time_rounds(contenders, bench.calls, rounds, clean, bench.device)
     ours, *theirs = zip(*times, strict=True)
     theirs = dict(zip(functions, theirs, strict=True))
 
@@ -332,7 +334,7 @@ def compare(bench, case, rounds, clean=False):
         work = peer.work or case.work
         ratios = [case.work / own * other / work for own, other in zip(ours, seconds, strict=True)]
         found = {"name": peer.name, **figures(work, seconds), "ratio": median(ratios)}
-        return found | {"ratios": ratios, "is_yardstick": peer.work is not None}
+        return found | {"ratios": ratios, "is_roofline": peer.work is not None}
 
     peers = list(map(beside, case.peers))
     return {**figures(case.work, ours), "unit": case.unit, "peers": peers, "error": error}
@@ -347,7 +349,7 @@ def print_result(row):
     def described(peer):
         if "ratio" not in peer:
             return f"{peer['name']} failed"
-        if peer["is_yardstick"]:
+        if peer["is_roofline"]:
             return f"{peer['name']}, {peer['rate']:.3g} {row['unit']}"
         return f"{peer['name']}, {peer['microseconds']:.1f} µs"
 
@@ -376,7 +378,7 @@ def panels(rows):
     bars = {}
     for row, peer in ratios_of(rows):
         title = f"our rate over that of {peer['name']}"
-        title = title if peer["is_yardstick"] else f"the time of {peer['name']} over ours"
+        title = title if peer["is_roofline"] else f"the time of {peer['name']} over ours"
         bars.setdefault(title, []).append((f"{row['case']}: {row['shape']}", peer["ratio"]))
     yield from (Panel(*each) for each in bars.items())
     for title in dict.fromkeys(row["case"] for row in rows if row["case"].startswith("NSA")):

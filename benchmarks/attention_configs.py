@@ -27,8 +27,8 @@ import torch
 
 from cute import kernels
 from cute.kernels import variants
-from cute.kernels.attending import dense
-from cute.kernels.attending.launching import Call
+from cute.kernels.fmha import dense
+from cute.kernels.fmha.launching import Call
 from cute.runtime.dlpack import describe
 
 MOST_SPILLED_BYTES = 256
@@ -43,9 +43,9 @@ class Variant(NamedTuple):
 
     def __str__(self):
         if not self.changes:
-            return f"size {self.size}, as chosen"
+            return f"dim {self.size}, as chosen"
         flags = [name.replace(FLAGS[2], "persistent") for name in FLAGS if self.changes[name]]
-        return ", ".join([f"size {self.size}", "{rows} x {width}".format(**self.changes), *flags])
+        return ", ".join([f"dim {self.size}", "{rows} x {width}".format(**self.changes), *flags])
 
     @contextmanager
     def applied(self):
@@ -53,7 +53,7 @@ class Variant(NamedTuple):
             *others, config = constants
             return Call(*arguments, constants=(*others, config._replace(**self.changes)), **options)
 
-        variants.forget()
+        variants.clear_caches()
         with patch.object(dense, "Call", changed):
             yield
 
@@ -119,7 +119,7 @@ def ranked(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sizes", type=int, nargs="+", default=[128], help="of a head")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[128], help="head dimensions")
     parser.add_argument("--rows", type=int, nargs="+", default=[128, 192])
     parser.add_argument("--widths", type=int, nargs="+", default=[64, 128, 176])
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16))

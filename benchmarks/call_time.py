@@ -2,7 +2,7 @@
 
     python benchmarks/call_time.py [--rounds 101]
 
-The kernels are tiny, so the GPU keeps up. The calls take turns, in rounds of 300; the table gives
+The kernels are tiny, so the GPU keeps up. The calls alternate, in rounds of 300; the table gives
 the median round, and the quartiles of its ratio to `torch.add` in the same round. Results are
 checked.
 """
@@ -63,20 +63,22 @@ def main():
         print(f"| vector add: its first call | {seconds(lambda: traced[0](a, b, a)) * 1e3:.0f} |")
         return
     compiled = cute.compile(add, a, b, sums[0])
-    rivals = {
+    contenders = {
         "`torch.add(out=)`": lambda: microseconds(torch.add, a, b, out=sums[0]),
         "`compiled.tvm_ffi`": lambda: microseconds(compiled.tvm_ffi, a, b, sums[1]),
         "`compiled`": lambda: microseconds(compiled, a, b, sums[2]),
         "a jit function": lambda: microseconds(add, a, b, sums[3]),
         "`cute.kernels.gemm(out=)`": lambda: microseconds(gemm, x, y, out=z),
     }
-    rounds = [[rival() for rival in rivals.values()] for _ in range(options.rounds + 1)][1:]
+    rounds = [
+        [contender() for contender in contenders.values()] for _ in range(options.rounds + 1)
+    ][1:]
     is_close = torch.allclose(z.float(), x.float() @ y.float(), rtol=1e-2, atol=1e-2)
     if not is_close or not all(torch.equal(each, a + b) for each in sums):
         raise SystemExit("a result is wrong")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| Call | µs | Ratio | Quartiles |\n|---|---|---|---|")
-    for index, name in enumerate(rivals):
+    for index, name in enumerate(contenders):
         ratios = [each[index] / each[0] for each in rounds]
         taken, spread = (
             median(each[index] for each in rounds),

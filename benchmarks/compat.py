@@ -97,11 +97,11 @@ def first_compile(options, name, flags):
     raise SystemExit(f"{name} did not call cute.compile")
 
 
-def compare(label, rivals, flop, ours, exact, options):
+def compare(label, contenders, flop, ours, exact, options):
     from measuring import time_rounds
 
     rounds, calls = (1, 1) if options.cpu else (5, 10)
-    times = time_rounds(rivals, calls, rounds)
+    times = time_rounds(contenders, calls, rounds)
     error = float((ours.float() - exact).norm() / exact.norm())
     ratios = [theirs / own for own, theirs in times]
     rates = (flop / median(each) / 1e12 for each in zip(*times, strict=True))
@@ -122,9 +122,9 @@ def time_gemm(options, flags):
     a, b = (torch.randn(n, n, device="cuda", dtype=torch.float16) for _ in range(2))
     ours, theirs = (torch.full_like(a, torch.nan) for _ in range(2))
     operands = [each.unsqueeze(0).permute(1, 2, 0) for each in (a, b, ours)]
-    rivals = (lambda: compiled(*operands, stream), lambda: torch.mm(a, b.T, out=theirs))
+    contenders = (lambda: compiled(*operands, stream), lambda: torch.mm(a, b.T, out=theirs))
     label = f"dense_gemm_persistent, {n}^3, swizzle {flags.split()[-1]}, against cuBLAS"
-    return compare(label, rivals, 2 * n**3, ours, a.float() @ b.float().T, options)
+    return compare(label, contenders, 2 * n**3, ours, a.float() @ b.float().T, options)
 
 
 def time_fmha(options, flags):
@@ -148,8 +148,8 @@ def time_fmha(options, flags):
 
     exact = scaled_dot_product_attention(q.float(), k.float(), v.float()).transpose(1, 2)
     label = f"fmha, {shape}{', persistent' * ('persistent' in flags)}, against flash"
-    rivals = (lambda: compiled(*operands, *scalars), flash)
-    return compare(label, rivals, 4 * batch * heads * length**2 * size, ours, exact, options)
+    contenders = (lambda: compiled(*operands, *scalars), flash)
+    return compare(label, contenders, 4 * batch * heads * length**2 * size, ours, exact, options)
 
 
 def do_job(options):

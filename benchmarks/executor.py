@@ -28,7 +28,7 @@ THREADS = 256
 
 
 def gemm(size):
-    """By threads: unless it is checked, a tile program runs as loops instead."""
+    """A thread-level GEMM: unless it is checked, a tile program runs as loops instead."""
     a, b = np.random.default_rng(0).standard_normal((2, size, size)).astype(np.float16)
     c, exact = np.full_like(a, np.nan), a.astype(np.float64) @ b.astype(np.float64)
     variant = choose_variant("sm_90a", *(describe(each, "a matrix") for each in (a, b, c)))

@@ -2,10 +2,10 @@
 
     python benchmarks/explain.py [--json FILE] [--seconds 19]
 
-Each kernel is one block that repeats one access. It runs for two numbers of turns, and every figure
-is the difference over that of the requests, so that setting up counts for nothing. Counters come
-from Nsight Compute (`ncu`), and cycles from the multiprocessor's clock: shared memory serves one
-wavefront in a cycle. With no GPU it prints only the predictions. It fails if any is wrong.
+Each kernel is one block that repeats one access. It runs for two numbers of iterations, and every
+figure is the difference over that of the requests, so that setting up counts for nothing. Counters
+come from Nsight Compute (`ncu`), and cycles from the multiprocessor's clock: shared memory serves
+one wavefront in a cycle. With no GPU it prints only the predictions. It fails if any is wrong.
 """
 
 import argparse
@@ -29,8 +29,8 @@ from cute import Int32, Layout, arch
 from cute.nvgpu import warp
 from cute.runtime import driver, make_ptr
 
-THREADS, UNROLLED, TURNS, REPEATS = 1024, 8, (16, 48), 9
-REQUESTS = THREADS // 32 * UNROLLED * (TURNS[1] - TURNS[0])
+THREADS, UNROLLED, ITERATIONS, REPEATS = 1024, 8, (16, 48), 9
+REQUESTS = THREADS // 32 * UNROLLED * (ITERATIONS[1] - ITERATIONS[0])
 WORDS = 2048
 CYCLE_TOLERANCE = 0.1
 
@@ -106,7 +106,7 @@ def access(pattern, pointer, total):
 
 
 @cute.kernel
-def repeat(pattern: cute.Constexpr, data, totals, cycles, turns, zero):
+def repeat(pattern: cute.Constexpr, data, totals, cycles, iterations, zero):
     thread = arch.thread_idx()[0]
     if cute.const_expr(not pattern.instruction.endswith("global")):
         data = cute.utils.SmemAllocator().allocate_array(Int32, WORDS, 128)
@@ -116,9 +116,10 @@ def repeat(pattern: cute.Constexpr, data, totals, cycles, turns, zero):
     total = thread
     arch.sync_threads()
     start = clock()
-    for turn in cute.range(turns, unroll=1):
-        # A step of 128 bytes changes no bank. As far as the compiler knows, each turn takes one.
-        moved = mine + turn * zero * 32
+    for iteration in cute.range(iterations, unroll=1):
+        # A step of 128 bytes changes no bank. As far as the compiler knows, each iteration takes
+        # one.
+        moved = mine + iteration * zero * 32
         for step in cute.range_constexpr(UNROLLED):
             total = access(pattern, moved + step * 32, total)
     cute.make_tensor(totals, THREADS)[thread] = total
@@ -128,11 +129,11 @@ def repeat(pattern: cute.Constexpr, data, totals, cycles, turns, zero):
 
 
 @cute.jit
-def run_patterns(memory, turns, zero):
+def run_patterns(memory, iterations, zero):
     """`memory` has the data, the threads' totals, and then each pattern's cycles."""
     for number in cute.range_constexpr(len(PATTERNS)):
         results = memory + WORDS, memory + (WORDS + THREADS + number)
-        repeat(PATTERNS[number], memory, *results, turns, zero).launch(grid=1, block=THREADS)
+        repeat(PATTERNS[number], memory, *results, iterations, zero).launch(grid=1, block=THREADS)
 
 
 def pointer(address):
@@ -154,8 +155,8 @@ def runner(compiled):
     words, address = np.zeros(WORDS + THREADS + len(PATTERNS), np.int32), ctypes.c_uint64()
     size, host = ctypes.c_size_t(words.nbytes), ctypes.c_void_p(words.ctypes.data)
 
-    def run(turns):
-        compiled(pointer(address.value), turns, 0)
+    def run(iterations):
+        compiled(pointer(address.value), iterations, 0)
         driver.call("cuCtxSynchronize")
         driver.call("cuMemcpyDtoH_v2", host, address, size)
         return words[-len(PATTERNS) :].copy()
@@ -189,7 +190,7 @@ def counters_in(output):
     launches = [row for row in rows if row.get("Kernel Name", "").startswith("repeat")]
     try:
         counts = [[float(row[metric].replace(",", "")) for metric in METRICS] for row in launches]
-        table = np.reshape(counts, (len(TURNS), len(PATTERNS), len(METRICS)))
+        table = np.reshape(counts, (len(ITERATIONS), len(PATTERNS), len(METRICS)))
     except (KeyError, ValueError):
         return [None] * len(PATTERNS)
     return [dict(zip(METRICS, each, strict=True)) for each in table.transpose(1, 2, 0).tolist()]
@@ -237,11 +238,11 @@ def main():
     # It starts first, so that its process compiles while this one does.
     can_profile = not options.only_run and driver.has_gpu() and shutil.which("ncu")
     profiler = start_profiler() if can_profile else None
-    compiled = cute.compile(run_patterns, pointer(0), TURNS[0], 0)
+    compiled = cute.compile(run_patterns, pointer(0), ITERATIONS[0], 0)
     if options.only_run:
         with runner(compiled) as run:
-            for turns in TURNS:
-                run(turns)
+            for iterations in ITERATIONS:
+                run(iterations)
         return
 
     card, cycles = None, [None] * len(PATTERNS)
@@ -249,7 +250,9 @@ def main():
         card = driver.device(0).name
         with runner(compiled) as run:
             # The least of several is used, as another process may interrupt a kernel.
-            times = np.array([[run(turns) for turns in TURNS] for _ in range(REPEATS)])
+            times = np.array(
+                [[run(iterations) for iterations in ITERATIONS] for _ in range(REPEATS)]
+            )
         cycles = times.transpose(2, 1, 0).tolist()
     predicted = list(predictions(compiled))
     output = output_of(profiler, started + options.seconds - time.monotonic()) if profiler else ""
@@ -265,7 +268,7 @@ def main():
         raw = {
             metric: counts for metric, counts in row["counters"].items() if counts[1] > counts[0]
         }
-        print(f"pattern {number}, for {TURNS} turns: {raw}")
+        print(f"pattern {number}, for {ITERATIONS} iterations: {raw}")
     print(f"{card or 'No GPU'}: each figure is for one request of a warp, the mean of {REQUESTS}.")
     print("Shared memory has wavefronts and bank conflicts; global memory has sectors.\n")
     print_table(rows)

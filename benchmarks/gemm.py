@@ -2,7 +2,7 @@
 
     python benchmarks/gemm.py [--rounds 7] [--only TEXT] [--clean] [--json FILE] [--plot FILE]
 
-The two take turns, so that both see the same clocks. Before each timed call L2 is overwritten,
+The two alternate, so that both see the same clocks. Before each timed call L2 is overwritten,
 which also lets the host run ahead. That leaves it full of lines to write back, as an earlier kernel
 would; with `--clean` they are written back first. A round keeps the median of its calls; the table
 gives the median of the rounds, and the range of their ratios. Each result is checked against
@@ -78,7 +78,7 @@ def dense(m, n, k, orders=("row", "column"), batch=(), dtype=torch.bfloat16, tf3
     )
 
 
-def by_threads(m, n, k):
+def thread_level(m, n, k):
     a, b = random(m, k), random(k, n, order="column")
     ours, theirs = (a.new_full((m, n), torch.nan) for _ in range(2))
     arrays = [describe(each, "an operand") for each in (a, b, ours)]
@@ -163,7 +163,7 @@ def cases():
     yield "a quarter of the blocks, against all", large, sparse
     yield "8 groups", (16384, 4096, 4096), partial(grouped, groups=8)
     yield "64 groups", (2048, 2048, 4096), partial(grouped, groups=64)
-    yield from (("thread level", x, by_threads) for x in BALANCED_SHAPES)
+    yield from (("thread level", x, thread_level) for x in BALANCED_SHAPES)
 
 
 def error_of(result, case):

@@ -3,42 +3,45 @@
     python benchmarks/gemm_configs.py [--only TEXT] [--best 8] [--json FILE] [--compile PART PARTS]
 
 For each case of `gemm.py` it times the model's best few tilings, and its choice with one setting
-changed, each in turns with the peer. Each result is checked. With `--compile`, it only puts that
+changed, each alternating with the peer. Each result is checked. With `--compile`, it only puts that
 part of the binaries in the cache, so that several processes can share the work.
 """
 
 import argparse
 import json
 import zlib
+from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import cluster_tile
 
 import gemm
 from measuring import time_round
 
 from cute.kernels import variants
-from cute.kernels.products import choice
-from cute.kernels.products.config import Tiling
+from cute.kernels.matmul import heuristics
+from cute.kernels.matmul.config import Tiling
+from cute.kernels.matmul.costs import costs_for
 
 FLOP_PER_CANDIDATE = 4e12
 
 
 def neighbours(problem, machine, chosen):
     config, split = chosen
-    changed = [config._replace(band=band) for band in (8, 32)]
-    changed += [config._replace(passing=x) for x in ("", config.passing + "c")]
+    changed = [config._replace(group_m=group_m) for group_m in (8, 32)]
+    changed += [config._replace(evict_first=x) for x in ("", config.evict_first + "c")]
     yield from (Tiling(each, split) for each in changed)
     if min(config.tile[:2]) <= 64:
         shape = problem.kind, machine, config.tile[:2], config.is_transposed, config.cluster
         for blocks, depth in [(2, config.tile[2] // 2), (2, None), (1, config.tile[2] * 2)]:
-            other = choice.with_hints(problem, choice.configured(*shape, blocks, depth))
+            other = heuristics.with_hints(problem, heuristics.configured(*shape, blocks, depth))
             if other.stages > 1 and other.tile[2] <= 256:
-                yield from (Tiling(other, x) for x in list(choice.splits(problem, other))[:2])
+                yield from (Tiling(other, x) for x in list(heuristics.splits(problem, other))[:2])
 
 
 def candidates(problem, machine, count):
     """The model's choice comes first. Each shape of tile comes with its best split, and none."""
-    ranked = sorted(choice.options(problem, machine), key=lambda x: choice.nanoseconds(problem, x))
+    estimate = partial(heuristics.nanoseconds, problem, costs=costs_for(machine.target))
+    ranked = sorted(heuristics.options(problem, machine), key=estimate)
     first = {}
     for config, split in ranked:
         first.setdefault((config, not split), Tiling(config, split))
@@ -53,9 +56,9 @@ def problem_of(case):
     def stop(*arguments):
         raise Found(*arguments)
 
-    variants.forget()
+    variants.clear_caches()
     try:
-        with patch.object(choice, "choose", stop):
+        with cluster_tile.object(heuristics, "choose", stop):
             case.ours()
     except Found as found:
         return found.args
@@ -65,13 +68,13 @@ def is_in_part(tiling, part, parts):
     return zlib.crc32(repr(tiling.config).encode()) % parts == part
 
 
-def measure(case, problem, tiling):
+def measure(case, problem, machine, tiling):
     error = gemm.error_of(case.ours(), case)
     ours, peer = time_round(case[:2], min(max(int(FLOP_PER_CANDIDATE / case.flop), 4), 12))
     return {
         "config": tiling.config._asdict(),
         "split": tiling.split,
-        "model": choice.nanoseconds(problem, tiling) / 1e3,
+        "model": heuristics.nanoseconds(problem, tiling, costs_for(machine.target)) / 1e3,
         "microseconds": ours * 1e6,
         "ratio": peer / ours if error < case.tolerance else 0,
     }
@@ -85,14 +88,14 @@ def main():
     parser.add_argument("--compile", type=int, nargs=2, metavar=("PART", "PARTS"))
     options = parser.parse_args()
     for title, shape, make in gemm.cases():
-        if make is gemm.by_threads or not any(each in title for each in options.only):
+        if make is gemm.thread_level or not any(each in title for each in options.only):
             continue
         (problem, machine), rows = problem_of(case := make(*shape)), []
         for tiling in candidates(problem, machine, options.best):
-            variants.forget()
-            with patch.object(choice, "choose", return_value=tiling):
+            variants.clear_caches()
+            with cluster_tile.object(heuristics, "choose", return_value=tiling):
                 if not options.compile:
-                    rows.append(measure(case, problem, tiling))
+                    rows.append(measure(case, problem, machine, tiling))
                 elif is_in_part(tiling, *options.compile):
                     case.ours()
         if rows:

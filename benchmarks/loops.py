@@ -3,7 +3,7 @@
     python benchmarks/loops.py [--threads N] [--rounds 9] [--only TEXT] [--no-compile] [--json FILE]
 
 All have as many threads, and each returns a new tensor from PyTorch's allocator. The C library is
-told to keep freed memory, so that nobody is timed on page faults. They take turns, with a pause in
+told to keep freed memory, so that nobody is timed on page faults. They alternate, with a pause in
 which the last one's threads go to sleep. A round keeps the median of its calls; the table gives the
 median of the rounds. The ratio is the faster peer's time over ours. Each result is checked against
 float64.
@@ -81,8 +81,8 @@ def measure(name, ours, peer, shapes, options):
     exact = peer(*(each.double() for each in arguments))
     if not (error := float((ours(*arguments) - exact).norm() / exact.norm())) < TOLERANCE:
         raise SystemExit(f"{name}: the relative error is {error}")
-    rivals = [ours, peer, *([] if options.no_compile else [torch.compile(peer, dynamic=False)])]
-    calls = [partial(each, *arguments) for each in rivals]
+    contenders = [ours, peer, *([] if options.no_compile else [torch.compile(peer, dynamic=False)])]
+    calls = [partial(each, *arguments) for each in contenders]
     times = [list(map(time_round, calls)) for _ in range(options.rounds + 1)][1:]
     ratios = [min(peers) / own for own, *peers in times]
     spans = [median(each) * 1e6 for each in zip(*times, strict=True)]

@@ -1,4 +1,6 @@
-"""What the GPU benchmarks share: timing in turns, tables, plots, and a process that may be lost."""
+"""What the GPU benchmarks share: interleaved timing, tables, plots, and a worker process that may
+crash.
+"""
 
 import json
 import multiprocessing
@@ -25,14 +27,14 @@ class _HostEvent:
         return (end.seconds - self.seconds) * 1e3
 
 
-def time_round(rivals, calls, clean=False, device="cuda"):
-    """The median seconds of each rival, over `calls` turns."""
+def time_round(contenders, calls, clean=False, device="cuda"):
+    """The median seconds of each function, over `calls` interleaved calls."""
     on_gpu = device == "cuda"
     scratch = torch.empty(_FLUSHED_BYTES * on_gpu, device=device, dtype=torch.uint8)
-    spans = [[] for _ in rivals]
+    spans = [[] for _ in contenders]
     for turn in range(calls):
-        order = list(zip(rivals, spans, strict=True))
-        for rival, own in order[:: 1 if turn % 2 else -1]:
+        order = list(zip(contenders, spans, strict=True))
+        for contender, own in order[:: 1 if turn % 2 else -1]:
             start, end = (
                 torch.cuda.Event(enable_timing=True) if on_gpu else _HostEvent() for _ in range(2)
             )
@@ -40,7 +42,7 @@ def time_round(rivals, calls, clean=False, device="cuda"):
             if clean:
                 scratch.view(torch.float32).sum()
             start.record()
-            rival()
+            contender()
             end.record()
             own.append((start, end))
     if on_gpu:
@@ -48,9 +50,9 @@ def time_round(rivals, calls, clean=False, device="cuda"):
     return [median(start.elapsed_time(end) for start, end in own) / 1e3 for own in spans]
 
 
-def time_rounds(rivals, calls, rounds, clean=False, device="cuda"):
-    """After one more, to warm up."""
-    return [time_round(rivals, calls, clean, device) for _ in range(rounds + 1)][1:]
+def time_rounds(contenders, calls, rounds, clean=False, device="cuda"):
+    """The times of `rounds` rounds, after one more that warms up."""
+    return [time_round(contenders, calls, clean, device) for _ in range(rounds + 1)][1:]
 
 
 def card_of(device="cuda"):

@@ -40,33 +40,36 @@ def arguments_for(name, columns, device="cuda"):
 
 
 def error_of(name, result, x, *others):
-    """The greatest relative error of any band of rows."""
+    """The greatest relative error of any chunk of rows."""
     if name in ("argmax", "transpose"):
         return float(not torch.equal(result, PEERS[name](x)))
     rows = CHECKED_TOGETHER // x.shape[1]
     if name == "cross_entropy":
-        bands = zip(x.split(rows), others[0].split(rows), strict=True)
-        exact = sum(PEERS[name](band.double(), target) * len(band) for band, target in bands) / len(
-            x
-        )
+        chunks = zip(x.split(rows), others[0].split(rows), strict=True)
+        exact = sum(
+            PEERS[name](chunk.double(), target) * len(chunk) for chunk, target in chunks
+        ) / len(x)
         return float(abs(result - exact) / exact)
     errors = []
-    for ours, band in zip(result.split(rows), x.split(rows), strict=True):
-        exact = PEERS[name](band.double(), *(each.double() for each in others))
+    for ours, chunk in zip(result.split(rows), x.split(rows), strict=True):
+        exact = PEERS[name](chunk.double(), *(each.double() for each in others))
         errors.append((ours - exact).norm() / exact.norm())
     return float(torch.stack(errors).max())
 
 
 def measure(name, columns, rounds, with_compile):
     x, *_ = arguments = arguments_for(name, columns)
-    rivals = [partial(getattr(kernels, name), *arguments), partial(torch.empty_like(x).copy_, x)]
+    contenders = [
+        partial(getattr(kernels, name), *arguments),
+        partial(torch.empty_like(x).copy_, x),
+    ]
     if with_compile:
-        rivals.append(partial(torch.compile(PEERS[name], dynamic=False), *arguments))
-    result = rivals[0]()
+        contenders.append(partial(torch.compile(PEERS[name], dynamic=False), *arguments))
+    result = contenders[0]()
     if not (error := error_of(name, result, *arguments)) < TOLERANCE:
         raise SystemExit(f"{name} of {columns} columns: the relative error is {error}")
     moved = x.nbytes * (1 + (result.numel() == x.numel()))
-    times = measuring.time_rounds(rivals, CALLS, rounds)
+    times = measuring.time_rounds(contenders, CALLS, rounds)
     rates = [
         [moved / ours, 2 * x.nbytes / copy, *(moved / t for t in peer)]
         for ours, copy, *peer in times

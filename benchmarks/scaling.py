@@ -4,7 +4,7 @@
 
 A cell is the least CPU seconds of the runs, and the megabytes by which the stage raised the peak
 of a forked process. The last row of a case is its growth from the first scale to the last, over
-the growth in operations: 1 is in step. PTX includes the lowering. The memory of
+the growth in operations: 1 is linear. PTX includes the lowering. The memory of
 ptxas is its peak, which never reads below that of the Python process that starts it.
 """
 
@@ -67,7 +67,7 @@ def repeating(count, *lines):
 
 
 def nested(scale):
-    """Loops and branches in turn. Python allows 20 loops in one function."""
+    """Alternating loops and branches. Python allows 20 loops in one function."""
     headers = ["for _ in range(x[{k}]):", "if v != {k}:", "if v % 7 != n + {k}:", "if v > n:"]
     lines = []
     for k in range(6 * scale):

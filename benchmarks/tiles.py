@@ -2,8 +2,8 @@
 
     python benchmarks/tiles.py [--rounds 7] [--json FILE] [--plot FILE]
 
-The method is that of `gemm.py`. Attention has 16 heads of size 128, and is timed against PyTorch's
-flash backend. Each result is checked against one computed in float32.
+The method is that of `gemm.py`. Attention has 16 heads of dimension 128, and is timed against
+PyTorch's flash backend. Each result is checked against one computed in float32.
 """
 
 import argparse
@@ -33,8 +33,8 @@ def random(*shape):
 def gemm_case(matmul, size):
     a, b = random(size, size), random(size, size)
     ours, theirs = torch.full_like(a, torch.nan), torch.empty_like(a)
-    rivals = partial(matmul, a, b, ours), partial(torch.mm, a, b, out=theirs)
-    return rivals, 2 * size**3, lambda: (ours, a.float() @ b.float())
+    contenders = partial(matmul, a, b, ours), partial(torch.mm, a, b, out=theirs)
+    return contenders, 2 * size**3, lambda: (ours, a.float() @ b.float())
 
 
 def attention_case(attention, length, causal):
@@ -55,13 +55,13 @@ def attention_case(attention, length, causal):
 def softmax_case(softmax, size):
     x = random(4 * size, size)
     ours, theirs = torch.full_like(x, torch.nan), torch.empty_like(x)
-    rivals = partial(softmax, x, ours, size), partial(torch.softmax, x, 1, out=theirs)
-    return rivals, 4 * x.numel(), lambda: (ours, x.float().softmax(1))
+    contenders = partial(softmax, x, ours, size), partial(torch.softmax, x, 1, out=theirs)
+    return contenders, 4 * x.numel(), lambda: (ours, x.float().softmax(1))
 
 
 def measure(name, case, rounds):
-    rivals, work, results = case
-    times = measuring.time_rounds(rivals, CALLS, rounds)
+    contenders, work, results = case
+    times = measuring.time_rounds(contenders, CALLS, rounds)
     result, exact = results()
     error = float((result.float() - exact).norm() / exact.norm())
     if not error < TOLERANCE:

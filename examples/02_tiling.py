@@ -1,4 +1,4 @@
-"""Tiling and partitioning: giving each block a tile, and each thread its share of one.
+"""Tiling and partitioning: giving each block a tile, and each thread its partition of one.
 
 A tensor is a start and a layout. This one starts at the integer 0, so each element is its own
 offset, and we can see who gets what without running a kernel.
@@ -13,7 +13,7 @@ def offsets(tensor):
     return [tensor[index] for index in range(cute.size(tensor))]
 
 
-# Dividing by a tile gives two modes: the place within a tile, and which tile.
+# Dividing by a tile gives two modes: the position within a tile, and which tile.
 tiles = cute.zipped_divide(matrix, (4, 6))
 print("(within a tile, which tile):", tiles.layout)
 assert tiles.shape == ((4, 6), (2, 2))
@@ -23,13 +23,13 @@ tile = cute.local_tile(matrix, (4, 6), (1, 1))
 assert offsets(tile) == offsets(tiles[None, (1, 1)])
 assert tile[0, 0] == matrix[4, 6]
 
-# A thread does the opposite: it takes one place in every repeat of the threads' own layout.
+# A thread does the opposite: it takes one position in every repeat of the threads' own layout.
 threads = cute.make_layout((2, 3), stride=(3, 1))
-shares = [offsets(cute.local_partition(tile, threads, thread)) for thread in range(6)]
-for thread, share in enumerate(shares):
-    print(f"thread {thread} has", share)
-assert shares[0] == [54, 78, 57, 81] and shares[1] == [55, 79, 58, 82]
-assert sorted(offset for share in shares for offset in share) == sorted(offsets(tile))
+partitions = [offsets(cute.local_partition(tile, threads, thread)) for thread in range(6)]
+for thread, partition in enumerate(partitions):
+    print(f"thread {thread} has", partition)
+assert partitions[0] == [54, 78, 57, 81] and partitions[1] == [55, 79, 58, 82]
+assert sorted(offset for partition in partitions for offset in partition) == sorted(offsets(tile))
 
 # For wide accesses, a thread needs neighbours. A thread-value layout says which values it has.
 shape, thread_value = cute.make_layout_tv(threads, cute.make_layout((2, 2), stride=(2, 1)))

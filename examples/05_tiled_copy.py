@@ -15,11 +15,11 @@ VECTOR = 4  # Float32s in 128 bits.
 @cute.kernel
 def square_kernel(mX, mY, copy):
     tile_n, tile_m, _ = cute.arch.block_idx()
-    share = copy.get_slice(cute.arch.thread_idx()[0])
+    thr_copy = copy.get_slice(cute.arch.thread_idx()[0])
 
     def partition(matrix):
         """((values in an access, accesses), rows, columns) of this thread in this block's tile."""
-        return share.partition_S(cute.local_tile(matrix, copy.tiler_mn, (tile_m, tile_n)))
+        return thr_copy.partition_S(cute.local_tile(matrix, copy.tiler_mn, (tile_m, tile_n)))
 
     tXgX, tXgY = partition(mX), partition(mY)
 

@@ -34,17 +34,17 @@ def gemm_kernel(mA, mB, mC, load, mma):
     sA, sB = (cute.utils.SmemAllocator().allocate_tensor(cute.Float16, staged) for _ in "AB")
 
     def start_loading(step):
-        mine = load.get_slice(thread)
-        for source, ring in ((gA, sA), (gB, sB)):
-            tXg, tXs = mine.partition_S(source), mine.partition_D(ring)
+        thr_copy = load.get_slice(thread)
+        for source, stages in ((gA, sA), (gB, sB)):
+            tXg, tXs = thr_copy.partition_S(source), thr_copy.partition_D(stages)
             cute.copy(load, tXg[None, None, None, step], tXs[None, None, None, step % STAGES])
         arch.cp_async_commit_group()
 
     # The tiled MMA knows which values of A, B and C each thread must hold.
-    share = mma.get_slice(thread)
-    tCrA = mma.make_fragment_A(share.partition_A(sA[None, None, 0]))
-    tCrB = mma.make_fragment_B(share.partition_B(sB[None, None, 0]))
-    tCgC = share.partition_C(gC)
+    thr_mma = mma.get_slice(thread)
+    tCrA = mma.make_fragment_A(thr_mma.partition_A(sA[None, None, 0]))
+    tCrB = mma.make_fragment_B(thr_mma.partition_B(sB[None, None, 0]))
+    tCgC = thr_mma.partition_C(gC)
     tCrC = mma.make_fragment_C(tCgC)
     tCrC.fill(0)
     ldmatrix = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(num_matrices=4), cute.Float16)

@@ -15,15 +15,15 @@ from cute.utils import LayoutEnum, hopper_helpers
 TILE_M, TILE_N, TILE_K = TILE = (128, 128, 64)
 STAGES = 3
 WARPGROUP = 128
-MULTIPLYING_WARPS = 8  # A wgmma is 64 rows high and takes four warps. The ninth warp loads.
+CONSUMER_WARPS = 8  # A wgmma is 64 rows high and takes four warps. The ninth is the producer.
 
 
 @cute.jit
 def load_tiles(producer, operands, steps):
     for step in range(steps):
         stage = producer.acquire_and_advance()  # It waits until the consumers have released it.
-        for atom, ring, tiles in operands:
-            as_one_mode = cute.group_modes(ring, 0, 2), cute.group_modes(tiles, 0, 2)
+        for atom, stages, tiles in operands:
+            as_one_mode = cute.group_modes(stages, 0, 2), cute.group_modes(tiles, 0, 2)
             tXs, tXg = cpasync.tma_partition(atom, 0, cute.make_layout(1), *as_one_mode)
             # The stage is full once TMA has reported all its bytes to this barrier.
             cute.copy(atom, tXg[None, step], tXs[None, stage.index], tma_bar_ptr=stage.barrier)
@@ -34,9 +34,9 @@ def load_tiles(producer, operands, steps):
 def multiply(consumer, mma, sA, sB, steps):
     # wgmma reads shared memory itself. Its fragments of A and B are descriptors, which all the
     # threads of a warpgroup must agree on.
-    share = mma.get_slice(arch.thread_idx()[0] // WARPGROUP * WARPGROUP)
-    tCrA = mma.make_fragment_A(share.partition_A(sA))
-    tCrB = mma.make_fragment_B(share.partition_B(sB))
+    thr_mma = mma.get_slice(arch.thread_idx()[0] // WARPGROUP * WARPGROUP)
+    tCrA = mma.make_fragment_A(thr_mma.partition_A(sA))
+    tCrB = mma.make_fragment_B(thr_mma.partition_B(sB))
     tCrC = mma.make_fragment_C(mma.partition_shape_C((TILE_M, TILE_N)))
     tCrC.fill(0)
 
@@ -65,13 +65,13 @@ def gemm_kernel(load_a, mA, layout_a, load_b, mB, layout_b, mC, mma):
     producer, consumer = pipeline.PipelineTmaAsync.create(
         num_stages=STAGES,
         producer_group=pipeline.CooperativeGroup(pipeline.Agent.Warp, 1),
-        consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Warp, MULTIPLYING_WARPS),
+        consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Warp, CONSUMER_WARPS),
         tx_count=(TILE_M + TILE_N) * TILE_K * cute.BFloat16.width // 8,
     ).make_participants()
 
     tile_m, tile_n, _ = arch.block_idx()
     steps = cute.ceil_div(mA.shape[1], TILE_K)
-    if arch.make_warp_uniform(arch.warp_idx()) == MULTIPLYING_WARPS:
+    if arch.make_warp_uniform(arch.warp_idx()) == CONSUMER_WARPS:
         gA = cute.local_tile(mA, (TILE_M, TILE_K), (tile_m, None))
         gB = cute.local_tile(mB, (TILE_N, TILE_K), (tile_n, None))
         load_tiles(producer, [(load_a, sA, gA), (load_b, sB, gB)], steps)
@@ -98,7 +98,7 @@ def gemm(a, b, c):
     load_a, mA = cpasync.make_tiled_tma_atom(op, a, layout_a, (TILE_M, TILE_K))
     load_b, mB = cpasync.make_tiled_tma_atom(op, b, layout_b, (TILE_N, TILE_K))
     gemm_kernel(load_a, mA, layout_a, load_b, mB, layout_b, c, mma).launch(
-        grid=(m // TILE_M, n // TILE_N), block=(MULTIPLYING_WARPS + 1) * arch.WARP_SIZE
+        grid=(m // TILE_M, n // TILE_N), block=(CONSUMER_WARPS + 1) * arch.WARP_SIZE
     )
 
 

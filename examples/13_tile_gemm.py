@@ -23,7 +23,7 @@ def matmul_kernel(a, b, c, shape: cute.Constexpr, stages: cute.Constexpr):
 
 @cute.jit
 def matmul(a, b, c, shape: cute.Constexpr = (128, 256, 64), stages: cute.Constexpr = 4):
-    pair = 2 if cute.arch.target().generation >= 90 else 1
+    pair = 2 if cute.arch.target().max_cluster_blocks > 1 else 1
     rows, columns = cute.ceil_div(c.shape, shape[:2])
     stages = stages if pair == 2 else min(stages, 2)  # Ampere has less shared memory.
     matmul_kernel(*map(tile.aligned, (a, b, c)), shape, stages).launch(

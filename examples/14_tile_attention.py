@@ -1,6 +1,6 @@
-"""Flash attention in the tile layer, for tensors of (batch, heads, length, size).
+"""Flash attention in the tile layer, for tensors of (batch, heads, length, head dimension).
 
-The scores of a block of keys never leave the registers: the first product's layout is inferred for
+The scores of a block of keys never leave the registers: the first GEMM's layout is inferred for
 them, for their row statistics, and for the A operand of the second.
 """
 
@@ -21,7 +21,7 @@ def attention_kernel(q, k, v, out, size: cute.Constexpr, causal: cute.Constexpr,
     end = min(k.shape[2], first + m) if causal else k.shape[2]
     unmasked = min(end, first + 1) if causal else end
 
-    top, total = tile.full((m, 1), -math.inf), tile.zeros((m, 1))
+    row_max, row_sum = tile.full((m, 1), -math.inf), tile.zeros((m, 1))
     acc = tile.zeros((m, size))
     for step in tile.pipelined(cute.ceil_div(end, n), stages=2):
         at = (batch, head, step * n, 0)
@@ -29,12 +29,12 @@ def attention_kernel(q, k, v, out, size: cute.Constexpr, causal: cute.Constexpr,
         if step * n + n > unmasked:
             last = tile.minimum(first + tile.iota(m)[:, None], end - 1) if causal else end - 1
             scores = tile.where(tile.iota(n) <= last - step * n, scores, -math.inf)
-        new_top = tile.maximum(top, scores.max(1, keepdims=True) * scale)
-        weights = cute.exp2(scores * scale - new_top, fastmath=True)
-        shrink = cute.exp2(top - new_top, fastmath=True)
-        top, total = new_top, total * shrink + weights.sum(1, keepdims=True)
-        acc = tile.gemm(weights.to(v.element_type), tile.load(v, at, (n, size)), acc * shrink)
-    tile.store(out, (acc * (1 / total)).to(out.element_type), (batch, head, first, 0))
+        new_max = tile.maximum(row_max, scores.max(1, keepdims=True) * scale)
+        weights = cute.exp2(scores * scale - new_max, fastmath=True)
+        rescale = cute.exp2(row_max - new_max, fastmath=True)
+        row_max, row_sum = new_max, row_sum * rescale + weights.sum(1, keepdims=True)
+        acc = tile.gemm(weights.to(v.element_type), tile.load(v, at, (n, size)), acc * rescale)
+    tile.store(out, (acc * (1 / row_sum)).to(out.element_type), (batch, head, first, 0))
 
 
 @cute.jit

@@ -22,12 +22,12 @@ def project_kernel(x, weights, out, mma: cute.TiledMma):
         acc = tile.gemm(rows, tile.load(weights, (step * DEPTH, 0), (DEPTH, COLUMNS)), acc)
 
     # This layout is the one that `acc` has already, so nothing moves.
-    mine = mma.get_slice(cute.arch.thread_idx()[0])
-    places = mine.partition_C(cute.make_identity_tensor(acc.shape))
-    values = cute.make_rmem_tensor(places.shape, cute.Float32)
+    thr_mma = mma.get_slice(cute.arch.thread_idx()[0])
+    coordinates = thr_mma.partition_C(cute.make_identity_tensor(acc.shape))
+    values = cute.make_rmem_tensor(coordinates.shape, cute.Float32)
     values.store(tile.to_threads(acc, mma))
     for even in cute.range_constexpr(0, cute.size(values), 2):
-        row, column = places[even]
+        row, column = coordinates[even]
         angle = (first + row) * cute.exp2(-0.25 * column)
         a, b, cos, sin = values[even], values[even + 1], cute.cos(angle), cute.sin(angle)
         values[even], values[even + 1] = a * cos - b * sin, a * sin + b * cos

@@ -7,7 +7,7 @@ import torch
 import cute
 from cute import tile
 
-HEADS, PAGE, KEY, VALUE = 64, 64, 576, 512  # A block takes HEADS heads, and a page in each turn.
+HEADS, PAGE, KEY, VALUE = 64, 64, 576, 512  # A block takes HEADS heads, and a page per iteration.
 
 
 @cute.kernel
@@ -16,23 +16,23 @@ def decode_kernel(q, cache, table, lengths, parts, logs):
     length, scale = lengths[request], math.log2(math.e) / math.sqrt(KEY)
     pages, splits = cute.ceil_div(length, PAGE), cute.arch.grid_dim()[1]
     queries = tile.load(q, (request, group * HEADS, 0), (HEADS, KEY))
-    top, total = tile.full((HEADS, 1), -math.inf), tile.zeros((HEADS, 1))
+    row_max, row_sum = tile.full((HEADS, 1), -math.inf), tile.zeros((HEADS, 1))
     acc = tile.zeros((HEADS, VALUE))
     for step in tile.pipelined(pages * split // splits, pages * (split + 1) // splits, stages=2):
-        # The last page's tile starts early, where it reads zeros, and ends before the junk.
+        # The last page's tile starts early, where it reads zeros, and ends at the request's length.
         early = max((step + 1) * PAGE - length, 0)
         keys = tile.load(cache, (table[request, step], -early, 0), (PAGE, KEY))
         scores = tile.where(tile.iota(PAGE) >= early, tile.gemm(queries, keys.T), -math.inf)
 
-        new_top = tile.maximum(top, scores.max(1, keepdims=True) * scale)
-        weights = cute.exp2(scores * scale - new_top, fastmath=True)
-        shrink = cute.exp2(top - new_top, fastmath=True)
-        top, total = new_top, total * shrink + weights.sum(1, keepdims=True)
-        acc = tile.gemm(weights.to(keys.dtype), keys[:, :VALUE], acc * shrink)
+        new_max = tile.maximum(row_max, scores.max(1, keepdims=True) * scale)
+        weights = cute.exp2(scores * scale - new_max, fastmath=True)
+        rescale = cute.exp2(row_max - new_max, fastmath=True)
+        row_max, row_sum = new_max, row_sum * rescale + weights.sum(1, keepdims=True)
+        acc = tile.gemm(weights.to(keys.dtype), keys[:, :VALUE], acc * rescale)
 
-    inverse = tile.where(total == 0, 0.0, 1 / total)  # A split may have no page.
+    inverse = tile.where(row_sum == 0, 0.0, 1 / row_sum)  # A split may have no page.
     tile.store(parts, acc * inverse, (request, split, group * HEADS, 0))
-    tile.store(logs, top + cute.log2(total), (request, split, group * HEADS, 0))
+    tile.store(logs, row_max + cute.log2(row_sum), (request, split, group * HEADS, 0))
 
 
 @cute.kernel

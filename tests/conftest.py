@@ -55,9 +55,9 @@ def gpu(monkeypatch):
     fake = FakeDriver()
     monkeypatch.setattr(driver, "library", lambda: fake.library)
     driver.device.cache_clear()
-    variants.forget()
+    variants.clear_caches()
     yield fake
-    variants.forget()
+    variants.clear_caches()
     driver.device.cache_clear()
 
 

@@ -1,16 +1,16 @@
 """Kernels to call and to read. Each is written in the public language alone."""
 
 from cute.kernels import torch_operators
-from cute.kernels.attending.dense import attention
-from cute.kernels.attending.latent import mla_decode
-from cute.kernels.attending.selected import native_sparse_attention
-from cute.kernels.attending.selecting import select_blocks
-from cute.kernels.attending.sparse import block_sparse_attention
-from cute.kernels.products.activations import register_activation
-from cute.kernels.products.dense import gemm
-from cute.kernels.products.grouped import grouped_gemm
-from cute.kernels.products.int4 import Int4Weights, gemm_int4, pack_int4
-from cute.kernels.products.sparse import block_sparse_gemm
+from cute.kernels.fmha.block_sparse import block_sparse_attention
+from cute.kernels.fmha.dense import attention
+from cute.kernels.fmha.mla import mla_decode
+from cute.kernels.fmha.native_sparse import native_sparse_attention
+from cute.kernels.fmha.select_blocks import select_blocks
+from cute.kernels.matmul.activations import register_activation
+from cute.kernels.matmul.block_sparse import block_sparse_gemm
+from cute.kernels.matmul.dense import gemm
+from cute.kernels.matmul.grouped import grouped_gemm
+from cute.kernels.matmul.int4 import Int4Weights, gemm_int4, pack_int4
 from cute.kernels.rows.argmax import argmax
 from cute.kernels.rows.cross_entropy import cross_entropy
 from cute.kernels.rows.norms import layernorm, rmsnorm

@@ -1,7 +1,7 @@
 """A GEMM for sm_80 and later, for operands with any strides and alignment.
 
-All threads load tiles of A and B into a ring of stages with cp.async, two stages ahead of the one
-that they multiply with ldmatrix and mma.sync. What lies past an edge is loaded as zeros.
+All threads load tiles of A and B into a multistage pipeline with cp.async, two stages ahead of the
+one that they multiply with ldmatrix and mma.sync. What lies past an edge is loaded as zeros.
 
 Names say where a tensor is (m: whole matrix, g: global tile, s: shared, r: registers, c:
 coordinates), and a prefix such as `tC` says that it is one thread's partition.
@@ -22,8 +22,8 @@ STAGES = 3
 WARPS = (2, 4, 1)
 THREADS = cute.size(WARPS) * arch.WARP_SIZE
 BLOCKS_PER_MULTIPROCESSOR = 2
-BAND = 8
-WIDEST = 8
+SWIZZLE_SIZE = 8
+MAX_VECTOR = 8
 """The most elements that one access moves."""
 
 
@@ -33,16 +33,20 @@ def vector_width(matrix: cute.Tensor, mode: int) -> int:
         return 1
     aligned = matrix.iterator.alignment * 8 // matrix.element_type.width
     return gcd(
-        WIDEST, aligned, *map(cute.get_divisibility, (matrix.shape[mode], matrix.stride[1 - mode]))
+        MAX_VECTOR,
+        aligned,
+        *map(cute.get_divisibility, (matrix.shape[mode], matrix.stride[1 - mode])),
     )
 
 
-def inside(copy: cute.ThrCopy, tile: tuple[int, int], room: tuple[Any, Any]) -> cute.Tensor:
-    """For each of a thread's accesses to a tile, whether it is within the first `room` elements."""
+def predicate(copy: cute.ThrCopy, tile: tuple[int, int], remaining: tuple[Any, Any]) -> cute.Tensor:
+    """For each of a thread's accesses to a tile, whether it is within the first `remaining`
+    elements.
+    """
     tXcX = copy.partition_S(cute.make_identity_tensor(tile))[(0, None), None, None]
     flags = cute.make_rmem_tensor(tXcX.shape, cute.Boolean)
     for access in range(cute.size(flags)):
-        flags[access] = cute.elem_less(tXcX[access], room)
+        flags[access] = cute.elem_less(tXcX[access], remaining)
     return flags
 
 
@@ -62,7 +66,9 @@ class Operand:
         width = vector_width(matrix, 0 if by_column else 1)
         # cp.async moves four bytes or more; single elements go through registers.
         self.is_async = width > 1
-        cache = cpasync.LoadCacheMode.GLOBAL if width == WIDEST else cpasync.LoadCacheMode.ALWAYS
+        cache = (
+            cpasync.LoadCacheMode.GLOBAL if width == MAX_VECTOR else cpasync.LoadCacheMode.ALWAYS
+        )
         op = cpasync.CopyG2SOp(cache) if self.is_async else CopyUniversalOp()
         atom = cute.make_copy_atom(op, dtype, num_bits_per_copy=width * dtype.width)
         along = (rows if by_column else TILE_K) // width
@@ -81,18 +87,20 @@ class Operand:
         """Start to load the tile (`row`, `k`) into `stage`."""
         tXgX = self.copy.partition_S(cute.local_tile(self.matrix, self.tile, (row, k)))
         tXsX = self.copy.partition_D(self.shared[None, None, stage])
-        wanted = inside(self.copy, self.tile, room_from(self.matrix, self.tile, (row, k)))
+        pred = predicate(self.copy, self.tile, remaining_at(self.matrix, self.tile, (row, k)))
         if self.is_async:
-            cute.copy(self.copy, tXgX, tXsX, pred=wanted)
+            cute.copy(self.copy, tXgX, tXsX, pred=pred)
         else:
             tXrX = cute.make_fragment_like(tXsX)
             tXrX.fill(0)
-            cute.copy(self.copy, tXgX, tXrX, pred=wanted)
+            cute.copy(self.copy, tXgX, tXrX, pred=pred)
             cute.autovec_copy(tXrX, tXsX)
 
 
-def room_from(matrix: cute.Tensor, tile: tuple[int, int], at: tuple[Any, Any]) -> tuple[Any, Any]:
-    """How far `matrix` goes on from the start of a tile."""
+def remaining_at(
+    matrix: cute.Tensor, tile: tuple[int, int], at: tuple[Any, Any]
+) -> tuple[Any, Any]:
+    """The rows and columns of `matrix` that remain from the start of a tile."""
     return matrix.shape[0] - at[0] * tile[0], matrix.shape[1] - at[1] * tile[1]
 
 
@@ -103,10 +111,10 @@ def ampere_gemm(
     """``c = a @ b``, for 16-bit matrices."""
     mA, mB, mC = as_mk_nk_mn(a, b, c)
     op = warp.MmaF16BF16Op(a.element_type, cute.Float32, (16, 8, 16))
-    # Two atoms deep in N, so that one ldmatrix fills a thread's share of B.
+    # Two atoms deep in N, so that one ldmatrix fills a thread's fragment of B.
     mma = cute.make_tiled_mma(op, WARPS, permutation_mnk=(16 * WARPS[0], 16 * WARPS[1], 16))
     tiles = (*cute.ceil_div(mC.shape, (TILE_M, TILE_N)), 1)
-    schedule = utils.PersistentTileSchedulerParams(tiles, (1, 1, 1), BAND)
+    schedule = utils.PersistentTileSchedulerParams(tiles, (1, 1, 1), SWIZZLE_SIZE)
     blocks = multiprocessors * BLOCKS_PER_MULTIPROCESSOR
     ampere_gemm_kernel(mA, mB, mC, mma, schedule).launch(
         grid=utils.StaticPersistentTileScheduler.get_grid_shape(schedule, blocks), block=THREADS
@@ -119,7 +127,7 @@ def ampere_gemm_kernel(
 ) -> None:
     thread = arch.thread_idx()[0]
     a, b = Operand(mA, TILE_M, thread), Operand(mB, TILE_N, thread)
-    depth = cute.ceil_div(mA.shape[1], TILE_K)
+    k_tiles = cute.ceil_div(mA.shape[1], TILE_K)
     scheduler = utils.StaticPersistentTileScheduler.create(
         schedule, arch.block_idx(), arch.grid_dim()
     )
@@ -127,11 +135,11 @@ def ampere_gemm_kernel(
         tile_m, tile_n, _ = work.tile_idx
         accumulator = mma.make_fragment_C(mma.partition_shape_C((TILE_M, TILE_N)))
         accumulator.fill(0)
-        # Turn k loads tile k + STAGES - 1 and multiplies tile k, so the first turns only load.
-        for k in cute.range(1 - STAGES, depth, unroll=1):
+        # Iteration k loads tile k + STAGES - 1 and multiplies tile k, so the first ones only load.
+        for k in cute.range(1 - STAGES, k_tiles, unroll=1):
             arch.cp_async_wait_group(STAGES - 2)
             arch.sync_threads()  # Tile k is in, and every thread is done with tile k - 1.
-            if (ahead := k + STAGES - 1) < depth:
+            if (ahead := k + STAGES - 1) < k_tiles:
                 a.load(tile_m, ahead, ahead % STAGES)
                 b.load(tile_n, ahead, ahead % STAGES)
             arch.cp_async_commit_group()
@@ -144,11 +152,15 @@ def ampere_gemm_kernel(
 def multiply(
     mma: cute.TiledMma, accumulator: cute.Tensor, a: Operand, b: Operand, stage: Any, thread: Any
 ) -> None:
-    """Add the product of one stage to `accumulator`."""
-    share, sA, sB = mma.get_slice(thread), a.shared[None, None, stage], b.shared[None, None, stage]
+    """Add the MMAs of one stage to `accumulator`."""
+    thr_mma, sA, sB = (
+        mma.get_slice(thread),
+        a.shared[None, None, stage],
+        b.shared[None, None, stage],
+    )
     tCrA, tCrB = (
-        mma.make_fragment_A(share.partition_A(sA)),
-        mma.make_fragment_B(share.partition_B(sB)),
+        mma.make_fragment_A(thr_mma.partition_A(sA)),
+        mma.make_fragment_B(thr_mma.partition_B(sB)),
     )
     copies = (cute.make_tiled_copy_A(a.ldmatrix, mma), cute.make_tiled_copy_B(b.ldmatrix, mma))
     for copy, shared, fragment in zip(copies, (sA, sB), (tCrA, tCrB), strict=True):
@@ -167,4 +179,4 @@ def store(
     tCrC = cute.make_fragment_like(accumulator, dtype)
     tCrC.store(accumulator.load().to(dtype))
     tCgC = copy.partition_D(cute.local_tile(mC, tile, at))
-    cute.copy(copy, copy.retile(tCrC), tCgC, pred=inside(copy, tile, room_from(mC, tile, at)))
+    cute.copy(copy, copy.retile(tCrC), tCgC, pred=predicate(copy, tile, remaining_at(mC, tile, at)))

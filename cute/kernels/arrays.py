@@ -1,4 +1,4 @@
-"""What the library asks of the arrays that it is given, and how it makes new ones."""
+"""Checking the arrays that the library is given, and allocating its results."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import cute
 from cute.runtime import dlpack, outputs
 from cute.runtime.dlpack import Array
 
-HALVES = (cute.BFloat16, cute.Float16)
+HALF_TYPES = (cute.BFloat16, cute.Float16)
 VECTOR_BYTES = 16
 """The widest access. Every new array is aligned for it."""
 
@@ -32,7 +32,7 @@ class Result(NamedTuple):
         return Array(self.dtype, self.shape, self.strides, 0, device)
 
     def allocate(self, like: Any) -> Any:
-        """In the framework of `like`, and on its device. The elements start unset."""
+        """Allocate it uninitialized, in the framework of `like` and on its device."""
         size = prod(self.shape)
         return outputs.empty(like, self.dtype, self.shape, self.strides, size, VECTOR_BYTES)
 
@@ -42,7 +42,7 @@ class Result(NamedTuple):
 
 
 def as_returned(made: list[Any]) -> Any:
-    """The one result, a tuple of them, or None."""
+    """What a call returns: its only result, a tuple of several, or None."""
     return made[0] if len(made) == 1 else tuple(made) or None
 
 

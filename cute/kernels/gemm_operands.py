@@ -20,7 +20,7 @@ def as_mk_nk_mn(a: cute.Tensor, b: cute.Tensor, c: cute.Tensor) -> tuple[Any, An
 
 
 def order_of(operand: cute.Tensor) -> LayoutEnum:
-    """A matrix with no contiguous mode, which `LayoutEnum.from_tensor` refuses, goes by rows."""
+    """A matrix with no contiguous mode, which `LayoutEnum.from_tensor` refuses, is row-major."""
     return LayoutEnum.COL_MAJOR if cute.is_major(0, operand.stride) else LayoutEnum.ROW_MAJOR
 
 

@@ -1,9 +1,9 @@
-"""A persistent, warp-specialised GEMM for sm_90a.
+"""A persistent, warp-specialized GEMM for sm_90a.
 
-In each block one warp loads tiles of A and B with TMA into a ring of stages. Each of the other
-warpgroups multiplies 64 rows with wgmma, and stores them with TMA while the ring fills for the next
-tile. The blocks of a cluster work on neighbouring tiles, and share their loads by multicast.
-TMA clips at the edges, so ragged shapes need no code.
+In each block a producer warp loads tiles of A and B with TMA into a multistage pipeline. Each
+consumer warpgroup multiplies 64 rows with wgmma, and stores them with TMA while the pipeline fills
+for the next tile. The blocks of a cluster work on neighbouring tiles, and share their loads by
+multicast. TMA clips at the edges, so ragged shapes need no code.
 
 Names say where a tensor is (m: whole matrix, g: global tile, s: shared, r: registers), and a
 prefix such as `tC` says that it is one thread's partition.
@@ -24,13 +24,13 @@ WARPGROUP = 128
 WARPS_PER_GROUP = WARPGROUP // arch.WARP_SIZE
 MMA_ROWS = 64
 STORE_TILE, STORE_STAGES = (MMA_ROWS, 64), 2
-# Three warpgroups share 64K registers; those that multiply need 128 each for the accumulator alone.
-LOADER_REGISTERS, MULTIPLIER_REGISTERS = 40, 232
+# Three warpgroups share 64K registers; the consumers need 128 each for the accumulator alone.
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
 
 @dataclass(frozen=True)
 class HopperConfig:
-    """`band` is how many clusters wide a sweep over the tiles is."""
+    """`band` is the tile scheduler's swizzle size, in clusters."""
 
     tile: tuple[int, int, int] = (128, 256, 64)
     stages: int = 4
@@ -38,7 +38,7 @@ class HopperConfig:
     band: int = 8
 
     @property
-    def multipliers(self) -> int:
+    def consumers(self) -> int:
         return self.tile[0] // MMA_ROWS
 
 
@@ -94,7 +94,7 @@ def hopper_gemm(
     assert mA.shape[1] > 0, "K is 0, and this kernel never clears its accumulator"
     hopper_gemm_kernel(*operands, mma, schedule, config).launch(
         grid=utils.StaticPersistentTileScheduler.get_grid_shape(schedule, clusters),
-        block=(1 + config.multipliers) * WARPGROUP,
+        block=(1 + config.consumers) * WARPGROUP,
         cluster=config.cluster,
     )
 
@@ -112,11 +112,11 @@ def hopper_gemm_kernel(
     smem, dtype = utils.SmemAllocator(), a.atom.value_type
     sA, sB = smem.allocate_tensor(dtype, a.layout), smem.allocate_tensor(dtype, b.layout)
     sC = smem.allocate_tensor(
-        dtype, cute.tile_to_shape(c.layout, (*STORE_TILE, STORE_STAGES, config.multipliers))
+        dtype, cute.tile_to_shape(c.layout, (*STORE_TILE, STORE_STAGES, config.consumers))
     )
     # A stage is refilled by the blocks of its row and column of the cluster: all release it.
-    releases = (sum(config.cluster) - 1) * config.multipliers * WARPS_PER_GROUP
-    ring = pipeline.PipelineTmaAsync.create(
+    releases = (sum(config.cluster) - 1) * config.consumers * WARPS_PER_GROUP
+    mainloop = pipeline.PipelineTmaAsync.create(
         num_stages=config.stages,
         producer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread),
         consumer_group=pipeline.CooperativeGroup(pipeline.Agent.Thread, releases),
@@ -129,19 +129,19 @@ def hopper_gemm_kernel(
     )
 
     if warp_index < WARPS_PER_GROUP:
-        arch.setmaxregister_decrease(LOADER_REGISTERS)
+        arch.setmaxregister_decrease(PRODUCER_REGISTERS)
         if warp_index == 0:
-            load_tiles(a, b, sA, sB, ring, scheduler, config)
+            load_tiles(a, b, sA, sB, mainloop, scheduler, config)
     else:
-        arch.setmaxregister_increase(MULTIPLIER_REGISTERS)
+        arch.setmaxregister_increase(CONSUMER_REGISTERS)
         group = warp_index // WARPS_PER_GROUP - 1
         rows = cute.local_tile(sA, (MMA_ROWS, config.tile[2]), (group, 0, None))
-        depth = cute.ceil_div(a.coordinates.shape[1], config.tile[2])
+        k_tiles = cute.ceil_div(a.coordinates.shape[1], config.tile[2])
         state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Consumer, config.stages)
         while (work := scheduler.get_current_work()).is_valid_tile:
-            accumulator = multiply(mma, rows, sB, depth, ring, state)
+            accumulator = multiply(mma, rows, sB, k_tiles, mainloop, state)
             tile_m, tile_n, _ = work.tile_idx
-            at = (tile_m * config.multipliers + group, tile_n)
+            at = (tile_m * config.consumers + group, tile_n)
             gC = cute.local_tile(c.coordinates, (MMA_ROWS, config.tile[1]), at)
             store(mma, accumulator, c.atom, sC[None, None, None, group], gC, warp_index)
             scheduler.advance_to_next_work()
@@ -154,22 +154,26 @@ def load_tiles(
     b: Operand,
     sA: cute.Tensor,
     sB: cute.Tensor,
-    ring: pipeline.PipelineTmaAsync,
+    mainloop: pipeline.PipelineTmaAsync,
     scheduler: utils.StaticPersistentTileScheduler,
     config: HopperConfig,
 ) -> None:
-    """Keep the ring full, tile after tile."""
+    """The producer: keep the pipeline full, one output tile after another."""
     blocks = cute.make_layout(config.cluster)
-    place = blocks.get_flat_coord(arch.block_idx_in_cluster())
+    cluster_coord = blocks.get_flat_coord(arch.block_idx_in_cluster())
 
     def loader(operand: Operand, shared: cute.Tensor, shared_along: int) -> Any:
         tile = cute.product_each(shared.shape)[:2]
         source = cute.group_modes(cute.local_tile(operand.coordinates, tile, (None, None)), 0, 2)
-        sharers = cute.make_layout(config.cluster[shared_along])
+        multicast_layout = cute.make_layout(config.cluster[shared_along])
         tXs, tXg = cpasync.tma_partition(
-            operand.atom, place[shared_along], sharers, cute.group_modes(shared, 0, 2), source
+            operand.atom,
+            cluster_coord[shared_along],
+            multicast_layout,
+            cute.group_modes(shared, 0, 2),
+            source,
         )
-        mask = cute.make_layout_image_mask(blocks, place, shared_along)
+        mask = cute.make_layout_image_mask(blocks, cluster_coord, shared_along)
 
         def load(row: Any, k: Any, stage: Any, barrier: cute.Pointer) -> None:
             cute.copy(
@@ -187,12 +191,12 @@ def load_tiles(
     while (work := scheduler.get_current_work()).is_valid_tile:
         tile_m, tile_n, _ = work.tile_idx
         for k in cute.range(cute.ceil_div(a.coordinates.shape[1], config.tile[2]), unroll=1):
-            ring.producer_acquire(state)
-            load_a(tile_m, k, state.index, ring.producer_get_barrier(state))
-            load_b(tile_n, k, state.index, ring.producer_get_barrier(state))
+            mainloop.producer_acquire(state)
+            load_a(tile_m, k, state.index, mainloop.producer_get_barrier(state))
+            load_b(tile_n, k, state.index, mainloop.producer_get_barrier(state))
             state.advance()
         scheduler.advance_to_next_work()
-    ring.producer_tail(state)
+    mainloop.producer_tail(state)
 
 
 @cute.jit
@@ -200,20 +204,23 @@ def multiply(
     mma: cute.TiledMma,
     sA: cute.Tensor,
     sB: cute.Tensor,
-    depth: cute.Int32,
-    ring: pipeline.PipelineTmaAsync,
+    k_tiles: cute.Int32,
+    mainloop: pipeline.PipelineTmaAsync,
     state: pipeline.PipelineState,
 ) -> cute.Tensor:
-    """The product of the next `depth` stages. Each stage's wgmmas start before the last's end."""
-    share = mma.get_slice(0)  # Every thread gives wgmma the same descriptors.
+    """Accumulate the next `k_tiles` stages.
+
+    Each stage's wgmmas start before the previous ones end.
+    """
+    thr_mma = mma.get_slice(0)  # Every thread gives wgmma the same descriptors.
     tCrA, tCrB = (
-        mma.make_fragment_A(share.partition_A(sA)),
-        mma.make_fragment_B(share.partition_B(sB)),
+        mma.make_fragment_A(thr_mma.partition_A(sA)),
+        mma.make_fragment_B(thr_mma.partition_B(sB)),
     )
     accumulator = mma.make_fragment_C(mma.partition_shape_C(mma.shape_mnk[:2]))
     oldest = state.clone()
-    for k in cute.range(depth, unroll=1):
-        ring.consumer_wait(state)
+    for k in cute.range(k_tiles, unroll=1):
+        mainloop.consumer_wait(state)
         mma.set(warpgroup.Field.ACCUMULATE, k > 0)
         warpgroup.fence()
         stage = (None, None, None, state.index)
@@ -222,10 +229,10 @@ def multiply(
         state.advance()
         if k > 0:
             warpgroup.wait_group(1)
-            ring.consumer_release(oldest)
+            mainloop.consumer_release(oldest)
             oldest.advance()
     warpgroup.wait_group(0)
-    ring.consumer_release(oldest)
+    mainloop.consumer_release(oldest)
     return accumulator
 
 
@@ -248,18 +255,18 @@ def store(
         atom, 0, cute.make_layout(1), cute.group_modes(sC, 0, 2), cute.zipped_divide(gC, STORE_TILE)
     )
     stores = pipeline.PipelineTmaStore.create(num_stages=STORE_STAGES)
-    # Barrier 0 is the whole block's; the multiplying warpgroups are numbers 1 and up.
+    # Barrier 0 is the whole block's; the consumer warpgroups are numbers 1 and up.
     group = pipeline.NamedBarrier(warp_index // WARPS_PER_GROUP, WARPGROUP)
-    issues = warp_index % WARPS_PER_GROUP == 0
+    is_issuer = warp_index % WARPS_PER_GROUP == 0
     for part in cute.range_constexpr(cute.size(parts, mode=[1])):
         stage = part % STORE_STAGES
         tCrC.store(parts[None, part].load().to(atom.value_type))
-        if issues:
+        if is_issuer:
             stores.producer_acquire()
         group.arrive_and_wait()
         cute.copy(to_shared, tCrC, tCsC[None, None, None, stage])
         arch.fence_proxy("async.shared", space="cta")
         group.arrive_and_wait()
-        if issues:
+        if is_issuer:
             cute.copy(atom, tXs[None, stage], tXg[None, part])
             stores.producer_commit()

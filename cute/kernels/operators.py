@@ -13,18 +13,18 @@ from cute.dialects.ir.builder import is_building
 from cute.executor import is_checking
 from cute.kernels import torch_operators
 from cute.kernels.arrays import VECTOR_BYTES, Result, as_returned
-from cute.kernels.repeats import Repeat, Repeats, picker
-from cute.kernels.variants import on_forget
+from cute.kernels.call_cache import CachedCall, CallCache, picker
+from cute.kernels.variants import on_clear
 from cute.runtime import autograd, dlpack, outputs
 from cute.runtime.dlpack import Array
 from cute.runtime.overlap import may_overlap, repeats_elements
 
 Launch = Callable[..., object]
-_MOST_PLANS = 1024
+_MAX_PLANS = 1024
 
 
-def _kind(new: Any, like: Any) -> tuple[Any, Any, Any]:
-    """What allocates such a tensor again. PyTorch is slow to parse a keyword."""
+def _allocation_arguments(new: Any, like: Any) -> tuple[Any, Any, Any]:
+    """The arguments that allocate another tensor like `new`. PyTorch is slow to parse a keyword."""
     return tuple(new.shape), new.stride(), {} if new.dtype == like.dtype else {"dtype": new.dtype}
 
 
@@ -35,13 +35,13 @@ class Operator:
     that is written is a ``Tensor(a!)``; such an operator returns ``()``. Arrays are checked to be
     on one device, and a written one to share no memory.
 
-    The two functions get an `Array` in place of each array, and are not called again for like ones.
+    The two functions get an `Array` in place of each array, and are cached on those descriptions.
 
     - ``results(*arguments)`` checks types and shapes, and lists what to allocate. Under
       `torch.compile` extents may be symbolic, and strides and addresses mean nothing.
     - ``plan(*arguments, *results)`` returns the function to call with the real ones, or None if
       there is nothing to do. An address is given only modulo 16 bytes. That function may have a
-      method ``on_tensors(arguments)``, which offers a quicker one for just the torch tensors.
+      method ``on_tensors(arguments)``, which returns a faster function of only the torch tensors.
 
     `backward` and `setup_context` are as for `torch.library.register_autograd`. PyTorch knows the
     operator as ``torch.ops.cute.<name>``.
@@ -64,13 +64,13 @@ class Operator:
         self._optional = {at for at in self._arrays if "?" in parameters[at][0]}
         self._written = [at for at in self._arrays if "!" in parameters[at][0]]
         self._has_backward = backward is not None
-        self._planned = lru_cache(_MOST_PLANS)(self._make_plan)
-        # Those that PyTorch need not see, and those that it passes on.
+        self._planned = lru_cache(_MAX_PLANS)(self._make_plan)
+        # One cache for calls that bypass PyTorch's dispatcher, and one for those that come from it.
         self._direct, self._dispatched = (
-            Repeats(self._arrays, is_written=bool(self._written)) for _ in range(2)
+            CallCache(self._arrays, is_written=bool(self._written)) for _ in range(2)
         )
         for each in (self._planned.cache_clear, self._direct.clear, self._dispatched.clear):
-            on_forget(each)
+            on_clear(each)
         written = [self._names[at] for at in self._written]
         torch_operators.DEFINITIONS[name] = torch_operators.Definition(
             schema, written, self._run_for_torch, results, backward, setup_context
@@ -87,11 +87,11 @@ class Operator:
             or torch._C._is_tracing()
         )
         if not is_traced and torch.autograd.forward_ad._current_level < 0:
-            repeat, tensors, _ = self._direct.find(arguments)
-            if repeat and not is_building():
-                return repeat(arguments, tensors)
-        if not (self._concerns_torch(torch, arguments) or is_traced):
-            return self._run_and_keep(torch, arguments, self._direct)
+            cached, tensors, _ = self._direct.find(arguments)
+            if cached and not is_building():
+                return cached(arguments, tensors)
+        if not (self._needs_dispatcher(torch, arguments) or is_traced):
+            return self._run_and_cache(torch, arguments, self._direct)
         for at in self._given_arrays(arguments):
             if not isinstance(arguments[at], torch.Tensor):
                 raise cute.ArgumentError(
@@ -102,12 +102,15 @@ class Operator:
         return torch_operators.call(self.name, arguments)
 
     def _given_arrays(self, arguments: Sequence[Any]) -> list[int]:
-        """Their positions. None in place of a required one counts, so that it is refused."""
+        """The positions of the array arguments.
+
+        A required one that is None counts, to be refused.
+        """
         return [at for at in self._arrays if arguments[at] is not None or at not in self._optional]
 
-    def _concerns_torch(self, torch: Any, arguments: Sequence[Any]) -> bool:
+    def _needs_dispatcher(self, torch: Any, arguments: Sequence[Any]) -> bool:
         """Whether autograd or a subclass of tensors has to see the call, or it is on `meta`."""
-        is_watched = False
+        needs_dispatcher = False
         autograd.refuse_tangents(self.name, self._names, arguments)
         for at in self._arrays:
             if (array := arguments[at]) is None or not isinstance(array, torch.Tensor):
@@ -119,59 +122,59 @@ class Operator:
                         f"but {self.name} has no backward pass",
                         fix="call it under torch.no_grad(), or pass `.detach()`.",
                     )
-                is_watched = True
+                needs_dispatcher = True
             elif array.is_meta or (
                 type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter
             ):
-                is_watched = True
-        return is_watched
+                needs_dispatcher = True
+        return needs_dispatcher
 
     def _run_for_torch(self, *arguments: Any) -> Any:
-        repeat, tensors, _ = self._dispatched.find(arguments)
-        if repeat and not is_building():
-            return repeat(arguments, tensors)
-        return self._run_and_keep(sys.modules["torch"], arguments, self._dispatched)
+        cached, tensors, _ = self._dispatched.find(arguments)
+        if cached and not is_building():
+            return cached(arguments, tensors)
+        return self._run_and_cache(sys.modules["torch"], arguments, self._dispatched)
 
     def _run(self, arguments: Sequence[Any]) -> tuple[Any, Launch | None, list[Any]]:
-        """What the call returns, its plan, and the arrays that it made."""
+        """What the call returns, its plan, and the arrays that it allocated."""
         launch, results = self._checked_plan(arguments)
-        made = [result.allocate(arguments[self._arrays[0]]) for result in results]
+        allocated = [result.allocate(arguments[self._arrays[0]]) for result in results]
         if launch:
-            launch(*arguments, *map(outputs.writable, made))
+            launch(*arguments, *map(outputs.writable, allocated))
         for at in self._written:
             if dlpack.framework_of(arguments[at]) == "torch":
                 # So that autograd refuses to use a value that it saved before.
                 sys.modules["torch"].autograd.graph.increment_version(arguments[at])
-        return as_returned(made), launch, made
+        return as_returned(allocated), launch, allocated
 
-    def _run_and_keep(self, torch: Any, arguments: Sequence[Any], repeats: Repeats) -> Any:
-        returned, launch, made = self._run(arguments)
+    def _run_and_cache(self, torch: Any, arguments: Sequence[Any], cache: CallCache) -> Any:
+        returned, launch, allocated = self._run(arguments)
         if all(isinstance(arguments[at], torch.Tensor) for at in self._given_arrays(arguments)):
-            repeats.add(torch, arguments, self._repeat(torch, arguments, launch, made))
+            cache.add(torch, arguments, self._cached_call(torch, arguments, launch, allocated))
         return returned
 
-    def _repeat(
-        self, torch: Any, first: Sequence[Any], launch: Launch | None, made: list[Any]
-    ) -> Repeat:
-        kinds = [_kind(each, first[self._arrays[0]]) for each in made]
-        written, touch = picker(self._written), torch._C._increment_version
-        on_tensors: Any = getattr(launch, "on_tensors", lambda _: None)((*first, *made))
+    def _cached_call(
+        self, torch: Any, first: Sequence[Any], launch: Launch | None, allocated: list[Any]
+    ) -> CachedCall:
+        allocations = [_allocation_arguments(each, first[self._arrays[0]]) for each in allocated]
+        written, bump_version = picker(self._written), torch._C._increment_version
+        on_tensors: Any = getattr(launch, "on_tensors", lambda _: None)((*first, *allocated))
 
-        def repeat(arguments: Sequence[Any], tensors: Sequence[Any]) -> Any:
-            made = []
-            for shape, strides, options in kinds:
-                made.append(tensors[0].new_empty_strided(shape, strides, **options))
+        def cached(arguments: Sequence[Any], tensors: Sequence[Any]) -> Any:
+            allocated = []
+            for shape, strides, options in allocations:
+                allocated.append(tensors[0].new_empty_strided(shape, strides, **options))
             if on_tensors:
-                on_tensors(*tensors, *made)
+                on_tensors(*tensors, *allocated)
             elif launch:
-                launch(*arguments, *made)
-            return as_returned(made) if made else touch(written(arguments))
+                launch(*arguments, *allocated)
+            return as_returned(allocated) if allocated else bump_version(written(arguments))
 
         def write(arguments: Sequence[Any], tensors: Sequence[Any]) -> None:
             on_tensors(*tensors)
-            touch(written(arguments))
+            bump_version(written(arguments))
 
-        return write if on_tensors and not made else repeat
+        return write if on_tensors and not allocated else cached
 
     def _checked_plan(self, arguments: Sequence[Any]) -> tuple[Launch | None, Sequence[Result]]:
         if is_building():
@@ -183,13 +186,13 @@ class Operator:
             at: dlpack.describe(arguments[at], f"`{self._names[at]}`")
             for at in self._given_arrays(arguments)
         }
-        self._check_places(arrays)
+        self._check_devices_and_overlap(arrays)
         described = list(arguments)
         for at, array in arrays.items():
             described[at] = array._replace(address=array.address % VECTOR_BYTES)
         return self._planned(is_checking(), *described)
 
-    def _check_places(self, arrays: dict[int, Array]) -> None:
+    def _check_devices_and_overlap(self, arrays: dict[int, Array]) -> None:
         names, first = self._names, self._arrays[0]
         for at, array in arrays.items():
             if array.device != arrays[first].device:
@@ -209,6 +212,6 @@ class Operator:
                 )
 
     def _make_plan(self, _: bool, *described: Any) -> tuple[Launch | None, Sequence[Result]]:
-        """Checked calls on the CPU have plans of their own: those that a GPU would follow."""
+        """The first argument is `is_checking()`: a checked call on the CPU follows a GPU's plan."""
         results, device = self._results(*described), described[self._arrays[0]].device
         return self._plan(*described, *(result.described(device) for result in results)), results

@@ -1,4 +1,4 @@
-"""Compiling the two GEMMs that are written thread by thread, for each order and alignment.
+"""Compiling the two GEMMs that are written at the thread level, for each order and alignment.
 
 They are here to be read, exported and checked. `cute.kernels.gemm` is a tile program instead.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import cute
 from cute.isa.target import Feature, named
-from cute.kernels.ampere_gemm import WIDEST, ampere_gemm
+from cute.kernels.ampere_gemm import MAX_VECTOR, ampere_gemm
 from cute.kernels.hopper_gemm import HopperConfig, hopper_gemm
 from cute.kernels.variants import Access, access_of, compile_for, fake_tensor
 from cute.runtime.dlpack import Array
@@ -19,7 +19,7 @@ _SPANS = ("mk", "kn", "mn")
 
 
 class Variant(NamedTuple):
-    """All that selects a binary. The sizes do not."""
+    """The properties that select a binary. Sizes are not among them."""
 
     arch: str
     dtype: type[cute.Numeric]
@@ -30,10 +30,12 @@ class Variant(NamedTuple):
 def choose_variant(arch: str, a: Array, b: Array, c: Array) -> Variant:
     has_wgmma = named(arch).has(Feature.WGMMA)
     if has_wgmma and a.shape[1] > 0 and min(a.strides + b.strides + c.strides) >= 0:
-        accesses = (access_of(a), access_of(b), access_of(c, whole_runs=True))
-        if all(access.width == WIDEST for access in accesses):
+        accesses = (access_of(a), access_of(b), access_of(c, whole_vectors=True))
+        if all(access.width == MAX_VECTOR for access in accesses):
             return Variant(arch, a.dtype, True, accesses)
-    return Variant(arch, a.dtype, False, tuple([access_of(m, whole_runs=True) for m in (a, b, c)]))
+    return Variant(
+        arch, a.dtype, False, tuple([access_of(m, whole_vectors=True) for m in (a, b, c)])
+    )
 
 
 def fake_operands(variant: Variant) -> list[cute.Tensor]:

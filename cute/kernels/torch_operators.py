@@ -36,7 +36,7 @@ def call(name: str, arguments: Sequence[Any]) -> Any:
 
 
 def register() -> None:
-    """All at once: a saved program, or a graph in PyTorch's cache, names them with no call."""
+    """Register all the operators at once: a saved program or a cached graph may use any of them."""
     with _registering:
         for name in DEFINITIONS.keys() - _registered.keys():
             schema, written, run, results, backward, setup_context = DEFINITIONS[name]

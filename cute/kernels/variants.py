@@ -1,6 +1,7 @@
 """Compiling for a kind of array, so that its type, order and alignment matter but not its size.
 
-A variant is a named tuple of all that selects a binary. Its `repr` is part of the disk cache's key.
+A variant is a named tuple of the properties that select a binary. Its `repr` is part of the disk
+cache's key.
 """
 
 from __future__ import annotations
@@ -21,24 +22,24 @@ from cute.runtime import dlpack
 from cute.runtime.dlpack import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_forgetters: list[Callable[[], None]] = []
+_clear_callbacks: list[Callable[[], None]] = []
 
 
-def remembered(function: _Function) -> _Function:
-    """`functools.cache`, for what `forget` is to drop."""
+def library_cache(function: _Function) -> _Function:
+    """`functools.cache`, which `clear_caches` empties."""
     cached = cache(function)
-    on_forget(cached.cache_clear)
+    on_clear(cached.cache_clear)
     return cached  # type: ignore[return-value]
 
 
-def on_forget(drop: Callable[[], None]) -> None:
-    _forgetters.append(drop)
+def on_clear(clear: Callable[[], None]) -> None:
+    _clear_callbacks.append(clear)
 
 
-def forget() -> None:
+def clear_caches() -> None:
     """Drop every binary and plan, and all that is known of the GPUs."""
-    for drop in _forgetters:
-        drop()
+    for clear in _clear_callbacks:
+        clear()
 
 
 class Machine(NamedTuple):
@@ -59,27 +60,27 @@ def machine_of(device: tuple[int, int]) -> Machine:
     return Machine(DEFAULT.name, CPU_MULTIPROCESSORS, runs_loops=not is_checking())
 
 
-@remembered
+@library_cache
 def _gpu(index: int) -> Machine:
     info = cute.utils.HardwareInfo(index)
     return Machine(info.get_arch(), info.get_device_multiprocessor_count())
 
 
 class Access(NamedTuple):
-    """How an array can be read: along which mode, and in aligned runs of how many elements."""
+    """How an array can be read: along which mode, and in aligned vectors of how many elements."""
 
     leading: int | None
     width: int
 
 
-def access_of(array: Array, *, whole_runs: bool = False) -> Access:
-    """With `whole_runs`, no run may straddle an edge. Only a TMA load can clip one."""
+def access_of(array: Array, *, whole_vectors: bool = False) -> Access:
+    """With `whole_vectors`, no vector may cross an edge. Only a TMA load can clip one."""
     leading, bits = dlpack.leading_mode(array), array.dtype.memory_bits
     if leading is None:
         return Access(None, 1)
     modes = enumerate(zip(array.shape, array.strides, strict=True))
     strides = [stride for mode, (extent, stride) in modes if mode != leading and extent > 1]
-    extent = array.shape[leading] if whole_runs else 0
+    extent = array.shape[leading] if whole_vectors else 0
     start = 8 * array.address // bits
     return Access(leading, gcd(8 * VECTOR_BYTES // bits, start, extent, *strides))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 TFLOPS, TERABYTES = 989, {"H200": 4.8, "H100": 3.35}  # Each second, for the SXM cards.
 PAGE, KEY, VALUE = 64, 576, 512
-MULTIPROCESSORS, START_COST, SHORTEST_STRETCH, DRAWS = 132, 2, 4, 200
+MULTIPROCESSORS, START_COST, SHORTEST_CHUNK, DRAWS = 132, 2, 4, 200
 LEFT, TOP, WIDTH, HEIGHT = 64, 56, 540, 260
 COLOURS = "#0072b2", "#d55e00", "#009e73"
 
@@ -79,7 +79,7 @@ def roofline():
     )
 
 
-def turns_with_splits(requests, splits):
+def iterations_with_splits(requests, splits):
     """Each block goes to the multiprocessor that is free first."""
     ends = [0] * MULTIPROCESSORS
     for pages in requests:
@@ -89,22 +89,22 @@ def turns_with_splits(requests, splits):
     return max(ends)
 
 
-def turns_with_stretches(requests):
-    """A stretch that begins inside a request pays for one more start."""
+def iterations_with_chunks(requests):
+    """A chunk that begins inside a request pays for one more start."""
     total = sum(START_COST + pages for pages in requests)
-    return START_COST + max(ceil(total / MULTIPROCESSORS), SHORTEST_STRETCH)
+    return START_COST + max(ceil(total / MULTIPROCESSORS), SHORTEST_CHUNK)
 
 
 def busy():
-    def share(batch, turns):
+    def share(batch, iterations):
         draw = random.Random(batch).randint
         draws = [[ceil(draw(2048, 6144) / PAGE) for _ in range(batch)] for _ in range(DRAWS)]
-        return mean(100 * sum(each) / MULTIPROCESSORS / turns(each) for each in draws)
+        return mean(100 * sum(each) / MULTIPROCESSORS / iterations(each) for each in draws)
 
     schedules = {
-        "no split": lambda requests: turns_with_splits(requests, 1),
-        "8 splits": lambda requests: turns_with_splits(requests, 8),
-        "equal stretches": turns_with_stretches,
+        "no split": lambda requests: iterations_with_splits(requests, 1),
+        "8 splits": lambda requests: iterations_with_splits(requests, 8),
+        "equal chunks": iterations_with_chunks,
     }
     batches = sorted({round(2 ** (step / 4)) for step in range(37)})
     return plot(
@@ -112,7 +112,10 @@ def busy():
         f"2,048 to 6,144 keys; up to 64 heads; a start costs as much as {START_COST} pages",
         Axis("Requests in the batch", [1 << n for n in range(10)]),
         Axis("Time spent on pages, %", range(0, 101, 20)),
-        {name: [(n, share(n, turns)) for n in batches] for name, turns in schedules.items()},
+        {
+            name: [(n, share(n, iterations)) for n in batches]
+            for name, iterations in schedules.items()
+        },
     )
 
 

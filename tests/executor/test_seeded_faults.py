@@ -20,21 +20,21 @@ STORE_BARRIER = "        group.arrive_and_wait()\n"
 # The text, what replaces it, the error, what that says, and what the lines that it names hold.
 HOPPER = {
     "no wait for a stage": (
-        "ring.consumer_wait(state)",
+        "mainloop.consumer_wait(state)",
         "pass",
         MemoryAccessError,
         "nothing has written",
         ["cute.gemm("],
     ),
     "no wait for an empty stage": (
-        "ring.producer_acquire(state)",
-        "ring.producer_acquire(state, True)",
+        "mainloop.producer_acquire(state)",
+        "mainloop.producer_acquire(state, True)",
         BarrierError,
         "has all its 1 arrivals",
         ["producer_acquire"],
     ),
     "a stage is not released": (
-        "            ring.consumer_release(oldest)\n",
+        "            mainloop.consumer_release(oldest)\n",
         "",
         DeadlockError,
         "on the mbarrier",
@@ -48,8 +48,8 @@ HOPPER = {
         ["cute.copy(", "cute.gemm("],
     ),
     "the last stage is released before its wait": (
-        "    warpgroup.wait_group(0)\n    ring.consumer_release(oldest)",
-        "    ring.consumer_release(oldest)\n    warpgroup.wait_group(0)",
+        "    warpgroup.wait_group(0)\n    mainloop.consumer_release(oldest)",
+        "    mainloop.consumer_release(oldest)\n    warpgroup.wait_group(0)",
         RaceError,
         WAITS,
         ["cute.copy(", "cute.gemm("],
@@ -125,7 +125,7 @@ HOPPER = {
         ["consumer_wait"],
     ),
     "a block exits while it is signalled": (
-        "ring.producer_tail(state)",
+        "mainloop.producer_tail(state)",
         "pass",
         RaceError,
         "may have exited",
@@ -139,8 +139,8 @@ HOPPER = {
         ["cute.copy(atom", "cute.copy(to_shared"],
     ),
     "no barrier before a store": (
-        STORE_BARRIER + "        if issues",
-        "        if issues",
+        STORE_BARRIER + "        if is_issuer",
+        "        if is_issuer",
         RaceError,
         "a race on",
         ["cute.copy(atom", "cute.copy(to_shared"],
@@ -276,7 +276,7 @@ AMPERE = {
         ["cute.copy(self.copy"],
     ),
     "no predicate on a load": (
-        "tXgX, tXsX, pred=wanted)",
+        "tXgX, tXsX, pred=pred)",
         "tXgX, tXsX)",
         MemoryAccessError,
         "out of bounds",
@@ -290,7 +290,7 @@ AMPERE = {
         ["cute.copy("],
     ),
     "no predicate on a store": (
-        ", pred=inside(copy, tile, room_from(mC, tile, at)))",
+        ", pred=predicate(copy, tile, remaining_at(mC, tile, at)))",
         ")",
         MemoryAccessError,
         "of `c`",
@@ -304,8 +304,8 @@ AMPERE = {
         ["sync_threads"],
     ),
     "a warp returns early": (
-        "    depth = cute",
-        "    if thread >= 224:\n        return\n    depth = cute",
+        "    k_tiles = cute",
+        "    if thread >= 224:\n        return\n    k_tiles = cute",
         BarrierError,
         "has exited",
         ["sync_threads"],

@@ -17,37 +17,39 @@ from cute.kernels import (
     select_blocks,
 )
 from cute.kernels.arrays import Result
-from cute.kernels.attending import config, dense
+from cute.kernels.fmha import config, dense
 from tests.helpers import refused
-from tests.kernels.attending import band, check, check_close, error, exact
-from tests.kernels.products import only_on_a_gpu
+from tests.kernels.attention_support import band_mask, check, check_close, error, exact
+from tests.kernels.gemm_support import only_on_a_gpu
 
 
-def with_gradients(function, inputs, upstream):
+def with_gradients(function, inputs, grad_out):
     inputs = [each.detach().requires_grad_() for each in inputs]
     out = function(*inputs)
-    return out.detach(), *torch.autograd.grad(out, inputs, upstream.to(out.dtype))
+    return out.detach(), *torch.autograd.grad(out, inputs, grad_out.to(out.dtype))
 
 
-def compare_with_pytorch(heads, shape, sources, keys, dtype, causal):
-    batch, _, _, size = shape
-    q, upstream = heads(*shape, dtype=dtype), heads(*shape, dtype=dtype)
-    inputs = q, *(heads(batch, sources, keys, size, dtype=dtype) for _ in "kv")
-    sees = band(shape[2], keys, high=0 if causal else None)
-    ours = with_gradients(lambda *x: attention(*x, causal), inputs, upstream)
+def compare_with_pytorch(heads, shape, kv_heads, keys, dtype, causal):
+    batch, _, _, head_dim = shape
+    q, grad_out = heads(*shape, dtype=dtype), heads(*shape, dtype=dtype)
+    inputs = q, *(heads(batch, kv_heads, keys, head_dim, dtype=dtype) for _ in "kv")
+    visible = band_mask(shape[2], keys, high=0 if causal else None)
+    ours = with_gradients(lambda *x: attention(*x, causal), inputs, grad_out)
     theirs = with_gradients(
         lambda *x: scaled_dot_product_attention(*x, is_causal=causal, enable_gqa=True),
         inputs,
-        upstream,
+        grad_out,
     )
-    wanted = with_gradients(lambda *x: exact(*x, sees)[0], [x.double() for x in inputs], upstream)
+    wanted = with_gradients(
+        lambda *x: exact(*x, visible)[0], [x.double() for x in inputs], grad_out
+    )
     for own, other, right in zip(ours, theirs, wanted, strict=True):
         check_close(own, right)
         assert error(own, right) <= 2 * error(other, right)
 
 
 @pytest.mark.parametrize(
-    ("arch", "size", "dtype"),
+    ("arch", "head_dim", "dtype"),
     [
         ("sm_90a", 64, torch.bfloat16),
         ("sm_90a", 128, torch.float16),
@@ -56,19 +58,19 @@ def compare_with_pytorch(heads, shape, sources, keys, dtype, causal):
     ],
     ids=str,
 )
-def test_errors_are_within_twice_those_of_pytorch(heads, machine, arch, size, dtype):
+def test_errors_are_within_twice_those_of_pytorch(heads, machine, arch, head_dim, dtype):
     machine(arch)
-    compare_with_pytorch(heads, (1, 2, 150, size), 1, 270, dtype, causal=False)
-    compare_with_pytorch(heads, (1, 2, 270, size), 2, 270, dtype, causal=True)
+    compare_with_pytorch(heads, (1, 2, 150, head_dim), 1, 270, dtype, causal=False)
+    compare_with_pytorch(heads, (1, 2, 270, head_dim), 2, 270, dtype, causal=True)
 
 
 @only_on_a_gpu
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
-def test_many_more_tiles_than_multiprocessors(heads, machine, arch, size):
+def test_many_more_tiles_than_multiprocessors(heads, machine, arch, head_dim):
     machine(arch, 132)
     for causal in (False, True):
-        compare_with_pytorch(heads, (3, 12, 1500, size), 4, 1500, torch.bfloat16, causal)
+        compare_with_pytorch(heads, (3, 12, 1500, head_dim), 4, 1500, torch.bfloat16, causal)
 
 
 @pytest.mark.parametrize(
@@ -83,30 +85,32 @@ def test_many_more_tiles_than_multiprocessors(heads, machine, arch, size):
     ],
     ids=str,
 )
-def test_bands(heads, machine, queries, keys, options, low, high):
+def test_causal_and_sliding_window_masks(heads, machine, queries, keys, options, low, high):
     machine()
     inputs = heads(1, 2, queries, 64), heads(1, 1, keys, 64), heads(1, 1, keys, 64)
-    sees, upstream = band(queries, keys, low, high), heads(1, 2, queries, 64)
-    ours = with_gradients(lambda *x: attention(*x, **options), inputs, upstream)
-    wanted = with_gradients(lambda *x: exact(*x, sees, options.get("scale"))[0], inputs, upstream)
+    visible, grad_out = band_mask(queries, keys, low, high), heads(1, 2, queries, 64)
+    ours = with_gradients(lambda *x: attention(*x, **options), inputs, grad_out)
+    wanted = with_gradients(
+        lambda *x: exact(*x, visible, options.get("scale"))[0], inputs, grad_out
+    )
     check(ours[0], wanted[0])
     for own, right in zip(ours[1:], wanted[1:], strict=True):
         check_close(own, right)
 
 
-def test_junk_past_the_lengths_reaches_nothing(heads, machine, device):
+def test_padding_past_the_lengths_affects_no_result(heads, machine, device):
     machine()
     lengths = torch.tensor([[150, 7, 0, 99, 1 << 40], [133, 140, 50, -2, 129]], device=device)
     exists = torch.arange(150, device=device) < lengths[:, :, None]
     of_queries, of_keys = exists[:, :, None, :, None]
-    clean, upstream = [heads(5, 1, 150, 64) for _ in "qkv"], heads(5, 1, 150, 64)
+    clean, grad_out = [heads(5, 1, 150, 64) for _ in "qkv"], heads(5, 1, 150, 64)
     kept = of_queries, of_keys, of_keys
     junk = [x.where(each, torch.nan) for x, each in zip(clean, kept, strict=True)]
     options = {"query_lengths": lengths[0], "key_lengths": lengths[1].int()}
     ours = with_gradients(
-        lambda *x: attention(*x, **options), junk, upstream.where(of_queries, torch.nan)
+        lambda *x: attention(*x, **options), junk, grad_out.where(of_queries, torch.nan)
     )
-    wanted = with_gradients(lambda *x: exact(*x, of_queries & of_keys.mT)[0], clean, upstream)
+    wanted = with_gradients(lambda *x: exact(*x, of_queries & of_keys.mT)[0], clean, grad_out)
     for own, right in zip(ours, wanted, strict=True):
         check(own, right)
 
@@ -116,7 +120,7 @@ def test_the_log_sum_exp_and_its_gradient_with_any_scale(scale):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, 1, n, 64).half().requires_grad_() for n in (100, 90, 90))
     out, lse = attention(q, k, v, True, scale=scale, align_ends=True, return_lse=True)
-    right_out, right = exact(q, k, v, band(100, 90, high=-10), scale)
+    right_out, right = exact(q, k, v, band_mask(100, 90, high=-10), scale)
     check(out, right_out)
     torch.testing.assert_close(lse, right.float(), atol=1e-5, rtol=1e-5)
     ours, wanted = (torch.autograd.grad(x[..., 10:].sum(), (q, k)) for x in (lse, right))
@@ -204,12 +208,12 @@ def test_torch_compile_traces_one_graph_for_all_lengths():
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 2, 3, 4, 7, 30])
-def test_a_persistent_grid_takes_each_tile_once_and_shares_causal_work_evenly(multiprocessors):
+def test_a_persistent_grid_takes_each_tile_once_and_balances_causal_work(multiprocessors):
     tiles = config.Config(1, 1, (64, 64), 32, multiprocessors=multiprocessors)
 
     @cute.kernel
     def record(x):
-        x[(*config.place(tiles, x), 0)] += 1 + cute.arch.block_idx()[0]
+        x[(*config.tile_coordinates(tiles, x), 0)] += 1 + cute.arch.block_idx()[0]
 
     @cute.jit
     def host(x):
@@ -239,7 +243,7 @@ def test_ptxas_neither_spills_nor_serialises(machine, monkeypatch, arch):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 def test_the_largest_backward_pass_fits_shared_memory(machine, monkeypatch, arch):
     monkeypatch.setattr(dense, "machine_of", lambda _: dense.Machine(arch, 108))
-    x, lse = described_heads(config.MAX_SIZE)
+    x, lse = described_heads(config.MAX_HEAD_DIM)
     call = dense._plan_backward(x, x, x, None, None, 0, 0, False, None, x, lse, x, None, x, x, x)
     assert f".target {arch}" in call.compiled.ptx
 

@@ -9,8 +9,8 @@ import pytest
 import cute
 from cute.kernels import gemm
 from cute.kernels.arrays import Result
-from cute.kernels.products import dense, int4, launching, sparse
-from cute.kernels.products.choice import Kind, Problem, choose
+from cute.kernels.matmul import block_sparse, dense, int4, launching
+from cute.kernels.matmul.heuristics import GemmKind, Problem, choose
 from cute.kernels.variants import Machine
 from tests.helpers import refused
 
@@ -35,7 +35,7 @@ PLANS = {
         described(2304, 2048),
     ),
     "fp8": lambda: dense_plan(cute.Float8E4M3FN),
-    "sparse": lambda: sparse._plan(
+    "sparse": lambda: block_sparse._plan(
         SQUARE_ARRAY, SQUARE_ARRAY, described(64, 64, dtype=cute.Boolean), 128, 128, SQUARE_ARRAY
     ),
     "int4": lambda: int4._plan(
@@ -50,18 +50,18 @@ PLANS = {
 
 @pytest.fixture
 def binaries(monkeypatch, checked):
-    found, compile_product = [], launching.compile_product
+    found, compile_gemm = [], launching.compile_gemm
 
-    def noting(*arguments):
-        found.append(compile_product(*arguments))
+    def recording(*arguments):
+        found.append(compile_gemm(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(launching, "compile_product", noting)
+    monkeypatch.setattr(launching, "compile_gemm", recording)
     return found
 
 
 @pytest.mark.parametrize("name", PLANS)
-def test_large_products_stay_in_registers_and_asynchronous(binaries, name):
+def test_large_gemms_stay_in_registers_and_asynchronous(binaries, name):
     PLANS[name]()
     (compiled,) = binaries
     assert ("mma.sync" if name == "int4" else "wgmma.mma_async") in compiled.ptx
@@ -86,17 +86,17 @@ def test_other_targets(binaries, monkeypatch, arch):
     [(16, 8192, 8192), (8192, 16, 8192), (128, 128, 1 << 16), (1024,) * 3, (2304, 2048, 8192)],
     ids=str,
 )
-def test_the_choice_keeps_the_multiprocessors_busy(shape):
-    config, split = choose(Problem(Kind(cute.BFloat16), shape), HOPPER)
+def test_the_heuristic_keeps_the_multiprocessors_busy(shape):
+    config, split = choose(Problem(GemmKind(cute.BFloat16), shape), HOPPER)
     tiles = cute.size(cute.ceil_div(shape[:2], config.tile[:2]))
     whole = tiles - (split.tiles if split else 0)
-    turns = cute.ceil_div(whole, 132) + (1 / split.parts if split else 0)
-    assert tiles / (132 * turns) > 0.7
+    waves = cute.ceil_div(whole, 132) + (1 / split.parts if split else 0)
+    assert tiles / (132 * waves) > 0.7
 
 
 @pytest.mark.parametrize(("along_k", "columns"), [("ab", 144), ("", 192)])
 def test_a_tile_ends_inside_a_panel_only_if_its_operand_runs_along_k(along_k, columns):
-    config, _ = choose(Problem(Kind(cute.BFloat16), (1536,) * 3, along_k=along_k), HOPPER)
+    config, _ = choose(Problem(GemmKind(cute.BFloat16), (1536,) * 3, along_k=along_k), HOPPER)
     assert config.tile[:2] == (128, columns)
 
 

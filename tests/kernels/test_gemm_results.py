@@ -9,9 +9,9 @@ from torch.nn import functional
 
 import cute
 from cute.kernels import gemm, variants
-from cute.kernels.products import dense
+from cute.kernels.matmul import dense
 from tests.helpers import refused
-from tests.kernels.products import check, only_on_a_gpu, product
+from tests.kernels.gemm_support import check, matmul_f64, only_on_a_gpu
 
 SHAPES = [(128, 256, 64), (2, 8, 2), (3, 520, 72), (264, 8, 8), (296, 280, 129)]
 ACTIVATIONS = {
@@ -41,7 +41,7 @@ def test_ragged_shapes_in_each_order(matrix, tiled, orders, multiple):
             matrix(*shape, order=order, multiple=multiple)
             for shape, order in zip([(m, k), (k, n), (m + 8, n + 8)], orders, strict=True)
         )
-        check(gemm(a, b, out=whole.fill_(torch.nan)[:m, :n]), product(a, b))
+        check(gemm(a, b, out=whole.fill_(torch.nan)[:m, :n]), matmul_f64(a, b))
         assert whole[m:].isnan().all() and whole[:, n:].isnan().all()
 
 
@@ -53,10 +53,10 @@ def test_ragged_shapes_in_each_order(matrix, tiled, orders, multiple):
     ],
     ids=str,
 )
-def test_whole_waves_and_then_cut_tiles(matrix, tiled, shape, options):
+def test_whole_waves_and_then_split_k(matrix, tiled, shape, options):
     tiled(shape, split=True, **options)
     a, b, bias = matrix(2, 650, 200), matrix(200, 264), matrix(2, 1, 264)
-    check(gemm(a, b, bias=bias, activation="relu"), (product(a, b) + bias).relu())
+    check(gemm(a, b, bias=bias, activation="relu"), (matmul_f64(a, b) + bias).relu())
 
 
 @pytest.mark.parametrize(
@@ -71,35 +71,35 @@ def test_whole_waves_and_then_cut_tiles(matrix, tiled, shape, options):
 def test_tiles_of_odd_sizes(matrix, tiled, shape, options):
     tiled(shape, **options)
     a, b = matrix(450, 200), matrix(200, 296, order="column")
-    check(gemm(a, b), product(a, b))
+    check(gemm(a, b), matmul_f64(a, b))
 
 
-def test_a_deep_sum_is_cut_but_stays_wide_and_repeats(matrix):
+def test_split_k_accumulates_in_float32_and_is_deterministic(matrix):
     a, b = matrix(5, 20_000), matrix(20_000, 72)
     # Parts that were rounded to bfloat16 would lose all that is left when these cancel.
     a[:, 0], a[:, -1], b[0], b[-1] = 64, -64, 64, 64
     result = gemm(a, b)
-    check(result, product(a, b))
+    check(result, matmul_f64(a, b))
     assert torch.equal(result, gemm(a, b))
 
 
 def test_batches_broadcast(matrix):
     a, b = matrix(2, 1, 70, 64), matrix(1, 64, 40).expand(3, -1, -1)
     residual = matrix(3, 70, 40, dtype=torch.float32)
-    check(gemm(a, b, bias=residual), product(a, b) + residual)
+    check(gemm(a, b, bias=residual), matmul_f64(a, b) + residual)
 
 
 def test_a_batch_times_one_matrix(matrix):
     a, b = matrix(3, 2, 7, 64), matrix(64, 40)
-    check(gemm(a, b), product(a, b))
-    check(gemm(a, b, out=matrix(3, 2, 7, 40)), product(a, b))
+    check(gemm(a, b), matmul_f64(a, b))
+    check(gemm(a, b, out=matrix(3, 2, 7, 40)), matmul_f64(a, b))
 
 
 def test_strided_and_broadcast_operands(matrix):
     a, b = matrix(200, 300)[::2, ::3], matrix(1, 64).expand(100, 64)
-    check(gemm(a, b), product(a, b))
+    check(gemm(a, b), matmul_f64(a, b))
     shifted = matrix(64, 72)[:, 1:65]
-    check(gemm(shifted, shifted), product(shifted, shifted))
+    check(gemm(shifted, shifted), matmul_f64(shifted, shifted))
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
@@ -110,7 +110,7 @@ def test_empty(matrix, shape):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations_and_their_slopes(matrix, name):
+def test_activations_and_their_derivatives(matrix, name):
     a, b = matrix(64, 8, dtype=torch.float32) * 2, torch.eye(8)
     a[0, :4] = torch.tensor([-200, 200, -30, 30])
     ours, exact = a.clone().requires_grad_(), a.double().requires_grad_()
@@ -128,15 +128,15 @@ def test_a_function_is_traced_again_when_what_it_reads_changes(matrix):
         return cute.where(x > limits[0], limits[0], x)
 
     for limits[0] in (1.0, 3.0):
-        check(gemm(a, b, activation=clipped), product(a, b).clamp(max=limits[0]))
+        check(gemm(a, b, activation=clipped), matmul_f64(a, b).clamp(max=limits[0]))
 
 
 def test_float32_is_exact_unless_tf32_is_asked_for(matrix, tiled):
     tiled((128, 128))
     a, b = matrix(130, 100, dtype=torch.float32), matrix(100, 136, dtype=torch.float32)
-    check(gemm(a, b), product(a, b))
+    check(gemm(a, b), matmul_f64(a, b))
     cut = ((x.view(torch.int32) & -(1 << 13)).view(torch.float32) for x in (a, b))
-    check(gemm(a, b, tf32=True), product(*cut))
+    check(gemm(a, b, tf32=True), matmul_f64(*cut))
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -147,13 +147,13 @@ def test_fp8_with_scales(matrix, tiled, fast):
     rows, columns = matrix(130, 1, dtype=torch.float32), matrix(1, 144, dtype=torch.float32)
     scale_a, scale_b = (rows[0, 0], columns[0, :1]) if fast else (rows, columns)
     result = gemm(a, b, scale_a=scale_a, scale_b=scale_b, fast_accumulation=fast)
-    check(result, product(a, b) * scale_a * scale_b)
+    check(result, matmul_f64(a, b) * scale_a * scale_b)
 
 
 @only_on_a_gpu
 def test_a_sum_of_fp8_is_promoted(matrix):
     a = matrix(2048, 16384).abs().to(torch.float8_e4m3fn)
-    check(gemm(a, a.T, out_dtype=torch.float32), product(a, a.T), tolerance=1e-3)
+    check(gemm(a, a.T, out_dtype=torch.float32), matmul_f64(a, a.T), tolerance=1e-3)
 
 
 def test_gradients_are_summed_over_what_was_broadcast(matrix, tiled):
@@ -193,12 +193,12 @@ def test_torch_compile_sees_one_graph(matrix, tiled):
     for rows, power[0] in [(40, 2), (56, 1)]:
         x, out, gradient = matrix(rows, 64).requires_grad_(), matrix(rows, 48), matrix(rows, 48)
         (result := compiled(x, w, out)).backward(gradient)
-        check(result, product(x, w) + 1, tolerance=4e-3)
-        check(out, product(x, w) ** power[0])
-        check(x.grad, product(gradient, w.T))
+        check(result, matmul_f64(x, w) + 1, tolerance=4e-3)
+        check(out, matmul_f64(x, w) ** power[0])
+        check(x.grad, matmul_f64(gradient, w.T))
 
 
-def test_torch_compile_tells_closures_apart(matrix):
+def test_torch_compile_distinguishes_closures(matrix):
     a, b = matrix(40, 64), matrix(64, 40)
     compiled = torch.compile(lambda function: gemm(a, b, activation=function), backend="eager")
 
@@ -206,7 +206,7 @@ def test_torch_compile_tells_closures_apart(matrix):
         return lambda x: x * factor
 
     for factor in (2, 3):
-        check(compiled(times(factor)), factor * product(a, b))
+        check(compiled(times(factor)), factor * matmul_f64(a, b))
 
 
 def test_without_wgmma(matrix, tiled, monkeypatch, device):
@@ -214,15 +214,15 @@ def test_without_wgmma(matrix, tiled, monkeypatch, device):
     arch = "sm_80" if device == "cpu" else cute.utils.HardwareInfo().get_arch().removesuffix("a")
     monkeypatch.setattr(dense, "machine_of", lambda _: variants.Machine(arch, 8))
     a, b = matrix(300, 201, multiple=8), matrix(201, 264)
-    check(gemm(a, b), product(a, b))
+    check(gemm(a, b), matmul_f64(a, b))
 
 
 def test_offsets_past_32_bits(matrix, device):
     """Only the pages that are touched take memory."""
     whole = torch.empty(40, 1 << 26, device=device, dtype=torch.bfloat16)
     a, out, b = whole[:, :64].normal_(), whole[:, 64:104], matrix(64, 40)
-    check(gemm(a, b, out=out), product(a, b))
-    check(gemm(a[:, 1:], b[1:]), product(a[:, 1:], b[1:]))
+    check(gemm(a, b, out=out), matmul_f64(a, b))
+    check(gemm(a[:, 1:], b[1:]), matmul_f64(a[:, 1:], b[1:]))
 
 
 @only_on_a_gpu
@@ -232,7 +232,7 @@ def test_offsets_past_32_bits(matrix, device):
 def test_large_shapes(matrix, shape):
     m, n, k = shape
     a, b = matrix(m, k), matrix(k, n)
-    check(gemm(a, b)[-4097:], product(a[-4097:], b))
+    check(gemm(a, b)[-4097:], matmul_f64(a[-4097:], b))
 
 
 @only_on_a_gpu
@@ -244,19 +244,19 @@ def test_graph_capture_uses_the_current_stream(matrix):
         gemm(a, b, out=out)
     a.normal_()
     graph.replay()
-    check(out, product(a, b))
+    check(out, matmul_f64(a, b))
 
 
 def test_threads_that_have_no_context_yet(matrix):
     problems = [(matrix(40, 64), matrix(64, 40), matrix(40, 40)) for _ in range(8)]
-    variants.forget()
+    variants.clear_caches()
     threads = [threading.Thread(target=gemm, args=problem) for problem in problems]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
     for a, b, out in problems:
-        check(out, product(a, b))
+        check(out, matmul_f64(a, b))
 
 
 @only_on_a_gpu
@@ -265,14 +265,14 @@ def test_cupy(matrix):
     a, b = matrix(13, 20_001, dtype=torch.float16), matrix(20_001, 200, dtype=torch.float16)
     result = gemm(cupy.from_dlpack(a), cupy.from_dlpack(b))
     assert isinstance(result, cupy.ndarray)
-    check(torch.from_dlpack(result), product(a, b))
+    check(torch.from_dlpack(result), matmul_f64(a, b))
 
 
 def test_numpy_with_a_reversed_view():
     a, b = np.random.default_rng(0).standard_normal((2, 72, 72)).astype(np.float16)
     result = gemm(a[::-1], b.T, out_dtype=np.float32)
     assert isinstance(result, np.ndarray) and result.dtype == np.float32
-    check(torch.from_numpy(result), product(*map(torch.from_numpy, (a[::-1].copy(), b.T))))
+    check(torch.from_numpy(result), matmul_f64(*map(torch.from_numpy, (a[::-1].copy(), b.T))))
 
 
 def test_an_activation_must_keep_the_shape():

@@ -7,7 +7,7 @@ import torch
 import cute
 from cute.kernels import block_sparse_gemm, gemm_int4, grouped_gemm, pack_int4
 from tests.helpers import refused
-from tests.kernels.products import check, only_on_a_gpu, product
+from tests.kernels.gemm_support import check, matmul_f64, only_on_a_gpu
 
 
 def spread(x, sizes, shape):
@@ -29,13 +29,13 @@ def test_blocks_that_are_masked_are_not_read(matrix, tiled, block, shape, option
     mask[0], mask[1, 1], mask[-1, -1] = False, True, True
     kept = spread(mask, block, a.shape)
     result = block_sparse_gemm(a.where(kept, torch.nan), b, mask, block)
-    check(result, product(a * kept, b))
+    check(result, matmul_f64(a * kept, b))
 
 
 def by_groups(a, b, sizes):
     *runs, rest = a.split([*sizes, len(a) - sum(sizes)])
     zeros = a.new_zeros(len(rest), b.shape[2], dtype=torch.double)
-    return torch.cat([*map(product, runs, b), zeros])
+    return torch.cat([*map(matmul_f64, runs, b), zeros])
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_four_bit_weights(matrix, tiled, dtype, group_size, shape, split):
     # Packing never gives -8, but other packers do.
     weights.packed.random_(-(1 << 15), 1 << 15)
     result = gemm_int4(a, weights, bias=bias, activation="relu")
-    check(result, (product(a, unpacked(weights)) + bias).relu())
+    check(result, (matmul_f64(a, unpacked(weights)) + bias).relu())
 
 
 def test_empty_operands(matrix):
@@ -108,7 +108,7 @@ def test_empty_operands(matrix):
 def test_a_block_that_is_far_wider_than_k_ends_with_it(matrix):
     a, b = matrix(50, 104), matrix(104, 40)
     mask = torch.ones(1, 1, dtype=torch.bool, device=a.device)
-    check(block_sparse_gemm(a, b, mask, (1 << 29, 1 << 29)), product(a, b))
+    check(block_sparse_gemm(a, b, mask, (1 << 29, 1 << 29)), matmul_f64(a, b))
 
 
 def test_torch_compile_sees_one_graph(matrix):
@@ -120,7 +120,7 @@ def test_torch_compile_sees_one_graph(matrix):
     given = a, b, a.new_ones(1, 1, dtype=torch.bool), torch.tensor([8], device=a.device)
     results = torch.compile(layers, fullgraph=True, dynamic=True, backend="aot_eager")(*given)
     for result, right in zip(results, (b, b, unpacked(pack_int4(b))), strict=True):
-        check(result, product(a, right))
+        check(result, matmul_f64(a, right))
 
 
 @only_on_a_gpu

@@ -7,7 +7,7 @@ import cute
 from cute import kernels
 from cute.compiler.program import Program
 from tests.kernels import test_rows as rows
-from tests.kernels.products import check, product
+from tests.kernels.gemm_support import check, matmul_f64
 from tests.kernels.test_gemm_variants import by_groups, spread, unpacked
 
 
@@ -52,20 +52,20 @@ def test_gemm(matrix, dtype, order, shape):
         matrix(2, k, n, order=order, dtype=dtype),
         matrix(1, n),
     )
-    exact = torch.nn.functional.gelu(product(a, b) + bias)
+    exact = torch.nn.functional.gelu(matmul_f64(a, b) + bias)
     check(kernels.gemm(a, b, bias=bias, activation="gelu"), exact)
 
 
-def test_the_other_products(matrix):
+def test_the_other_gemms(matrix):
     a, b, sizes = matrix(100, 300), matrix(3, 300, 40), [17, 0, 80]
     check(kernels.grouped_gemm(a, b, torch.tensor(sizes)), by_groups(a, b, sizes))
     weights = kernels.pack_int4(b[0], 32)
-    check(kernels.gemm_int4(a, weights), product(a, unpacked(weights)))
+    check(kernels.gemm_int4(a, weights), matmul_f64(a, unpacked(weights)))
     mask = torch.arange(30).view(3, 10) % 4 == 0
     kept = a * spread(mask, (48, 32), a.shape)
-    check(kernels.block_sparse_gemm(a, b[0], mask, (48, 32)), product(kept, b[0]))
+    check(kernels.block_sparse_gemm(a, b[0], mask, (48, 32)), matmul_f64(kept, b[0]))
     a, b = a.to(torch.float8_e4m3fn), b[0].to(torch.float8_e5m2)
-    check(kernels.gemm(a, b), product(a, b))
+    check(kernels.gemm(a, b), matmul_f64(a, b))
 
 
 def test_a_call_that_is_checked_has_a_plan_of_its_own():

@@ -9,11 +9,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import cute
 from cute.kernels import mla_decode
-from cute.kernels.attending import latent
+from cute.kernels.fmha import mla
 from cute.runtime.dlpack import describe
 from tests.helpers import refused
-from tests.kernels.attending import check, error, exact
-from tests.kernels.products import only_on_a_gpu
+from tests.kernels.attention_support import check, error, exact
+from tests.kernels.gemm_support import only_on_a_gpu
 from tests.kernels.traps import assert_traps
 
 
@@ -31,10 +31,10 @@ def paged(heads, lengths, count):
 def gathered(q, cache, table, lengths):
     """As the arguments of dense attention, whose queries are the heads."""
     is_there = (table >= 0) & (table < len(cache))
-    sees = torch.arange(table.shape[1] * 64, device=q.device) < lengths[:, None]
-    sees &= is_there.repeat_interleave(64, 1)
-    keys = cache[table * is_there].flatten(1, 2).masked_fill(~sees[..., None], 0)[:, None]
-    return q[:, None], keys, keys[..., :512], sees[:, None, None]
+    visible = torch.arange(table.shape[1] * 64, device=q.device) < lengths[:, None]
+    visible &= is_there.repeat_interleave(64, 1)
+    keys = cache[table * is_there].flatten(1, 2).masked_fill(~visible[..., None], 0)[:, None]
+    return q[:, None], keys, keys[..., :512], visible[:, None, None]
 
 
 def compare(*arguments):
@@ -62,12 +62,12 @@ def test_equal_weights_are_not_rounded(heads, machine, count):
     assert (mla_decode(q * 0, cache, table, lengths) == 3).all()
 
 
-def test_one_request_is_shared_by_many_workers(heads, machine):
+def test_one_request_is_split_among_many_workers(heads, machine):
     machine(multiprocessors=40)
     compare(*paged(heads, [4500], 3))
 
 
-def test_more_requests_than_are_counted_at_a_time():
+def test_more_requests_than_are_scanned_at_a_time():
     compare(
         *paged(
             lambda *shape, dtype=torch.float16: torch.randn(shape).to(dtype),
@@ -79,7 +79,7 @@ def test_more_requests_than_are_counted_at_a_time():
 
 @pytest.mark.parametrize("count", [16, 128])
 @pytest.mark.parametrize("size", [2.0**10, 2.0**40, -(2.0**40)])
-def test_large_scores_that_tie_across_pieces(heads, machine, count, size):
+def test_large_scores_that_tie_across_splits(heads, machine, count, size):
     machine(multiprocessors=14)
     q, cache, table, lengths = paged(heads, [700, 0, 130], count)
     q[..., :512] = 0
@@ -121,10 +121,10 @@ def test_a_page_that_is_not_in_the_cache_traps(count):
     )
 
 
-def test_many_heads_keep_their_products_asynchronous(checked):
+def test_many_heads_keep_their_wgmmas_asynchronous(checked):
     arrays = Q[:, :1].repeat(1, 128, 1), CACHE, TABLE, LENGTHS
     q, *others = (describe(each, "an array") for each in arrays)
-    call = latent._plan(q, *others, None, latent._results(q, *others)[0].described(q.device))
+    call = mla._plan(q, *others, None, mla._results(q, *others)[0].described(q.device))
     assert "relay_kernel" in call.compiled.ptx
     assert not re.search("serializ|ignored", call.compiled.ptxas_report)
 

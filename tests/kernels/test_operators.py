@@ -10,7 +10,7 @@ import cute
 from cute.kernels import gemm, rmsnorm
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Operator
-from cute.kernels.variants import Access, access_of, compile_for, fake_tensor, remembered
+from cute.kernels.variants import Access, access_of, compile_for, fake_tensor, library_cache
 from cute.runtime import dlpack
 from tests.fake_gpu import OnGpu
 from tests.helpers import refused
@@ -25,7 +25,7 @@ def scale_on_host(x, y, factor):
         y[i] = x[i] * factor
 
 
-@remembered
+@library_cache
 def binary(accesses):
     n = cute.sym_int()
     fakes = [fake_tensor(cute.Float32, (n,), access) for access in accesses]
@@ -66,7 +66,7 @@ def test_results_are_of_the_arguments_framework():
     assert torch.equal(scale(torch.arange(3.0), 2.0), torch.tensor([0.0, 2, 4]))
 
 
-def test_like_calls_share_a_plan_but_no_result():
+def test_similar_calls_share_a_plan_but_no_result():
     x, other = torch.randn(7), torch.randn(7)
     first = scale(x, 2.0)
     plans.clear()
@@ -106,7 +106,7 @@ def test_a_repeated_call_does_not_compare_its_weight_with_none(monkeypatch):
 
 
 @pytest.mark.parametrize("start", [0, 4])
-def test_freed_memory_is_refused_after_a_like_call(start):
+def test_freed_memory_is_refused_after_a_cached_call(start):
     x = torch.ones(8)[start:]
     scale(x, 2.0)
     x.untyped_storage().resize_(0)
@@ -181,7 +181,7 @@ def test_bad_arrays():
 def test_access():
     x = Result(cute.Float16, (4, 6, 24)).allocate(np.zeros(1))
     views = [x, x[..., 2:], x[..., :12], x.transpose(2, 0, 1), x[..., ::2]]
-    found = [access_of(dlpack.describe(view, "x"), whole_runs=True) for view in views]
+    found = [access_of(dlpack.describe(view, "x"), whole_vectors=True) for view in views]
     assert found == [Access(2, 8), Access(2, 2), Access(2, 4), Access(0, 8), Access(None, 1)]
 
 

@@ -93,9 +93,9 @@ def split(monkeypatch, device):
     has_clusters = device == "cpu" or torch.cuda.get_device_capability() >= (9, 0)
     config = RowConfig(2, 128, 64, 1 + has_clusters, is_looped=True)
     monkeypatch.setattr(launching, "choose_config", lambda *_: config)
-    variants.forget()
+    variants.clear_caches()
     yield
-    variants.forget()
+    variants.clear_caches()
 
 
 def hard_rows(columns, dtype, device):
@@ -138,7 +138,7 @@ def test_16_bit_rows_whose_first_columns_are_unlike_the_rest(device):
     check("layernorm", (random(9, 8, device=device) + 100).bfloat16())
 
 
-def test_parts_with_large_means_merge_into_an_exact_variance(device, split):
+def test_chunks_with_large_means_merge_into_an_exact_variance(device, split):
     drift = torch.arange(700, device=device) / 100
     check("layernorm", random(5, 700, device=device) + drift + 1e6)
     check("layernorm", random(5, 100, device=device) - 1e6)  # One block has no column.
@@ -181,7 +181,7 @@ def test_argmax_of_integers(device):
 
 
 @pytest.mark.parametrize("columns", [4104, 16_392, 16_393])
-def test_a_bias_that_waits_in_shared_memory(device, columns):
+def test_a_bias_that_is_staged_in_shared_memory(device, columns):
     x = random(2, columns, dtype=torch.bfloat16, device=device)
     weight, bias = (random(columns, device=device, seed=seed) for seed in (1, 2))
     exact = functional.layer_norm(x.double(), (columns,), weight.double(), bias.double())
@@ -315,8 +315,10 @@ def test_torch_compile_traces_them_whole(device, split):
     x, weight = (random(*shape, device=device).requires_grad_() for shape in [(5, 260), (260,)])
     results = []
     for each in (model, torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")):
-        loss, positions, turned = each(x, weight, labels(x))
-        results.append([loss, positions, *torch.autograd.grad(loss + turned[0, 1], (x, weight))])
+        loss, positions, transposed = each(x, weight, labels(x))
+        results.append(
+            [loss, positions, *torch.autograd.grad(loss + transposed[0, 1], (x, weight))]
+        )
     assert all(map(torch.equal, *results))
 
 
@@ -360,7 +362,7 @@ def test_few_configs_cover_every_length(machine, kept_bytes):
 @pytest.mark.parametrize(("machine", "kernel"), [(HOPPER, norm_kernel), (AMPERE, softmax_kernel)])
 def test_long_rows_move_in_vectors_and_stay_in_few_registers(machine, kernel):
     x, weight = (
-        launching.form_of(Result(cute.BFloat16, shape).described((1, 0)))
+        launching.spec_of(Result(cute.BFloat16, shape).described((1, 0)))
         for shape in [(3, 5, 65_536), (65_536,)]
     )
     parameters = (x, weight, None, cute.Float32, False, x) if kernel is norm_kernel else (x, x)
@@ -376,12 +378,12 @@ def test_long_rows_move_in_vectors_and_stay_in_few_registers(machine, kernel):
 
 
 @pytest.mark.parametrize(("columns", "start"), [(20_000, 0), (65_536, 0), (65_536, 1)])
-def test_rows_wait_in_shared_memory_unless_the_weight_would_spill(
+def test_rows_are_staged_in_shared_memory_unless_the_weight_would_spill(
     checked, monkeypatch, columns, start
 ):
     built, binary = [], launching.binary
     monkeypatch.setattr(launching, "binary", lambda *key: built.append(key) or binary(*key))
-    variants.forget()
+    variants.clear_caches()
     x = random(2, columns + 8, dtype=torch.bfloat16)
     layernorm(x[:1, :columns], x[1, start : start + columns], x[1, :columns])
     (key,) = built
@@ -392,7 +394,7 @@ def test_rows_wait_in_shared_memory_unless_the_weight_would_spill(
 @pytest.mark.parametrize("columns", [3072, 4096, 12_288, 65_536])
 def test_layernorm_fits_its_registers_with_any_number_of_warps(columns):
     x, weight = (
-        launching.form_of(Result(cute.BFloat16, shape).described((1, 0)))
+        launching.spec_of(Result(cute.BFloat16, shape).described((1, 0)))
         for shape in [(3, columns), (columns,)]
     )
     config, parameters = choose_config(HOPPER, columns, 4).within(HOPPER, 64), (x, weight, weight)

@@ -6,7 +6,7 @@ import torch
 import cute
 from cute.kernels import block_sparse_attention, native_sparse_attention, select_blocks
 from tests.helpers import refused
-from tests.kernels.attending import band, check, exact
+from tests.kernels.attention_support import band_mask, check, exact
 
 
 def spread(mask, block, queries, keys):
@@ -26,9 +26,10 @@ def test_blocks_that_are_masked_are_not_read(heads, machine, arch, block):
         unread = (torch.arange(400, device=q.device) // block[1] == 1)[:, None]
         junk = (x.masked_fill(unread, torch.nan) for x in (k, v))
         result = block_sparse_attention(q, *junk, mask, causal, block=block)
-        sees = spread(mask.repeat_interleave(2, 0) if leading == (2,) else mask, block, 300, 400)
+        visible = spread(mask.repeat_interleave(2, 0) if leading == (2,) else mask, block, 300, 400)
         check(
-            result, exact(q, k, v, sees & band(300, 400, None, 0 if causal else None, q.device))[0]
+            result,
+            exact(q, k, v, visible & band_mask(300, 400, None, 0 if causal else None, q.device))[0],
         )
 
 
@@ -48,11 +49,11 @@ def test_each_query_sees_its_own_blocks(heads, machine, arch, block, group):
     indices[0, 0, 0] = torch.tensor([-1, count, 1 << 32])
     indices[0, 1, :, 0] = -(1 << 40)
     mask = (indices[..., None] == torch.arange(count, device=q.device)).any(-2)
-    sees = spread(mask, (1, block), 6, 259).repeat_interleave(group, 1)
+    visible = spread(mask, (1, block), 6, 259).repeat_interleave(group, 1)
     for causal in (False, True):
         result = native_sparse_attention(q, k, v, indices, causal, block=block)
-        past = band(6, 259, None, 253 if causal else None, q.device)
-        check(result, exact(q, k, v, sees & past)[0])
+        past = band_mask(6, 259, None, 253 if causal else None, q.device)
+        check(result, exact(q, k, v, visible & past)[0])
 
 
 def test_selecting_the_best_scores(heads, device):

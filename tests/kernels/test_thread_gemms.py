@@ -1,4 +1,4 @@
-"""The two GEMMs that are written thread by thread."""
+"""The two GEMMs that are written at the thread level."""
 
 import itertools
 import re
@@ -9,7 +9,7 @@ import torch
 import cute
 from cute.kernels.thread_gemms import Access, Variant, choose_variant, compile_variant
 from cute.runtime import dlpack
-from tests.kernels.products import check, product
+from tests.kernels.gemm_support import check, matmul_f64
 
 
 def variant(arch, leading):
@@ -21,7 +21,7 @@ def multiply(arch, a, b, out, multiprocessors):
     chosen = choose_variant(arch, *(dlpack.describe(x, "x") for x in (a, b, out)))
     compiled = compile_variant(chosen._replace(arch=cute.utils.HardwareInfo().get_arch()))
     compiled(a, b, out.fill_(torch.nan), multiprocessors)
-    check(out, product(a, b))
+    check(out, matmul_f64(a, b))
     return chosen
 
 

@@ -1,4 +1,4 @@
-"""Kernels must repeat their bits beside another kernel that keeps shared memory busy.
+"""Kernels must give bitwise identical results beside another kernel that keeps shared memory busy.
 
 That delays a warp's loads from shared memory for long enough to expose a missing fence or barrier.
 """
@@ -46,7 +46,7 @@ def bits(results):
     return [each.detach().contiguous().view(-1).view(torch.uint8) for each in listed]
 
 
-def assert_repeats_its_bits(run):
+def assert_deterministic(run):
     sink, wrong, side = integers(1, 1), integers(1, 1), torch.cuda.Stream()
     first = [each.clone() for each in bits(run())]
     saturate(sink), torch.cuda.synchronize()
@@ -148,7 +148,7 @@ LIBRARY = {
 @pytest.mark.parametrize("name", LIBRARY)
 def test_library(name):
     torch.manual_seed(0)
-    assert_repeats_its_bits(LIBRARY[name]())
+    assert_deterministic(LIBRARY[name]())
 
 
 @cute.kernel
@@ -217,7 +217,7 @@ def test_pipelined_loop(level):
         pytest.skip("needs TMA")
     else:
         run = partial(launch_thread_loop, cute.runtime.from_dlpack(x, assumed_align=16), y)
-    assert_repeats_its_bits(lambda: (run(), y)[1])
+    assert_deterministic(lambda: (run(), y)[1])
     *earlier, last = x.view(STEPS, 32, 32)
     total = torch.zeros_like(last)
     for each in earlier:
@@ -243,4 +243,4 @@ def test_random_tile_program(seed):
         compiled(*arguments)
         return buffers
 
-    assert_repeats_its_bits(run)
+    assert_deterministic(run)

@@ -33,9 +33,9 @@ def assembly(monkeypatch):
 
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(Program, "host_function", host_function)
-    variants.forget()
+    variants.clear_caches()
     yield texts
-    variants.forget()
+    variants.clear_caches()
 
 
 CASES = {

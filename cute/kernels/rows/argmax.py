@@ -15,8 +15,8 @@ from cute.kernels.rows.launching import (
     FLOATS,
     INTEGERS,
     check_rows,
-    form_of,
     row_launcher,
+    spec_of,
 )
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
@@ -24,10 +24,10 @@ from cute.tile import Tile
 _NO_COLUMN = 2**31 - 1
 
 
-def _first_greatest(x: Tile, columns: Tile) -> Summary:
-    peak = x.max(1, keepdims=True)
-    wins = (x == peak) | (x != x)
-    return peak, tile.where(wins, columns, _NO_COLUMN).min(1, keepdims=True)
+def _first_max(x: Tile, columns: Tile) -> Summary:
+    row_max = x.max(1, keepdims=True)
+    wins = (x == row_max) | (x != x)
+    return row_max, tile.where(wins, columns, _NO_COLUMN).min(1, keepdims=True)
 
 
 @cute.kernel
@@ -36,11 +36,11 @@ def argmax_kernel(config: RowConfig, x: cute.Tensor, positions: cute.Tensor) -> 
     lowest = dtype(dtype.limits.low if issubclass(dtype, cute.Integer) else -math.inf)
     read = rows.reader(x, fill=lowest)
     _, column = rows.reduce(
-        lambda part: _first_greatest(read(part), part.columns),
-        _first_greatest,
+        lambda chunk: _first_max(read(chunk), chunk.columns),
+        _first_max,
         (lowest, cute.Int32(_NO_COLUMN)),
     )
-    rows.write_each(positions, column)
+    rows.write_per_row(positions, column)
 
 
 def _results(x: Array) -> list[Result]:
@@ -54,7 +54,7 @@ def _results(x: Array) -> list[Result]:
 
 
 def _plan(x: Array, positions: Array) -> Launch | None:
-    return row_launcher(x, argmax_kernel, form_of(x), form_of(positions, kept=0), keeps=0)
+    return row_launcher(x, argmax_kernel, spec_of(x), spec_of(positions, kept=0), keeps=0)
 
 
 _forward = Operator("argmax", "(Tensor x) -> Tensor", _results, _plan)

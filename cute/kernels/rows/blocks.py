@@ -1,7 +1,7 @@
-"""What a block does with its rows: read them, reduce them and write them, a part at a time.
+"""What a block does with its rows: read them, reduce them and write them, a chunk at a time.
 
-A kernel states its steps as functions of a `Part`. It is then the same whether the rows fit in
-one block's registers, are split over a cluster, or are gone through in a loop.
+A kernel states its steps as functions of a `Chunk`. It is then the same whether the rows fit in
+one block's registers, are split over a cluster, or are processed in a loop.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from cute.tile import Tile
 
 _Result = TypeVar("_Result")
 Summary = tuple[Tile, ...]
-"""What a reduction knows of some columns. Each tile has one column, and a row for each row."""
+"""The partial result of a reduction over some columns. Each tile has one column."""
 
 
 def wide_type(dtype: type[cute.Numeric]) -> type[cute.Numeric]:
-    """That in which floats are computed."""
+    """The type in which floats are computed."""
     return cute.Float64 if dtype is cute.Float64 else cute.Float32
 
 
@@ -31,7 +31,7 @@ def widened(x: Tile) -> Tile:
 
 
 def coordinates(number: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
-    """With the last fastest. The first is out of range if `number` is."""
+    """Unravel `number`, with the last mode fastest. The first is out of range if `number` is."""
     found: tuple[Any, ...] = ()
     for extent in extents[:0:-1]:
         number, found = number // extent, (number % extent, *found)
@@ -39,7 +39,7 @@ def coordinates(number: Any, extents: Sequence[Any]) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
-class Part:
+class Chunk:
     """The `shape` elements from `row` and `column` on. Several modes may number a tensor's rows."""
 
     row: Any
@@ -60,12 +60,12 @@ class Part:
         tile.store(y, values.to(y.element_type), self._at(y, self.column), self.shape)
 
     def for_columns(self, vector: cute.Tensor) -> Tile:
-        """From a tensor with one row, such as a weight."""
-        return Part(0, self.column, (1, self.shape[1])).load(vector)
+        """Load this chunk's columns from a tensor with one row, such as a weight."""
+        return Chunk(0, self.column, (1, self.shape[1])).load(vector)
 
     def for_rows(self, x: cute.Tensor, column: Any = 0, fill: Any = 0) -> Tile:
         """One element of each row. `column` may be a tile."""
-        return Part(self.row, column, (self.shape[0], 1)).load(x, fill)
+        return Chunk(self.row, column, (self.shape[0], 1)).load(x, fill)
 
     @property
     def columns(self) -> Tile:
@@ -73,11 +73,11 @@ class Part:
         return numbers
 
 
-def put_aside(loaded: Tile) -> Callable[[Part], Tile]:
-    """The tile travels to shared memory from now on, and takes no registers until it is read."""
-    aside = tile.shared(loaded.shape, loaded.dtype)
-    aside.store(loaded)
-    return lambda _: aside.load()
+def stage_in_shared(loaded: Tile) -> Callable[[Chunk], Tile]:
+    """Start copying the tile to shared memory, so that it takes no registers until it is read."""
+    staged = tile.shared(loaded.shape, loaded.dtype)
+    staged.store(loaded)
+    return lambda _: staged.load()
 
 
 class Rows:
@@ -88,89 +88,90 @@ class Rows:
         self._config, self._rank = config, rank if config.cluster > 1 else 0
         self.length, self.dtype = like.shape[-1], wide_type(like.element_type)
         self.is_looped = config.is_looped
-        self._share = 1 / self.dtype(self.length)
-        self.first = Part(cute.Int64(number) * config.rows, self._rank * config.width, config[:2])
+        self._inverse_length = 1 / self.dtype(self.length)
+        self.first = Chunk(cute.Int64(number) * config.rows, self._rank * config.width, config[:2])
 
     def _columns(self) -> Any:
-        """Where each of the block's parts starts."""
+        """Where each of the block's chunks starts."""
         if not self.is_looped:
             return [self.first.column]
         step = self._config.cluster * self._config.width
         return cute.range(self.first.column, self.length, step, unroll=1)
 
-    def _part(self, column: Any) -> Part:
-        return Part(self.first.row, column, self.first.shape)
+    def _part(self, column: Any) -> Chunk:
+        return Chunk(self.first.row, column, self.first.shape)
 
-    def has(self, part: Part) -> Any:
+    def in_bounds(self, chunk: Chunk) -> Any:
         """Which of its columns are inside the rows."""
         unit = gcd(
-            cute.get_divisibility(self.length), part.shape[1]
-        )  # So many share one comparison.
-        return tile.iota(part.shape[1]) // unit * unit < self.length - part.column
+            cute.get_divisibility(self.length), chunk.shape[1]
+        )  # This many columns share one comparison.
+        return tile.iota(chunk.shape[1]) // unit * unit < self.length - chunk.column
 
-    def count(self, part: Part) -> Any:
+    def count(self, chunk: Chunk) -> Any:
         """How many of its columns are inside the rows, as a float."""
-        left = tile.full((part.shape[0], 1), self.dtype(self.length - part.column))
-        return tile.minimum(tile.maximum(left, 0), part.shape[1])
+        left = tile.full((chunk.shape[0], 1), self.dtype(self.length - chunk.column))
+        return tile.minimum(tile.maximum(left, 0), chunk.shape[1])
 
-    def sample(self, count: int) -> Part:
+    def sample(self, count: int) -> Chunk:
         """The rows' first columns, which all the blocks of a cluster then read."""
-        return Part(self.first.row, 0, (self._config.rows, min(count, self._config.width)))
+        return Chunk(self.first.row, 0, (self._config.rows, min(count, self._config.width)))
 
-    def kept(self, step: Callable[[Part], _Result]) -> Callable[[Part], _Result]:
-        """`step`; but if the block has only one part, it is taken now and never again."""
+    def cached(self, step: Callable[[Chunk], _Result]) -> Callable[[Chunk], _Result]:
+        """`step`, cached: if the block has only one chunk, it is evaluated once, now."""
         if self.is_looped:
             return step
         result = step(self.first)
         return lambda _: result
 
-    def reader(self, x: cute.Tensor, fill: Any = 0) -> Callable[[Part], Tile]:
+    def reader(self, x: cute.Tensor, fill: Any = 0) -> Callable[[Chunk], Tile]:
         if self._config.is_staged:
-            return put_aside(self.first.load(x, fill))
-        return self.kept(lambda part: part.load(x, fill))
+            return stage_in_shared(self.first.load(x, fill))
+        return self.cached(lambda chunk: chunk.load(x, fill))
 
     @cute.jit
     def reduce(
         self,
-        summarise: Callable[[Part], Summary],
+        summarize: Callable[[Chunk], Summary],
         merge: Callable[..., Summary],
-        nothing: Sequence[cute.Numeric],
+        identity: Sequence[cute.Numeric],
     ) -> Summary:
-        """The summary of whole rows, in every block that has a part of them.
+        """The summary of whole rows, in every block that has a chunk of them.
 
-        `merge` takes summaries side by side, and makes one. `nothing` is that of no columns.
+        `merge` takes summaries side by side, and makes one. `identity` is the summary of no
+        columns.
         """
         if self.is_looped:
-            summary = tuple(tile.full((self._config.rows, 1), each) for each in nothing)
+            summary = tuple(tile.full((self._config.rows, 1), each) for each in identity)
             for column in self._columns():
-                summary = merge(*map(_side_by_side, summary, summarise(self._part(column))))
+                summary = merge(*map(_side_by_side, summary, summarize(self._part(column))))
         else:
-            summary = summarise(self.first)
+            summary = summarize(self.first)
         if self._config.cluster > 1:
             summary = merge(*[tile.all_gather(each[:, 0]).T for each in summary])
         return summary
 
-    def sums(self, terms: Callable[[Part], Sequence[Tile]]) -> Summary:
-        """Of each of the `terms`, which must be 0 past the rows' end."""
+    def sums(self, terms: Callable[[Chunk], Sequence[Tile]]) -> Summary:
+        """The row sums of each of the `terms`, which must be 0 past the rows' end."""
         # Only the number and types of these terms are used, so the compiler drops them.
         zeros = [each.dtype(0) for each in terms(self.first)]
-        summary: Summary = self.reduce(lambda part: _sums(*terms(part)), _sums, zeros)
+        summary: Summary = self.reduce(lambda chunk: _sums(*terms(chunk)), _sums, zeros)
         return summary
 
-    def means(self, terms: Callable[[Part], Sequence[Tile]]) -> Summary:
-        return tuple(each * self._share for each in self.sums(terms))
+    def means(self, terms: Callable[[Chunk], Sequence[Tile]]) -> Summary:
+        return tuple(each * self._inverse_length for each in self.sums(terms))
 
     @cute.jit
-    def write(self, y: cute.Tensor, compute: Callable[[Part], Tile]) -> None:
+    def write(self, y: cute.Tensor, compute: Callable[[Chunk], Tile]) -> None:
         for column in self._columns():
-            part = self._part(column)
-            part.store(y, compute(part))
+            chunk = self._part(column)
+            chunk.store(y, compute(chunk))
 
     @cute.jit
-    def write_each(self, y: cute.Tensor, values: Tile) -> None:
-        """One value for each row."""
+    def write_per_row(self, y: cute.Tensor, values: Tile) -> None:
+        """Store one value for each row."""
         if self._rank == 0:
-            Part(self.first.row, 0, (self._config.rows, 1)).store(y, values)
+            Chunk(self.first.row, 0, (self._config.rows, 1)).store(y, values)
 
 
 def _side_by_side(left: Tile, right: Tile) -> Any:

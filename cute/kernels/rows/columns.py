@@ -1,7 +1,7 @@
 """The gradients of a norm's weight and bias, which are sums down the columns.
 
-Each block sums a band of columns over some of the rows, and a second launch adds up what they
-found. So the order of the sum is fixed, as it would not be with atomics.
+Each block sums a range of columns over some of the rows, and a second launch adds up the partial
+sums. So the result is deterministic, as it would not be with atomics.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import cute
 from cute import tile
 from cute.kernels.arrays import Result
 from cute.kernels.operators import Launch, Operator
-from cute.kernels.rows.blocks import Part, widened
-from cute.kernels.rows.config import BandConfig, choose_band_config
-from cute.kernels.rows.launching import form_of, launcher
+from cute.kernels.rows.blocks import Chunk, widened
+from cute.kernels.rows.config import ColumnSumConfig, choose_column_sum_config
+from cute.kernels.rows.launching import launcher, spec_of
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
 
@@ -24,34 +24,38 @@ _BLOCKS_PER_MULTIPROCESSOR = 8
 
 @cute.kernel
 def parameter_gradients_kernel(
-    config: BandConfig,
+    config: ColumnSumConfig,
     sums: cute.Tensor,
     x: cute.Tensor,
     dy: cute.Tensor,
     means: cute.Tensor,
     scales: cute.Tensor,
 ) -> None:
-    """Each row of `sums` gets a share of the weight's gradient, and then one of the bias's."""
-    band, share, _ = cute.arch.block_idx()
-    column, shape, step = band * config.width, config[:2], cute.arch.grid_dim()[1] * config.rows
+    """Each row of `sums` gets a partial sum of the weight's gradient, then one of the bias's."""
+    column_block, split, _ = cute.arch.block_idx()
+    column, shape, step = (
+        column_block * config.width,
+        config[:2],
+        cute.arch.grid_dim()[1] * config.rows,
+    )
     dweight = dbias = tile.zeros(shape, sums.element_type)
-    for row in range(cute.Int64(share) * config.rows, cute.size(means), step):
-        part = Part(row, column, shape)
-        gradient, values = widened(part.load(dy)), widened(part.load(x))
-        dweight += gradient * ((values - part.for_rows(means)) * part.for_rows(scales))
+    for row in range(cute.Int64(split) * config.rows, cute.size(means), step):
+        chunk = Chunk(row, column, shape)
+        gradient, values = widened(chunk.load(dy)), widened(chunk.load(x))
+        dweight += gradient * ((values - chunk.for_rows(means)) * chunk.for_rows(scales))
         dbias += gradient
-    tile.store(sums, dweight.sum(0), (share, 0, column))
-    tile.store(sums, dbias.sum(0), (share, 1, column))
+    tile.store(sums, dweight.sum(0), (split, 0, column))
+    tile.store(sums, dbias.sum(0), (split, 1, column))
 
 
 @cute.kernel
 def add_shares_kernel(
-    config: BandConfig, result: cute.Tensor, sums: cute.Tensor, which: cute.Int32
+    config: ColumnSumConfig, result: cute.Tensor, sums: cute.Tensor, which: cute.Int32
 ) -> None:
     column = cute.arch.block_idx()[0] * config.width
     total = tile.zeros(config[:2], sums.element_type)
-    for share in range(0, sums.shape[0], config.rows):
-        total += tile.load(sums, (share, which, column), (config.rows, None, config.width))
+    for split in range(0, sums.shape[0], config.rows):
+        total += tile.load(sums, (split, which, column), (config.rows, None, config.width))
     tile.store(result, total.sum(0).to(result.element_type), (0, column))
 
 
@@ -65,20 +69,20 @@ def _plan(x: Array, dy: Array, means: Array, scales: Array, *rest: Any) -> Launc
     rows, columns, machine = prod(x.shape[:-1]), x.shape[-1], machine_of(x.device)
     if not columns:
         return None
-    config = choose_band_config(machine)
+    config = choose_column_sum_config(machine)
     enough = machine.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // -(-columns // config.width)
     sums = Result(means.dtype, (max(min(-(-rows // config.rows), enough), 1), 2, columns))
-    shares = form_of(sums.described(x.device), kept=2)
-    forms = map(form_of, (x, dy, means, scales), (1, 1, 0, 0))
-    find = launcher(machine, parameter_gradients_kernel, config, shares, *forms)
+    partials = spec_of(sums.described(x.device), kept=2)
+    specs = map(spec_of, (x, dy, means, scales), (1, 1, 0, 0))
+    sum_partials = launcher(machine, parameter_gradients_kernel, config, partials, *specs)
     adders = {
-        which: launcher(machine, add_shares_kernel, config, form_of(result), shares, cute.Int32)
+        which: launcher(machine, add_shares_kernel, config, spec_of(result), partials, cute.Int32)
         for which, result in enumerate(rest[2:])
         if rest[which] is not None
     }
 
     def launch(*arrays: Any) -> None:
-        find(scratch := sums.scratch(arrays[0]), *arrays[:4])
+        sum_partials(scratch := sums.scratch(arrays[0]), *arrays[:4])
         for which, add in adders.items():
             add(arrays[-2 + which], scratch, which)
 

@@ -1,4 +1,4 @@
-"""How rows are shared among blocks. Every such choice for a machine is made here."""
+"""How rows are divided among blocks. Every such choice for a machine is made here."""
 
 from __future__ import annotations
 
@@ -10,20 +10,23 @@ import cute
 from cute.kernels.variants import Machine
 
 _KEPT_BYTES = 128
-"""In a thread's registers. With more, a multiprocessor has too few blocks to keep memory busy."""
-_FEWEST_THREADS, _USUAL_THREADS, _MOST_THREADS = 128, 256, 512
+"""The bytes that a thread holds in registers. With more, occupancy is too low to fill DRAM."""
+_MIN_THREADS, _DEFAULT_THREADS, _MAX_THREADS = 128, 256, 512
 _SHARED_BYTES = 32 << 10
 """With no more than this for each block, registers limit how many run, not shared memory."""
 _STAGED_REGISTERS = 80
-"""They hold a thread's part of a weight, and let as many blocks run as shared memory does."""
-_NARROWEST, _MOST_ROWS = 8, 128
-_MOST_OF_SHORT_ROWS = 32
-"""Elements of a thread that has several rows, and so several sums to keep too."""
+"""Enough for a thread's part of a weight, and few enough that shared memory limits occupancy."""
+_MIN_WIDTH, _MAX_ROWS = 8, 128
+_MAX_SHORT_ROW_ELEMENTS = 32
+"""The most elements for a thread that has several rows, and so several partial sums too."""
 _CACHED_BYTES, _LOOPED_ELEMENTS = 128 << 10, 8192
-"""What a core keeps of a row; and about how many elements make a block worth its start."""
-_TURNED_BYTES = 16 << 10
-"""A tile of a transpose. A core takes half: its first cache holds the source's lines too. Twice as
-much, with longer runs in memory, is quicker on a GPU that a large matrix keeps busy."""
+"""On the CPU: the bytes of a row that stay in cache, and the elements that amortize a block."""
+_TRANSPOSE_TILE_BYTES = 16 << 10
+"""The bytes in a tile of a transpose.
+
+The CPU takes half, as its L1 cache holds the source's lines too. On a GPU that a large matrix keeps
+busy, twice as much is faster, as its contiguous accesses are longer.
+"""
 _LARGE_SIDE, _LARGE_BYTES = 512, 32 << 20
 
 
@@ -31,7 +34,7 @@ class RowConfig(NamedTuple):
     """A block holds `rows` by `width` elements at a time, and `cluster` blocks share those rows.
 
     Unless it `is_looped`, these tiles cover the rows, which are then read only once. A block
-    may keep up to `shared_bytes` in shared memory. If it `is_staged`, the rows wait there.
+    may keep up to `shared_bytes` in shared memory. If it `is_staged`, the rows are kept there.
     """
 
     rows: int
@@ -44,14 +47,14 @@ class RowConfig(NamedTuple):
     is_staged: bool = False
 
     def within(self, machine: Machine, registers: int) -> RowConfig:
-        """With no more for each thread, unless it has several rows or parts to keep sums of."""
+        """Limit each thread to `registers`, unless it has several rows or chunks to sum."""
         if self.rows > 1 or self.is_looped:
             return self
         available = machine.target.registers.per_multiprocessor
         return self._replace(min_blocks=available // (registers * self.threads))
 
     def staged(self, machine: Machine) -> RowConfig:
-        """In a large cluster, with half the threads, so that more rows are on their way at once."""
+        """In a large cluster, stage the rows and halve the threads, for more loads in flight."""
         if self.cluster <= 2 or not self.shared_bytes:
             return self
         halved = self._replace(is_staged=True, threads=self.threads // 2)
@@ -67,7 +70,7 @@ class RowConfig(NamedTuple):
 
 
 def _rounded(count: int, bits: int = 2) -> int:
-    """Up to so many significant bits, so that few sizes need a binary of their own."""
+    """Round up to `bits` significant bits, so that few sizes need a binary of their own."""
     unit = 1 << max((count - 1).bit_length() - bits, 0)
     return -(-count // unit) * unit
 
@@ -80,33 +83,35 @@ def _largest_cluster(machine: Machine) -> int:
     return 1 if machine.runs_loops else machine.target.max_cluster_blocks
 
 
-def _config_of_loops(columns: int, kept_bytes: int) -> RowConfig:
+def _cpu_config(columns: int, kept_bytes: int) -> RowConfig:
     if columns * max(kept_bytes, 4) > _CACHED_BYTES:
-        return RowConfig(1, _LOOPED_ELEMENTS, _USUAL_THREADS, is_looped=True)
-    width = cute.round_up(_rounded(columns, bits=4), _NARROWEST)
-    return RowConfig(max(_LOOPED_ELEMENTS // 4 // _power_of_two(width), 1), width, _USUAL_THREADS)
+        return RowConfig(1, _LOOPED_ELEMENTS, _DEFAULT_THREADS, is_looped=True)
+    width = cute.round_up(_rounded(columns, bits=4), _MIN_WIDTH)
+    return RowConfig(max(_LOOPED_ELEMENTS // 4 // _power_of_two(width), 1), width, _DEFAULT_THREADS)
 
 
 def choose_config(machine: Machine, columns: int, kept_bytes: int) -> RowConfig:
-    """For a kernel that keeps so many bytes in registers for each element of a row."""
+    """For a kernel that keeps `kept_bytes` in registers for each element of a row."""
     if machine.runs_loops:
-        return _config_of_loops(columns, kept_bytes)
-    share = _KEPT_BYTES // max(kept_bytes, 2)
-    elements = _FEWEST_THREADS * min(share, _MOST_OF_SHORT_ROWS)
+        return _cpu_config(columns, kept_bytes)
+    per_thread = _KEPT_BYTES // max(kept_bytes, 2)
+    elements = _MIN_THREADS * min(per_thread, _MAX_SHORT_ROW_ELEMENTS)
     if 2 * columns <= elements:
-        width = max(_rounded(columns), _NARROWEST)
-        rows = min(elements // _power_of_two(width), _MOST_ROWS)
-        return RowConfig(rows, width, _FEWEST_THREADS)
-    cluster = min(_power_of_two(-(-columns // (_USUAL_THREADS * share))), _largest_cluster(machine))
+        width = max(_rounded(columns), _MIN_WIDTH)
+        rows = min(elements // _power_of_two(width), _MAX_ROWS)
+        return RowConfig(rows, width, _MIN_THREADS)
+    cluster = min(
+        _power_of_two(-(-columns // (_DEFAULT_THREADS * per_thread))), _largest_cluster(machine)
+    )
     warp = machine.target.warp_size
-    threads = warp * _rounded(-(-columns // (cluster * warp * share)))
-    if threads <= _MOST_THREADS:
-        shared_bytes = _SHARED_BYTES * (threads <= _USUAL_THREADS)
-        return RowConfig(1, threads * share, threads, cluster, shared_bytes=shared_bytes)
-    return RowConfig(1, _USUAL_THREADS * share, _USUAL_THREADS, cluster, is_looped=True)
+    threads = warp * _rounded(-(-columns // (cluster * warp * per_thread)))
+    if threads <= _MAX_THREADS:
+        shared_bytes = _SHARED_BYTES * (threads <= _DEFAULT_THREADS)
+        return RowConfig(1, threads * per_thread, threads, cluster, shared_bytes=shared_bytes)
+    return RowConfig(1, _DEFAULT_THREADS * per_thread, _DEFAULT_THREADS, cluster, is_looped=True)
 
 
-class BandConfig(NamedTuple):
+class ColumnSumConfig(NamedTuple):
     """For sums down the columns: a block takes `width` of them, `rows` at a time."""
 
     rows: int
@@ -118,8 +123,8 @@ class BandConfig(NamedTuple):
         kernel(self, sums, *others).launch(grid=grid, block=self.threads)
 
 
-def choose_band_config(machine: Machine) -> BandConfig:
-    return BandConfig(16, 256, _USUAL_THREADS)
+def choose_column_sum_config(machine: Machine) -> ColumnSumConfig:
+    return ColumnSumConfig(16, 256, _DEFAULT_THREADS)
 
 
 class TotalConfig(NamedTuple):
@@ -135,7 +140,7 @@ class TotalConfig(NamedTuple):
 
 
 def choose_total_config(machine: Machine) -> TotalConfig:
-    return TotalConfig(8 * _USUAL_THREADS, _USUAL_THREADS, _largest_cluster(machine))
+    return TotalConfig(8 * _DEFAULT_THREADS, _DEFAULT_THREADS, _largest_cluster(machine))
 
 
 class TransposeConfig(NamedTuple):
@@ -146,7 +151,7 @@ class TransposeConfig(NamedTuple):
     threads: int
 
     def counts(self, x: cute.Tensor) -> tuple[Any, Any, Any]:
-        """Of matrices, of tiles across one, and of tiles down it."""
+        """The number of matrices, of tiles across one, and of tiles down it."""
         *matrices, rows, columns = x.shape
         across, down = cute.ceil_div(columns, self.width), cute.ceil_div(rows, self.rows)
         return cute.size(tuple(matrices)), across, down
@@ -159,7 +164,9 @@ def choose_transpose_config(
     machine: Machine, shape: Sequence[int], element_bytes: int
 ) -> TransposeConfig:
     is_large = min(shape[-2:]) >= _LARGE_SIDE and prod(shape) * element_bytes >= _LARGE_BYTES
-    most_bytes = _TURNED_BYTES // 2 if machine.runs_loops else _TURNED_BYTES * (1 + is_large)
-    side = next((x for x in (128, 64) if x * x * element_bytes <= most_bytes), 32)
-    threads = max(side * side * element_bytes // _KEPT_BYTES, _FEWEST_THREADS)
+    max_bytes = (
+        _TRANSPOSE_TILE_BYTES // 2 if machine.runs_loops else _TRANSPOSE_TILE_BYTES * (1 + is_large)
+    )
+    side = next((x for x in (128, 64) if x * x * element_bytes <= max_bytes), 32)
+    threads = max(side * side * element_bytes // _KEPT_BYTES, _MIN_THREADS)
     return TransposeConfig(side, side, threads)

@@ -10,10 +10,10 @@ import cute
 from cute import tile
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
-from cute.kernels.rows.blocks import Part, Rows, wide_type, widened
+from cute.kernels.rows.blocks import Chunk, Rows, wide_type, widened
 from cute.kernels.rows.config import RowConfig, TotalConfig, choose_total_config
-from cute.kernels.rows.launching import INTEGERS, check_rows, form_of, launcher, row_launcher
-from cute.kernels.rows.softmax import exponentials, peak_and_total, probabilities
+from cute.kernels.rows.launching import INTEGERS, check_rows, launcher, row_launcher, spec_of
+from cute.kernels.rows.softmax import exponentials, max_and_sum, probabilities
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
 from cute.testing import assert_
@@ -33,9 +33,9 @@ def cross_entropy_kernel(
     read = rows.reader(logits, fill=-math.inf)
     labels = rows.first.for_rows(target).to(cute.Int64)
     chosen = rows.first.for_rows(logits, labels)
-    peak, total = peak_and_total(rows, lambda part: exponentials(read(part)))
-    losses = (peak - widened(chosen)) + cute.log(total)
-    rows.write_each(loss, tile.where(labels == ignored, 0, losses))
+    row_max, total = max_and_sum(rows, lambda chunk: exponentials(read(chunk)))
+    losses = (row_max - widened(chosen)) + cute.log(total)
+    rows.write_per_row(loss, tile.where(labels == ignored, 0, losses))
     is_valid = (labels == ignored) | ((labels >= 0) & (labels < rows.length))
     assert_(
         is_valid.to(cute.Int32).min() == 1,
@@ -57,7 +57,7 @@ def cross_entropy_backward_kernel(
     labels, factor = rows.first.for_rows(target).to(cute.Int64), rows.first.for_rows(dloss)
     factor = tile.where(labels == ignored, 0, factor)
     predicted, classes = probabilities(rows, read), labels.to(cute.Int32)
-    rows.write(dlogits, lambda part: (predicted(part) - (part.columns == classes)) * factor)
+    rows.write(dlogits, lambda chunk: (predicted(chunk) - (chunk.columns == classes)) * factor)
 
 
 @cute.kernel
@@ -72,9 +72,9 @@ def total_loss_kernel(
     block, shape, length = cute.arch.block_idx()[0], (config.rows, 1), cute.size(loss)
     sums, counts = tile.zeros(shape, cute.Float64), tile.zeros(shape, cute.Int64)
     for row in range(cute.Int64(block) * config.rows, length, config.cluster * config.rows):
-        part, is_inside = Part(row, 0, shape), row + tile.iota(config.rows)[:, None] < length
-        sums += part.load(loss)
-        counts += (is_inside & (part.load(target) != ignored)).to(cute.Int64)
+        chunk, is_inside = Chunk(row, 0, shape), row + tile.iota(config.rows)[:, None] < length
+        sums += chunk.load(loss)
+        counts += (is_inside & (chunk.load(target) != ignored)).to(cute.Int64)
     total, count = (
         (tile.all_gather(each.sum(0)) if config.cluster > 1 else each).sum()
         for each in (sums, counts)
@@ -96,13 +96,13 @@ def _results(logits: Array, target: Array, ignore_index: int, reduction: str) ->
 def _plan(
     logits: Array, target: Array, ignore_index: int, reduction: str, result: Array
 ) -> Launch | None:
-    losses, labels = Result(result.dtype, target.shape), form_of(target, kept=0)
-    loss = form_of(losses.described(logits.device), kept=0)
-    forms = form_of(logits), labels, cute.Int64, loss
-    each = row_launcher(logits, cross_entropy_kernel, *forms, keeps=0)
+    losses, labels = Result(result.dtype, target.shape), spec_of(target, kept=0)
+    loss = spec_of(losses.described(logits.device), kept=0)
+    specs = spec_of(logits), labels, cute.Int64, loss
+    each = row_launcher(logits, cross_entropy_kernel, *specs, keeps=0)
     if reduction == "none":
         return each and (lambda x, target, ignored, _, loss: each(x, target, ignored, loss))
-    parameters = loss, labels, cute.Int64, reduction == "mean", form_of(result, kept=0)
+    parameters = loss, labels, cute.Int64, reduction == "mean", spec_of(result, kept=0)
     machine = machine_of(logits.device)
     add_up = launcher(machine, total_loss_kernel, choose_total_config(machine), *parameters)
 
@@ -118,8 +118,8 @@ def _plan(
 def _plan_backward(
     logits: Array, target: Array, ignore_index: int, dloss: Array, dlogits: Array
 ) -> Launch | None:
-    forms = form_of(logits), form_of(target, kept=0), cute.Int64, form_of(dloss, kept=0)
-    return row_launcher(logits, cross_entropy_backward_kernel, *forms, form_of(dlogits))
+    specs = spec_of(logits), spec_of(target, kept=0), cute.Int64, spec_of(dloss, kept=0)
+    return row_launcher(logits, cross_entropy_backward_kernel, *specs, spec_of(dlogits))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

@@ -1,4 +1,4 @@
-"""From arrays of any rank to the matrices that a kernel sees, and to its binary."""
+"""Viewing arrays of any rank as the matrices that a kernel sees, and selecting its binary."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from cute.kernels.variants import (
     access_of,
     compile_for,
     fake_tensor,
+    library_cache,
     machine_of,
-    remembered,
 )
 from cute.runtime.dlpack import Array
 
@@ -28,8 +28,8 @@ FLOATS = (cute.Float32, cute.Float16, cute.BFloat16, cute.Float64)
 INTEGERS = (cute.Int64, cute.Int32, cute.Int16, cute.Int8, cute.Uint8)
 
 
-class Form(NamedTuple):
-    """All that a binary knows of an array.
+class ArraySpec(NamedTuple):
+    """The properties of an array that select a binary.
 
     Its last `kept` modes stay as they are. The others number its rows, and are merged into one mode
     between each two `bounds`. A matrix with one row or one column stands for a vector.
@@ -61,7 +61,7 @@ def _as_one(modes: list[tuple[Any, Any]]) -> tuple[Any, Any]:
     return extent, stride
 
 
-def form_of(array: Array | None, kept: int = 1) -> Form | None:
+def spec_of(array: Array | None, kept: int = 1) -> ArraySpec | None:
     if array is None:
         return None
     count = len(array.shape) - kept
@@ -71,13 +71,13 @@ def form_of(array: Array | None, kept: int = 1) -> Form | None:
         for outer, inner in pairwise(stepping)
         if array.strides[outer] != array.strides[inner] * array.shape[inner]
     ]
-    access = access_of(array, whole_runs=True)
+    access = access_of(array, whole_vectors=True)
     if not kept or access.leading != len(array.shape) - 1:
         access = Access(None, 1)
-    return Form(array.dtype, (0, *gaps, count), kept, access)
+    return ArraySpec(array.dtype, (0, *gaps, count), kept, access)
 
 
-Parameter = Form | type[cute.Numeric] | bool | None
+Parameter = ArraySpec | type[cute.Numeric] | bool | None
 """An array, the type of a number, or a compile-time constant."""
 
 
@@ -91,19 +91,19 @@ def _launch(
     remaining, arguments = list(given), []
     for each in parameters:
         argument = remaining.pop(0) if _is_passed(each) else each
-        arguments.append(each.merged(argument) if isinstance(each, Form) else argument)
+        arguments.append(each.merged(argument) if isinstance(each, ArraySpec) else argument)
     config.launch(kernel, *arguments)
 
 
 def _is_passed(parameter: Parameter) -> bool:
-    return isinstance(parameter, Form | type)
+    return isinstance(parameter, ArraySpec | type)
 
 
-@remembered
+@library_cache
 def binary(arch: str, kernel: Any, config: Any, *parameters: Parameter) -> cute.CompiledFunction:
-    """It takes the arrays and numbers among `parameters`, and calls ``config.launch``."""
+    """A function of the arrays and numbers among `parameters`, which calls ``config.launch``."""
     passed: list[Any] = list(filter(_is_passed, parameters))
-    examples = [each.fake() if isinstance(each, Form) else each(0) for each in passed]
+    examples = [each.fake() if isinstance(each, ArraySpec) else each(0) for each in passed]
     variant = kernel.__module__, kernel.__name__, config, parameters
     return compile_for(arch, variant, _launch, kernel, config, parameters, *examples)
 
@@ -127,7 +127,7 @@ def has_narrow_vectors(array: Array | None) -> bool:
     """Whether its elements have 16 bits, and load in whole vectors."""
     if array is None or array.dtype.memory_bits != 16:
         return False
-    return 2 * access_of(array, whole_runs=True).width == VECTOR_BYTES
+    return 2 * access_of(array, whole_vectors=True).width == VECTOR_BYTES
 
 
 def row_launcher(
@@ -138,13 +138,16 @@ def row_launcher(
     registers: int = 0,
     may_stage: bool = False,
 ) -> Launch | None:
-    """For a kernel over the rows of `x`. It `keeps` so many wide floats for each element, or none
-    if it only reads. `registers` are enough for a thread that loads vectors of 16-bit elements,
-    and with them, `may_stage` says that the rows can wait in shared memory."""
+    """The launcher of a kernel over the rows of `x`.
+
+    The kernel holds `keeps` wide floats for each element, or 0 if it only reads. `registers` limits
+    a thread that loads vectors of 16-bit elements. With that limit, `may_stage` allows the rows to
+    be staged in shared memory.
+    """
     if 0 in x.shape:
         return None
     item, machine = x.dtype.memory_bits // 8, machine_of(x.device)
-    width = access_of(x, whole_runs=True).width
+    width = access_of(x, whole_vectors=True).width
     is_packed = width * item >= _REGISTER_BYTES
     kept_bytes = max(item, _REGISTER_BYTES) * (keeps or 1) if keeps or not is_packed else item
     config = choose_config(machine, x.shape[-1], kept_bytes)

@@ -11,37 +11,40 @@ import cute
 from cute import tile
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
-from cute.kernels.rows.blocks import Part, Rows, Summary, put_aside, wide_type, widened
+from cute.kernels.rows.blocks import Chunk, Rows, Summary, stage_in_shared, wide_type, widened
 from cute.kernels.rows.columns import parameter_gradients
 from cute.kernels.rows.config import RowConfig
 from cute.kernels.rows.launching import (
     FLOATS,
     check_rows,
-    form_of,
     has_narrow_vectors,
     row_launcher,
+    spec_of,
 )
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
 _SAMPLE = 32
-_HEADROOM, _SMALLEST_EPS = 2.0**-8, 1e-30
-_CENTRING_REGISTERS = {0: 64, 16: 64, 32: 64, 48: 80, 64: 80}
-"""By the bits of weight and bias together. With more, as ptxas would take, fewer threads run."""
+_HEADROOM, _MIN_EPS = 2.0**-8, 1e-30
+_LAYERNORM_REGISTERS = {0: 64, 16: 64, 32: 64, 48: 80, 64: 80}
+"""Register limits for layernorm, by the bits of weight and bias together.
+
+ptxas would otherwise take more, and lower the occupancy.
+"""
 
 
-class Normalised(NamedTuple):
-    """`read` gives parts of ``(x - mean) * scale``. Past the rows' end they are only finite."""
+class Normalized(NamedTuple):
+    """`read` gives chunks of ``(x - mean) * scale``. Past the rows' end they are only finite."""
 
-    read: Callable[[Part], Tile]
+    read: Callable[[Chunk], Tile]
     mean: Any
     scale: Tile
 
 
-def _by_root_mean_square(rows: Rows, read: Callable[[Part], Tile], eps: Any) -> Normalised:
-    (square,) = rows.means(lambda part: [(values := widened(read(part))) * values])
+def _by_root_mean_square(rows: Rows, read: Callable[[Chunk], Tile], eps: Any) -> Normalized:
+    (square,) = rows.means(lambda chunk: [(values := widened(read(chunk))) * values])
     scale = cute.rsqrt(square + eps)
-    return Normalised(lambda part: widened(read(part)) * scale, None, scale)
+    return Normalized(lambda chunk: widened(read(chunk)) * scale, None, scale)
 
 
 def _merged(first: Tile, counts: Tile, centres: Tile, errors: Tile, variances: Tile) -> Summary:
@@ -50,10 +53,10 @@ def _merged(first: Tile, counts: Tile, centres: Tile, errors: Tile, variances: T
     `first` is each row's first element, as in `_centre`.
     """
     count = counts.sum(1, keepdims=True)
-    shares = counts / tile.maximum(count, 1)
+    fractions = counts / tile.maximum(count, 1)
 
     def weighted(values: Any) -> Any:
-        return (shares * values).sum(1, keepdims=True)
+        return (fractions * values).sum(1, keepdims=True)
 
     centre = first + weighted(tile.where(counts > 0, centres - first, 0))
     offsets = tile.where(counts > 0, centres - centre + errors, 0)
@@ -61,85 +64,87 @@ def _merged(first: Tile, counts: Tile, centres: Tile, errors: Tile, variances: T
     return count, centre, error, weighted(variances + (offsets - error) * (offsets - error))
 
 
-def _deviations(rows: Rows, read: Callable[[Part], Tile], centre: Tile) -> Callable[[Part], Any]:
-    return lambda part: widened(read(part)) - tile.where(rows.has(part), centre, 0)
+def _deviations(rows: Rows, read: Callable[[Chunk], Tile], centre: Tile) -> Callable[[Chunk], Any]:
+    return lambda chunk: widened(read(chunk)) - tile.where(rows.in_bounds(chunk), centre, 0)
 
 
-def _mean(rows: Rows, part: Part, values: Tile) -> Any:
-    return values.sum(1, keepdims=True) * (1 / tile.maximum(rows.count(part), 1))
+def _mean(rows: Rows, chunk: Chunk, values: Tile) -> Any:
+    return values.sum(1, keepdims=True) * (1 / tile.maximum(rows.count(chunk), 1))
 
 
-def _centre(rows: Rows, read: Callable[[Part], Tile], part: Part, first: Tile) -> Any:
-    """A part's approximate mean, summed relative to the `first` element of each row.
+def _centre(rows: Rows, read: Callable[[Chunk], Tile], chunk: Chunk, first: Tile) -> Any:
+    """A chunk's approximate mean, summed relative to the `first` element of each row.
 
     So the sum overflows only if the variance does, and the mean of equal values is exact.
     """
-    return first + _mean(rows, part, _deviations(rows, read, first)(part))
+    return first + _mean(rows, chunk, _deviations(rows, read, first)(chunk))
 
 
-def _standardised(
-    deviations: Callable[[Part], Any], centre: Tile, error: Tile, variance: Tile, eps: Any
-) -> Normalised:
+def _standardized(
+    deviations: Callable[[Chunk], Any], centre: Tile, error: Tile, variance: Tile, eps: Any
+) -> Normalized:
     """A mean is kept as a centre and its error, so a large one costs no precision."""
     scale = cute.rsqrt(tile.maximum(variance, 0) + eps)
-    return Normalised(lambda part: deviations(part) * scale - error * scale, centre + error, scale)
+    return Normalized(
+        lambda chunk: deviations(chunk) * scale - error * scale, centre + error, scale
+    )
 
 
-def _by_parts(rows: Rows, read: Callable[[Part], Tile], x: cute.Tensor, eps: Any) -> Normalised:
+def _by_chunks(rows: Rows, read: Callable[[Chunk], Tile], x: cute.Tensor, eps: Any) -> Normalized:
     first = widened(rows.first.for_rows(x))
 
-    def summarise(part: Part) -> Summary:
-        centre = _centre(rows, read, part, first)
-        values = _deviations(rows, read, centre)(part)
-        # With both made first, a core sums them in one pass.
-        error, square = (_mean(rows, part, each) for each in (values, values * values))
-        return rows.count(part), centre, error, square - error * error
+    def summarize(chunk: Chunk) -> Summary:
+        centre = _centre(rows, read, chunk, first)
+        values = _deviations(rows, read, centre)(chunk)
+        # With both defined first, the CPU sums them in one sweep.
+        error, square = (_mean(rows, chunk, each) for each in (values, values * values))
+        return rows.count(chunk), centre, error, square - error * error
 
     _, centre, error, variance = rows.reduce(
-        summarise, partial(_merged, first), [rows.dtype(0)] * 4
+        summarize, partial(_merged, first), [rows.dtype(0)] * 4
     )
-    return _standardised(_deviations(rows, read, centre), centre, error, variance, eps)
+    return _standardized(_deviations(rows, read, centre), centre, error, variance, eps)
 
 
 def _around_a_sample(
-    rows: Rows, read: Callable[[Part], Tile], x: cute.Tensor, eps: Any
-) -> Normalised:
-    """One pass. The sample's mean is off by a square of at most ``length / _SAMPLE`` variances.
+    rows: Rows, read: Callable[[Chunk], Tile], x: cute.Tensor, eps: Any
+) -> Normalized:
+    """One pass. The squared error of the sample's mean is at most ``length / _SAMPLE`` variances.
 
-    For rows that a cluster holds, so many times float32's rounding is below that of 16 bits.
+    For rows that a cluster holds, that many times float32's rounding is below that of 16 bits.
     The sum of squares is larger by as much. So that it does not overflow before the variance does,
     the row is scaled by `_HEADROOM`, unless `eps` is too small to hide the squares that underflow.
     """
-    unit = tile.where(eps >= _SMALLEST_EPS, _HEADROOM, 1.0)
+    unit = tile.where(eps >= _MIN_EPS, _HEADROOM, 1.0)
     sample = widened(rows.sample(_SAMPLE).load(x))
     centre = (sample * (unit * (1 / _SAMPLE))).sum(1, keepdims=True)
-    deviations = _deviations(rows, lambda part: widened(read(part)) * unit, centre)
-    error, square = rows.means(lambda part: [values := deviations(part), values * values])
-    scaled = _standardised(deviations, centre, error, square - error * error, eps * unit * unit)
-    return Normalised(scaled.read, scaled.mean / unit, scaled.scale * unit)
+    deviations = _deviations(rows, lambda chunk: widened(read(chunk)) * unit, centre)
+    error, square = rows.means(lambda chunk: [values := deviations(chunk), values * values])
+    scaled = _standardized(deviations, centre, error, square - error * error, eps * unit * unit)
+    return Normalized(scaled.read, scaled.mean / unit, scaled.scale * unit)
 
 
-def _normalised(
-    rows: Rows, read: Callable[[Part], Tile], x: cute.Tensor, eps: Any, is_centred: bool
-) -> Normalised:
+def _normalized(
+    rows: Rows, read: Callable[[Chunk], Tile], x: cute.Tensor, eps: Any, is_centred: bool
+) -> Normalized:
     if not is_centred:
         return _by_root_mean_square(rows, read, eps)
     # Only rows of more than `_SAMPLE` columns are given a wider tile than that.
     if x.element_type.width == 16 and not rows.is_looped and rows.first.shape[1] > _SAMPLE:
         return _around_a_sample(rows, read, x, eps)
-    return _by_parts(rows, read, x, eps)
+    return _by_chunks(rows, read, x, eps)
 
 
-def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Part], Any]:
+def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Chunk], Any]:
     if vector is None:
         return lambda _: absent
-    read = rows.kept(lambda part: part.for_columns(vector))
-    return lambda part: read(part).to(rows.dtype)
+    read = rows.cached(lambda chunk: chunk.for_columns(vector))
+    return lambda chunk: read(chunk).to(rows.dtype)
 
 
-def _put_aside(rows: Rows, vector: cute.Tensor) -> Callable[[Part], Any]:
-    read = put_aside(rows.first.for_columns(vector))
-    return lambda part: read(part).to(rows.dtype)
+def _stage_in_shared(rows: Rows, vector: cute.Tensor) -> Callable[[Chunk], Any]:
+    read = stage_in_shared(rows.first.for_columns(vector))
+    return lambda chunk: read(chunk).to(rows.dtype)
 
 
 @cute.kernel
@@ -159,12 +164,12 @@ def norm_kernel(
     offset = None
     if bias is not None and config.width * bias.element_type.width <= 8 * config.shared_bytes:
         is_wide = bias.element_type.width > x.element_type.width
-        offset = _put_aside(rows, bias) if config.cluster > 2 or is_wide else None
+        offset = _stage_in_shared(rows, bias) if config.cluster > 2 or is_wide else None
     is_early = not is_centred or (offset and config.cluster > 1)
     gain = _parameter(rows, weight, 1) if is_early else None
-    normalised = _normalised(rows, read, x, eps, is_centred)
+    normalized = _normalized(rows, read, x, eps, is_centred)
     gain, offset = gain or _parameter(rows, weight, 1), offset or _parameter(rows, bias, -0.0)
-    rows.write(y, lambda part: normalised.read(part) * gain(part) + offset(part))
+    rows.write(y, lambda chunk: normalized.read(chunk) * gain(chunk) + offset(chunk))
 
 
 @cute.kernel
@@ -181,22 +186,22 @@ def norm_backward_kernel(
 ) -> None:
     rows = Rows(config, x)
     read, read_dy, gain = rows.reader(x), rows.reader(dy), _parameter(rows, weight, 1)
-    normalised = _normalised(rows, read, x, eps, is_centred)
+    normalized = _normalized(rows, read, x, eps, is_centred)
 
-    def gradient(part: Part) -> Any:
-        return widened(read_dy(part)) * gain(part)
+    def gradient(chunk: Chunk) -> Any:
+        return widened(read_dy(chunk)) * gain(chunk)
 
     slope, offset = rows.means(
-        lambda part: [(values := gradient(part)) * normalised.read(part), values]
+        lambda chunk: [(values := gradient(chunk)) * normalized.read(chunk), values]
     )
 
-    def result(part: Part) -> Any:
-        values = gradient(part) - normalised.read(part) * slope
-        return (values - offset if is_centred else values) * normalised.scale
+    def result(chunk: Chunk) -> Any:
+        values = gradient(chunk) - normalized.read(chunk) * slope
+        return (values - offset if is_centred else values) * normalized.scale
 
     rows.write(dx, result)
-    rows.write_each(means, normalised.mean if is_centred else tile.zeros(slope.shape, eps.dtype))
-    rows.write_each(scales, normalised.scale)
+    rows.write_per_row(means, normalized.mean if is_centred else tile.zeros(slope.shape, eps.dtype))
+    rows.write_per_row(scales, normalized.scale)
 
 
 def _results(x: Array, weight: Array | None, bias: Array | None, *_: Any) -> list[Result]:
@@ -211,10 +216,10 @@ def _results(x: Array, weight: Array | None, bias: Array | None, *_: Any) -> lis
 def _plan(
     x: Array, weight: Array | None, bias: Array | None, eps: float, is_centred: bool, y: Array
 ) -> Launch | None:
-    forms = map(form_of, (x, weight, bias))
-    parameters = *forms, wide_type(x.dtype), is_centred, form_of(y)
+    specs = map(spec_of, (x, weight, bias))
+    parameters = *specs, wide_type(x.dtype), is_centred, spec_of(y)
     bits = sum(each.dtype.width for each in (weight, bias) if each)
-    registers = _CENTRING_REGISTERS.get(bits, 0) * is_centred
+    registers = _LAYERNORM_REGISTERS.get(bits, 0) * is_centred
     may_stage = has_narrow_vectors(weight) and has_narrow_vectors(bias)
     return row_launcher(x, norm_kernel, *parameters, registers=registers, may_stage=may_stage)
 
@@ -226,7 +231,7 @@ def _backward_results(x: Array, *_: Any) -> list[Result]:
 def _plan_backward(
     x: Array, weight: Array | None, dy: Array, eps: float, is_centred: bool, *results: Array
 ) -> Launch | None:
-    inputs, outputs = map(form_of, (x, weight, dy)), map(form_of, results, (1, 0, 0))
+    inputs, outputs = map(spec_of, (x, weight, dy)), map(spec_of, results, (1, 0, 0))
     return row_launcher(
         x, norm_backward_kernel, *inputs, wide_type(x.dtype), is_centred, *outputs, keeps=2
     )

@@ -12,9 +12,9 @@ import cute
 from cute import tile
 from cute.kernels.arrays import Result
 from cute.kernels.operators import Launch, Operator
-from cute.kernels.rows.blocks import Part, Rows, Summary, wide_type, widened
+from cute.kernels.rows.blocks import Chunk, Rows, Summary, wide_type, widened
 from cute.kernels.rows.config import RowConfig
-from cute.kernels.rows.launching import check_rows, form_of, row_launcher
+from cute.kernels.rows.launching import check_rows, row_launcher, spec_of
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
@@ -24,34 +24,37 @@ def _exp(x: Tile) -> Any:
 
 
 def exponentials(x: Tile) -> Summary:
-    """Each row's peak, and ``exp(x - peak)``. The peak is finite even if a row is all -inf."""
+    """Each row's maximum, and ``exp(x - row_max)``.
+
+    The maximum is finite even if a row is all -inf.
+    """
     lowest = float(np.finfo(f"float{wide_type(x.dtype).width}").min)
-    peak = tile.maximum(widened(x.max(1, keepdims=True)), lowest)
-    return peak, _exp(widened(x) - peak)
+    row_max = tile.maximum(widened(x.max(1, keepdims=True)), lowest)
+    return row_max, _exp(widened(x) - row_max)
 
 
-def peak_and_total(rows: Rows, parts: Callable[[Part], Summary]) -> Summary:
-    """For whole rows, from the `exponentials` of their parts."""
+def max_and_sum(rows: Rows, chunks: Callable[[Chunk], Summary]) -> Summary:
+    """The maximum and the sum of exponentials of whole rows, from those of their chunks."""
 
-    def summarise(part: Part) -> Summary:
-        peak, values = parts(part)
-        return peak, values.sum(1, keepdims=True)
+    def summarize(chunk: Chunk) -> Summary:
+        row_max, values = chunks(chunk)
+        return row_max, values.sum(1, keepdims=True)
 
-    def merge(peaks: Tile, totals: Tile) -> Summary:
-        peak, factors = exponentials(peaks)
-        return peak, (factors * totals).sum(1, keepdims=True)
+    def merge(row_maxes: Tile, totals: Tile) -> Summary:
+        row_max, factors = exponentials(row_maxes)
+        return row_max, (factors * totals).sum(1, keepdims=True)
 
-    found: Summary = rows.reduce(summarise, merge, (rows.dtype(-math.inf), rows.dtype(0)))
+    found: Summary = rows.reduce(summarize, merge, (rows.dtype(-math.inf), rows.dtype(0)))
     return found
 
 
-def probabilities(rows: Rows, read: Callable[[Part], Tile]) -> Callable[[Part], Tile]:
-    parts = rows.kept(lambda part: exponentials(read(part)))
-    peak, total = peak_and_total(rows, parts)
+def probabilities(rows: Rows, read: Callable[[Chunk], Tile]) -> Callable[[Chunk], Tile]:
+    chunks = rows.cached(lambda chunk: exponentials(read(chunk)))
+    row_max, total = max_and_sum(rows, chunks)
 
-    def rescaled(part: Part) -> Any:
-        own_peak, values = parts(part)
-        return values * (_exp(own_peak - peak) / total)
+    def rescaled(chunk: Chunk) -> Any:
+        chunk_max, values = chunks(chunk)
+        return values * (_exp(chunk_max - row_max) / total)
 
     return rescaled
 
@@ -68,8 +71,8 @@ def softmax_backward_kernel(
 ) -> None:
     rows = Rows(config, y)
     read_y, read_dy = rows.reader(y), rows.reader(dy)
-    (mean,) = rows.sums(lambda part: [widened(read_y(part)) * widened(read_dy(part))])
-    rows.write(dx, lambda part: widened(read_y(part)) * (widened(read_dy(part)) - mean))
+    (mean,) = rows.sums(lambda chunk: [widened(read_y(chunk)) * widened(read_dy(chunk))])
+    rows.write(dx, lambda chunk: widened(read_y(chunk)) * (widened(read_dy(chunk)) - mean))
 
 
 def _results(x: Array, *_: Array) -> list[Result]:
@@ -78,11 +81,11 @@ def _results(x: Array, *_: Array) -> list[Result]:
 
 
 def _plan(x: Array, y: Array) -> Launch | None:
-    return row_launcher(x, softmax_kernel, form_of(x), form_of(y))
+    return row_launcher(x, softmax_kernel, spec_of(x), spec_of(y))
 
 
 def _plan_backward(y: Array, dy: Array, dx: Array) -> Launch | None:
-    return row_launcher(y, softmax_backward_kernel, *map(form_of, (y, dy, dx)), keeps=2)
+    return row_launcher(y, softmax_backward_kernel, *map(spec_of, (y, dy, dx)), keeps=2)
 
 
 _backward = Operator(

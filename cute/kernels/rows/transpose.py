@@ -10,7 +10,7 @@ from cute.kernels.arrays import Result
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import coordinates
 from cute.kernels.rows.config import TransposeConfig, choose_transpose_config
-from cute.kernels.rows.launching import form_of, launcher
+from cute.kernels.rows.launching import launcher, spec_of
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
 
@@ -37,7 +37,7 @@ def _plan(x: Array, y: Array) -> Launch | None:
         return None
     machine = machine_of(x.device)
     config = choose_transpose_config(machine, x.shape, x.dtype.memory_bits // 8)
-    return launcher(machine, transpose_kernel, config, form_of(x, kept=2), form_of(y, kept=2))
+    return launcher(machine, transpose_kernel, config, spec_of(x, kept=2), spec_of(y, kept=2))
 
 
 _forward = Operator(

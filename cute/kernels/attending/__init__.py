@@ -1,1 +1,0 @@
-"""Attention: dense, sparse and over a paged cache, around one online softmax."""

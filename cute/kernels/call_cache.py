@@ -1,0 +1,102 @@
+"""A cache of calls with torch tensors, so that a call like an earlier one skips the checks.
+
+Reading each tensor's attributes from Python would cost as much as the launch. PyTorch's own guard
+compares classes, types, devices, shapes, strides and dispatch keys at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from operator import call, itemgetter
+from typing import Any
+
+from cute.executor import is_checking
+from cute.kernels.arrays import VECTOR_BYTES
+
+CachedCall = Callable[[Sequence[Any], Sequence[Any]], Any]
+"""It takes a call's arguments, and the tensors among those."""
+
+_MAX_CALLS, _MAX_ENTRIES_PER_SHAPE = 1024, 32
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """As `itemgetter`, but it always gives a sequence."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def _state_reader(torch: Any, on_cpu: bool, is_written: bool) -> Callable[[Any], Hashable]:
+    """A function that reads what a call depends on and the guard does not check.
+
+    Whether a written tensor overlaps another depends on all of their addresses. Otherwise only the
+    alignments count, and whether a storage was freed: a slice of that still has an address.
+    """
+    has_grad, address = torch.is_grad_enabled, torch.Tensor.data_ptr
+    if is_written:
+        return lambda tensors: (has_grad(), on_cpu and is_checking(), *map(address, tensors))
+    return lambda tensors: (
+        has_grad(),
+        on_cpu and is_checking(),
+        *[address(x) % VECTOR_BYTES if x.untyped_storage().data_ptr() else -1 for x in tensors],
+    )
+
+
+class _Entry:
+    """Calls that pass the same guard. `calls` has the cached function for each `state`."""
+
+    def __init__(
+        self, torch: Any, arguments: Sequence[Any], given: list[int], is_written: bool
+    ) -> None:
+        self.pick = picker(given)
+        self.others = picker([at for at in range(len(arguments)) if at not in given])
+        self.values = self.others(arguments)
+        self.guard = _guard(torch, self.pick(arguments))
+        self.state = _state_reader(torch, arguments[given[0]].is_cpu, is_written)
+        self.calls: dict[Hashable, CachedCall] = {}
+
+
+def _guard(torch: Any, tensors: Sequence[Any]) -> Any:
+    """PyTorch's guard refuses a tensor that is passed twice, so each then gets its own."""
+    if len(set(map(id, tensors))) < len(tensors):
+        guards = [_guard(torch, [each]) for each in tensors]
+        return lambda *given: all(map(call, guards, given))
+    guard = torch._C._dynamo.guards.TensorGuards
+    return guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+class CallCache:
+    """`arrays` are the positions of the array arguments. The first of them is a torch tensor."""
+
+    def __init__(self, arrays: list[int], *, is_written: bool) -> None:
+        self._arrays, self._first, self._is_written = arrays, arrays[0], is_written
+        self.clear()
+
+    def clear(self) -> None:
+        self._entries: dict[Hashable, list[_Entry]] = {}
+        self._count = 0
+
+    def find(self, arguments: Sequence[Any]) -> tuple[CachedCall | None, Any, Any]:
+        """The cached call, the tensors among the arguments, and the entry whose guard they pass."""
+        try:
+            for entry in self._entries.get(arguments[self._first].shape, ()):
+                tensors = entry.pick(arguments)
+                if entry.guard(*tensors) and entry.others(arguments) == entry.values:
+                    return entry.calls.get(entry.state(tensors)), tensors, entry
+        except (RuntimeError, TypeError, ValueError):
+            pass  # A shape is symbolic, or an array was compared with None.
+        return None, (), None
+
+    def add(self, torch: Any, arguments: Sequence[Any], cached: CachedCall) -> None:
+        if self._count >= _MAX_CALLS:
+            self.clear()
+        self._count += 1
+        if not (entry := self.find(arguments)[2]):
+            given = [at for at in self._arrays if arguments[at] is not None]
+            entry = _Entry(torch, arguments, given, self._is_written)
+            entries = self._entries.setdefault(arguments[self._first].shape, [])
+            # Those with more tensors come first: comparing a tensor with None takes 20 µs.
+            entries[:] = sorted(
+                [entry, *entries[: _MAX_ENTRIES_PER_SHAPE - 1]], key=lambda x: len(x.values)
+            )
+        entry.calls[entry.state(entry.pick(arguments))] = cached

@@ -1,0 +1,1 @@
+"""Fused multi-head attention: dense, sparse and over a paged KV cache, with one online softmax."""

@@ -1,0 +1,132 @@
+"""Tile sizes and block scheduling for the kernels that process many queries at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cute
+from cute import arch, tile
+from cute.isa.target import Feature
+from cute.kernels.variants import Machine
+
+MAX_HEAD_DIM = 256
+STAGES = 2
+_PANEL = 64
+_WIDTHS = (128, 64, 32, 16)
+_REGISTERS_FOR_TILES = 192
+_BYTES_BESIDE_TILES = 1024
+
+
+class Config(NamedTuple):
+    """A block owns `rows` queries (or keys), and iterates over `width` keys (or queries) at a time.
+
+    `head_dims` are the padded head dimensions of keys and of values. With `multiprocessors` the
+    launch is persistent. `alternate` asks for ping-pong scheduling of the warpgroups.
+    """
+
+    rows: int
+    width: int
+    head_dims: tuple[int, int]
+    threads: int
+    overlap: bool = False
+    alternate: bool = False
+    multiprocessors: int = 0
+
+    def pipelined(self, count: Any) -> Any:
+        return tile.pipelined(count, stages=STAGES, overlap=self.overlap, alternate=self.alternate)
+
+
+def padded(key_dim: int, value_dim: int) -> tuple[int, int]:
+    """The head dimensions, rounded up. Loads fill the padding with zeros, and stores drop it."""
+    return cute.round_up(max(key_dim, 1), _PANEL), cute.round_up(max(value_dim, 1), _PANEL)
+
+
+def has_wgmma(machine: Machine) -> bool:
+    return machine.target.has(Feature.WGMMA)
+
+
+def _fitted(
+    machine: Machine, config: Config, kept: int, registers: Callable[[int], float]
+) -> Config:
+    """`config` with the widest tile that fits.
+
+    `kept` elements of each row stay in shared memory.
+    """
+    available = machine.target.shared.capacity - _BYTES_BESIDE_TILES
+    # Warps that split a row exchange its weights through shared memory.
+    exchanged = config.rows * (config.threads > 2 * config.rows)
+    # mma.sync takes both operands from registers.
+    max_registers = _REGISTERS_FOR_TILES - 32 * (not has_wgmma(machine))
+    fitting = (
+        width
+        for width in _WIDTHS
+        if config.width % width == 0
+        and 2 * (config.rows * kept + width * (STAGES * sum(config.head_dims) + exchanged))
+        <= available
+        and config.rows * registers(width) / config.threads <= max_registers
+    )
+    return config._replace(width=next(fitting, _WIDTHS[-1]))
+
+
+def _max_rows(machine: Machine, head_dims: tuple[int, int]) -> int:
+    return 128 if has_wgmma(machine) or max(head_dims) <= 128 else 64
+
+
+def forward(
+    machine: Machine, head_dims: tuple[int, int], rows: int = 128, width: int = 128
+) -> Config:
+    """The configuration of the forward pass. Its tile sizes divide `rows` and `width`."""
+    rows = min(rows & -rows, _max_rows(machine, head_dims))
+    config = Config(rows, width, head_dims, 2 * rows, overlap=True, alternate=max(head_dims) <= 128)
+    return _fitted(machine, config, head_dims[0], lambda n: head_dims[1] + 1.5 * n)
+
+
+def backward_dq(machine: Machine, head_dims: tuple[int, int]) -> Config:
+    """The configuration of the dQ kernel."""
+    rows = 128 if has_wgmma(machine) else 64
+    config = Config(rows, _WIDTHS[0], head_dims, 2 * rows)
+    return _fitted(machine, config, sum(head_dims), lambda n: head_dims[0] + 2 * n)
+
+
+def backward_dkv(machine: Machine, head_dims: tuple[int, int]) -> Config:
+    """The configuration of the dK/dV kernel. Warps split the rows of large head dimensions."""
+    is_long = sum(head_dims) > 256
+    rows = (128 if has_wgmma(machine) else 64) // (1 + is_long)
+    config = Config(rows, _WIDTHS[0], head_dims, 2 * rows * (1 + is_long))
+    return _fitted(machine, config, sum(head_dims), lambda n: sum(head_dims) + 2 * n)
+
+
+def grid(config: Config, x: cute.Tensor) -> Any:
+    batch, heads, length, _ = x.shape
+    return cute.Int64(batch) * heads * cute.ceil_div(length, config.rows)
+
+
+def tile_coordinates(
+    config: Config, x: cute.Tensor, *, last_first: bool = True
+) -> tuple[Any, Any, Any]:
+    """The batch, head and first row of this block's tile of `x`.
+
+    A head's tiles are neighbours, and so share L2. Those with the most causal work start first.
+    """
+    number, count = arch.block_idx()[0], cute.Int32(cute.ceil_div(x.shape[2], config.rows))
+    if config.multiprocessors:
+        number = _paired(number, config.multiprocessors)
+    head, rank = number // count, number % count
+    if config.multiprocessors:  # Alternate between the two ends.
+        rank = tile.where(rank % 2 == 0, rank // 2, count - 1 - rank // 2)
+    block = count - 1 - rank if last_first else rank
+    return head // x.shape[1], head % x.shape[1], block * config.rows
+
+
+def _paired(number: Any, resident: int) -> Any:
+    """Renumber tiles so that a persistent block gets tile 2 i and then tile 2 i + 1.
+
+    That balances causal work. A block takes every `resident`-th number, and the last wave may have
+    too few for all the blocks to take two.
+    """
+    first = number // (2 * resident) * (2 * resident)
+    at, count = number - first, tile.minimum(arch.grid_dim()[0] - first, 2 * resident)
+    evens, odds = (count + 1) // 2, tile.maximum(count // 2, 1)
+    odd = (at - evens + tile.maximum(count - resident, 0)) % odds
+    return first + tile.where(at < evens, 2 * at, 2 * odd + 1)

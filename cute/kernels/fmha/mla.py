@@ -1,0 +1,229 @@
+"""`mla_decode`: multi-head latent attention over a paged cache, whose keys contain the values."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import cute
+from cute import arch, tile
+from cute.kernels import scan
+from cute.kernels.array_specs import direct_operand, mainloop_operand
+from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.fmha import checks, config, mla_warp_specialized
+from cute.kernels.fmha.launching import Call, elementwise_operand
+from cute.kernels.fmha.masks import MAX_LENGTH
+from cute.kernels.fmha.online_softmax import LOWEST, OnlineSoftmax, Scale, exp2, gemm, reciprocal
+from cute.kernels.fmha.paged_cache import KEY_DIM, PAGE, VALUE_DIM, PagedCache, Partials, TileConfig
+from cute.kernels.fmha.split_kv import STARTUP_COST, SplitKV, share_kernel, slot
+from cute.kernels.operators import Operator
+from cute.kernels.pdl import has_pdl, wait_for_previous_kernel
+from cute.kernels.variants import Machine, machine_of
+from cute.runtime.dlpack import Array
+
+_MERGING_THREADS, _MERGED_ROWS = 256, 16
+
+
+@cute.kernel
+def decode_kernel(
+    tiles: TileConfig,
+    q: cute.Tensor,
+    cache: PagedCache,
+    scale: Scale,
+    splits: SplitKV,
+    partials: Partials,
+    out: cute.Tensor,
+) -> None:
+    (m, n, _, is_transposed, *_), (head_group, worker, _) = tiles, arch.block_idx()
+    wait_for_previous_kernel()
+    for request in range(*splits.requests(worker)):
+        length = cache.length(request)
+        first, end = splits.steps(worker, request, cute.ceil_div(length, n))
+        queries = tile.load(q, (request, head_group * m, 0), (m, KEY_DIM))
+        softmax = OnlineSoftmax(m, VALUE_DIM, scale, n, is_transposed=is_transposed)
+        for step in tile.pipelined(first, end, stages=config.STAGES):
+            page = cache.table[request, step * n // PAGE]
+            row, count = cache.window(step * n, length, n)
+            cache.check(page, count)
+            keys = tile.load(
+                cache.pages, (page, row, 0), (n, KEY_DIM), evict_first=tiles.is_read_once
+            )
+            scores = scale.prescale(gemm(queries, keys.T, is_transposed=is_transposed))
+            softmax.add(
+                tile.where(tile.iota(n) >= n - count, scores, -math.inf), keys[:, :VALUE_DIM]
+            )
+
+        (result, *statistics), (first_worker, last_worker) = (
+            softmax.result(),
+            splits.worker_range(request),
+        )
+        if first_worker == last_worker:
+            tile.store(out, result.to(out.element_type), (request, head_group * m, 0))
+        else:
+            tile.store(partials.results, result, (slot(worker, first_worker), head_group * m, 0))
+            for plane, each in enumerate(statistics):
+                at = (plane, slot(worker, first_worker), head_group * m)
+                tile.store(partials.statistics, each.reshape(m), at)
+
+
+@cute.kernel
+def merge_kernel(
+    tiles: TileConfig, scale: Scale, splits: SplitKV, partials: Partials, out: cute.Tensor
+) -> None:
+    """Combine a request's split-KV partial results with an online softmax, in a fixed order."""
+    (request, head_group, _), n, m = (
+        arch.block_idx(),
+        tiles.merge_width,
+        _MERGED_ROWS // tiles.merge_width,
+    )
+    wait_for_previous_kernel()
+    first_worker, last_worker = splits.worker_range(request)
+    if first_worker != last_worker:
+        row_max, row_sum, row_out = (
+            tile.full((m, 1), LOWEST),
+            tile.zeros((m, 1)),
+            tile.zeros((m, VALUE_DIM)),
+        )
+        for first in range(first_worker, last_worker + 1, n):
+            workers = first + tile.iota(n)
+            slots = tile.where(workers <= last_worker, slot(workers, first_worker), -1)
+            row_maxes, row_sums = (
+                tile.load(partials.statistics, (plane, slots, head_group * m), (n, m), fill=fill)
+                for plane, fill in enumerate((LOWEST, 0.0))
+            )
+            results = tile.load(partials.results, (slots, head_group * m, 0), (n, m, VALUE_DIM))
+            new_max = tile.maximum(row_max, row_maxes[:, :, None].max(0))
+            weights = row_sums[:, :, None] * exp2((row_maxes[:, :, None] - new_max) * scale.factor)
+            rescale = exp2((row_max - new_max) * scale.factor)
+            row_max, row_sum = new_max, row_sum * rescale + weights.sum(0)
+            row_out = row_out * rescale + (weights * results.to(cute.Float32)).sum(0)
+        result = row_out * reciprocal(row_sum)
+        tile.store(out, result.to(out.element_type), (request, head_group * m, 0))
+
+
+@cute.jit
+def decode(
+    q: cute.Tensor,
+    pages: cute.Tensor,
+    table: cute.Tensor,
+    lengths: cute.Tensor,
+    out: cute.Tensor,
+    places: cute.Tensor,
+    workers: cute.Tensor,
+    results: cute.Tensor,
+    statistics: cute.Tensor,
+    scale: cute.Float32,
+    is_positive: cute.Constexpr[bool],
+    tiles: cute.Constexpr[TileConfig],
+) -> None:
+    (batch, heads, _), count = q.shape, workers.shape[0]
+    cache, splits = PagedCache(pages, table, lengths), SplitKV(places, workers)
+    partials, scaling = Partials(results, statistics), Scale(scale, is_positive)
+    share_kernel(lengths, cache.longest, tiles.width, splits).launch(grid=count, block=scan.THREADS)
+    given = q, cache, scaling, splits, partials, out
+    if tiles.cluster_blocks:
+        mla_warp_specialized.launch(tiles, *given)
+    else:
+        decode_kernel(tiles, *given).launch(
+            grid=(cute.ceil_div(heads, tiles.heads), count),
+            block=tiles.threads,
+            use_pdl=has_pdl(),
+        )
+    merge_kernel(tiles, scaling, splits, partials, out).launch(
+        grid=(batch, cute.ceil_div(heads, _MERGED_ROWS // tiles.merge_width)),
+        block=_MERGING_THREADS,
+        use_pdl=has_pdl(),
+    )
+
+
+def _results(q: Array, pages: Array, table: Array, lengths: Array, *_: Any) -> list[Result]:
+    check_rank("q", q, [3], f"(batch, heads, {KEY_DIM})")
+    check_rank("kv_cache", pages, [3], f"(pages, {PAGE}, {KEY_DIM})")
+    check_rank("block_table", table, [2], "(batch, most pages of a request)")
+    checks.check_types(q=q, kv_cache=pages)
+    batch, heads = q.shape[:2]
+    fix = f"join the {VALUE_DIM} latent and the {KEY_DIM - VALUE_DIM} rotary columns."
+    check_shape("q", q, (batch, heads, KEY_DIM), fix=fix)
+    fix = f"pass pages of {PAGE} keys, with the columns of `q`."
+    check_shape("kv_cache", pages, (pages.shape[0], PAGE, KEY_DIM), fix=fix)
+    check_type("block_table", table, checks.INDICES)
+    check_shape("block_table", table, (batch, table.shape[1]), fix="give each request a row.")
+    checks.check_lengths("seq_lens", lengths, batch)
+    return [Result(q.dtype, (batch, heads, VALUE_DIM))]
+
+
+def choose(machine: Machine, batch: int, heads: int, pages: int) -> tuple[TileConfig, int]:
+    """The tile configuration and the number of workers, each with a block for every head group."""
+    if not config.has_wgmma(machine):
+        shape = 16, PAGE // 2, 128, False
+    elif heads <= 32:
+        shape = cute.round_up(heads, 16), PAGE, 128, True
+    else:
+        shape = 64, PAGE, 256, False
+    head_groups = cute.ceil_div(heads, shape[0])
+    workers = max(machine.multiprocessors // head_groups, 1)
+    # The warp-specialized kernel cannot make a TMA descriptor for an empty cache.
+    is_specialized = shape[0] == mla_warp_specialized.HEADS and pages > 0 and not machine.runs_loops
+    merge_width = 2 if 4 * batch > workers else 16
+    cluster_blocks = math.gcd(head_groups, 2) * is_specialized
+    return TileConfig(
+        *shape, merge_width, cluster_blocks, is_read_once=head_groups == max(cluster_blocks, 1)
+    ), workers
+
+
+def _plan(*given: Any) -> Call | None:
+    q, pages, table, lengths, scale, out = given
+    if 0 in out.shape:
+        return None
+    machine, scale, (batch, heads, _) = machine_of(q.device), checks.scale_for(q, scale), q.shape
+    checks.check_extents(q=q, kv_cache=pages)
+    if max(batch * (2 * table.shape[1] + STARTUP_COST + 1), table.shape[1] * PAGE) > MAX_LENGTH:
+        raise cute.ArgumentError(
+            f"`block_table` has the shape {table.shape}",
+            fix=f"pass at most {MAX_LENGTH // PAGE:,} columns, and {MAX_LENGTH // 8:,} elements.",
+        )
+    tiles, workers = choose(machine, batch, heads, pages.shape[0])
+    arrays = [
+        *(mainloop_operand(x, machine, along=-1) for x in (q, pages)),
+        *map(elementwise_operand, (table, lengths)),
+    ]
+    return Call(
+        decode,
+        machine,
+        {**dict(enumerate(arrays)), -1: direct_operand(out)},
+        scratch=[
+            Result(cute.Int32, (batch, 2)),
+            Result(cute.Int32, (workers, 3)),
+            Result(
+                q.dtype if tiles.cluster_blocks else cute.Float32, (2 * workers, heads, VALUE_DIM)
+            ),
+            Result(cute.Float32, (2, 2 * workers, cute.round_up(heads, 4))),
+        ],
+        numbers=[scale],
+        constants=[checks.is_positive(scale), tiles],
+    )
+
+
+_OPERATOR = Operator(
+    "mla_decode",
+    "(Tensor q, Tensor kv_cache, Tensor block_table, Tensor seq_lens, float? scale) -> Tensor",
+    _results,
+    _plan,
+)
+
+
+def mla_decode(
+    q: Any, kv_cache: Any, block_table: Any, seq_lens: Any, *, scale: float | None = None
+) -> Any:
+    """One step of DeepSeek's multi-head latent attention. The result is (batch, heads, 512).
+
+    `q` is (batch, heads, 576) and `kv_cache` (pages, 64, 576), of bfloat16 or float16. The cache
+    holds the keys, whose first 512 columns are also the values. Request b has ``seq_lens[b]`` of
+    them, in the pages ``block_table[b]``. `scale` is by default ``576 ** -0.5``.
+
+    Nothing past a request's length is read, and one with no keys gives zeros. A length is clamped
+    to what its row of the table can hold. A page within that length that is not in the cache fails
+    an assertion in the kernel. Only the GPU reads the table and the lengths, so a CUDA graph can
+    be replayed with new ones.
+    """
+    return _OPERATOR(q, kv_cache, block_table, seq_lens, checks.number("scale", scale))

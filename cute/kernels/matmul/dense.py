@@ -1,0 +1,277 @@
+"""`gemm`, with its checks and its backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import cute
+from cute.isa.target import Feature
+from cute.kernels.array_specs import direct_operand, mainloop_operand
+from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.matmul import activations, checks
+from cute.kernels.matmul.checks import FLOATS, FP8
+from cute.kernels.matmul.config import Config
+from cute.kernels.matmul.heuristics import GemmKind, Problem, unaligned
+from cute.kernels.matmul.kernel import Epilogue, Mainloop, launch_gemm
+from cute.kernels.matmul.launching import Launch, broadcast, is_column_major
+from cute.kernels.operators import Operator
+from cute.kernels.variants import machine_of
+from cute.runtime import dlpack
+from cute.runtime.dlpack import Array
+
+_OUT_TYPES = {dlpack.NAMES[dtype]: dtype for dtype in FLOATS}
+
+
+@cute.jit
+def dense_gemm(
+    a: cute.Tensor,
+    b: cute.Tensor,
+    bias: cute.Tensor | None,
+    scale_a: cute.Tensor | None,
+    scale_b: cute.Tensor | None,
+    factor: cute.Tensor | None,
+    out: cute.Tensor,
+    partials: cute.Tensor | None,
+    config: cute.Constexpr[Config],
+    kind: cute.Constexpr[GemmKind],
+    activation: cute.Constexpr[activations.Activation | None],
+) -> None:
+    if kind.dtype is cute.TFloat32:
+        a, b = (cute.recast_tensor(each, cute.TFloat32) for each in (a, b))
+    epilogue = Epilogue(out, bias, scale_a, scale_b, factor, activation)
+    launch_gemm(Mainloop(a, b, config, kind.promotes), epilogue, partials)
+
+
+def _results(
+    a: Array,
+    b: Array,
+    bias: Array | None,
+    scale_a: Array | None,
+    scale_b: Array | None,
+    factor: Array | None,
+    activation: str | None,
+    is_fast: bool,
+    out_dtype: str | None,
+) -> Sequence[Result]:
+    for name, array in {"a": a, "b": b}.items():
+        check_rank(name, array, range(2, checks.MAX_RANK + 1), "two to five dimensions")
+    checks.check_operands(a, b, (*FLOATS, *FP8))
+    *batch, m, n = shape = (*checks.batch_of(a, b), a.shape[-2], b.shape[-1])
+    checks.check_broadcasts("bias", bias, shape)
+    checks.check_broadcasts("scale_a", scale_a, (*batch, m, 1))
+    checks.check_broadcasts("scale_b", scale_b, (*batch, 1, n))
+    checks.check_broadcasts("factor", factor, shape)
+    if out_dtype is not None and out_dtype not in _OUT_TYPES:
+        raise cute.ArgumentError(
+            f"`out_dtype` cannot be {out_dtype}", fix=f"use {' or '.join(_OUT_TYPES)}."
+        )
+    default = cute.BFloat16 if a.dtype in FP8 else a.dtype
+    return [Result(default if out_dtype is None else _OUT_TYPES[out_dtype], shape)]
+
+
+def _no_results(*arguments: Any) -> Sequence[Result]:
+    (result,), (out_dtype, out) = _results(*arguments[:-1]), arguments[-2:]
+    check_shape("out", out, result.shape, fix="pass an array of the result's shape.")
+    check_type("out", out, FLOATS if out_dtype is None else [result.dtype])
+    return []
+
+
+def _plan(
+    a: Array,
+    b: Array,
+    bias: Array | None,
+    scale_a: Array | None,
+    scale_b: Array | None,
+    factor: Array | None,
+    activation: str | None,
+    is_fast: bool,
+    out_dtype: str | None,
+    out: Array,
+) -> Any:
+    checks.check_extents(a=a, b=b)
+    if 0 in out.shape:
+        return None
+    machine, is_fp8 = machine_of(a.device), a.dtype in FP8
+    if is_fp8:
+        machine.target.check("a GEMM of fp8", Feature.FP8)
+    dtype = cute.TFloat32 if is_fast and a.dtype is cute.Float32 else a.dtype
+    promotes = is_fp8 and not is_fast
+    loads_a_tile = any(x and len(x.shape) > 1 and 1 not in x.shape[-2:] for x in (bias, factor))
+    kind = GemmKind(dtype, promotes, needs_registers=promotes or loads_a_tile)
+    # The tensor cores can transpose only 16-bit operands.
+    along_k = (-1, -2) if is_fp8 or dtype is cute.TFloat32 else (None, None)
+    arguments = [
+        *map(mainloop_operand, (a, b), (machine, machine), along_k),
+        *map(broadcast, (bias, scale_a, scale_b, factor)),
+        target := direct_operand(out),
+    ]
+    *batch, m, n = out.shape
+    modes = zip("ab", arguments, (len(a.shape) - 1, len(b.shape) - 2), strict=False)
+    problem = Problem(
+        kind,
+        (m, n, a.shape[-1]),
+        prod(batch),
+        is_column_major(target),
+        unaligned=unaligned(a=a, b=b),
+        along_k="".join(name for name, x, mode in modes if x and x.spec.access.leading == mode),
+    )
+    plan = partial(Launch, dense_gemm, problem, machine, arguments, kind)
+    return activations.planned(activation, plan)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    a, b, bias, scale_a, scale_b, factor, ctx.activation, ctx.is_fast, _ = inputs
+    is_plain = a.element_size() > 1 and scale_a is scale_b is factor is None
+    if not is_plain or (ctx.activation and not activations.derivative_of(ctx.activation)):
+        raise cute.ArgumentError(
+            "an operand requires a gradient, but gemm has no backward pass for fp8, for scales, "
+            "for a function as its activation, or for an activation's own gradient",
+            fix="call it under torch.no_grad(), or apply those after it.",
+        )
+    ctx.save_for_backward(a, b, bias)
+
+
+def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    """The activation's input is computed again, so no array of the result's size is kept."""
+    (a, b, bias), (for_a, for_b, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    if ctx.activation:
+        derivative = activations.derivative_of(ctx.activation)
+        gradient = _GEMM(a, b, bias, None, None, gradient, derivative, ctx.is_fast, None)
+    narrow = gradient.to(a.dtype)
+    return (
+        _summed_gemm(narrow, b.mT, a.shape, ctx.is_fast) if for_a else None,
+        _summed_gemm(a.mT, narrow, b.shape, ctx.is_fast) if for_b else None,
+        _summed(gradient, bias) if for_bias else None,
+        *[None] * 6,
+    )
+
+
+def _broadcast_modes(shape: Sequence[Any], whole: Sequence[Any]) -> tuple[list[int], list[int]]:
+    """The modes of `whole` along which `shape` is repeated, and the others."""
+    padded = (*[1] * (len(whole) - len(shape)), *shape)
+    repeated = [mode for mode, extent in enumerate(padded) if extent != whole[mode]]
+    return repeated, [mode for mode in range(len(whole)) if mode not in repeated]
+
+
+def _summed_gemm(left: Any, right: Any, shape: Sequence[Any], is_fast: bool) -> Any:
+    """``left @ right`` summed to `shape`. What is summed becomes part of K, and so stays in f32."""
+    batch = checks.batch_of(left, right)
+    summed, kept = _broadcast_modes(shape[:-2], batch)
+    if summed:
+        depth = prod(batch[mode] for mode in summed) * left.shape[-1]
+        left, right = (
+            x.expand(*batch, -1, -1)
+            .permute(*kept, *summed, -2, -1)
+            .reshape(*(batch[mode] for mode in kept), depth, x.shape[-1])
+            for x in (left.mT, right)
+        )
+        left = left.mT
+    return gemm(left, right, tf32=is_fast).reshape(shape)
+
+
+def _summed(gradient: Any, bias: Any) -> Any:
+    summed, kept = _broadcast_modes(bias.shape, gradient.shape)
+    if not summed:
+        return gradient.to(bias.dtype).reshape(bias.shape)
+    count = prod(gradient.shape[mode] for mode in summed)
+    rows = gradient.permute(*summed, *kept).reshape(count, bias.numel())
+    return gemm(rows.new_ones(1, count), rows, out_dtype=bias.dtype).reshape(bias.shape)
+
+
+_PARAMETERS = (
+    "Tensor a, Tensor b, Tensor? bias, Tensor? scale_a, Tensor? scale_b, Tensor? factor, "
+    "str? activation, bool is_fast, str? out_dtype"
+)
+_GEMM = Operator(
+    "gemm", f"({_PARAMETERS}) -> Tensor", _results, _plan, backward=_backward, setup_context=_save
+)
+_GEMM_INTO = Operator("gemm_into", f"({_PARAMETERS}, Tensor(a!) out) -> ()", _no_results, _plan)
+
+
+def _name_of_type(dtype: Any) -> str:
+    name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    return name.lower().removeprefix("torch.")
+
+
+def _is_contiguous(x: Any) -> bool:
+    if hasattr(x, "is_contiguous"):
+        return bool(x.is_contiguous())
+    return bool(getattr(getattr(x, "flags", None), "c_contiguous", False))
+
+
+def _is_same_for_every_row(x: Any, columns: Any) -> bool:
+    rank = getattr(x, "ndim", None)
+    return x is None or rank == 0 or (rank == 1 and (x.shape[0] == 1 or x.shape[0] == columns))
+
+
+def _is_one_matrix(a: Any, b: Any, out: Any, bias: Any, scale_a: Any, scale_b: Any) -> bool:
+    """Whether the rows of a batch can as well be taken together, which fills the tiles.
+
+    Shapes that do not fit are left as they are, for the error to name.
+    """
+    return (
+        getattr(b, "ndim", 0) == 2
+        and _is_contiguous(a)
+        and _is_same_for_every_row(bias, b.shape[1])
+        and _is_same_for_every_row(scale_a, 1)
+        and _is_same_for_every_row(scale_b, b.shape[1])
+        and a.shape[-1] == b.shape[0]
+        and (out is None or (_is_contiguous(out) and out.shape == (*a.shape[:-1], b.shape[1])))
+    )
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    out: Any = None,
+    *,
+    bias: Any = None,
+    activation: Any = None,
+    scale_a: Any = None,
+    scale_b: Any = None,
+    out_dtype: Any = None,
+    tf32: bool = False,
+    fast_accumulation: bool = False,
+) -> Any:
+    """``activation(scale_a * scale_b * (a @ b) + bias)``, computed in float32 and rounded once.
+
+    `a` is (..., M, K) and `b` is (..., K, N), of bfloat16, float16, float32 or fp8, with any
+    strides. Batches, `bias` and the scales broadcast as in NumPy; `scale_a` has one column, and
+    `scale_b` one row. The result is `out`, or a new row-major array of `out_dtype`: by default the
+    operands' type, or bfloat16 for fp8.
+
+    `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh"; or a function that
+    maps each element of a `cute.tile.Tile`, and is traced into the kernel. See also
+    `register_activation`.
+
+    With `tf32`, the tensor cores multiply float32, of which they read 10 bits of the mantissa. With
+    `fast_accumulation`, a sum of fp8 products stays in the tensor cores' accumulator, which keeps
+    about 14 bits.
+    """
+    is_fast = False
+    if tf32 or fast_accumulation:
+        is_fast = bool(
+            tf32 if getattr(getattr(a, "dtype", None), "itemsize", 4) == 4 else fast_accumulation
+        )
+    options = (
+        bias,
+        scale_a,
+        scale_b,
+        None,
+        activation if activation is None else activations.name_of(activation),
+        is_fast,
+        out_dtype if out_dtype is None else _name_of_type(out_dtype),
+    )
+    if getattr(a, "ndim", 0) > 2 and _is_one_matrix(a, b, out, bias, scale_a, scale_b):
+        rows, (depth, columns) = prod(a.shape[:-1]), b.shape
+        if out is None:
+            return _GEMM(a.reshape(rows, depth), b, *options).reshape(*a.shape[:-1], columns)
+        _GEMM_INTO(a.reshape(rows, depth), b, *options, out.reshape(rows, columns))
+    elif out is None:
+        return _GEMM(a, b, *options)
+    else:
+        _GEMM_INTO(a, b, *options, out)
+    return out

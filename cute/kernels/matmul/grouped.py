@@ -1,0 +1,126 @@
+"""`grouped_gemm`: groups of rows, whose sizes only the GPU knows, each times its own matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cute
+from cute import arch, tile
+from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainloop_operand
+from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
+from cute.kernels.matmul import checks
+from cute.kernels.matmul.config import Config
+from cute.kernels.matmul.heuristics import GemmKind, Problem
+from cute.kernels.matmul.kernel import Epilogue, Mainloop, launch_gemm
+from cute.kernels.matmul.launching import Launch
+from cute.kernels.matmul.scheduler import TileCoord, TileScheduler, Work
+from cute.kernels.operators import Operator
+from cute.kernels.pdl import launch_dependents
+from cute.kernels.variants import Access, machine_of
+from cute.runtime.dlpack import Array
+
+_THREADS = 128
+_FIELDS = 3
+_IMBALANCE = 1.25
+"""Tiles are chosen for a group that is this much longer than the mean."""
+
+
+@cute.kernel
+def list_tiles_kernel(sizes: cute.Tensor, table: cute.Tensor, rows: Any, height: int) -> None:
+    """Each thread finds the group, the first row and the end of one tile's rows.
+
+    The rows after the last group count as one more, and tiles that are left over get none.
+    """
+    launch_dependents()
+    number = arch.block_idx()[0] * _THREADS + arch.thread_idx()[0]
+    start, tiles, groups = cute.Int32(0), cute.Int32(0), sizes.shape[0]
+    found = groups, cute.Int32(0), cute.Int32(0)
+    for group in cute.range(groups + 1, unroll=8):
+        size = cute.Int64(sizes[group]) if group < groups else cute.Int64(rows - start)
+        assert 0 <= size <= rows - start, "group sizes are negative, or exceed the rows of `a`"
+        end, count = start + cute.Int32(size), cute.ceil_div(cute.Int32(size), height)
+        if tiles <= number < tiles + count:
+            found = group, start + (number - tiles) * height, end
+        start, tiles = end, tiles + count
+    if number < table.shape[0]:
+        for field in cute.range_constexpr(_FIELDS):
+            table[number, field] = found[field]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedMainloop(Mainloop):
+    table: cute.Tensor
+    has_work_list: bool = True
+
+    def work(self, scheduler: TileScheduler) -> Work:
+        coord, _, steps, *_ = super().work(scheduler)
+        number = coord.row // self.config.tile[0]
+        group, row, end = (self.table[number, field] for field in range(_FIELDS))
+        steps = tile.where(group < self.b.shape[0], steps, 0)
+        return Work(TileCoord((group,), row, coord.column, end), 0, steps)
+
+
+@cute.jit
+def ragged_gemm(
+    a: cute.Tensor,
+    b: cute.Tensor,
+    sizes: cute.Tensor,
+    table: cute.Tensor,
+    out: cute.Tensor,
+    partials: None,
+    config: cute.Constexpr[Config],
+) -> None:
+    (rows, columns), tiles, height = out.shape, table.shape[0], config.tile[0]
+    list_tiles_kernel(sizes, table, rows, height).launch(
+        grid=cute.ceil_div(tiles, _THREADS), block=_THREADS
+    )
+    mainloop = GroupedMainloop(a, b, config, table=table)
+    launch_gemm(mainloop, Epilogue(out), partials, shape=(tiles * height, columns))
+
+
+def _results(a: Array, b: Array, sizes: Array) -> Sequence[Result]:
+    check_rank("a", a, [2], "(M, K)")
+    check_rank("b", b, [3], "(groups, K, N)")
+    checks.check_operands(a, b, HALF_TYPES)
+    check_type("group_sizes", sizes, [cute.Int32, cute.Int64])
+    check_shape("group_sizes", sizes, b.shape[:1], fix="give one size for each matrix of `b`.")
+    return [Result(a.dtype, (a.shape[0], b.shape[2]))]
+
+
+def _plan(a: Array, b: Array, sizes: Array, out: Array) -> Any:
+    if 0 in out.shape:
+        return None
+    machine, (rows, depth), (groups, _, columns) = machine_of(a.device), a.shape, b.shape
+    used = max(min(groups, rows), 1)
+    shape = (int(_IMBALANCE * rows / used), columns, depth)
+    problem = Problem(GemmKind(a.dtype, is_ragged_in_m=True), shape, used)
+    arguments = [
+        mainloop_operand(a, machine),
+        mainloop_operand(b, machine),
+        Argument(ArraySpec.of(sizes, Access(None, 1))),
+        Argument(ArraySpec(cute.Int32, (-1, _FIELDS), Access(1, 1))),
+        direct_operand(out),
+    ]
+    launch = Launch(ragged_gemm, problem, machine, arguments)
+    # Each group can end in a tile that it does not fill.
+    height = launch.config.tile[0]
+    table = Result(cute.Int32, (cute.ceil_div(rows, height) + min(groups, rows), _FIELDS))
+    checks.check_extents(a=a._replace(shape=(table.shape[0] * height, depth)), b=b)
+    return lambda a, b, sizes, out: launch(a, b, sizes, table.scratch(a), out)
+
+
+_OPERATOR = Operator(
+    "grouped_gemm", "(Tensor a, Tensor b, Tensor group_sizes) -> Tensor", _results, _plan
+)
+
+
+def grouped_gemm(a: Any, b: Any, group_sizes: Any) -> Any:
+    """The first ``group_sizes[0]`` rows of `a` times ``b[0]``, the next ones times ``b[1]``, ...
+
+    `a` is (M, K) and `b` is (groups, K, N), of bfloat16 or float16. The sizes are int32 or int64,
+    and stay on the device, so the call waits for nothing. Rows after the last group give zeros.
+    Sizes that are negative or add up to more than M fail an assertion in the kernel.
+    """
+    return _OPERATOR(a, b, group_sizes)

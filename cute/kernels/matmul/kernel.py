@@ -1,0 +1,143 @@
+"""The tile kernel that every GEMM runs.
+
+On Hopper the compiler makes it a persistent kernel in which one warp loads with TMA, for all the
+blocks of its cluster, while warpgroups multiply with wgmma. On Ampere it uses cp.async and
+mma.sync. What differs between GEMMs is the body of the main loop, which their `Mainloop` gives.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cute
+from cute import arch, tile
+from cute.kernels.matmul.config import Config
+from cute.kernels.matmul.scheduler import TileCoord, TileScheduler, Work
+from cute.kernels.pdl import has_pdl, launch_dependents, wait_for_previous_kernel
+from cute.tile import Tile
+
+_REDUCTION_THREADS, _REDUCTION_ROWS, _REDUCTION_PARTS = 128, 4, 8
+
+
+@dataclass(frozen=True)
+class Mainloop:
+    """The main loop for dense matrices, or batches of them.
+
+    With `promotes`, each iteration's MMA result is added to a float32 accumulator, as the tensor
+    cores keep only about 14 bits of a sum of fp8. If it `has_work_list`, the kernel that is
+    launched just before this one lists its work.
+    """
+
+    a: cute.Tensor
+    b: cute.Tensor
+    config: Config
+    promotes: bool = False
+    has_work_list: bool = False
+
+    def steps(self, coord: TileCoord) -> Any:
+        return cute.ceil_div(self.a.shape[-1], self.config.tile[2])
+
+    def work(self, scheduler: TileScheduler) -> Work:
+        return scheduler.work(self.steps)
+
+    def accumulate(self, acc: Tile, coord: TileCoord, step: Any) -> Tile:
+        (m, n, k), evict_first = self.config.tile, self.config.evict_first
+        in_a, in_b = coord.at(self.a, coord.row, step * k), coord.at(self.b, step * k, coord.column)
+        left = tile.load(self.a, in_a, (m, k), evict_first="a" in evict_first)
+        right = tile.load(self.b, in_b, (k, n), evict_first="b" in evict_first)
+        if self.config.is_transposed:
+            left, right = right.T, left.T
+        return acc + tile.gemm(left, right) if self.promotes else tile.gemm(left, right, acc)
+
+
+class Epilogue(NamedTuple):
+    """Writes ``activation(acc * scale_a * scale_b + bias) * factor``. The arrays broadcast."""
+
+    out: cute.Tensor
+    bias: cute.Tensor | None = None
+    scale_a: cute.Tensor | None = None
+    scale_b: cute.Tensor | None = None
+    factor: cute.Tensor | None = None
+    activation: Callable[[Tile], Tile] | None = None
+
+    def finish(self, x: Tile, coord: TileCoord, *, evict_first: bool = False) -> None:
+        for scale in (self.scale_a, self.scale_b):
+            x = x if scale is None else x * _load_broadcast(x, scale, coord)
+        x = x if self.bias is None else x + _load_broadcast(x, self.bias, coord)
+        x = x if self.activation is None else self.activation(x)
+        x = x if self.factor is None else x * _load_broadcast(x, self.factor, coord)
+        is_in_group = (
+            None if coord.end is None else tile.iota(x.shape[0])[:, None] < coord.end - coord.row
+        )
+        at = coord.at(self.out, coord.row, coord.column)
+        tile.store(
+            self.out, x.to(self.out.element_type), at, mask=is_in_group, evict_first=evict_first
+        )
+
+
+def _load_broadcast(x: Tile, tensor: cute.Tensor, coord: TileCoord) -> Any:
+    """The part of `tensor` that broadcasts against the tile `x`."""
+    if not (rank := len(tensor.shape)):
+        return cute.Float32(tile.load(tensor, (), ()))
+    at, shape = list(coord.at(tensor, coord.row, coord.column)[-rank:]), list(x.shape[-rank:])
+    for mode in range(-len(shape), 0):
+        if cute.is_static(tensor.shape[mode]):  # Only an extent of 1 is compiled in.
+            at[mode], shape[mode] = 0, 1
+    return tile.load(tensor, at, shape).to(cute.Float32)
+
+
+@cute.kernel
+def gemm_kernel(
+    mainloop: Mainloop, epilogue: Epilogue, partials: cute.Tensor | None, scheduler: TileScheduler
+) -> None:
+    if mainloop.has_work_list:
+        wait_for_previous_kernel()
+    config, work = mainloop.config, mainloop.work(scheduler)
+    if partials is not None:
+        launch_dependents()
+    m, n, _ = config.tile
+    acc = tile.zeros((n, m) if config.is_transposed else (m, n))
+    for step in tile.pipelined(work.first_step, work.end_step, stages=config.stages):
+        acc = mainloop.accumulate(acc, work.coord, step)
+    acc = acc.T if config.is_transposed else acc
+    if not work.is_split:
+        epilogue.finish(acc, work.coord, evict_first="c" in config.evict_first)
+    else:
+        tile.store(partials, acc, (*work.slot, 0, 0))
+
+
+@cute.kernel
+def sum_parts_kernel(epilogue: Epilogue, partials: cute.Tensor, scheduler: TileScheduler) -> None:
+    """The split-K reduction and epilogue for some rows of a tile. The sum is deterministic."""
+    (number, strip, _), n = arch.block_idx(), scheduler.config.tile[1]
+    coord, first = scheduler.coord_of_split(number), strip * _REDUCTION_ROWS
+    wait_for_previous_kernel()
+    acc = tile.zeros((_REDUCTION_ROWS, n))
+    for part in range(0, partials.shape[0], _REDUCTION_PARTS):
+        shape = (_REDUCTION_PARTS, None, *acc.shape)
+        acc += tile.load(partials, (part, number, first, 0), shape).sum(0)
+    epilogue.finish(acc, coord._replace(row=coord.row + first))
+
+
+def launch_gemm(
+    mainloop: Mainloop, epilogue: Epilogue, partials: cute.Tensor | None, shape: Any = None
+) -> None:
+    """Launch the kernels, for tiles that cover `shape`; by default, that of the result."""
+    config = mainloop.config
+    scheduler = TileScheduler(shape or epilogue.out.shape, partials, config)
+    gemm_kernel(mainloop, epilogue, partials, scheduler).launch(
+        grid=scheduler.grid,
+        block=config.threads,
+        cluster=config.cluster,
+        min_blocks_per_mp=config.blocks,
+        persistent=config.multiprocessors * config.is_persistent,
+        use_pdl=mainloop.has_work_list and has_pdl(),
+    )
+    if partials is not None:
+        sum_parts_kernel(epilogue, partials, scheduler).launch(
+            grid=(partials.shape[1], config.tile[0] // _REDUCTION_ROWS),
+            block=_REDUCTION_THREADS,
+            use_pdl=has_pdl(),
+        )
