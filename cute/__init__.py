@@ -162,4 +162,4 @@ else:
     def __dir__() -> list[str]:
         return __all__
 
-    _Drawn._render_svg = lambda drawn: __getattr__("picture")(drawn).svg
+    _Drawn._render_svg = lambda drawn: _import_module(__name__).picture(drawn).svg

@@ -144,7 +144,8 @@ class TensorArgument(Tensor, Advising):
             array.shape[m] > 1 and array.strides[m] != compact[m] for m in modes
         ):
             raise LayoutError(
-                f"{unchecked_layout(array.shape, array.strides)} is not compact in the order {order[::-1]}",
+                f"{unchecked_layout(array.shape, array.strides)} is not compact "
+                f"in the order {order[::-1]}",
                 fix="pass a contiguous array and its dim_order(), or use mark_layout_dynamic.",
             )
         extent = _open_extent(array.shape[chosen], divisibility)
