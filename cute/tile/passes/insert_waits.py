@@ -21,6 +21,7 @@ from cute.tile.ir.graph import Block, Kernel, Node, Var
 
 _WORK = ("tile.pointwise", "tile.reduce")
 _PREPARATIONS = ("tile.pipeline_wait", "tile.subview", "tile.fragment_load", "tile.cluster_receive")
+"""Ops that get the next op's operands ready. They share its wait."""
 
 
 def insert_waits(kernel: Kernel, backend: TileBackend) -> None:
@@ -33,36 +34,38 @@ def insert_waits(kernel: Kernel, backend: TileBackend) -> None:
             copies.visit(node)
 
 
-def _before(node: Node, block: Block) -> InsertionPoint:
-    """Before the ops that prepare its operands too, so that a stage is released before a wait."""
-    index = block.nodes.index(node)
-    while index and ((x := block.nodes[index - 1]).name in _PREPARATIONS or views.is_view(x)):
-        index -= 1
-    return InsertionPoint.before(block.nodes[index], node)
-
-
 class _PendingMmas:
     """They complete in order. Each has the releases of pipeline stages that must wait for it."""
 
     def __init__(self) -> None:
         self._releases: dict[Node, list[Node]] = {}
+        self._preparations: list[Node] = []
         self._has_overlapped_work = False
 
     def visit(self, node: Node, block: Block) -> None:
         if node.name == "tile.pipeline_release":
             if readers := [mma for mma in self._releases if node["index"] in _stages_read(mma)]:
                 self._releases[readers[-1]].append(node)
+        elif node.name in _PREPARATIONS or views.is_view(node):
+            self._preparations.append(node)
         elif self._releases:
             may_overlap = node is not block.nodes[-1] and can_overlap_mma(node)
             if count := self._needed_by(node) if may_overlap else len(self._releases):
-                self._wait(count, _before(node, block))
+                # A stage is released before the wait for the next.
+                self._wait(count, InsertionPoint.before([*self._preparations, node][0], node))
             self._has_overlapped_work |= bool(self._releases) and node.name in _WORK
+        if self._preparations[-1:] != [node]:
+            self._preparations = []
         if node.name == "tile.async_mma" and not node.get("delayed_wait"):
             self._releases[node] = []
 
     def _needed_by(self, node: Node) -> int:
         """How many must complete, because they use fragments that `node` does."""
-        own = [effect for each in (node, *node.walk()) for effect in fragment_effects(each)]
+        own = [
+            effect
+            for each in (*self._preparations, node, *node.walk())
+            for effect in fragment_effects(each)
+        ]
 
         def conflicts(mma: Node) -> bool:
             pairs = ((a, b) for a in own for b in fragment_effects(mma))
