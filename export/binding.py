@@ -14,13 +14,13 @@ from cute.core.numeric import Numeric
 from cute.errors import ArgumentError
 from cute.runtime.signatures import Mismatch, Signatures
 
-_NOT_KEPT = object()
-"""A default that a manifest cannot hold."""
+_UNSTORED_DEFAULT = object()
+"""Stands for a default value that a manifest cannot store."""
 _PLAIN = (type(None), bool, int, float, str, bytes)
 
 
-def spelling(value: Any) -> str | None:
-    """Text that equal compile-time values have in every process; None if there is none."""
+def canonical_text(value: Any) -> str | None:
+    """A canonical text for a compile-time value, the same in every process; None if it has none."""
     kind = type(value)
     if kind in _PLAIN:
         return repr(value)
@@ -36,15 +36,15 @@ def spelling(value: Any) -> str | None:
         opening, members = kind.__qualname__, [getattr(value, each.name) for each in fields(value)]
     else:
         return None
-    texts = list(map(spelling, members))
+    texts = list(map(canonical_text, members))
     return None if None in texts else f"{opening}({''.join(f'{text},' for text in texts)})"
 
 
 def literal_of(value: Any) -> str | None:
     """Text from which `from_literal` makes `value` again; None if there is none."""
     try:
-        text = spelling(value.value if isinstance(value, Numeric) else value)
-        return text if text and spelling(from_literal(text)) == text else None
+        text = canonical_text(value.value if isinstance(value, Numeric) else value)
+        return text if text and canonical_text(from_literal(text)) == text else None
     except (SyntaxError, ValueError):
         return None
 
@@ -63,7 +63,7 @@ def _members_of(value: Any, form: dict[str, Any]) -> dict[str, Any] | None:
         members = value.items() if isinstance(value, dict) else enumerate(value)
     else:
         return None
-    return {str(spelling(key)): member for key, member in members}
+    return {str(canonical_text(key)): member for key, member in members}
 
 
 def _flatten(form: dict[str, Any], name: str, value: Any) -> Iterator[tuple[int, Any]]:
@@ -73,7 +73,7 @@ def _flatten(form: dict[str, Any], name: str, value: Any) -> Iterator[tuple[int,
     def mismatch(problem: str, fix: str) -> Mismatch:
         return Mismatch(lambda: f"argument `{name}` {problem} {value!r:.100}", fix=fix)
 
-    if value is _NOT_KEPT:
+    if value is _UNSTORED_DEFAULT:
         raise refuse("has a default that a bundle cannot hold", "pass it.")
     if form.get("adapter") in [kind.__qualname__ for kind in type(value).__mro__]:
         raise refuse(f"is a {form['adapter']}", "pass what its adapter returns.")
@@ -83,7 +83,7 @@ def _flatten(form: dict[str, Any], name: str, value: Any) -> Iterator[tuple[int,
         if form["constant"] is None:
             problem = "is a compile-time value that a bundle cannot compare"
             raise refuse(problem, "leave it out; or call `.tvm_ffi` with the flat arguments.")
-        if spelling(value) != form["constant"]:
+        if canonical_text(value) != form["constant"]:
             problem = f"was compiled as {form['constant']:.100}, but is now"
             raise mismatch(problem, "export it again for this value.")
     else:
@@ -98,13 +98,13 @@ def _flatten(form: dict[str, Any], name: str, value: Any) -> Iterator[tuple[int,
 def _parameter(described: dict[str, Any]) -> Parameter:
     default: Any = Parameter.empty
     if "default" in described:
-        default = from_literal(described["default"]) if described["default"] else _NOT_KEPT
+        default = from_literal(described["default"]) if described["default"] else _UNSTORED_DEFAULT
     kind = getattr(Parameter, described["kind"].upper())
     return Parameter(described["name"], kind, default=default)
 
 
 class Binder:
-    """Compile-time arguments may be left out, or else be repeated, all of them."""
+    """Binds a call's arguments. The compile-time ones must be either all omitted or all passed."""
 
     def __init__(self, function: str, parameters: list[dict[str, Any]], count: int) -> None:
         self._count, self._forms = count, {each["name"]: each["form"] for each in parameters}
@@ -113,14 +113,14 @@ class Binder:
         self.signatures = Signatures(f"the exported {function}", short, full)
         forms = [self._forms[name] for name in short.parameters]
         self._is_flat = forms == [{"argument": index} for index in range(count)]
-        self._is_flat &= self.signatures.reads_one_way(count)
+        self._is_flat &= self.signatures.is_unambiguous(count)
 
     def _flat(self, given: dict[str, Any]) -> list[Any]:
         found = dict(x for n, value in given.items() for x in _flatten(self._forms[n], n, value))
         return list(map(found.get, range(self._count)))
 
     def native_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """With None for each result that is yet to be allocated."""
+        """The flat arguments, with None for each result that is yet to be allocated."""
         if self._is_flat and len(args) == self._count and not kwargs:
             return list(args)
         return self.signatures.flatten(args, kwargs, self._flat)

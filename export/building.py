@@ -68,7 +68,9 @@ def _common_interface(functions: Sequence[CompiledFunction]) -> dict[str, Any]:
 
 
 def _merge_compile_time_parameters(*interfaces: dict[str, Any]) -> None:
-    """If those that a call leaves out differ, as tile sizes will, a call cannot repeat them."""
+    """If compile-time parameters differ between architectures, as tile sizes do, a call must omit
+    them.
+    """
     if interfaces[0]["parameters"] != interfaces[1]["parameters"]:
         for each in interfaces:
             each["parameters"] = [x for x in each["parameters"] if not x["left_out"]]
@@ -124,7 +126,7 @@ def build(compiled: Any, name: str, device: str | None, shared_library: bool) ->
         )
     functions = _as_list(compiled, device)
     if shared_library:
-        linker.find_c_compiler()  # Say that there is none before the long part.
+        linker.find_c_compiler()  # Fail early, before the slow build.
     interface = _common_interface(functions)
     signature = Signature(interface["arguments"], interface["result"])
     bundle = _Bundle(name, _is_for_gpu(functions[0], device))

@@ -66,7 +66,10 @@ def _note(argument: dict[str, Any], parameter: CParameter) -> str:
 
 
 def _declare(signature: Signature, parameter: CParameter) -> tuple[str, str, str]:
-    """Its type, name and comment. A suffix keeps a user's name from being a keyword or macro."""
+    """A parameter's type, name and comment.
+
+    A suffix keeps a user's name from being a keyword or macro.
+    """
     if parameter.role == "stream":
         return "void *", "stream", "a CUstream or cudaStream_t; null for the default one"
     if parameter.role == "result":

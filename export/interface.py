@@ -8,7 +8,7 @@ from typing import Any
 from cute.compiler.compiled import CompiledFunction
 from cute.dialects.targets.host.exported.signature import signature_of
 from cute.errors import ArgumentError
-from cute.export.binding import literal_of, spelling
+from cute.export.binding import canonical_text, literal_of
 from cute.frontend.parameters import Adapted, Constant, Fields, Parameter, Passed
 
 
@@ -16,12 +16,14 @@ def _form(parameter: Parameter, positions: dict[int, int]) -> dict[str, Any]:
     if isinstance(parameter, Passed):
         return {"argument": positions[id(parameter)]}
     if isinstance(parameter, Constant):
-        return {"constant": spelling(parameter.value)}
+        return {"constant": canonical_text(parameter.value)}
     if isinstance(parameter, Adapted):
         return _form(parameter.members[0], positions) | {
             "adapter": parameter.container.__qualname__
         }
-    members = {spelling(key): _form(each, positions) for key, each in parameter.members.items()}
+    members = {
+        canonical_text(key): _form(each, positions) for key, each in parameter.members.items()
+    }
     if None in members or len(members) < len(parameter.members):
         raise ArgumentError(
             f"a bundle cannot tell the keys {list(parameter.members)!r:.100} apart",

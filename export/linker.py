@@ -1,4 +1,4 @@
-"""From an object file to a shared library, which is all that needs a C compiler."""
+"""Links an object file into a shared library. This is the only step that needs a C compiler."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def find_c_compiler() -> list[str]:
 
 def shared_library(name: str, code: bytes) -> bytes:
     files = f"{name}.o", f"{name}.so"
-    # Threads that wait for the next call on the CPU would not survive its being unloaded.
+    # `nodelete`: the CPU's idle worker threads would crash if the library were unloaded.
     flags = [
         "-shared",
         "-Wl,-z,defs,-z,nodelete",

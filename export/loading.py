@@ -13,12 +13,15 @@ from typing import Any
 from cute.errors import ArchitectureError, ArgumentError, CuteError, ToolchainError
 from cute.export.binding import Binder, from_literal
 from cute.export.manifest import Manifest
-from cute.export.storage import Place
+from cute.export.storage import BundleStore
 from cute.runtime import calling, driver, native, outputs
 from cute.tracebacks import entry_point, hide_our_frames
 
 _libraries: dict[str, ctypes.CDLL] = {}
-"""By digest. They stay loaded, as a queued launch or a captured graph may still use a CUBIN."""
+"""Loaded libraries by digest.
+
+None is unloaded, as a queued launch or a captured graph may use its CUBIN.
+"""
 
 
 class LoadedFunction:
@@ -68,7 +71,10 @@ class LoadedFunction:
 
 
 def _check_machine(manifest: Manifest) -> None:
-    """With no GPU a bundle loads all the same, and a call says what is missing."""
+    """Check the platform and GPUs.
+
+    With no GPU a bundle still loads, and a call reports what is missing.
+    """
     name, here = manifest["name"], f"{sys.platform}-{platform.machine()}"
     if manifest["platform"] != here:
         raise ArchitectureError(
@@ -87,7 +93,9 @@ def _check_machine(manifest: Manifest) -> None:
 
 
 def _library(file: str, contents: bytes, digest: str) -> ctypes.CDLL:
-    """Load a copy: the system would take a path that it has seen for the library that was there."""
+    """Load a temporary copy: `dlopen` caches by path, and would return a library that has since
+    been replaced.
+    """
     if digest not in _libraries:
         try:
             with tempfile.TemporaryDirectory(suffix=digest) as folder:
@@ -107,7 +115,7 @@ def load(folder: str | os.PathLike[str], name: str) -> LoadedFunction:
 
     A bundle is native code: load only those that you trust.
     """
-    manifest, files = Place(folder, name).read()
+    manifest, files = BundleStore(folder, name).read()
     _check_machine(manifest)
     if (file := f"{name}.so") not in files:
         raise ArgumentError(

@@ -12,7 +12,7 @@ from typing import Any
 from cute.errors import ArgumentError
 
 FORMAT_VERSION = 1
-"""That of the bundles which `save` writes. `load` opens it and every earlier one."""
+"""The format version that `save` writes. `load` opens it and every earlier one."""
 
 _FORMAT = "opencute bundle"
 _OPENING = f'{{\n "format": "{_FORMAT}"'.encode()
@@ -30,7 +30,10 @@ def check_name(name: object) -> None:
 
 
 def is_file_of(name: str, file: object) -> bool:
-    """Whether a bundle can have a file of this name, which then cannot lead out of its folder."""
+    """Whether `file` is a valid name for a file of the bundle.
+
+    A valid name cannot escape the folder.
+    """
     return isinstance(file, str) and bool(re.fullmatch(rf"{name}(\.[a-z0-9_]+)+", file))
 
 
@@ -84,7 +87,7 @@ def decode(contents: bytes, file: Path) -> Manifest:
 
 
 def is_manifest(contents: bytes) -> bool:
-    """Whether `save` wrote this, though it may be damaged since."""
+    """Whether `save` wrote these contents, even if they have been damaged since."""
     return contents.startswith(_OPENING) or _parse(contents) is not None
 
 

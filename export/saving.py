@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cute.export.storage import Place
+from cute.export.storage import BundleStore
 from cute.tracebacks import entry_point
 
 if TYPE_CHECKING:
@@ -32,5 +32,5 @@ def save(
     """
     from cute.export.building import build
 
-    place = Place(folder, name)
-    return place.write(build(compiled, name, device, shared_library))
+    store = BundleStore(folder, name)
+    return store.write(build(compiled, name, device, shared_library))

@@ -30,14 +30,17 @@ def _opened(folder: Path) -> Iterator[int]:
 
 @contextmanager
 def _locked(folder: Path, mode: int) -> Iterator[None]:
-    """Some network file systems lock no folders. There the digests still catch a mixed bundle."""
+    """Lock a folder, if its file system can.
+
+    If it cannot, the digests still detect a mixed bundle.
+    """
     with _opened(folder) as descriptor:
         with suppress(OSError):
             fcntl.flock(descriptor, mode)
         try:
             yield
         finally:
-            with suppress(OSError):  # A child that was forked meanwhile would keep it.
+            with suppress(OSError):  # A child forked in the meantime would keep the lock.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
@@ -57,13 +60,13 @@ def _contents(file: Path) -> bytes | None:
     return file.read_bytes() if file.is_file() else None
 
 
-class Place:
-    """Where the bundle `name` is, or is to be."""
+class BundleStore:
+    """The files of the bundle `name` in a folder. They need not exist yet."""
 
     def __init__(self, folder: str | os.PathLike[str], name: str) -> None:
         manifest.check_name(name)
         if not isinstance(folder, str | os.PathLike) or "\0" in str(folder):
-            raise ArgumentError(f"{folder!r:.100} is no folder", fix="pass a str or a Path.")
+            raise ArgumentError(f"{folder!r:.100} is not a folder", fix="pass a str or a Path.")
         self.folder, self.name = Path(os.path.expanduser(folder)), name
         self._manifest = f"{name}.json"
         self._draft, self._new = (self.folder / f".{name}.{each}" for each in ("draft", "new"))
@@ -99,7 +102,7 @@ class Place:
                 if (self._new / self._manifest).is_file():
                     self._publish()
                 shutil.rmtree(self._new, ignore_errors=True)
-                self._check_room(files)
+                self._check_no_overwrite(files)
                 with self._drafting():
                     for file, contents in files.items():
                         _write(self._draft / file, contents)
@@ -110,7 +113,7 @@ class Place:
         except OSError as error:
             raise ArgumentError(
                 f"cannot write the bundle {self.name} to {self.folder}: {error}",
-                fix="give a folder that can be written and has room, and export again.",
+                fix="give a folder that can be written and has free space, and export again.",
             ) from None
         return self.folder / self._manifest
 
@@ -123,7 +126,7 @@ class Place:
         finally:
             shutil.rmtree(self._draft, ignore_errors=True)
 
-    def _check_room(self, files: Mapping[str, bytes]) -> None:
+    def _check_no_overwrite(self, files: Mapping[str, bytes]) -> None:
         old = _contents(self.folder / self._manifest) or b""
         listed = manifest.listed_files(old, self.name)
         own = {self._manifest, *(listed or ())} if manifest.is_manifest(old) else set()
@@ -141,23 +144,23 @@ class Place:
             )
 
     def _publish(self) -> None:
-        """Copy `.name.new/` into the folder. It can be repeated from any point.
+        """Copy `.name.new/` into the folder. It is safe to run again after an interruption.
 
-        The manifest and the header go first and return last, so that no program pairs them with
-        the code of another export.
+        The manifest and the header are removed first and restored last, so that no program pairs
+        them with the code of another export.
         """
-        guides, old = [f"{self.name}.h", self._manifest], _contents(self.folder / self._manifest)
-        files = sorted(each.name for each in self._new.iterdir() if each.name not in guides)
+        metadata, old = [f"{self.name}.h", self._manifest], _contents(self.folder / self._manifest)
+        files = sorted(each.name for each in self._new.iterdir() if each.name not in metadata)
         for file, digest in (manifest.listed_files(old or b"", self.name) or {}).items():
             left = None if file in files else _contents(self.folder / file)
             if left is not None and manifest.digest(left) == digest:
                 (self.folder / file).unlink()
         with self._drafting():
-            for file in (*files, *guides):
+            for file in (*files, *metadata):
                 _write(self._draft / file, (self._new / file).read_bytes())
-            for file in guides:
+            for file in metadata:
                 (self.folder / file).unlink(missing_ok=True)
-            for file in (*files, *guides):
+            for file in (*files, *metadata):
                 (self._draft / file).replace(self.folder / file)
             _sync(self.folder)
             self._new.replace(self._draft)

@@ -1,4 +1,4 @@
-"""Arguments: wrapping arrays, describing ones that do not exist yet, and streams. CPU threads."""
+"""Run-time arguments (wrapped arrays, fake tensors and streams), and the number of CPU threads."""
 
 from cute.runtime.arguments import (
     from_dlpack,

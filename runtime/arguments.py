@@ -1,4 +1,4 @@
-"""What can stand for a tensor, pointer or stream when a jit function is compiled or called."""
+"""The objects that stand for tensors, pointers and streams in the arguments of a jit function."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class HostPointer(MemoryIterator):
 
     @staticmethod
     def device_type() -> int:
-        """Where an address is taken to be, as is a fake tensor."""
+        """The device that a raw address or a fake tensor is assumed to be on."""
         return dlpack.CPU if driver.is_hidden() else dlpack.CUDA
 
     def __tvm_ffi_opaque_ptr__(self) -> int:
@@ -76,7 +76,7 @@ class TensorArgument(Tensor, Advising):
         self._set(array=array, description=description, order=None, stride_width=stride_width)
 
     def __tvm_ffi_value__(self) -> Any:
-        """The array itself crosses, so that its framework says which stream is current."""
+        """Pass the array itself to TVM-FFI, so that its framework supplies the current stream."""
         if self.array is None:
             raise ArgumentError(
                 f"the fake {self} has no memory", fix="compile with it, then call with an array."
@@ -102,10 +102,10 @@ class TensorArgument(Tensor, Advising):
         `leading_dim` names the mode of stride 1; by default it is found from the array.
         """
         array = self._described()
-        steps = [extent > 1 and 0 not in array.shape for extent in array.shape]
+        is_long = [extent > 1 and 0 not in array.shape for extent in array.shape]
         if leading_dim is None:
             leading = dlpack.leading_mode(array)
-        elif steps[leading := self._mode(leading_dim)] and array.strides[leading] != 1:
+        elif is_long[leading := self._mode(leading_dim)] and array.strides[leading] != 1:
             raise LayoutError(
                 f"mode {leading_dim} of {self} has the stride {array.strides[leading]}, not 1",
                 fix="name the contiguous mode as leading_dim, or leave it out.",
@@ -115,12 +115,12 @@ class TensorArgument(Tensor, Advising):
             1
             if mode == leading
             else 0
-            if steps[mode] and not stride
+            if is_long[mode] and not stride
             else SymInt(self.stride_width, pair)
             for mode, stride in enumerate(array.strides)
         ]
         shape = tuple(
-            _open_extent(e, pair if m == leading else 1) for m, e in enumerate(array.shape)
+            _dynamic_extent(e, pair if m == leading else 1) for m, e in enumerate(array.shape)
         )
         self._set(layout=unchecked_layout(shape, tuple(strides)), order=None)
         return self
@@ -148,7 +148,7 @@ class TensorArgument(Tensor, Advising):
                 f"in the order {order[::-1]}",
                 fix="pass a contiguous array and its dim_order(), or use mark_layout_dynamic.",
             )
-        extent = _open_extent(array.shape[chosen], divisibility)
+        extent = _dynamic_extent(array.shape[chosen], divisibility)
         if array.shape[chosen] % divisibility:
             raise LayoutError(
                 f"the extent {array.shape[chosen]} of mode {mode} is no multiple of {divisibility}",
@@ -162,7 +162,7 @@ class TensorArgument(Tensor, Advising):
         return self
 
 
-def _open_extent(extent: int, divisibility: int = 1) -> SymInt:
+def _dynamic_extent(extent: int, divisibility: int = 1) -> SymInt:
     return SymInt(32 if extent <= Int32.limits.high else 64, divisibility)
 
 

@@ -26,7 +26,8 @@ def refuse_tangents(function: str, names: Sequence[str], arguments: Sequence[Any
 def refuse_forward_mode(operator: Any) -> None:
     """Make an operator from `torch.library.custom_op`, which drops tangents, refuse them.
 
-    The kernels for each device's autograd key take precedence over the one that it has for all.
+    A kernel registered for a device's autograd key takes precedence over the generic autograd
+    kernel.
     """
     torch, overload = sys.modules["torch"], operator._opoverload
     usual = torch._library.autograd.make_autograd_impl(overload, operator)

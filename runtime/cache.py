@@ -1,6 +1,6 @@
 """Compiled code on disk. It is disposable: an entry that is missing or damaged is built again.
 
-An entry is one file, which appears whole by a rename. So there are no locks for a killed process to
+An entry is one file, created by an atomic rename. So there are no locks for a killed process to
 leave behind, and at worst two processes build the same thing.
 """
 
@@ -21,7 +21,7 @@ import platformdirs
 from cute.errors import ArgumentError
 
 _SHARDS = "0123456789abcdef"
-"""Each has an equal part of the room, so that making room reads a small part of the cache."""
+"""Each shard gets an equal share of the size limit, so that eviction scans only one shard."""
 _DEFAULT_MEGABYTES = "1024"
 _ENTRY = re.compile(r"[0-9a-f]{40}\.([a-z]+)(\.[0-9a-f]{16})?")
 _DIGEST_BYTES = 32
@@ -41,7 +41,7 @@ def folder() -> Path:
     return Path(os.path.expanduser(chosen)) if chosen else platformdirs.user_cache_path("opencute")
 
 
-def most_bytes() -> int:
+def max_bytes() -> int:
     given = os.environ.get("CUTE_CACHE_MB", "").strip() or _DEFAULT_MEGABYTES
     if not given.isdecimal():
         raise ArgumentError(
@@ -62,21 +62,21 @@ def entries(shards: str = _SHARDS) -> list[Entry]:
     return sorted(found)
 
 
-def _make_room(shard: str) -> None:
-    held = entries(shard)
-    excess = sum(entry.size for entry in held) - most_bytes() // len(_SHARDS)
-    for entry in held:
+def _evict(shard: str) -> None:
+    cached_entries = entries(shard)
+    excess = sum(entry.size for entry in cached_entries) - max_bytes() // len(_SHARDS)
+    for entry in cached_entries:
         if excess > 0:
             entry.file.unlink(missing_ok=True)
             excess -= entry.size
 
 
-def _seal(file: Path, contents: bytes) -> bytes:
+def _checksum(file: Path, contents: bytes) -> bytes:
     return sha256(file.name.encode() + contents).digest()
 
 
-def write_whole(file: Path, contents: bytes) -> None:
-    """No other process sees a part of it."""
+def write_atomically(file: Path, contents: bytes) -> None:
+    """Write a file atomically, so that no other process sees a partial one."""
     draft = file.with_name(f"{file.name}.{secrets.token_hex(8)}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -89,22 +89,25 @@ def write_whole(file: Path, contents: bytes) -> None:
 
 def _store(file: Path, contents: bytes) -> None:
     try:
-        write_whole(file, _seal(file, contents) + contents)
-        _make_room(file.parent.name)
+        write_atomically(file, _checksum(file, contents) + contents)
+        _evict(file.parent.name)
     except OSError as error:
         text = f"compiled code cannot be kept in {folder()}: {error.strerror}; set CUTE_CACHE_DIR"
         warnings.warn(text, stacklevel=1)
 
 
 def cached(kind: str, key: Sequence[object], build: Callable[[], bytes]) -> bytes:
-    """What `build` returns. The text of `key` holds all that this depends on."""
-    if not most_bytes():
+    """Return the cached result of `build`.
+
+    The text of `key` must cover everything that it depends on.
+    """
+    if not max_bytes():
         return build()
     digest = sha256(ascii(tuple(key)).encode()).hexdigest()
     file = folder() / digest[0] / f"{digest[:40]}.{kind}"
     with suppress(OSError):
         stored = file.read_bytes()
-        if _seal(file, stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]:
+        if _checksum(file, stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]:
             with suppress(OSError):
                 file.touch()
             return stored[_DIGEST_BYTES:]

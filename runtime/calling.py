@@ -14,11 +14,11 @@ from cute.errors import ArgumentError, CuteError
 from cute.runtime import dlpack, driver, streams
 from cute.runtime.arguments import TensorArgument
 
-REFUSALS = (ArgumentError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
+ARGUMENT_ERRORS = (ArgumentError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
 """What a native function, or TVM-FFI, raises for arguments that it cannot take."""
 
 
-def explained(error: Exception) -> CuteError:
+def as_cute_error(error: Exception) -> CuteError:
     if isinstance(error, CuteError):
         return error
     return ArgumentError(
@@ -28,7 +28,7 @@ def explained(error: Exception) -> CuteError:
 
 
 def _stream_of(arrays: dict[str, Any], needs_stream: bool) -> Any:
-    """A context in which TVM-FFI's current stream is the right one for these arrays.
+    """A context in which TVM-FFI's current stream is that of the arrays' framework.
 
     By itself, TVM-FFI finds only torch's, and only if it is given one of torch's tensors.
     """
@@ -68,10 +68,10 @@ def call(
     `needs_stream` says that it launches on a GPU's current stream. With `bumps_versions`, autograd
     is told of each torch tensor that was written, so that it refuses a value that it saved before.
     """
-    crossing, by_framework, changed = list(arguments), {}, []
+    converted, by_framework, changed = list(arguments), {}, []
     for position, (argument, name) in enumerate(zip(arguments, names, strict=False)):
         if dlpack.is_scalar_with_dlpack(argument):
-            argument = crossing[position] = argument.item()
+            argument = converted[position] = argument.item()
         is_wrapped = isinstance(argument, TensorArgument) and argument.array is not None
         if dlpack.is_array(array := argument.array if is_wrapped else argument):
             by_framework[framework := dlpack.framework_of(array)] = array
@@ -84,16 +84,16 @@ def call(
                 changed.append(array)
             if framework == "jax":
                 array.block_until_ready()
-            crossing[position] = dlpack.crossing(array, f"argument `{name}`")
+            converted[position] = dlpack.to_ffi_argument(array, f"argument `{name}`")
         elif type(argument) is int or isinstance(argument, Uint64 | Integral):
             is_large = int(argument) >> 63 == 1
-            # TVM-FFI's integers are signed, so the upper half of Uint64 crosses as a pointer.
-            crossing[position] = ctypes.c_void_p(int(argument)) if is_large else argument
+            # TVM-FFI's integers are signed, so the upper half of Uint64 is passed as a pointer.
+            converted[position] = ctypes.c_void_p(int(argument)) if is_large else argument
     try:
         with _stream_of(by_framework, needs_stream):
-            result = function(*crossing)
-    except REFUSALS as error:
-        raise explained(error) from None
+            result = function(*converted)
+    except ARGUMENT_ERRORS as error:
+        raise as_cute_error(error) from None
     if changed:
         sys.modules["torch"]._C._increment_version(changed)
     # JAX would free or read its arrays with no regard for a stream that is not its own.

@@ -34,7 +34,7 @@ def code_of(dtype: DType) -> int:
 _BY_CODE = {code_of(dtype): dtype for dtype in reversed(DTYPES.values())}
 NAMES = {dtype: str(dtype).lower().replace("8e", "8_e") for dtype in DTYPES.values()}
 NAMES |= {numeric.Boolean: "bool", numeric.TFloat32: "float32"}
-"""What the frameworks call each type."""
+"""The frameworks' name for each type."""
 _EXTRA_DTYPES = {NAMES[DTYPES[name]]: DTYPES[name] for name in ("bf16", "e4m3", "e5m2")}
 
 _VERSIONED_HEADER_BYTES, _DTYPE_OFFSET, _BYTE_OFFSET = 32, 20, 40
@@ -129,8 +129,8 @@ def _lacks_storage(tensor: Any) -> bool:
         return True
 
 
-def crossing(array: Any, name: str) -> Any:
-    """What to give TVM-FFI for an array. It waits for no stream."""
+def to_ffi_argument(array: Any, name: str) -> Any:
+    """Convert an array to an argument for TVM-FFI, without synchronizing with any stream."""
     framework = framework_of(array)
     if framework == "torch" and array.is_neg():
         raise ArgumentError(f"{name} is a lazily negated view", fix="pass `x.resolve_neg()`.")
@@ -147,8 +147,8 @@ def crossing(array: Any, name: str) -> Any:
 
 def view_of(array: Any, name: str) -> Any:
     """An array of any framework as a `tvm_ffi.Tensor`."""
-    crossed = crossing(array, name)
-    return crossed if isinstance(crossed, tvm_ffi.Tensor) else _view_of(array, name)
+    converted = to_ffi_argument(array, name)
+    return converted if isinstance(converted, tvm_ffi.Tensor) else _view_of(array, name)
 
 
 def address_of(view: Any) -> int:
@@ -161,7 +161,9 @@ def address_of(view: Any) -> int:
 
 
 def moved(view: Any, distance: int) -> Any:
-    """A `tvm_ffi.Tensor` like `view`, `distance` bytes on, in memory that the caller owns."""
+    """A `tvm_ffi.Tensor` like `view`, but offset by `distance` bytes, in memory that the caller
+    owns.
+    """
     capsule = view.__dlpack__()
     data = ctypes.c_uint64.from_address(_capsule_pointer(capsule, b"dltensor"))
     data.value += distance
@@ -174,7 +176,7 @@ def describe(array: Any, name: str) -> Array:
             f"{name} must be an array, not a {type(array).__name__}",
             fix="pass a torch, CuPy or NumPy array, or any other that supports DLPack.",
         )
-    crossed = crossing(array, name)
+    converted = to_ffi_argument(array, name)
     is_torch = (
         type(array).__module__ == "torch"
         and array.is_cuda
@@ -183,7 +185,7 @@ def describe(array: Any, name: str) -> Array:
     if is_torch and (dtype := _TORCH_DTYPES.get(array.dtype)):  # Five times as fast as DLPack.
         place = (CUDA, array.get_device())
         return Array(dtype, tuple(array.shape), array.stride(), array.data_ptr(), place)
-    view = crossed if isinstance(crossed, tvm_ffi.Tensor) else _view_of(array, name)
+    view = converted if isinstance(converted, tvm_ffi.Tensor) else _view_of(array, name)
     dtype, device = _element_type(view), view.device
     if dtype is None:
         raise ArgumentError(
@@ -200,15 +202,20 @@ def describe(array: Any, name: str) -> Array:
 
 
 def leading_mode(array: Array) -> int | None:
-    """The mode to give stride 1. One that never steps can have it only if no other needs it."""
+    """The mode to give stride 1.
+
+    A mode of extent 1 is chosen only if no longer mode has that stride.
+    """
     modes = range(len(array.shape))[::-1]
-    stepping = [mode for mode in modes if array.shape[mode] > 1 and 0 not in array.shape]
-    candidates = [mode for mode in stepping if array.strides[mode] == 1]
-    return next(iter(candidates or [mode for mode in modes if mode not in stepping]), None)
+    long_modes = [mode for mode in modes if array.shape[mode] > 1 and 0 not in array.shape]
+    candidates = [mode for mode in long_modes if array.strides[mode] == 1]
+    return next(iter(candidates or [mode for mode in modes if mode not in long_modes]), None)
 
 
 def _unpacked(pairs: Array, name: str) -> Array:
-    """An array of packed pairs as one of their elements, which lie along its contiguous mode."""
+    """Describe an array of packed pairs in terms of single elements, packed along its contiguous
+    mode.
+    """
     ones = [mode for mode, stride in enumerate(pairs.strides) if stride == 1]
     if (packed := ones[-1] if ones else leading_mode(pairs)) is None:
         raise ArgumentError(

@@ -10,8 +10,8 @@ from types import ModuleType
 from typing import Any
 
 
-class _Watcher:
-    """An import finder that leaves the finding to the others, and adds a step to their loader."""
+class _ImportHook:
+    """An import finder that delegates to the others, and runs an action after their loader."""
 
     def __init__(self, package: str, action: Callable[[], None]) -> None:
         self._package, self._action = package, action
@@ -41,4 +41,4 @@ def when_imported(package: str, action: Callable[[], None]) -> None:
     if sys.modules.get(package):
         action()
     else:
-        sys.meta_path.insert(0, _Watcher(package, action))
+        sys.meta_path.insert(0, _ImportHook(package, action))

@@ -45,14 +45,17 @@ def check_llvm(name: str, *arguments: Any) -> None:
 
 @cache
 def processor() -> str:
-    """All about this machine that decides whether its code runs on another."""
+    """The CPU's name and features, which decide whether code built here runs on another machine."""
     name, features = (call_llvm(f"LLVMGetHostCPU{part}") for part in ("Name", "Features"))
     listed = sorted(ctypes.string_at(features).decode().split(","))
     return " ".join([platform.machine(), ctypes.string_at(name).decode(), *listed])
 
 
 class LinkedObject:
-    """Its code lasts as long as this does. What is not in `symbols` is found in the process."""
+    """An object file linked into this process, until this is freed.
+
+    Symbols not in `symbols` come from the process.
+    """
 
     def __init__(self, code: bytes, symbols: Mapping[str, c_void_p]) -> None:
         self._jit = c_void_p()

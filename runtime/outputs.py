@@ -18,11 +18,11 @@ _GPU_ALIGNMENT, _TORCH_CPU_ALIGNMENT = 256, 64
 
 
 class Output(NamedTuple):
-    """The native argument at `position`. It is all JSON.
+    """A result to allocate as the native argument at `position`. Every field is JSON-serializable.
 
-    An extent is a number, or ``[position, mode, factor]`` for that of an input times `factor`.
-    `steps` has ``[mode, stride, multiple]`` from the fastest mode on: a stride that is None is the
-    least `multiple` that leaves room for the modes before.
+    An extent is a number, or ``[position, mode, factor]`` for an input's extent times `factor`.
+    `steps` has ``[mode, stride, multiple]`` from the fastest mode on. A stride of None is the span
+    of the earlier modes, rounded up to `multiple`.
     """
 
     position: int
@@ -76,14 +76,14 @@ def empty(
         kind = getattr(sys.modules["torch"], name)
         if alignment <= (_GPU_ALIGNMENT if like.is_cuda else _TORCH_CPU_ALIGNMENT):
             return like.new_empty_strided(shape, strides, dtype=kind)
-        room = like.new_empty(max(span, 0) + alignment, dtype=kind)
-        skipped = -room.data_ptr() % alignment if type(room).__module__ == "torch" else 0
-        return room.as_strided(shape, strides, skipped // size)
+        buffer = like.new_empty(max(span, 0) + alignment, dtype=kind)
+        skipped = -buffer.data_ptr() % alignment if type(buffer).__module__ == "torch" else 0
+        return buffer.as_strided(shape, strides, skipped // size)
     if framework == "numpy":
         kind = dlpack.numpy_dtype(dtype)
-        room = np.empty(max(span, 0) * size + alignment, np.uint8)
-        skipped = -room.ctypes.data % alignment
-        return np.ndarray(shape, kind, room, skipped, [stride * size for stride in strides])
+        buffer = np.empty(max(span, 0) * size + alignment, np.uint8)
+        skipped = -buffer.ctypes.data % alignment
+        return np.ndarray(shape, kind, buffer, skipped, [stride * size for stride in strides])
     if framework == "cupy":
         cupy = sys.modules["cupy"]
         with like.device:
@@ -98,7 +98,10 @@ def empty(
 
 
 def writable(new: Any) -> Any:
-    """JAX's arrays count as read-only, but nothing else has seen this one."""
+    """A writable view of a new array.
+
+    JAX arrays are immutable, but nothing else has seen this one yet.
+    """
     return tvm_ffi.from_dlpack(new.block_until_ready()) if dlpack.is_read_only(new) else new
 
 

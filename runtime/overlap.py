@@ -6,7 +6,7 @@ from cute.runtime.dlpack import Array
 
 
 def _steps(array: Array) -> list[tuple[int, int]]:
-    """The stride, in bits, and the extent of each mode that steps, from the smallest stride up."""
+    """The stride in bits and the extent of each mode longer than 1, from the smallest stride up."""
     size = array.dtype.memory_bits
     pairs = zip(array.strides, array.shape, strict=True)
     return sorted([(abs(stride) * size, extent) for stride, extent in pairs if extent > 1])
@@ -32,7 +32,7 @@ def _bounds(array: Array) -> tuple[int, int]:
 
 
 def may_overlap(a: Array, b: Array) -> bool:
-    """Whether two arrays may share an element. Column blocks of one matrix are told apart."""
+    """Whether two arrays may share an element. Disjoint column blocks of one matrix do not."""
     (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
     if a_high <= b_low or b_high <= a_low or 0 in a.shape + b.shape:
         return False

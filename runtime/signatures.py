@@ -1,4 +1,4 @@
-"""Matching a call to parameters, whose compile-time ones may be left out, or else repeated."""
+"""Binds a call's arguments, where the compile-time ones may be omitted or passed again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from cute.errors import ArgumentError
 class Mismatch(Exception):
     """An argument is not as it was compiled. `describe` says how.
 
-    A call that succeeds may meet one too, and must not show an array: that waits for its GPU.
+    The message is built lazily: a successful call may raise and catch this too, and printing an
+    array synchronizes with its GPU.
     """
 
     def __init__(self, describe: Callable[[], str], *, fix: str) -> None:
@@ -27,8 +28,8 @@ class Signatures(NamedTuple):
     short: Signature
     full: Signature
 
-    def reads_one_way(self, count: int) -> bool:
-        """Whether that many positional arguments can only be those of `short`."""
+    def is_unambiguous(self, count: int) -> bool:
+        """Whether `count` positional arguments can only bind to the parameters of `short`."""
         try:
             bound = self.full.bind(*range(count))
         except TypeError:
@@ -42,7 +43,7 @@ class Signatures(NamedTuple):
         flat: Callable[[dict[str, Any]], list[Any]],
     ) -> list[Any]:
         """`flat` turns arguments by name into native ones, or raises a `Mismatch`."""
-        readings, problems = [], []
+        bindings, problems = [], []
         for signature in (self.short, self.full):
             try:
                 bound = signature.bind(*args, **kwargs)
@@ -51,29 +52,29 @@ class Signatures(NamedTuple):
                 continue
             checked = {*bound.arguments, *self.short.parameters}
             bound.apply_defaults()
-            readings.append({n: value for n, value in bound.arguments.items() if n in checked})
-        if not readings:
+            bindings.append({n: value for n, value in bound.arguments.items() if n in checked})
+        if not bindings:
             raise ArgumentError(
                 f"cannot call {self.function}: {problems[0]}",
                 fix=f"pass its run-time arguments: ({', '.join(self.short.parameters)}).",
             )
-        repeated = readings[-1].keys() - readings[0].keys()
-        if repeated and _is_another_call(flat, *readings):
+        repeated = bindings[-1].keys() - bindings[0].keys()
+        if repeated and _is_ambiguous(flat, *bindings):
             raise ArgumentError(
                 f"this call of {self.function} may repeat `{min(repeated)}`, or may leave it out "
                 "and pass a later argument",
                 fix="pass that value by keyword.",
             )
         try:
-            return flat(readings[0])
+            return flat(bindings[0])
         except Mismatch as mismatch:
             raise ArgumentError(mismatch.describe(), fix=mismatch.fix) from None
 
 
-def _is_another_call(
+def _is_ambiguous(
     flat: Callable[[dict[str, Any]], list[Any]], short: dict[str, Any], full: dict[str, Any]
 ) -> bool:
-    """Whether `full` is accepted, and does not pass just what `short` does."""
+    """Whether the `full` binding is valid too, and passes different arguments than `short` does."""
     try:
         passed = flat(full)
     except (ArgumentError, Mismatch):

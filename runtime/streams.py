@@ -1,4 +1,4 @@
-"""Streams, events and graphs: what it takes to time work on a GPU."""
+"""Streams, events and graphs, as needed to time work on a GPU."""
 
 from __future__ import annotations
 
@@ -86,7 +86,8 @@ def _owned(create: str, destroy: str, *arguments: Any) -> Iterator[c_void_p]:
     try:
         yield made
     finally:
-        getattr(driver.library(), destroy)(made)  # Its failure would hide the one that matters.
+        # Ignore errors here, which would mask an earlier one.
+        getattr(driver.library(), destroy)(made)
 
 
 @contextmanager

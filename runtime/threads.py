@@ -8,7 +8,7 @@ from numbers import Integral
 from cute.errors import ArgumentError
 
 SETTING = "CUTE_NUM_THREADS"
-MOST_THREADS = 1024
+MAX_THREADS = 1024
 
 
 def set_num_threads(count: int | None) -> None:
@@ -18,9 +18,9 @@ def set_num_threads(count: int | None) -> None:
     """
     if count is None:
         os.environ.pop(SETTING, None)
-    elif isinstance(count, Integral) and 1 <= count <= MOST_THREADS:
+    elif isinstance(count, Integral) and 1 <= count <= MAX_THREADS:
         os.environ[SETTING] = str(int(count))
     else:
         raise ArgumentError(
-            f"cannot use {count!r:.80} threads", fix=f"pass 1 to {MOST_THREADS}, or None."
+            f"cannot use {count!r:.80} threads", fix=f"pass 1 to {MAX_THREADS}, or None."
         )

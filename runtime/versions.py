@@ -16,7 +16,7 @@ from cute import errors
 
 
 def of_file(path: str | Path) -> tuple[object, ...]:
-    """It changes whenever the file is written or replaced."""
+    """A fingerprint that changes whenever the file is written or replaced."""
     status = os.stat(path)
     return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ino
 
@@ -36,12 +36,12 @@ def _sources(folder: str) -> Iterator[str]:
 
 @cache
 def of_compiler() -> str:
-    """This package's source, LLVM, MLIR and TVM-FFI."""
+    """A fingerprint of this package's source, LLVM, MLIR and TVM-FFI."""
     package, digest = os.path.dirname(errors.__file__), sha256()
     for path in _sources(package):
         with open(path, "rb", buffering=0) as file:
             digest.update(os.fsencode(f"{path.removeprefix(package)}\0") + file.read())
-            # Then this process may be running older code.
+            # If the file changed after the import, this process may be running older code.
             if os.fstat(file.fileno()).st_ctime > errors.IMPORTED_AT:
                 digest.update(secrets.token_bytes())
     bindings = importlib.util.find_spec("mlir._mlir_libs._mlir")

@@ -24,7 +24,7 @@ from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import Call
 from cute.compiler.options import Options
 from cute.compiler.program import Program, Runner
-from cute.dialects.lowering.writes import read_arguments
+from cute.dialects.lowering.argument_effects import read_arguments
 from cute.dialects.targets.host.function import HostObject
 from cute.frontend.dependencies.observation import Observation
 from cute.frontend.state.snapshot import Snapshot

@@ -135,8 +135,8 @@ class TunedFunction(Static, Advising):
                 values = (*map((values + repeat.defaults).__getitem__, repeat.picks),)
             try:
                 return repeat.run(*values)
-            except calling.REFUSALS as error:
-                raise calling.explained(error) from None
+            except calling.ARGUMENT_ERRORS as error:
+                raise calling.as_cute_error(error) from None
         except Exception as error:  # As `entry_point` does, which would slow each call.
             hide_outer_frames(error)
             raise

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from cute.autotune.report import DROPPED, Report, Trial, spelled
-from cute.runtime.cache import write_whole
+from cute.runtime.cache import write_atomically
 
 VERSION = 1
 
@@ -74,7 +74,7 @@ def save(key: Key, report: Report) -> None:
     trials = [vars(each) | {"config": spelled(each.config)} for each in report.trials]
     text = json.dumps({"version": VERSION, "key": key._asdict(), "trials": trials}, indent=1)
     try:
-        write_whole(file_of(key), f"{text}\n".encode())
+        write_atomically(file_of(key), f"{text}\n".encode())
     except OSError as error:
         text = f"tuning results cannot be kept in {folder()}: {error.strerror}; set CUTE_TUNING_DIR"
         warnings.warn(text, stacklevel=1)

@@ -14,7 +14,7 @@ def _amount(entries: Sequence[cache.Entry]) -> str:
 
 
 def usage(entries: Sequence[cache.Entry]) -> str:
-    limit = cache.most_bytes() >> 20
+    limit = cache.max_bytes() >> 20
     return _amount(entries) + (f" of {limit:,} MB" if limit else "; CUTE_CACHE_MB=0 turns it off")
 
 

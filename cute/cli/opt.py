@@ -10,7 +10,7 @@ from pathlib import Path
 from cute.dialects.ir.context import has_tiles
 from cute.dialects.ir.settings import Settings
 from cute.dialects.targets.backend import backend_for
-from cute.dialects.targets.stages import apart, to_lowered
+from cute.dialects.targets.stages import run_in_subprocess, to_lowered
 from cute.errors import ArgumentError
 from cute.isa.target import Target, named
 from cute.tile.compiler import LAST_PASS, pass_summaries, run_through
@@ -52,16 +52,20 @@ def run(options: Namespace) -> None:
         )
     if has_tiles(text):
         through = last if emit == "mlir" else LAST_PASS
-        text = apart(run_through, text, target, through, options.print_after_all and _print_module)
+        text = run_in_subprocess(
+            run_through, text, target, through, options.print_after_all and _print_module
+        )
     backend = backend_for(target)
     if emit == "mlir":
         output = text.encode()
     elif emit == "lowered":
-        output = apart(to_lowered, text, target).encode()
+        output = run_in_subprocess(to_lowered, text, target).encode()
     elif emit == "ptx":
-        output = apart(backend.to_assembly, text).encode()
+        output = run_in_subprocess(backend.to_assembly, text).encode()
     else:
-        output = backend.assemble(apart(backend.to_assembly, text), Settings.in_text(text)).code
+        output = backend.assemble(
+            run_in_subprocess(backend.to_assembly, text), Settings.in_text(text)
+        ).code
     if options.output:
         options.output.write_bytes(output)
     else:

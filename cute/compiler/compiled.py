@@ -66,7 +66,7 @@ class CompiledFunction(Static):
         short, full = (signature.replace(parameters=each) for each in (kept, given))
         self._signatures = Signatures(f"the compiled {name}", short, full)
         is_flat = all(isinstance(parameters[each.name], Passed) for each in kept)
-        is_flat &= self._signatures.reads_one_way(len(kept))
+        is_flat &= self._signatures.is_unambiguous(len(kept))
         self._flat_count = (
             len(kept) if is_flat and len(kept) + len(results) == len(self._names) else -1
         )
@@ -153,10 +153,10 @@ class CompiledFunction(Static):
             if len(args) == self._quick_count and not kwargs and not is_building():
                 try:
                     return self._quick(*args)
-                except calling.REFUSALS as error:
+                except calling.ARGUMENT_ERRORS as error:
                     is_same_device = _device_type_of(args) in (None, self._device_type)
                     if is_same_device and not any(map(dlpack.is_scalar_with_dlpack, args)):
-                        raise calling.explained(error) from None
+                        raise calling.as_cute_error(error) from None
                     # The arguments were refused as they are, so nothing has run.
             return self._call(args, kwargs)
         except CuteError as error:  # A decorator would slow each call.

@@ -14,7 +14,7 @@ from cute import executor
 from cute.compiler.options import Options
 from cute.dialects.ir.context import count_kernels, has_tiles
 from cute.dialects.ir.definitions import PURE
-from cute.dialects.lowering.writes import written_arguments
+from cute.dialects.lowering.argument_effects import written_arguments
 from cute.dialects.targets.backend import backend_for
 from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.cpu import abi

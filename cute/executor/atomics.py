@@ -11,7 +11,7 @@ from cute.dialects.targets.cpu.abi import Use, code
 from cute.executor import clocks, global_races, releases
 from cute.executor.language import String, Word, Words, native, pick
 from cute.executor.numbers import flushed
-from cute.executor.polling import note_effect
+from cute.executor.polling import record_effect
 from cute.executor.shadow import Line, lock_line, unlock
 from cute.executor.state import Thread
 from cute.isa.instructions import ATOMIC_TYPES
@@ -140,7 +140,7 @@ def apply_atomic(
     after = Words(c.stack(8))
     after[0] = old
     update(after, element, operation, value, expected, flushes)
-    note_effect(thread, site, after[0] != old)
+    record_effect(thread, site, after[0] != old)
     return old
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cute.core.numeric import Int64, select
-from cute.dialects.targets.cpu.abi import UNSET_BYTE
+from cute.dialects.targets.cpu.abi import UNINITIALIZED_BYTE
 from cute.executor import barriers, clocks, fibers, landings, tma
 from cute.executor.heap import out_of_memory
 from cute.executor.language import Word, clear, fill, libc, module, native, unravel
@@ -79,7 +79,7 @@ def set_up_block(cluster: Cluster, rank: Word) -> None:
     size = _memory_bytes(launch)
     block.shared = cluster.memories + 3 * size * rank
     block.mbarriers, block.accesses = block.shared + size, block.shared + 2 * size
-    fill(block.shared, UNSET_BYTE, size)
+    fill(block.shared, UNINITIALIZED_BYTE, size)
     clear(block.mbarriers, select(launch.clock_length, size * 3 // 2, size))
     block.warps = cluster.warps.at(rank * launch.block_warps)
     clear(block.warps, launch.block_warps * Warp.size)

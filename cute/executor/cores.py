@@ -5,7 +5,7 @@ from __future__ import annotations
 from cute.core.numeric import Int64
 from cute.dialects.targets import native as c
 from cute.executor.language import String, Word, Words, clear, libc, native
-from cute.runtime.threads import MOST_THREADS, SETTING
+from cute.runtime.threads import MAX_THREADS, SETTING
 
 _AFFINITY_WORDS = 16
 
@@ -15,7 +15,7 @@ def count_cores() -> Word:
     setting = String(libc("getenv", SETTING))
     wanted = libc("atol", setting) if setting.exists else 0
     if wanted > 0:
-        return min(wanted, MOST_THREADS)
+        return min(wanted, MAX_THREADS)
     allowed, cores = Words(c.stack(8 * _AFFINITY_WORDS)), Int64(0)
     clear(allowed, 8 * _AFFINITY_WORDS)
     libc("sched_getaffinity", 0, 8 * _AFFINITY_WORDS, allowed)

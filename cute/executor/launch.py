@@ -107,7 +107,7 @@ def launch_kernel(
     frame_bytes: Word,
     allocated_bytes: Word,
     min_blocks: Word,
-    most_registers: Word,
+    max_registers: Word,
     sizes: Words,
     shared_bytes: Word,
     most_shared_bytes: Word,
@@ -123,7 +123,7 @@ def launch_kernel(
     launch.stack_bytes = (frame_bytes + _MODEL_STACK_BYTES & -4096) + _STAGGER
     launch.arrays, launch.array_count = arrays, array_count
     launch.tensors, launch.tensor_count = tensors, tensor_count
-    launch.allocated_bytes, launch.registers = allocated_bytes, most_registers
+    launch.allocated_bytes, launch.registers = allocated_bytes, max_registers
     size_up(launch, sizes, most_shared_bytes, min_blocks)
     launch.worker_count = min(count_cores(), launch.clusters, launch.most_resident)
     launch.workers = libc("calloc", 1, launch.worker_count * Worker.size + tensor_count * Span.size)

@@ -20,7 +20,7 @@ def _advance(thread: Thread) -> None:
 
 
 @native
-def turn(thread: Thread, site: String) -> None:
+def end_iteration(thread: Thread, site: String) -> None:
     """The end of a loop's turn. No thread keeps the core for long."""
     thread.turns += 1
     if thread.turns % _TURNS_PER_SLICE == 0:
@@ -28,7 +28,7 @@ def turn(thread: Thread, site: String) -> None:
 
 
 @native
-def note_effect(thread: Thread, site: String, is_real: Word) -> None:
+def record_effect(thread: Thread, site: String, is_real: Word) -> None:
     if is_real:
         thread.effects += 1
         _advance(thread)
@@ -43,7 +43,10 @@ def count_effects(thread: Thread, site: String) -> Word:
 def poll(
     thread: Thread, site: String, loop: Word, goes_on: Word, has_moved: Word, effects_before: Word
 ) -> None:
-    """As `turn`, for a `while` loop. A loop inside an idle one, such as a delay, is no progress."""
+    """As `end_iteration`, for a `while` loop.
+
+    A loop inside an idle one, such as a delay, is no progress.
+    """
     if goes_on and not has_moved and thread.effects == effects_before:
         thread.idle_loop, thread.idle_turns = loop, thread.idle_turns + 1
         give_way(thread, site, Wait.POLL)
@@ -53,7 +56,7 @@ def poll(
     thread.polls += 1
     if thread.polls == _LONG_POLL:  # It may count its tries, and so never be idle.
         thread.cluster.may_be_waiting = True
-    turn(thread, site)
+    end_iteration(thread, site)
 
 
 @native

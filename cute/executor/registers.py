@@ -11,7 +11,7 @@ from cute.dialects.targets.cpu.abi import MAPPED, Use
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor.global_races import access_global, check_global, own_record
 from cute.executor.language import Field, String, Struct, Word, libc, native
-from cute.executor.polling import note_effect
+from cute.executor.polling import record_effect
 from cute.executor.reports import fault, say, stop
 from cute.executor.shared_memory import access_mapped, verb_for
 from cute.executor.state import Thread
@@ -103,7 +103,7 @@ def store_through(
     else:
         place = access_generic(thread, site, address, size, Use.WRITES)
     if is_watched:
-        note_effect(thread, site, libc("memcmp", place, value, size, result="i32"))
+        record_effect(thread, site, libc("memcmp", place, value, size, result="i32"))
     if is_global and launch.is_checked:
         check_global(thread, thread.clock, own_record(thread, site, Use.WRITES), place, size, value)
     else:

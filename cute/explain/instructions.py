@@ -90,6 +90,6 @@ def _spelled(node: Node) -> str:
         given = named_arguments(node.op, [Value(x, str(x.type), scope) for x in node.op.operands])
         if node.name == "isa.wgmma":
             return mmas.wgmma(0, "", given)[0]
-        ptx.spell(node.name.removeprefix("isa."), [each.type for each in node.results], given)
+        ptx.lower(node.name.removeprefix("isa."), [each.type for each in node.results], given)
     texts = (op.attributes["asm_string"].value for op in holder if "asm_string" in op.attributes)
     return " ".join(texts)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cute.dialects.lowering.origins import allocated_bytes
+from cute.dialects.lowering.provenance import allocated_bytes
 from cute.explain import lanes, operations
 from cute.explain.dependence import Dependence, moved_by
 from cute.explain.lanes import Lanes, Reasons, exactly, unknown

@@ -1,6 +1,6 @@
-"""Which of a kernel's `cute.require` ops the host function can make before it launches.
+"""Finds the `cute.require` ops of a kernel that the host function can check before the launch.
 
-There a failure is an exception with a message. In the kernel it can only be a trap.
+On the host, a failed check raises an exception with a message. In the kernel it can only trap.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ class HostCheck(NamedTuple):
 
 
 class ArgumentValues:
-    """Finds a kernel's values that depend on its arguments alone. `inputs` has their ops."""
+    """Finds a kernel's values that depend only on its arguments.
+
+    `inputs` lists their defining ops.
+    """
 
     def __init__(self, kernel: Any) -> None:
         self._entry = kernel.regions[0].blocks[0]
@@ -29,7 +32,10 @@ class ArgumentValues:
         self.inputs: list[Any] = []
 
     def is_known(self, value: Any) -> bool:
-        """Whether `value` is computed from the arguments alone. Iterative: chains can be long."""
+        """Whether `value` depends only on the arguments.
+
+        Iterative, as def-use chains can be long.
+        """
         pending = [value]
         while pending:
             top = pending[-1]

@@ -38,24 +38,24 @@ def _uses(value: Any) -> list[tuple[Any, int]]:
     return [(op, at) for op, at in found if op.name != "vector.from_elements" or _uses(op.result)]
 
 
-def _only_use(product: Any, value: Any) -> tuple[Any, int] | None:
-    """The one use of `value`, unless it is in a loop that `product` is outside of."""
+def _only_use(multiply: Any, value: Any) -> tuple[Any, int] | None:
+    """The one use of `value`, unless it is in a loop that `multiply` is outside of."""
     if len(uses := _uses(value)) != 1:
         return None
-    around, outer = uses[0][0].parent, product.parent
+    around, outer = uses[0][0].parent, multiply.parent
     while around != outer and around.name == "scf.if":
         around = around.parent
     return uses[0] if around == outer else None
 
 
-def _is_commuted(product: Any, other: Any) -> bool:
+def _is_commuted(multiply: Any, other: Any) -> bool:
     """Whether `other` is the same product with its factors swapped. Both must round alike."""
-    maker = getattr(other.owner, "operation", None)
+    defining_op = getattr(other.owner, "operation", None)
     return (
-        maker is not None
-        and maker.name == product.name
-        and _function_of(maker) == _function_of(product)
-        and list(maker.operands) == list(product.operands)[::-1]
+        defining_op is not None
+        and defining_op.name == multiply.name
+        and _function_of(defining_op) == _function_of(multiply)
+        and list(defining_op.operands) == list(multiply.operands)[::-1]
     )
 
 
@@ -64,8 +64,8 @@ def _function_of(op: Any) -> str | None:
 
 
 def _create(before: Any, name: str, kind: Any, *operands: Any, **attributes: Any) -> Any:
-    place = ir.InsertionPoint(before)
-    op = ir.Operation.create(name, [kind], [*operands], attributes, loc=before.location, ip=place)
+    point = ir.InsertionPoint(before)
+    op = ir.Operation.create(name, [kind], [*operands], attributes, loc=before.location, ip=point)
     return op.result
 
 
@@ -74,9 +74,9 @@ def _replace(op: Any, value: Any) -> None:
     op.erase()
 
 
-def _contract_thread_value(product: Any) -> None:
+def _contract_thread_value(multiply: Any) -> None:
     """A vector that is only read by element is treated as that many separate products."""
-    readers = [op for op, _ in _uses(product.result)]
+    readers = [op for op, _ in _uses(multiply.result)]
     if readers and all(op.name in _LANE_READERS for op in readers):
         lanes: dict[int, list[Any]] = {}
         for op in readers:
@@ -85,19 +85,19 @@ def _contract_thread_value(product: Any) -> None:
                 lanes.setdefault(lane, []).extend([value] * len(_uses(value)))
         for lane, values in lanes.items():
             if len(values) == 1:
-                _fuse(product, values[0], lane)
-    elif _fuse(product, product.result) and not any(True for _ in product.result.uses):
-        product.erase()
+                _fuse(multiply, values[0], lane)
+    elif _fuse(multiply, multiply.result) and not any(True for _ in multiply.result.uses):
+        multiply.erase()
 
 
-def _fuse(product: Any, value: Any, lane: int | None = None) -> bool:
-    """Make an FMA of the add that uses `value`, which is `product` or one lane of it."""
-    use = _only_use(product, value)
+def _fuse(multiply: Any, value: Any, lane: int | None = None) -> bool:
+    """Make an FMA of the add that uses `value`, which is `multiply` or one lane of it."""
+    use = _only_use(multiply, value)
     if use is None or use[0].name not in ("arith.addf", "arith.subf"):
         return False
     (add, at), kind = use, value.type
-    (a, b), c = product.operands, add.operands[1 - at]
-    if _is_commuted(product, c):
+    (a, b), c = multiply.operands, add.operands[1 - at]
+    if _is_commuted(multiply, c):
         return False
     if lane is not None:
         position = current().attribute(f"array<i64: {lane}>")
@@ -110,28 +110,28 @@ def _fuse(product: Any, value: Any, lane: int | None = None) -> bool:
     return True
 
 
-def _contract_tile(product: Any) -> None:
-    if (use := _only_use(product, product.result)) is None:
+def _contract_tile(multiply: Any) -> None:
+    if (use := _only_use(multiply, multiply.result)) is None:
         return
     user, at = use
     if user.name == "tile.pointwise" and _function_of(user) in ("add", "sub"):
-        if _is_commuted(product, addend := user.operands[1 - at]):
+        if _is_commuted(multiply, addend := user.operands[1 - at]):
             return
         attributes = {
             "function": attribute_of("fma" if _function_of(user) == "add" else ("fms", "fnma")[at]),
             "operandSegmentSizes": current().attribute("array<i32: 1, 1, 1>"),
         }
-        operands = (*product.operands, addend)
+        operands = (*multiply.operands, addend)
         _replace(user, _create(user, user.name, user.result.type, *operands, **attributes))
-        product.erase()
-    elif _is_only_summed(product, product.result):
+        multiply.erase()
+    elif _is_only_summed(multiply, multiply.result):
         # Which adds a sum consists of is known only once the tile has a register layout.
-        product.attributes["function"] = attribute_of("contractible_mul")
+        multiply.attributes["function"] = attribute_of("contractible_mul")
 
 
-def _is_only_summed(product: Any, value: Any) -> bool:
-    if (use := _only_use(product, value)) is None:
+def _is_only_summed(multiply: Any, value: Any) -> bool:
+    if (use := _only_use(multiply, value)) is None:
         return False
     if (user := use[0]).name in ("tile.reshape", "tile.transpose"):
-        return _is_only_summed(product, user.result)
+        return _is_only_summed(multiply, user.result)
     return user.name == "tile.reduce" and _function_of(user) == "add"

@@ -32,7 +32,7 @@ from cute.isa.nvidia.copy import (
 
 
 class Access:
-    """The values of one tensor that one instruction moves."""
+    """The elements of one tensor that a single copy instruction moves."""
 
     def __init__(self, tensor: Tensor, number: Any, count: int) -> None:
         self.tensor, self.first, self.count = tensor, leaves.mul(number, count), count
@@ -46,7 +46,7 @@ class Access:
         return value_of(leaves.mul(self.count, self.tensor.iterator.type.element_bytes), Int32)
 
     def _values(self) -> tuple[Tensor, range]:
-        """A tensor, and compile-time indices into it."""
+        """The accessed elements, as a tensor and compile-time indices into it."""
         if type(self.first) is int:
             return self.tensor, range(self.first, self.first + self.count)
         layout = self.tensor.domain
@@ -90,12 +90,14 @@ def _copy(atom: Atom, src: Tensor, dst: Tensor, pred: Tensor | None) -> None:
         )
 
     def instruction(number: Any) -> None:
-        wanted = (
+        predicate = (
             None
             if pred is None
             else Boolean(scalar(memory.load(address_at(pred, number)), pred.element_type))
         )
-        _issue(record, Access(src, number, in_src), Access(dst, number, in_dst), wanted, atom.state)
+        _issue(
+            record, Access(src, number, in_src), Access(dst, number, in_dst), predicate, atom.state
+        )
 
     if type(count) is int:
         for number in range(count):
@@ -108,30 +110,30 @@ def _copy(atom: Atom, src: Tensor, dst: Tensor, pred: Tensor | None) -> None:
 
 @singledispatch
 def _issue(
-    record: CopyRecord, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: CopyRecord, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
-    raise TypeError(f"`{record}` is no copy")
+    raise TypeError(f"`{record}` is not a copy atom")
 
 
 @_issue.register
 def _vector(
-    record: VectorCopy, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: VectorCopy, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
-    with nullcontext() if wanted is None else only_if(wanted):
+    with nullcontext() if predicate is None else only_if(predicate):
         dst.write(src.read(record.eviction), record.eviction)
 
 
 @_issue.register
 def _ordered(
-    record: OrderedCopy, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: OrderedCopy, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
     dtype = src.tensor.element_type
-    how = {"element": dtype.short_name, "scope": record.scope}
+    attributes = {"element": dtype.short_name, "scope": record.scope}
     load_order, store_order = (
         order if record.order in (order, "acq_rel") else "relaxed"
         for order in ("acquire", "release")
     )
-    with nullcontext() if wanted is None else only_if(wanted):
+    with nullcontext() if predicate is None else only_if(predicate):
         for index in range(src.count):
             source, target = (address_at(x.tensor, leaves.add(x.first, index)) for x in (src, dst))
             if src.tensor.memspace is AddressSpace.rmem:
@@ -142,7 +144,7 @@ def _ordered(
                     register_text(dtype),
                     address=source.swizzled,
                     order=load_order,
-                    **how,
+                    **attributes,
                 )
             if dst.tensor.memspace is AddressSpace.rmem:
                 memory.store(target, value)
@@ -152,19 +154,19 @@ def _ordered(
                     address=target.swizzled,
                     value=value,
                     order=store_order,
-                    **how,
+                    **attributes,
                 )
 
 
 @_issue.register
 def _cp_async(
-    record: AsyncCopy, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: AsyncCopy, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
     current().emit(
         "isa.cp_async",
         dst=dst.address.swizzled,
         src=src.address.swizzled,
-        read=None if wanted is None else value_of(wanted, Boolean),
+        read=None if predicate is None else value_of(predicate, Boolean),
         bytes=record.bits // 8,
         l1=record.l1,
     )
@@ -172,7 +174,7 @@ def _cp_async(
 
 @_issue.register
 def _ldmatrix(
-    record: MatrixLoad, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: MatrixLoad, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
     result = register_text(Int32, record.count)
     words = current().emit(
@@ -183,7 +185,7 @@ def _ldmatrix(
 
 @_issue.register
 def _stmatrix(
-    record: MatrixStore, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: MatrixStore, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
     words = memory.as_words(src.read(), src.tensor.element_type)
     current().emit(
@@ -193,7 +195,7 @@ def _stmatrix(
 
 @_issue.register
 def _tma_load(
-    record: TmaLoad, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: TmaLoad, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
     # TMA applies the swizzle itself.
     current().emit(
@@ -209,7 +211,7 @@ def _tma_load(
 
 @_issue.register
 def _tma_store(
-    record: TmaStore, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: TmaStore, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
     current().emit(
         "isa.tma_store",
@@ -224,7 +226,7 @@ def _tma_store(
 
 @_issue.register
 def _bulk_load(
-    record: BulkLoad, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: BulkLoad, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
     current().emit(
         "isa.bulk_load",
@@ -239,7 +241,7 @@ def _bulk_load(
 
 @_issue.register
 def _bulk_store(
-    record: BulkStore, src: Access, dst: Access, wanted: Any, state: dict[str, Any]
+    record: BulkStore, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
     current().emit(
         "isa.bulk_store",

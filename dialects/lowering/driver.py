@@ -1,8 +1,8 @@
 """The pass that reads a function and builds its lowered form.
 
-Each old value maps to a Python view: a `Value` for a builtin type, and an address, layout or tensor
-for the dialect's own. Rules work on views, with the same algebra as the tracer. An op that has no
-rule is copied, with each view spread over the builtin values that it is made of.
+Each source value maps to a Python view: a `Value` for a builtin type, and an address, layout or
+tensor for the `cute` dialect's types. Rules work on views, with the same algebra as the tracer. An
+op that has no rule is cloned, with each view flattened into the builtin values that represent it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from cute.dialects.ir.definitions import OPS
 from cute.dialects.ir.limits import Budget
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.types import from_text
-from cute.dialects.lowering import views, wide
+from cute.dialects.lowering import scalarize, views
 from cute.errors import CuteError, ToolchainError
 from cute.isa.target import Target
 
@@ -76,7 +76,10 @@ def find_ops(root: Any, prefix: str | tuple[str, ...]) -> list[Any]:
 
 
 def find_built(root: Any, prefix: str | tuple[str, ...]) -> list[Any]:
-    """`find_ops` in the module being built. It spares a search, which calls Python for each op."""
+    """`find_ops` for the module being built.
+
+    It skips the slow walk if no such op was ever created.
+    """
     is_built = any(name.startswith(prefix) for name in current().built)
     return find_ops(root, prefix) if is_built else []
 
@@ -103,7 +106,10 @@ def lowering(text: str, target: Target) -> Iterator[tuple[Any, Builder]]:
 
 
 class Translator:
-    """Lowers the ops of one function. `overrides` take whole ops that a target handles itself."""
+    """Lowers the ops of one function.
+
+    `overrides` has handlers for ops that a target lowers itself.
+    """
 
     def __init__(self, overrides: Mapping[str, Callable[[Any, list[Any]], Any]]) -> None:
         self.builder, self.overrides = current(), overrides
@@ -119,10 +125,10 @@ class Translator:
     def lowered_types(self, values: Iterable[Any]) -> list[str]:
         return [part for value in values for part in views.part_types(self.text_of(value))]
 
-    def bind(self, olds: Iterable[Any], parts: Iterable[Value]) -> None:
+    def bind(self, values: Iterable[Any], parts: Iterable[Value]) -> None:
         remaining = iter(parts)
-        for old in olds:
-            self.views[old] = views.assemble(from_text(self.text_of(old)), remaining)
+        for value in values:
+            self.views[value] = views.assemble(from_text(self.text_of(value)), remaining)
 
     def block(self, block: Any) -> None:
         for op in operations(block):
@@ -145,7 +151,7 @@ class Translator:
 
     def copy(self, op: Any, operands: list[Any]) -> None:
         builder, types = self.builder, self.lowered_types(op.results)
-        if (split := wide.by_element(op, operands, types)) is not None:
+        if (split := scalarize.scalarize_op(op, operands, types)) is not None:
             return self.bind(op.results, [split])
         parts = [part for view in operands for part in views.parts_of(view)]
         attributes = {name: op.attributes[name] for name in op.attributes}

@@ -1,4 +1,4 @@
-"""Rules for the floats of 8 and 4 bits, and rounding that no instruction of the processor does."""
+"""Lowering of 8- and 4-bit floats, and software rounding where the hardware has no instruction."""
 
 from __future__ import annotations
 
@@ -32,9 +32,10 @@ _DOUBLE_BITS = 53
 
 
 def to_odd_float32(x: Any) -> Any:
-    """A 64-bit number as a `Float32` that rounds to any narrower type as the number itself does.
+    """Round a 64-bit scalar or `TensorSSA` to `Float32`, using round-to-odd.
 
-    It is cut towards zero, and has its last bit set if anything was lost. It may be a `TensorSSA`.
+    Round-to-odd truncates, and sets the last bit if the result is inexact. Rounding that result to
+    a narrower type then avoids double rounding.
     """
     if x.dtype is not Float64:
         size, low = abs(x).to(Uint64), 2 ** (64 - _DOUBLE_BITS) - 1
@@ -43,14 +44,15 @@ def to_odd_float32(x: Any) -> Any:
         ).to(Float64)
         x = where(x < 0, -fitted, fitted)
     nearest = x.to(Float32)
-    cut = nearest.bitcast(Uint32) - (abs(nearest.to(Float64)) > abs(x)).to(Uint32)
-    return (cut | (nearest.to(Float64) != x).to(Uint32)).bitcast(Float32)
+    truncated = nearest.bitcast(Uint32) - (abs(nearest.to(Float64)) > abs(x)).to(Uint32)
+    return (truncated | (nearest.to(Float64) != x).to(Uint32)).bitcast(Float32)
 
 
 def odd_sum(a: Any, b: Any) -> Any:
-    """The sum of two `Float64`s, cut towards zero and with its last bit set if anything was lost.
+    """Add two `Float64`s with round-to-odd: truncate, and set the last bit if the sum is inexact.
 
-    So it rounds to a narrower type as the exact sum does. Knuth's two-sum gives what was lost.
+    The result rounds to a narrower type as the exact sum does. Knuth's two-sum gives the error
+    term.
     """
     total = a + b
     from_b = total - a
@@ -60,7 +62,7 @@ def odd_sum(a: Any, b: Any) -> Any:
 
 
 def canonical_nan(dtype: DType) -> Any:
-    """The bits of the NaN that a GPU computes: all but the sign, except in a `Float64`."""
+    """The bits of the GPU's canonical NaN. Except for `Float64`, every bit but the sign is set."""
     return DTYPES[f"u{dtype.width}"](
         0x7FF8 << 48 if dtype.width == 64 else 2 ** (dtype.width - 1) - 1
     )
@@ -71,9 +73,9 @@ def extreme(function: str, a: Any, b: Any, *, nan_wins: bool) -> Any:
     if not nan_wins:
         a, b = where(a != a, b, a), where(b != b, a, b)
     nan = canonical_nan(a.dtype)
-    beyond = operator.gt if function == "max" else operator.lt
-    # These differ only if neither operand is beyond the other, as with zeros of both signs.
-    first, second = (where(beyond(x, y), x, y).bitcast(nan.dtype) for x, y in ((a, b), (b, a)))
+    precedes = operator.gt if function == "max" else operator.lt
+    # These differ only if the operands compare equal, as zeros of opposite signs do.
+    first, second = (where(precedes(x, y), x, y).bitcast(nan.dtype) for x, y in ((a, b), (b, a)))
     found = first & second if function == "max" else first | second
     return where((a != a) | (b != b), nan, found).bitcast(a.dtype)
 
@@ -84,7 +86,7 @@ def encode_float(x: Any, dtype: type[Float]) -> Any:
     size, lost = select(abs(x) > dtype.largest, dtype.largest, abs(x)), 23 - kept
     bits = size.bitcast(Int32)
     normal = (bits + (2 ** (lost - 1) - 1) + (bits >> lost & 1) >> lost) - (127 - bias << kept)
-    # Adding a number whose last place is the smallest subnormal leaves the rounding to the adder.
+    # Adding a number whose ulp is the smallest subnormal makes the hardware adder do the rounding.
     magic = Float32(2.0 ** (24 - bias - kept))
     subnormal = (size + magic).bitcast(Int32) - magic.bitcast(Int32)
     top = 1 << dtype.width - 1
@@ -95,7 +97,7 @@ def encode_float(x: Any, dtype: type[Float]) -> Any:
 
 
 def decode_float(bits: Any, dtype: type[Float]) -> Any:
-    """The `Float16` that `bits` stand for. They are an unsigned integer, or a `TensorSSA`."""
+    """Decode `bits`, an unsigned scalar or `TensorSSA`, from `dtype` to `Float16`."""
     bits, top = bits.to(Uint16), 1 << dtype.width - 1
     if dtype.exponent_width == Float16.exponent_width:
         return (bits << 8).bitcast(Float16)

@@ -22,7 +22,7 @@ from cute.dialects.lowering.driver import (
     named_arguments,
     operations,
 )
-from cute.dialects.lowering.refills import place_refill_fences
+from cute.dialects.lowering.proxy_fences import insert_proxy_fences
 from cute.dialects.lowering.views import part_types
 from cute.isa.nvidia.tma import TensorMapType
 
@@ -38,14 +38,18 @@ def kernels_of(module: Any) -> list[Any]:
 
 
 def lower_kernels(source: Any, kernels: list[Any] | None = None) -> Any:
-    """Lower kernels of `source`, by default all, into the current module; give their container."""
+    """Lower kernels of `source`, by default all, into the current module.
+
+    Returns the `gpu.module`.
+    """
     builder = current()
     block = add_kernel_module()
     with builder.entering(builder.inner_scope(block)):
         for kernel in kernels_of(source) if kernels is None else kernels:
             _lower_kernel(kernel)
     if Settings.of(source).contract:
-        contract(block.owner.operation)  # What is still marked are products that a tile sums.
+        # The multiplies still marked are those that feed a tile's sum reduction.
+        contract(block.owner.operation)
     else:
         for op in find_ops(block.owner.operation, ("arith.addf", "arith.subf", "arith.mulf")):
             op.attributes["fastmath"] = builder.attribute("#arith.fastmath<none>")
@@ -56,15 +60,15 @@ def _lower_kernel(kernel: Any) -> None:
     builder, body = current(), kernel.regions[0].blocks[0]
     builder.location = kernel.location
     builder.target.check_shared_memory(kernel.attributes["cute.shared_bytes"].value)
-    left_to_host = {check.op for check in ArgumentChecks(kernel).checks}
+    checked_on_host = {check.op for check in ArgumentChecks(kernel).checks}
 
     def require(op: Any, operands: list[Any]) -> None:
-        if op not in left_to_host:
+        if op not in checked_on_host:
             with unless(scalar(operands[0], Boolean)):
                 text = {name: op.attributes[name].value for name in ("error", "message")}
                 builder.emit("isa.trap", values=operands[1:], **text)
 
-    def show(op: Any, operands: list[Any]) -> None:
+    def print_values(op: Any, operands: list[Any]) -> None:
         builder.emit("isa.print", values=operands, format=op.attributes["format"].value)
 
     def call(op: Any, operands: list[Any]) -> Any:
@@ -81,7 +85,7 @@ def _lower_kernel(kernel: Any) -> None:
         {
             "cute.require": require,
             "cute.load": load,
-            "cute.print": show,
+            "cute.print": print_values,
             "cute.call": call,
             "gpu.return": finish,
         }
@@ -110,4 +114,4 @@ def _lower_kernel(kernel: Any) -> None:
         translator.block(body)
     for op in find_built(lowered, "cute.require"):  # The rules repeat the tracer's checks.
         op.erase()
-    place_refill_fences(lowered)
+    insert_proxy_fences(lowered)

@@ -29,7 +29,7 @@ EVICTION = "cute.eviction"
 
 
 def allocate(text: str, count: int, alignment: int) -> Value:
-    """Stack space. It goes first in the function, where LLVM can turn it into registers."""
+    """Allocate stack space in the entry block, where LLVM can promote it to registers."""
     builder = current()
     entry = builder.scope.function.entry
     one = builder.operation(
@@ -102,7 +102,7 @@ def store(address: Address, value: Value, eviction: str = NORMAL) -> None:
 
 
 def _accesses(tensor: Tensor, indices: range) -> list[range]:
-    """`indices` in groups whose elements are neighbours in memory, and can move together."""
+    """Split `indices` into groups that are contiguous in memory, and can use one vector access."""
     pairs = merged(tensor.domain.leaves())
     position = next((i for i, (_, stride) in enumerate(pairs) if leaves.same(stride, 1)), None)
     gap = None if position is None else tuples.product(tuple(e for e, _ in pairs[:position]))
@@ -147,7 +147,7 @@ def write(
 
 
 def bit_width(text: str) -> int:
-    """That of a builtin type."""
+    """The width in bits of a builtin type, given as text."""
     return 64 if "ptr" in text else prod(map(int, re.findall(r"\d+", text)))
 
 
@@ -156,5 +156,5 @@ def bitcast(values: Value, text: str) -> Value:
 
 
 def as_words(values: Value, dtype: DType) -> Value:
-    """A vector as the 32-bit registers that instructions take."""
+    """Bitcast a vector to the 32-bit registers that instructions take."""
     return bitcast(values, register_text(Int32, (values.lanes or 1) * dtype.width // 32))

@@ -37,18 +37,27 @@ def _gemm(atom: Atom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
             _wgmma(record, d[None, m, n], a[None, m, k], b[None, n, k], adds)
         return
     # Every operand is read before any result is written, so `d` may overlap them.
-    in_a = {(m, k): memory.read(a[None, m, k]) for m, k in product(range(rows), range(depth))}
-    in_b = {(n, k): memory.read(b[None, n, k]) for n, k in product(range(columns), range(depth))}
-    sums = {(m, n): memory.read(c[None, m, n]) for m, n in product(range(rows), range(columns))}
+    a_fragments = {
+        (m, k): memory.read(a[None, m, k]) for m, k in product(range(rows), range(depth))
+    }
+    b_fragments = {
+        (n, k): memory.read(b[None, n, k]) for n, k in product(range(columns), range(depth))
+    }
+    accumulators = {
+        (m, n): memory.read(c[None, m, n]) for m, n in product(range(rows), range(columns))
+    }
     if accumulate.facts.low != accumulate.facts.high or not accumulate.facts.low:
-        sums = {
-            at: arithmetic.apply("select", record.c, accumulate, v, 0) for at, v in sums.items()
+        accumulators = {
+            at: arithmetic.apply("select", record.c, accumulate, v, 0)
+            for at, v in accumulators.items()
         }
     for k, n in product(range(depth), range(columns)):
-        # Back and forth, so that consecutive instructions share an operand.
+        # Serpentine order, so that consecutive instructions share an operand.
         for m in reversed(range(rows)) if n % 2 else range(rows):
-            sums[m, n] = _multiply_add(record, in_a[m, k], in_b[n, k], sums[m, n])
-    for (m, n), values in sums.items():
+            accumulators[m, n] = _multiply_add(
+                record, a_fragments[m, k], b_fragments[n, k], accumulators[m, n]
+            )
+    for (m, n), values in accumulators.items():
         memory.write(d[None, m, n], values)
 
 

@@ -23,8 +23,8 @@ _DESCRIPTOR_ADDRESS_MASK = 0x3FFF
 @lowers("cute.make_coord")
 def _make_layout(kind: LayoutType | CoordType, narrow: list[Value], wide: list[Value]) -> Any:
     given = {32: iter(narrow), 64: iter(wide)}
-    open_leaves = types.run_time_leaves(types.pattern_of(kind))
-    return types.filled(kind, [next(given[leaf.width]) for leaf in open_leaves])
+    dynamic_leaves = types.run_time_leaves(types.pattern_of(kind))
+    return types.filled(kind, [next(given[leaf.width]) for leaf in dynamic_leaves])
 
 
 @lowers("cute.leaf")

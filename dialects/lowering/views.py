@@ -1,4 +1,4 @@
-"""What the dialect's values are during lowering, and the builtin values that they are made of."""
+"""How values of the `cute` dialect are represented during lowering, in terms of builtin values."""
 
 from __future__ import annotations
 
@@ -52,9 +52,9 @@ def displaced(base: Value, steps: Leaf, step_bytes: int = 1) -> Value:
 
 
 class Address(MemoryIterator):
-    """A pointer or descriptor: an SSA value plus a constant number of steps, kept apart.
+    """A pointer or descriptor, as an SSA base and a separate constant offset in `steps`.
 
-    That lets accesses share a base, even under a swizzle, and hold the constant as an immediate.
+    Accesses can then share a base, even under a swizzle, and encode the offset as an immediate.
     """
 
     __slots__ = ("base", "steps", "type")
@@ -133,7 +133,7 @@ def _part_types(kind: Any) -> tuple[str, ...]:
 
 
 def assemble(kind: Any, parts: Iterator[Value]) -> Any:
-    """The view of type `kind` (None for a builtin type) that the next few `parts` make."""
+    """Build a view of type `kind` (None for a builtin type) from the next few `parts`."""
     match kind:
         case PointerType() | MatrixFormat():
             return Address(kind, next(parts))

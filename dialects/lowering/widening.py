@@ -1,8 +1,9 @@
 """Converting words of 4- and 8-bit elements to 16-bit floats, with no conversion instruction.
 
-An integer in the low bits of a large enough power of two is added to it, exactly. So a mask, an OR
-and a subtraction convert two at a time. A signed one first has its top bit flipped, which adds a
-constant. The bits of a 4-bit float are moved into place, and scaled to the wider type's bias.
+Writing an integer into the low mantissa bits of a large power of two adds it exactly. So a mask, an
+OR and a subtraction convert two elements at a time. A signed integer first has its top bit flipped,
+which adds a constant bias. A 4-bit float is shifted into place, and scaled to the wider type's
+exponent bias.
 """
 
 from __future__ import annotations
@@ -24,17 +25,17 @@ def _permute(low: Any, high: Any, selector: int) -> Any:
     return scalar(current().emit("isa.permute_bytes", "i32", **given), Uint32)
 
 
-def _joined(words: list[Any], dtype: DType) -> TensorSSA:
+def _as_vector(words: list[Any], dtype: DType) -> TensorSSA:
     return regrouped(from_scalars(words, len(words)), dtype)
 
 
-def _power(dtype: type[Float]) -> int:
-    """The bits of the number whose last place is 1."""
+def _magic_number(dtype: type[Float]) -> int:
+    """The bits of the power of two whose ulp is 1."""
     return (1 << dtype.exponent_width - 1) - 1 + dtype.mantissa_width << dtype.mantissa_width
 
 
 def _masked_and_flipped(word: Any, mask: int, flips: int) -> Any:
-    """In one instruction; ptxas makes two of it when both are constants."""
+    """``word & mask ^ flips`` as one lop3. For two constants, ptxas would emit two instructions."""
     a, b, c = (value_of(x, Uint32) for x in (word, mask, flips))
     return scalar(
         current().emit("isa.logic", "i32", a=a, b=b, c=c, table=0xF0 & 0xCC ^ 0xAA), Uint32
@@ -42,7 +43,7 @@ def _masked_and_flipped(word: Any, mask: int, flips: int) -> Any:
 
 
 def _nibble_pairs(words: list[Any]) -> list[Any]:
-    """Each element in the low bits of a half word, with others above it."""
+    """Words with one element in the low bits of each half. The higher bits are garbage."""
     return [
         _permute(word, word >> 4, 0x0400 + 0x0101 * byte) for word in words for byte in range(4)
     ]
@@ -51,18 +52,20 @@ def _nibble_pairs(words: list[Any]) -> list[Any]:
 def _small_floats(words: list[Any], target: type[Float]) -> Any:
     shift = target.mantissa_width - 1
     pairs = [(x & 0x00070007) << shift | (x & 0x00080008) << 12 for x in _nibble_pairs(words)]
-    return _joined(pairs, target) * 2.0 ** (2 ** (target.exponent_width - 1) - 2)
+    return _as_vector(pairs, target) * 2.0 ** (2 ** (target.exponent_width - 1) - 2)
 
 
 def _through_float32(word: Any, bias: int) -> list[Any]:
-    """A bfloat16 has too few bits to add a byte to, but enough to hold it."""
-    sums = (_permute(word, _power(Float32), 0x7650 + byte).bitcast(Float32) for byte in range(4))
+    """A bfloat16 can hold any byte, but its mantissa is too short for the power-of-two trick."""
+    sums = (
+        _permute(word, _magic_number(Float32), 0x7650 + byte).bitcast(Float32) for byte in range(4)
+    )
     exact = [(each - (2.0**23 + bias)).bitcast(Uint32) for each in sums]
     return [_permute(exact[first], exact[first + 1], 0x7632) for first in (0, 2)]
 
 
 def _integers(source: type[Integer], words: list[Any], target: type[Float]) -> Any:
-    bias, power = -source.limits.low, _power(target) * 0x10001
+    bias, power = -source.limits.low, _magic_number(target) * 0x10001
     if source.width == 4:
         pairs = [
             _masked_and_flipped(x, 0x000F000F, power | bias * 0x10001) for x in _nibble_pairs(words)
@@ -70,9 +73,9 @@ def _integers(source: type[Integer], words: list[Any], target: type[Float]) -> A
     else:
         words = [word ^ bias * 0x01010101 for word in words]
         if target is BFloat16:
-            return _joined([x for word in words for x in _through_float32(word, bias)], target)
+            return _as_vector([x for word in words for x in _through_float32(word, bias)], target)
         pairs = [_permute(word, power, selector) for word in words for selector in (0x5150, 0x5352)]
-    return _joined(pairs, target) - (2.0**target.mantissa_width + bias)
+    return _as_vector(pairs, target) - (2.0**target.mantissa_width + bias)
 
 
 @lowers("cute.widen")

@@ -1,1 +1,1 @@
-"""Where lowered programs end: PTX and CUBIN for kernels, native code for the host function."""
+"""Code generation: PTX and CUBIN for kernels, and native code for the host function."""

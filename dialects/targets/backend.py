@@ -30,10 +30,15 @@ class Backend(Protocol):
         """The path of the assembler. Its version is part of a cached binary's key."""
 
     def host_device(self, native: Native, binary: Binary) -> Device:
-        """What emits the host function's calls to the driver, to load `binary` and launch it."""
+        """The emitter of the host function's driver calls, which load `binary` and launch its
+        kernels.
+        """
 
     def load_driver(self) -> tuple[str, Callable[[str], Any]]:
-        """Load the driver. Return the prefix of its functions' names, and what finds each."""
+        """Load the driver.
+
+        Returns the prefix of its symbols, and a function that resolves a symbol.
+        """
 
 
 _BACKENDS: dict[str, Callable[[Target], Backend]] = {"nvidia": NvidiaBackend}

@@ -1,4 +1,4 @@
-"""What a back end's assembler makes."""
+"""The output of a back end's assembler."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The call of a user's C function, on either side."""
+"""The call of a user's C function, from host code or from a kernel."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA
 from cute.dialects.lowering.driver import find_ops
 from cute.dialects.lowering.floats import extreme, odd_sum, to_odd_float32
-from cute.dialects.targets.native import resolve_leaves
+from cute.dialects.targets.native import lower_early_returns
 from cute.errors import ToolchainError
 from cute.isa.nvidia.targets import DEFAULT
 
@@ -85,7 +85,10 @@ def _fma_of_halves(a: Any, b: Any, c: Any) -> Any:
 
 
 def _keep_bfloat16_as_bits(module: Any) -> None:
-    """By now they are only moved. LLVM would move some by way of f32, which can flush them."""
+    """Retype bfloat16 values, which by now are only moved, as i16.
+
+    LLVM would move some through f32, which can flush subnormals.
+    """
     builder = current()
     for op in find_ops(module.operation, ""):
         arguments = [each for region in op.regions for block in region for each in block.arguments]
@@ -103,7 +106,7 @@ def _keep_bfloat16_as_bits(module: Any) -> None:
 def _to_llvm_dialect(module: Any) -> None:
     names = ("cute.require", "llvm.intr.fma", "arith.truncf", *_INTEGER_SOURCES, *_EXTREMES)
     for op in find_ops(module.operation, names):
-        if op.name == "cute.require":  # What checks are left repeat the tracer's.
+        if op.name == "cute.require":  # The remaining checks duplicate the tracer's.
             op.erase()
         elif op.name in _EXTREMES:
             _replace(op, _EXTREMES[op.name])
@@ -119,7 +122,7 @@ def _to_llvm_dialect(module: Any) -> None:
     run_passes(module, *_TO_BRANCHES)
     if current().has_type_with("bf16"):
         _keep_bfloat16_as_bits(module)
-    resolve_leaves(module)
+    lower_early_returns(module)
     run_passes(module, *_TO_LLVM)
 
 
@@ -134,7 +137,7 @@ def new_module() -> Iterator[None]:
 
 
 def llvm_text() -> str:
-    """The current module in LLVM's IR, which is for no processor yet."""
+    """The current module as target-independent LLVM IR."""
     _to_llvm_dialect(current().module)
     return str(llvm.translate_module_to_llvmir(current().module.operation))
 
@@ -143,7 +146,7 @@ def object_code(entry: str, opt_level: int, imports: Iterable[str] = ()) -> byte
     """The current module as an object file. It may call `imports` that this process lacks."""
     _to_llvm_dialect(current().module)
     engine = ExecutionEngine(current().module, opt_level=opt_level, enable_pic=True)
-    for name in imports:  # The engine gives only code that it could link.
+    for name in imports:  # The engine only emits code that it can link.
         engine.raw_register_runtime(name, ctypes.c_void_p(1))
     if not engine.raw_lookup(entry):  # This is what generates the code.
         raise ToolchainError("native code could not be linked", fix="see the symbols on stderr.")

@@ -1,4 +1,4 @@
-"""Just enough of C to write code for this machine in: memory, functions, strings and failing.
+"""A small C-like layer for emitting host code: memory, functions, strings and errors.
 
 Every C pointer is an `Int64` here, so that the usual operators work on it.
 """
@@ -78,7 +78,10 @@ def memory_fence() -> None:
 
 
 def stack(size: Any, alignment: int = 8) -> Any:
-    """Room of a run-time size is taken anew each time that this is reached."""
+    """Allocate stack memory.
+
+    With a run-time size, it is allocated again each time that this code runs.
+    """
     if isinstance(size, Numeric):
         attributes = {"elem_type": "i8", "alignment": str(alignment)}
         return as_address(
@@ -97,7 +100,7 @@ def array(items: list[Any], dtype: DType) -> Any:
 
 
 class Native:
-    """The functions and data of one module. `own` names those that are called but not imported."""
+    """The functions and data of one module. `own` names the functions that it defines itself."""
 
     def __init__(self) -> None:
         self.builder = current()
@@ -111,7 +114,7 @@ class Native:
     def define(
         self, name: str, types: Sequence[str], result: str, function: Function, **attributes: str
     ) -> Iterator[list[Value]]:
-        """Append to a new function, whose arguments this gives."""
+        """Define a function. Yields its arguments, while the builder appends to its body."""
         self.own.add(name)
         signature = f"!llvm.func<{result} ({', '.join(types)})>"
         named = {"sym_name": attribute_of(name), "function_type": signature, **attributes}
@@ -240,8 +243,11 @@ class Native:
                 self.fail(error, message, *values)
 
 
-def resolve_leaves(module: Any) -> None:
-    """Structured control flow cannot return early, so this runs once it has become branches."""
+def lower_early_returns(module: Any) -> None:
+    """Turn the calls that `leave` emitted into returns.
+
+    `scf` has no early return, so this runs on the CFG.
+    """
     for call in find_ops(module.operation, "llvm.call"):
         if "callee" in call.attributes and call.attributes["callee"].value == _LEAVE:
             terminator = call.block.operations[-1].operation
@@ -253,12 +259,15 @@ def resolve_leaves(module: Any) -> None:
 
 
 def literal(text: object) -> str:
-    """`text` as part of a message in which braces are fields."""
+    """Escape `text` for use in a format string."""
     return str(text).replace("{", "{{").replace("}", "}}")
 
 
 def c_format(message: str, texts: Container[int] = ()) -> str:
-    """`message` for printf. Its fields show 64-bit integers, but for those numbered in `texts`."""
+    """Convert `message` to a printf format.
+
+    Its fields are 64-bit integers, except those listed in `texts`.
+    """
     pattern, numbers = "", count()
     for text, field, specification, _ in Formatter().parse(message):
         pattern += text.replace("%", "%%")

@@ -81,7 +81,9 @@ def optimised(text: str, opt_level: int) -> bytes:
 
 
 def _keep_only(module: c_void_p, public: Mapping[str, str]) -> None:
-    """Hide the other functions, under names that no public one can have."""
+    """Internalize the functions that are not in `public`, under names that cannot clash with a
+    public one.
+    """
     function = call_llvm("LLVMGetFirstFunction", module)
     while function:
         if not _holds("LLVMIsDeclaration", function):

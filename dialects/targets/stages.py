@@ -18,13 +18,13 @@ _Arguments = TypeVarTuple("_Arguments")
 
 
 def to_lowered(text: str, target: Target) -> str:
-    """The kernels as they are before a back end takes them."""
+    """The text of the lowered kernels, which is the input of every back end."""
     with lowering(text, target) as (source, builder):
         lower_kernels(source)
         return print_module(builder.module)
 
 
-def apart(stage: Callable[[*_Arguments], str], *arguments: *_Arguments) -> str:
+def run_in_subprocess(stage: Callable[[*_Arguments], str], *arguments: *_Arguments) -> str:
     """Run a stage in a child process, as MLIR and LLVM abort on some of what users give them."""
     with ProcessPoolExecutor(1, get_context("fork"), faulthandler.disable) as child:
         try:

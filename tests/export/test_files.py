@@ -15,7 +15,7 @@ import pytest
 import cute
 from cute.export import load, save
 from cute.export.manifest import digest
-from cute.export.storage import Place
+from cute.export.storage import BundleStore
 from cute.runtime import cache
 from tests.export.support import contents, fill, for_gpus, needs_cc, python, run
 from tests.helpers import fake, refused
@@ -65,8 +65,8 @@ def test_an_export_is_the_same_from_any_folder(tmp_path):
         python(script, cwd=folder, PYTHONHASHSEED=seed)
     first, second = (contents(folder / "out") for folder in folders)
     assert first == second and b"support.py" in first["gpu.cubin"]
-    for place in (tmp_path.parent, Path(cute.__file__).parent):
-        assert not any(bytes(place) in each for each in first.values())
+    for store in (tmp_path.parent, Path(cute.__file__).parent):
+        assert not any(bytes(store) in each for each in first.values())
 
 
 @needs_cc
@@ -89,7 +89,7 @@ def test_exporting_again_loads_anew(tmp_path):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_kill_at_any_step_leaves_the_old_bundle_or_the_new(tmp_path):
     old, new = (contents(save(constant(n), tmp_path / str(n), "f").parent) for n in (1, 2))
-    place, seen = Place(tmp_path / "shared", "f"), []
+    store, seen = BundleStore(tmp_path / "shared", "f"), []
 
     def die_at(last):
         steps = count()
@@ -101,23 +101,23 @@ def test_a_kill_at_any_step_leaves_the_old_bundle_or_the_new(tmp_path):
             setattr(os, name, partial(step, getattr(os, name)))
 
     for last in count():
-        place.write(old)
-        assert contents(place.folder) == old
+        store.write(old)
+        assert contents(store.folder) == old
         if not (child := os.fork()):
             try:
                 die_at(last)
-                place.write(new)
+                store.write(new)
             finally:
                 os._exit(0)
         was_killed = os.waitpid(child, 0)[1]
-        seen.append(load(place.folder, "f")(0))
-        visible = {each.name: each.read_bytes() for each in place.folder.glob("f.*")}
+        seen.append(load(store.folder, "f")(0))
+        visible = {each.name: each.read_bytes() for each in store.folder.glob("f.*")}
         if visible.keys() & {"f.h", "f.json"}:
             assert visible.items() <= old.items() or visible.items() <= new.items()
         if not was_killed:
             break
     assert seen == sorted(seen) and seen.count(1) > 3 < seen.count(2)
-    assert contents(place.folder) == new
+    assert contents(store.folder) == new
 
 
 def test_files_that_are_not_the_bundles_are_kept(tmp_path):

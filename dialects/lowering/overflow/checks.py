@@ -24,7 +24,8 @@ from cute.dialects.ir.builder import Function, Scope, current
 from cute.dialects.ir.limits import Budget
 from cute.dialects.lowering.driver import find_ops, named_arguments, operations
 from cute.dialects.lowering.kernels import kernels_of
-from cute.dialects.lowering.overflow import extents, steps
+from cute.dialects.lowering.overflow import extents, matchers
+from cute.dialects.lowering.overflow.matchers import definition_of, op_of
 from cute.dialects.lowering.overflow.ranges import HostView, Ranges
 from cute.dialects.lowering.overflow.sources import (
     Link,
@@ -33,17 +34,16 @@ from cute.dialects.lowering.overflow.sources import (
     may_wrap,
     sources_of,
 )
-from cute.dialects.lowering.overflow.steps import op_of, step_of
 from cute.errors import ArgumentError
 
 _TILE_ACCESSES = ("tile.load", "tile.store", "tile.atomic")
 _USES = ("cute.offset", "cute.int_to_ptr", "cute.make_layout", "cute.make_coord", *_TILE_ACCESSES)
 _COMPARING = ("arith.cmpi", "tile.pointwise")
-_COUNTABLE = Int32.limits.high + 1
+_MAX_INT32_EXTENT = Int32.limits.high + 1
 _HASH_RATIO = 64
 """A position may count units smaller than an element, down to the bits of a 64-bit word."""
-_MOST_GUARDS = 32
-"""Later ones are ignored, so that the host code for an unrolled kernel stays short."""
+_MAX_GUARDS = 32
+"""Further guards are ignored, so that the host code for an unrolled kernel stays short."""
 _MESSAGE = "a position in a tensor, or a size, overflows the Int32 that it is computed in"
 _FIX = (
     "convert an operand first, as in `cute.Int64(block) * 1024`; or, if it is meant to wrap, "
@@ -52,9 +52,9 @@ _FIX = (
 
 
 class Use(NamedTuple):
-    """`values` are positions in `memory`. With no memory they are coordinates, or else sizes.
+    """A use of `values` as positions in `memory`; with no memory, as coordinates or sizes.
 
-    `is_narrowed` says that even 64-bit ones are cut to 32 bits, as TMA's coordinates are.
+    `is_narrowed` says that even 64-bit values are truncated to 32 bits, as TMA's coordinates are.
     """
 
     values: list[Any]
@@ -72,7 +72,7 @@ def _use_by(op: Any) -> Use | None:
     operands = list(op.operands)
     if op.name == "cute.make_layout":
         return Use(operands, are_sizes=True)
-    if op.name == "cute.make_coord":  # Those of a TMA copy, or of an identity tensor.
+    if op.name == "cute.make_coord":  # The coordinates of a TMA copy or an identity tensor.
         tensors = _users(op.result, "cute.make_tensor")
         is_copied = any(_users(each.result, "cute.copy") for each in tensors)
         return Use(operands, is_narrowed=is_copied) if tensors else None
@@ -84,7 +84,9 @@ def _use_by(op: Any) -> Use | None:
     if op.name == "cute.offset":
         return Use(operands[1:], operands[0])
     named = named_arguments(op, operands)
-    return Use([*step_of(named["at"]).operands, *named["indices"]], operands[0], named["mask"])
+    return Use(
+        [*definition_of(named["at"]).operands, *named["indices"]], operands[0], named["mask"]
+    )
 
 
 class _Checker:
@@ -92,44 +94,44 @@ class _Checker:
 
     def __init__(self, host: HostView) -> None:
         self._host, self._outermost = host, Ranges(host)
-        self._places: dict[Any, Ranges] = {}
+        self._guarded_ranges: dict[Any, Ranges] = {}
         self._failures: dict[Any, dict[object, Any]] = {}
         self._sizes: dict[Any, Any] = {}
         self._seen: set[Any] = set()
 
     def _ranges_at(self, op: Any) -> Ranges:
-        holder, block = op.parent, op.block
-        if holder.name == "gpu.func":
+        parent, block = op.parent, op.block
+        if parent.name == "gpu.func":
             return self._outermost
-        if block not in self._places:
-            outer = self._ranges_at(holder)
-            is_modelled = holder.name in ("scf.if", "scf.for") or steps.is_counting_loop(holder)
-            if len(self._places) >= _MOST_GUARDS or not is_modelled:
+        if block not in self._guarded_ranges:
+            outer = self._ranges_at(parent)
+            is_modelled = parent.name in ("scf.if", "scf.for") or matchers.is_counting_loop(parent)
+            if len(self._guarded_ranges) >= _MAX_GUARDS or not is_modelled:
                 return self._with_unknown_guard(outer)
-            if holder.name == "scf.for":
-                self._places[block] = outer.inside(holder)
+            if parent.name == "scf.for":
+                self._guarded_ranges[block] = outer.inside(parent)
             else:
-                holds = holder.name == "scf.while" or block == holder.regions[0].blocks[0]
-                self._places[block] = outer.given(holder.operands[0], holds)
-        return self._places[block]
+                holds = parent.name == "scf.while" or block == parent.regions[0].blocks[0]
+                self._guarded_ranges[block] = outer.given(parent.operands[0], holds)
+        return self._guarded_ranges[block]
 
     def _with_unknown_guard(self, outer: Ranges) -> Ranges:
         if outer.has_other_guards:
             return outer
-        if outer not in self._places:
-            self._places[outer] = Ranges(self._host, outer)
-            self._places[outer].has_other_guards = True
-        return self._places[outer]
+        if outer not in self._guarded_ranges:
+            self._guarded_ranges[outer] = Ranges(self._host, outer)
+            self._guarded_ranges[outer].has_other_guards = True
+        return self._guarded_ranges[outer]
 
     def _masked(self, ranges: Ranges, mask: Any) -> Ranges:
-        if (ranges, mask) not in self._places:
-            if len(self._places) >= _MOST_GUARDS:
+        if (ranges, mask) not in self._guarded_ranges:
+            if len(self._guarded_ranges) >= _MAX_GUARDS:
                 return self._with_unknown_guard(ranges)
-            self._places[ranges, mask] = ranges.given(mask, True)
-        return self._places[ranges, mask]
+            self._guarded_ranges[ranges, mask] = ranges.given(mask, True)
+        return self._guarded_ranges[ranges, mask]
 
     def add(self, use: Use, op: Any = None) -> None:
-        """`op` is where a kernel makes that use; it is None for one in host code."""
+        """Check a use. `op` is the kernel op that makes it, or None for a use in host code."""
         sources = sources_of(use.values, self._host, are_sizes=use.are_sizes)
         narrowed = use.values if use.is_narrowed else []
         if not (narrowed or any(map(may_wrap, sources))) and (op is None or use.memory is None):
@@ -155,8 +157,8 @@ class _Checker:
 
     def add_comparison(self, op: Any) -> None:
         """An `Int32` that is compared with a size of over 2^31 is meant to count up to that."""
-        operator, sides = step_of(op.result)
-        if operator not in ("lt", "le", "gt", "ge") or steps.element_of(sides[0]) != "i64":
+        operator, sides = definition_of(op.result)
+        if operator not in ("lt", "le", "gt", "ge") or matchers.element_of(sides[0]) != "i64":
             return
         for position, size in (sides, sides[::-1]):
             sources = sources_of([position], self._host)
@@ -165,8 +167,8 @@ class _Checker:
                 continue
             for value in wrapping:
                 if (exact := ranges.unwrapped(value)) and (limit := ranges.of(size)):
-                    fails = _both(exact.high > Int32.limits.high, limit.high > _COUNTABLE)
-                    self._note(value, _both(fails, ranges.is_reached))
+                    fails = _both(exact.high > Int32.limits.high, limit.high > _MAX_INT32_EXTENT)
+                    self._add_failure(value, _both(fails, ranges.is_reached))
 
     def _is_uniform(self, value: Any, ranges: Ranges) -> bool:
         known = ranges.of(value)
@@ -181,10 +183,10 @@ class _Checker:
         if is_host_argument or (tensor is None and link < Link.DIRECT):
             return
         if (exact := ranges.unwrapped(value)) is None:
-            is_cut = step_of(value).operator == "narrow"
-            if origin is None or tensor is None or link < Link.SELECTED or is_cut:
+            is_truncated = definition_of(value).operator == "narrow"
+            if origin is None or tensor is None or link < Link.SELECTED or is_truncated:
                 return
-            fails = self._outgrows_coordinates(use, origin)
+            fails = self._needs_64_bit_positions(use, origin)
         else:
             is_raw = origin is not None and tensor is None
             is_sure = link is Link.DIRECT and exact.is_tight and (is_certain or is_raw)
@@ -196,35 +198,35 @@ class _Checker:
                 fails = _either(exact.low < Int32.limits.low, exact.high > Int32.limits.high)
             if not is_sure and not _is_false(fails):
                 span = self._span(tensor, use.memory)
-                fails = _both(fails, span > _COUNTABLE)
+                fails = _both(fails, span > _MAX_INT32_EXTENT)
                 if link < Link.SELECTED and not _is_false(fails):
                     most = span * _HASH_RATIO
                     fails &= (exact.low >= -most) & (exact.high <= most) & (exact.low <= exact.high)
-        self._note(value, _both(fails, ranges.is_reached))
+        self._add_failure(value, _both(fails, ranges.is_reached))
 
-    def _note(self, value: Any, fails: Any) -> None:
+    def _add_failure(self, value: Any, fails: Any) -> None:
         if not _is_false(fails):
-            place = (op_of(value) or value.owner.owner).location
+            location = (op_of(value) or value.owner.owner).location
             identity = fails.value if fails.is_constant else fails.value.identity
-            self._failures.setdefault(place, {})[identity] = fails
+            self._failures.setdefault(location, {})[identity] = fails
 
     def _span(self, tensor: Any, view: Any) -> Any:
         if (key := (tensor, view.type)) not in self._sizes:
             self._sizes[key] = extents.span_of(tensor, view, self._host)
         return self._sizes[key]
 
-    def _outgrows_coordinates(self, use: Use, origin: extents.Origin) -> Any:
+    def _needs_64_bit_positions(self, use: Use, origin: extents.Origin) -> Any:
         """For a position that is read from memory: whether a valid one may need over 32 bits."""
         is_pointer = str(use.memory.type).startswith("!cute.ptr")
         if is_pointer and str(use.values[0].type) == "i32" and not origin.is_moved:
-            return self._span(origin.root, use.memory) > _COUNTABLE
+            return self._span(origin.root, use.memory) > _MAX_INT32_EXTENT
         if origin.nearest not in self._sizes:
             self._sizes[origin.nearest] = extents.has_long_mode(origin.nearest, self._host)
         return self._sizes[origin.nearest]
 
     def emit(self) -> None:
-        for place, conditions in self._failures.items():
-            current().location, fails = place, Boolean(False)
+        for location, conditions in self._failures.items():
+            current().location, fails = location, Boolean(False)
             for each in conditions.values():
                 fails = _either(fails, each)
             # Even a constant failure is left to run time, as this code may never be reached.

@@ -1,4 +1,4 @@
-"""How large the array is that a pointer or a tensor looks into."""
+"""The size of the array that a pointer or a tensor view points into."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from cute.core.numeric import Boolean, Int32, Int64
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.packing import unpack
 from cute.dialects.ir.types import TensorType, from_text, text_of
-from cute.dialects.lowering.overflow import steps
+from cute.dialects.lowering.overflow import matchers
 from cute.dialects.lowering.overflow.ranges import HostView, greatest
 
 _VIEWS = ("cute.make_tensor", "cute.iterator_of", "cute.offset", "cute.cast_ptr")
 
 
 class Origin(NamedTuple):
-    """The tensors that the host knows on the way from a view back to where its memory came from.
+    """The first and last tensors known to the host on the def-use chain from a view to its memory.
 
     Both are None for a raw pointer. `is_moved` says that the view starts at an offset.
     """
@@ -30,16 +30,16 @@ def origin_of(view: Any, host: HostView) -> Origin:
     while view is not None:
         if str(view.type).startswith("!cute.tensor") and host.knows(view):
             tensors.append(view)
-        operator, operands = steps.step_of(view)
+        operator, operands = matchers.definition_of(view)
         is_moved |= operator == "cute.offset" and not tensors
         if view in host.passed:
             view = host.passed[view]
         elif operator == "scf.if":
-            view = steps.branch_values(view)[0] if not host.knows(view) else None
+            view = matchers.branch_values(view)[0] if not host.knows(view) else None
         elif operator in _VIEWS:
             view = operands[0]
         else:
-            view = (carried := steps.carried_by(view)) and carried.initial
+            view = (carried := matchers.carried_by(view)) and carried.initial
     return Origin(tensors[0], tensors[-1], is_moved) if tensors else Origin(None, None, is_moved)
 
 
@@ -64,7 +64,7 @@ def has_long_mode(tensor: Any, host: HostView) -> Any:
 
 
 def span_of(tensor: Any, view: Any, host: HostView) -> Any:
-    """The number of its indices or of its offsets, whichever is more, in elements of `view`."""
+    """The larger of the tensor's size and cosize, in elements of `view`."""
     count, reach = Int64(1), Int64(1)
     for extent, stride in _modes(tensor, host):
         count, reach = count * extent, reach + abs(stride) * (extent - 1)

@@ -16,16 +16,22 @@ from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.types import from_text
 from cute.dialects.lowering.checks import ArgumentValues
 from cute.dialects.lowering.driver import segments
-from cute.dialects.lowering.overflow import steps
-from cute.dialects.lowering.overflow.steps import Carried, Comparison, constant_of, op_of, step_of
+from cute.dialects.lowering.overflow import matchers
+from cute.dialects.lowering.overflow.matchers import (
+    Comparison,
+    LoopCarried,
+    constant_of,
+    definition_of,
+    op_of,
+)
 
-_DEEPEST = 48
-"""A longer chain of ops that have not been met before counts as unknown, to spare the stack."""
+_MAX_DEPTH = 48
+"""A longer chain of unvisited ops is treated as unknown, to bound the recursion depth."""
 _INTEGERS: dict[str, Any] = {"i32": Int32, "i64": Int64}
 
 
 class Interval(NamedTuple):
-    """Two `Int64`s. If it `is_tight`, some thread comes to each, or close to it."""
+    """`Int64` bounds. If `is_tight`, some thread reaches each bound, or comes close to it."""
 
     low: Any
     high: Any
@@ -115,7 +121,7 @@ def apply(operator: str, operands: Sequence[Interval | None]) -> Interval | None
 
 
 class HostView:
-    """A launch as the host sees it. With no launch, it stands for a place in host code."""
+    """The values that the host knows at a launch. With no launch, those at a point in host code."""
 
     def __init__(self, launch: Any = None, kernel: Any = None) -> None:
         self.passed: dict[Any, Any] = {}
@@ -135,17 +141,17 @@ class HostView:
         if not self._kernel:
             return False
         if (found := self._in_kernel.get(value)) is None:
-            holder = op_of(value) or value.owner.owner.operation
-            while holder.name not in ("gpu.func", "func.func"):
-                holder = holder.parent
-            found = self._in_kernel[value] = holder.name == "gpu.func"
+            parent = op_of(value) or value.owner.owner.operation
+            while parent.name not in ("gpu.func", "func.func"):
+                parent = parent.parent
+            found = self._in_kernel[value] = parent.name == "gpu.func"
         return found
 
     def knows(self, value: Any) -> bool:
         return not self._is_in_kernel(value) or self._arguments.is_known(value)
 
     def value(self, value: Any) -> Value:
-        """One that it `knows`. The kernel's ops that it needs are copied to the host."""
+        """The host's copy of a value that it `knows`. The kernel ops that compute it are cloned."""
         builder, pending = current(), [value]
         while pending:
             if (top := pending[-1]) in self._copies:
@@ -168,7 +174,7 @@ class HostView:
         return Int64(scalar(self.value(value), _INTEGERS[str(value.type)]))
 
     def register(self, name: str) -> Interval | None:
-        """The values of a special register."""
+        """The range of a special register."""
         kind, _, axis = name.partition(".")
         if kind == "laneid":
             return Interval(Int64(0), Int64(current().target.warp_size - 1))
@@ -194,10 +200,10 @@ class Guard(NamedTuple):
 
 
 class Ranges:
-    """The intervals of values, at a place that is reached only under some conditions.
+    """The intervals of values at a program point that is guarded by some conditions.
 
-    `is_reached` is false if they cannot all hold. `compared` has those that are comparisons, and
-    `has_other_guards` says whether there are more.
+    `is_reached` is false if the conditions cannot all hold. `compared` lists those that are
+    comparisons, and `has_other_guards` says whether there are others.
     """
 
     def __init__(self, host: HostView, outer: Ranges | None = None) -> None:
@@ -211,12 +217,12 @@ class Ranges:
         self._depth = 0
 
     def given(self, condition: Any, holds: bool) -> Ranges:
-        """Those of a place that also needs `condition` to be `holds`."""
+        """The ranges under the additional guard ``condition == holds``."""
         inner = Ranges(self.host, self)
         if self.host.knows(condition):
             inner.is_reached &= scalar(self.host.value(condition), Boolean) == holds
             return inner
-        for comparison in steps.comparisons(condition, holds):
+        for comparison in matchers.comparisons(condition, holds):
             if comparison is None:
                 inner.has_other_guards = True
             else:
@@ -225,7 +231,7 @@ class Ranges:
         return inner
 
     def inside(self, loop: Any) -> Ranges:
-        """Those of the body of an `scf.for`."""
+        """The ranges inside the body of an `scf.for`."""
         inner, (start, stop) = Ranges(self.host, self), map(self.of, list(loop.operands)[:2])
         if start and stop:
             inner.is_reached &= start.low < stop.high
@@ -251,7 +257,7 @@ class Ranges:
     def _limit(self, value: Any, known: Interval, low: Any = None, high: Any = None) -> None:
         if known.is_point:
             return
-        while (step := step_of(value)).operator == "same":
+        while (step := definition_of(value)).operator == "same":
             value = step.operands[0]
         known = self._narrowed.get(value, known)
         if low is None:
@@ -261,8 +267,10 @@ class Ranges:
         self._found[value] = self._narrowed[value] = known
 
     def of(self, value: Any) -> Interval | None:
-        """None if it depends on what the kernel reads, or on an op that is not modelled."""
-        if value not in self._found and self._depth < _DEEPEST:
+        """The interval of `value`, or None if it depends on loaded data or on an op that is not
+        modelled.
+        """
+        if value not in self._found and self._depth < _MAX_DEPTH:
             self._found[value] = None  # It may depend on itself, through a loop.
             self._depth += 1
             self._found[value] = self._of(value)
@@ -270,7 +278,7 @@ class Ranges:
         return self._found.get(value)
 
     def _of(self, value: Any) -> Interval | None:
-        if steps.element_of(value) not in steps.INTEGERS:
+        if matchers.element_of(value) not in matchers.INTEGERS:
             return None
         if not self.host.knows(value):
             return self.unwrapped(value)
@@ -280,7 +288,7 @@ class Ranges:
         return known
 
     def _apply(self, operator: str, *operands: Interval | None) -> Interval | None:
-        """`apply`, but the many places that agree on the operands share the result."""
+        """`apply`, memoized, as many program points have the same operands."""
         key = operator, *map(id, operands)
         if key not in self._computed:
             self._computed[key] = apply(operator, operands), operands
@@ -288,20 +296,22 @@ class Ranges:
         return result
 
     def unwrapped(self, value: Any) -> Interval | None:
-        """What the last step of `value` would give, if it did not wrap and no guard applied."""
-        operator, operands = step_of(value)
+        """The interval of `value` if its defining op did not wrap, and no guard applied to the
+        result.
+        """
+        operator, operands = definition_of(value)
         if operator in ("isa.special_register", "tile.iota"):
             if value not in self._computed:
                 self._computed[value] = self._of_source(value)
             source: Interval | None = self._computed[value]
             return source
         if operator == "scf.if":
-            return self._apply("select", *map(self.of, steps.branch_values(value)))
-        if loop := steps.loop_of_index(value):
+            return self._apply("select", *map(self.of, matchers.branch_values(value)))
+        if loop := matchers.loop_of_index(value):
             start, stop = map(self.of, list(loop.operands)[:2])
             is_tight = bool(start and stop and start.is_tight and stop.is_tight)
             return start and stop and Interval(start.low, stop.high - 1, is_tight)
-        if carried := steps.carried_by(value):
+        if carried := matchers.carried_by(value):
             return self._of_carried(carried, is_result=operator != "argument")
         if operator == "arith.extui" and str(operands[0].type) == "i1":
             return Interval(Int64(0), Int64(1), False)
@@ -314,8 +324,8 @@ class Ranges:
             return Interval(Int64(0), Int64(from_text(str(value.type)).shape[0] - 1))
         return self.host.register(op_of(value).attributes["register"].value)
 
-    def _of_carried(self, carried: Carried, *, is_result: bool) -> Interval | None:
-        """A value to which each iteration adds an amount, in a loop whose end is known."""
+    def _of_carried(self, carried: LoopCarried, *, is_result: bool) -> Interval | None:
+        """The interval of an induction variable, in a loop whose trip count is known."""
         if (increment := carried.increment()) is None:
             return None
         initial, amount = self.of(carried.initial), self.of(increment.operands[0])
@@ -332,11 +342,11 @@ class Ranges:
         )
         return apply(increment.operator, [initial, apply("mul", [done, amount])])
 
-    def _until_limit(self, carried: Carried, initial: Interval) -> Interval | None:
+    def _until_limit(self, carried: LoopCarried, initial: Interval) -> Interval | None:
         """For a loop such as ``while i < n: i += step``."""
-        again = steps.yielded(carried.loop.regions[1])[0]
-        for each in steps.comparisons(again, True) if str(again.type) == "i1" else ():
-            if each and each.left == carried.following and (limit := self.of(each.right)):
+        again = matchers.yielded(carried.loop.regions[1])[0]
+        for each in matchers.comparisons(again, True) if str(again.type) == "i1" else ():
+            if each and each.left == carried.next_value and (limit := self.of(each.right)):
                 return Interval(
                     initial.low, limit.high - int(each.operator == "lt"), limit.is_tight
                 )

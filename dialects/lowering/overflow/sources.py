@@ -5,9 +5,9 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Any
 
-from cute.dialects.lowering.overflow import steps
+from cute.dialects.lowering.overflow import matchers
+from cute.dialects.lowering.overflow.matchers import definition_of
 from cute.dialects.lowering.overflow.ranges import HostView
-from cute.dialects.lowering.overflow.steps import step_of
 
 _WRAPPING = ("add", "sub", "mul", "lshift", "narrow")
 
@@ -30,7 +30,7 @@ Sources = dict[Any, Link]
 
 def _inputs(value: Any, host: HostView, *, are_sizes: bool) -> list[tuple[Any, Link]]:
     """The values that `value` is computed from, in one step."""
-    operator, operands = step_of(value)
+    operator, operands = definition_of(value)
     if value in host.passed:
         return [(host.passed[value], Link.DIRECT)]
     if operator in (*_WRAPPING, "same", "arith.extui"):
@@ -44,15 +44,15 @@ def _inputs(value: Any, host: HostView, *, are_sizes: bool) -> list[tuple[Any, L
     if host.knows(value):  # A check cannot use values from inside the host's branches and loops.
         return []
     if operator == "scf.if":
-        return [(each, Link.SELECTED) for each in steps.branch_values(value)]
-    if loop := steps.loop_of_index(value):
+        return [(each, Link.SELECTED) for each in matchers.branch_values(value)]
+    if loop := matchers.loop_of_index(value):
         return [(each, Link.DIRECT) for each in list(loop.operands)[:2]]
-    if (carried := steps.carried_by(value)) is None:
+    if (carried := matchers.carried_by(value)) is None:
         return []
     if (increment := carried.increment()) is None:
-        return [(carried.initial, Link.DIRECT), (carried.following, Link.SELECTED)]
+        return [(carried.initial, Link.DIRECT), (carried.next_value, Link.SELECTED)]
     # A `while` loop tests the sum after its last iteration, but a `for` loop discards it.
-    later = carried.following if carried.loop.name == "scf.while" else increment.operands[0]
+    later = carried.next_value if carried.loop.name == "scf.while" else increment.operands[0]
     return [(carried.initial, Link.DIRECT), (later, Link.DIRECT)]
 
 
@@ -62,9 +62,9 @@ def sources_of(roots: list[Any], host: HostView, *, are_sizes: bool = False) -> 
     pending = [(each, Link.DIRECT) for each in roots]
     while pending:
         value, link = pending.pop()
-        if steps.element_of(value) not in steps.INTEGERS:
+        if matchers.element_of(value) not in matchers.INTEGERS:
             continue
-        link = Link.UNSIGNED if steps.is_unsigned(value) else link
+        link = Link.UNSIGNED if matchers.is_unsigned(value) else link
         if found.get(value, -1) < link:
             found[value] = link
             inputs = _inputs(value, host, are_sizes=are_sizes)
@@ -74,24 +74,28 @@ def sources_of(roots: list[Any], host: HostView, *, are_sizes: bool = False) -> 
 
 def may_wrap(value: Any) -> bool:
     """Whether it is the 32-bit result of a step that can overflow."""
-    if steps.element_of(value) not in ("i32", "u32"):
+    if matchers.element_of(value) not in ("i32", "u32"):
         return False
-    operator = step_of(value).operator
-    is_carried = operator in ("argument", "scf.for") and (carried := steps.carried_by(value))
+    operator = definition_of(value).operator
+    is_carried = operator in ("argument", "scf.for") and (carried := matchers.carried_by(value))
     return operator in _WRAPPING or bool(is_carried and carried and carried.increment())
 
 
 def is_among(value: Any, sources: Sources) -> bool:
     """Whether it is one of `sources`, perhaps widened or broadcast."""
-    while value not in sources and (step := step_of(value)).operator == "same":
+    while value not in sources and (step := definition_of(value)).operator == "same":
         value = step.operands[0]
     return value in sources
 
 
 def is_offset_from(value: Any, sources: Sources) -> bool:
     """Whether it is one of `sources`, or one of them plus something."""
-    while value not in sources and (step := step_of(value)).operator in ("same", "add", "sub"):
-        if step.operands[-1] in sources and steps.constant_of(step.operands[-1]) is None:
+    while value not in sources and (step := definition_of(value)).operator in (
+        "same",
+        "add",
+        "sub",
+    ):
+        if step.operands[-1] in sources and matchers.constant_of(step.operands[-1]) is None:
             return True
         value = step.operands[0]
-    return value in sources and steps.constant_of(value) is None
+    return value in sources and matchers.constant_of(value) is None

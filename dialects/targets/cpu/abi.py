@@ -1,4 +1,4 @@
-"""What kernels for the CPU and the executor agree on.
+"""The ABI between CPU kernels and the executor.
 
 The executor's function for `isa.name` is ``cute_name(thread, site, ...)``, where `site` is a C
 string for the user's line. Then come the op's operands and modifiers, in order, as 64-bit words:
@@ -22,12 +22,12 @@ from cute.isa.nvidia.targets import WARP_SIZE
 PREFIX = "cute_"
 _CHECKS = ("is_in_arrays", "is_array_apart", "reach", "fail_block")
 POOL = tuple(PREFIX + name for name in ("run_blocks", "go_on", "move_lanes", *_CHECKS))
-"""All that pure tile kernels, and their launches, call."""
+"""The executor functions that pure tile kernels and their launches call."""
 ANSWER_BYTES = 64
-"""So much of a core's workspace is zero when it joins a job."""
+"""The size of the prefix of a core's workspace that is zeroed when it joins a job."""
 ABSENT = -1
 ARRAY_SHIFT = 32
-UNSET_BYTE = 0xFF
+UNINITIALIZED_BYTE = 0xFF
 """What memory holds before it is written: -1 as an integer, and NaN as any float."""
 ALL_LANES = 2**WARP_SIZE - 1
 MAPPED, MIDDLE = 1 << 62, 1 << 31
@@ -49,8 +49,8 @@ def code(modifier: str, choice: str) -> int:
 def mapped(address: Any, rank: Any) -> Any:
     """A pointer into a block of the cluster: `MAPPED`, the rank, then a shared address.
 
-    That is moved to the `MIDDLE`, so that a step back borrows from nothing. It has the rank too, as
-    programs use the low 32 bits of such a pointer as a `shared::cluster` address.
+    The address is biased by `MIDDLE`, so that a negative offset does not borrow from the rank. The
+    low 32 bits repeat the rank, as programs use them as a `shared::cluster` address.
     """
     return (MAPPED | rank << _RANK_SHIFT | address ^ MIDDLE) + (rank << _LOW_RANK_SHIFT)
 

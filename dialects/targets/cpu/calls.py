@@ -10,7 +10,7 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.context import line_of
 from cute.dialects.lowering.memory import allocate, bit_width, bitcast
-from cute.dialects.lowering.origins import InParameter, InRegisters, InShared
+from cute.dialects.lowering.provenance import InParameter, InRegisters, InShared
 from cute.dialects.lowering.views import POINTER
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi
@@ -21,7 +21,7 @@ from cute.isa.record import parse_record
 from cute.runtime.native import error_kind
 
 _GROUP_BYTES = 64
-"""The most that one operand's registers take."""
+"""The maximum size of one operand's registers."""
 
 _ATOMIC_USES = {
     "atomic": Use.READS | Use.WRITES | Use.ATOMIC,
@@ -52,7 +52,7 @@ def _from_word(bits: Any, text: str) -> Value:
 
 
 class Calls:
-    """Emits the calls of one kernel. `parameters` are its own, as values."""
+    """Emits the executor calls of one kernel, whose block arguments are `parameters`."""
 
     def __init__(
         self, native: c.Native, thread: Any, parameters: list[Any], origins: dict[Any, Any]
@@ -84,7 +84,7 @@ class Calls:
         return [word(address), word(self.here(self._parameters[origin.number])) if is_known else 0]  # type: ignore[union-attr]
 
     def access(self, address: Value, size: int, use: Use) -> Any:
-        """Where the executor keeps `size` bytes, once it has checked the access to them."""
+        """Check an access of `size` bytes, and return the host address at which they are stored."""
         origin, what = self.origins.get(address.ir), (size, int(use))
         if address.type == "!llvm.ptr<3>":
             address = self.here(address.ir.owner.operands[0])
@@ -102,14 +102,20 @@ class Calls:
         return address.type != "!llvm.ptr<3>" and not is_register
 
     def store(self, address: Value, value: Value, *, is_watched: bool) -> None:
-        """The executor makes a store that may be to global memory, as it compares the values."""
+        """Emit a store that may be to global memory.
+
+        The executor performs it, to compare the values.
+        """
         size = bit_width(value.type) // 8
         place = self._buffer(0) if size <= _GROUP_BYTES else word(allocate("i8", size, 16))
         c.store(place, value)
         self.call("store_through", *self._global(address), size, place, is_watched)
 
     def _buffer(self, position: int) -> Any:
-        """One for each position, as an instruction is done with its operands when it returns."""
+        """A scratch buffer per operand position.
+
+        Instructions share it, as none keeps its operands.
+        """
         if position not in self._buffers:
             self._buffers[position] = allocate("i8", _GROUP_BYTES, 16).ir
         return word(self.here(self._buffers[position]))

@@ -18,7 +18,12 @@ from cute.dialects.ir.vectors import elements
 from cute.dialects.lowering.driver import find_built, find_ops, named_arguments, operations
 from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import bit_width
-from cute.dialects.lowering.origins import InRegisters, accumulators_of, allocated_bytes, origins_in
+from cute.dialects.lowering.provenance import (
+    InRegisters,
+    accumulators_of,
+    allocated_bytes,
+    origins_in,
+)
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi, polling
 from cute.dialects.targets.cpu.abi import Use
@@ -27,8 +32,8 @@ from cute.dialects.targets.cpu.inline import expansion
 from cute.errors import TraceError
 
 _SPILL_BYTES_PER_VALUE = 16
-_SHORT_LOOP_TURNS = 256
-_MOST_REGISTERS = 256
+_SHORT_LOOP_ITERATIONS = 256
+_MAX_REGISTERS = 256
 
 
 class SharedArray(NamedTuple):
@@ -45,7 +50,7 @@ class CpuKernel(NamedTuple):
     frame_bytes: int
     allocated_bytes: int
     min_blocks: int
-    most_registers: int
+    max_registers: int
     arrays: list[SharedArray]
 
 
@@ -62,7 +67,7 @@ def _is_short(loop: Any) -> bool:
         return False
     start, stop = (op.attributes["value"].value for op in bounds)
     return (
-        0 <= stop - start <= _SHORT_LOOP_TURNS
+        0 <= stop - start <= _SHORT_LOOP_ITERATIONS
         and len(find_ops(loop, ("scf.for", "scf.while"))) == 1
     )
 
@@ -98,13 +103,13 @@ class _Translation:
         kernel, here = self.kernel, self.calls.here
         accesses = find_ops(kernel, ("llvm.load", "llvm.store"))
         used = {op for op in self.instructions if any(True for x in op.results for _ in x.uses)}
-        watched, eventful = polling.effects_in(kernel)
-        for op in eventful:
+        watched, effectful = polling.effects_in(kernel)
+        for op in effectful:
             with self.before(op):
-                self.calls.call("note_effect", True)
+                self.calls.call("record_effect", True)
         self._mark_loops()
         for op in find_ops(kernel, "llvm.alloca"):
-            self._unset(op)
+            self._fill_uninitialized(op)
         for op in accesses:
             self._redirect(op, is_watched=op in watched)
         for op in self.instructions:
@@ -121,36 +126,39 @@ class _Translation:
             self._replace(op, zero)
         self._load_parameters()
 
-    def _unset(self, alloca: Any) -> None:
+    def _fill_uninitialized(self, alloca: Any) -> None:
         with self.before(self.start, alloca):
             operands = [
                 Value(alloca.result, "!llvm.ptr", self.builder.scope),
-                value_of(abi.UNSET_BYTE, Uint8),
+                value_of(abi.UNINITIALIZED_BYTE, Uint8),
                 value_of(allocated_bytes(alloca), Int64),
             ]
             self.builder.operation("llvm.intr.memset", (), operands, {"isVolatile": "false"})
 
     def _mark_loops(self) -> None:
-        """End each turn with a call, so that other threads get theirs."""
+        """End each iteration with a call to the executor, so that other threads get to run."""
         for number, loop in enumerate(find_ops(self.kernel, ("scf.for", "scf.while")), 1):
             body = loop.regions[len(loop.regions) - 1].blocks[0]
             if loop.name == "scf.while":
                 self._mark_poll(number, loop, body)
             elif not _is_short(loop):
                 with self.before(body.operations[-1].operation, loop):
-                    self.calls.call("turn")
+                    self.calls.call("end_iteration")
 
     def _mark_poll(self, number: int, loop: Any, body: Any) -> None:
         here, end = self.calls.here, body.operations[-1].operation
         with self.before(body.operations[0].operation, loop):
             effects = self.calls.call("count_effects").value.ir
         with self.before(end, loop):
-            pairs = (map(here, pair) for pair in polling.deciding_state(loop))
+            pairs = (map(here, pair) for pair in polling.loop_state(loop))
             moved = reduce(lambda a, b: a | b, (_differ(*pair) for pair in pairs), False)
             self.calls.call("poll", number, word(here(end.operands[0])), moved, word(here(effects)))
 
     def _redirect(self, op: Any, *, is_watched: bool) -> None:
-        """Let a load or store go where the executor says. A plain register needs no check."""
+        """Redirect a load or store through the executor.
+
+        An in-bounds register access needs no check.
+        """
         is_store = op.name == "llvm.store"
         with self.before(op):
             address = self.calls.here(op.operands[is_store])
@@ -171,10 +179,10 @@ class _Translation:
             op.attributes["alignment"] = self.builder.attribute("1")
             if is_watched:
                 old = self.builder.value("llvm.load", value.type, address, alignment="1")
-                self.calls.call("note_effect", _differ(old, value))
+                self.calls.call("record_effect", _differ(old, value))
 
     def _load_parameters(self) -> None:
-        """They come as they do to the CUDA driver: in a table of their addresses."""
+        """Parameters are passed as they are to the CUDA driver: in a table of their addresses."""
         notes = self.kernel.attributes["arg_attrs"]
         with self.before(self.body.operations[0].operation):
             table = scalar(self.calls.here(self.table), Int64)
@@ -229,14 +237,14 @@ def add_kernels(native: c.Native, source: Any, kernels: list[Any] | None) -> dic
         _check_portable(kernel)
         arrays = [_shared_array(op) for op in find_ops(kernel, "isa.shared_array")]
         # ptxas starts a thread with no more registers than any setmaxnreg asks for.
-        asked = [op.attributes["count"].value for op in find_ops(kernel, "isa.set_max")]
+        requested = [op.attributes["count"].value for op in find_ops(kernel, "isa.set_max")]
         _Translation(native, kernel).run()
         frame = sum(map(allocated_bytes, find_ops(kernel, "llvm.alloca")))
         frame += _SPILL_BYTES_PER_VALUE * len(find_ops(kernel, ""))
         limits = (
             kernel.attributes[f"cute.{each}"].value for each in ("shared_bytes", "min_blocks")
         )
-        most = max(asked, default=_MOST_REGISTERS)
+        most = max(requested, default=_MAX_REGISTERS)
         made[name] = CpuKernel(f"kernel.{name}", frame, next(limits), next(limits), most, arrays)
         kernel.attributes["sym_name"] = ir.StringAttr.get(made[name].symbol)
         kernel.move_before(container)

@@ -1,4 +1,4 @@
-"""What a turn of a `while` loop changes, so that the executor can tell when it only waits."""
+"""Finds what an iteration of a `while` loop changes, so that the executor can detect spin-waits."""
 
 from __future__ import annotations
 
@@ -21,26 +21,28 @@ _POLLING_INSTRUCTIONS = frozenset(
 
 
 def effects_in(kernel: Any) -> tuple[set[Any], list[Any]]:
-    """In `while` loops: the stores to watch, and an op of each block that is a change anyway.
+    """For `while` loops: the stores to watch, and the first op of each block that always makes
+    progress.
 
-    That is a block with an instruction that has an effect, or with too many stores to watch.
+    A block always makes progress if it has an instruction with a side effect, or too many stores to
+    watch.
     """
     loops = find_ops(kernel, "scf.while")
-    holders = dict.fromkeys(op for loop in loops for op in find_ops(loop, "scf."))
-    watched, eventful = set(), []
-    for block in (block for op in holders for region in op.regions for block in region):
+    parents = dict.fromkeys(op for loop in loops for op in find_ops(loop, "scf."))
+    watched, effectful = set(), []
+    for block in (block for op in parents for region in op.regions for block in region):
         ops = list(operations(block))
         stores = [op for op in ops if op.name == "llvm.store"]
         names = {op.name for op in ops if op.name.startswith("isa.")}
         if len(stores) > _MAX_STORES or not names <= _POLLING_INSTRUCTIONS:
-            eventful.append(ops[0])
+            effectful.append(ops[0])
         else:
             watched.update(stores)
-    return watched, eventful
+    return watched, effectful
 
 
-def _only_counts(argument: Any, position: int, end: Any) -> bool:
-    """Whether a carried value is used only for its own next value, as a count of tries is."""
+def _is_only_a_counter(argument: Any, position: int, end: Any) -> bool:
+    """Whether a loop-carried value only feeds its own next value, as a retry counter does."""
     pending, seen = [argument], set()
     while pending:
         for use in pending.pop().uses:
@@ -54,12 +56,12 @@ def _only_counts(argument: Any, position: int, end: Any) -> bool:
     return True
 
 
-def deciding_state(loop: Any) -> list[tuple[Any, Any]]:
-    """Each carried value that can affect a turn, as it is before the turn and after it."""
+def loop_state(loop: Any) -> list[tuple[Any, Any]]:
+    """Each loop-carried value that can affect an iteration, as a pair of its old and new values."""
     body = loop.regions[1].blocks[0]
-    end = body.operations[-1].operation  # It yields whether to go on, then what is carried.
+    end = body.operations[-1].operation  # It yields the loop condition, then the carried values.
     return [
         (argument, end.operands[position])
         for position, argument in enumerate(body.arguments, 1)
-        if not _only_counts(argument, position, end)
+        if not _is_only_a_counter(argument, position, end)
     ]

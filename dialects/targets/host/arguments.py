@@ -55,8 +55,8 @@ _NAMED_TYPE, _UNNAMED = Struct("=i19sx"), "something else"
 _RECOMPILE = "pass a tensor like the one that it was compiled with, or compile for this one."
 
 
-class Passed(NamedTuple):
-    """A tensor argument as it is in this call."""
+class TensorFields(NamedTuple):
+    """The run-time fields of a tensor argument."""
 
     name: str
     address: Any
@@ -71,7 +71,7 @@ class Arguments:
     def __init__(self, native: Native, function: str, device_type: int) -> None:
         self.native, self.function, self.device_type = native, function, device_type
         self.device: Any = None
-        self.tensors: list[Passed] = []
+        self.tensors: list[TensorFields] = []
         self._name = ""
 
     def _check(
@@ -146,7 +146,10 @@ class Arguments:
         return Text(text)
 
     def _name_of_type(self, code: Any) -> Text:
-        """From a hash table. Comparing with each type would be a third of the code to compile."""
+        """The name of a DLPack type, from a hash table.
+
+        A chain of comparisons would be a third of the host code.
+        """
         names = {dlpack.code_of(each): str(each).encode() for each in reversed(DTYPES.values())}
         size = next(n for n in count(1) if len({key % n for key in names}) == len(names))
         rows = [_NAMED_TYPE.pack(0, _UNNAMED.encode())] * size
@@ -174,7 +177,8 @@ class Arguments:
         if pointer.is_packed:
             extents, strides = _unpacked(layout, extents, strides)
         is_empty = reduce(lambda a, b: a | b, (extent == 0 for extent in extents), Boolean(False))
-        # The stride of a mode that never steps is arbitrary, so it decides nothing.
+        # The stride of a mode of extent 1, or of an empty tensor, is arbitrary, so it is not
+        # checked.
         unused = [is_empty | (extent == 1) for extent in extents]
         fits = [_matches(extent, want) for extent, (want, _) in zip(extents, expected, strict=True)]
         fits += [extent >= 0 for extent in extents]
@@ -192,7 +196,7 @@ class Arguments:
         )
         address = load(tensor + _DATA, Int64) + load(tensor + _BYTE_OFFSET, Int64)
         self._check((address != 0) | is_empty, "has no memory", fix="pass an array that has data.")
-        self.tensors.append(Passed(self._name, address, step_bytes_of(pointer), *in_memory))
+        self.tensors.append(TensorFields(self._name, address, step_bytes_of(pointer), *in_memory))
         actual = extents + [
             select(skip, 0, stride) for skip, stride in zip(unused, strides, strict=True)
         ]
@@ -262,10 +266,12 @@ def _matches(actual: Any, wanted: int | SymInt) -> Any:
 
 
 def _legend(layout: Any) -> str:
-    open_leaves = types.run_time_leaves(layout)
-    notes = ["`?` is any 32-bit integer"] * any(leaf.width == 32 for leaf in open_leaves)
-    notes += ["`div=n` a multiple of n"] * any(leaves.divisor(leaf) > 1 for leaf in open_leaves)
-    return f"\nHere {' and '.join(notes)}." if notes else ""
+    dynamic_leaves = types.run_time_leaves(layout)
+    annotations = ["`?` is any 32-bit integer"] * any(leaf.width == 32 for leaf in dynamic_leaves)
+    annotations += ["`div=n` a multiple of n"] * any(
+        leaves.divisor(leaf) > 1 for leaf in dynamic_leaves
+    )
+    return f"\nHere {' and '.join(annotations)}." if annotations else ""
 
 
 def slot_of(value: Any) -> list[Any]:
@@ -300,7 +306,7 @@ def payload_of(slot: Any) -> Any:
     return load(slot + _PAYLOAD, Int64)
 
 
-def note_gpu_of(slot: Any, place: Any) -> None:
+def store_gpu_index(slot: Any, place: Any) -> None:
     """If `slot` holds a tensor on a GPU, store that GPU's number at `place`."""
     index, payload = load(slot, Int32), payload_of(slot)
     with only_if((index == _DLTENSOR) | (index == _TENSOR_OBJECT)):

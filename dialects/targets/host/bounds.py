@@ -1,4 +1,4 @@
-"""Keeping host code's own loads and stores inside the call's arrays and its register tensors."""
+"""Bounds checks for the loads and stores that host code itself makes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from cute.dialects.lowering.driver import Translator, named_arguments
 from cute.dialects.lowering.memory import offset_range
 from cute.dialects.lowering.views import Address
 from cute.dialects.targets import native as c
-from cute.dialects.targets.host.arguments import Passed
+from cute.dialects.targets.host.arguments import TensorFields
 from cute.errors import MemoryAccessError
 
 _CHECK = "bounds.check"
@@ -38,7 +38,7 @@ def _span(address: Any, bits: int, modes: list[tuple[Any, Any]]) -> list[Any]:
     return [address + at // 8 * is_filled for at in (low * bits, end * bits + 7)]
 
 
-def _span_of_argument(tensor: Passed) -> list[Any]:
+def _span_of_argument(tensor: TensorFields) -> list[Any]:
     modes = [*zip(tensor.extents, tensor.strides, strict=True)]
     return _span(tensor.address, 8 * tensor.element_bytes, modes)
 
@@ -50,15 +50,20 @@ def _root_of(pointer: Any) -> Any:
     return pointer
 
 
-class Bounded(Translator):
-    """Goes on from `plain`, which has the arguments, and checks each access.
+class BoundsChecker(Translator):
+    """Continues from the translator `plain`, which has bound the arguments, and checks each access.
 
-    One to registers must lie in its own register tensor. Another may lie in any of `tensors`; or
-    anywhere if the function `has_raw_pointers`.
+    A register access must lie in its own register tensor. Any other access must lie in one of
+    `tensors`, unless the function `has_raw_pointers`.
     """
 
     def __init__(
-        self, plain: Translator, native: c.Native, tensors: list[Passed], *, has_raw_pointers: bool
+        self,
+        plain: Translator,
+        native: c.Native,
+        tensors: list[TensorFields],
+        *,
+        has_raw_pointers: bool,
     ) -> None:
         super().__init__(plain.overrides)
         self.views, self.native, self._has_raw_pointers = plain.views, native, has_raw_pointers
@@ -105,13 +110,13 @@ class Bounded(Translator):
         elif self._count and not self._is_op_checked:
             self._check_in_arrays(c.as_address(address.swizzled), Int64(size))
 
-    def _place(self) -> str:
+    def _location(self) -> str:
         line = line_of(self.builder.location)
         return f"at {line.as_text()}" if line else ""
 
     def _check_in_arrays(self, start: Any, size: Any) -> None:
-        place = self.native.string(self._place())
-        status = self.native.call(_CHECK, start, size, self._spans, place)
+        location = self.native.string(self._location())
+        status = self.native.call(_CHECK, start, size, self._spans, location)
         with unless(status == 0):
             self.native.leave(status)
 
@@ -128,7 +133,7 @@ class Bounded(Translator):
             for pointer, length in [own] if own else self._registers.values():
                 offset = start - c.as_address(pointer)
                 is_inside |= (offset >= 0) & (offset <= length - size)
-        message = f"{_OUTSIDE_REGISTERS}\n{c.literal(self._place())}\n{_FIX}"
+        message = f"{_OUTSIDE_REGISTERS}\n{c.literal(self._location())}\n{_FIX}"
         self.native.check(is_inside, MemoryAccessError, message)
 
     def define(self) -> None:
@@ -138,9 +143,9 @@ class Bounded(Translator):
         private = {"linkage": "#llvm.linkage<internal>"}
         function, native = Function(is_kernel=False), self.native
         with native.define(_CHECK, ["i64"] * 4, "i32", function, **private) as words:
-            start, size, spans, place = (scalar(word, Int64) for word in words)
+            start, size, spans, location = (scalar(word, Int64) for word in words)
             edges = [c.load(spans + 8 * at, Int64) for at in range(2 * self._count)]
             pairs = zip(edges[::2], edges[1::2], strict=True)
             is_inside = reduce(or_, ((start >= low) & (start <= end - size) for low, end in pairs))
-            native.check(is_inside, MemoryAccessError, _MESSAGE, size, c.Text(place))
+            native.check(is_inside, MemoryAccessError, _MESSAGE, size, c.Text(location))
             current().operation("llvm.return", (), [value_of(0, Int32)])

@@ -9,8 +9,8 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import unless
 from cute.dialects.targets.cpu import abi
 from cute.dialects.targets.cpu.kernels import add_kernels
-from cute.dialects.targets.host.arguments import Arguments, Passed
-from cute.dialects.targets.host.device import Device, Modes, Parameters, TensorMap, table_of
+from cute.dialects.targets.host.arguments import Arguments, TensorFields
+from cute.dialects.targets.host.device import Device, LaunchOptions, Parameters, TensorMap, table_of
 from cute.dialects.targets.native import Native, array
 
 
@@ -18,7 +18,7 @@ class Cpu(Device):
     def __init__(self, native: Native, source: Any, kernels: list[Any] | None = None) -> None:
         super().__init__(native)
         self._kernels = add_kernels(native, source, kernels)
-        self._tensors: list[Passed] = []
+        self._tensors: list[TensorFields] = []
 
     def enter(self, arguments: Arguments, state: Any) -> None:
         self._tensors = arguments.tensors
@@ -33,7 +33,12 @@ class Cpu(Device):
         self._call("encode_tensor_map", descriptor, *sizes, *contents.as_c())
 
     def _start(
-        self, name: str, sizes: list[Any], shared_bytes: Any, parameters: Parameters, modes: Modes
+        self,
+        name: str,
+        sizes: list[Any],
+        shared_bytes: Any,
+        parameters: Parameters,
+        options: LaunchOptions,
     ) -> None:
         kernel, string = self._kernels[name], self.native.string
         arrays = [
@@ -44,7 +49,7 @@ class Cpu(Device):
         self._call(
             "launch_kernel",
             self.native.address_of(kernel.symbol),
-            *(kernel.frame_bytes, kernel.allocated_bytes, kernel.min_blocks, kernel.most_registers),
+            *(kernel.frame_bytes, kernel.allocated_bytes, kernel.min_blocks, kernel.max_registers),
             array([*sizes, 1, 1, 1][:9], Int64),
             shared_bytes,
             current().target.shared.capacity,

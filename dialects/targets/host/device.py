@@ -20,8 +20,8 @@ GET_STREAM = "TVMFFIEnvGetStream"
 _MAX_TMA_STRIDE = 1 << 40
 
 
-class Modes(NamedTuple):
-    """How a kernel is queued."""
+class LaunchOptions(NamedTuple):
+    """The stream and launch attributes of a kernel launch."""
 
     stream: Value | None
     use_pdl: bool
@@ -29,7 +29,7 @@ class Modes(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """What a TMA descriptor says. `strides` are in bytes, from the second dimension on."""
+    """The fields of a TMA descriptor. `strides` are in bytes, from the second dimension on."""
 
     kind: tma.TensorMapType
     dtype: DType
@@ -44,7 +44,7 @@ class TensorMap(NamedTuple):
 
 
 Parameters = list[tuple[Value, bool]]
-"""Those of a kernel, each with whether it is given by address."""
+"""A kernel's parameters, each with whether it is passed by address."""
 
 
 class Device:
@@ -57,13 +57,18 @@ class Device:
         """Prepare, once the arguments are read. `state` is the address of an `Int32` that is -1."""
 
     def leave(self, state: Any) -> None:
-        """Tidy up, whether or not the call has failed."""
+        """Clean up, whether or not the call has failed."""
 
     def _encode(self, descriptor: Any, contents: TensorMap) -> None:
         raise NotImplementedError
 
     def _start(
-        self, name: str, sizes: list[Any], shared_bytes: Any, parameters: Parameters, modes: Modes
+        self,
+        name: str,
+        sizes: list[Any],
+        shared_bytes: Any,
+        parameters: Parameters,
+        options: LaunchOptions,
     ) -> None:
         raise NotImplementedError
 
@@ -133,7 +138,7 @@ class Device:
         shared_bytes: Value,
         needed_bytes: int,
         parameters: Parameters,
-        modes: Modes,
+        options: LaunchOptions,
     ) -> None:
         """`sizes` are the grid, the block and any cluster."""
         extents = [
@@ -150,11 +155,11 @@ class Device:
             shared,
         )
         with only_if((grid[0] != 0) & (grid[1] != 0) & (grid[2] != 0)):
-            self._start(name, extents, shared, parameters, modes)
+            self._start(name, extents, shared, parameters, options)
 
 
 def table_of(parameters: Parameters) -> Any:
-    """A C array of their addresses."""
+    """A C array of the parameters' addresses."""
     places = [as_address(each) if is_address else _spilled(each) for each, is_address in parameters]
     return array(places, Int64)
 

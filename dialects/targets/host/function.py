@@ -24,9 +24,9 @@ from cute.dialects.targets import native as c
 from cute.dialects.targets.backend import backend_for
 from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.arguments import ANY_BYTES, Arguments, write_result
-from cute.dialects.targets.host.bounds import Bounded
+from cute.dialects.targets.host.bounds import BoundsChecker
 from cute.dialects.targets.host.cpu import Cpu
-from cute.dialects.targets.host.device import Device, Modes
+from cute.dialects.targets.host.device import Device, LaunchOptions
 from cute.dialects.targets.machine import object_code
 from cute.errors import ArgumentError
 from cute.isa.target import Target
@@ -36,7 +36,7 @@ ENTRY = "__tvm_ffi_main"
 _BODY = "body.main"
 
 CpuMaker = Callable[[c.Native, Any], Device]
-"""What runs the kernels of a module when there is no binary for a GPU."""
+"""Creates the `Device` that runs a module's kernels when there is no GPU binary."""
 
 
 class HostObject(NamedTuple):
@@ -56,17 +56,19 @@ def host_function_of(source: Any) -> Any:
 
 
 def parameters_of(function: Any) -> list[tuple[str, Any]]:
-    """The name and type of each. That of a scalar is its element type."""
+    """The name and type of each parameter. A scalar's type is its element type."""
     arguments = function.regions[0].blocks[0].arguments
-    notes = function.attributes["arg_attrs"] if len(arguments) else []
+    annotations = function.attributes["arg_attrs"] if len(arguments) else []
     return [
         (note["cute.name"].value, from_text(str(each.type)) or DTYPES[note["cute.element"].value])
-        for each, note in zip(arguments, notes, strict=True)
+        for each, note in zip(arguments, annotations, strict=True)
     ]
 
 
 class Host:
-    """Builds the body, which returns as soon as anything fails, and the entry, which tidies up."""
+    """Builds the body, which returns at the first failure, and the entry point, which cleans up
+    after it.
+    """
 
     def __init__(
         self,
@@ -88,10 +90,11 @@ class Host:
             self.device = cpu(self.native, source)
         self.result: Any = None
         self.foreign: dict[str, Any] = {}
-        self._bounds: Bounded | None = None
+        self._bounds: BoundsChecker | None = None
 
     def _define(self, name: str, types: list[str], linkage: str) -> Any:
-        # With kernels it must not, so that what works on the CPU works on a GPU.
+        # Host code that has kernels may not access tensors, so that what works on the CPU works on
+        # a GPU.
         reaches_tensors = self.device_type == dlpack.CPU and not self.kernels
         function = Function(is_kernel=False, reaches_tensors=reaches_tensors)
         return self.native.define(name, types, "i32", function, linkage=f"#llvm.linkage<{linkage}>")
@@ -145,13 +148,13 @@ class Host:
             translator.bind([block.arguments[index]], parts)
         if self.device:
             self.device.enter(arguments, state)
-        self._bounds = Bounded(
+        self._bounds = BoundsChecker(
             translator, self.native, arguments.tensors, has_raw_pointers=self._has_raw_pointers()
         )
         self._bounds.block(block)
 
     def _has_raw_pointers(self) -> bool:
-        """They may lead to memory that is in no argument."""
+        """Whether the function has raw pointers, which may point outside every tensor argument."""
         is_given = any(isinstance(kind, PointerType) for _, kind in parameters_of(self.function))
         return is_given or bool(find_ops(self.function, "cute.int_to_ptr"))
 
@@ -195,14 +198,14 @@ class Host:
         ]
         needed = kernel.attributes["cute.shared_bytes"].value
         extents = [size for group in sizes for size in group]
-        modes = Modes(
+        options = LaunchOptions(
             next(iter(stream), None),
-            *(f"cute.{each}" in op.attributes for each in Modes._fields[1:]),
+            *(f"cute.{each}" in op.attributes for each in LaunchOptions._fields[1:]),
         )
-        self.device.launch(name, extents, shared_bytes, needed, parameters, modes)
+        self.device.launch(name, extents, shared_bytes, needed, parameters, options)
 
     def _check_for(self, kernel: Any, arguments: list[Any]) -> None:
-        """Make those of the kernel's checks that depend on its arguments alone."""
+        """Emit the kernel's checks that depend only on its arguments."""
         found, translator = ArgumentChecks(kernel), Translator({"cute.require": self._require})
         translator.views.update(zip(kernel.regions[0].blocks[0].arguments, arguments, strict=True))
         for op in found.inputs if found.checks else ():

@@ -22,8 +22,9 @@ OTHER, READ, WRITTEN = range(3)
 """The roles of an argument: it is no tensor, a tensor that is only read, or one that is written."""
 
 TYPE_OFFSET, TENSOR_OFFSET, STORAGE_OFFSET, DATA_OFFSET = 8, 16, 16, 16
-"""Where a PyObject has its type, and a tensor's its at::Tensor, which points to a TensorImpl.
-Where that points to its StorageImpl, and where that has the address of its data."""
+"""Byte offsets of: a PyObject's type; a tensor object's at::Tensor, which points to a TensorImpl;
+the TensorImpl's StorageImpl pointer; and the StorageImpl's data pointer.
+"""
 
 _IS_NEG = "_ZN2at6native6is_negERKNS_6TensorE"
 _IS_INFERENCE = "_ZN2at6native12is_inferenceERKNS_6TensorE"

@@ -1,7 +1,10 @@
-"""Spelling a kernel's wgmmas, whose accumulators are in memory until LLVM makes them registers.
+"""Lowering of wgmmas to PTX.
 
-Each piece of assembly loads and stores all the registers that it names, and those accesses are most
-of what LLVM has to read. So neighbouring wgmmas share one piece, and all share the addresses.
+Their accumulators stay in memory until LLVM promotes them to registers.
+
+Each inline assembly op loads and stores all the registers that it names, and those accesses are
+most of the IR that LLVM processes. So adjacent wgmmas share one op, and all share the address
+computations.
 """
 
 from __future__ import annotations
@@ -13,12 +16,17 @@ from mlir import ir
 
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.lowering.driver import named_arguments, operations
-from cute.dialects.lowering.origins import InRegisters, accumulators_of, in_use_at, origins_in
+from cute.dialects.lowering.provenance import (
+    InRegisters,
+    accumulators_of,
+    live_allocations_at,
+    origins_in,
+)
 from cute.dialects.lowering.views import POINTER
 from cute.dialects.targets.nvidia import ptx
 
 _PURE = ("arith.", "vector.", "llvm.bitcast", "llvm.getelementptr")
-_MOST_REGISTERS = 256
+_MAX_REGISTERS = 256
 
 
 class _Accumulator(NamedTuple):
@@ -26,14 +34,14 @@ class _Accumulator(NamedTuple):
     offset: int
     types: tuple[str, ...]
 
-    def clashes(self, other: _Accumulator) -> bool:
+    def partly_overlaps(self, other: _Accumulator) -> bool:
         start = max(self.offset, other.offset)
         end = min(each.offset + 4 * len(each.types) for each in (self, other))
         return self.allocation == other.allocation and start < end and self != other
 
 
 class Accumulators:
-    """Those of one kernel, whose `isa` ops are `ops`."""
+    """The wgmma accumulators of one kernel, whose `isa` ops are `ops`."""
 
     def __init__(self, kernel: Any, ops: list[Any]) -> None:
         wgmmas = [op for op in ops if op.name == "isa.wgmma"]
@@ -44,13 +52,13 @@ class Accumulators:
         }
         self._all = dict.fromkeys(self._of.values())
         marks = ("isa.wgmma_fence", "isa.wgmma_wait")
-        self._in_use = in_use_at(kernel, origins, marks) if wgmmas else {}
+        self._live = live_allocations_at(kernel, origins, marks) if wgmmas else {}
         blocks = dict.fromkeys(op.block for op in wgmmas)
         self._runs = {run[-1]: run for block in blocks for run in self._runs_in(block)}
         self._addresses: dict[tuple[Any, int], Any] = {}
 
-    def _may_be_passed(self, op: Any) -> bool:
-        """Whether a wgmma before `op` can as well be issued after it."""
+    def _can_move_past(self, op: Any) -> bool:
+        """Whether a wgmma before `op` can be moved after it."""
         if op.name != "llvm.load":
             return bool(op.name.startswith(_PURE))
         origin = self._origins.get(op.operands[0])
@@ -63,12 +71,12 @@ class Accumulators:
         for op in operations(block):
             if op.name == "isa.wgmma":
                 named = {self._of[each] for each in (*run, op)}
-                is_full = sum(len(each.types) for each in named) > _MOST_REGISTERS
-                if run and (is_full or any(map(self._of[op].clashes, named))):
+                is_full = sum(len(each.types) for each in named) > _MAX_REGISTERS
+                if run and (is_full or any(map(self._of[op].partly_overlaps, named))):
                     yield run
                     run = []
                 run.append(op)
-            elif run and not self._may_be_passed(op):
+            elif run and not self._can_move_past(op):
                 yield run
                 run = []
         if run:
@@ -87,7 +95,9 @@ class Accumulators:
         return Value(self._addresses[allocation, offset], POINTER, builder.scope)
 
     def _update(self, named: list[_Accumulator], text: str, operands: dict[str, Any]) -> None:
-        """Assembly whose results start from, and go back to, the registers in memory."""
+        """Emit assembly whose tied operands are loaded from the accumulators, and stored back to
+        them.
+        """
         builder = current()
         # One load for each: LLVM is quadratic in the fields of a struct that it must put together.
         before = [
@@ -110,13 +120,18 @@ class Accumulators:
             builder.operation("llvm.store", (), [value, self._address(*place)], {"alignment": "4"})
 
     def pin(self, at: Any) -> None:
-        """LLVM sees a wgmma as finished at once. No access can cross this empty assembly."""
+        """Emit empty assembly that no accumulator access can cross, as LLVM does not know that
+        wgmma is asynchronous.
+        """
         for each in self._all:
-            if each.allocation in self._in_use[at]:
+            if each.allocation in self._live[at]:
                 self._update([each], "", {})
 
-    def spell(self, op: Any) -> list[Any]:
-        """If the wgmma `op` ends a run, spell all of it. The result is the ops that are done."""
+    def lower(self, op: Any) -> list[Any]:
+        """If `op` ends a run of adjacent wgmmas, lower the whole run.
+
+        Returns the ops that were lowered.
+        """
         run, scope = self._runs.get(op, []), current().scope
         named = list(dict.fromkeys(self._of[each] for each in run))
         lines, operands = [], {}

@@ -13,7 +13,7 @@ from cute.dialects.targets.host.arguments import Arguments
 from cute.dialects.targets.host.device import (
     GET_STREAM,
     Device,
-    Modes,
+    LaunchOptions,
     Parameters,
     TensorMap,
     table_of,
@@ -25,7 +25,7 @@ from cute.isa.nvidia.shared_tiles import ROW_BYTES
 from cute.runtime import dlpack
 
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
-_MOST_SHARED_BYTES = 97  # CUdevice_attribute
+_MAX_SHARED_PER_BLOCK_OPTIN = 97  # CUdevice_attribute
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _MAX_DEVICES = 64
 _TENSOR_MAP_TYPES = ("u8", "u16", "u32", "i32", "u64", "i64", "f16", "f32", "f64", "bf16")
@@ -56,25 +56,25 @@ def tensor_map_codes(contents: TensorMap) -> dict[str, int]:
     }
 
 
-def call_driver(native: Native, name: str, *arguments: Any, doing: str, fix: str) -> None:
+def call_driver(native: Native, name: str, *arguments: Any, action: str, fix: str) -> None:
     status = native.call(name, *arguments)
     with unless(status == 0):
         text, unknown = array([0], Int64), native.string("unknown error")
         native.call("cuGetErrorString", status, text)  # It gives null for a code that it lacks.
         reason = select(load(text, Int64) == 0, unknown, load(text, Int64))
-        message = f"the CUDA driver could not {literal(doing)}: {{}} (error {{}})\nFix: {fix}"
+        message = f"the CUDA driver could not {literal(action)}: {{}} (error {{}})\nFix: {fix}"
         native.fail(DriverError, message, Text(reason), status)
 
 
 def device_attribute(native: Native, attribute: int, device: Any) -> Any:
     found = stack(4)
     given = "cuDeviceGetAttribute", found, attribute, Int32(device)
-    call_driver(native, *given, doing="describe the GPU", fix=_NO_DEVICE_FIX)
+    call_driver(native, *given, action="describe the GPU", fix=_NO_DEVICE_FIX)
     return load(found, Int32)
 
 
 def current_device(native: Native) -> Any:
-    """That of this thread's context, or -1 if it has none."""
+    """The device of this thread's context, or -1 if it has none."""
     found = array([-1], Int32)
     return select(native.call("cuCtxGetDevice", found) == 0, load(found, Int32), -1)
 
@@ -86,8 +86,8 @@ class Cuda(Device):
         self.device: Any = None
         self._library = native.variable(8)
 
-    def _call(self, name: str, *arguments: Any, doing: str, fix: str) -> None:
-        call_driver(self.native, name, *arguments, doing=doing, fix=fix)
+    def _call(self, name: str, *arguments: Any, action: str, fix: str) -> None:
+        call_driver(self.native, name, *arguments, action=action, fix=fix)
 
     def enter(self, arguments: Arguments, state: Any) -> None:
         """Make the tensors' device current, if it is not; then `state` gets its number."""
@@ -95,11 +95,13 @@ class Cuda(Device):
         self.device = select(now < 0, 0, now) if arguments.device is None else arguments.device
         with only_if(now != self.device):
             context, fix = stack(8), _NO_DEVICE_FIX
-            self._call("cuInit", 0, doing="start", fix=fix)
+            self._call("cuInit", 0, action="start", fix=fix)
             self._call(
-                "cuDevicePrimaryCtxRetain", context, self.device, doing="open the GPU", fix=fix
+                "cuDevicePrimaryCtxRetain", context, self.device, action="open the GPU", fix=fix
             )
-            self._call("cuCtxPushCurrent_v2", load(context, Int64), doing="select the GPU", fix=fix)
+            self._call(
+                "cuCtxPushCurrent_v2", load(context, Int64), action="select the GPU", fix=fix
+            )
             store(state, Int32(self.device))
 
     def leave(self, state: Any) -> None:
@@ -116,7 +118,7 @@ class Cuda(Device):
             *contents.as_c(),
             array([1] * len(contents.extents), Uint32),
             *codes.values(),
-            doing="describe a tensor to TMA",
+            action="describe a tensor to TMA",
             fix="check the tensor's strides and alignment.",
         )
 
@@ -138,7 +140,7 @@ class Cuda(Device):
                     none,
                     none,
                     0,
-                    doing="load the CUBIN",
+                    action="load the CUBIN",
                     fix=fix,
                 )
                 store(library, load(made, Int64))
@@ -147,7 +149,7 @@ class Cuda(Device):
                 made,
                 load(library, Int64),
                 self.native.string(name),
-                doing=f"find {name}",
+                action=f"find {name}",
                 fix=fix,
             )
             store(handle, load(made, Int64))
@@ -161,29 +163,35 @@ class Cuda(Device):
                 f"Fix: keep the two within {limit} bytes, which a block can have.",
                 shared_bytes,
             )
-        # Raising the limit to the most, once, leaves nothing for threads to race over.
+        # The limit is raised to its maximum, once, so that threads cannot race to set different
+        # values.
         raised = self.native.variable(_MAX_DEVICES)() + self.device % _MAX_DEVICES
         with only_if((shared_bytes > _DEFAULT_SHARED_BYTES - static) & (load(raised, Uint8) == 0)):
             # A CUBIN for sm_80 also runs on sm_86 and sm_89, which have less.
-            most = device_attribute(self.native, _MOST_SHARED_BYTES, self.device)
+            most = device_attribute(self.native, _MAX_SHARED_PER_BLOCK_OPTIN, self.device)
             self._call(
                 "cuKernelSetAttribute",
                 _MAX_DYNAMIC_SHARED_SIZE,
                 most - static,
                 kernel,
                 Int32(self.device),
-                doing=f"give {name} its shared memory",
+                action=f"give {name} its shared memory",
                 fix=fix,
             )
             store(raised, Uint8(1))
         return kernel
 
     def _start(
-        self, name: str, sizes: list[Any], shared_bytes: Any, parameters: Parameters, modes: Modes
+        self,
+        name: str,
+        sizes: list[Any],
+        shared_bytes: Any,
+        parameters: Parameters,
+        options: LaunchOptions,
     ) -> None:
         kernel, numbers = self._kernel(name, shared_bytes), [*map(Int32, sizes[:6]), shared_bytes]
-        stream = scalar(modes.stream, Int64) if modes.stream else self._current_stream()
-        flags = [key for mode, key in _LAUNCH_ATTRIBUTES.items() if getattr(modes, mode)]
+        stream = scalar(options.stream, Int64) if options.stream else self._current_stream()
+        flags = [key for mode, key in _LAUNCH_ATTRIBUTES.items() if getattr(options, mode)]
         if flags:
             start = ["cuLaunchKernelEx", _launch_config(numbers, stream, flags), kernel]
         else:
@@ -192,7 +200,7 @@ class Cuda(Device):
             *start,
             table_of(parameters),
             Int64(0),
-            doing=f"launch {name}",
+            action=f"launch {name}",
             fix=f"check that the GPU is {current().target.name}, and no earlier kernel failed.",
         )
 

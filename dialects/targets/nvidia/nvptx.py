@@ -28,13 +28,13 @@ from cute.dialects.lowering.memory import EVICTION
 from cute.dialects.targets.native import c_format, literal
 from cute.dialects.targets.nvidia import ptx
 from cute.dialects.targets.nvidia.accumulators import Accumulators
-from cute.dialects.targets.nvidia.ptx import guards
-from cute.dialects.targets.stages import apart
+from cute.dialects.targets.nvidia.ptx import side_effects
+from cute.dialects.targets.stages import run_in_subprocess
 from cute.errors import ArgumentError, SourceLine, ToolchainError
 from cute.isa.nvidia.targets import ptx_header, ptx_version
 from cute.isa.target import Feature, Target
 
-_STAND_INS = {"sm_107": "sm_103", "sm_107a": "sm_103a"}
+_LLVM_FALLBACK_TARGETS = {"sm_107": "sm_103", "sm_107a": "sm_103a"}
 """For each target that LLVM does not know, an earlier one of its family."""
 _LLVM_PTX_VERSION = 90
 """The latest that LLVM knows."""
@@ -56,28 +56,28 @@ _TO_PTX = "gpu-module-to-binary{format=isa}"
 @in_one_chunk
 def to_ptx(text: str, target: Target) -> str:
     may_abort = '"cute.call"' in text or GPU_ONLY in text
-    return apart(_to_ptx, text, target) if may_abort else _to_ptx(text, target)
+    return run_in_subprocess(_to_ptx, text, target) if may_abort else _to_ptx(text, target)
 
 
 def _to_ptx(text: str, target: Target) -> str:
     with lowering(text, target) as (source, builder):
         kernels, settings = lower_kernels(source), Settings.of(source)
-        _settle_checks(kernels, settings.assertions)
+        _lower_assertions(kernels, settings.assertions)
         formats = {op.attributes["format"].value for op in find_built(kernels, "isa.print")}
         calls = find_built(kernels, "isa.call")
         linked = ", ".join(map(str, _files_to_link(calls)))
         places = {op.attributes["symbol"].value: line_of(op.location) for op in calls}
         for op in find_built(kernels, "llvm.inline_asm"):
-            guards.declare_effects(op)
+            side_effects.declare_effects(op)
         for op in list(operations(kernels.regions[0].blocks[0])):
             _declare_entry(op)
-            _spell_instructions(op)
-            _spell_hinted_accesses(op)
+            _lower_instructions(op)
+            _lower_hinted_accesses(op)
         with builder.entering(builder.inner_scope(kernels.regions[0].blocks[0])):
             ptx.declare_symbols(formats)
-            guards.declare_mark()
+            side_effects.declare_marker()
         chip, version = (
-            _STAND_INS.get(target.name, target.name),
+            _LLVM_FALLBACK_TARGETS.get(target.name, target.name),
             min(ptx_version(target), _LLVM_PTX_VERSION),
         )
         options = f'O = {settings.opt_level:d}, chip = "{chip}", features = "+ptx{version}"'
@@ -87,7 +87,7 @@ def _to_ptx(text: str, target: Target) -> str:
         # Not earlier: some of the NVVM ops that users can build have only now become assembly.
         for op in find_ops(builder.module.operation, "llvm.inline_asm"):
             builder.location = op.location
-            guards.guard(op)
+            side_effects.add_constraints(op)
         try:
             run_passes(builder.module, _TO_PTX, is_verified=True)
         except ToolchainError as error:
@@ -137,7 +137,7 @@ def _check_linked(assembly: str, places: dict[str, SourceLine | None]) -> None:
             )
 
 
-def _settle_checks(kernels: Any, assertions: str) -> None:
+def _lower_assertions(kernels: Any, assertions: str) -> None:
     builder = current()
     for op in find_built(kernels, "isa.trap"):
         if assertions == "ignore":
@@ -181,7 +181,7 @@ def _declare_entry(kernel: Any) -> None:
         attributes["nvvm.cluster_dim"] = attributes["cute.cluster"]
 
 
-def _spell_instructions(kernel: Any) -> None:
+def _lower_instructions(kernel: Any) -> None:
     """Replace each `isa` op in place. Accumulators are pinned before a fence and after a wait."""
     builder, ops = current(), find_ops(kernel, "isa.")
     accumulators = Accumulators(kernel, ops)
@@ -190,13 +190,13 @@ def _spell_instructions(kernel: Any) -> None:
         name, builder.location = op.name.removeprefix("isa."), op.location
         with builder.entering(Scope(function, op)) as scope:
             if name == "wgmma":
-                done = accumulators.spell(op)
+                done = accumulators.lower(op)
             else:
                 operands, done = [Value(each, str(each.type), scope) for each in op.operands], [op]
                 if name == "wgmma_fence":
                     accumulators.pin(op)
                 types = list(map(str, op.results.types))
-                if (result := ptx.spell(name, types, named_arguments(op, operands))) is not None:
+                if (result := ptx.lower(name, types, named_arguments(op, operands))) is not None:
                     op.result.replace_all_uses_with(result.ir)
                 if name == "wgmma_wait":
                     accumulators.pin(op)
@@ -204,7 +204,7 @@ def _spell_instructions(kernel: Any) -> None:
             each.erase()
 
 
-def _spell_hinted_accesses(kernel: Any) -> None:
+def _lower_hinted_accesses(kernel: Any) -> None:
     builder = current()
     for op in find_ops(kernel, ("llvm.load", "llvm.store")) if EVICTION in builder.built else ():
         if EVICTION in op.attributes:

@@ -10,7 +10,7 @@ from cute.dialects.ir.control import only_if
 from cute.dialects.ir.definitions import PURE
 from cute.dialects.lowering.kernels import kernels_of
 from cute.dialects.targets.host.cpu import Cpu
-from cute.dialects.targets.host.device import Modes, Parameters, table_of
+from cute.dialects.targets.host.device import LaunchOptions, Parameters, table_of
 from cute.dialects.targets.native import Native, array, load, store
 from cute.tile.backends.cpu import kernel
 from cute.tile.backends.cpu.processor import Processor, has_better_vectors
@@ -35,10 +35,15 @@ class Cores(Cpu):
         return load(answer, Int64) == 2
 
     def _start(
-        self, name: str, sizes: list[Any], shared_bytes: Any, parameters: Parameters, modes: Modes
+        self,
+        name: str,
+        sizes: list[Any],
+        shared_bytes: Any,
+        parameters: Parameters,
+        options: LaunchOptions,
     ) -> None:
         if name not in self._pure:
-            return super()._start(name, sizes, shared_bytes, parameters, modes)
+            return super()._start(name, sizes, shared_bytes, parameters, options)
         first, *better = forms = self._pure[name]
         address = self.native.address_of(first.symbol)
         for each in better:

@@ -14,20 +14,26 @@ from cute.dialects.lowering.memory import bit_width, bitcast
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import Calls, as_integer
 from cute.dialects.targets.cpu.inline import floats, integers, memory, threads  # noqa: F401  (they register their models)
-from cute.dialects.targets.cpu.inline.steps import Registers, Step, as_value, literal, unsigned
+from cute.dialects.targets.cpu.inline.instruction import (
+    Instruction,
+    Registers,
+    as_value,
+    literal,
+    unsigned,
+)
 from cute.dialects.targets.cpu.inline.syntax import (
     Program,
     Register,
     Statement,
-    UnmodelledError,
+    UnsupportedError,
     parse,
-    refusal,
+    unsupported,
 )
 
 OPS = ("isa.inline_ptx", "llvm.inline_asm")
 _PLACEHOLDER = re.compile(r"\$(?:(\d+)|\{(\d+)(?::\w)?\}|\{:uid\}|(\$))")
 _WIDTHS = {"b": 1, "c": 16, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
-"""By constraint."""
+"""Register widths, by constraint letter."""
 _NEXT_BLOCK = Register("the block to run next", 32)
 
 
@@ -42,16 +48,16 @@ def expand(op: Any) -> Value | None:
     for at, (constraint, kind) in enumerate(zip(constraints, [*types, *inputs], strict=True)):
         width = _WIDTHS.get(constraint, bit_width(kind.type if isinstance(kind, Value) else kind))
         register = Register(f"${at}", width)
-        if constraint.isdigit():  # It gives a result its first value.
+        if constraint.isdigit():  # A tied operand: it initializes a result.
             register = list(given)[int(constraint)]
         if width not in (1, 8, 16, 32, 64):
-            raise refusal(text)
+            raise unsupported(text)
         given[register] = _bits(kind, register.width) if isinstance(kind, Value) else None
         names.append(_literal(kind, text) if constraint in ("n", "i") else register.name)
 
     def name(found: re.Match[str]) -> str:
         if (number := found[1] or found[2]) and int(number) >= len(names):
-            raise refusal(text)
+            raise unsupported(text)
         return names[int(number)] if number else found[3] or ""
 
     program = parse(_PLACEHOLDER.sub(name, text), list(given))
@@ -67,7 +73,7 @@ def _constraints(op: Any, count: int) -> list[str]:
         return [""] * count
     written = op.attributes["constraints"].value
     if len(found := re.findall(r"(?:^|,)\s*[=&]*(\w+)", written)) != count:
-        raise refusal(written)
+        raise unsupported(written)
     return found
 
 
@@ -79,7 +85,7 @@ def _bits(value: Value, width: int) -> Any:
 def _literal(value: Value, text: str) -> str:
     op = getattr(value.ir.owner, "operation", None)
     if op is None or op.name != "arith.constant":
-        raise refusal(text)
+        raise unsupported(text)
     return str(op.attributes["value"].value)
 
 
@@ -123,13 +129,15 @@ def _run(program: Program, registers: Registers) -> None:
 def _run_block(number: int, block: list[Statement], registers: Registers) -> None:
     registers[_NEXT_BLOCK] = Int32(number + 1)
     for statement in block:
-        step = Step(statement, registers)
+        inst = Instruction(statement, registers)
         try:
-            holds = True if statement.guard is None else step.read(statement.guard, Boolean)
+            condition = True if statement.guard is None else inst.read(statement.guard, Boolean)
             if statement.opcode == "bra":
-                target = step.immediate(*step.operands(1))
-                registers[_NEXT_BLOCK] = select(holds, Int32(target), registers[_NEXT_BLOCK])
+                target = inst.immediate(*inst.operands(1))
+                registers[_NEXT_BLOCK] = select(condition, Int32(target), registers[_NEXT_BLOCK])
             else:
-                if_carrying(holds, Step(statement, registers).run, registers, statement.registers)
-        except UnmodelledError:
-            raise refusal(statement.text) from None
+                if_carrying(
+                    condition, Instruction(statement, registers).run, registers, statement.registers
+                )
+        except UnsupportedError:
+            raise unsupported(statement.text) from None

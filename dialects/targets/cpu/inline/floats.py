@@ -28,11 +28,10 @@ from cute.dialects.lowering.floats import (
     odd_sum,
     to_odd_float32,
 )
-from cute.dialects.targets.cpu.inline.integers import LOGIC, clamped
-from cute.dialects.targets.cpu.inline.steps import (
+from cute.dialects.targets.cpu.inline.instruction import (
     FLOAT_MODELS,
     MODELS,
-    Step,
+    Instruction,
     Type,
     listed,
     models,
@@ -40,6 +39,7 @@ from cute.dialects.targets.cpu.inline.steps import (
     packed,
     unsigned,
 )
+from cute.dialects.targets.cpu.inline.integers import LOGIC, clamped
 from cute.dialects.targets.cpu.inline.syntax import require
 
 _ROUNDINGS = ("rn", "rz", "rm", "rp")
@@ -77,7 +77,7 @@ def _within(x: Any, largest: float) -> Any:
 
 
 def _narrowed(x: Any, dtype: Any, rounding: str) -> Any:
-    """A `Float64` that is exact, or else has its last bit set."""
+    """Round a `Float64` to `dtype`. It must be exact, or the result of round-to-odd."""
     nearest = (to_odd_float32(x) if dtype.width == 16 else x).to(dtype)
     if rounding == "rn":
         return nearest
@@ -90,17 +90,17 @@ def _narrowed(x: Any, dtype: Any, rounding: str) -> Any:
 
 
 def _odd_sum(a: Any, b: Any, rounding: str) -> Any:
-    """What `_narrowed` takes. When rounding down, a sum that is exactly zero is negative."""
+    """A round-to-odd sum, for `_narrowed`. When rounding down, an exact zero is negative."""
     return -odd_sum(-a, -b) if rounding == "rm" else odd_sum(a, b)
 
 
-class _Finish:
+class _FloatModifiers:
     """The modifiers that say how operands are read, and how a result is rounded and limited."""
 
-    def __init__(self, step: Step, dtype: Any) -> None:
-        self.dtype, self.rounding = dtype, step.take(_ROUNDINGS, "rn")
-        self.flushes = step.has("ftz")
-        self.limits = [each for each in ("satfinite", "sat", "relu") if step.has(each)]
+    def __init__(self, inst: Instruction, dtype: Any) -> None:
+        self.dtype, self.rounding = dtype, inst.take(_ROUNDINGS, "rn")
+        self.flushes = inst.has("ftz")
+        self.limits = [each for each in ("satfinite", "sat", "relu") if inst.has(each)]
 
     def widened(self, x: Any) -> Any:
         return Float64(_flushed(x) if self.flushes else x)
@@ -117,116 +117,118 @@ class _Finish:
         return _flushed(result) if self.flushes else result
 
 
-def _compute(step: Step, kind: Type, count: int, function: Callable[..., Any]) -> None:
+def _compute(inst: Instruction, kind: Type, count: int, function: Callable[..., Any]) -> None:
     """`function` gets the rounding, and then `Float64`s."""
-    finish = _Finish(step, kind.dtype)
-    require(finish.rounding == "rn" or kind.dtype is not Float64)
+    modifiers = _FloatModifiers(inst, kind.dtype)
+    require(modifiers.rounding == "rn" or kind.dtype is not Float64)
 
     def apply(*operands: Any) -> Any:
-        return _canonical(finish(function(finish.rounding, *map(finish.widened, operands))))
+        return _canonical(
+            modifiers(function(modifiers.rounding, *map(modifiers.widened, operands)))
+        )
 
-    step.compute(kind, count, apply)
+    inst.compute(kind, count, apply)
 
 
 @models(FLOAT_MODELS, "add sub mul")
-def _basic(step: Step, kind: Type) -> None:
-    """A float64 has so many more bits that to round twice to nearest does no harm."""
+def _basic(inst: Instruction, kind: Type) -> None:
+    """A float64 has enough extra bits that double rounding to nearest is harmless."""
 
     def apply(rounding: str, a: Any, b: Any) -> Any:
-        if rounding == "rn" or step.opcode == "mul":
-            return operation(_NATIVE[step.opcode], a, b)
-        return _odd_sum(a, -b if step.opcode == "sub" else b, rounding)
+        if rounding == "rn" or inst.opcode == "mul":
+            return operation(_NATIVE[inst.opcode], a, b)
+        return _odd_sum(a, -b if inst.opcode == "sub" else b, rounding)
 
-    _compute(step, kind, 2, apply)
+    _compute(inst, kind, 2, apply)
 
 
 @models(FLOAT_MODELS, "fma mad")
-def _fused(step: Step, kind: Type) -> None:
+def _fused(inst: Instruction, kind: Type) -> None:
     def apply(rounding: str, a: Any, b: Any, c: Any) -> Any:
         if rounding == "rn" and kind.dtype.width > 16:
             return Float64(operation("math.fma", *map(kind.dtype, (a, b, c))))
         return _odd_sum(a * b, c, rounding)
 
-    _compute(step, kind, 3, apply)
+    _compute(inst, kind, 3, apply)
 
 
 @models(FLOAT_MODELS, "div")
-def _divide(step: Step, kind: Type) -> None:
+def _divide(inst: Instruction, kind: Type) -> None:
     """`div.approx` multiplies by the reciprocal, which for a huge divisor is 0."""
-    most = 2.0**126 if step.take(("approx", "full")) == "approx" else math.inf
-    _compute(step, kind, 2, lambda _, a, b: a / select(abs(b) > most, b * math.inf, b))
+    most = 2.0**126 if inst.take(("approx", "full")) == "approx" else math.inf
+    _compute(inst, kind, 2, lambda _, a, b: a / select(abs(b) > most, b * math.inf, b))
 
 
 @models(FLOAT_MODELS, f"rcp sqrt rsqrt {' '.join(_APPROXIMATE)}")
-def _function(step: Step, kind: Type) -> None:
-    """An approximate one gives the correctly rounded value."""
+def _function(inst: Instruction, kind: Type) -> None:
+    """An approximate instruction is modelled as correctly rounded."""
 
     def apply(_: str, x: Any) -> Any:
-        if step.opcode in _APPROXIMATE:
-            return operation(f"math.{_APPROXIMATE[step.opcode]}", x)
-        x = x if step.opcode == "rcp" else operation("math.sqrt", x)
-        return x if step.opcode == "sqrt" else 1 / x
+        if inst.opcode in _APPROXIMATE:
+            return operation(f"math.{_APPROXIMATE[inst.opcode]}", x)
+        x = x if inst.opcode == "rcp" else operation("math.sqrt", x)
+        return x if inst.opcode == "sqrt" else 1 / x
 
-    step.skip("approx")
-    _compute(step, kind, 1, apply)
+    inst.skip("approx")
+    _compute(inst, kind, 1, apply)
 
 
 @models(FLOAT_MODELS, "neg abs")
-def _sign(step: Step, kind: Type) -> None:
-    _compute(step, kind, 1, lambda _, x: getattr(operator, step.opcode)(x))
+def _sign(inst: Instruction, kind: Type) -> None:
+    _compute(inst, kind, 1, lambda _, x: getattr(operator, inst.opcode)(x))
 
 
 @models(FLOAT_MODELS, "copysign")
-def _copy_sign(step: Step, kind: Type) -> None:
-    step.compute(kind, 2, lambda sign, size: operation("math.copysign", size, sign))
+def _copy_sign(inst: Instruction, kind: Type) -> None:
+    inst.compute(kind, 2, lambda sign, size: operation("math.copysign", size, sign))
 
 
 @models(FLOAT_MODELS, "min max")
-def _extreme(step: Step, kind: Type) -> None:
-    keeps_nan, by_size = step.has("NaN"), step.has("xorsign") and step.has("abs")
+def _extreme(inst: Instruction, kind: Type) -> None:
+    keeps_nan, by_magnitude = inst.has("NaN"), inst.has("xorsign") and inst.has("abs")
 
     def choose(a: Any, b: Any) -> Any:
-        return extreme(step.opcode, a, b, nan_wins=keeps_nan)
+        return extreme(inst.opcode, a, b, nan_wins=keeps_nan)
 
     def apply(_: str, a: Any, b: Any) -> Any:
-        if not by_size:
+        if not by_magnitude:
             return choose(a, b)
         sign = (a.bitcast(Uint64) ^ b.bitcast(Uint64)).bitcast(Float64)
         return operation("math.copysign", choose(abs(a), abs(b)), sign)
 
-    _compute(step, kind, 2, apply)
+    _compute(inst, kind, 2, apply)
 
 
-def _to_integer(step: Step, source: Type, target: Any, x: Any) -> Any:
+def _to_integer(inst: Instruction, source: Type, target: Any, x: Any) -> Any:
     if not source.is_float:
-        return clamped(x, target) if step.has("sat") else target(x)
-    step.skip("sat")
-    x = Float64(_flushed(x) if step.has("ftz") and source.dtype is Float32 else x)
-    whole = target(operation(f"math.{_TO_INTEGERS[step.need(_TO_INTEGERS)]}", x))
+        return clamped(x, target) if inst.has("sat") else target(x)
+    inst.skip("sat")
+    x = Float64(_flushed(x) if inst.has("ftz") and source.dtype is Float32 else x)
+    whole = target(operation(f"math.{_TO_INTEGERS[inst.need(_TO_INTEGERS)]}", x))
     is_wide = 64 in (source.width, target.width)
     return select(x != x, target(1) << target.width - 1, whole) if is_wide else whole
 
 
-def _to_tf32(step: Step, x: Any) -> Any:
+def _to_tf32(inst: Instruction, x: Any) -> Any:
     """ptxas expands `.rna` into integer arithmetic, which treats a NaN as it does an infinity."""
-    half, is_limited = 1 << _TF32_DROPPED - 1, step.has("satfinite")
+    half, is_limited = 1 << _TF32_DROPPED - 1, inst.has("satfinite")
     if is_limited:
         x = _within(x, _LARGEST_TF32)
-    if step.has("relu"):
+    if inst.has("relu"):
         x = select(x <= 0, 0, x)
-    bits, rounding = x.bitcast(Uint32), step.need(("rna", "rn", "rz"))
+    bits, rounding = x.bitcast(Uint32), inst.need(("rna", "rn", "rz"))
     added = {"rna": half, "rn": half - 1 + (bits >> _TF32_DROPPED & 1), "rz": 0}[rounding]
     nan = bits - 2 * half * is_limited if rounding == "rna" else canonical_nan(Float32)
     return select(x != x, nan, bits + added) >> _TF32_DROPPED << _TF32_DROPPED
 
 
-def _to_floats(step: Step, source: Type, target: Any, values: list[Any]) -> list[Any]:
-    to_whole, finish = step.take(_TO_INTEGERS), _Finish(step, target)
-    flushes, finish.flushes = finish.flushes, finish.flushes and target is Float32
+def _to_floats(inst: Instruction, source: Type, target: Any, values: list[Any]) -> list[Any]:
+    to_integer, modifiers = inst.take(_TO_INTEGERS), _FloatModifiers(inst, target)
+    flushes, modifiers.flushes = modifiers.flushes, modifiers.flushes and target is Float32
 
     # Without a modifier these are a shift and a move, so a NaN keeps its bits.
     is_move = target is Float32 and source.dtype in (BFloat16, Float32)
-    is_move = is_move and not (to_whole or flushes or finish.limits)
+    is_move = is_move and not (to_integer or flushes or modifiers.limits)
 
     def convert(x: Any) -> Any:
         if is_move:
@@ -235,83 +237,89 @@ def _to_floats(step: Step, source: Type, target: Any, values: list[Any]) -> list
             x = x if x.has_arithmetic else decode_float(x.bitcast(Uint8), type(x))
             x = _flushed(x) if flushes and source.dtype is Float32 else x
         elif source.width == 64:  # A `Float64` would round it once too often.
-            require(finish.rounding == "rn")
+            require(modifiers.rounding == "rn")
             x = to_odd_float32(x) if target.width == 16 else x.to(target)
-        x = operation(f"math.{_TO_INTEGERS[to_whole]}", Float64(x)) if to_whole else Float64(x)
+        x = operation(f"math.{_TO_INTEGERS[to_integer]}", Float64(x)) if to_integer else Float64(x)
         if target.has_arithmetic:
             keeps_payload = source.width == 64 and target is Float32
-            return finish(x) if keeps_payload else _canonical(finish(x))
-        require(finish.rounding == "rn")
-        return encode_float(Float32(finish.limited(x)), target)
+            return modifiers(x) if keeps_payload else _canonical(modifiers(x))
+        require(modifiers.rounding == "rn")
+        return encode_float(Float32(modifiers.limited(x)), target)
 
     return [convert(each) for each in values]
 
 
-def _pack(step: Step, target: Any) -> None:
-    """Two bytes leave room above them for the low half of a third operand."""
-    require(step.has("sat") and step.has("s32") and (target.width == 16 or step.has("b32")))
-    result, high, low, *rest = step.operands(3 + (target.width == 8))
-    pair = packed([clamped(step.read(each, Int32), target) for each in (low, high)])
-    step.write(result, packed([pair, *(step.read(each, Uint16) for each in rest)]))
+def _pack(inst: Instruction, target: Any) -> None:
+    """`cvt.pack`.
+
+    For 8-bit types, the upper half of the result is the low half of a third operand.
+    """
+    require(inst.has("sat") and inst.has("s32") and (target.width == 16 or inst.has("b32")))
+    result, high, low, *rest = inst.operands(3 + (target.width == 8))
+    pair = packed([clamped(inst.read(each, Int32), target) for each in (low, high)])
+    inst.write(result, packed([pair, *(inst.read(each, Uint16) for each in rest)]))
 
 
 @models(MODELS, "cvt")
-def _convert(step: Step) -> None:
-    if step.has("pack"):
-        return _pack(step, step.type().dtype)
-    target, source = step.type(), step.type()
-    result, *operands = step.operands(1 + max(target.lanes // source.lanes, 1))
-    values = [x for each in reversed(operands) for x in step.lanes(each, source)]
+def _convert(inst: Instruction) -> None:
+    if inst.has("pack"):
+        return _pack(inst, inst.type().dtype)
+    target, source = inst.type(), inst.type()
+    result, *operands = inst.operands(1 + max(target.lanes // source.lanes, 1))
+    values = [x for each in reversed(operands) for x in inst.lanes(each, source)]
     require(len(values) == target.lanes and source.dtype is not TFloat32)
     if target.dtype is TFloat32:
-        converted = [_to_tf32(step, *values)]
+        converted = [_to_tf32(inst, *values)]
     elif target.is_float:
-        converted = _to_floats(step, source, target.dtype, values)
+        converted = _to_floats(inst, source, target.dtype, values)
     else:
-        converted = [_to_integer(step, source, target.dtype, *values)]
-    return step.write(result, packed(converted))
+        converted = [_to_integer(inst, source, target.dtype, *values)]
+    return inst.write(result, packed(converted))
 
 
-def _comparison(step: Step, kind: Type) -> Callable[[Any, Any], Any]:
+def _comparison(inst: Instruction, kind: Type) -> Callable[[Any, Any], Any]:
     if not kind.is_float:
-        name = step.need((*_ORDERS, *_OF_UNSIGNED))
+        name = inst.need((*_ORDERS, *_OF_UNSIGNED))
         return getattr(operator, _OF_UNSIGNED.get(name, name))  # type: ignore[no-any-return]
-    name = step.need((*_ORDERS, *(f"{each}u" for each in _ORDERS), "num", "nan"))
-    widened = _Finish(step, kind.dtype).widened
+    name = inst.need((*_ORDERS, *(f"{each}u" for each in _ORDERS), "num", "nan"))
+    widened = _FloatModifiers(inst, kind.dtype).widened
 
     def compare(a: Any, b: Any) -> Any:
         a, b = widened(a), widened(b)
         has_nan = (a != a) | (b != b)
         if name in ("num", "nan"):
             return has_nan if name == "nan" else ~has_nan
-        holds = getattr(operator, name[:2])(a, b)
-        return holds | has_nan if name[2:] else holds & ~has_nan
+        condition = getattr(operator, name[:2])(a, b)
+        return condition | has_nan if name[2:] else condition & ~has_nan
 
     return compare
 
 
-def _compared(step: Step, kind: Type) -> tuple[Any, list[Any]]:
-    """Where the result goes, and two answers: the second lane's or the opposite comes second."""
-    logic = step.take(LOGIC)
-    result, a, b, *other = step.operands(4 if logic else 3)
-    found = list(map(_comparison(step, kind), step.lanes(a, kind), step.lanes(b, kind)))
+def _compared(inst: Instruction, kind: Type) -> tuple[Any, list[Any]]:
+    """The destination, and two predicates.
+
+    The second is that of the upper lane, or the first's negation.
+    """
+    logic = inst.take(LOGIC)
+    result, a, b, *other = inst.operands(4 if logic else 3)
+    found = list(map(_comparison(inst, kind), inst.lanes(a, kind), inst.lanes(b, kind)))
     found = [*found, ~found[0]][:2]
     if logic:
-        found = [LOGIC[logic](each, step.read(other[0], Boolean)) for each in found]
+        found = [LOGIC[logic](each, inst.read(other[0], Boolean)) for each in found]
     return result, found
 
 
 @models(MODELS, "setp")
-def _set_predicates(step: Step) -> None:
-    results, found = _compared(step, step.type())
-    step.write_each(results, found[: len(listed(results))])
+def _set_predicates(inst: Instruction) -> None:
+    results, found = _compared(inst, inst.type())
+    inst.write_each(results, found[: len(listed(results))])
 
 
 @models(MODELS, "set")
-def _set(step: Step) -> None:
+def _set(inst: Instruction) -> None:
     """True is 1.0 in a float, and every bit in an integer."""
-    target, source = step.type(), step.type()
-    result, found = _compared(step, source)
+    target, source = inst.type(), inst.type()
+    result, found = _compared(inst, source)
     dtype = target.dtype if target.is_float else unsigned(target.width // source.lanes)
     true = dtype(1) if target.is_float else ~dtype(0)
-    step.write(result, packed([select(each, true, dtype(0)) for each in found[: source.lanes]]))
+    inst.write(result, packed([select(each, true, dtype(0)) for each in found[: source.lanes]]))

@@ -9,10 +9,10 @@ from typing import Any
 from cute.core.numeric import DTYPES, Boolean, Int32, Int64, Uint32, Uint64, select
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import current
-from cute.dialects.targets.cpu.inline.steps import (
+from cute.dialects.targets.cpu.inline.instruction import (
     INTEGER_MODELS,
     MODELS,
-    Step,
+    Instruction,
     Type,
     as_value,
     emit,
@@ -49,52 +49,52 @@ def clamped(x: Any, dtype: Any) -> Any:
 
 
 @models(MODELS, "mov")
-def _move(step: Step) -> None:
-    count, kind = int(step.take(("v2", "v4"), "v1")[1]), step.type()
-    (results, sources), dtype = map(listed, step.operands(2)), unsigned(kind.width)
+def _move(inst: Instruction) -> None:
+    count, kind = int(inst.take(("v2", "v4"), "v1")[1]), inst.type()
+    (results, sources), dtype = map(listed, inst.operands(2)), unsigned(kind.width)
     if count > 1 or len(results) == len(sources) == 1:
         own = kind.dtype if kind.lanes == 1 else dtype
-        return step.write_each(results, [step.read(each, own) for each in sources])
+        return inst.write_each(results, [inst.read(each, own) for each in sources])
     parts = len(results) * len(sources)
     require(parts in (len(results), len(sources)) and kind.width / parts in (8, 16, 32))
     part = unsigned(kind.width // parts)
     if len(results) == 1:
-        return step.write(results[0], packed([step.read(each, part) for each in sources]))
-    return step.write_each(results, unpacked(step.read(sources[0], dtype), part))
+        return inst.write(results[0], packed([inst.read(each, part) for each in sources]))
+    return inst.write_each(results, unpacked(inst.read(sources[0], dtype), part))
 
 
 @models(MODELS, "selp")
-def _choose(step: Step) -> None:
-    dtype, (result, a, b, which) = step.type().dtype, step.operands(4)
-    step.write(result, select(step.read(which, Boolean), step.read(a, dtype), step.read(b, dtype)))
+def _choose(inst: Instruction) -> None:
+    dtype, (result, a, b, which) = inst.type().dtype, inst.operands(4)
+    inst.write(result, select(inst.read(which, Boolean), inst.read(a, dtype), inst.read(b, dtype)))
 
 
 @models(INTEGER_MODELS, " ".join(_BINARY))
-def _binary(step: Step, kind: Type) -> None:
-    step.compute(kind, 2, _BINARY[step.opcode])
+def _binary(inst: Instruction, kind: Type) -> None:
+    inst.compute(kind, 2, _BINARY[inst.opcode])
 
 
 @models(INTEGER_MODELS, " ".join(_UNARY))
-def _unary(step: Step, kind: Type) -> None:
-    step.compute(kind, 1, _UNARY[step.opcode])
+def _unary(inst: Instruction, kind: Type) -> None:
+    inst.compute(kind, 1, _UNARY[inst.opcode])
 
 
 @models(INTEGER_MODELS, "bfind")
-def _find_bit(step: Step, kind: Type) -> None:
-    result, source = step.operands(2)
-    x = step.read(source, kind.dtype)
+def _find_bit(inst: Instruction, kind: Type) -> None:
+    result, source = inst.operands(2)
+    x = inst.read(source, kind.dtype)
     zeros = _UNARY["clz"](select(x < 0, ~x, x))
-    found = zeros if step.has("shiftamt") else kind.width - 1 - zeros
-    step.write(result, select(zeros == kind.width, ~Uint32(0), found))
+    found = zeros if inst.has("shiftamt") else kind.width - 1 - zeros
+    inst.write(result, select(zeros == kind.width, ~Uint32(0), found))
 
 
 @models(INTEGER_MODELS, "add sub")
-def _add(step: Step, kind: Type) -> None:
-    combine = getattr(operator, step.opcode)
-    if kind.dtype is Int32 and step.has("sat"):
-        step.compute(kind, 2, lambda a, b: clamped(combine(Int64(a), Int64(b)), Int32))
+def _add(inst: Instruction, kind: Type) -> None:
+    combine = getattr(operator, inst.opcode)
+    if kind.dtype is Int32 and inst.has("sat"):
+        inst.compute(kind, 2, lambda a, b: clamped(combine(Int64(a), Int64(b)), Int32))
     else:
-        step.compute(kind, 2, combine)
+        inst.compute(kind, 2, combine)
 
 
 def _product(part: str, a: Any, b: Any) -> Any:
@@ -111,23 +111,23 @@ def _product(part: str, a: Any, b: Any) -> Any:
 
 
 @models(INTEGER_MODELS, "mul mad")
-def _multiply(step: Step, kind: Type) -> None:
-    result, a, b, *addend = step.operands(3 + (step.opcode == "mad"))
-    factors = (step.read(each, kind.dtype) for each in (a, b))
-    product = _product(step.need(("lo", "hi", "wide")), *factors)
-    step.write(result, sum((step.read(each, type(product)) for each in addend), product))
+def _multiply(inst: Instruction, kind: Type) -> None:
+    result, a, b, *addend = inst.operands(3 + (inst.opcode == "mad"))
+    factors = (inst.read(each, kind.dtype) for each in (a, b))
+    product = _product(inst.need(("lo", "hi", "wide")), *factors)
+    inst.write(result, sum((inst.read(each, type(product)) for each in addend), product))
 
 
 @models(INTEGER_MODELS, "div rem")
-def _divide(step: Step, kind: Type) -> None:
-    """They truncate. PTX does not say what a division by 0 gives."""
+def _divide(inst: Instruction, kind: Type) -> None:
+    """Division truncates. PTX leaves the result of a division by 0 unspecified."""
 
     def divide(a: Any, b: Any) -> Any:
         size_a, size_b = (unsigned(kind.width)(abs(each)) for each in (a, b))
-        size = kind.dtype(size_a // size_b if step.opcode == "div" else size_a % size_b)
-        return select((a < 0) ^ (b < 0) if step.opcode == "div" else a < 0, -size, size)
+        size = kind.dtype(size_a // size_b if inst.opcode == "div" else size_a % size_b)
+        return select((a < 0) ^ (b < 0) if inst.opcode == "div" else a < 0, -size, size)
 
-    step.compute(kind, 2, divide)
+    inst.compute(kind, 2, divide)
 
 
 def _shift_count(count: Any, like: Any) -> Any:
@@ -135,67 +135,67 @@ def _shift_count(count: Any, like: Any) -> Any:
 
 
 @models(INTEGER_MODELS, "shl shr")
-def _shift(step: Step, kind: Type) -> None:
-    result, a, b = step.operands(3)
-    count = _shift_count(step.read(b), x := step.read(a, kind.dtype))
-    step.write(result, x << count if step.opcode == "shl" else x >> count)
+def _shift(inst: Instruction, kind: Type) -> None:
+    result, a, b = inst.operands(3)
+    count = _shift_count(inst.read(b), x := inst.read(a, kind.dtype))
+    inst.write(result, x << count if inst.opcode == "shl" else x >> count)
 
 
 @models(INTEGER_MODELS, "shf")
-def _funnel(step: Step, kind: Type) -> None:
-    is_left, wraps = step.need(("l", "r")) == "l", step.need(("wrap", "clamp")) == "wrap"
+def _funnel(inst: Instruction, kind: Type) -> None:
+    is_left, wraps = inst.need(("l", "r")) == "l", inst.need(("wrap", "clamp")) == "wrap"
 
     def shift(low: Any, high: Any, count: Any) -> Any:
         both, count = packed([low, high]), Uint64(count & 31 if wraps else _shift_count(count, low))
         return Uint32(both << count >> 32 if is_left else both >> count)
 
-    step.compute(kind, 3, shift)
+    inst.compute(kind, 3, shift)
 
 
-def _field(step: Step, kind: Type, position: Any, length: Any) -> tuple[Any, Any]:
-    """Where it starts, and how many of its bits the type has."""
+def _field(inst: Instruction, kind: Type, position: Any, length: Any) -> tuple[Any, Any]:
+    """The start of a bit field, and its length clamped to the width of the type."""
     like = unsigned(kind.width)(0)
-    start, count = (_shift_count(step.read(each) & 0xFF, like) for each in (position, length))
+    start, count = (_shift_count(inst.read(each) & 0xFF, like) for each in (position, length))
     return start, _BINARY["min"](count, kind.width - start)
 
 
 @models(INTEGER_MODELS, "bfe")
-def _extract(step: Step, kind: Type) -> None:
-    result, a, position, length = step.operands(4)
-    (start, count), x = _field(step, kind, position, length), step.read(a, kind.dtype)
+def _extract(inst: Instruction, kind: Type) -> None:
+    result, a, position, length = inst.operands(4)
+    (start, count), x = _field(inst, kind, position, length), inst.read(a, kind.dtype)
     above = kind.dtype(kind.width - start - count)
     field = x << above >> kind.dtype(start) + above
-    step.write(result, select(step.read(length) & 0xFF == 0, 0, field))
+    inst.write(result, select(inst.read(length) & 0xFF == 0, 0, field))
 
 
 @models(INTEGER_MODELS, "bfi")
-def _insert(step: Step, kind: Type) -> None:
-    result, a, b, position, length = step.operands(5)
-    start, count = _field(step, kind, position, length)
+def _insert(inst: Instruction, kind: Type) -> None:
+    result, a, b, position, length = inst.operands(5)
+    start, count = _field(inst, kind, position, length)
     mask = (unsigned(kind.width)(1) << count) - 1 << start
-    step.write(result, step.read(a, type(mask)) << start & mask | step.read(b, type(mask)) & ~mask)
+    inst.write(result, inst.read(a, type(mask)) << start & mask | inst.read(b, type(mask)) & ~mask)
 
 
 @models(INTEGER_MODELS, "prmt")
-def _permute(step: Step, kind: Type) -> None:
-    step.compute(kind, 3, lambda a, b, c: emit("permute_bytes", Uint32, low=a, high=b, selector=c))
+def _permute(inst: Instruction, kind: Type) -> None:
+    inst.compute(kind, 3, lambda a, b, c: emit("permute_bytes", Uint32, low=a, high=b, selector=c))
 
 
 @models(INTEGER_MODELS, "lop3")
-def _logic(step: Step, kind: Type) -> None:
-    result, *sources, table = step.operands(5)
-    given = dict(zip("abc", map(step.read, sources), strict=True))
-    step.write(result, emit("logic", Uint32, table=step.immediate(table) & 0xFF, **given))
+def _logic(inst: Instruction, kind: Type) -> None:
+    result, *sources, table = inst.operands(5)
+    given = dict(zip("abc", map(inst.read, sources), strict=True))
+    inst.write(result, emit("logic", Uint32, table=inst.immediate(table) & 0xFF, **given))
 
 
 @models(INTEGER_MODELS, "dp2a dp4a")
-def _dot(step: Step, kind: Type) -> None:
-    (result, a, b, total), count = step.operands(4), int(step.opcode[2])
+def _dot(inst: Instruction, kind: Type) -> None:
+    (result, a, b, total), count = inst.operands(4), int(inst.opcode[2])
     left, right = (
-        unpacked(step.read(each), DTYPES[f"{own.dtype.short_name[0]}{width}"])
-        for each, own, width in ((a, kind, 32 // count), (b, step.type(), 8))
+        unpacked(inst.read(each), DTYPES[f"{own.dtype.short_name[0]}{width}"])
+        for each, own, width in ((a, kind, 32 // count), (b, inst.type(), 8))
     )
     if count == 2:
-        right = right[:2] if step.need(("lo", "hi")) == "lo" else right[2:]
+        right = right[:2] if inst.need(("lo", "hi")) == "lo" else right[2:]
     products = (Int32(x) * Int32(y) for x, y in zip(left, right, strict=True))
-    step.write(result, sum(products, step.read(total, Int32)))
+    inst.write(result, sum(products, inst.read(total, Int32)))

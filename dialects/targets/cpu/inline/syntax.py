@@ -38,16 +38,16 @@ _OPERATORS: dict[type, Any] = {
 }
 
 
-class UnmodelledError(Exception):
-    """The statement at hand has no model."""
+class UnsupportedError(Exception):
+    """The current statement has no CPU model."""
 
 
 def require(condition: object) -> None:
     if not condition:
-        raise UnmodelledError
+        raise UnsupportedError
 
 
-def refusal(text: str) -> TraceError:
+def unsupported(text: str) -> TraceError:
     return TraceError(
         f"the CPU has no model of `{' '.join(text.split()):.200}` in this inline PTX",
         fix="run this kernel on a GPU, or write the instruction with cute.arch or cute.math.",
@@ -55,7 +55,7 @@ def refusal(text: str) -> TraceError:
 
 
 class Register(NamedTuple):
-    """`scope` tells apart those of one name. A predicate has the width 1."""
+    """`scope` distinguishes registers of the same name. A predicate has the width 1."""
 
     name: str
     width: int
@@ -101,7 +101,7 @@ class Program(NamedTuple):
 
 
 def parse(text: str, given: list[Register]) -> Program:
-    """`given` are declared around the text."""
+    """Parse `text`, in a scope in which the `given` registers are declared."""
     return _Parser(given).program(" ".join(_COMMENT.sub(" ", text).split()))
 
 
@@ -111,11 +111,14 @@ def _constant(text: str) -> int:
     try:
         return _evaluated(ast.parse(re.sub(r"\b0(?=\d)", "0o", text), mode="eval").body)
     except (SyntaxError, RecursionError, ZeroDivisionError):
-        raise UnmodelledError from None
+        raise UnsupportedError from None
 
 
 def _evaluated(node: Any) -> int:
-    """As 64 bits with a sign. It is refused if it matters which parts are unsigned."""
+    """Evaluate as a signed 64-bit integer.
+
+    Expressions whose value depends on signedness are rejected.
+    """
     if isinstance(node, ast.Constant) and isinstance(node.value, int):
         value = node.value
     else:
@@ -148,11 +151,11 @@ class _Parser:
         position = 0
         while position < len(text):
             if not (item := _ITEM.match(text, position)):
-                raise refusal(text[position:])
+                raise unsupported(text[position:])
             try:
                 self._add(item)
-            except UnmodelledError:
-                raise refusal(item[0]) from None
+            except UnsupportedError:
+                raise unsupported(item[0]) from None
             position = item.end()
         for branch, names in self._branches:  # A label may come after its use.
             branch.operands[:] = [names.get(f"{each}:") for each in branch.operands]
@@ -178,13 +181,13 @@ class _Parser:
         require((width := int(bits or 1) * (2 if is_pair else 1)) in (1, 8, 16, 32, 64))
         for each in names.split(","):
             if not (found := _DECLARED.fullmatch(each)):
-                raise UnmodelledError
+                raise UnsupportedError
             declared = _Declared(width, scope, int(lanes or 0), int(found[2] or 0))
             self._names[f"{found[1]}<" if found[2] else found[1]] = declared
 
     def _statement(self, text: str) -> Statement:
         if not (found := _INSTRUCTION.fullmatch(text.strip())) or _OPERAND.sub("", found[3]):
-            raise UnmodelledError
+            raise UnsupportedError
         opcode, *modifiers = found[2].replace(" ", "").split(".")
         self._used = []
         guard = found[1] and self._operand(found[1])

@@ -39,12 +39,12 @@ class _Entries:
         return select(device < 0, 0, device)
 
     def _choose(self, slots: Any, count: Any, result: Any) -> None:
-        """Call the newest variant that the GPU runs, and leave."""
+        """Call the newest variant that the GPU supports, and return its status."""
         native, kinds = self.native, [each["kind"] for each in self.signature.arguments]
         place = c.array([-1], Int32)
         if "tensor" in kinds:
             with only_if(count == len(kinds)):
-                ffi.note_gpu_of(slots + kinds.index("tensor") * ffi.ANY_BYTES, place)
+                ffi.store_gpu_index(slots + kinds.index("tensor") * ffi.ANY_BYTES, place)
         with only_if(c.load(place, Int32) < 0):
             c.store(place, Int32(self._default_device()))
         device = c.load(place, Int32)
@@ -67,7 +67,7 @@ class _Entries:
         with native.function(_DISPATCH, ["i64", "i32", "i64"], "i32") as (slots, count, result):
             given = scalar(slots, Int64), scalar(count, Int32), scalar(result, Int64)
             if native.uses_driver:
-                with only_if(True):  # A block of its own, which a failure can end.
+                with only_if(True):  # A separate block, which an early return can terminate.
                     self._choose(*given)
                 native.end(value_of(-1, Int32))
             else:

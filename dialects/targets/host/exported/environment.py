@@ -1,4 +1,4 @@
-"""What a host function expects of its process, made so that an export links with libc alone.
+"""Defines the symbols that a host function imports, so that an export links with libc alone.
 
 The driver and the user's C functions are looked up at the first call. TVM-FFI's functions are
 used only by a call that came through TVM-FFI; one from C keeps its stream and its error here.
@@ -31,22 +31,22 @@ _NO_GPU_FIX = "run it on a machine with an NVIDIA GPU and a CUDA 13 driver."
 
 
 class Environment(c.Native):
-    """`is_from_c`, `stream` and `error` give addresses of this thread's own."""
+    """`is_from_c`, `stream` and `error` return the addresses of thread-local variables."""
 
     def __init__(self, imports: Mapping[str, Import]) -> None:
         super().__init__()
         self.is_from_c, self.stream, self.error = (
             self.variable(size, per_thread=True) for size in (8, 8, _ERROR_BYTES)
         )
-        self._wanted = dict(imports)
+        self._imports = dict(imports)
         self.uses_driver = any(each.library == DRIVER for each in imports.values())
         for name, types in _OWN_DRIVER_CALLS.items() if self.uses_driver else ():
-            self._wanted[name] = Import(DRIVER, name, "i32", types)
-        self._addresses = {name: self.variable(8) for name in self._wanted}
+            self._imports[name] = Import(DRIVER, name, "i32", types)
+        self._addresses = {name: self.variable(8) for name in self._imports}
         self._define_errors()
         self._define_query("TVMFFIEnvGetStream", ["i32", "i32"], self.stream)
         self._define_query("TVMFFIEnvCheckSignals", [], None)
-        for name, (_, _, result, types) in self._wanted.items():
+        for name, (_, _, result, types) in self._imports.items():
             with self.function(name, types, result) as arguments:
                 address = c.load(self._addresses[name](), Int64)
                 self.end(*self.call_through(address, arguments, result))
@@ -61,14 +61,16 @@ class Environment(c.Native):
         self.builder.operation("llvm.return", (), results)
 
     def start(self) -> None:
-        """Find the imports, or else leave the function."""
+        """Resolve the imports. On failure, return from the current function."""
         status = self.call("environment.start")
         with unless(status == 0):
             self.leave(status)
 
     @contextmanager
     def _through_tvm_ffi(self, name: str) -> Iterator[Any]:
-        """Give the address of TVM-FFI's own function, in code that runs if it is the caller."""
+        """Yield the address of TVM-FFI's own function, in a branch that runs only if TVM-FFI is the
+        caller.
+        """
         kept = self.variable(8)()
         with only_if(c.load(self.is_from_c(), Int64) == 0):
             with only_if(c.load(kept, Int64) == 0):
@@ -88,11 +90,14 @@ class Environment(c.Native):
                 self.call_through(address, arguments, "void")
             self.end()
 
-    def _define_query(self, name: str, types: list[str], answer_for_c: Any) -> None:
-        """One with an `answer_for_c` returns a pointer. Any other returns an int, which is 0."""
-        result, dtype = ("i64", Int64) if answer_for_c else ("i32", Int32)
+    def _define_query(self, name: str, types: list[str], result_for_c: Any) -> None:
+        """Define a TVM-FFI query.
+
+        A C caller gets the pointer stored at `result_for_c`, or else the int 0.
+        """
+        result, dtype = ("i64", Int64) if result_for_c else ("i32", Int32)
         with self.function(name, types, result) as arguments:
-            answer = c.array([c.load(answer_for_c(), Int64) if answer_for_c else 0], dtype)
+            answer = c.array([c.load(result_for_c(), Int64) if result_for_c else 0], dtype)
             with self._through_tvm_ffi(name) as address:
                 c.store(answer, *self.call_through(address, arguments, result))
             self.end(value_of(c.load(answer, dtype), dtype))
@@ -112,7 +117,7 @@ class Environment(c.Native):
             is_done = self.variable(8)()
             with unless(c.compare_and_swap(is_done, Int64(1), 1) == 1):
                 handles: dict[str, Any] = {"": Int64(_RTLD_DEFAULT)}
-                for name, (library, symbol, *_) in self._wanted.items():
+                for name, (library, symbol, *_) in self._imports.items():
                     if library not in handles:
                         file = self.string(library)
                         handles[library] = self.call("dlopen", file, _RTLD_NOW, result="i64")
@@ -122,6 +127,6 @@ class Environment(c.Native):
                     self._require(address, library, f"the C function {symbol}")
                     c.store(self._addresses[name](), address)
                 if self.uses_driver:
-                    call_driver(self, "cuInit", 0, doing="start", fix=_NO_GPU_FIX)
+                    call_driver(self, "cuInit", 0, action="start", fix=_NO_GPU_FIX)
                 c.compare_and_swap(is_done, Int64(0), 1)
             self.end(value_of(0, Int32))

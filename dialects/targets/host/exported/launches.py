@@ -1,7 +1,7 @@
-"""What a host function asks of the driver, as data from which any program can do the same.
+"""A launch plan: the host function's driver calls, as data that any program can replay.
 
-The host function is built as usual, but with marks in place of its checks and of the driver's
-calls. So the description cannot disagree with the code.
+The host function is built as usual, but with marker ops in place of its checks and driver calls. So
+the plan cannot disagree with the code.
 """
 
 from __future__ import annotations
@@ -19,8 +19,8 @@ from cute.dialects.ir.types import TensorType
 from cute.dialects.lowering.driver import find_ops, lowering, operations
 from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.arguments import Arguments
-from cute.dialects.targets.host.device import Device, Modes, Parameters, TensorMap
-from cute.dialects.targets.host.exported.steps import Beyond, Operand, Steps, bits_of
+from cute.dialects.targets.host.device import Device, LaunchOptions, Parameters, TensorMap
+from cute.dialects.targets.host.exported.steps import NotDescribable, Operand, Steps, bits_of
 from cute.dialects.targets.host.function import Host
 from cute.dialects.targets.native import Native
 from cute.dialects.targets.nvidia.cuda import tensor_map_codes
@@ -29,7 +29,7 @@ from cute.isa.nvidia import tma
 from cute.isa.target import Target
 from cute.runtime import dlpack
 
-_MARK = "cute.require"
+_MARKER = "cute.require"
 _Describe = Callable[[Steps, Operand], dict[str, Any] | None]
 
 
@@ -37,8 +37,11 @@ def _word(x: Any) -> Any:
     return value_of(x, Int64).ir
 
 
-class _Marks(Native):
-    """Each mark names a list, and a function that makes its item from when the mark is reached."""
+class _Markers(Native):
+    """Emits marker ops.
+
+    Each has a manifest list, and a function that builds its entry from its predicate.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -47,7 +50,7 @@ class _Marks(Native):
 
     def mark(self, group: str, describe: _Describe) -> None:
         number, true = str(len(self.items)), value_of(True, Boolean)
-        self.builder.emit(_MARK, condition=true, values=[], error="", message=number)
+        self.builder.emit(_MARKER, condition=true, values=[], error="", message=number)
         self.items.append((group, describe))
 
     def check(
@@ -62,8 +65,9 @@ class _Marks(Native):
         def describe(steps: Steps, when: Operand) -> dict[str, Any] | None:
             try:
                 return {"when": when, "holds": steps.operand(holds), "message": text}
-            except Beyond:
-                if is_unpacking:  # It is about a type, a rank or a device: the signature says it.
+            except NotDescribable:
+                # It checks a type, a rank or a device, which the signature already states.
+                if is_unpacking:
                     return None
                 raise
 
@@ -71,12 +75,12 @@ class _Marks(Native):
 
 
 class _Recorder(Device):
-    def __init__(self, marks: _Marks) -> None:
-        super().__init__(marks)
-        self._marks, self._maps = marks, dict[Any, Callable[[Steps], dict[str, Any]]]()
+    def __init__(self, markers: _Markers) -> None:
+        super().__init__(markers)
+        self._markers, self._maps = markers, dict[Any, Callable[[Steps], dict[str, Any]]]()
 
     def enter(self, arguments: Arguments, state: Any) -> None:
-        self._marks.is_unpacking = False
+        self._markers.is_unpacking = False
 
     def _encode(self, descriptor: Any, contents: TensorMap) -> None:
         address, codes = _word(contents.address), tensor_map_codes(contents)
@@ -98,11 +102,16 @@ class _Recorder(Device):
         if not is_map:
             return {"bytes": max(bits_of(value.ir) // 8, 1), "value": steps.operand(value.ir)}
         if value.ir not in self._maps:
-            raise Beyond("it chooses a TMA descriptor at run time")
+            raise NotDescribable("it chooses a TMA descriptor at run time")
         return {"tensor_map": self._maps[value.ir](steps)}
 
     def _start(
-        self, name: str, sizes: list[Any], shared_bytes: Any, parameters: Parameters, modes: Modes
+        self,
+        name: str,
+        sizes: list[Any],
+        shared_bytes: Any,
+        parameters: Parameters,
+        options: LaunchOptions,
     ) -> None:
         words = list(map(_word, [*[*sizes, 1, 1, 1][:9], shared_bytes]))
 
@@ -115,20 +124,20 @@ class _Recorder(Device):
                 "block": numbers[3:6],
                 "cluster": numbers[6:9],
                 "shared_bytes": numbers[9],
-                "stream": steps.operand(modes.stream.ir) if modes.stream else None,
-                "use_pdl": modes.use_pdl,
-                "cooperative": modes.cooperative,
+                "stream": steps.operand(options.stream.ir) if options.stream else None,
+                "use_pdl": options.use_pdl,
+                "cooperative": options.cooperative,
                 "parameters": [self._parameter(steps, *each) for each in parameters],
             }
 
-        self._marks.mark("launches", describe)
+        self._markers.mark("launches", describe)
 
 
 class _MarkedHost(Host):
     def __init__(self, source: Any, binary: Binary) -> None:
         super().__init__(source, dlpack.CUDA, binary)
-        self.native = self.marks = _Marks()
-        self.device = _Recorder(self.marks)
+        self.native = self.markers = _Markers()
+        self.device = _Recorder(self.markers)
         self.inputs: dict[Any, Operand] = {}
         self._count = 0
 
@@ -147,23 +156,25 @@ class _MarkedHost(Host):
         return parts
 
 
-def _collect(block: Any, when: Operand, marks: _Marks, steps: Steps, found: dict[str, Any]) -> None:
+def _collect(
+    block: Any, when: Operand, markers: _Markers, steps: Steps, found: dict[str, Any]
+) -> None:
     for op in operations(block):
-        if op.name == _MARK and not op.attributes["error"].value:
-            group, describe = marks.items[int(op.attributes["message"].value)]
+        if op.name == _MARKER and not op.attributes["error"].value:
+            group, describe = markers.items[int(op.attributes["message"].value)]
             found[group] += filter(None, [describe(steps, when)])
-        elif any(not each.attributes["error"].value for each in find_ops(op, _MARK)):
+        elif any(not each.attributes["error"].value for each in find_ops(op, _MARKER)):
             if op.name != "scf.if":
-                raise Beyond("it launches or checks in a loop")
+                raise NotDescribable("it launches or checks in a loop")
             for region, test in zip(op.regions, ("ne", "eq"), strict=True):
                 taken = steps.step(test, 1, steps.operand(op.operands[0]), 0)
                 inner = taken if when == 1 else steps.step("and", 1, when, taken)
                 for each in region.blocks:
-                    _collect(each, inner, marks, steps, found)
+                    _collect(each, inner, markers, steps, found)
 
 
 def describe_launches(text: str, target: Target, binary: Binary) -> dict[str, Any]:
-    """Its "steps", "checks" and "launches"; or else, as "beyond", why it has no description."""
+    """The plan's "steps", "checks" and "launches"; or, under "beyond", why there is none."""
     with lowering(text, target) as (source, _):
         host, found = _MarkedHost(source, binary), dict[str, Any](checks=[], launches=[])
         if find_ops(host.function, ("cute.call", "cute.print")):
@@ -173,7 +184,7 @@ def describe_launches(text: str, target: Target, binary: Binary) -> dict[str, An
         functions = (op for op in operations(current().module.body) if op.name == "llvm.func")
         try:
             for block in (block for op in functions for block in op.regions[0].blocks):
-                _collect(block, 1, host.marks, steps, found)
-        except Beyond as reason:
+                _collect(block, 1, host.markers, steps, found)
+        except NotDescribable as reason:
             return {"beyond": str(reason)}
         return {"steps": steps.listed, **found}

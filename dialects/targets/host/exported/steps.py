@@ -28,21 +28,21 @@ _SAME_BITS = (
 )
 
 
-class Beyond(Exception):
-    """The host function does what the form cannot say."""
+class NotDescribable(Exception):
+    """The host function does something that a launch plan cannot express."""
 
 
 def bits_of(value: Any) -> int:
     text = str(value.type)
     if text.startswith("vector"):
-        raise Beyond("it computes with vectors")
+        raise NotDescribable("it computes with vectors")
     return 64 if "ptr" in text else 1 if text == "i1" else bit_width(text)
 
 
 def _sources(value: Any) -> list[Any]:
     """The values that this one is computed from."""
     if isinstance(value.owner, ir.Block):
-        raise Beyond("it computes in a loop")
+        raise NotDescribable("it computes in a loop")
     op = value.owner.operation
     if op.name != "scf.if":
         return list(op.operands)
@@ -65,7 +65,7 @@ class Steps:
         return f"%{self._numbers.setdefault((name, bits, *operands), len(self._numbers))}"
 
     def operand(self, value: Any) -> Operand:
-        """Iterative: chains can be long."""
+        """The operand for `value`. Iterative, as def-use chains can be long."""
         pending = [value]
         while pending:
             if (top := pending[-1]) in self.known:
@@ -112,7 +112,7 @@ class Steps:
             return self.step(_SIGNED[name], bits, *given)
         if name in _UNSIGNED:
             return self.step(_UNSIGNED[name], bits, *unsigned())
-        raise Beyond(f"it computes with {name}")
+        raise NotDescribable(f"it computes with {name}")
 
 
 def _round_to_float32(steps: Steps, double: Operand) -> Operand:

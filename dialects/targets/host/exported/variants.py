@@ -25,7 +25,7 @@ class Import(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """`imports` go by the names under which the function `entry` calls them."""
+    """`imports` is keyed by the names under which the function `entry` calls them."""
 
     target: Target
     entry: str

@@ -1,7 +1,7 @@
-"""How each `isa` op is spelled in NVVM or PTX. Nothing else in the package writes PTX."""
+"""Lowering of each `isa` op to NVVM or PTX. Nothing else in the package writes PTX."""
 
-from cute.dialects.targets.nvidia.ptx import numbers, tensor_maps, threads  # noqa: F401  (they register their spellings)
-from cute.dialects.targets.nvidia.ptx.assembly import assembly, fields_of, spell
+from cute.dialects.targets.nvidia.ptx import numbers, tensor_maps, threads  # noqa: F401  (they register their rules)
+from cute.dialects.targets.nvidia.ptx.assembly import assembly, fields_of, lower
 from cute.dialects.targets.nvidia.ptx.copies import hinted_load, hinted_store
 from cute.dialects.targets.nvidia.ptx.linkage import declare_symbols
 from cute.dialects.targets.nvidia.ptx.mmas import accumulator_registers, wgmma
@@ -13,6 +13,6 @@ __all__ = [
     "fields_of",
     "hinted_load",
     "hinted_store",
-    "spell",
+    "lower",
     "wgmma",
 ]

@@ -1,4 +1,4 @@
-"""Writing inline PTX, and the table of spellings."""
+"""Emitting inline PTX, and the table of lowering rules for `isa` ops."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from cute.dialects.ir.vectors import from_elements
 _REGISTER_CLASSES = {"i1": "b", "i32": "r", "f32": "f", "f64": "d"}
 _REGISTER_CLASSES |= dict.fromkeys(("i16", "f16", "bf16"), "h")
 
-SPELLINGS: dict[str, Callable[..., Value | None]] = {}
+RULES: dict[str, Callable[..., Value | None]] = {}
 
 
-def spells(function: Callable[..., Value | None]) -> Callable[..., Value | None]:
-    """Register the spelling of the op of this name. It gets the result's type, if any, first."""
-    SPELLINGS[function.__name__] = function
+def lowers(function: Callable[..., Value | None]) -> Callable[..., Value | None]:
+    """Register the rule for the op with this function's name.
+
+    Its result type, if any, is passed first.
+    """
+    RULES[function.__name__] = function
     return function
 
 
@@ -120,9 +123,9 @@ _NVVM = {
 }
 
 
-def spell(name: str, result: Sequence[str], arguments: dict[str, Any]) -> Value | None:
-    if name in SPELLINGS:
-        return SPELLINGS[name](*result, **arguments)
+def lower(name: str, result: Sequence[str], arguments: dict[str, Any]) -> Value | None:
+    if name in RULES:
+        return RULES[name](*result, **arguments)
     if name in _PLAIN:
         assembly(_PLAIN[name], **arguments)
     else:

@@ -11,7 +11,7 @@ from cute.dialects.ir.vectors import elements
 from cute.dialects.lowering.memory import bit_width, bitcast
 from cute.dialects.targets.nvidia.ptx.assembly import (
     assembly,
-    spells,
+    lowers,
     typed,
     vector_assembly,
 )
@@ -44,14 +44,14 @@ def hinted_store(eviction: str, value: Value, address: Value) -> None:
     assembly(f"st.{suffixes} [%address], {{%words}};", address=address, words=words)
 
 
-@spells
+@lowers
 def cp_async(dst: Value, src: Value, read: Value | None, bytes: int, l1: bool) -> None:
     text = f"cp.async.{'ca' if l1 else 'cg'}.shared.global [%dst], [%src], {bytes:d}"
     taken = None if read is None else value_of(Int32(scalar(read, Boolean)) * bytes, Int32)
     assembly(f"{text};" if read is None else f"{text}, %taken;", dst=dst, src=src, taken=taken)
 
 
-@spells
+@lowers
 def cp_async_wait(pending: int) -> None:
     assembly(f"cp.async.wait_group {pending:d};")
 
@@ -60,7 +60,7 @@ def _matrices(count: int | None, transpose: bool) -> str:
     return f"sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16"
 
 
-@spells
+@lowers
 def ldmatrix(result: str, src: Value, transpose: bool) -> Value:
     count = int(result.removeprefix("vector<").partition("x")[0])
     return vector_assembly(
@@ -68,7 +68,7 @@ def ldmatrix(result: str, src: Value, transpose: bool) -> Value:
     )
 
 
-@spells
+@lowers
 def stmatrix(dst: Value, words: Value, transpose: bool) -> None:
     text = f"stmatrix.{_matrices(words.lanes, transpose)} [%dst], {{%words}};"
     assembly(text, dst=dst, words=elements(words))
@@ -83,17 +83,20 @@ def _bulk(instruction: str, places: str, **operands: Any) -> None:
 
 
 def _loads(operands: dict[str, Any]) -> str:
-    """Only a multicast leaves the block. On sm_120, a load that might is a call to the driver."""
+    """Only a multicast needs `shared::cluster`.
+
+    On sm_120, that form compiles to a call into the driver.
+    """
     is_local = operands.get("blocks") is None and current().target.generation >= 120
     return f"shared::{'cta' if is_local else 'cluster'}.global.mbarrier::complete_tx::bytes"
 
 
-@spells
+@lowers
 def bulk_load(**operands: Any) -> None:
     _bulk(f"cp.async.bulk.{_loads(operands)}", "[%dst], [%src], %bytes, [%barrier]", **operands)
 
 
-@spells
+@lowers
 def bulk_store(operation: str, element: str, **operands: Any) -> None:
     instruction = f"cp.async.bulk.{_STORES}"
     if operation != "exch":
@@ -101,13 +104,13 @@ def bulk_store(operation: str, element: str, **operands: Any) -> None:
     _bulk(instruction, "[%dst], [%src], %bytes", **operands)
 
 
-@spells
+@lowers
 def tma_load(coord: list[Value], **operands: Any) -> None:
     instruction = f"cp.async.bulk.tensor.{len(coord)}d.{_loads(operands)}"
     _bulk(instruction, "[%dst], [%map, {%coord}], [%barrier]", coord=coord, **operands)
 
 
-@spells
+@lowers
 def tma_store(coord: list[Value], operation: str, element: str, **operands: Any) -> None:
     instruction = f"cp.async.bulk.tensor.{len(coord)}d.{_STORES}"
     if operation != "exch":
@@ -115,17 +118,17 @@ def tma_store(coord: list[Value], operation: str, element: str, **operands: Any)
     _bulk(instruction, "[%map, {%coord}], [%src]", coord=coord, **operands)
 
 
-@spells
+@lowers
 def tma_prefetch(map: Value, coord: list[Value]) -> None:
     instruction = f"cp.async.bulk.prefetch.tensor.{len(coord)}d.L2.global"
     _bulk(instruction, "[%map, {%coord}]", map=map, coord=coord)
 
 
-@spells
+@lowers
 def bulk_wait(pending: int, read: bool) -> None:
     assembly(f"cp.async.bulk.wait_group{'.read' * read} {pending:d};")
 
 
-@spells
+@lowers
 def async_proxy_fence(space: str) -> None:
     assembly(f"fence.proxy.async{'.' * bool(space)}{space};")

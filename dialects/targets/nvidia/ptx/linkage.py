@@ -13,7 +13,7 @@ from cute.dialects.targets import foreign
 from cute.dialects.targets.nvidia.ptx.assembly import (
     assembly,
     llvm_assembly,
-    spells,
+    lowers,
 )
 
 _SHARED_MEMORY = "shared_memory"
@@ -24,7 +24,9 @@ def _format_symbol(format: str) -> str:
 
 
 def declare_symbols(formats: set[str]) -> None:
-    """What the spellings refer to: shared memory, and printf with its formats."""
+    """Declare the symbols that the rules refer to: shared memory, and printf with its format
+    strings.
+    """
     builder = current()
 
     def declare(name: str, size: int, linkage: str, space: int, **rest: Any) -> None:
@@ -45,18 +47,18 @@ def declare_symbols(formats: set[str]) -> None:
         builder.operation("llvm.func", attributes=vprintf, regions=1)
 
 
-@spells
+@lowers
 def shared_array(result: str, start: int, count: int, element: str) -> Value:
     base = current().pure("llvm.mlir.addressof", "!llvm.ptr<3>", global_name=f"@{_SHARED_MEMORY}")
     return displaced(current().pure("llvm.ptrtoint", result, base), start)
 
 
-@spells
+@lowers
 def trap(values: list[Value], error: str, message: str) -> None:
     assembly("trap;")
 
 
-@spells
+@lowers
 def print(values: list[Value], format: str) -> None:
     builder, words = current(), allocate("i64", max(len(values), 1), 8)
     for index, value in enumerate(values):
@@ -67,7 +69,7 @@ def print(values: list[Value], format: str) -> None:
     )
 
 
-@spells
+@lowers
 def inline_ptx(result: str, text: str, **groups: list[Value]) -> Value:
     """`text` has LLVM's own placeholders: first the fields of `result`, then the operands."""
     builder, types = current(), re.findall(r"i\d+", result)
@@ -80,6 +82,6 @@ def inline_ptx(result: str, text: str, **groups: list[Value]) -> Value:
     return builder.value("llvm.insertvalue", result, struct, made, position="array<i64: 0>")
 
 
-@spells
+@lowers
 def call(result: str, words: list[Value], symbol: str, source: str, types: str) -> Value:
     return foreign.call(symbol, types, words, current().scope.function.entry.owner.parent)

@@ -8,14 +8,14 @@ from cute.core.numeric import DType, Float32, Int8, Int32
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.vectors import elements
 from cute.dialects.targets.nvidia.ptx.assembly import (
-    spells,
+    lowers,
     vector_assembly,
 )
 from cute.isa.nvidia.mma import WarpgroupMma, WarpMma
 from cute.isa.record import parse_record
 
 
-@spells
+@lowers
 def wgmma_wait(pending: int) -> None:
     current().operation("nvvm.wgmma.wait.group.sync.aligned", attributes={"group": f"{pending:d}"})
 
@@ -24,7 +24,7 @@ def _ptx_type(dtype: DType) -> str:
     return f"s{dtype.width}" if dtype in (Int8, Int32) else dtype.short_name
 
 
-@spells
+@lowers
 def mma(result: str, a: Value, b: Value, c: Value, atom: str) -> Value:
     record: WarpMma = parse_record(atom)
     types = ".".join(map(_ptx_type, (record.c, record.a, record.b, record.c)))
@@ -40,7 +40,7 @@ def accumulator_registers(record: WarpgroupMma) -> tuple[str, ...]:
 
 
 def wgmma(first: int, tag: str, given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Its text for `assembly`, and its operands, whose names end in `tag`.
+    """The text of one wgmma for `assembly`, and its operands, whose names end in `tag`.
 
     The accumulator is the results from number `first` on.
     """

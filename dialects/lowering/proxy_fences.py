@@ -2,7 +2,7 @@
 
 An mbarrier does not order the two, as they use different proxies. A stage that only wgmma reads
 needs no fence, and its loop would be slower with one. So each release of a stage is traced as a
-`cute.fence_stage`, and this pass decides, with the whole kernel in sight, which become fences.
+`cute.fence_stage`, and this pass decides, by analysing the whole kernel, which become fences.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 from cute.core.numeric import DTYPES
 from cute.dialects.ir.builder import Function, Scope, current
 from cute.dialects.lowering.driver import find_built, find_ops, named_arguments
-from cute.dialects.lowering.origins import InShared, origins_in
+from cute.dialects.lowering.provenance import InShared, origins_in
 
 _FENCE = "cute.fence_stage"
 _ANYWHERE = range(sys.maxsize)
@@ -44,46 +44,48 @@ class _SharedMemory:
         for op in find_ops(kernel, "isa.shared_array"):
             start, count, element = (op.attributes[x].value for x in ("start", "count", "element"))
             end = start + count * DTYPES[element].width // 8
-            # The last array also has whatever more the launch asks for.
+            # The last array extends over any extra shared memory that the launch requests.
             is_last = end >= kernel.attributes["cute.shared_bytes"].value
             self._arrays.append(range(start, sys.maxsize if is_last else end))
 
-    def behind(self, address: Any) -> range:
+    def array_of(self, address: Any) -> range:
         origin = self._origins.get(address)
         return self._arrays[origin.number] if isinstance(origin, InShared) else _ANYWHERE
 
     def read_by_threads(self, op: Any) -> list[range]:
         if op.name in _READS_FIRST_OPERAND or op.name == "isa.map_shared":
             is_shared = str(op.operands[0].type) in ("i32", _SHARED_POINTER)
-            return [self.behind(op.operands[0])] if is_shared else []
+            return [self.array_of(op.operands[0])] if is_shared else []
         if op.name == "isa.call" or _PTX_READ.search(_assembly_of(op)):
-            known = [x for x in map(self.behind, op.operands) if x is not _ANYWHERE]
+            known = [x for x in map(self.array_of, op.operands) if x is not _ANYWHERE]
             return known or [_ANYWHERE]
         if op.name.startswith(("nvvm.ldmatrix", "llvm.addrspacecast", "llvm.atomicrmw")):
-            return [self.behind(x) for x in op.operands if str(x.type) == _SHARED_POINTER]
+            return [self.array_of(x) for x in op.operands if str(x.type) == _SHARED_POINTER]
         return []
 
     def refilled_by(self, op: Any) -> tuple[range, range] | None:
         """Where a TMA load or a bulk copy writes, and where its mbarrier is."""
         if op.name in ("isa.tma_load", "isa.bulk_load"):
             operands = named_arguments(op, list(op.operands))
-            return self.behind(operands["dst"]), self.behind(operands["barrier"])
+            return self.array_of(operands["dst"]), self.array_of(operands["barrier"])
         if op.name.startswith("nvvm.cp.async.bulk") or _PTX_REFILL.search(_assembly_of(op)):
             return _ANYWHERE, _ANYWHERE
         return None
 
 
 def _last_op_before(fence: Any) -> Any:
-    """The last op of the kernel that a thread can run before `fence`: that of its outer loop."""
-    last, holder = fence, fence.parent
-    while holder.name != "llvm.func":
-        if holder.name in ("scf.for", "scf.while"):
-            last = holder.regions[len(holder.regions) - 1].blocks[0].operations[-1].operation
-        holder = holder.parent
+    """The last op that can run before `fence`: the end of its outermost loop, or else the fence
+    itself.
+    """
+    last, parent = fence, fence.parent
+    while parent.name != "llvm.func":
+        if parent.name in ("scf.for", "scf.while"):
+            last = parent.regions[len(parent.regions) - 1].blocks[0].operations[-1].operation
+        parent = parent.parent
     return last
 
 
-def place_refill_fences(kernel: Any) -> None:
+def insert_proxy_fences(kernel: Any) -> None:
     """Keep each fence that can follow a thread's read of memory that its pipeline refills."""
     if not (fences := find_built(kernel, _FENCE)):
         return
@@ -92,14 +94,14 @@ def place_refill_fences(kernel: Any) -> None:
     positions = {op: position for position, op in enumerate(ops)}
     first_reads: dict[range, int] = {}
     for position, op in enumerate(ops):
-        for place in memory.read_by_threads(op):
-            first_reads.setdefault(place, position)
+        for extent in memory.read_by_threads(op):
+            first_reads.setdefault(extent, position)
     function = Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
     for fence in fences:
-        barriers, end = memory.behind(fence.operands[0]), positions[_last_op_before(fence)]
+        barriers, end = memory.array_of(fence.operands[0]), positions[_last_op_before(fence)]
         stages = [target for target, barrier in refills if _overlap(barrier, barriers)]
-        read = [place for place, position in first_reads.items() if position < end]
-        if any(_overlap(stage, place) for stage in stages for place in read):
+        read = [extent for extent, position in first_reads.items() if position < end]
+        if any(_overlap(stage, extent) for stage in stages for extent in read):
             builder.location = fence.location
             with builder.entering(Scope(function, fence)):
                 builder.emit("isa.async_proxy_fence", space="shared::cta")

@@ -1,4 +1,4 @@
-"""What the model of an instruction works with: its modifiers, its operands and the registers."""
+"""What an instruction's model uses: its modifiers, its operands and the register file."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ Registers = dict[Register, Any]
 
 
 class Type(NamedTuple):
-    """One such as `f16x2` packs several `lanes` in a register."""
+    """A PTX type. A packed type such as `f16x2` has several `lanes` in one register."""
 
     dtype: DType
     lanes: int = 1
@@ -54,10 +54,10 @@ _LANE_MASKS: dict[str, Callable[[Any], Any]] = {
     "%lanemask_ge": lambda own: ~(own - 1),
 }
 
-MODELS: dict[str, Callable[[Step], None]] = {}
-INTEGER_MODELS: dict[str, Callable[[Step, Type], None]] = {}
-FLOAT_MODELS: dict[str, Callable[[Step, Type], None]] = {}
-"""By opcode. The last two are for instructions whose one type says which they are."""
+MODELS: dict[str, Callable[[Instruction], None]] = {}
+INTEGER_MODELS: dict[str, Callable[[Instruction, Type], None]] = {}
+FLOAT_MODELS: dict[str, Callable[[Instruction, Type], None]] = {}
+"""Models by opcode. The instruction's type suffix selects between the last two tables."""
 
 
 def models(table: dict[str, Any], opcodes: str) -> Callable[[_Model], _Model]:
@@ -73,13 +73,13 @@ def unsigned(width: int) -> Any:
 
 
 def literal(bits: int, width: int) -> Any:
-    """It is not folded in Python, whose floats would change a NaN's bits."""
+    """A constant that is not folded in Python, whose floats would change a NaN's payload."""
     dtype = unsigned(width)
     return scalar(constant(bits != 0 if width == 1 else bits % 2**width, dtype), dtype)
 
 
 def packed(parts: Sequence[Any]) -> Any:
-    """The first goes lowest."""
+    """Concatenate the bits of `parts`, with the first in the lowest position."""
     if len(parts) == 1:
         return parts[0]
     require((width := sum(each.width for each in parts)) in (16, 32, 64))
@@ -95,14 +95,17 @@ def unpacked(whole: Any, dtype: DType) -> list[Any]:
 
 
 def operation(name: str, *operands: Any, **attributes: str) -> Any:
-    """An op of MLIR's, as it is. Python's operators floor, and let a product fuse with a sum."""
+    """Emit an MLIR op directly.
+
+    Python's operators would use floor division and allow FMA contraction.
+    """
     dtype: DType = type(operands[0])
     values = (value_of(each, dtype) for each in operands)
     return scalar(current().pure(name, register_text(dtype), *values, **attributes), dtype)
 
 
 def emit(name: str, result: DType | None = None, /, **arguments: Any) -> Any:
-    """An op of the `isa` dialect, from numbers."""
+    """Emit an op of the `isa` dialect, whose operands may be scalars."""
     given = {key: as_value(x) if isinstance(x, Numeric) else x for key, x in arguments.items()}
     made = current().emit(f"isa.{name}", register_text(result) if result else None, **given)
     return result and scalar(made, result)
@@ -123,12 +126,15 @@ def listed(operand: Any) -> list[Any]:
     return operand if isinstance(operand, list) else [operand]
 
 
-class Step:
-    """One statement. Its model takes each modifier that it knows; any that is left refuses it."""
+class Instruction:
+    """One statement.
+
+    Its model consumes each modifier that it supports; any left over is an error.
+    """
 
     def __init__(self, statement: Statement, registers: Registers) -> None:
         self.opcode, self._operands = statement.opcode, statement.operands
-        self._left, self._registers = list(statement.modifiers), registers
+        self._unconsumed, self._registers = list(statement.modifiers), registers
 
     def run(self) -> None:
         if self.opcode in MODELS:
@@ -138,12 +144,12 @@ class Step:
             table = FLOAT_MODELS if kind.is_float else INTEGER_MODELS
             require(self.opcode in table and kind.dtype.has_arithmetic)
             table[self.opcode](self, kind)
-        require(not self._left)
+        require(not self._unconsumed)
 
     def take(self, names: Iterable[str], default: str = "") -> str:
-        """The first modifier that is among `names`."""
-        if found := next((each for each in self._left if each in names), ""):
-            self._left.remove(found)
+        """Consume and return the first modifier that is among `names`."""
+        if found := next((each for each in self._unconsumed if each in names), ""):
+            self._unconsumed.remove(found)
         return found or default
 
     def need(self, names: Iterable[str]) -> str:
@@ -154,14 +160,14 @@ class Step:
         return bool(self.take(names))
 
     def skip(self, *names: str) -> None:
-        """These change nothing that the CPU can show."""
-        self._left = [each for each in self._left if each not in names]
+        """Consume modifiers that have no observable effect on the CPU."""
+        self._unconsumed = [each for each in self._unconsumed if each not in names]
 
     def type(self) -> Type:
         return _TYPES[self.need(_TYPES)]
 
     def operands(self, count: int, optional: int = 0) -> list[Any]:
-        """With None for each optional one that is left out."""
+        """The operands, with None for each optional one that is omitted."""
         require(count <= len(self._operands) <= count + optional)
         return [*self._operands, *[None] * optional][: count + optional]
 
@@ -198,7 +204,10 @@ class Step:
         return unpacked(self.read(operand, unsigned(kind.width)), kind.dtype)
 
     def write(self, operand: Any, value: Any) -> None:
-        """A wider register gets an integer's sign in its other bits."""
+        """Write a register.
+
+        An integer is sign- or zero-extended to a wider one, according to its type.
+        """
         if operand == "_":
             return
         require(isinstance(operand, Register) and operand.width >= value.width)

@@ -1,4 +1,4 @@
-"""Which arguments of a module's host function it may write, or read, through."""
+"""Finds the arguments of a host function whose memory it may write or read."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from cute.dialects.lowering.kernels import kernels_of
 
 
 class _Uses(NamedTuple):
-    """Ops with the role of an operand, and a pattern for the types of TMA atoms."""
+    """Uses to ignore: (op, operand name) pairs, and a pattern for the types of TMA atoms."""
 
     operands: set[tuple[str, str]]
     atoms: str
@@ -50,13 +50,13 @@ _WRITES = _Uses(
 )
 
 
-def _carried_to(op: Any, number: int) -> list[Any]:
-    """A loop's or a branch's values that an operand of it, or of its terminator, may become."""
-    holder = op if op.regions else op.parent
+def _flows_to(op: Any, number: int) -> list[Any]:
+    """The values to which an operand of a loop, a branch or a terminator flows."""
+    parent = op if op.regions else op.parent
     from_end = number - len(op.operands)
     lists = [
-        holder.results,
-        *(region.blocks[0].arguments for region in holder.regions if region.blocks),
+        parent.results,
+        *(region.blocks[0].arguments for region in parent.regions if region.blocks),
     ]
     return [values[len(values) + from_end] for values in lists if len(values) + from_end >= 0]
 
@@ -65,10 +65,10 @@ def _may_hold_address(value: Any) -> bool:
     return bool(re.search(r"i64|ptr", str(value.type)))
 
 
-def _followers(op: Any, number: int, kernels: dict[str, Any], known: _Uses) -> list[Any] | None:
-    """The values that point where an operand does; None if the op's use of it is not `known`."""
+def _aliases(op: Any, number: int, kernels: dict[str, Any], known: _Uses) -> list[Any] | None:
+    """The values that alias an operand; None if the op's use of it is not `known`."""
     if op.name.startswith("scf."):
-        return _carried_to(op, number)
+        return _flows_to(op, number)
     if op.name == "gpu.launch_func":
         parameters = kernels[op.attributes["kernel"].value[-1]].regions[0].blocks[0].arguments
         return [parameters[segments(op, list(range(len(op.operands))))[-2].index(number)]]
@@ -80,7 +80,7 @@ def _followers(op: Any, number: int, kernels: dict[str, Any], known: _Uses) -> l
         text = op.attributes[_ASSEMBLY[op.name]].value
         if re.search(known.other_instructions, text):
             return None
-        is_one_load = re.fullmatch(r"\s*ld\.[^;]*;\s*", text)  # Its results are no addresses.
+        is_one_load = re.fullmatch(r"\s*ld\.[^;]*;\s*", text)  # Its results are not addresses.
         return [] if is_one_load else [x for x in op.results if _may_hold_address(x)]
     if (op.name, "") in known.operands:
         return []
@@ -95,35 +95,38 @@ def _followers(op: Any, number: int, kernels: dict[str, Any], known: _Uses) -> l
     return list(op.results) if is_view else None
 
 
-def _is_alike(follower: Any, use: Any) -> bool:
-    """A loop's counter and condition are among its followers, but cannot become a pointer."""
+def _has_same_type(alias: Any, use: Any) -> bool:
+    """A loop's counter and condition may be listed as aliases, but cannot become a pointer."""
     op = use.owner.operation
-    return not op.name.startswith("scf.") or follower.type == op.operands[use.operand_number].type
+    return not op.name.startswith("scf.") or alias.type == op.operands[use.operand_number].type
 
 
 def _has_other_uses(argument: Any, kernels: dict[str, Any], known: _Uses) -> bool:
     pending, seen = [argument], {argument}
     while pending:
         for use in pending.pop().uses:
-            followers = _followers(use.owner.operation, use.operand_number, kernels, known)
-            if followers is None:
+            aliases = _aliases(use.owner.operation, use.operand_number, kernels, known)
+            if aliases is None:
                 return True
-            pending += [x for x in followers if x not in seen and _is_alike(x, use)]
-            seen.update(followers)
+            pending += [x for x in aliases if x not in seen and _has_same_type(x, use)]
+            seen.update(aliases)
     return False
 
 
 def written_arguments(text: str) -> list[int]:
-    """It errs towards yes: an address that is stored, or given to a C function, is written."""
-    return _used_beyond(text, _READS)
+    """The arguments that may be written.
+
+    An address that is stored, or passed to C, counts as written.
+    """
+    return _arguments_with_other_uses(text, _READS)
 
 
 def read_arguments(text: str) -> list[int]:
-    """It errs towards yes, as `written_arguments` does."""
-    return _used_beyond(text, _WRITES)
+    """The arguments that may be read. It is conservative, as `written_arguments` is."""
+    return _arguments_with_other_uses(text, _WRITES)
 
 
-def _used_beyond(text: str, known: _Uses) -> list[int]:
+def _arguments_with_other_uses(text: str, known: _Uses) -> list[int]:
     with new_context():
         module = parse_module(text)
         kernels = {op.attributes["sym_name"].value: op for op in kernels_of(module)}

@@ -1,7 +1,7 @@
-"""Telling LLVM what it cannot see in inline assembly, whoever wrote that.
+"""Declares to LLVM the side effects of inline assembly, both ours and the user's.
 
-LLVM copies code into both sides of a branch unless a call in it is `convergent`, and MLIR cannot
-say that of inline assembly. So such assembly gets a neighbour that is, and that leaves no code.
+LLVM duplicates code into both sides of a branch unless it has a `convergent` call, and MLIR cannot
+mark inline assembly as convergent. So a convergent call that emits no code is placed next to it.
 """
 
 from __future__ import annotations
@@ -13,33 +13,37 @@ from mlir import ir
 
 from cute.dialects.ir.builder import call_attributes, current
 
-_MARK = "llvm.sideeffect"
+_MARKER = "llvm.sideeffect"
 _COLLECTIVE = re.compile(r"\b(?:sync|aligned|bar|barrier|activemask)\b")
 _ORDERS_MEMORY = re.compile(r"\[|\b(?:bar|barrier|membar|fence|wait\w*|griddepcontrol)\b")
 _CLOBBER = "~{memory}"
 
 
-def declare_mark() -> None:
-    attributes = {"sym_name": f'"{_MARK}"', "function_type": "!llvm.func<void ()>"}
+def declare_marker() -> None:
+    attributes = {"sym_name": f'"{_MARKER}"', "function_type": "!llvm.func<void ()>"}
     current().operation("llvm.func", attributes=attributes, regions=1)
 
 
-def _mark(at: Any) -> None:
-    builder, call = current(), {"callee": f"@{_MARK}", "convergent": "unit"}
+def _insert_marker(at: Any) -> None:
+    builder, call = current(), {"callee": f"@{_MARKER}", "convergent": "unit"}
     builder.operation("llvm.call", attributes=call_attributes("", []) | call, at=at)
-    # The call is gone when machine code is copied, but only blocks of two instructions are.
+    # The call is gone by machine-level tail duplication, which only copies blocks of up to two
+    # instructions.
     empty = {"asm_string": '""', "constraints": '""', "has_side_effects": "unit"}
     builder.operation("llvm.inline_asm", attributes=empty, at=at)
 
 
 def declare_effects(op: Any) -> None:
-    """For a user's assembly, before MLIR drops what declares none. The CPU runs all of it."""
+    """Mark a user's assembly as having side effects, before MLIR can drop it.
+
+    The CPU always runs it.
+    """
     text = op.attributes["asm_string"].value
     if not op.results or _COLLECTIVE.search(text) or _ORDERS_MEMORY.search(text):
         op.attributes["has_side_effects"] = ir.UnitAttr.get()
 
 
-def guard(op: Any) -> None:
+def add_constraints(op: Any) -> None:
     """Add what the text of an `llvm.inline_asm` implies: early clobbers, memory, convergence."""
     text, constraints = (op.attributes[name].value for name in ("asm_string", "constraints"))
     if text.count(";") > 1:  # A result must not take the register of an input read later.
@@ -48,5 +52,6 @@ def guard(op: Any) -> None:
         constraints = f"{constraints},{_CLOBBER}".lstrip(",")
     op.attributes["constraints"] = ir.StringAttr.get(constraints)
     if _COLLECTIVE.search(text):
-        # Each has its own mark: LLVM splits a block where it inlines a function, for example.
-        _mark(ir.InsertionPoint(op))
+        # Each op needs its own marker, as LLVM can split a block, for example where it inlines a
+        # function.
+        _insert_marker(ir.InsertionPoint(op))

@@ -1,4 +1,4 @@
-"""One view of integer arithmetic, whether it is on scalars or on tiles, and of its conditions."""
+"""Matchers for integer arithmetic, loops and conditions, which treat scalars and tiles alike."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "lt", "le", "gt", "ge")
 _NEGATED = {"eq": "ne", "ne": "eq", "lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
 
-class Step(NamedTuple):
+class Definition(NamedTuple):
     """How a value is computed. `operator` is Python's name for it, or else the op's name."""
 
     operator: str
@@ -51,7 +51,7 @@ def element_of(value: Any) -> str:
 
 
 def op_of(value: Any) -> Any:
-    """The op that gives `value`; None for a block's argument."""
+    """The op that defines `value`; None for a block argument."""
     owner = value.owner
     return None if isinstance(owner, ir.Block) else owner.operation
 
@@ -69,20 +69,20 @@ def constant_of(value: Any) -> int | None:
     return int(op.attributes["value"].value) if is_constant else None
 
 
-def step_of(value: Any) -> Step:
+def definition_of(value: Any) -> Definition:
     if (op := op_of(value)) is None:
-        return Step("argument", [])
+        return Definition("argument", [])
     name, operands = op.name, list(op.operands)
     if name == "arith.cmpi":
-        return Step(_PREDICATES[op.attributes["predicate"].value], operands)
+        return Definition(_PREDICATES[op.attributes["predicate"].value], operands)
     if name != "tile.pointwise":
-        return Step(_SCALAR.get(name, name), operands)
+        return Definition(_SCALAR.get(name, name), operands)
     function = op.attributes["function"].value.removeprefix("math.")
     if function == "convert":
         source, target = element_of(operands[0]), element_of(value)
         if source in INTEGERS and target in INTEGERS:
             function = "narrow" if source == "i64" else "same"
-    return Step(function, operands)
+    return Definition(function, operands)
 
 
 def yielded(region: Any) -> list[Any]:
@@ -96,21 +96,21 @@ def branch_values(result: Any) -> list[Any]:
     return [yielded(region)[number] for region in op_of(result).regions]
 
 
-class Carried(NamedTuple):
-    """A value that `loop` carries: `initial` at first, then `argument`, and `following` next."""
+class LoopCarried(NamedTuple):
+    """A loop-carried value: its initial value, its block argument, and its yielded value."""
 
     loop: Any
     initial: Any
     argument: Any
-    following: Any
+    next_value: Any
 
-    def increment(self) -> Step | None:
+    def increment(self) -> Definition | None:
         """The operator and the amount, if each iteration adds to it or subtracts from it."""
-        operator, operands = step_of(self.following)
+        operator, operands = definition_of(self.next_value)
         if operator in ("add", "sub") and operands[0] == self.argument:
-            return Step(operator, operands[1:])
+            return Definition(operator, operands[1:])
         is_swapped = operator == "add" and operands[1] == self.argument
-        return Step(operator, operands[:1]) if is_swapped else None
+        return Definition(operator, operands[:1]) if is_swapped else None
 
 
 def loop_of_index(value: Any) -> Any:
@@ -121,7 +121,7 @@ def loop_of_index(value: Any) -> Any:
     return loop if loop.name == "scf.for" else None
 
 
-def carried_by(value: Any) -> Carried | None:
+def carried_by(value: Any) -> LoopCarried | None:
     """For a loop's result, or an argument of its body other than the index."""
     if (loop := op_of(value)) is None:
         loop = value.owner.owner.operation
@@ -134,24 +134,24 @@ def carried_by(value: Any) -> Carried | None:
     lists = list(loop.operands), list(body.blocks[0].arguments), yielded(body)
     if min(map(len, lists)) < -from_end:
         return None
-    return Carried(loop, *(each[from_end] for each in lists))
+    return LoopCarried(loop, *(each[from_end] for each in lists))
 
 
 def is_counting_loop(op: Any) -> bool:
-    """Whether it is a loop such as ``while i < n: i += step``, which has no other way out."""
-    if op.name != "scf.while" or str((following := yielded(op.regions[1]))[0].type) != "i1":
+    """Whether `op` is a loop such as ``while i < n: i += step``, with no other exit."""
+    if op.name != "scf.while" or str((next_value := yielded(op.regions[1]))[0].type) != "i1":
         return False
-    operator, sides = step_of(following[0])
-    return operator in ("lt", "le") and sides[0] in following
+    operator, sides = definition_of(next_value[0])
+    return operator in ("lt", "le") and sides[0] in next_value
 
 
 def comparisons(condition: Any, holds: bool) -> Iterator[Comparison | None]:
-    """What follows if `condition` is `holds`. None stands for a part that is no comparison."""
+    """The comparisons implied by ``condition == holds``, with None for any other term."""
     pending = [(condition, holds)]
     seen = set(pending)
     while pending:
         condition, holds = pending.pop()
-        operator, operands = step_of(condition)
+        operator, operands = definition_of(condition)
         parts = []
         if operator in _NEGATED and element_of(operands[0]) in ("i32", "i64"):
             yield _ordered(operator if holds else _NEGATED[operator], *operands)

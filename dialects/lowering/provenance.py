@@ -1,4 +1,4 @@
-"""Which allocation or parameter each address of a lowered kernel is computed from."""
+"""Pointer provenance: the allocation or parameter from which each address of a kernel derives."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from cute.isa.record import parse_record
 
 _MOVES = ("llvm.inttoptr", "llvm.ptrtoint", "arith.addi", "arith.subi", "arith.andi", "arith.xori")
 _ACCESSES = ("llvm.load", "llvm.store", "isa.wgmma")
-"""After any other use of an address, there may be accesses that have no origin."""
-_SEVERAL = object()
+"""Any other use lets the address escape, so later accesses may have no known origin."""
+_AMBIGUOUS = object()
 
 
 class InRegisters(NamedTuple):
@@ -47,7 +47,10 @@ def _displaced(origin: Any, op: Any) -> Any:
 
 
 def origins_in(kernel: Any) -> dict[Any, Any]:
-    """An address that is loaded, or that a branch or loop chooses, has no entry."""
+    """Map each address to its origin.
+
+    One that is loaded, or chosen by control flow, has no entry.
+    """
     parameters = enumerate(kernel.regions[0].blocks[0].arguments)
     found: dict[Any, Any] = {p: InParameter(n) for n, p in parameters if "ptr" in str(p.type)}
     arrays = 0
@@ -61,8 +64,8 @@ def origins_in(kernel: Any) -> dict[Any, Any]:
                 found[op.result] = _displaced(found[op.operands[0]], op)
         elif sources := [found[operand] for operand in op.operands if operand in found]:
             is_plain = len(sources) == 1 and not isinstance(sources[0], InRegisters)
-            found[op.result] = sources[0] if is_plain else _SEVERAL
-    return {value: origin for value, origin in found.items() if origin is not _SEVERAL}
+            found[op.result] = sources[0] if is_plain else _AMBIGUOUS
+    return {value: origin for value, origin in found.items() if origin is not _AMBIGUOUS}
 
 
 def allocated_bytes(alloca: Any) -> int:
@@ -86,21 +89,26 @@ def accumulators_of(
             yield origin, parse_record(op.attributes["atom"].value)
 
 
-def _steps(block: Any) -> Iterator[list[Any]]:
-    """The ops of `block` in order. Those of a loop are one step, as any may follow any other."""
+def _op_groups(block: Any) -> Iterator[list[Any]]:
+    """The ops of `block` in order.
+
+    A whole loop forms one group, as any of its ops may follow any other.
+    """
     for op in operations(block):
         if op.name == "scf.if":
             for inner in (each for region in op.regions for each in region.blocks):
-                yield from _steps(inner)
+                yield from _op_groups(inner)
         else:
             yield find_ops(op, "") if len(op.regions) else [op]
 
 
-def in_use_at(kernel: Any, origins: dict[Any, Any], prefix: tuple[str, ...]) -> dict[Any, set[Any]]:
-    """For each op named with `prefix`, the allocations whose uses it is among or just before."""
+def live_allocations_at(
+    kernel: Any, origins: dict[Any, Any], prefix: tuple[str, ...]
+) -> dict[Any, set[Any]]:
+    """For each op whose name starts with `prefix`, the register allocations that are live at it."""
     groups: list[list[Any]] = [[]]
     spans: dict[Any, tuple[int, int]] = {}
-    for step in _steps(kernel.regions[0].blocks[0]):
+    for step in _op_groups(kernel.regions[0].blocks[0]):
         if marked := [op for op in step if op.name.startswith(prefix)]:
             groups.append(marked)
         for op in (each for each in step if each.name != "llvm.getelementptr"):
@@ -109,8 +117,8 @@ def in_use_at(kernel: Any, origins: dict[Any, Any], prefix: tuple[str, ...]) -> 
                     first, end = spans.get(origin.allocation, (len(groups) - 1, 0))
                     reach = len(groups) if op.name in _ACCESSES else sys.maxsize
                     spans[origin.allocation] = (first, max(end, reach))
-    in_use: dict[Any, set[Any]] = {op: set() for group in groups for op in group}
+    live: dict[Any, set[Any]] = {op: set() for group in groups for op in group}
     for allocation, (first, end) in spans.items():
         for op in (op for group in groups[first:end] for op in group):
-            in_use[op].add(allocation)
-    return in_use
+            live[op].add(allocation)
+    return live
