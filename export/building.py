@@ -105,7 +105,7 @@ class _Bundle:
                 **describe_launches(text, target, binary),
             }
         elif program.trace.has_kernels:
-            self.support = [portable_bitcode(pool_alone=not program.has_other_kernels)]
+            self.support = [portable_bitcode(pool_only=not program.has_other_kernels)]
         self.variants.append(compile_variant(text, target, device_type, binary, cpu))
 
     def link(self, signature: Signature) -> bytes:

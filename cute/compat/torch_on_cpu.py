@@ -59,7 +59,7 @@ def _mark_on_gpu(storage: Any) -> None:
     """Also register it with the executor, since a kernel may reach it through a raw address."""
     _on_gpu.add(id(storage))
     weakref.finalize(storage, _on_gpu.discard, id(storage))
-    weakref.finalize(storage, executor.lend(storage.data_ptr(), storage.nbytes()))
+    weakref.finalize(storage, executor.register_memory(storage.data_ptr(), storage.nbytes()))
 
 
 def _keep_alive(storage: Any) -> None:

@@ -4,7 +4,7 @@ It is written in the traced language, compiled to machine code once, and kept on
 """
 
 from cute.executor.checking import checking, is_checking
-from cute.executor.lending import lend
+from cute.executor.external_memory import register_memory
 from cute.executor.loading import address_of
 
-__all__ = ["address_of", "checking", "is_checking", "lend"]
+__all__ = ["address_of", "checking", "is_checking", "register_memory"]

@@ -1,4 +1,4 @@
-"""Atomics and fences. They are the processor's own, since other cores run other blocks."""
+"""Atomics and fences. They use the CPU's real ones, since other cores run other blocks."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ def _is(order: Any, wanted: str) -> Any:
     return (order == code("order", wanted)) | (order == code("order", "acq_rel"))
 
 
-def _is_global(thread: Thread, place: Any) -> Any:
-    offset = place - thread.cluster.address
+def _is_global(thread: Thread, ptr: Any) -> Any:
+    offset = ptr - thread.cluster.address
     return (offset < 0) | (offset >= thread.cluster.mapped_bytes)
 
 
@@ -56,28 +56,28 @@ def bytes_in(element: Word) -> Word:
 
 
 @native
-def read_element(place: Word, element: Word) -> Word:
+def read_element(ptr: Word, element: Word) -> Word:
     value = Int64(0)
     for bits in (Uint16, Uint32, Uint64):
         if bytes_in(element) == bits.width // 8:
-            value = Int64(c.load(place, bits))
+            value = Int64(c.load(ptr, bits))
     return value
 
 
 @native
 def update(
-    place: Word, element: Word, operation: Word, value: Word, expected: Word, flushes: Word
+    ptr: Word, element: Word, operation: Word, value: Word, expected: Word, flushes: Word
 ) -> Word:
-    """Returns what was there. With `flushes`, an f32 sum treats subnormals as zeros."""
+    """Returns the old value. With `flushes`, an f32 sum flushes subnormals to zero."""
     result = value
     for name in ATOMIC_TYPES:
         if element == code("element", name):
             bits = DTYPES[f"u{DTYPES[name].width}"]
-            found, is_done = c.load(place, bits), False
+            found, is_done = c.load(ptr, bits), False
             while not is_done:
                 old = found
                 new = combined(DTYPES[name], operation, old, value, expected, flushes)
-                found = c.compare_and_swap(place, old, new)
+                found = c.compare_and_swap(ptr, old, new)
                 is_done = found == old
             result = Int64(found)
     return result
@@ -90,11 +90,11 @@ def reduce_into(target: Word, source: Word, size: Word, element: Word, operation
 
 
 @native
-def start_atomic(thread: Thread, place: Word) -> Line:
-    """When checking, an atomic and the checker's note of it happen under one lock."""
+def start_atomic(thread: Thread, ptr: Word) -> Line:
+    """When checking, an atomic is performed and recorded under one lock."""
     if not thread.cluster.launch.is_checked:
         return Line()
-    return Line(lock_line(thread.cluster.worker, place))
+    return Line(lock_line(thread.cluster.worker, ptr))
 
 
 @native
@@ -102,7 +102,7 @@ def finish_atomic(
     thread: Thread,
     site: String,
     line: Line,
-    place: Word,
+    ptr: Word,
     element: Word,
     order: Word,
     scope: Word,
@@ -110,33 +110,33 @@ def finish_atomic(
 ) -> None:
     if not line.exists:
         return
-    is_global = _is_global(thread, place)
+    is_global = _is_global(thread, ptr)
     widest = min(scope, select(is_global, clocks.GRID, clocks.CLUSTER))
     if is_global:
         now = global_races.own_record(thread, site, use | pick(scope, _NARROW_SCOPES))
-        global_races.check_in_line(thread, thread.clock, now, line, place, bytes_in(element), 0)
+        global_races.check_in_line(thread, thread.clock, now, line, ptr, bytes_in(element), 0)
     if not use & Use.READS:
-        releases.end_sequence(thread, line, place)
+        releases.end_sequence(thread, line, ptr)
     elif use & global_races.OBSERVES or _is(order, "acquire"):
-        releases.observe_at(thread, line, place, widest, _is(order, "acquire"))
+        releases.observe_at(thread, line, ptr, widest, _is(order, "acquire"))
     if use & Use.WRITES:
-        releases.release_at(thread, line, place, widest, _is(order, "release"))
-    unlock(line.place_of("lock"))
+        releases.release_at(thread, line, ptr, widest, _is(order, "release"))
+    unlock(line.address_of("lock"))
 
 
 @native
 def apply_atomic(
     thread: Thread,
     site: String,
-    place: Word,
+    ptr: Word,
     element: Word,
     operation: Word,
     value: Word,
     expected: Word,
 ) -> Word:
-    flushes = _is_global(thread, place)
-    old = update(place, element, operation, value, expected, flushes)
-    # Another core may have changed it since, or changed it back: so ask what this one did.
+    flushes = _is_global(thread, ptr)
+    old = update(ptr, element, operation, value, expected, flushes)
+    # Another core may have changed the memory since, so recompute the value that this atomic wrote.
     after = Words(c.stack(8))
     after[0] = old
     update(after, element, operation, value, expected, flushes)
@@ -148,7 +148,7 @@ def apply_atomic(
 def atomic(
     thread: Thread,
     site: String,
-    place: Word,
+    ptr: Word,
     element: Word,
     order: Word,
     scope: Word,
@@ -157,33 +157,33 @@ def atomic(
     operation: Word,
     is_result_used: Word,
 ) -> Word:
-    line = start_atomic(thread, place)
-    old = apply_atomic(thread, site, place, element, operation, value, expected)
+    line = start_atomic(thread, ptr)
+    old = apply_atomic(thread, site, ptr, element, operation, value, expected)
     has_failed = operation == code("operation", "cas") and old != expected
     use = select(has_failed, 0, int(Use.WRITES)) | is_result_used * global_races.OBSERVES
-    finish_atomic(thread, site, line, place, element, order, scope, use | Use.READS | Use.ATOMIC)
+    finish_atomic(thread, site, line, ptr, element, order, scope, use | Use.READS | Use.ATOMIC)
     return old
 
 
 @native
 def atomic_load(
-    thread: Thread, site: String, place: Word, element: Word, order: Word, scope: Word
+    thread: Thread, site: String, ptr: Word, element: Word, order: Word, scope: Word
 ) -> Word:
-    line = start_atomic(thread, place)
-    value = read_element(place, element)
+    line = start_atomic(thread, ptr)
+    value = read_element(ptr, element)
     c.memory_fence()
     use = int(Use.READS | Use.ATOMIC) | global_races.OBSERVES
-    finish_atomic(thread, site, line, place, element, order, scope, use)
+    finish_atomic(thread, site, line, ptr, element, order, scope, use)
     return value
 
 
 @native
 def atomic_store(
-    thread: Thread, site: String, place: Word, element: Word, order: Word, scope: Word, value: Word
+    thread: Thread, site: String, ptr: Word, element: Word, order: Word, scope: Word, value: Word
 ) -> None:
-    line = start_atomic(thread, place)
-    apply_atomic(thread, site, place, element, code("operation", "exch"), value, 0)
-    finish_atomic(thread, site, line, place, element, order, scope, Use.WRITES | Use.ATOMIC)
+    line = start_atomic(thread, ptr)
+    apply_atomic(thread, site, ptr, element, code("operation", "exch"), value, 0)
+    finish_atomic(thread, site, line, ptr, element, order, scope, Use.WRITES | Use.ATOMIC)
 
 
 @native

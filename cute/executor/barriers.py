@@ -1,4 +1,4 @@
-"""The barriers of a block and of a cluster, and the sharing of registers among warps."""
+"""Block and cluster barriers, and register reallocation between warps (setmaxnreg)."""
 
 from __future__ import annotations
 
@@ -8,35 +8,35 @@ from cute.errors import BarrierError
 from cute.executor import clocks
 from cute.executor.fibers import suspend
 from cute.executor.language import String, Word, native
-from cute.executor.reports import fault, say, stop
+from cute.executor.reports import fault, log, stop
 from cute.executor.state import Block, Cluster, NamedBarrier, Thread, Wait
 from cute.executor.warps import (
-    Together,
-    check_undiverged,
+    Collective,
+    broadcast_result,
+    check_converged,
     converge,
-    converge_whole,
+    converge_full_warp,
     has,
-    tell_lanes,
 )
 from cute.isa.nvidia.targets import NAMED_BARRIERS, WARP_SIZE
 
 
 @native
 def threads_needed(block: Block, barrier: NamedBarrier) -> Word:
-    """Warps arrive whole, and those that have exited are not waited for."""
+    """Warps arrive as a unit, and those that have exited are not waited for."""
     return select(barrier.expected == ABSENT, block.live_warps * WARP_SIZE, barrier.expected)
 
 
 @native
-def settle_barrier(cluster: Cluster, block: Block, barrier: NamedBarrier) -> None:
+def try_complete_barrier(cluster: Cluster, block: Block, barrier: NamedBarrier) -> None:
     if barrier.arrived and barrier.arrived >= threads_needed(block, barrier):
         if cluster.launch.is_checked and barrier.expected == ABSENT and block.exited.exists:
             text = "a barrier of the whole block is divergent\n{} waits\nat {}\nbut {} has exited"
-            say(cluster.worker, text, barrier.last_thread, barrier.last_site, block.exited)
+            log(cluster.worker, text, barrier.last_thread, barrier.last_site, block.exited)
             fix = "let every thread reach it: move it out of the branch, or return only after it."
             stop(cluster.worker, BarrierError, fix)
         barrier.arrived, barrier.phase = 0, barrier.phase + 1
-        clocks.end_phase(cluster, barrier.meeting)
+        clocks.end_phase(cluster, barrier.sync)
 
 
 @native
@@ -47,12 +47,12 @@ def arrive_at_barrier(thread: Thread, site: String, name: Word, threads: Word) -
         fix = f"use a barrier below {NAMED_BARRIERS}, and a multiple of {WARP_SIZE} threads."
         fault(thread, site, BarrierError, "names barrier {} for {} threads", name, threads, fix=fix)
     barrier = thread.block.barriers.at(name)
-    if lanes := converge(thread, site, Together.BARRIER + name * Together.VARIANT, ALL_LANES):
+    if lanes := converge(thread, site, Collective.BARRIER + name * Collective.VARIANT, ALL_LANES):
         if cluster.launch.is_checked:
-            check_undiverged(thread, site, warp.launched)
+            check_converged(thread, site, warp.launched)
             for lane in range(WARP_SIZE):
                 if has(lanes, lane):
-                    clocks.release(warp.lanes.at(lane), barrier.meeting)
+                    clocks.release(warp.lanes.at(lane), barrier.sync)
         whole = cluster.launch.block_warps * WARP_SIZE
         counts = [select(each == ABSENT, whole, each) for each in (threads, barrier.expected)]
         if barrier.arrived and counts[0] != counts[1]:
@@ -60,12 +60,12 @@ def arrive_at_barrier(thread: Thread, site: String, name: Word, threads: Word) -
                 "warps disagree about barrier {}\n{} counts {} threads\nat {}\n{} counts {}\nat {}"
             )
             earlier = barrier.last_thread, counts[1], barrier.last_site
-            say(cluster.worker, text, name, thread, counts[0], site, *earlier)
+            log(cluster.worker, text, name, thread, counts[0], site, *earlier)
             stop(cluster.worker, BarrierError, "give each group of warps a barrier_id of its own.")
-        tell_lanes(thread, lanes, barrier.phase)
+        broadcast_result(thread, lanes, barrier.phase)
         barrier.arrived, barrier.expected = barrier.arrived + WARP_SIZE, threads
         barrier.last_thread, barrier.last_site = thread, site
-        settle_barrier(cluster, thread.block, barrier)
+        try_complete_barrier(cluster, thread.block, barrier)
     return NamedBarrier(barrier)
 
 
@@ -78,49 +78,49 @@ def barrier_arrive(thread: Thread, site: String, name: Word, threads: Word) -> N
 def barrier_sync(thread: Thread, site: String, name: Word, threads: Word) -> None:
     barrier = arrive_at_barrier(thread, site, name, threads)
     if barrier.phase == thread.result:
-        suspend(thread, site, Wait.BARRIER, name, barrier.place_of("phase"), thread.result)
-    clocks.acquire(thread, barrier.meeting.released)
+        suspend(thread, site, Wait.BARRIER, name, barrier.address_of("phase"), thread.result)
+    clocks.acquire(thread, barrier.sync.released)
 
 
 @native
-def settle_cluster_barrier(cluster: Cluster) -> None:
+def try_complete_cluster_barrier(cluster: Cluster) -> None:
     if cluster.arrived and cluster.arrived == cluster.live:
         cluster.arrived, cluster.phase = 0, cluster.phase + 1
-        clocks.end_phase(cluster, cluster.meeting)
+        clocks.end_phase(cluster, cluster.sync)
 
 
 @native
-def check_cluster_turn(thread: Thread, site: String, unmatched_arrivals: Word) -> None:
+def check_barrier_order(thread: Thread, site: String, unmatched_arrivals: Word) -> None:
     if thread.cluster_arrivals - thread.cluster_waits != unmatched_arrivals:
-        text = "uses the cluster's barrier out of turn, after {} arrivals and {} waits"
+        text = "uses the cluster's barrier out of order, after {} arrivals and {} waits"
         counts = thread.cluster_arrivals, thread.cluster_waits
-        fault(thread, site, BarrierError, text, *counts, fix="arrive, then wait, by turns.")
+        fault(thread, site, BarrierError, text, *counts, fix="alternate arrive and wait.")
 
 
 @native
 def cluster_arrive(thread: Thread, site: String, is_relaxed: Word) -> None:
     cluster = thread.cluster
-    check_cluster_turn(thread, site, 0)
+    check_barrier_order(thread, site, 0)
     if is_relaxed:
         clocks.release_relaxed(thread, thread.block.relaxed_arrivals, clocks.BLOCK)
-        clocks.release_relaxed(thread, cluster.meeting, clocks.CLUSTER)
+        clocks.release_relaxed(thread, cluster.sync, clocks.CLUSTER)
     else:
-        clocks.release(thread, cluster.meeting)
+        clocks.release(thread, cluster.sync)
     thread.cluster_arrivals += 1
     cluster.arrived += 1
-    settle_cluster_barrier(cluster)
+    try_complete_cluster_barrier(cluster)
 
 
 @native
 def cluster_wait(thread: Thread, site: String) -> None:
     cluster, phase = thread.cluster, thread.cluster_waits
-    check_cluster_turn(thread, site, 1)
+    check_barrier_order(thread, site, 1)
     if cluster.phase == phase:
-        suspend(thread, site, Wait.CLUSTER, 0, cluster.place_of("phase"), phase)
+        suspend(thread, site, Wait.CLUSTER, 0, cluster.address_of("phase"), phase)
     thread.cluster_waits = phase + 1
     thread.block.cluster_waits = max(thread.block.cluster_waits, phase + 1)
-    clocks.acquire(thread, cluster.meeting.released)
-    clocks.acquire(thread, thread.block.relaxed_arrivals.gathering)
+    clocks.acquire(thread, cluster.sync.released)
+    clocks.acquire(thread, thread.block.relaxed_arrivals.arrivals)
 
 
 @native
@@ -133,21 +133,21 @@ def leave_barriers(thread: Thread) -> None:
     if not warp.live:
         block.live_warps -= 1
         for name in range(NAMED_BARRIERS):
-            settle_barrier(cluster, block, block.barriers.at(name))
+            try_complete_barrier(cluster, block, block.barriers.at(name))
     cluster.live -= 1
     cluster.arrived -= thread.cluster_arrivals > cluster.phase
-    settle_cluster_barrier(cluster)
+    try_complete_cluster_barrier(cluster)
 
 
 @native
 def set_max_registers(thread: Thread, site: String, count: Word, is_increase: Word) -> None:
     block, warp = thread.block, thread.warp
-    if converge_whole(thread, site):
+    if converge_full_warp(thread, site):
         if select(is_increase, count < warp.registers, count > warp.registers):
             text = "would go from {} registers to {}, which is the wrong way for this instruction"
             fix = "call setmaxregister_increase to get more, and setmaxregister_decrease for fewer."
             fault(thread, site, BarrierError, text, warp.registers, count, fix=fix)
         while (extra := count - warp.registers) > (spare := block.spare_registers):
-            suspend(thread, site, Wait.REGISTERS, count, block.place_of("spare_registers"), spare)
+            suspend(thread, site, Wait.REGISTERS, count, block.address_of("spare_registers"), spare)
         block.spare_registers, warp.registers = block.spare_registers - extra, count
-    converge_whole(thread, site)
+    converge_full_warp(thread, site)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from cute.executor.loading import change_checking
 
-DENIALS = ("", "0", "false", "no", "off")
+FALSE_VALUES = ("", "0", "false", "no", "off")
 
 _open_contexts: list[None] = []
 # Each call on the CPU asks, and `os.environ` is slow to say that a variable is not set.
@@ -17,7 +17,9 @@ _getenv = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.
 
 def is_checking() -> bool:
     setting = _getenv(b"CUTE_CHECK")
-    return bool(_open_contexts or (setting and setting.lower().decode("latin-1") not in DENIALS))
+    return bool(
+        _open_contexts or (setting and setting.lower().decode("latin-1") not in FALSE_VALUES)
+    )
 
 
 @contextmanager

@@ -16,12 +16,12 @@ from cute.dialects.ir.vectors import where
 from cute.dialects.targets.cpu.abi import code
 from cute.executor.heap import allocate
 from cute.executor.language import String, Word, Words, clear, libc, native
-from cute.executor.state import SCOPES, Block, Clock, Cluster, Launch, Meeting, Thread, Warp
+from cute.executor.state import SCOPES, BarrierClocks, Block, Clock, Cluster, Launch, Thread, Warp
 from cute.isa.nvidia.targets import MAX_BLOCK_THREADS, WARP_SIZE
 
 _LANES = 16
 _LOAD_ENGINES = 64
-"""Further mbarriers share these, which can hide a race but never makes one up."""
+"""Further mbarriers share these engines, which can hide a race but never reports a false one."""
 _STORE_ENGINES = MAX_BLOCK_THREADS // WARP_SIZE
 ENGINES_PER_BLOCK = 144
 BLOCK, CLUSTER, GRID = (code("scope", name) for name in ("cta", "cluster", "gpu"))
@@ -58,21 +58,21 @@ def clock_bytes(launch: Launch) -> Any:
 
 
 @native
-def clock_in(cluster: Cluster, place: Word) -> Clock:
-    """The clock that the field at `place` points to. It is made on first use."""
-    field = Words(place)
+def clock_in(cluster: Cluster, ptr: Word) -> Clock:
+    """The clock that the field at `ptr` points to. It is made on first use."""
+    field = Words(ptr)
     if not field[0]:
         field[0] = allocate(cluster, clock_bytes(cluster.launch))
     return Clock(field[0])
 
 
-def gathering_of(cluster: Cluster, meeting: Meeting) -> Any:
-    return clock_in(cluster, meeting.place_of("gathering"))
+def arrivals_of(cluster: Cluster, sync: BarrierClocks) -> Any:
+    return clock_in(cluster, sync.address_of("arrivals"))
 
 
 @native
 def next_epoch(cluster: Cluster, engine: Word) -> Word:
-    epochs = clock_in(cluster, cluster.place_of("engine_epochs"))
+    epochs = clock_in(cluster, cluster.address_of("engine_epochs"))
     epochs[engine] += 1
     return epochs[engine]
 
@@ -90,8 +90,8 @@ def join(launch: Launch, into: Clock, other: Clock) -> None:
 
 @native
 def common_clock(cluster: Cluster, warp: Warp) -> Clock:
-    """What is ordered before every lane of the warp."""
-    common = clock_in(cluster, cluster.place_of("scratch_clock"))
+    """The minimum of the lanes' clocks: what happens before every lane of the warp."""
+    common = clock_in(cluster, cluster.address_of("scratch_clock"))
     libc("memcpy", common, warp.lanes.clock, clock_bytes(cluster.launch))
     for lane in range(1, WARP_SIZE):
         other = warp.lanes.at(lane).clock
@@ -112,16 +112,16 @@ def tick(thread: Thread) -> None:
 
 
 @native
-def release(thread: Thread, meeting: Meeting) -> None:
+def release(thread: Thread, sync: BarrierClocks) -> None:
     cluster = thread.cluster
     if cluster.launch.clock_length:
-        join(cluster.launch, gathering_of(cluster, meeting), thread.clock)
+        join(cluster.launch, arrivals_of(cluster, sync), thread.clock)
         tick(thread)
 
 
 @native
 def fence_clock(thread: Thread, scope: Word) -> Clock:
-    """What came before the thread's last fence of `scope` or a wider one."""
+    """The thread's clock at its last fence of `scope` or a wider one."""
     size = clock_bytes(thread.cluster.launch)
     clock = Clock(thread.fence_clocks.address + scope * thread.cluster.launch.actors * size)
     if not thread.fence_scopes >> scope & 1:
@@ -131,18 +131,18 @@ def fence_clock(thread: Thread, scope: Word) -> Clock:
 
 
 @native
-def release_relaxed(thread: Thread, meeting: Meeting, scope: Word) -> None:
-    """A relaxed arrival passes on only what came before a fence."""
+def release_relaxed(thread: Thread, sync: BarrierClocks, scope: Word) -> None:
+    """A relaxed arrival releases only the accesses that precede a fence."""
     cluster = thread.cluster
     if thread.fence_scopes >> scope & 1:
-        join(cluster.launch, gathering_of(cluster, meeting), fence_clock(thread, scope))
+        join(cluster.launch, arrivals_of(cluster, sync), fence_clock(thread, scope))
 
 
 @native
-def end_phase(cluster: Cluster, meeting: Meeting) -> None:
-    if meeting.gathering.exists:
-        released = clock_in(cluster, meeting.place_of("released"))
-        libc("memcpy", released, meeting.gathering, clock_bytes(cluster.launch))
+def end_phase(cluster: Cluster, sync: BarrierClocks) -> None:
+    if sync.arrivals.exists:
+        released = clock_in(cluster, sync.address_of("released"))
+        libc("memcpy", released, sync.arrivals, clock_bytes(cluster.launch))
 
 
 @native
@@ -165,7 +165,7 @@ def release_fence(thread: Thread, widest: Word) -> None:
 
 @native
 def gather_fences(thread: Thread) -> None:
-    """Take on the fences of other threads that are ordered before this one.
+    """Inherit the fences of other threads that happen before this one (fence cumulativity).
 
     So all of a block's threads can write and fence, and after a barrier one can set a flag.
     """
@@ -187,7 +187,7 @@ def gather_fences(thread: Thread) -> None:
 
 @native
 def mbarrier_init_fence(thread: Thread, site: String) -> None:
-    """It orders the setting up of mbarriers, and nothing else."""
+    """This fence orders only the initialization of mbarriers."""
     if thread.cluster.launch.clock_length:
         engine = setup_engine(thread)
         fence_clock(thread, CLUSTER)[engine] = thread.clock[engine]

@@ -1,4 +1,4 @@
-"""Setting up a cluster, and running its threads by turns."""
+"""Setting up a cluster, and scheduling its threads round-robin."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from typing import Any
 
 from cute.core.numeric import Int64, select
 from cute.dialects.targets.cpu.abi import UNINITIALIZED_BYTE
-from cute.executor import barriers, clocks, fibers, landings, tma
+from cute.executor import async_completion, barriers, clocks, fibers, tma
 from cute.executor.heap import out_of_memory
 from cute.executor.language import Word, clear, fill, libc, module, native, unravel
-from cute.executor.registers import REGISTER_BYTES, Mark
+from cute.executor.registers import REGISTER_BYTES, RegisterState
 from cute.executor.shadow import allocate_for_launch
-from cute.executor.shared_memory import check_visits
+from cute.executor.shared_memory import check_remote_accesses
 from cute.executor.signals import check_signals
 from cute.executor.state import SCOPES, Block, Cluster, History, Launch, Thread, Wait, Warp, Worker
 from cute.isa.nvidia.targets import WARP_SIZE
@@ -26,7 +26,10 @@ def _rounded(size: Any, multiple: int) -> Any:
 
 
 def _memory_bytes(launch: Launch) -> Any:
-    """Shared memory, with room to overrun. Tables of mbarriers and of accesses follow it."""
+    """The size of shared memory, with slack for overruns.
+
+    The mbarrier and access tables follow it.
+    """
     return _rounded(launch.shared_bytes + 1, 1024)
 
 
@@ -42,7 +45,7 @@ def map_cluster(worker: Worker) -> Cluster:
         "memories": launch.cluster_blocks * 3 * _memory_bytes(launch),
         "clocks": actors * (1 + SCOPES) * clocks.clock_bytes(launch),
         "stacks": stacks,
-        "marks": launch.is_checked * stacks // REGISTER_BYTES * Mark.size,
+        "register_states": launch.is_checked * stacks // REGISTER_BYTES * RegisterState.size,
     }
     starts, total = {}, Int64(_rounded(Cluster.size, _PAGE))
     for name, size in sizes.items():
@@ -93,9 +96,9 @@ def set_up_block(cluster: Cluster, rank: Word) -> None:
 
 @native
 def set_up_cluster(cluster: Cluster, index: Word) -> None:
-    launch, fresh = cluster.launch, cluster.place_of("position")
+    launch, fresh = cluster.launch, cluster.address_of("position")
     clear(fresh, cluster.address + Cluster.size - fresh)
-    cluster.era, cluster.index = cluster.era + (1 << 32), index
+    cluster.generation, cluster.index = cluster.generation + (1 << 32), index
     cluster.live = launch.cluster_blocks * launch.block_threads
     unravel(index, launch.clusters_along, cluster.position)
     for rank in range(launch.cluster_blocks):
@@ -103,10 +106,11 @@ def set_up_cluster(cluster: Cluster, index: Word) -> None:
     for actor in range(launch.actors):
         thread = cluster.threads.at(actor)
         clear(thread, Thread.actor.offset)
-        thread.watch = thread.place_of("actor")
+        thread.watch = thread.address_of("actor")
         thread.watched = select(thread.number < launch.block_threads, -1, actor)
         if launch.clock_length:
-            if cluster.has_used_clocks:  # Threads that never meet leave their clocks as they were.
+            # Threads that never synchronize leave their clocks unchanged.
+            if cluster.has_used_clocks:
                 clear(thread.clock, clocks.clock_bytes(launch))
             thread.clock[actor] = 1
     cluster.has_used_clocks = launch.shared_bytes != 0
@@ -126,17 +130,17 @@ def run_thread(thread: Thread) -> None:
         if cluster.launch.cluster_blocks > 1:
             clocks.release(thread, block.exits)
         if not block.live_warps:
-            landings.check_all_landed(cluster, block)
+            async_completion.check_all_completed(cluster, block)
         if not cluster.live:
             for rank in range(cluster.launch.cluster_blocks):
-                check_visits(cluster, cluster.blocks.at(rank))
+                check_remote_accesses(cluster, cluster.blocks.at(rank))
     cluster.has_advanced = True
-    fibers.suspend(thread, 0, Wait.TURN, 0, thread.place_of("actor"), thread.actor)
+    fibers.suspend(thread, 0, Wait.YIELD, 0, thread.address_of("actor"), thread.actor)
 
 
 @native
 def run_pass(cluster: Cluster) -> Word:
-    """Let each thread that can run do so once. Says whether anything at all happened."""
+    """Resume each runnable thread once. Returns whether anything happened."""
     launch, has_run = cluster.launch, False
     cluster.has_advanced, cluster.passes = False, cluster.passes + 1
     for actor in range(launch.actors):
@@ -145,16 +149,19 @@ def run_pass(cluster: Cluster) -> Word:
             has_run = True
             cluster.has_advanced |= not thread.idle_loop
             if thread.stack_pointer:
-                fibers.switch(cluster.place_of("stack_pointer"), thread.stack_pointer)
+                fibers.switch(cluster.address_of("stack_pointer"), thread.stack_pointer)
             else:
                 fibers.start(
-                    cluster.place_of("stack_pointer"), thread.stack_top, run_thread, thread
+                    cluster.address_of("stack_pointer"), thread.stack_top, run_thread, thread
                 )
-            if thread.turns and thread.reason == Wait.TURN:  # Its slice may have been long.
+            if (
+                thread.iterations and thread.reason == Wait.YIELD
+            ):  # Its time slice may have been long.
                 check_signals(cluster.worker)
-    # A thread that counts while it polls never looks idle, so loads cannot wait for that alone.
+    # A thread that counts while it polls never looks idle, so loads must also complete
+    # periodically.
     if not cluster.has_advanced or cluster.passes % _PASSES_PER_LOAD == 0:
-        cluster.has_advanced |= landings.land_one(cluster, True)
+        cluster.has_advanced |= async_completion.complete_one(cluster, True)
     if not cluster.has_advanced:
-        cluster.has_advanced = landings.land_one(cluster, False)
+        cluster.has_advanced = async_completion.complete_one(cluster, False)
     return has_run or cluster.has_advanced != 0

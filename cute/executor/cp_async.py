@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from cute.core.numeric import select
 from cute.executor import clocks, global_races, races
+from cute.executor.async_completion import AsyncOp, start_async_op
 from cute.executor.heap import deallocate, enqueue
-from cute.executor.landings import Landing, start_landing
 from cute.executor.language import Field, String, Word, clear, libc, native
 from cute.executor.mbarriers import take_arrival
 from cute.executor.shared_memory import access_shared
@@ -21,14 +21,14 @@ class Copy(Pending):
     number = Field()
 
 
-class Arrival(Landing):
-    """It follows the first `copies` copies of its thread."""
+class Arrival(AsyncOp):
+    """An mbarrier arrival, which happens after the first `copies` copies of its thread."""
 
     copies = Field()
 
 
 @native
-def note_source(copy: Copy, epoch: Word) -> None:
+def record_source_read(copy: Copy, epoch: Word) -> None:
     thread = copy.thread
     if thread.cluster.launch.is_checked:
         now = global_races.record_of(thread, copy.site, global_races.CP_ASYNC, thread.actor, epoch)
@@ -52,7 +52,7 @@ def cp_async(
     copy.number, thread.copies_made = thread.copies_made, thread.copies_made + 1
     if reads:
         global_races.access_global(thread, site, source, origin, size, global_races.CP_ASYNC)
-        note_source(copy, races.IN_FLIGHT)
+        record_source_read(copy, races.IN_FLIGHT)
 
 
 @native
@@ -66,7 +66,7 @@ def finish_oldest_copy(thread: Thread, epoch: Word) -> None:
     thread.copies.first = copy.next
     if copy.source:
         libc("memcpy", copy.target, copy.source, copy.bytes)
-        note_source(copy, epoch)
+        record_source_read(copy, epoch)
     else:
         clear(copy.target, copy.bytes)
     if thread.cluster.launch.clock_length:
@@ -82,7 +82,7 @@ def cp_async_wait(thread: Thread, site: String, pending: Word) -> None:
 
 
 @native
-def land_arrival(arrival: Arrival) -> None:
+def complete_arrival(arrival: Arrival) -> None:
     thread = arrival.thread
     while (copy := Copy(thread.copies.first)).exists and copy.number < arrival.copies:
         finish_oldest_copy(thread, arrival.epoch)
@@ -92,7 +92,7 @@ def land_arrival(arrival: Arrival) -> None:
 
 @native
 def cp_async_arrive(thread: Thread, site: String, barrier: Word) -> None:
-    arrival = start_landing(Arrival, land_arrival, thread, site, thread.block, barrier)
+    arrival = start_async_op(Arrival, complete_arrival, thread, site, thread.block, barrier)
     arrival.copies = thread.copies_made
     arrival.engine, arrival.epoch = thread.actor, clocks.epoch_of(thread)
     if thread.cluster.launch.clock_length:

@@ -1,4 +1,4 @@
-"""Each GPU thread has a stack of its own, and gives up the core by an ordinary call."""
+"""Fibers: each GPU thread has its own stack, and yields the core with an ordinary call."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ else:
     _CALL = ["cmp x1, #0", "csel x9, x1, x9, ne", "mov sp, x9", "mov x0, x3", "blr x2"]
 
 switch = in_assembly("cute_switch", 2, "\n".join(_SAVE + _RESUME))
-"""``switch(place, stack_pointer)`` saves the stack pointer at `place`, and resumes another."""
+"""``switch(ptr, stack_pointer)`` saves the stack pointer at `ptr`, and resumes another."""
 
 start = in_assembly("cute_start", 4, "\n".join(_SAVE + _CALL))
-"""``start(place, stack, function, argument)`` saves as `switch` does, and calls a function that
+"""``start(ptr, stack, function, argument)`` saves as `switch` does, and calls a function that
 never returns. It runs on `stack`, or on this one if that is 0."""
 
 
@@ -44,8 +44,8 @@ def suspend(
     """Let other threads run until the word at `watch` is no longer `watched`."""
     thread.site, thread.reason, thread.subject = site, reason, subject
     thread.watch, thread.watched = watch, watched
-    switch(thread.place_of("stack_pointer"), thread.cluster.stack_pointer)
+    switch(thread.address_of("stack_pointer"), thread.cluster.stack_pointer)
 
 
-def give_way(thread: Thread, site: String, reason: Wait) -> None:
-    suspend(thread, site, reason, 0, thread.place_of("actor"), -1)
+def yield_core(thread: Thread, site: String, reason: Wait) -> None:
+    suspend(thread, site, reason, 0, thread.address_of("actor"), -1)

@@ -5,14 +5,17 @@ from __future__ import annotations
 from cute.core.numeric import Int64, select
 from cute.errors import MemoryAccessError
 from cute.executor.language import String, Word, Words, module, native
-from cute.executor.reports import fault, say, stop
+from cute.executor.reports import fault, log, stop
 from cute.executor.shared_memory import verb_for
 from cute.executor.state import Launch, Span, Tensor, Thread, Worker
 
 
 @native
-def do_modes_nest(tensor: Tensor) -> Word:
-    """Whether each stride is beyond all the shorter ones together, unlike in a sliding window."""
+def are_modes_nested(tensor: Tensor) -> Word:
+    """Whether each stride exceeds the span of all smaller ones.
+
+    A sliding window's strides do not.
+    """
     for mode in range(tensor.rank):
         step, reach = abs(tensor.strides[mode]), Int64(0)
         for other in range(tensor.rank):
@@ -24,7 +27,7 @@ def do_modes_nest(tensor: Tensor) -> Word:
 
 
 @native
-def measure(tensor: Tensor, span: Span) -> None:
+def compute_span(tensor: Tensor, span: Span) -> None:
     low, high, elements = tensor.first, tensor.first + tensor.element_bytes, Int64(1)
     for mode in range(tensor.rank):
         extent, stride = tensor.extents[mode], tensor.strides[mode]
@@ -33,7 +36,7 @@ def measure(tensor: Tensor, span: Span) -> None:
         elements *= select(stride, extent, min(extent, 1))
     span.low, span.high = select(elements, low, tensor.first), select(elements, high, tensor.first)
     span.has_gaps = (
-        elements * tensor.element_bytes < span.high - span.low and do_modes_nest(tensor) != 0
+        elements * tensor.element_bytes < span.high - span.low and are_modes_nested(tensor) != 0
     )
 
 
@@ -69,17 +72,17 @@ def nearest_tensor(launch: Launch, origin: Word, address: Word) -> Word:
 
 
 @native
-def say_tuple(worker: Worker, items: Words, count: Word) -> None:
-    say(worker, "(")
+def log_tuple(worker: Worker, items: Words, count: Word) -> None:
+    log(worker, "(")
     for index in range(count):
         if index:
-            say(worker, ",")
-        say(worker, "{}", items[index])
-    say(worker, ")")
+            log(worker, ",")
+        log(worker, "{}", items[index])
+    log(worker, ")")
 
 
 @native
-def report_stray(
+def report_out_of_bounds(
     thread: Thread, site: String, address: Word, origin: Word, size: Word, use: Word
 ) -> None:
     launch, worker = thread.cluster.launch, thread.cluster.worker
@@ -89,11 +92,11 @@ def report_stray(
     tensor = launch.tensors.at(nearest_tensor(launch, origin, address))
     offset = (address - tensor.first) // tensor.element_bytes
     text = "out of bounds: {} {} {} bytes at element offset {} of `{}`, whose layout is "
-    say(worker, text, thread, verb_for(use), size, offset, tensor.name)
-    say_tuple(worker, tensor.extents, tensor.rank)
-    say(worker, ":")
-    say_tuple(worker, tensor.strides, tensor.rank)
-    say(worker, "\nat {}", site)
+    log(worker, text, thread, verb_for(use), size, offset, tensor.name)
+    log_tuple(worker, tensor.extents, tensor.rank)
+    log(worker, ":")
+    log_tuple(worker, tensor.strides, tensor.rank)
+    log(worker, "\nat {}", site)
     stop(worker, MemoryAccessError, "guard the access with an `if` or a predicate.")
 
 
@@ -106,7 +109,7 @@ def holds(launch: Launch, index: Word, address: Word) -> Word:
 
 
 @native
-def is_meant(launch: Launch, index: Word, address: Word, origin: Word, size: Word) -> Word:
+def is_intended(launch: Launch, index: Word, address: Word, origin: Word, size: Word) -> Word:
     """Whether an access within a tensor's span is to its elements, through a pointer into it."""
     if origin and origin != launch.tensors.at(index).first and not holds(launch, index, origin):
         for other in range(launch.tensor_count):
@@ -116,17 +119,20 @@ def is_meant(launch: Launch, index: Word, address: Word, origin: Word, size: Wor
 
 
 @native
-def set_lent_pages(first: Word) -> None:
-    Words(module.get().word("lent"))[0] = first
+def set_external_pages(first: Word) -> None:
+    Words(module.get().word("external"))[0] = first
 
 
 @native
-def is_lent(launch: Launch, address: Word, origin: Word, size: Word) -> Word:
-    """`lending.py` lays out the pages. A pointer into an argument must stay in the arguments."""
+def is_external(launch: Launch, address: Word, origin: Word, size: Word) -> Word:
+    """Whether an access is within registered external memory.
+
+    A pointer derived from an argument may not reach it.
+    """
     for index in range(launch.tensor_count):
         if origin and holds(launch, index, origin):
             return False
-    page = Words(module.get().word("lent"))[0]
+    page = Words(module.get().word("external"))[0]
     while page:
         for slot in range(Words(page)[1]):
             if Words(page)[2 + 2 * slot] <= address <= Words(page)[3 + 2 * slot] - size:
@@ -144,7 +150,9 @@ def check_in_tensor(
     for index in range(launch.tensor_count):
         span = launch.spans.at(index)
         is_within = span.low <= address <= span.high - size
-        if is_within and (not launch.is_checked or is_meant(launch, index, address, origin, size)):
+        if is_within and (
+            not launch.is_checked or is_intended(launch, index, address, origin, size)
+        ):
             return
-    if not is_lent(launch, address, origin, size):
-        report_stray(thread, site, address, origin, size, use)
+    if not is_external(launch, address, origin, size):
+        report_out_of_bounds(thread, site, address, origin, size, use)

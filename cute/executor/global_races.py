@@ -3,8 +3,8 @@
 Each granule of shadow memory has a record of its last plain write, of two reads since, and of two
 atomic writes since. A record is one word: an `Event`, which many accesses share, and an actor.
 
-A store of the value that another thread has stored is harmless in any order. It is a repeat, and is
-recorded as a read: it conflicts only with what changes the value.
+A store of the value that another thread has stored is harmless in any order. Such a redundant store
+is recorded as a read: it conflicts only with writes that change the value.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from cute.executor.language import (
     pick,
 )
 from cute.executor.releases import is_released
-from cute.executor.reports import name_of_actor, say, stop
+from cute.executor.reports import log, name_of_actor, stop
 from cute.executor.shadow import (
     LINE_BYTES,
     PLANES,
@@ -44,17 +44,20 @@ from cute.executor.shared_memory import check_aligned
 from cute.executor.state import EVENT_BUCKETS, Clock, History, Launch, Thread
 
 OBSERVES = 8
-"""Of an atomic whose result is used. What follows it also follows the writes that it has read."""
+"""Flags an atomic whose result is used.
+
+What follows it also follows the writes that it has read.
+"""
 CP_ASYNC = int(Use.READS) | 16
 TMA_LOAD = int(Use.READS) | 32
 TMA_STORE = int(Use.WRITES) | 32
 TMA_REDUCTION = int(Use.WRITES | Use.ATOMIC) | 32
 BLOCK_SCOPE, CLUSTER_SCOPE = 64, 128
-"""Of an atomic whose scope is narrower than the grid."""
+"""Flags for an atomic whose scope is narrower than the grid."""
 
 _WRITE, _READS, _ATOMICS = 0, 1, 3
 """The first plane of each kind of record."""
-_IS_REPEATED, _EVENT_SHIFT = 1 << 16, 14
+_HAS_REDUNDANT_STORE, _EVENT_SHIFT = 1 << 16, 14
 _EVENTS_TO_COMPARE = 8
 
 _VERBS = {
@@ -101,7 +104,7 @@ def _event(record: Any) -> Event:
 
 
 def _actor(record: Any) -> Any:
-    return record & _IS_REPEATED - 1
+    return record & _HAS_REDUNDANT_STORE - 1
 
 
 @native
@@ -133,17 +136,17 @@ def _issuer(record: Any) -> Any:
 
 
 def _block_number(launch: Launch, record: Any) -> Any:
-    """Among all the blocks of the grid."""
+    """The linear index in the grid of the block that made the access."""
     number = _event(record).history.index * launch.actors + _issuer(record)
     return number // (launch.actors // launch.cluster_blocks)
 
 
 @native
-def say_record(thread: Thread, record: Word) -> None:
+def log_record(thread: Thread, record: Word) -> None:
     event, worker = _event(record), thread.cluster.worker
     name = name_of_actor(worker, event.history.index, _issuer(record))
     verb = String(pick(event.use, _VERBS, "uses it in an atomic"))
-    say(worker, "\n{} {}\nat {}", name, verb, event.site)
+    log(worker, "\n{} {}\nat {}", name, verb, event.site)
 
 
 @native
@@ -153,12 +156,12 @@ def report_global_race(thread: Thread, now: Word, earlier: Word, address: Word) 
     if launch.tensor_count and not distance(launch.spans.at(number), address):
         tensor = launch.tensors.at(number)
         offset = (address - tensor.first) // tensor.element_bytes
-        say(worker, "a race on global memory, at element offset {} of `{}`", offset, tensor.name)
+        log(worker, "a race on global memory, at element offset {} of `{}`", offset, tensor.name)
     else:
-        say(worker, "a race on global memory, at the address 0x{:x}", address)
-    say_record(thread, now)
-    say(worker, "\nand is not ordered after this:")
-    say_record(thread, earlier)
+        log(worker, "a race on global memory, at the address 0x{:x}", address)
+    log_record(thread, now)
+    log(worker, "\nand is not ordered after this:")
+    log_record(thread, earlier)
     # A TMA store is checked when it ends, so it can be `now` even if it was issued first.
     fix = pick(_event(earlier).use, _WITHIN_A_BLOCK, _BETWEEN_THREADS)
     fix = pick(_event(now).use, dict.fromkeys((TMA_STORE, TMA_REDUCTION), _ORDER_STORE), fix)
@@ -193,12 +196,12 @@ def are_mutually_atomic(thread: Thread, now: Word, earlier: Word) -> Word:
 
 
 @native
-def follows_a_repeat(thread: Thread, clock: Clock) -> Word:
-    """A granule has no room for all who repeated its value, so any repeat is taken for one."""
+def follows_redundant_store(thread: Thread, clock: Clock) -> Word:
+    """A granule cannot list every thread that stored its value, so any redundant store counts."""
     cluster = thread.cluster
     for step in range(cluster.launch.actors):
         other = cluster.threads.at((thread.actor + step) % cluster.launch.actors)
-        if 0 < other.first_repeat <= clock[other.actor]:
+        if 0 < other.first_redundant_store <= clock[other.actor]:
             return True
     return False
 
@@ -214,7 +217,8 @@ def keep_record(
 ) -> None:
     """Put `now` in one of two planes, in place of the accesses that it follows.
 
-    If it follows neither, one must go. One from another cluster is the likelier to race later.
+    If it follows neither, one is evicted. One from another cluster is kept, as it is likelier to
+    race.
     """
     chosen: Word = Int64(0)
     local_plane: Word = Int64(0)
@@ -239,13 +243,17 @@ def check_granule(
     writes, is_atomic = use & Use.WRITES != 0, use & Use.ATOMIC != 0
     if written := _record_in(line, _WRITE, index):
         is_after = is_ordered(thread, clock, written) != 0
-        if not is_after or written & _IS_REPEATED:
+        if not is_after or written & _HAS_REDUNDANT_STORE:
             size = Int64(1) << line.granule_bits
             if value and libc("memcmp", address, value, size, result="i32") == 0:
-                Words(line.planes[_WRITE])[index], writes = written | _IS_REPEATED, False
-                thread.first_repeat = thread.first_repeat or thread.clock[thread.actor]
+                Words(line.planes[_WRITE])[index], writes = written | _HAS_REDUNDANT_STORE, False
+                thread.first_redundant_store = (
+                    thread.first_redundant_store or thread.clock[thread.actor]
+                )
             elif not is_after and (
-                writes or not written & _IS_REPEATED or not follows_a_repeat(thread, clock)
+                writes
+                or not written & _HAS_REDUNDANT_STORE
+                or not follows_redundant_store(thread, clock)
             ):
                 report_global_race(thread, now, written, address)
     for plane in range(select(writes, _READS, _ATOMICS), PLANES):
@@ -287,7 +295,7 @@ def check_global(
     check_in_line(thread, clock, now, line, address, size, value)
     if value:
         libc("memcpy", address, value, size)
-    unlock(line.place_of("lock"))
+    unlock(line.address_of("lock"))
 
 
 @native

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from cute.errors import LaunchError
 from cute.executor.language import String, Word, Words, clear, libc, native
-from cute.executor.reports import say, stop
+from cute.executor.reports import log, stop
 from cute.executor.state import Cluster, Pending, Queue, Thread, Worker
 
 _Pending = TypeVar("_Pending", bound=Pending)
@@ -17,7 +17,7 @@ _CHUNK_BYTES = 1 << 18
 
 @native
 def out_of_memory(worker: Worker, size: Word) -> None:
-    say(worker, "the CPU cannot get {} more bytes to run this kernel", size)
+    log(worker, "the CPU cannot get {} more bytes to run this kernel", size)
     stop(worker, LaunchError, "free some memory, or raise the limit on address space.")
 
 

@@ -1,6 +1,6 @@
 """Instructions that change only how fast a program runs.
 
-On the CPU a kernel starts after those before it have ended, so a dependent launch is one too.
+On the CPU a kernel starts after earlier ones have ended, so PDL instructions are also only hints.
 """
 
 from __future__ import annotations

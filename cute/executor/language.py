@@ -114,9 +114,9 @@ class Struct(Pointer):
                 field.offset, cls.size = cls.size, cls.size + field.size
 
     def __setattr__(self, name: str, value: Any) -> None:
-        c.store(self.place_of(name), as_word(value))
+        c.store(self.address_of(name), as_word(value))
 
-    def place_of(self, name: str) -> Any:
+    def address_of(self, name: str) -> Any:
         return self.address + getattr(type(self), name).offset
 
     @classmethod
@@ -146,15 +146,15 @@ class Field:
         def __set__(self, instance: Struct, value: Any) -> None: ...
 
 
-class Inside(Field):
-    """`count` of a struct or of an array's elements, held in place."""
+class Embedded(Field):
+    """`count` structs or array elements, embedded in the struct instead of pointed to."""
 
     def __init__(self, kind: type[Pointer], count: int = 1) -> None:
         super().__init__(kind)
-        self.held, self.size = kind, -(-kind.size * count // 8) * 8
+        self.element, self.size = kind, -(-kind.size * count // 8) * 8
 
     def __get__(self, instance: Struct | None, owner: type) -> Any:
-        return self if instance is None else self.held(instance.address + self.offset)
+        return self if instance is None else self.element(instance.address + self.offset)
 
 
 def as_word(x: Any) -> Any:
@@ -240,7 +240,9 @@ def fetch_and_add(address: Word, step: Word) -> Word:
 
 
 def compile_all(finish: Callable[[], bytes], roots: Iterable[str] = ()) -> bytes:
-    """What `finish` makes of a module of `roots` and all they use; by default, of everything."""
+    """Build a module of `roots` (by default, every function) and their callees, and return
+    ``finish()``.
+    """
     with machine.new_module():
         module.set(made := Module())
         made.wanted, done = dict.fromkeys(roots or _DEFINITIONS), 0

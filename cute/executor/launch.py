@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from cute.core.numeric import select
-from cute.executor.checking import DENIALS
+from cute.executor.checking import FALSE_VALUES
 from cute.executor.clocks import ENGINES_PER_BLOCK
 from cute.executor.cores import count_cores
-from cute.executor.global_memory import measure
+from cute.executor.global_memory import compute_span
 from cute.executor.language import (
     String,
     Word,
@@ -31,7 +31,7 @@ _MODEL_STACK_BYTES = 64 * 1024
 """For the models, the C library and signal handlers."""
 _STAGGER = 64 * 5
 """It keeps the tops of the stacks out of each other's cache sets."""
-_NAP_MICROSECONDS = 20
+_SLEEP_MICROSECONDS = 20
 
 
 def _product(extents: Words) -> Any:
@@ -47,13 +47,13 @@ def change_checking(step: Word) -> None:
 def is_checking() -> Word:
     setting = String(libc("getenv", "CUTE_CHECK"))
     is_set = setting.exists
-    for denial in DENIALS:
-        is_set = is_set and libc("strcasecmp", setting, denial, result="i32") != 0
+    for value in FALSE_VALUES:
+        is_set = is_set and libc("strcasecmp", setting, value, result="i32") != 0
     return is_set or Words(module.get().word("checking"))[0] != 0
 
 
 @native
-def size_up(launch: Launch, sizes: Words, most_shared_bytes: Word, min_blocks: Word) -> None:
+def set_dimensions(launch: Launch, sizes: Words, max_shared_bytes: Word, min_blocks: Word) -> None:
     launch.grid, launch.block, launch.cluster = sizes, sizes.at(3), sizes.at(6)
     for axis in (0, 1, 2):
         launch.clusters_along[axis] = launch.grid[axis] // launch.cluster[axis]
@@ -67,10 +67,10 @@ def size_up(launch: Launch, sizes: Words, most_shared_bytes: Word, min_blocks: W
     blocks = min(
         DEFAULT.resident_blocks,
         DEFAULT.resident_warps // launch.block_warps,
-        (most_shared_bytes + DEFAULT.shared.reserved)
+        (max_shared_bytes + DEFAULT.shared.reserved)
         // (launch.shared_bytes + DEFAULT.shared.reserved),
     )
-    launch.most_resident = CPU_MULTIPROCESSORS * blocks // launch.cluster_blocks
+    launch.max_resident = CPU_MULTIPROCESSORS * blocks // launch.cluster_blocks
     share = _REGISTERS_PER_LANE // (launch.block_warps * max(min_blocks, 1))
     launch.registers = min(share & -8, launch.registers)
     launch.is_checked = is_checking()
@@ -80,20 +80,20 @@ def size_up(launch: Launch, sizes: Words, most_shared_bytes: Word, min_blocks: W
 
 @native
 def run_workers(launch: Launch) -> None:
-    """The calling thread is one of them, and the only one that can see signals."""
+    """Run the workers. The calling thread is one of them, and the only one that can see signals."""
     caller = launch.workers
     caller.is_caller, launch.working, launch.epoch = True, launch.worker_count, 1
     for index in range(launch.worker_count):
         launch.workers.at(index).launch = launch
     for index in range(1, launch.worker_count):
         worker = launch.workers.at(index)
-        if libc("pthread_create", worker.place_of("handle"), 0, work, worker, result="i32"):
+        if libc("pthread_create", worker.address_of("handle"), 0, work, worker, result="i32"):
             worker.handle, worker.first_stuck, worker.stuck_at = 0, FINISHED, FINISHED
-            fetch_and_add(launch.place_of("working"), -1)
+            fetch_and_add(launch.address_of("working"), -1)
     work(caller)
-    while fetch_and_add(launch.place_of("working"), 0):
+    while fetch_and_add(launch.address_of("working"), 0):
         check_signals(caller)
-        libc("usleep", _NAP_MICROSECONDS)
+        libc("usleep", _SLEEP_MICROSECONDS)
     for index in range(1, launch.worker_count):
         if handle := launch.workers.at(index).handle:
             libc("pthread_join", handle, 0)
@@ -110,7 +110,7 @@ def launch_kernel(
     max_registers: Word,
     sizes: Words,
     shared_bytes: Word,
-    most_shared_bytes: Word,
+    max_shared_bytes: Word,
     parameters: Word,
     arrays: SharedArray,
     array_count: Word,
@@ -124,15 +124,15 @@ def launch_kernel(
     launch.arrays, launch.array_count = arrays, array_count
     launch.tensors, launch.tensor_count = tensors, tensor_count
     launch.allocated_bytes, launch.registers = allocated_bytes, max_registers
-    size_up(launch, sizes, most_shared_bytes, min_blocks)
-    launch.worker_count = min(count_cores(), launch.clusters, launch.most_resident)
+    set_dimensions(launch, sizes, max_shared_bytes, min_blocks)
+    launch.worker_count = min(count_cores(), launch.clusters, launch.max_resident)
     launch.workers = libc("calloc", 1, launch.worker_count * Worker.size + tensor_count * Span.size)
     if not launch.workers.exists:
         module.get().set_error(as_word("MemoryError"), as_word("no memory to run the kernel"))
         return -1
     launch.spans = launch.workers.at(launch.worker_count)
     for index in range(tensor_count):
-        measure(tensors.at(index), launch.spans.at(index))
+        compute_span(tensors.at(index), launch.spans.at(index))
     run_workers(launch)
     libc("free", launch.workers, result="void")
     if launch.is_stopped:

@@ -12,7 +12,7 @@ from importlib import import_module
 from cute.dialects.targets import machine, portable
 from cute.dialects.targets.cpu import abi
 from cute.errors import ToolchainError
-from cute.executor.lending import FIRST_PAGE
+from cute.executor.external_memory import FIRST_PAGE
 from cute.runtime import objects, versions
 from cute.runtime.cache import cached
 
@@ -33,28 +33,28 @@ _ROOTS = (
 )
 
 
-def _compile(finish: Callable[[], bytes], *, pool_alone: bool) -> bytes:
+def _compile(finish: Callable[[], bytes], *, pool_only: bool) -> bytes:
     from cute.executor import language
 
-    for name in ["pool"] if pool_alone else _ROOTS:
+    for name in ["pool"] if pool_only else _ROOTS:
         import_module(f"cute.executor.{name}")
-    return language.compile_all(finish, abi.POOL if pool_alone else ())
+    return language.compile_all(finish, abi.POOL if pool_only else ())
 
 
-def build(*, pool_alone: bool = False) -> bytes:
-    entry, level = abi.POOL[0], _POOL_OPT_LEVEL if pool_alone else _OPT_LEVEL
-    return _compile(lambda: machine.object_code(entry, level), pool_alone=pool_alone)
+def build(*, pool_only: bool = False) -> bytes:
+    entry, level = abi.POOL[0], _POOL_OPT_LEVEL if pool_only else _OPT_LEVEL
+    return _compile(lambda: machine.object_code(entry, level), pool_only=pool_only)
 
 
-def portable_bitcode(*, pool_alone: bool) -> bytes:
+def portable_bitcode(*, pool_only: bool) -> bytes:
     """The executor for any processor of this machine's family."""
     _check_platform()
 
     def finish() -> bytes:
         return portable.optimised(machine.llvm_text(), _OPT_LEVEL)
 
-    key = [versions.of_compiler(), platform.machine(), pool_alone]
-    return cached("bitcode", key, lambda: _compile(finish, pool_alone=pool_alone))
+    key = [versions.of_compiler(), platform.machine(), pool_only]
+    return cached("bitcode", key, lambda: _compile(finish, pool_only=pool_only))
 
 
 def _check_platform() -> None:
@@ -66,13 +66,13 @@ def _check_platform() -> None:
 
 
 @cache
-def _linked(pool_alone: bool) -> objects.LinkedObject:
+def _linked(pool_only: bool) -> objects.LinkedObject:
     """Pure tile kernels need only the pool, which is far quicker to build."""
     _check_platform()
-    key = [versions.of_compiler(), objects.processor(), pool_alone]
-    linked = objects.LinkedObject(cached("executor", key, lambda: build(pool_alone=pool_alone)), {})
-    if not pool_alone:
-        _call(linked.address_of(f"{abi.PREFIX}set_lent_pages"), FIRST_PAGE)
+    key = [versions.of_compiler(), objects.processor(), pool_only]
+    linked = objects.LinkedObject(cached("executor", key, lambda: build(pool_only=pool_only)), {})
+    if not pool_only:
+        _call(linked.address_of(f"{abi.PREFIX}set_external_pages"), FIRST_PAGE)
     return linked
 
 
@@ -86,8 +86,8 @@ _first: dict[bool, objects.LinkedObject] = {}
 
 def address_of(symbol: str) -> ctypes.c_void_p:
     # Threads that race here may link it twice, but all use the first.
-    pool_alone = symbol in abi.POOL
-    return _first.setdefault(pool_alone, _linked(pool_alone)).address_of(symbol)
+    pool_only = symbol in abi.POOL
+    return _first.setdefault(pool_only, _linked(pool_only)).address_of(symbol)
 
 
 def change_checking(step: int) -> None:

@@ -7,7 +7,7 @@ from cute.dialects.targets.cpu.abi import Use
 from cute.executor.language import Array, String, Word, native
 from cute.executor.shared_memory import access_shared
 from cute.executor.state import Thread
-from cute.executor.warps import converge_whole
+from cute.executor.warps import converge_full_warp
 
 _ROW_BYTES = 16
 
@@ -27,24 +27,24 @@ def move_matrices(
     use: Word,
 ) -> None:
     thread.operands[0], thread.operands[1] = address, registers
-    if not converge_whole(thread, site):
+    if not converge_full_warp(thread, site):
         return
     lanes = thread.warp.lanes
-    for giver in range(8 * count):
+    for source in range(8 * count):
         row = Halves(
-            access_shared(lanes.at(giver), site, lanes.at(giver).operands[0], _ROW_BYTES, use)
+            access_shared(lanes.at(source), site, lanes.at(source).operands[0], _ROW_BYTES, use)
         )
         for column in range(8):
             # Four lanes hold a row of the fragment, two neighbouring elements each.
-            down = select(is_transposed, column, giver % 8)
-            across = select(is_transposed, giver % 8, column)
-            held = Halves(lanes.at(4 * down + across // 2).operands[1]).at(
-                giver // 8 * 2 + across % 2
+            down = select(is_transposed, column, source % 8)
+            across = select(is_transposed, source % 8, column)
+            register = Halves(lanes.at(4 * down + across // 2).operands[1]).at(
+                source // 8 * 2 + across % 2
             )
             if use == Use.READS:
-                held[0] = row[column]
+                register[0] = row[column]
             else:
-                row[column] = held[0]
+                row[column] = register[0]
 
 
 @native

@@ -7,30 +7,38 @@ from cute.errors import BarrierError
 from cute.executor import clocks, races
 from cute.executor.fibers import suspend
 from cute.executor.heap import allocate
-from cute.executor.language import Field, Inside, Registers, String, Struct, Word, Words, native
+from cute.executor.language import Embedded, Field, Registers, String, Struct, Word, Words, native
 from cute.executor.reports import fault
-from cute.executor.shared_memory import access_in_block, block_of_rank, note_visit, offset_of
-from cute.executor.state import Block, Cluster, Meeting, Thread, Wait
+from cute.executor.shared_memory import (
+    access_in_block,
+    block_of_rank,
+    offset_of,
+    record_remote_access,
+)
+from cute.executor.state import BarrierClocks, Block, Cluster, Thread, Wait
 
 _BYTES, _REGISTER_BYTES = 8, 4
 _MAX_COUNT = 2**20 - 1
 
 
 class MBarrier(Struct):
-    """`phase` counts those that have ended. `is_wanted` says that a thread asks for the next."""
+    """`phase` counts completed phases.
+
+    `is_awaited` says that a thread waits for the current one.
+    """
 
     offset = Field()
     count = Field()
     arrivals_due = Field()
     bytes_due = Field()
     phase = Field()
-    is_wanted = Field()
-    meeting = Inside(Meeting)
+    is_awaited = Field()
+    sync = Embedded(BarrierClocks)
 
 
 @native
 def mbarrier_init(thread: Thread, site: String, address: Word, count: Word) -> None:
-    place = access_in_block(thread, site, thread.block, address, _BYTES, races.MBARRIER_SETUP)
+    ptr = access_in_block(thread, site, thread.block, address, _BYTES, races.MBARRIER_SETUP)
     if not 1 <= count <= _MAX_COUNT:
         fix = f"use a count from 1 to {_MAX_COUNT}."
         fault(thread, site, BarrierError, "sets up an mbarrier for {} arrivals", count, fix=fix)
@@ -40,18 +48,18 @@ def mbarrier_init(thread: Thread, site: String, address: Word, count: Word) -> N
     barrier = MBarrier(slot[0])
     barrier.offset, barrier.count, barrier.arrivals_due = offset_of(address), count, count
     barrier.bytes_due = barrier.phase = 0
-    Words(place)[0] = barrier
+    Words(ptr)[0] = barrier
 
 
 @native
 def use_mbarrier(thread: Thread, site: String, block: Block, address: Word) -> MBarrier:
-    place = access_in_block(thread, site, block, address, _BYTES, races.MBARRIER)
+    ptr = access_in_block(thread, site, block, address, _BYTES, races.MBARRIER)
     barrier = MBarrier(block.mbarriers[offset_of(address) // _BYTES])
     if not barrier.exists:
         text = "uses an mbarrier, at byte {} of shared memory, that is not set up"
         fix = "call mbarrier_init, and then let all who use it pass a block or cluster barrier."
         fault(thread, site, BarrierError, text, offset_of(address), fix=fix)
-    if Words(place)[0] != barrier.address:
+    if Words(ptr)[0] != barrier.address:
         text = "uses an mbarrier, at byte {} of shared memory, that has been written over"
         fix = "keep other data out of its 8 bytes."
         fault(thread, site, BarrierError, text, offset_of(address), fix=fix)
@@ -59,10 +67,14 @@ def use_mbarrier(thread: Thread, site: String, block: Block, address: Word) -> M
 
 
 @native
-def settle_mbarrier(cluster: Cluster, barrier: MBarrier) -> None:
+def try_complete_phase(cluster: Cluster, barrier: MBarrier) -> None:
     if not barrier.arrivals_due and not barrier.bytes_due:
-        barrier.arrivals_due, barrier.phase, barrier.is_wanted = barrier.count, barrier.phase + 1, 0
-        clocks.end_phase(cluster, barrier.meeting)
+        barrier.arrivals_due, barrier.phase, barrier.is_awaited = (
+            barrier.count,
+            barrier.phase + 1,
+            0,
+        )
+        clocks.end_phase(cluster, barrier.sync)
 
 
 @native
@@ -77,8 +89,8 @@ def take_arrival(thread: Thread, site: String, barrier: MBarrier) -> None:
 @native
 def count_arrival(thread: Thread, site: String, barrier: MBarrier) -> None:
     take_arrival(thread, site, barrier)
-    clocks.release(thread, barrier.meeting)
-    settle_mbarrier(thread.cluster, barrier)
+    clocks.release(thread, barrier.sync)
+    try_complete_phase(thread.cluster, barrier)
 
 
 @native
@@ -89,7 +101,7 @@ def mbarrier_arrive(thread: Thread, site: String, address: Word) -> None:
 @native
 def mbarrier_arrive_at(thread: Thread, site: String, address: Word, rank: Word) -> None:
     block = block_of_rank(thread, site, rank)
-    note_visit(thread, site, block)
+    record_remote_access(thread, site, block)
     count_arrival(thread, site, use_mbarrier(thread, site, block, address))
 
 
@@ -101,7 +113,7 @@ def expect_bytes(
     if arrives:
         count_arrival(thread, site, barrier)
     else:
-        settle_mbarrier(thread.cluster, barrier)
+        try_complete_phase(thread.cluster, barrier)
 
 
 @native
@@ -114,7 +126,7 @@ def mbarrier_expect_at(
     thread: Thread, site: String, address: Word, size: Word, rank: Word, arrives: Word
 ) -> None:
     block = block_of_rank(thread, site, rank)
-    note_visit(thread, site, block)
+    record_remote_access(thread, site, block)
     expect_bytes(thread, site, use_mbarrier(thread, site, block, address), size, arrives)
 
 
@@ -122,22 +134,24 @@ def mbarrier_expect_at(
 def store_async(
     thread: Thread, site: String, target: Word, value: Word, address: Word, rank: Word
 ) -> None:
-    """It lands at once. The checker still wants its readers to wait for the barrier."""
+    """st.async. It completes at once, but the checker still requires readers to wait for the
+    barrier.
+    """
     block = block_of_rank(thread, site, rank)
-    note_visit(thread, site, block)
-    place = access_in_block(thread, site, block, target, _REGISTER_BYTES, Use.WRITES)
-    Registers(place)[0] = value
+    record_remote_access(thread, site, block)
+    ptr = access_in_block(thread, site, block, target, _REGISTER_BYTES, Use.WRITES)
+    Registers(ptr)[0] = value
     barrier = use_mbarrier(thread, site, block, address)
-    clocks.release(thread, barrier.meeting)
+    clocks.release(thread, barrier.sync)
     expect_bytes(thread, site, barrier, -_REGISTER_BYTES, False)
 
 
 @native
 def has_ended(thread: Thread, barrier: MBarrier, parity: Word) -> Word:
     if (barrier.phase ^ parity) & 1:
-        clocks.acquire(thread, barrier.meeting.released)
+        clocks.acquire(thread, barrier.sync.released)
         return True
-    barrier.is_wanted = True
+    barrier.is_awaited = True
     return False
 
 
@@ -150,4 +164,4 @@ def mbarrier_test(thread: Thread, site: String, address: Word, parity: Word) -> 
 def mbarrier_wait(thread: Thread, site: String, address: Word, parity: Word) -> None:
     barrier = use_mbarrier(thread, site, thread.block, address)
     while not has_ended(thread, barrier, parity):
-        suspend(thread, site, Wait.MBARRIER, barrier, barrier.place_of("phase"), barrier.phase)
+        suspend(thread, site, Wait.MBARRIER, barrier, barrier.address_of("phase"), barrier.phase)

@@ -1,4 +1,4 @@
-"""mma.sync, and the product of one warp that wgmma shares with it.
+"""mma.sync, and the warp-level matrix multiplication that wgmma shares with it.
 
 The fragments' positions are those of the PTX ISA: lane ``4 * g + t`` holds parts of rows `g` and
 ``g + 8``. Products of up to 32 bits are summed in f32, which is exact for integers.
@@ -27,7 +27,7 @@ from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.abi import code
 from cute.executor.language import Field, Floats, Registers, String, Struct, Word, native, pick
 from cute.executor.state import MMA_ROWS, Cluster, Thread
-from cute.executor.warps import converge_whole
+from cute.executor.warps import converge_full_warp
 from cute.isa.nvidia.targets import WARP_SIZE
 from cute.math import fma
 
@@ -73,60 +73,65 @@ def decode(values: Registers, count: Word, element: Word) -> None:
 
 
 @native
-def gather_left(cluster: Cluster, atom: Atom, lane: Word, registers: Word) -> None:
+def gather_a(cluster: Cluster, atom: Atom, lane: Word, registers: Word) -> None:
     """One lane's part of A. Its registers go down eight rows, and then further along K."""
     size = bytes_of(atom.a_type)
     run = 4 // size
     for register in range(atom.k * size // 8):
         row, first = lane // 4 + register % 2 * 8, (lane % 4 + register // 2 * 4) * run
         for part in range(run):
-            cluster.left[row * atom.k + first + part] = bits_at(
+            cluster.mma_a[row * atom.k + first + part] = bits_at(
                 registers + 4 * register + part * size
             )
 
 
 @native
-def gather_right(cluster: Cluster, atom: Atom, lane: Word, registers: Word) -> None:
+def gather_b(cluster: Cluster, atom: Atom, lane: Word, registers: Word) -> None:
     size = bytes_of(atom.b_type)
     run = 4 // size
     for register in range(atom.k * size // 16):
         first = (lane % 4 + register * 4) * run
         for part in range(run):
             bits = bits_at(registers + 4 * register + part * size)
-            cluster.right[(first + part) * atom.n + lane // 4] = bits
+            cluster.mma_b[(first + part) * atom.n + lane // 4] = bits
 
 
 @native
 def multiply(cluster: Cluster, atom: Atom) -> None:
-    """The cluster's `product` of `left`, 16 by K, and `right`, K by N. All are row-major."""
+    """Multiply the cluster's `mma_a`, 16 by K, and `mma_b`, K by N, into `mma_result`.
+
+    All are row-major.
+    """
     columns, depth = atom.n, atom.k
-    decode(cluster.left, MMA_ROWS * depth, atom.a_type)
-    decode(cluster.right, depth * columns, atom.b_type)
-    left, right = Floats(cluster.left), Floats(cluster.right)
+    decode(cluster.mma_a, MMA_ROWS * depth, atom.a_type)
+    decode(cluster.mma_b, depth * columns, atom.b_type)
+    mma_a, mma_b = Floats(cluster.mma_a), Floats(cluster.mma_b)
     for column in range(0, columns, _LANES):
         for top in (0, 8):
-            sums = [full(_LANES, 0, Float32)] * 8
+            accumulators = [full(_LANES, 0, Float32)] * 8
             for k in range(depth):
-                factors = right.vector(k * columns + column, _LANES)
-                sums = [
-                    multiply_add(factors, left[(top + r) * depth + k], s)
-                    for r, s in enumerate(sums)
+                factors = mma_b.vector(k * columns + column, _LANES)
+                accumulators = [
+                    multiply_add(factors, mma_a[(top + r) * depth + k], s)
+                    for r, s in enumerate(accumulators)
                 ]
-            for row, total in enumerate(sums, top):
-                cluster.product[row * columns + column] = total
+            for row, total in enumerate(accumulators, top):
+                cluster.mma_result[row * columns + column] = total
 
 
 @native
-def accumulate(cluster: Cluster, atom: Atom, lane: Word, old: Word, new: Word, adds: Word) -> None:
+def accumulate(
+    cluster: Cluster, atom: Atom, lane: Word, old: Word, new: Word, accumulates: Word
+) -> None:
     """One lane's part of D: pairs of columns, down eight rows, and then further along N."""
     columns = atom.n
-    corner = cluster.product.at(lane // 4 * columns + lane % 4 * 2)
+    corner = cluster.mma_result.at(lane // 4 * columns + lane % 4 * 2)
     for dtype in (Float32, Float16, Int32):
         if atom.c_type == code("element", dtype.short_name):
             wide, step = Int32 if dtype is Int32 else Float32, dtype.width // 4
             for pair in range(columns // 4):
                 total = corner.vector(pair % 2 * 8 * columns + pair // 2 * 8, 2).to(wide)
-                if adds:
+                if accumulates:
                     total += c.load(old + pair * step, dtype, 2).to(wide)
                 c.store(new + pair * step, total.to(dtype))
 
@@ -160,14 +165,14 @@ def mma(
     for index, operand in enumerate((a, b, addend, result)):
         thread.operands[index] = operand
     cluster, lanes = thread.cluster, thread.warp.lanes
-    if not converge_whole(thread, site):
+    if not converge_full_warp(thread, site):
         return
     if atom.a_type == code("element", "f64"):
         multiply_doubles(lanes)
         return
     for lane in range(WARP_SIZE):
-        gather_left(cluster, atom, lane, lanes.at(lane).operands[0])
-        gather_right(cluster, atom, lane, lanes.at(lane).operands[1])
+        gather_a(cluster, atom, lane, lanes.at(lane).operands[0])
+        gather_b(cluster, atom, lane, lanes.at(lane).operands[1])
     multiply(cluster, atom)
     for lane in range(WARP_SIZE):
         operands = lanes.at(lane).operands

@@ -42,8 +42,8 @@ def special_register(thread: Thread, site: String, register: Word) -> Word:
         for name, each in triples.items()
         for i, axis in enumerate("xyz")
     }
-    places |= {"cluster.ctarank": block.place_of("rank"), "laneid": thread.place_of("lane")}
-    places["dynamic_smem_size"] = launch.place_of("shared_bytes")
+    places |= {"cluster.ctarank": block.address_of("rank"), "laneid": thread.address_of("lane")}
+    places["dynamic_smem_size"] = launch.address_of("shared_bytes")
     return Words(pick(register, {code("register", name): at for name, at in places.items()}))[0]
 
 

@@ -1,18 +1,18 @@
-"""Loops: sharing the core among threads that are in them, and seeing that one only waits.
+"""Loops: time-slicing the threads that are in them, and detecting spin-waits.
 
-A turn of a `while` loop is idle if it changed no memory, and nothing that the loop depends on.
-Until something else changes memory, each further turn will be the same.
+An iteration of a `while` loop is idle if it changed no memory, and nothing that the loop depends
+on. Until something else changes memory, each further iteration will be the same.
 """
 
 from __future__ import annotations
 
-from cute.executor.fibers import give_way
+from cute.executor.fibers import yield_core
 from cute.executor.language import String, Word, native
 from cute.executor.state import Cluster, Thread, Wait
 
-_TURNS_PER_SLICE = 256
+_ITERATIONS_PER_SLICE = 256
 _LONG_POLL = 1024
-_IDLE_TURNS_TO_BE_SURE = 3
+_MIN_IDLE_ITERATIONS = 3
 
 
 def _advance(thread: Thread) -> None:
@@ -21,10 +21,13 @@ def _advance(thread: Thread) -> None:
 
 @native
 def end_iteration(thread: Thread, site: String) -> None:
-    """The end of a loop's turn. No thread keeps the core for long."""
-    thread.turns += 1
-    if thread.turns % _TURNS_PER_SLICE == 0:
-        give_way(thread, site, Wait.TURN)
+    """Called after each loop iteration.
+
+    It yields periodically, so that no thread keeps the core.
+    """
+    thread.iterations += 1
+    if thread.iterations % _ITERATIONS_PER_SLICE == 0:
+        yield_core(thread, site, Wait.YIELD)
 
 
 @native
@@ -41,35 +44,40 @@ def count_effects(thread: Thread, site: String) -> Word:
 
 @native
 def poll(
-    thread: Thread, site: String, loop: Word, goes_on: Word, has_moved: Word, effects_before: Word
+    thread: Thread,
+    site: String,
+    loop: Word,
+    continues: Word,
+    has_changed: Word,
+    effects_before: Word,
 ) -> None:
     """As `end_iteration`, for a `while` loop.
 
     A loop inside an idle one, such as a delay, is no progress.
     """
-    if goes_on and not has_moved and thread.effects == effects_before:
-        thread.idle_loop, thread.idle_turns = loop, thread.idle_turns + 1
-        give_way(thread, site, Wait.POLL)
+    if continues and not has_changed and thread.effects == effects_before:
+        thread.idle_loop, thread.idle_iterations = loop, thread.idle_iterations + 1
+        yield_core(thread, site, Wait.POLL)
         return
     if thread.idle_loop == loop:
         _advance(thread)
     thread.polls += 1
-    if thread.polls == _LONG_POLL:  # It may count its tries, and so never be idle.
+    if thread.polls == _LONG_POLL:  # It may count its retries, and so never be idle.
         thread.cluster.may_be_waiting = True
     end_iteration(thread, site)
 
 
 @native
-def forget_idle_turns(cluster: Cluster) -> None:
+def reset_idle_counts(cluster: Cluster) -> None:
     for actor in range(cluster.launch.actors):
-        cluster.threads.at(actor).idle_turns = 0
+        cluster.threads.at(actor).idle_iterations = 0
 
 
 @native
-def is_going_nowhere(cluster: Cluster) -> Word:
-    """Whether every thread that can run has had whole idle turns since they were last forgotten."""
+def is_spinning(cluster: Cluster) -> Word:
+    """Whether every runnable thread has had whole idle iterations since the last reset."""
     for actor in range(cluster.launch.actors):
         thread = cluster.threads.at(actor)
-        if thread.watch[0] != thread.watched and thread.idle_turns < _IDLE_TURNS_TO_BE_SURE:
+        if thread.watch[0] != thread.watched and thread.idle_iterations < _MIN_IDLE_ITERATIONS:
             return False
-    return not cluster.landings.first.exists
+    return not cluster.async_ops.first.exists

@@ -1,4 +1,4 @@
-"""Running the blocks of a pure tile kernel, each as one call, on threads that wait between jobs."""
+"""The thread pool that runs a pure tile kernel, with one function call per block."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.abi import ANSWER_BYTES
 from cute.errors import MemoryAccessError
 from cute.executor.cores import count_cores
-from cute.executor.global_memory import measure
+from cute.executor.global_memory import compute_span
 from cute.executor.language import (
+    Embedded,
     Field,
-    Inside,
     String,
     Struct,
     Word,
@@ -29,27 +29,31 @@ from cute.executor.signals import INTERRUPTED, SIGNAL_INTERVAL, now
 from cute.executor.state import MESSAGE_BYTES, Span, Tensor
 from cute.runtime.native import error_kind
 
-_WORTH_SHARING_NANOSECONDS, _WORTH_SHARING_WORK = 40_000, 100_000
+_PARALLEL_NANOSECONDS, _PARALLEL_WORK = 40_000, 100_000
 _SPIN_NANOSECONDS = 500_000
-"""How long a thread looks for the next job before it sleeps."""
-_HINTS_PER_LOOK = 8
-_MOST_TURNS_UNTIMED = 64
-_SHARES_PER_LOT = 8
+"""How long a thread spins for the next job before it sleeps."""
+_PAUSES_PER_POLL = 8
+_MAX_ITERATIONS_PER_CHECK = 64
+_BATCHES_PER_PARTITION = 8
 _LINE_BYTES = 64
-_STRAY_FIX = "keep the tensor inside its array. Under cute.testing.checked() this says more."
+_OUT_OF_BOUNDS_FIX = (
+    "keep the tensor inside its array. Under cute.testing.checked() this says more."
+)
 
 
-class Lot(Struct):
-    """Neighbouring blocks that one thread starts on. Like calls give it the same ones, whose data
-    its cache still has."""
+class Partition(Struct):
+    """Consecutive blocks that one thread starts with.
+
+    Similar calls give it the same ones, whose data is still in its cache.
+    """
 
     next = Field()
     end = Field()
-    padding = Inside(Words, 2 * _LINE_BYTES // 8)
+    padding = Embedded(Words, 2 * _LINE_BYTES // 8)
 
 
 class Job(Struct):
-    """`threads` is 0 until the job is shared."""
+    """`threads` is 0 until the job is distributed to the pool."""
 
     kernel = Field()
     workspace_bytes = Field()
@@ -58,11 +62,11 @@ class Job(Struct):
     spans = Field(Span)
     span_count = Field()
     blocks = Field()
-    lots = Field(Lot)
-    lot_count = Field()
+    parts = Field(Partition)
+    part_count = Field()
     started = Field()
     threads = Field()
-    seats = Field()
+    open_slots = Field()
     has_pool = Field()
     is_stopped = Field()
     error = Field()
@@ -70,13 +74,13 @@ class Job(Struct):
 
 
 class Core(Struct):
-    """One thread's part in a job. `place` has its block's position, and then the grid."""
+    """One thread's state in a job. `position` has its block's index, and then the grid's size."""
 
-    place = Inside(Words, 6)
+    position = Embedded(Words, 6)
     job = Field(Job)
     is_caller = Field()
-    turns = Field()
-    next_look = Field()
+    iterations = Field()
+    next_check = Field()
     next_signal_check = Field()
 
 
@@ -88,7 +92,7 @@ class Pool(Struct):
     threads = Field()
     job = Field()
     busy = Field()
-    semaphore = Inside(Words, 8)
+    semaphore = Embedded(Words, 8)
 
 
 def _pool() -> Pool:
@@ -100,16 +104,16 @@ def _read(address: Any) -> Any:
 
 
 def _relax() -> None:
-    """While a thread waits, another on the same core is to have all of it."""
+    """A spin-wait hint, which leaves the core to its other hardware thread."""
     hint = "pause" if platform.machine() == "x86_64" else "yield"
-    text = {"asm_string": attribute_of(f"{hint}\n" * _HINTS_PER_LOOK), "constraints": '""'}
+    text = {"asm_string": attribute_of(f"{hint}\n" * _PAUSES_PER_POLL), "constraints": '""'}
     current().operation("llvm.inline_asm", attributes={**text, "has_side_effects": "unit"})
 
 
 @native
 def stop_job(job: Job, error: Word) -> Word:
     """Whether this is the first to stop it."""
-    is_first = c.compare_and_swap(job.place_of("is_stopped"), Int64(0), 1) == 0
+    is_first = c.compare_and_swap(job.address_of("is_stopped"), Int64(0), 1) == 0
     if is_first:
         job.error = error
     return is_first
@@ -119,7 +123,7 @@ def stop_job(job: Job, error: Word) -> Word:
 def fail_block(core: Core, site: String, error: Word, problem: String, fix: String) -> Word:
     if stop_job(core.job, error):
         texts = [c.Text(each.address) for each in (problem, site, fix)]
-        shown = texts[0], *[core.place[axis] for axis in (0, 1, 2)], *texts[1:]
+        shown = texts[0], *[core.position[axis] for axis in (0, 1, 2)], *texts[1:]
         text = "{}\nin block ({},{},{})\nat {}\nFix: {}"
         module.get().format(core.job.message, MESSAGE_BYTES, text, *shown)
     return False
@@ -135,26 +139,26 @@ def is_in_arrays(core: Core, low: Word, high: Word) -> Word:
 
 
 @native
-def is_array_apart(core: Core, address: Word, low: Word, high: Word) -> Word:
+def is_array_disjoint(core: Core, address: Word, low: Word, high: Word) -> Word:
     """Whether an array holds `address`, and none that does has a byte from `low` up to `high`."""
-    is_held = False
+    is_inside = False
     for index in range(core.job.span_count):
         span = core.job.spans.at(index)
         if span.low <= address < span.high:
             if span.low < high and low < span.high:
                 return False
-            is_held = True
-    return is_held
+            is_inside = True
+    return is_inside
 
 
 @native
-def reach(core: Core, site: String, address: Word, size: Word) -> Word:
+def check_bounds(core: Core, site: String, address: Word, size: Word) -> Word:
     """No access may leave the arrays: it would damage the process."""
     if is_in_arrays(core, address, address + size):
         return True
     text = "out of bounds: the {} bytes at 0x{:x} are in none of the call's arrays"
     problem = module.get().formatted(text, size, address)
-    return fail_block(core, site, error_kind(MemoryAccessError), problem, _STRAY_FIX)
+    return fail_block(core, site, error_kind(MemoryAccessError), problem, _OUT_OF_BOUNDS_FIX)
 
 
 @native
@@ -171,65 +175,68 @@ def move_lanes(core: Core, source: Word, target: Word, item: Word, wanted: Word)
 
 
 @native
-def help_out(number: Word) -> None:
+def worker_main(number: Word) -> None:
     pool = _pool()
     semaphore = pool.semaphore
     while True:
-        patience, is_called = now() + _SPIN_NANOSECONDS, False
-        while not is_called and now() < patience:
+        deadline, is_signalled = now() + _SPIN_NANOSECONDS, False
+        while not is_signalled and now() < deadline:
             _relax()
-            is_called = libc("sem_trywait", semaphore, result="i32") == 0
-        if not is_called:
+            is_signalled = libc("sem_trywait", semaphore, result="i32") == 0
+        if not is_signalled:
             libc("sem_wait", semaphore)
-        fetch_and_add(pool.place_of("busy"), 1)
-        job = Job(_read(pool.place_of("job")))
-        if job.exists and fetch_and_add(job.place_of("seats"), -1) > 0:
-            take_part(job, number)
-        fetch_and_add(pool.place_of("busy"), -1)
+        fetch_and_add(pool.address_of("busy"), 1)
+        job = Job(_read(pool.address_of("job")))
+        if job.exists and fetch_and_add(job.address_of("open_slots"), -1) > 0:
+            run_job(job, number)
+        fetch_and_add(pool.address_of("busy"), -1)
 
 
 @native
-def deal_lots(job: Job) -> None:
-    """Of the blocks that the caller has not taken yet."""
-    lots, first = Lot(libc("malloc", job.threads * Lot.size)), job.lots.next
-    if lots.exists:
+def partition_blocks(job: Job) -> None:
+    """Split the blocks that the caller has not taken yet into one partition per thread."""
+    parts, first = Partition(libc("malloc", job.threads * Partition.size)), job.parts.next
+    if parts.exists:
         size = (job.blocks - first + job.threads - 1) // job.threads
         for index in range(job.threads):
-            lot = lots.at(index)
-            lot.next, lot.end = first + index * size, min(first + (index + 1) * size, job.blocks)
-        job.lots, job.lot_count = lots, job.threads
+            part = parts.at(index)
+            part.next, part.end = first + index * size, min(first + (index + 1) * size, job.blocks)
+        job.parts, job.part_count = parts, job.threads
 
 
 @native
-def share(job: Job) -> None:
-    """While another call has the pool, this one runs by itself."""
+def distribute(job: Job) -> None:
+    """Distribute the job to the pool.
+
+    If another call is using the pool, the caller runs it alone.
+    """
     pool, process = _pool(), Int64(libc("getpid", result="i32"))
     job.threads, user = min(count_cores(), job.blocks), pool.user
     if job.threads == 1 or user == process:
         return
-    if c.compare_and_swap(pool.place_of("user"), user, process) != user:
+    if c.compare_and_swap(pool.address_of("user"), user, process) != user:
         return
     if pool.owner != process:
         pool.owner, pool.threads, pool.busy = process, 0, 0
         libc("sem_init", pool.semaphore, 0, 0)
-    job.has_pool, job.seats = True, job.threads - 1
-    deal_lots(job)
+    job.has_pool, job.open_slots = True, job.threads - 1
+    partition_blocks(job)
     c.memory_fence()
     pool.job = job
     for index in range(job.threads - 1):
         if index == pool.threads:
-            error = libc("pthread_create", c.stack(8), 0, help_out, index + 1, result="i32")
+            error = libc("pthread_create", c.stack(8), 0, worker_main, index + 1, result="i32")
             pool.threads += error == 0
         libc("sem_post", pool.semaphore)
 
 
 @native
-def look_around(core: Core) -> None:
-    """Share a job that has turned out to be long, and let Python handle Ctrl-C."""
+def periodic_check(core: Core) -> None:
+    """Distribute a job that has turned out to be long, and let Python handle Ctrl-C."""
     job, time = core.job, now()
-    is_long = time - job.started > _WORTH_SHARING_NANOSECONDS
-    if is_long and not job.threads and job.lots.next < job.blocks:
-        share(job)
+    is_long = time - job.started > _PARALLEL_NANOSECONDS
+    if is_long and not job.threads and job.parts.next < job.blocks:
+        distribute(job)
     if time >= core.next_signal_check and not job.is_stopped:
         core.next_signal_check = time + SIGNAL_INTERVAL
         if libc("TVMFFIEnvCheckSignals", result="i32"):
@@ -238,56 +245,63 @@ def look_around(core: Core) -> None:
 
 
 @native
-def go_on(core: Core) -> Word:
-    """A kernel asks this at the end of each turn of its own loops."""
-    core.turns += 1
-    if core.is_caller and core.turns >= core.next_look:
-        core.next_look = core.turns + min(core.turns, _MOST_TURNS_UNTIMED)
-        look_around(core)
+def should_continue(core: Core) -> Word:
+    """A kernel calls this after each iteration of its own loops, and returns if the job has
+    stopped.
+    """
+    core.iterations += 1
+    if core.is_caller and core.iterations >= core.next_check:
+        core.next_check = core.iterations + min(core.iterations, _MAX_ITERATIONS_PER_CHECK)
+        periodic_check(core)
     return core.job.is_stopped == 0
 
 
 @native
-def run_share(core: Core, workspace: Word, first: Word, count: Word) -> None:
-    job, place, grid = core.job, core.place, core.job.grid
+def run_batch(core: Core, workspace: Word, first: Word, count: Word) -> None:
+    job, position, grid = core.job, core.position, core.job.grid
     row = first // grid[0]
-    place[0], place[1], place[2] = first - row * grid[0], row % grid[1], row // grid[1]
-    while count and go_on(core):
-        module.get().call_at(job.kernel, core.address, job.parameters, place.address, workspace)
+    position[0], position[1], position[2] = first - row * grid[0], row % grid[1], row // grid[1]
+    while count and should_continue(core):
+        module.get().call_at(job.kernel, core.address, job.parameters, position.address, workspace)
         count, axis = count - 1, Int64(0)
-        while axis < 2 and place[axis] + 1 == grid[axis]:
-            place[axis] = 0
+        while axis < 2 and position[axis] + 1 == grid[axis]:
+            position[axis] = 0
             axis += 1
-        place[axis] += 1
+        position[axis] += 1
 
 
 @native
-def take_part(job: Job, number: Word) -> None:
-    """Thread 0 is the caller. Each goes on from its own lot to the others', in shares that shrink
-    as a lot nears its end, so that all finish together."""
+def run_job(job: Job, number: Word) -> None:
+    """Run a thread's own partition, then steal from the others.
+
+    Thread 0 is the caller. Batches shrink as a partition nears its end, so that all threads finish
+    together.
+    """
     core, memory = Core.on_stack(), libc("malloc", job.workspace_bytes + _LINE_BYTES)
     core.job, core.is_caller = job, number == 0
     core.next_signal_check = job.started + SIGNAL_INTERVAL
     for axis in (0, 1, 2):
-        core.place[3 + axis] = job.grid[axis]
+        core.position[3 + axis] = job.grid[axis]
     workspace, emptied = memory + _LINE_BYTES & -_LINE_BYTES, Int64(0)
     if memory:
         clear(workspace, ANSWER_BYTES)
     elif stop_job(job, "MemoryError"):
         libc("strcpy", job.message, "no memory to run the kernel")
-    while not job.is_stopped and emptied < job.lot_count:
-        lot = job.lots.at((number + emptied) % job.lot_count)
-        if (left := lot.end - lot.next) > 0:
-            first = fetch_and_add(lot.place_of("next"), count := left // _SHARES_PER_LOT + 1)
-            run_share(core, workspace, first, max(min(count, lot.end - first), 0))
+    while not job.is_stopped and emptied < job.part_count:
+        part = job.parts.at((number + emptied) % job.part_count)
+        if (left := part.end - part.next) > 0:
+            first = fetch_and_add(
+                part.address_of("next"), count := left // _BATCHES_PER_PARTITION + 1
+            )
+            run_batch(core, workspace, first, max(min(count, part.end - first), 0))
         else:
             emptied += 1
     libc("free", memory, result="void")
     if core.is_caller and job.has_pool:
         pool = _pool()
-        c.compare_and_swap(pool.place_of("job"), job.address, 0)
-        while _read(pool.place_of("busy")):
-            look_around(core)
+        c.compare_and_swap(pool.address_of("job"), job.address, 0)
+        while _read(pool.address_of("busy")):
+            periodic_check(core)
             libc("sched_yield")
 
 
@@ -306,17 +320,17 @@ def run_blocks(
     job.kernel, job.workspace_bytes, job.parameters = kernel, workspace_bytes, parameters
     job.grid, job.blocks, job.started = grid, grid[0] * grid[1] * grid[2], now()
     job.spans, job.span_count, job.message = spans, tensor_count, c.stack(MESSAGE_BYTES)
-    job.lots, job.lot_count = Lot.on_stack(), 1
-    job.lots.end, Words(job.message)[0] = job.blocks, 0
+    job.parts, job.part_count = Partition.on_stack(), 1
+    job.parts.end, Words(job.message)[0] = job.blocks, 0
     for index in range(tensor_count):
-        measure(tensors.at(index), spans.at(index))
-    if job.blocks > _WORTH_SHARING_WORK // (work + 1):
-        share(job)
-    take_part(job, 0)
-    if job.lot_count > 1:
-        libc("free", job.lots, result="void")
+        compute_span(tensors.at(index), spans.at(index))
+    if job.blocks > _PARALLEL_WORK // (work + 1):
+        distribute(job)
+    run_job(job, 0)
+    if job.part_count > 1:
+        libc("free", job.parts, result="void")
     if job.has_pool:
-        c.compare_and_swap(_pool().place_of("user"), _pool().owner, 0)
+        c.compare_and_swap(_pool().address_of("user"), _pool().owner, 0)
     if job.is_stopped:
         module.get().set_error(job.error, job.message)
     return -job.is_stopped

@@ -1,4 +1,4 @@
-"""Finding races in shared memory, and reads of what was never written.
+"""Finding races in shared memory, and reads of uninitialized bytes.
 
 Each 16 bytes that are used have a list of the accesses that a later one could still race with: the
 last writes, and the reads since. Lanes of a warp that did the same thing share an entry.
@@ -14,7 +14,7 @@ from cute.errors import MemoryAccessError, RaceError
 from cute.executor.heap import allocate, deallocate
 from cute.executor.language import Field, String, Struct, Word, Words, as_word, native, pick
 from cute.executor.releases import is_released
-from cute.executor.reports import array_at, say, say_allocation, say_element, stop
+from cute.executor.reports import array_at, log, log_allocation, log_element, stop
 from cute.executor.state import Block, Clock, Thread
 from cute.isa.nvidia.targets import WARP_SIZE
 
@@ -67,7 +67,7 @@ class Access(Struct):
 
 
 def access_by(thread: Thread, site: String, use: Any, actor: Any, epoch: Any) -> Access:
-    """What is about to be checked. It is `thread` itself, or an engine that `thread` starts."""
+    """An access to check. Its actor is `thread` itself, or an engine that `thread` starts."""
     made = Access.on_stack()
     made.thread, made.site, made.use, made.epoch = thread, site, use, epoch
     made.first_actor, made.actors = actor & -WARP_SIZE, Int64(1) << actor % WARP_SIZE
@@ -83,9 +83,9 @@ def lowest_bit(mask: Word) -> Word:
 
 
 @native
-def say_access(access: Access, thread: Thread) -> None:
+def log_access(access: Access, thread: Thread) -> None:
     verb = String(pick(access.use, _VERBS, "uses it in an atomic"))
-    say(thread.cluster.worker, "\n{} {}\nat {}", thread, verb, access.site)
+    log(thread.cluster.worker, "\n{} {}\nat {}", thread, verb, access.site)
 
 
 @native
@@ -94,31 +94,31 @@ def report_race(now: Access, earlier: Access, actor: Word, offset: Word, lacks_f
     worker, array = cluster.worker, array_at(cluster.launch, offset)
     is_engine = actor >= cluster.launch.actors
     if lacks_fence:
-        say(worker, "a proxy fence is missing for ")
+        log(worker, "a proxy fence is missing for ")
     elif earlier.use & _ASYNC_PROXY or earlier.epoch == IN_FLIGHT:
-        say(worker, "an asynchronous operation is not waited for: it may still be using ")
+        log(worker, "an asynchronous operation is not waited for: it may still be using ")
     else:
-        say(worker, "a race on ")
-    say_element(worker, array, offset)
-    say_access(now, now.thread)
-    say(worker, "\nand is not ordered after this:")
-    say_access(
+        log(worker, "a race on ")
+    log_element(worker, array, offset)
+    log_access(now, now.thread)
+    log(worker, "\nand is not ordered after this:")
+    log_access(
         earlier, select(is_engine, earlier.thread.address, cluster.threads.at(actor).address)
     )
-    say_allocation(worker, array)
+    log_allocation(worker, array)
     fence = select(earlier.use & Use.WRITES, *map(as_word, _FENCES))
     ordering = pick(earlier.use, _ORDERINGS, "put a barrier between them that both threads pass.")
     stop(worker, RaceError, pick(lacks_fence, {1: fence}, ordering))
 
 
 @native
-def report_unset(now: Access, offset: Word) -> None:
+def report_uninitialized(now: Access, offset: Word) -> None:
     cluster = now.thread.cluster
     worker, array = cluster.worker, array_at(cluster.launch, offset)
-    say_element(worker, array, offset)
-    say(worker, " is read, but nothing has written it")
-    say_access(now, now.thread)
-    say_allocation(worker, array)
+    log_element(worker, array, offset)
+    log(worker, " is read, but nothing has written it")
+    log_access(now, now.thread)
+    log_allocation(worker, array)
     stop(worker, MemoryAccessError, "write it first, with a barrier if another thread does.")
 
 
@@ -144,13 +144,13 @@ def check_order(now: Access, clock: Clock, earlier: Access, offset: Word) -> Non
 def check_cell(now: Access, clock: Clock, block: Block, cell: Word, bytes: Word) -> None:
     cluster, use = now.thread.cluster, now.use
     replaces_all = use & (Use.WRITES | Use.ATOMIC) == Use.WRITES
-    link, unset, is_noted = Words(block.accesses.at(cell)), bytes, False
+    link, uninitialized, is_recorded = Words(block.accesses.at(cell)), bytes, False
     while (earlier := Access(link[0])).exists:
         if common := earlier.bytes & bytes:
             if (use | earlier.use) & Use.WRITES and not use & earlier.use & Use.ATOMIC:
                 check_order(now, clock, earlier, cell * CELL_BYTES + lowest_bit(common))
             if earlier.use & Use.WRITES:
-                unset &= ~common
+                uninitialized &= ~common
             if replaces_all:
                 earlier.bytes &= ~bytes
             elif (
@@ -159,20 +159,20 @@ def check_cell(now: Access, clock: Clock, block: Block, cell: Word, bytes: Word)
                 and earlier.first_actor == now.first_actor
             ):
                 if earlier.epoch == now.epoch and earlier.site.address == now.site.address:
-                    earlier.actors, is_noted = earlier.actors | now.actors, True
+                    earlier.actors, is_recorded = earlier.actors | now.actors, True
                 else:
                     earlier.actors &= ~now.actors
         if earlier.bytes and earlier.actors:
-            link = Words(earlier.place_of("next"))
+            link = Words(earlier.address_of("next"))
         else:
             link[0] = earlier.next
             deallocate(cluster, earlier, Access.size)
-    if unset and use & Use.READS:
-        report_unset(now, cell * CELL_BYTES + lowest_bit(unset))
-    if not is_noted:
-        noted = Access(allocate(cluster, Access.size))
-        Words(noted)[0] = Words(now).vector(0, Access.size // 8)
-        noted.bytes, link[0] = bytes, noted
+    if uninitialized and use & Use.READS:
+        report_uninitialized(now, cell * CELL_BYTES + lowest_bit(uninitialized))
+    if not is_recorded:
+        recorded = Access(allocate(cluster, Access.size))
+        Words(recorded)[0] = Words(now).vector(0, Access.size // 8)
+        recorded.bytes, link[0] = bytes, recorded
 
 
 def _bytes_in_cell(offset: Any, size: Any) -> Any:
@@ -181,7 +181,10 @@ def _bytes_in_cell(offset: Any, size: Any) -> Any:
 
 @native
 def check_bytes(now: Access, clock: Clock, block: Block, offset: Word, size: Word) -> None:
-    """Check and note an access that `clock` is ordered before. If it is short, it is aligned."""
+    """Check and record an access that `clock` is ordered before.
+
+    One of under 16 bytes must be aligned.
+    """
     for start in range(offset, offset + size, CELL_BYTES):
         mask = _bytes_in_cell(start, min(size, CELL_BYTES))
         check_cell(now, clock, block, start // CELL_BYTES, mask)

@@ -1,6 +1,6 @@
 """Accesses to register tensors, which lie on the thread's stack, and through generic pointers.
 
-When checking, each register has a `Mark` that says whether a wgmma may use it now.
+When checking, each register has a `RegisterState` that says whether a wgmma may use it now.
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ from cute.errors import MemoryAccessError, RaceError
 from cute.executor.global_races import access_global, check_global, own_record
 from cute.executor.language import Field, String, Struct, Word, libc, native
 from cute.executor.polling import record_effect
-from cute.executor.reports import fault, say, stop
+from cute.executor.reports import fault, log, stop
 from cute.executor.shared_memory import access_mapped, verb_for
 from cute.executor.state import Thread
 
 REGISTER_BYTES = 4
 
 
-class Mark(Struct):
-    """Both counts include the cluster's era."""
+class RegisterState(Struct):
+    """A register's wgmma hazards. Both counts are offset by the cluster's `generation`."""
 
     groups_to_wait_for = Field()
     wgmma_site = Field(String)
@@ -28,49 +28,51 @@ class Mark(Struct):
     use_site = Field(String)
 
 
-def _mark_at(thread: Thread, address: Any) -> Mark:
-    return Mark(thread.cluster.marks).at((address - thread.cluster.stacks) // REGISTER_BYTES)
+def _state_at(thread: Thread, address: Any) -> RegisterState:
+    return RegisterState(thread.cluster.register_states).at(
+        (address - thread.cluster.stacks) // REGISTER_BYTES
+    )
 
 
 @native
 def start_accumulating(
     thread: Thread, site: String, address: Word, count: Word, group: Word
 ) -> None:
-    era, worker = thread.cluster.era, thread.cluster.worker
+    generation, worker = thread.cluster.generation, thread.cluster.worker
     for index in range(count):
-        mark = _mark_at(thread, address).at(index)
-        is_unfenced = mark.fences_before_use == era + thread.wgmma_fences
+        state = _state_at(thread, address).at(index)
+        is_unfenced = state.fences_before_use == generation + thread.wgmma_fences
         if is_unfenced or not thread.wgmma_fences:
-            say(worker, "a wgmma fence is missing\n{} starts a wgmma\nat {}", thread, site)
+            log(worker, "a wgmma fence is missing\n{} starts a wgmma\nat {}", thread, site)
             if is_unfenced:
                 text = "\nwith no fence since it used register {} of the accumulator\nat {}"
-                say(worker, text, index, mark.use_site)
+                log(worker, text, index, state.use_site)
             stop(worker, RaceError, "call warpgroup.fence() before the wgmma.")
-        mark.groups_to_wait_for, mark.wgmma_site = era + group + 1, site
+        state.groups_to_wait_for, state.wgmma_site = generation + group + 1, site
 
 
 @native
 def access_registers(
-    thread: Thread, site: String, address: Word, start: Word, room: Word, size: Word, use: Word
+    thread: Thread, site: String, address: Word, start: Word, capacity: Word, size: Word, use: Word
 ) -> Word:
     cluster = thread.cluster
-    if not start <= address <= start + room - size:
+    if not start <= address <= start + capacity - size:
         text = "{} {} bytes at byte {} of a register tensor of {} bytes, which is out of bounds"
-        values = verb_for(use), size, address - start, room
+        values = verb_for(use), size, address - start, capacity
         fault(thread, site, MemoryAccessError, text, *values, fix="keep the index inside it.")
     if cluster.launch.is_checked:
-        for place in range(address, address + size, REGISTER_BYTES):
-            mark = _mark_at(thread, place)
-            if mark.groups_to_wait_for > cluster.era + thread.wgmma_groups_done:
+        for ptr in range(address, address + size, REGISTER_BYTES):
+            state = _state_at(thread, ptr)
+            if state.groups_to_wait_for > cluster.generation + thread.wgmma_groups_done:
                 text = (
                     "an accumulator is used before its wait\n{} {} its register {}\nat {}"
                     "\nwhile this wgmma may still be running:\nat {}"
                 )
-                register = (place - start) // REGISTER_BYTES
-                say(cluster.worker, text, thread, verb_for(use), register, site, mark.wgmma_site)
+                register = (ptr - start) // REGISTER_BYTES
+                log(cluster.worker, text, thread, verb_for(use), register, site, state.wgmma_site)
                 fix = "call warpgroup.commit_group() and warpgroup.wait_group(0) first."
                 stop(cluster.worker, RaceError, fix)
-            mark.fences_before_use, mark.use_site = cluster.era + thread.wgmma_fences, site
+            state.fences_before_use, state.use_site = cluster.generation + thread.wgmma_fences, site
     return address
 
 
@@ -99,12 +101,12 @@ def store_through(
     launch = thread.cluster.launch
     is_global = not (address & MAPPED or 0 < thread.stack_top - address <= launch.stack_bytes)
     if is_global:
-        place = access_global(thread, site, address, origin, size, Use.WRITES)
+        ptr = access_global(thread, site, address, origin, size, Use.WRITES)
     else:
-        place = access_generic(thread, site, address, size, Use.WRITES)
+        ptr = access_generic(thread, site, address, size, Use.WRITES)
     if is_watched:
-        record_effect(thread, site, libc("memcmp", place, value, size, result="i32"))
+        record_effect(thread, site, libc("memcmp", ptr, value, size, result="i32"))
     if is_global and launch.is_checked:
-        check_global(thread, thread.clock, own_record(thread, site, Use.WRITES), place, size, value)
+        check_global(thread, thread.clock, own_record(thread, site, Use.WRITES), ptr, size, value)
     else:
-        libc("memcpy", place, value, size)
+        libc("memcpy", ptr, value, size)

@@ -1,4 +1,4 @@
-"""The order that atomics and fences make: an acquire follows only the releases that it observes.
+"""Release-acquire ordering: an acquire synchronizes only with the releases that it observes.
 
 A `Flag` is an address that has been released to. Its release sequence starts with a store and goes
 on through read-modify-writes; a read observes every release of the sequence so far.
@@ -29,14 +29,14 @@ class Flag(Struct):
     """`sequence` counts its release sequences. `last` ends the present one, at the grid's scope."""
 
     next = Field("Flag")
-    place = Field()
+    ptr = Field()
     sequence = Field()
     last = Field("Release")
     releaser = Field()
 
 
 class Released(Struct):
-    """A clock that is copied before it is changed, unless it `is_private`."""
+    """A copy-on-write clock. It is shared unless `is_private`."""
 
     clock = Field(Clock)
     is_private = Field()
@@ -65,7 +65,7 @@ class Release(Released):
     previous = Field("Release")
     first = Field("Release")
     is_observed = Field()
-    # Its part in a search
+    # Search state
     search = Field()
     queued = Field("Release")
     root = Field(Import)
@@ -91,9 +91,9 @@ def _identity(thread: Thread) -> Any:
 
 
 @native
-def find_flag(line: Line, place: Word) -> Flag:
+def find_flag(line: Line, ptr: Word) -> Flag:
     flag = line.flags
-    while flag.exists and flag.place != place:
+    while flag.exists and flag.ptr != ptr:
         flag = flag.next
     return Flag(flag)
 
@@ -103,7 +103,7 @@ def local_sequence(thread: Thread, flag: Flag, scope: Word) -> LocalSequence:
     cluster, rank = thread.cluster, select(scope == BLOCK, thread.block.rank, _WHOLE_CLUSTER)
     if not cluster.sequences.exists:
         cluster.sequences = allocate(cluster, 8 * _BUCKETS)
-    bucket = cluster.sequences.at(flag.place >> 2 & _BUCKETS - 1)
+    bucket = cluster.sequences.at(flag.ptr >> 2 & _BUCKETS - 1)
     local = LocalSequence(bucket[0])
     while local.exists and not (_same(local.flag, flag) and local.rank == rank):
         local = local.next
@@ -149,7 +149,7 @@ def add_clock(thread: Thread, released: Released, scope: Word, clock: Clock) -> 
 def release_to_grid(thread: Thread, flag: Flag, clock: Clock) -> None:
     cluster, last = thread.cluster, flag.last
     launch, history = cluster.launch, cluster.history
-    lock(cluster.worker, launch.place_of("releases_lock"))
+    lock(cluster.worker, launch.address_of("releases_lock"))
     launch.releases += 1
     # The cluster's own last release can still grow, until another cluster has seen it.
     if not last.exists or not _same(last.history, history) or last.is_observed:
@@ -163,11 +163,11 @@ def release_to_grid(thread: Thread, flag: Flag, clock: Clock) -> None:
         history.first_serial = history.first_serial or launch.releases
     flag.last.serial, flag.last.imports = launch.releases, history.imports
     add_clock(thread, flag.last, GRID, clock)
-    unlock(launch.place_of("releases_lock"))
+    unlock(launch.address_of("releases_lock"))
 
 
 @native
-def release_at(thread: Thread, line: Line, place: Word, widest: Word, is_release: Word) -> None:
+def release_at(thread: Thread, line: Line, ptr: Word, widest: Word, is_release: Word) -> None:
     """An atomic write. If it is relaxed, it releases only what came before a fence."""
     cluster = thread.cluster
     if not is_release:
@@ -175,9 +175,9 @@ def release_at(thread: Thread, line: Line, place: Word, widest: Word, is_release
     scopes = select(is_release, -1, thread.fence_scopes & cluster.fence_scopes)
     for scope in range(widest + 1):
         if scopes >> scope & 1:
-            if not (flag := find_flag(line, place)).exists:
+            if not (flag := find_flag(line, ptr)).exists:
                 flag = Flag(allocate_for_launch(cluster.worker, Flag.size))
-                flag.place, flag.next, line.flags = place, line.flags, flag
+                flag.ptr, flag.next, line.flags = ptr, line.flags, flag
             flag.releaser = _identity(thread)
             clock = thread.clock if is_release else clocks.fence_clock(thread, scope)
             if scope == GRID:
@@ -189,15 +189,15 @@ def release_at(thread: Thread, line: Line, place: Word, widest: Word, is_release
 
 
 @native
-def end_sequence(thread: Thread, line: Line, place: Word) -> None:
+def end_sequence(thread: Thread, line: Line, ptr: Word) -> None:
     """An atomic store starts a new sequence, unless its own thread made the last release."""
-    flag = find_flag(line, place)
+    flag = find_flag(line, ptr)
     if flag.exists and flag.releaser != _identity(thread):
         flag.sequence, flag.last, flag.releaser = flag.sequence + 1, 0, 0
 
 
 @native
-def note_import(thread: Thread, release: Release, is_acquired: Word) -> None:
+def record_import(thread: Thread, release: Release, is_acquired: Word) -> None:
     """Add to the cluster's imports, or to those that wait for a fence. Polling adds only one."""
     cluster, epoch = thread.cluster, thread.clock[thread.actor]
     last = Import(thread.last_imports[is_acquired])
@@ -207,15 +207,15 @@ def note_import(thread: Thread, release: Release, is_acquired: Word) -> None:
     elif not last.exists or not _same(last.release, release):
         made = Import(allocate_for_launch(cluster.worker, Import.size))
         made.actor, made.epoch, made.release = thread.actor, epoch, release
-        places = cluster.history.place_of("imports"), cluster.place_of("unfenced_imports")
+        places = cluster.history.address_of("imports"), cluster.address_of("unfenced_imports")
         first = Words(select(is_acquired, *places))
         made.next, first[0], thread.last_imports[is_acquired] = first[0], made, made
 
 
 @native
-def observe_at(thread: Thread, line: Line, place: Word, widest: Word, is_acquire: Word) -> None:
+def observe_at(thread: Thread, line: Line, ptr: Word, widest: Word, is_acquire: Word) -> None:
     """An atomic read. If it is relaxed, what it observes is acquired only by a later fence."""
-    cluster, flag = thread.cluster, find_flag(line, place)
+    cluster, flag = thread.cluster, find_flag(line, ptr)
     if not flag.exists:
         return
     for scope in range(min(widest, CLUSTER) + 1):
@@ -230,7 +230,7 @@ def observe_at(thread: Thread, line: Line, place: Word, widest: Word, is_acquire
         release = release.previous
     if release.exists and widest == GRID:
         release.is_observed = True
-        note_import(thread, release, is_acquire)
+        record_import(thread, release, is_acquire)
 
 
 @native
@@ -240,21 +240,24 @@ def acquire_observed(thread: Thread, widest: Word) -> None:
         clocks.acquire(thread, thread.observed_clocks[scope])
     if widest != GRID:
         return
-    link, clock = Words(thread.cluster.place_of("unfenced_imports")), thread.clock
+    link, clock = Words(thread.cluster.address_of("unfenced_imports")), thread.clock
     while (seen := Import(link[0])).exists:
         is_known = seen.acquired.exists and clock[seen.acquired.actor] >= seen.acquired.epoch
         if clock[seen.actor] >= seen.epoch and not is_known:
-            note_import(thread, seen.release, True)
+            record_import(thread, seen.release, True)
             seen.acquired = thread.last_imports[True]
         if seen.actor == thread.actor and seen.epoch == clock[seen.actor]:
             link[0] = seen.next  # Whoever comes after the read also comes after this fence.
         else:
-            link = Words(seen.place_of("next"))
+            link = Words(seen.address_of("next"))
 
 
 @native
 def enqueue_release(search: Search, release: Release, root: Import) -> Word:
-    """Says whether it is new. Those from before the wanted cluster's first release lead nowhere."""
+    """Returns whether it was queued.
+
+    Releases older than the target cluster's first one are pruned.
+    """
     if not release.exists or release.search == search.number:
         return False
     if release.serial < search.history.first_serial:
@@ -288,7 +291,7 @@ def is_released(cluster: Cluster, clock: Clock, history: History, actor: Word, e
     is_known = known.exists and _same(known.history, history) and known.clock[actor] >= epoch
     if is_known and clock[way.actor] >= way.epoch:
         return True
-    lock(cluster.worker, launch.place_of("releases_lock"))
+    lock(cluster.worker, launch.address_of("releases_lock"))
     launch.searches += 1
     search, release = Search.on_stack(), Release.on_stack()
     search.number, search.last = launch.searches, release
@@ -299,5 +302,5 @@ def is_released(cluster: Cluster, clock: Clock, history: History, actor: Word, e
         search_imports(search, release.imports, release.clock, release.root)
     if search.found.exists:
         cluster.found_release, cluster.found_through = search.found, search.last.root
-    unlock(launch.place_of("releases_lock"))
+    unlock(launch.address_of("releases_lock"))
     return search.found.exists

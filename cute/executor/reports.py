@@ -38,12 +38,12 @@ def name_of(thread: Thread) -> String:
     return String(name_of_actor(thread.cluster.worker, thread.cluster.index, thread.actor))
 
 
-def say(worker: Worker, text: str, *values: Any) -> None:
-    """Add to the message. A field can also show a `String` or a `Thread`."""
+def log(worker: Worker, text: str, *values: Any) -> None:
+    """Append to the worker's error message. A field can also show a `String` or a `Thread`."""
     named = (name_of(value) if isinstance(value, Thread) else value for value in values)
     shown = [c.Text(value.address) if isinstance(value, String) else value for value in named]
-    end, room = worker.message.address + worker.message_length, MESSAGE_BYTES - _FIX_BYTES
-    module.get().format(end, room - worker.message_length, text, *shown)
+    end, capacity = worker.message.address + worker.message_length, MESSAGE_BYTES - _FIX_BYTES
+    module.get().format(end, capacity - worker.message_length, text, *shown)
     worker.message_length += libc("strlen", end)
 
 
@@ -51,7 +51,7 @@ def say(worker: Worker, text: str, *values: Any) -> None:
 def halt(worker: Worker, error: String, fix: String) -> None:
     """Stop the launch with the worker's message, unless another got there first. Never returns."""
     launch = worker.launch
-    if c.compare_and_swap(launch.place_of("is_stopped"), Int64(0), 1) == 0:
+    if c.compare_and_swap(launch.address_of("is_stopped"), Int64(0), 1) == 0:
         launch.error = error
         parts = c.Text(worker.message.address), c.Text(fix.address)
         module.get().format(launch.message.address, MESSAGE_BYTES, "{}\nFix: {}", *parts)
@@ -66,13 +66,13 @@ def fault(
     thread: Thread, site: String, error: type[CuteError], text: str, *values: Any, fix: str
 ) -> None:
     """End the launch because `thread` does what `text` says."""
-    say(thread.cluster.worker, f"{{}} {text}\nat {{}}", thread, *values, site)
+    log(thread.cluster.worker, f"{{}} {text}\nat {{}}", thread, *values, site)
     stop(thread.cluster.worker, error, fix)
 
 
 @native
 def trap(thread: Thread, site: String, error: String, problem: String, fix: String) -> None:
-    say(thread.cluster.worker, "{}\nin {}\nat {}", problem, thread, site)
+    log(thread.cluster.worker, "{}\nin {}\nat {}", problem, thread, site)
     halt(thread.cluster.worker, error, fix)
 
 
@@ -86,17 +86,17 @@ def array_at(launch: Launch, offset: Word) -> SharedArray:
 
 
 @native
-def say_element(worker: Worker, array: SharedArray, offset: Word) -> None:
+def log_element(worker: Worker, array: SharedArray, offset: Word) -> None:
     if array.exists:
         index = (offset - array.start) // array.element_bytes
-        say(
+        log(
             worker, "element {} of a shared array of {} {}s", index, array.count, array.element_type
         )
     else:
-        say(worker, "byte {} of shared memory", offset)
+        log(worker, "byte {} of shared memory", offset)
 
 
 @native
-def say_allocation(worker: Worker, array: SharedArray) -> None:
+def log_allocation(worker: Worker, array: SharedArray) -> None:
     if array.exists:
-        say(worker, "\nThe array is allocated\nat {}", array.site)
+        log(worker, "\nThe array is allocated\nat {}", array.site)

@@ -14,7 +14,7 @@ from cute.dialects.ir.builder import current
 from cute.dialects.targets import native as c
 from cute.executor.fibers import switch
 from cute.executor.heap import out_of_memory
-from cute.executor.language import Field, Inside, Struct, Word, Words, clear, libc, native
+from cute.executor.language import Embedded, Field, Struct, Word, Words, clear, libc, native
 from cute.executor.state import Worker
 
 LINE_BYTES = 512
@@ -30,7 +30,7 @@ class Line(Struct):
 
     lock = Field()
     granule_bits = Field()
-    planes = Inside(Words, PLANES)
+    planes = Embedded(Words, PLANES)
     flags = Field("Flag")
 
 
@@ -58,17 +58,17 @@ def free_shadow(worker: Worker) -> None:
 
 
 @native
-def lock(worker: Worker, place: Word) -> None:
+def lock(worker: Worker, ptr: Word) -> None:
     """A core that reports a fault keeps its locks, so those that wait for one stop too."""
-    while worker.launch.worker_count > 1 and c.compare_and_swap(place, Int64(0), 1) != 0:
+    while worker.launch.worker_count > 1 and c.compare_and_swap(ptr, Int64(0), 1) != 0:
         if worker.launch.is_stopped:
             switch(c.stack(8), worker.exit_stack_pointer)
         libc("sched_yield")
 
 
-def unlock(place: Any) -> None:
+def unlock(ptr: Any) -> None:
     current().operation("llvm.fence", attributes={"ordering": _RELEASE_ORDERING})
-    Words(place)[0] = 0
+    Words(ptr)[0] = 0
 
 
 @native
@@ -83,13 +83,13 @@ def add_to_tree(worker: Worker, link: Word, is_line: Word) -> Word:
 @native
 def lock_line(worker: Worker, address: Word) -> Line:
     """The line that holds `address`. The caller unlocks it."""
-    link = Words(worker.launch.place_of("shadow"))
+    link = Words(worker.launch.address_of("shadow"))
     for level in range(_LEVELS):
         shift = _LINE_BITS + (_LEVELS - 1 - level) * _LEVEL_BITS
         table = Words(link[0] or add_to_tree(worker, link, False))
         link = table.at(address >> shift & (1 << _LEVEL_BITS) - 1)
     line = Line(link[0] or add_to_tree(worker, link, True))
-    lock(worker, line.place_of("lock"))
+    lock(worker, line.address_of("lock"))
     return line
 
 

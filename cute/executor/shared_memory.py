@@ -10,10 +10,10 @@ from cute.errors import MemoryAccessError, RaceError
 from cute.executor import clocks, races
 from cute.executor.heap import allocate
 from cute.executor.language import String, Word, as_word, native
-from cute.executor.reports import fault, say, say_allocation, say_element, stop
-from cute.executor.state import Block, Cluster, SharedArray, Thread, Visit
+from cute.executor.reports import fault, log, log_allocation, log_element, stop
+from cute.executor.state import Block, Cluster, RemoteAccess, SharedArray, Thread
 
-_STAY = "end the kernel with a cluster barrier, or with the pipeline's producer_tail."
+_EXIT_FIX = "end the kernel with a cluster barrier, or with the pipeline's producer_tail."
 
 
 def offset_of(address: Any) -> Any:
@@ -30,12 +30,12 @@ def report_outside(
     thread: Thread, site: String, array: SharedArray, offset: Word, use: Word
 ) -> None:
     worker = thread.cluster.worker
-    say(worker, "out of bounds: {} {} ", thread, verb_for(use))
-    say_element(worker, array, offset)
+    log(worker, "out of bounds: {} {} ", thread, verb_for(use))
+    log_element(worker, array, offset)
     if not array.exists:
-        say(worker, ", of which the block has {}", thread.cluster.launch.shared_bytes)
-    say(worker, "\nat {}", site)
-    say_allocation(worker, array)
+        log(worker, ", of which the block has {}", thread.cluster.launch.shared_bytes)
+    log(worker, "\nat {}", site)
+    log_allocation(worker, array)
     stop(worker, MemoryAccessError, "guard the access with a predicate, or allocate more.")
 
 
@@ -86,31 +86,41 @@ def check_running(thread: Thread, site: String, block: Block) -> None:
             fix = "pass a cluster barrier first."
             fault(thread, site, RaceError, text, block.rank, String("not have started"), fix=fix)
         if not block.live_warps:
-            fault(thread, site, RaceError, text, block.rank, String("have exited"), fix=_STAY)
+            fault(thread, site, RaceError, text, block.rank, String("have exited"), fix=_EXIT_FIX)
 
 
 @native
-def note_visit(thread: Thread, site: String, block: Block) -> None:
-    """A thread's own use of another block's memory. A multicast is that block's to wait for."""
+def record_remote_access(thread: Thread, site: String, block: Block) -> None:
+    """Record a thread's access to another block's shared memory.
+
+    A multicast is the receiver's to wait for.
+    """
     if not thread.cluster.launch.clock_length or block.address == thread.block.address:
         return
     check_running(thread, site, block)
-    if not block.visits.exists:
-        block.visits = allocate(thread.cluster, thread.cluster.launch.actors * Visit.size)
-    visit = block.visits.at(thread.actor)
-    visit.site, visit.epoch = site, thread.clock[thread.actor]
-    visit.cluster_arrivals = thread.cluster_arrivals
+    if not block.remote_accesses.exists:
+        block.remote_accesses = allocate(
+            thread.cluster, thread.cluster.launch.actors * RemoteAccess.size
+        )
+    access = block.remote_accesses.at(thread.actor)
+    access.site, access.epoch = site, thread.clock[thread.actor]
+    access.cluster_arrivals = thread.cluster_arrivals
 
 
 @native
-def check_visits(cluster: Cluster, block: Block) -> None:
-    """A block must outlast the uses of its memory. Even a relaxed cluster barrier sees to that."""
-    for actor in range(select(block.visits.exists, cluster.launch.actors, 0)):
-        visit = block.visits.at(actor)
-        is_awaited = visit.epoch <= block.exits.gathering[actor]
-        if not is_awaited and visit.cluster_arrivals >= block.cluster_waits:
+def check_remote_accesses(cluster: Cluster, block: Block) -> None:
+    """Check that a block outlives the accesses to its memory.
+
+    Even a relaxed cluster barrier ensures that.
+    """
+    for actor in range(select(block.remote_accesses.exists, cluster.launch.actors, 0)):
+        access = block.remote_accesses.at(actor)
+        is_awaited = access.epoch <= block.exits.arrivals[actor]
+        if not is_awaited and access.cluster_arrivals >= block.cluster_waits:
             text = "uses the shared memory of the cluster's block {}, which may have exited"
-            fault(cluster.threads.at(actor), visit.site, RaceError, text, block.rank, fix=_STAY)
+            fault(
+                cluster.threads.at(actor), access.site, RaceError, text, block.rank, fix=_EXIT_FIX
+            )
 
 
 @native
@@ -148,5 +158,5 @@ def map_shared(thread: Thread, site: String, address: Word, rank: Word) -> Word:
 def access_mapped(thread: Thread, site: String, pointer: Word, size: Word, use: Word) -> Word:
     address, rank = unmapped(pointer)
     block = block_of_rank(thread, site, rank)
-    note_visit(thread, site, block)
+    record_remote_access(thread, site, block)
     return access_in_block(thread, site, block, address, size, use)

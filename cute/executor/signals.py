@@ -23,7 +23,7 @@ def now() -> Word:
 
 @native
 def check_signals(worker: Worker) -> None:
-    """Let Python handle Ctrl-C. That takes its lock, so it is done only now and then."""
+    """Let Python handle Ctrl-C. That takes the GIL, so it is done only periodically."""
     if not worker.is_caller:
         return
     launch, time = worker.launch, now()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from cute.executor.language import Field, Floats, Inside, Registers, String, Struct, Words
+from cute.executor.language import Embedded, Field, Floats, Registers, String, Struct, Words
 from cute.isa.nvidia.targets import NAMED_BARRIERS
 
 MESSAGE_BYTES = 8192
@@ -19,10 +19,10 @@ class Clock(Registers):
     """A vector clock. See `clocks`."""
 
 
-class Meeting(Struct):
-    """What a barrier passes on: the clocks of all arrivals, and of those in phases that ended."""
+class BarrierClocks(Struct):
+    """A barrier's clocks: the join of all arrivals so far, and of those in completed phases."""
 
-    gathering = Field(Clock)
+    arrivals = Field(Clock)
     released = Field(Clock)
 
 
@@ -68,7 +68,7 @@ class Queue(Struct):
 class Wait(IntEnum):
     """What a thread is suspended for."""
 
-    TURN = 0
+    YIELD = 0
     WARP = 1
     BARRIER = 2
     CLUSTER = 3
@@ -88,25 +88,25 @@ class Thread(Struct):
     watched = Field()
     stack_pointer = Field()
     idle_loop = Field()
-    """The number of the loop that it is in, if a turn of that changed nothing; else 0."""
-    idle_turns = Field()
+    """The number of the loop that it is in, if the last iteration changed nothing; else 0."""
+    idle_iterations = Field()
     effects = Field()
     """Counts what it changes inside `while` loops."""
     polls = Field()
-    turns = Field()
+    iterations = Field()
     # What it waits for
     reason = Field()
     subject = Field()
     site = Field(String)
-    # Its part in an instruction of the whole warp
+    # Its operands in a warp collective
     instruction = Field()
     lanes = Field()
-    operands = Inside(Words, 4)
+    operands = Embedded(Words, 4)
     result = Field()
     # Asynchronous operations
-    copies = Inside(Queue)
+    copies = Embedded(Queue)
     copies_made = Field()
-    stores = Inside(Queue)
+    stores = Embedded(Queue)
     unread_stores = Field(Pending)
     stores_to_write = Field()
     wgmma_groups_done = Field()
@@ -114,23 +114,23 @@ class Thread(Struct):
     cluster_arrivals = Field()
     cluster_waits = Field()
     written_epoch = Field()
-    """That of its last TMA store that has reached global memory."""
-    first_repeat = Field()
+    """The epoch of its last TMA store that has reached global memory."""
+    first_redundant_store = Field()
     """The epoch at which it first stored a value that another thread had stored there."""
     # Fences and atomics, by scope
     fence_scopes = Field()
     """A mask of the `fence_clocks` that are in use."""
-    fence_copies = Inside(Words, SCOPES)
-    earlier_fences = Inside(Words, SCOPES)
+    fence_copies = Embedded(Words, SCOPES)
+    earlier_fences = Embedded(Words, SCOPES)
     """The epoch of the fence before its last."""
     has_acquired = Field()
-    observed_clocks = Inside(Words, SCOPES - 1)
-    last_imports = Inside(Words, 2)
+    observed_clocks = Embedded(Words, SCOPES - 1)
+    last_imports = Embedded(Words, 2)
     # These stay the same from one cluster to the next.
     actor = Field()
     number = Field()
     lane = Field()
-    position = Inside(Words, 3)
+    position = Embedded(Words, 3)
     stack_top = Field()
     cluster = Field("Cluster")
     block = Field("Block")
@@ -148,7 +148,7 @@ class Warp(Struct):
     live = Field()
     waiting = Field()
     version = Field()
-    wgmmas = Inside(Queue)
+    wgmmas = Embedded(Queue)
     registers = Field()
 
 
@@ -158,10 +158,10 @@ class NamedBarrier(Struct):
     phase = Field()
     last_thread = Field(Thread)
     last_site = Field(String)
-    meeting = Inside(Meeting)
+    sync = Embedded(BarrierClocks)
 
 
-class Visit(Struct):
+class RemoteAccess(Struct):
     """A thread's latest use of another block's shared memory."""
 
     site = Field(String)
@@ -173,20 +173,20 @@ class Block(Struct):
     """`mbarriers` has a word for each 8 bytes of shared memory, and `accesses` one for each 16."""
 
     rank = Field()
-    position = Inside(Words, 3)
-    position_in_cluster = Inside(Words, 3)
+    position = Embedded(Words, 3)
+    position_in_cluster = Embedded(Words, 3)
     warps = Field(Warp)
     live_warps = Field()
     exited = Field(Thread)
     spare_registers = Field()
-    barriers = Inside(NamedBarrier, NAMED_BARRIERS)
+    barriers = Embedded(NamedBarrier, NAMED_BARRIERS)
     shared = Field()
     mbarriers = Field(Words)
     accesses = Field(Words)
-    visits = Field(Visit)
+    remote_accesses = Field(RemoteAccess)
     cluster_waits = Field()
-    exits = Inside(Meeting)
-    relaxed_arrivals = Inside(Meeting)
+    exits = Embedded(BarrierClocks)
+    relaxed_arrivals = Embedded(BarrierClocks)
 
 
 class SharedArray(Struct):
@@ -217,14 +217,14 @@ class Span(Struct):
 
 
 class Launch(Struct):
-    """`epoch` changes whenever any cluster gets further."""
+    """`epoch` changes whenever any cluster makes progress."""
 
     kernel = Field()
     parameters = Field()
     grid = Field(Words)
     block = Field(Words)
     cluster = Field(Words)
-    clusters_along = Inside(Words, 3)
+    clusters_along = Embedded(Words, 3)
     block_threads = Field()
     block_warps = Field()
     cluster_blocks = Field()
@@ -244,14 +244,14 @@ class Launch(Struct):
     """0 unless the launch is checked."""
     shadow = Field()
     clusters = Field()
-    most_resident = Field()
+    max_resident = Field()
     workers = Field("Worker")
     worker_count = Field()
     is_stopped = Field()
     is_interrupted = Field()
     error = Field(String)
-    message = Inside(Words, MESSAGE_BYTES // 8)
-    # All the workers write these, so they are kept away from the rest.
+    message = Embedded(Words, MESSAGE_BYTES // 8)
+    # All the workers write these, so they are kept out of the other fields' cache lines.
     next_cluster = Field()
     resident = Field()
     working = Field()
@@ -277,9 +277,9 @@ class Worker(Struct):
     heap = Field()
     heap_end = Field()
     message_length = Field()
-    message = Inside(Words, MESSAGE_BYTES // 8)
+    message = Embedded(Words, MESSAGE_BYTES // 8)
     names_made = Field()
-    names = Inside(Words, 2 * NAME_BYTES // 8)
+    names = Embedded(Words, 2 * NAME_BYTES // 8)
 
 
 class Cluster(Struct):
@@ -294,28 +294,28 @@ class Cluster(Struct):
     threads = Field(Thread)
     memories = Field()
     stacks = Field()
-    marks = Field()
+    register_states = Field()
     clocks = Field(Clock)
-    era = Field()
-    """Larger for each cluster that uses this mapping, so that old marks count for nothing."""
+    generation = Field()
+    """Larger for each cluster that uses this mapping, which invalidates old register states."""
     has_used_clocks = Field()
-    left = Inside(Registers, MMA_ROWS * MAX_MMA_DEPTH)
-    right = Inside(Registers, MAX_MMA_DEPTH * MAX_MMA_COLUMNS)
-    product = Inside(Floats, MMA_ROWS * MAX_MMA_COLUMNS)
+    mma_a = Embedded(Registers, MMA_ROWS * MAX_MMA_DEPTH)
+    mma_b = Embedded(Registers, MAX_MMA_DEPTH * MAX_MMA_COLUMNS)
+    mma_result = Embedded(Floats, MMA_ROWS * MAX_MMA_COLUMNS)
     # These start as zero for each cluster.
-    position = Inside(Words, 3)
+    position = Embedded(Words, 3)
     index = Field()
     stack_pointer = Field()
     live = Field()
     has_advanced = Field()
     may_be_waiting = Field()
     passes = Field()
-    landings = Inside(Queue)
+    async_ops = Embedded(Queue)
     arrived = Field()
     phase = Field()
-    meeting = Inside(Meeting)
+    sync = Embedded(BarrierClocks)
     history = Field(History)
-    events = Inside(Words, EVENT_BUCKETS)
+    events = Embedded(Words, EVENT_BUCKETS)
     fence_scopes = Field()
     sequences = Field(Words)
     unfenced_imports = Field(Import)
@@ -327,4 +327,4 @@ class Cluster(Struct):
     chunks = Field(Words)
     heap = Field()
     heap_end = Field()
-    free = Inside(Words, SIZE_CLASSES)
+    free = Embedded(Words, SIZE_CLASSES)

@@ -13,8 +13,8 @@ from cute.executor.language import String, Word, Words, fetch_and_add, libc, mod
 from cute.executor.reports import fault
 from cute.executor.shared_memory import access_shared, check_aligned
 from cute.executor.state import Thread
-from cute.executor.tma import MAP_MARK, UNIT, TensorMap
-from cute.executor.warps import Together, converge
+from cute.executor.tma import MAP_MAGIC, UNIT, TensorMap
+from cute.executor.warps import Collective, converge
 from cute.isa.nvidia.tma import MAP_ALIGNMENT, MAP_BYTES
 
 _MAX_STRIDE = 1 << 40
@@ -26,14 +26,16 @@ def _releases() -> Words:
 
 @native
 def check_is_map(thread: Thread, site: String, map: TensorMap) -> TensorMap:
-    if map.mark != MAP_MARK:
+    if map.magic != MAP_MAGIC:
         text, fix = "uses memory that holds no TMA descriptor", "fill it with copy_tensormap first."
         fault(thread, site, MemoryAccessError, text, fix=fix)
     return map
 
 
 @native
-def room_for_map(thread: Thread, site: String, address: Word, origin: Word, use: Word) -> TensorMap:
+def checked_map_address(
+    thread: Thread, site: String, address: Word, origin: Word, use: Word
+) -> TensorMap:
     check_in_tensor(thread, site, address, origin, MAP_BYTES, use)
     check_aligned(thread, site, address, MAP_ALIGNMENT)
     return TensorMap(address)
@@ -48,7 +50,7 @@ def read_map(
 
 @native
 def map_in_memory(thread: Thread, site: String, address: Word, origin: Word) -> Word:
-    map = check_is_map(thread, site, room_for_map(thread, site, address, origin, Use.READS))
+    map = check_is_map(thread, site, checked_map_address(thread, site, address, origin, Use.READS))
     if map.awaited_release and thread.cluster.launch.is_checked:
         text = "copies with a TMA descriptor whose last edit TMA may not have seen"
         fix = "after an edit, call fence_tma_desc_release and then fence_tma_desc_acquire."
@@ -93,7 +95,7 @@ def edit_global_map(
     field: Word,
     ordinal: Word,
 ) -> None:
-    map = room_for_map(thread, site, address, origin, Use.WRITES)
+    map = checked_map_address(thread, site, address, origin, Use.WRITES)
     edit_map(thread, site, map, value, field, ordinal)
 
 
@@ -105,14 +107,14 @@ def release_maps(thread: Thread, site: String) -> None:
 @native
 def publish_map(thread: Thread, site: String, target: Word, origin: Word, source: Word) -> None:
     edited = check_is_map(thread, site, access_shared(thread, site, source, MAP_BYTES, Use.READS))
-    if converge(thread, site, Together.SYNC + Together.VARIANT, ALL_LANES):
-        map = room_for_map(thread, site, target, origin, Use.WRITES)
+    if converge(thread, site, Collective.SYNC + Collective.VARIANT, ALL_LANES):
+        map = checked_map_address(thread, site, target, origin, Use.WRITES)
         libc("memcpy", map, edited, MAP_BYTES)
         map.awaited_release = fetch_and_add(_releases(), 1) + 1
 
 
 @native
 def acquire_map(thread: Thread, site: String, address: Word, origin: Word) -> None:
-    map = room_for_map(thread, site, address, origin, Use.READS)
-    if map.mark == MAP_MARK and 0 < map.awaited_release <= _releases()[0]:
+    map = checked_map_address(thread, site, address, origin, Use.READS)
+    if map.magic == MAP_MAGIC and 0 < map.awaited_release <= _releases()[0]:
         map.awaited_release = 0

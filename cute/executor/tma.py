@@ -1,7 +1,7 @@
 """The tensor memory accelerator.
 
-A load lands when the cluster has nothing else to do. A store reads shared memory when it is waited
-for, and writes global memory only at a wait for that, or when its thread exits.
+A load completes when the cluster has nothing else to do. A store reads shared memory when it is
+waited for, and writes global memory only at a wait for its writes, or when its thread exits.
 """
 
 from __future__ import annotations
@@ -14,13 +14,13 @@ from cute.core.numeric import Int32, Int64, select
 from cute.dialects.targets.cpu.abi import ABSENT, Use, code
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor import clocks, global_races, races
+from cute.executor.async_completion import AsyncOp, start_async_op
 from cute.executor.atomics import reduce_into
 from cute.executor.global_memory import check_in_tensor
 from cute.executor.heap import allocate, deallocate, enqueue, take_before
-from cute.executor.landings import Landing, start_landing
 from cute.executor.language import (
+    Embedded,
     Field,
-    Inside,
     Registers,
     String,
     Struct,
@@ -36,7 +36,7 @@ from cute.executor.shared_memory import block_of_rank, check_aligned, check_insi
 from cute.executor.state import Clock, Thread
 
 UNIT = 16
-MAP_MARK = 0x70616D5F616D74
+MAP_MAGIC = 0x70616D5F616D74
 _MAX_RANK = 5
 _SHARED_ALIGNMENT = 128
 _MASK_BITS = 16
@@ -53,29 +53,30 @@ def swizzled(offset: Any, row_bytes: Any) -> Any:
 class TensorMap(Struct):
     """It fits in the 128 bytes of a real one. `strides` are in bytes, from the second mode on.
 
-    `mark` tells one from other bytes. `awaited_release` is 0 unless it is edited and not acquired.
+    `magic` identifies a descriptor. `awaited_release` is 0 unless it is edited and not yet
+    acquired.
     """
 
-    mark = Field()
+    magic = Field()
     awaited_release = Field()
     first = Field()
     rank = Field()
     element_bytes = Field()
     row_bytes = Field()
-    extents = Inside(Registers, _MAX_RANK)
-    box = Inside(Registers, _MAX_RANK)
-    strides = Inside(Words, _MAX_RANK - 1)
+    extents = Embedded(Registers, _MAX_RANK)
+    box = Embedded(Registers, _MAX_RANK)
+    strides = Embedded(Words, _MAX_RANK - 1)
 
 
-class Transfer(Landing):
+class Transfer(AsyncOp):
     """One box, to or from one block. A bulk copy is the one box of a tensor of bytes.
 
     A store has no barrier, and combines its elements with those in memory by `operation`.
     `record` stands for its accesses to global memory, and `clock` is what a store is issued after.
     """
 
-    map = Inside(TensorMap)
-    corner = Inside(Words, _MAX_RANK)
+    map = Embedded(TensorMap)
+    corner = Embedded(Words, _MAX_RANK)
     offset = Field()
     bytes = Field()
     buffer = Field()
@@ -104,7 +105,7 @@ def encode_tensor_map(
     strides: Words,
     box: Registers,
 ) -> None:
-    map.mark, map.awaited_release = MAP_MARK, 0
+    map.magic, map.awaited_release = MAP_MAGIC, 0
     map.first, map.rank, map.element_bytes, map.row_bytes = first, rank, element_bytes, row_bytes
     for mode in range(rank):
         map.extents[mode], map.box[mode] = extents[mode], box[mode]
@@ -176,7 +177,8 @@ def describe_box(
         if transfer.corner[mode] < 0 and not use & Use.WRITES:
             text, fix = "starts a TMA store at the coordinate {}", "keep its coordinates from 0 up."
             fault(thread, site, MemoryAccessError, text, transfer.corner[mode], fix=fix)
-    libc("memcpy", transfer.map, map, TensorMap.size)  # A kernel may edit it before this lands.
+    # A kernel may edit the descriptor before this copy completes.
+    libc("memcpy", transfer.map, map, TensorMap.size)
     transfer.bytes = size
     transfer.offset = check_inside(thread, site, address, size, use)
     check_aligned(thread, site, transfer.offset, _SHARED_ALIGNMENT)
@@ -193,7 +195,7 @@ def describe_run(transfer: Transfer, address: Word, first: Word, size: Word, use
 
 
 @native
-def land_load(load: Transfer) -> None:
+def complete_load(load: Transfer) -> None:
     walk_box(load, Step.LOAD)
     load.barrier.bytes_due -= load.bytes
     deallocate(load.thread.cluster, load, Transfer.size)
@@ -209,7 +211,7 @@ def _start_loads(
         if mask >> receiver & 1:
             block = block_of_rank(thread, site, receiver)
             check_running(thread, site, block)
-            describe(load := start_landing(Transfer, land_load, thread, site, block, barrier))
+            describe(load := start_async_op(Transfer, complete_load, thread, site, block, barrier))
             if cluster.launch.clock_length:
                 load.engine = clocks.load_engine(cluster.launch, block, load.barrier.offset)
                 load.epoch = clocks.next_epoch(cluster, load.engine)
@@ -334,8 +336,8 @@ def bulk_wait(thread: Thread, site: String, pending: Word, only_reads: Word) -> 
         if cluster.launch.clock_length:
             thread.clock[store.engine] = max(thread.clock[store.engine], store.epoch)
         thread.unread_stores, thread.stores_to_write = store.next, thread.stores_to_write + 1
-    most = select(only_reads, _MAX_STORES_TO_WRITE, 0)
-    while thread.stores_to_write > most and thread.stores.first.group < groups:
+    limit = select(only_reads, _MAX_STORES_TO_WRITE, 0)
+    while thread.stores_to_write > limit and thread.stores.first.group < groups:
         store = Transfer(take_before(thread.stores, groups))
         walk_box(store, Step.WRITE)
         deallocate(cluster, store.buffer, store.bytes)

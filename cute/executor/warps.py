@@ -1,4 +1,4 @@
-"""Instructions that the lanes of a warp execute together. The last to arrive does it for all."""
+"""Warp collectives. The last lane to arrive executes the instruction for all of them."""
 
 from __future__ import annotations
 
@@ -13,15 +13,18 @@ from cute.executor.atomics import update
 from cute.executor.fibers import suspend
 from cute.executor.language import String, Word, clear, libc, native, pick
 from cute.executor.races import lowest_bit
-from cute.executor.reports import fault, say, stop
+from cute.executor.reports import fault, log, stop
 from cute.executor.state import Thread, Wait
 from cute.isa.nvidia.targets import WARP_SIZE
 
 _UNDEFINED = 2**32 - 1
 
 
-class Together(IntEnum):
-    """Lanes meet only at the same instruction. A variant of one adds a multiple of `VARIANT`."""
+class Collective(IntEnum):
+    """Lanes converge only at the same instruction.
+
+    A variant of one adds a multiple of `VARIANT`.
+    """
 
     SYNC = 1
     SHUFFLE = 2
@@ -56,7 +59,7 @@ def have_all_arrived(thread: Thread) -> Word:
 def converge(thread: Thread, site: String, instruction: Word, lanes: Word) -> Word:
     """Wait for those of `lanes` that have not exited.
 
-    One of them gets their mask, and runs on before the others do, which get 0.
+    One lane gets the mask of those that arrived, and resumes first. The others get 0.
     """
     warp = thread.warp
     if not has(lanes, thread.lane):
@@ -70,43 +73,43 @@ def converge(thread: Thread, site: String, instruction: Word, lanes: Word) -> Wo
             warp.waiting &= ~lanes
             warp.version += 1
             return lanes & warp.live
-        suspend(thread, site, Wait.WARP, lanes, warp.place_of("version"), warp.version)
+        suspend(thread, site, Wait.WARP, lanes, warp.address_of("version"), warp.version)
     return 0
 
 
 @native
-def check_undiverged(thread: Thread, site: String, lanes: Word) -> None:
+def check_converged(thread: Thread, site: String, lanes: Word) -> None:
     """Stop unless `lanes` of the warp are all at `site`."""
     warp, worker = thread.warp, thread.cluster.worker
     for lane in range(WARP_SIZE):
         other = warp.lanes.at(lane)
         if has(lanes, lane) and not (has(warp.live, lane) and other.site.address == site.address):
             text = "a warp has diverged at an instruction that needs all of it\n{} is\nat {}"
-            say(worker, text, thread, site)
+            log(worker, text, thread, site)
             if has(warp.live, lane):
-                say(worker, "\nbut {} is\nat {}", other, other.site)
+                log(worker, "\nbut {} is\nat {}", other, other.site)
             elif has(warp.launched, lane):
-                say(worker, "\nbut {} has exited", other)
+                log(worker, "\nbut {} has exited", other)
             else:
-                say(worker, "\nbut its warp has only {} threads", lane)
+                log(worker, "\nbut its warp has only {} threads", lane)
             stop(worker, BarrierError, "move it out of any branch that differs within a warp.")
 
 
 @native
-def converge_whole(thread: Thread, site: String) -> Word:
+def converge_full_warp(thread: Thread, site: String) -> Word:
     """As `converge`, for an instruction that is defined only if all 32 lanes execute it."""
-    if lanes := converge(thread, site, Together.ALIGNED, ALL_LANES):
-        check_undiverged(thread, site, ALL_LANES)
+    if lanes := converge(thread, site, Collective.ALIGNED, ALL_LANES):
+        check_converged(thread, site, ALL_LANES)
     return lanes
 
 
 @native
 def sync_warp(thread: Thread, site: String, mask: Word) -> None:
     cluster, warp = thread.cluster, thread.warp
-    lanes = converge(thread, site, Together.SYNC, mask)
+    lanes = converge(thread, site, Collective.SYNC, mask)
     if lanes and cluster.launch.clock_length:
         size = clocks.clock_bytes(cluster.launch)
-        joint = clocks.clock_in(cluster, cluster.place_of("scratch_clock"))
+        joint = clocks.clock_in(cluster, cluster.address_of("scratch_clock"))
         clear(joint, size)
         for lane in range(WARP_SIZE):
             if has(lanes, lane):
@@ -131,17 +134,17 @@ def shuffle(
     thread: Thread, site: String, value: Word, offset: Word, control: Word, mask: Word, mode: Word
 ) -> Word:
     thread.operands[0], thread.operands[1] = value, source_lane(thread.lane, offset, control, mode)
-    if lanes := converge(thread, site, Together.SHUFFLE + mode * Together.VARIANT, mask):
+    if lanes := converge(thread, site, Collective.SHUFFLE + mode * Collective.VARIANT, mask):
         for lane in range(WARP_SIZE):
             if has(lanes, lane):
-                taker = thread.warp.lanes.at(lane)
-                giver = thread.warp.lanes.at(taker.operands[1])
-                taker.result = select(has(lanes, giver.lane), giver.operands[0], _UNDEFINED)
+                receiver = thread.warp.lanes.at(lane)
+                source = thread.warp.lanes.at(receiver.operands[1])
+                receiver.result = select(has(lanes, source.lane), source.operands[0], _UNDEFINED)
     return thread.result
 
 
 @native
-def tell_lanes(thread: Thread, lanes: Word, result: Word) -> None:
+def broadcast_result(thread: Thread, lanes: Word, result: Word) -> None:
     for lane in range(WARP_SIZE):
         if has(lanes, lane):
             thread.warp.lanes.at(lane).result = result
@@ -150,13 +153,17 @@ def tell_lanes(thread: Thread, lanes: Word, result: Word) -> None:
 @native
 def vote(thread: Thread, site: String, predicate: Word, mask: Word, question: Word) -> Word:
     thread.operands[0] = predicate
-    if lanes := converge(thread, site, Together.VOTE + question * Together.VARIANT, mask):
-        ayes = Int64(0)
+    if lanes := converge(thread, site, Collective.VOTE + question * Collective.VARIANT, mask):
+        ballot = Int64(0)
         for lane in range(WARP_SIZE):
-            ayes |= (has(lanes, lane) & thread.warp.lanes.at(lane).operands[0]) << lane
-        answers = {"any": ayes != 0, "all": ayes == lanes, "uni": (ayes == 0) | (ayes == lanes)}
-        answer = pick(question, {code("question", k): each for k, each in answers.items()}, ayes)
-        tell_lanes(thread, lanes, answer)
+            ballot |= (has(lanes, lane) & thread.warp.lanes.at(lane).operands[0]) << lane
+        answers = {
+            "any": ballot != 0,
+            "all": ballot == lanes,
+            "uni": (ballot == 0) | (ballot == lanes),
+        }
+        answer = pick(question, {code("question", k): each for k, each in answers.items()}, ballot)
+        broadcast_result(thread, lanes, answer)
     return thread.result
 
 
@@ -165,17 +172,17 @@ def reduce_warp(
     thread: Thread, site: String, value: Word, mask: Word, operation: Word, element: Word
 ) -> Word:
     thread.operands[0] = value
-    if lanes := converge(thread, site, Together.REDUCE + operation * Together.VARIANT, mask):
+    if lanes := converge(thread, site, Collective.REDUCE + operation * Collective.VARIANT, mask):
         for lane in range(WARP_SIZE):
             if has(lanes, lane) and lane != thread.lane:
                 other = thread.warp.lanes.at(lane).operands[0]
                 update(thread.operands, element, operation, other, 0, False)
-        tell_lanes(thread, lanes, thread.operands[0])
+        broadcast_result(thread, lanes, thread.operands[0])
     return thread.result
 
 
 @native
 def elect(thread: Thread, site: String) -> Word:
-    if lanes := converge(thread, site, Together.ELECT, ALL_LANES):
-        tell_lanes(thread, lanes, lowest_bit(lanes))
+    if lanes := converge(thread, site, Collective.ELECT, ALL_LANES):
+        broadcast_result(thread, lanes, lowest_bit(lanes))
     return thread.result == thread.lane

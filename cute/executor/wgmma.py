@@ -10,14 +10,14 @@ from cute.errors import BarrierError
 from cute.executor import clocks, races
 from cute.executor.fibers import suspend
 from cute.executor.heap import deallocate, enqueue, take_before
-from cute.executor.language import Field, Inside, Registers, String, Word, Words, native, pick
-from cute.executor.mma import Atom, accumulate, bits_at, bytes_of, gather_left, multiply
+from cute.executor.language import Embedded, Field, Registers, String, Word, Words, native, pick
+from cute.executor.mma import Atom, accumulate, bits_at, bytes_of, gather_a, multiply
 from cute.executor.registers import REGISTER_BYTES, start_accumulating
 from cute.executor.reports import fault
 from cute.executor.shared_memory import check_inside
 from cute.executor.state import MMA_ROWS, Pending, Thread, Wait
 from cute.executor.tma import UNIT, swizzled
-from cute.executor.warps import converge_whole
+from cute.executor.warps import converge_full_warp
 from cute.isa.nvidia.targets import WARP_SIZE
 
 _WARPS = 4
@@ -25,16 +25,16 @@ _A_REGISTERS = 4
 _ROW_BYTES = {1: 128, 2: 64, 3: 32}
 
 
-class Product(Pending):
+class Wgmma(Pending):
     """`a` and `b` are descriptors. If A is in registers, `a_registers` holds each lane's."""
 
     atom = Field(Atom)
     a = Field()
     b = Field()
-    adds = Field()
+    accumulates = Field()
     has_a_registers = Field()
-    a_registers = Inside(Registers, WARP_SIZE * _A_REGISTERS)
-    accumulators = Inside(Words, WARP_SIZE)
+    a_registers = Embedded(Registers, WARP_SIZE * _A_REGISTERS)
+    accumulators = Embedded(Words, WARP_SIZE)
 
 
 def _corner(unit: Any, is_mn_major: Any) -> tuple[Any, Any]:
@@ -46,7 +46,7 @@ def _corner(unit: Any, is_mn_major: Any) -> tuple[Any, Any]:
 
 
 @native
-def locate(product: Product, descriptor: Word, is_mn_major: Word, row: Word, depth: Word) -> Word:
+def locate(op: Wgmma, descriptor: Word, is_mn_major: Word, row: Word, depth: Word) -> Word:
     """The shared address of a unit, under the canonical layouts of the PTX ISA."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) * UNIT for shift in (0, 16, 32))
     width = pick(descriptor >> 62 & 3, _ROW_BYTES, UNIT)
@@ -60,14 +60,12 @@ def locate(product: Product, descriptor: Word, is_mn_major: Word, row: Word, dep
         along, k = 2 * row, depth // 2
         steps = select(width == UNIT, stride, leading), select(width == UNIT, leading, stride)
         offset = along // width * steps[0] + along % width + k % 8 * width + k // 8 * steps[1]
-    return check_inside(
-        product.thread, product.site, swizzled(start + offset, width), UNIT, Use.READS
-    )
+    return check_inside(op.thread, op.site, swizzled(start + offset, width), UNIT, Use.READS)
 
 
 @native
 def check_tile(
-    product: Product,
+    op: Wgmma,
     now: races.Access,
     clock: Word,
     descriptor: Word,
@@ -77,13 +75,13 @@ def check_tile(
 ) -> None:
     for unit in range(2 * rows):
         row, depth = _corner(unit, is_mn_major)
-        offset = locate(product, descriptor, is_mn_major, top + row, depth)
-        races.check_bytes(now, clock, product.thread.block, offset, UNIT)
+        offset = locate(op, descriptor, is_mn_major, top + row, depth)
+        races.check_bytes(now, clock, op.thread.block, offset, UNIT)
 
 
 @native
 def gather_tile(
-    product: Product,
+    op: Wgmma,
     descriptor: Word,
     is_mn_major: Word,
     top: Word,
@@ -92,11 +90,11 @@ def gather_tile(
     row_step: Word,
     k_step: Word,
 ) -> None:
-    size, shared = bytes_of(product.atom.a_type), product.thread.block.shared
+    size, shared = bytes_of(op.atom.a_type), op.thread.block.shared
     step, count = select(is_mn_major, row_step, k_step), UNIT // size
     for unit in range(2 * rows):
         row, depth = _corner(unit, is_mn_major)
-        source = shared + locate(product, descriptor, is_mn_major, top + row, depth)
+        source = shared + locate(op, descriptor, is_mn_major, top + row, depth)
         target = into.at(row * row_step + depth * count // UNIT * k_step)
         for index in range(count):
             target[index * step] = bits_at(source + index * size)
@@ -107,22 +105,18 @@ def _top_row(thread: Thread) -> Any:
 
 
 @native
-def check_product(product: Product, group: Word) -> None:
-    thread, atom = product.thread, product.atom
+def check_wgmma(op: Wgmma, group: Word) -> None:
+    thread, atom = op.thread, op.atom
     registers = atom.n // 2 * bytes_of(atom.c_type) // REGISTER_BYTES
     for lane in range(WARP_SIZE):
         owner = thread.warp.lanes.at(lane)
-        start_accumulating(owner, product.site, product.accumulators[lane], registers, group)
+        start_accumulating(owner, op.site, op.accumulators[lane], registers, group)
     if thread.cluster.launch.clock_length:
         clock = clocks.common_clock(thread.cluster, thread.warp)
-        now = races.access_by(
-            thread, product.site, races.WGMMA, clocks.wgmma_engine(thread), group + 1
-        )
-        if not product.has_a_registers:
-            check_tile(
-                product, now, clock, product.a, atom.a_is_mn_major, _top_row(thread), MMA_ROWS
-            )
-        check_tile(product, now, clock, product.b, atom.b_is_mn_major, 0, atom.n)
+        now = races.access_by(thread, op.site, races.WGMMA, clocks.wgmma_engine(thread), group + 1)
+        if not op.has_a_registers:
+            check_tile(op, now, clock, op.a, atom.a_is_mn_major, _top_row(thread), MMA_ROWS)
+        check_tile(op, now, clock, op.b, atom.b_is_mn_major, 0, atom.n)
 
 
 @native
@@ -133,61 +127,59 @@ def wgmma(
     a: Word,
     a_count: Word,
     b: Word,
-    adds: Word,
+    accumulates: Word,
     atom: Atom,
 ) -> None:
     launch, warp = thread.cluster.launch, thread.warp
-    for index, operand in enumerate((accumulator, a, b, adds)):
+    for index, operand in enumerate((accumulator, a, b, accumulates)):
         thread.operands[index] = operand
-    if not converge_whole(thread, site):
+    if not converge_full_warp(thread, site):
         return
     if warp.number // _WARPS * _WARPS + _WARPS > launch.block_warps:
         text, fix = "starts a wgmma in a block of {} threads", "launch whole warpgroups of 128."
         fault(thread, site, BarrierError, text, launch.block_threads, fix=fix)
-    product = enqueue(Product, warp.wgmmas, thread, site)
-    product.atom, product.a, product.b, product.adds = atom, a, b, adds
-    product.has_a_registers = a_count
+    op = enqueue(Wgmma, warp.wgmmas, thread, site)
+    op.atom, op.a, op.b, op.accumulates = atom, a, b, accumulates
+    op.has_a_registers = a_count
     for lane in range(WARP_SIZE):
         operands = warp.lanes.at(lane).operands
-        product.accumulators[lane] = operands[0]
+        op.accumulators[lane] = operands[0]
         if a_count:
-            product.a_registers[lane * _A_REGISTERS] = Registers(operands[1]).vector(
-                0, _A_REGISTERS
-            )
-        if operands[2] != b or operands[3] != adds or (not a_count and operands[1] != a):
+            op.a_registers[lane * _A_REGISTERS] = Registers(operands[1]).vector(0, _A_REGISTERS)
+        if operands[2] != b or operands[3] != accumulates or (not a_count and operands[1] != a):
             text = "gives wgmma other descriptors or another ACCUMULATE than lane {} of its warp"
             fault(thread, site, BarrierError, text, lane, fix="give a warpgroup the same tiles.")
     if launch.is_checked:
-        check_product(product, warp.wgmmas.groups)
+        check_wgmma(op, warp.wgmmas.groups)
 
 
 @native
-def finish_product(product: Product) -> None:
-    cluster, atom = product.thread.cluster, product.atom
-    if product.has_a_registers:
+def complete_wgmma(op: Wgmma) -> None:
+    cluster, atom = op.thread.cluster, op.atom
+    if op.has_a_registers:
         for lane in range(WARP_SIZE):
-            gather_left(cluster, atom, lane, product.a_registers.at(lane * _A_REGISTERS))
+            gather_a(cluster, atom, lane, op.a_registers.at(lane * _A_REGISTERS))
     else:
-        top = _top_row(product.thread)
-        gather_tile(product, product.a, atom.a_is_mn_major, top, MMA_ROWS, cluster.left, atom.k, 1)
-    gather_tile(product, product.b, atom.b_is_mn_major, 0, atom.n, cluster.right, 1, atom.n)
+        top = _top_row(op.thread)
+        gather_tile(op, op.a, atom.a_is_mn_major, top, MMA_ROWS, cluster.mma_a, atom.k, 1)
+    gather_tile(op, op.b, atom.b_is_mn_major, 0, atom.n, cluster.mma_b, 1, atom.n)
     multiply(cluster, atom)
     for lane in range(WARP_SIZE):
-        place = product.accumulators[lane]
-        accumulate(cluster, atom, lane, place, place, product.adds)
-    deallocate(cluster, product, Product.size)
+        ptr = op.accumulators[lane]
+        accumulate(cluster, atom, lane, ptr, ptr, op.accumulates)
+    deallocate(cluster, op, Wgmma.size)
 
 
 @native
 def wgmma_fence(thread: Thread, site: String) -> None:
     if thread.cluster.launch.is_checked:
-        converge_whole(thread, site)
+        converge_full_warp(thread, site)
     thread.wgmma_fences += 1
 
 
 @native
 def wgmma_commit(thread: Thread, site: String) -> None:
-    if converge_whole(thread, site):
+    if converge_full_warp(thread, site):
         thread.warp.wgmmas.groups += 1
 
 
@@ -197,13 +189,13 @@ def wgmma_wait(thread: Thread, site: String, pending: Word) -> None:
     launch, groups = thread.cluster.launch, thread.warp.wgmmas.groups - pending
     first = thread.warp.number // _WARPS * _WARPS
     if launch.is_checked:
-        converge_whole(thread, site)
+        converge_full_warp(thread, site)
     for number in range(first, min(first + _WARPS, launch.block_warps)):
         queue = thread.block.warps.at(number).wgmmas
         while queue.groups < groups:
-            suspend(thread, site, Wait.WARPGROUP, number, queue.place_of("groups"), queue.groups)
-        while (product := take_before(queue, groups)).exists:
-            finish_product(product)
+            suspend(thread, site, Wait.WARPGROUP, number, queue.address_of("groups"), queue.groups)
+        while (op := take_before(queue, groups)).exists:
+            complete_wgmma(op)
     thread.wgmma_groups_done = max(thread.wgmma_groups_done, groups)
     if launch.clock_length:
         engine = clocks.wgmma_engine(thread)

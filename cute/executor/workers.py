@@ -1,4 +1,4 @@
-"""One core's share of a launch. It runs one cluster at a time, and more if that one waits."""
+"""One core's part of a launch. It runs one cluster at a time, and starts more if that one waits."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ _PASSES_PER_SLICE = 16
 
 @native
 def start_cluster(worker: Worker) -> Word:
-    """Start the next, if there is one and the GPU would have room for it."""
+    """Start the next cluster, if there is one and it could be resident on the GPU."""
     launch = worker.launch
-    if launch.next_cluster >= launch.clusters or launch.resident >= launch.most_resident:
+    if launch.next_cluster >= launch.clusters or launch.resident >= launch.max_resident:
         return False
-    has_room = fetch_and_add(launch.place_of("resident"), 1) < launch.most_resident
-    index = fetch_and_add(launch.place_of("next_cluster"), has_room)
-    if not has_room or index >= launch.clusters:
-        fetch_and_add(launch.place_of("resident"), -1)
+    fits = fetch_and_add(launch.address_of("resident"), 1) < launch.max_resident
+    index = fetch_and_add(launch.address_of("next_cluster"), fits)
+    if not fits or index >= launch.clusters:
+        fetch_and_add(launch.address_of("resident"), -1)
         return False
     cluster = worker.spare_clusters
     if cluster.exists:
@@ -39,7 +39,7 @@ def start_cluster(worker: Worker) -> Word:
 
 @native
 def run_slice(cluster: Cluster) -> Word:
-    """Run a cluster for a while. Says whether it got further."""
+    """Run a cluster for one time slice. Returns whether it made progress."""
     worker = cluster.worker
     for passes in range(_PASSES_PER_SLICE):
         if not run_pass(cluster) and not worker.launch.is_stopped:
@@ -52,20 +52,20 @@ def run_slice(cluster: Cluster) -> Word:
 
 @native
 def run_round(worker: Worker) -> Word:
-    """Give each cluster a slice. If they all seem to wait, start as many again."""
-    link, has_advanced = Words(worker.place_of("clusters")), False
+    """Give each cluster a time slice. If they all seem to wait, double the number of clusters."""
+    link, has_advanced = Words(worker.address_of("clusters")), False
     running, waiting = Int64(0), Int64(0)
     while (cluster := Cluster(link[0])).exists:
         has_advanced |= run_slice(cluster) != 0
         if cluster.live:
             running += 1
             waiting += cluster.may_be_waiting or not cluster.has_advanced
-            link = Words(cluster.place_of("next"))
+            link = Words(cluster.address_of("next"))
         else:
             free_heap(cluster)
             link[0], cluster.next = cluster.next, worker.spare_clusters
             worker.spare_clusters = cluster
-            fetch_and_add(worker.launch.place_of("resident"), -1)
+            fetch_and_add(worker.launch.address_of("resident"), -1)
     if waiting == running:
         for _ in range(running or 1):
             has_advanced |= start_cluster(worker) != 0
@@ -74,12 +74,12 @@ def run_round(worker: Worker) -> Word:
 
 @native
 def first_if_stuck(worker: Worker, is_new_epoch: Word) -> Cluster:
-    """The worker's lowest cluster, if none has gone anywhere since the launch's epoch began."""
+    """The worker's lowest cluster, if none has made progress since the launch's epoch began."""
     cluster, first, is_stuck = worker.clusters, worker.clusters, True
     while cluster.exists:
         if is_new_epoch:
-            polling.forget_idle_turns(cluster)
-        is_stuck &= polling.is_going_nowhere(cluster) != 0
+            polling.reset_idle_counts(cluster)
+        is_stuck &= polling.is_spinning(cluster) != 0
         first, cluster = cluster, cluster.next
     return Cluster(select(is_stuck, first.address, 0))
 
@@ -92,7 +92,7 @@ def should_report(worker: Worker, epoch: Word) -> Word:
         other = launch.workers.at(index)
         if other.stuck_at < epoch or other.first_stuck < worker.first_stuck:
             return False
-    return fetch_and_add(launch.place_of("epoch"), 0) == epoch
+    return fetch_and_add(launch.address_of("epoch"), 0) == epoch
 
 
 @native
@@ -101,9 +101,9 @@ def run_clusters(worker: Worker) -> None:
     while not launch.is_stopped and (
         worker.clusters.exists or launch.next_cluster < launch.clusters
     ):
-        epoch = fetch_and_add(launch.place_of("epoch"), 0)
+        epoch = fetch_and_add(launch.address_of("epoch"), 0)
         if run_round(worker):
-            fetch_and_add(launch.place_of("epoch"), 1)
+            fetch_and_add(launch.address_of("epoch"), 1)
             continue
         first, quiet_epoch = first_if_stuck(worker, epoch != quiet_epoch), epoch
         if first.exists or not worker.clusters.exists:
@@ -118,7 +118,7 @@ def run_clusters(worker: Worker) -> None:
 
 @native
 def work(worker: Worker) -> None:
-    fibers.start(worker.place_of("exit_stack_pointer"), 0, run_clusters, worker)
+    fibers.start(worker.address_of("exit_stack_pointer"), 0, run_clusters, worker)
     worker.first_stuck = worker.stuck_at = FINISHED
     for first in (worker.clusters, worker.spare_clusters):
         cluster = first
@@ -127,4 +127,4 @@ def work(worker: Worker) -> None:
             free_heap(cluster)
             libc("munmap", cluster, cluster.mapped_bytes)
             cluster = following
-    fetch_and_add(worker.launch.place_of("working"), -1)
+    fetch_and_add(worker.launch.address_of("working"), -1)

@@ -1,4 +1,4 @@
-"""What a compiled function will ask of a GPU, worked out with none."""
+"""A static report of the GPU resources and memory traffic of a compiled function."""
 
 from cute.explain.report import Report
 

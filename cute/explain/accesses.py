@@ -1,4 +1,4 @@
-"""From the requests of each site to what the report says of it."""
+"""Turns the sampled requests of each site into its entry in the report."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from cute.explain.report import UNALIGNED, Access, Banks, Place, Sectors, expres
 from cute.explain.requests import Site
 from cute.isa.nvidia.targets import BANK_BYTES, SECTOR_BYTES
 
-_MOST_REASONS = 3
+_MAX_REASONS = 3
 _MERGING = (
     "each thread's accesses are neighbours: ptxas or LLVM may merge them into wider ones, "
     "but only if their alignment is known, as by from_dlpack(x, assumed_align=16)"
@@ -25,13 +25,14 @@ _MERGING = (
 
 def listed(reasons: set[str] | frozenset[str]) -> str:
     some = sorted(reasons)
-    return " and ".join(some[:_MOST_REASONS]) + " and more" * (len(some) > _MOST_REASONS)
+    return " and ".join(some[:_MAX_REASONS]) + " and more" * (len(some) > _MAX_REASONS)
 
 
 def _costs(site: Site, cost: Callable[[Any], Any], period: int) -> tuple[Any, Any, Any, bool]:
-    """For each request: what it takes, what it need take, and how often it is made.
+    """For each request: its cost, its minimum possible cost, and how often it is made.
 
-    Where its start is unknown that is for the worst; the flag says whether the start ever matters.
+    If the alignment is unknown, the cost is the worst case. The flag says whether alignment
+    matters.
     """
     parts, matters = [], False
     for step, addresses, times in site.tables():
@@ -48,7 +49,7 @@ def _mean(values: Any, times: Any) -> float:
 
 
 def _why_scattered(site: Site) -> str:
-    """Told of the request that wastes the most."""
+    """Explain why the request that wastes the most sectors is not coalesced."""
     addresses = np.concatenate([each for _, each, _ in site.tables()])
     row = addresses[np.subtract(*hardware.sectors(addresses, site.width)).argmax()]
     places = np.unique(row[row != IDLE])
@@ -73,14 +74,22 @@ def _unpredictable(site: Site) -> str | None:
     if site.space == "shared" and site.instruction.startswith("atom"):
         return "atomics on shared memory are not modelled"
     if not site.is_reached:
-        return "the blocks and the turns of loops that were sampled do not reach it"
+        return "the blocks and the loop iterations that were sampled do not reach it"
     return None if site.is_known else f"the addresses depend on {listed(site.lost_to)}"
 
 
 def describe(
-    site: Site, allocations: Allocations, item: int, doubt: str | None, *, is_unaligned: bool
+    site: Site,
+    allocations: Allocations,
+    item: int,
+    unknown_launch: str | None,
+    *,
+    is_unaligned: bool,
 ) -> Access:
-    """`item` is the bytes of an element. With a `doubt` about the launch, nothing is predicted."""
+    """`item` is an element's size in bytes.
+
+    If `unknown_launch` gives a reason, nothing is predicted.
+    """
     notes = [UNALIGNED] if is_unaligned and site.space == "global" and site.nodes[1:] else []
     access = Access(
         Place.of(site.line),
@@ -90,7 +99,7 @@ def describe(
         len(site.nodes),
         site.width,
     )
-    if unknown := doubt or _unpredictable(site):
+    if unknown := unknown_launch or _unpredictable(site):
         return replace(access, unknown=unknown, notes=tuple(notes))
     if site.space == "global":
         cost = partial(hardware.sectors, width=site.width)

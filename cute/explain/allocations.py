@@ -1,4 +1,4 @@
-"""Which allocation of shared memory each conflict is in, and what can be done about it there."""
+"""Attributes bank conflicts to shared-memory allocations, and finds a fix for each."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def may_pair(site: Site) -> bool:
 
 
 class Allocations:
-    """Those from `own_bytes` on are the tile layer's. Each is known by where it starts."""
+    """Allocations, identified by their start. Those from `own_bytes` on are the tile compiler's."""
 
     def __init__(
         self,
@@ -61,14 +61,20 @@ class Allocations:
                 yield start, Pattern(offsets, site.width, may_pair(site))
 
     def remedy_for(self, site: Site, item: int) -> tuple[Remedy | None, str]:
-        """With a note: why there is none, or what it replaces. `item` is an element's bytes."""
+        """A remedy, and a note on why there is none or what it replaces.
+
+        `item` is an element's size.
+        """
         starts = frozenset(
             at for at, each in self._patterns[site].items() if each.conflicts().any()
         )
         if not starts:
             return None, "no remedy was sought, as it is unknown where in the tensor this is"
         if self._own_bytes is not None and max(starts) >= self._own_bytes:
-            return None, "the tile layer chose this arrangement; another tile shape may do better"
+            return (
+                None,
+                "the tile compiler chose this shared layout; another tile shape may do better",
+            )
         if starts & self._of_engines:
             return None, (
                 "TMA or wgmma also uses this memory, so it can have only their swizzles: "
@@ -79,7 +85,7 @@ class Allocations:
         return self._remedies[starts, item]
 
     def _search(self, starts: frozenset[int], item: int) -> tuple[Remedy | None, str]:
-        """A copy takes one swizzle at most, so a remedy starts from the offsets under any."""
+        """A copy supports only one swizzle, so the search starts from the unswizzled offsets."""
         present = {at: self._swizzles.get(at, set()) for at in starts}
         if any(len(each) > 1 for each in present.values()):
             return None, "no remedy was sought, as this memory is seen through several swizzles"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from cute.explain.operations import element_of, reads_alike
+from cute.explain.operations import element_of, preserves_uniformity
 from cute.tile.analysis.slices import backward_slice
 from cute.tile.ir.editing import Slice
 from cute.tile.ir.graph import Node, Var
@@ -15,7 +15,7 @@ _PER_THREAD = ("tid.", "laneid")
 
 
 def _accesses_through(pointer: Var) -> list[Node] | None:
-    """The loads and stores through a pointer; None if anything else gets hold of it."""
+    """The loads and stores through a pointer; None if the pointer escapes."""
     found, pending = [], [pointer]
     while pending:
         for user in (var := pending.pop()).users:
@@ -36,7 +36,7 @@ def moved_by(access: Node) -> Var:
 
 
 class Dependence:
-    """`needed` has what it takes to reach the ops of `watched` and compute their listed operands.
+    """`needed` is the backward slice of the `watched` ops, and of the operands listed for them.
 
     `registers` gives the allocation of each load and store of a register tensor of integers.
     `written` gives the needed allocations that each loop or branch stores to.
@@ -70,7 +70,7 @@ class Dependence:
 def _is_source(node: Node) -> bool:
     if node.name == "isa.special_register":
         return bool(node.attribute("register").startswith(_PER_THREAD))
-    return not (node.blocks or reads_alike(node) or _is_broadcast(node))
+    return not (node.blocks or preserves_uniformity(node) or _is_broadcast(node))
 
 
 def _is_broadcast(node: Node) -> bool:

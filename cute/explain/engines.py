@@ -12,7 +12,7 @@ from cute.dialects.ir.context import line_of
 from cute.dialects.ir.types import from_text, pattern_of
 from cute.dialects.lowering.driver import find_ops
 from cute.dialects.lowering.views import part_types
-from cute.explain.instructions import ENGINE_COPIES, Namer, operands_of
+from cute.explain.instructions import ENGINE_COPIES, OpcodeFinder, operands_of
 from cute.explain.report import Access, Mma, Place, expression_at
 from cute.explain.requests import Requests
 from cute.isa.mma import Fma
@@ -27,7 +27,7 @@ def _swizzle(row_bytes: int) -> str:
     return "no swizzle" if row_bytes == UNIT else f"the {row_bytes}-byte swizzle"
 
 
-def bulk_copies(source: Any, kernel: Node, name_of: Namer) -> Iterator[Access]:
+def bulk_copies(source: Any, kernel: Node, name_of: OpcodeFinder) -> Iterator[Access]:
     """`source` is the kernel before it was lowered, where descriptors have types."""
     texts = (str(each.type) for each in source.regions[0].blocks[0].arguments)
     parts = (from_text(text) for text in texts for _ in part_types(text))
@@ -63,7 +63,7 @@ def _operands_of_wgmma(node: Node, requests: Requests) -> tuple[str, ...]:
     return (f"{described('a', 0)}; {described('b', -1)}",)
 
 
-def mmas(source: Any, kernel: Node, requests: Requests, name_of: Namer) -> Iterator[Mma]:
+def mmas(source: Any, kernel: Node, requests: Requests, name_of: OpcodeFinder) -> Iterator[Mma]:
     found = Counter[tuple[Any, str, tuple[str, ...]]]()
     for node in (each for each in kernel.walk() if each.name in ("isa.mma", "isa.wgmma")):
         notes = _operands_of_wgmma(node, requests) if node.name == "isa.wgmma" else ()
@@ -71,8 +71,8 @@ def mmas(source: Any, kernel: Node, requests: Requests, name_of: Namer) -> Itera
     for op in find_ops(source, "cute.gemm"):  # Lowering leaves no trace of these.
         atom, d, a = (from_text(str(each.type)) for each in list(op.operands)[:3])
         if isinstance(atom.record, Fma):
-            sums, factors = (tuples.product_each(pattern_of(x.layout).shape) for x in (d, a))
+            accumulator, factors = (tuples.product_each(pattern_of(x.layout).shape) for x in (d, a))
             key = line_of(op.location), f"fma.{atom.record.c.short_name}", ("no tensor cores",)
-            found[key] += prod(sums) * factors[2]
+            found[key] += prod(accumulator) * factors[2]
     for (line, instruction, notes), count in found.items():
         yield Mma(Place.of(line), instruction, count, notes)

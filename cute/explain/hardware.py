@@ -1,4 +1,7 @@
-"""What one request of a warp costs. Addresses are arrays of (request, lane), with -1 for idle."""
+"""The cost of one warp-level request.
+
+Addresses are arrays of (request, lane); -1 is an idle lane.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,9 @@ def _distinct(units: Any) -> tuple[Any, Any]:
 
 
 def _by_phases(addresses: Any, size: int, lanes: int) -> tuple[Any, Any]:
-    """Each run of `lanes` lanes is served apart, and each bank gives one word at a time."""
+    """Each group of `lanes` lanes is served in its own phase, and each bank serves one word at a
+    time.
+    """
     units, is_first = _distinct(addresses.reshape(-1, lanes) // size)
     banks = BANK_ROW_BYTES // size
     places = np.arange(len(units))[:, None] * banks + units % banks
@@ -29,11 +34,11 @@ def _by_phases(addresses: Any, size: int, lanes: int) -> tuple[Any, Any]:
 
 
 def wavefronts(addresses: Any, width: int, *, may_pair: bool) -> tuple[Any, Any]:
-    """The passes through shared memory that each request takes, and would take with no conflict.
+    """The shared-memory wavefronts that each request takes, and would take with no bank conflict.
 
-    A pass moves 128 bytes, so wide accesses are served by half or quarter warps. A plain load,
-    which `may_pair`, serves twice the lanes if each shares its address with the lane 1, or each
-    with the lane 2, from it.
+    A wavefront moves 128 bytes, so wide accesses are served by half or quarter warps. A plain load
+    (`may_pair`) serves twice the lanes if every lane ``i`` has the address of lane ``i ^ 1``, or
+    every lane has that of lane ``i ^ 2``.
     """
     size = max(width, BANK_BYTES)
     taken, least = _by_phases(addresses, size, BANK_ROW_BYTES // size)

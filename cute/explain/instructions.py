@@ -22,7 +22,7 @@ _OPCODE = re.compile(r"\b(?:cp|ld|st|ldmatrix|stmatrix|atom|mma|wgmma)\.\S+")
 ENGINE_COPIES = ("isa.tma_load", "isa.tma_store", "isa.bulk_load", "isa.bulk_store")
 
 
-class Side(NamedTuple):
+class MemoryOperand(NamedTuple):
     """One address of an instruction: the first `lanes` lanes of a warp each move `width` bytes."""
 
     address: Var
@@ -45,45 +45,48 @@ def _is_in_registers(pointer: Var) -> bool:
     return pointer.node.name == "llvm.alloca"
 
 
-def sides_of(node: Node) -> list[Side]:
-    """Nothing, unless each lane gives an address in memory."""
+def memory_operands(node: Node) -> list[MemoryOperand]:
+    """The per-lane memory operands of an op. Empty if it has none."""
     match node.name:
         case "llvm.load" | "llvm.store" if not _is_in_registers(node.operands[-1]):
-            return [Side(node.operands[-1], bit_width(moved_by(node).type) // 8)]
+            return [MemoryOperand(node.operands[-1], bit_width(moved_by(node).type) // 8)]
         case "isa.atomic" | "isa.atomic_load" | "isa.atomic_store":
             moved = node.result if node.results else node.operands[1]
-            return [Side(node.operands[0], bit_width(moved.type) // 8)]
+            return [MemoryOperand(node.operands[0], bit_width(moved.type) // 8)]
         case "isa.ldmatrix" | "isa.stmatrix":
             words = node.result if node.results else node.operands[1]
-            return [Side(node.operands[0], UNIT, _MATRIX_ROWS * (length_of(words) or 1))]
+            return [MemoryOperand(node.operands[0], UNIT, _MATRIX_ROWS * (length_of(words) or 1))]
         case "isa.store_async":
-            return [Side(node.operands[0], 4)]
+            return [MemoryOperand(node.operands[0], 4)]
         case "isa.cp_async":
             given = operands_of(node)
-            source = Side(given["src"], given["bytes"], guard=given["read"])
-            return [source, Side(given["dst"], given["bytes"])]
+            source = MemoryOperand(given["src"], given["bytes"], guard=given["read"])
+            return [source, MemoryOperand(given["dst"], given["bytes"])]
     return []
 
 
-class Namer:
-    """Has the target spell an op, once for each kind. The module is then no longer valid."""
+class OpcodeFinder:
+    """Finds an op's PTX opcode by lowering it, once for each kind.
+
+    That leaves the module invalid.
+    """
 
     def __init__(self) -> None:
         self._names: dict[tuple[str, ...], str] = {}
 
     def __call__(self, node: Node) -> str:
         if node.name in ("llvm.load", "llvm.store"):
-            (side,), hint = sides_of(node), node.attribute(EVICTION)
-            parts = ["ld" if node.results else "st", side.space, hint and f"L1::{hint}"]
+            (operand,), hint = memory_operands(node), node.attribute(EVICTION)
+            parts = ["ld" if node.results else "st", operand.space, hint and f"L1::{hint}"]
             return ".".join(each for each in parts if each and each != "generic")
         attributes = (str(node.op.attributes[name]) for name in node.op.attributes)
         key = (node.name, *attributes, *(each.type for each in (*node.operands, *node.results)))
         if key not in self._names:
-            self._names[key] = _OPCODE.findall(_spelled(node))[0]
+            self._names[key] = _OPCODE.findall(_ptx_of(node))[0]
         return self._names[key]
 
 
-def _spelled(node: Node) -> str:
+def _ptx_of(node: Node) -> str:
     builder = current()
     holder = builder.operation("scf.execute_region", regions=1).regions[0].blocks.append()
     with builder.entering(Scope(Function(is_kernel=True), holder)) as scope:

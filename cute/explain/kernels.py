@@ -13,7 +13,7 @@ from cute.dialects.lowering.kernels import kernels_of, lower_kernels
 from cute.errors import SourceLine
 from cute.explain import accesses, engines, lanes, resources
 from cute.explain.allocations import Allocations
-from cute.explain.instructions import Namer
+from cute.explain.instructions import OpcodeFinder
 from cute.explain.launches import Launch, first_launches, launch_of
 from cute.explain.report import Kernel, Place, Report
 from cute.explain.requests import Requests
@@ -27,7 +27,7 @@ _SHARED_POINTER = re.compile(r'!cute\.ptr<"(\w+)", "smem"')
 
 
 def _element_bytes(source: Any) -> dict[SourceLine | None, int]:
-    """Those of the shared tensor that each expression uses. Lowering forgets them."""
+    """The element size of the shared tensor that each expression uses. Lowering drops it."""
     return {
         line_of(op.location): max(DTYPES[found[1]].memory_bits // 8, 1)
         for op in find_ops(source, ("cute.load", "cute.store", "cute.copy", "isa."))
@@ -39,19 +39,21 @@ def _element_bytes(source: Any) -> dict[SourceLine | None, int]:
 def _kernel(
     source: Any, lowered: Node, launch: Launch, decided: Decisions, target: Target, ptxas: str
 ) -> Kernel:
-    name, name_of = lowered.attribute("sym_name"), Namer()
+    name, name_of = lowered.attribute("sym_name"), OpcodeFinder()
     usage, requests = resources.usage_of(name, ptxas), Requests(lowered, launch, name_of)
     allocations = Allocations(
         lowered, requests, decided.own_bytes, swizzles_in(ir_text.read(source))
     )
     items = _element_bytes(source)
-    doubt = f"the block's size depends on {accesses.listed(lanes.reasons_of(launch.block))}"
+    unknown_launch = (
+        f"the block's size depends on {accesses.listed(lanes.reasons_of(launch.block))}"
+    )
     found = [
         accesses.describe(
             site,
             allocations,
             items.get(site.line, 1),
-            None if launch.threads else doubt,
+            None if launch.threads else unknown_launch,
             is_unaligned=site.line in decided.unaligned,
         )
         for site in requests.sites
@@ -85,7 +87,8 @@ def _kernel(
 def explain(
     name: str, traced: str, text: str, target: Target, ptxas: str, examples: Sequence[Any]
 ) -> Report:
-    """`text` is the module `traced` with its tiles lowered, and `ptxas` what that said of it.
+    """`text` is the module `traced` with its tiles lowered, and `ptxas` is the assembler's log for
+    it.
 
     `examples` has, for each native argument, an array's description, a scalar, or None.
     """

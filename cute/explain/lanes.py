@@ -1,4 +1,4 @@
-"""What is known of an integer in each thread of some blocks, and arithmetic on that."""
+"""An abstract domain for an integer across the threads of some blocks, and its arithmetic."""
 
 from __future__ import annotations
 
@@ -9,20 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-NOBODY, EVERYBODY = np.zeros((1, 1), bool), np.ones((1, 1), bool)
+NO_LANES, ALL_LANES = np.zeros((1, 1), bool), np.ones((1, 1), bool)
 Reasons = frozenset[str]
 
 
 class Lanes(NamedTuple):
-    """Arrays broadcast to (warp, lane). A thread has its one of `values`, unless it is `lost`.
+    """Arrays broadcast to (warp, lane).
 
-    To that is added an unknown multiple of `step`, a power of two or 0, which is the same in all
-    the lanes of a warp. `why` names what the unknown parts depend on.
+    Each thread has its entry of `values`, unless it is `lost`.
+
+    The true value is that entry plus an unknown multiple of `step` (a power of two, or 0) that is
+    the same in all the lanes of a warp. `why` names what the unknown parts depend on.
     """
 
     values: Any
     step: int = 0
-    lost: Any = NOBODY
+    lost: Any = NO_LANES
     why: Reasons = frozenset()
 
     @property
@@ -42,7 +44,7 @@ class Lanes(NamedTuple):
 
     @property
     def undecided(self) -> Any:
-        return EVERYBODY if self.step else self.lost
+        return ALL_LANES if self.step else self.lost
 
 
 def exactly(values: Any) -> Lanes:
@@ -50,7 +52,7 @@ def exactly(values: Any) -> Lanes:
 
 
 def unknown(why: Iterable[str], *, is_uniform: bool) -> Lanes:
-    lost = NOBODY if is_uniform else EVERYBODY
+    lost = NO_LANES if is_uniform else ALL_LANES
     return Lanes(np.zeros((1, 1), np.int64), int(is_uniform), lost, frozenset(why))
 
 
@@ -63,7 +65,7 @@ def _made(values: Any, step: int, lost: Any, why: Reasons) -> Lanes:
 
 
 def wrapped(values: Any, bits: int) -> Any:
-    """Signed, but for a Boolean."""
+    """Wrap to `bits` bits. The result is signed, unless it is a Boolean."""
     values = values.astype(np.int64, copy=False)
     return values & 1 if bits == 1 else values << 64 - bits >> 64 - bits
 
@@ -130,7 +132,7 @@ def apply(name: str, a: Lanes, b: Lanes, bits: int, *, is_signed: bool = True) -
         result = _made(values, step % (1 << bits), lost, why)
     else:
         result = unknown(why, is_uniform=a.is_uniform and b.is_uniform)
-    if bits == 1 and name in ("and", "or"):  # One operand can settle it.
+    if bits == 1 and name in ("and", "or"):  # One operand can decide the result.
         settling = int(name == "or")
         is_settled = np.logical_or(*(~x.undecided & (x.values == settling) for x in (a, b)))
         return choose(exactly(is_settled), exactly(settling), result)
@@ -150,14 +152,14 @@ def choose(condition: Lanes, a: Lanes, b: Lanes) -> Lanes:
     if (known := condition.number) is not None:
         return a if known else b
     why, step, taken = reasons_of([condition, a, b]), gcd(a.step, b.step), condition.values != 0
-    apart = Lanes(a.values - b.values)
-    if condition.step and condition.is_uniform and apart.is_uniform:
+    difference = Lanes(a.values - b.values)
+    if condition.step and condition.is_uniform and difference.is_uniform:
         return _made(
-            a.values, gcd(step, int(np.gcd.reduce(apart.values, None))), a.lost | b.lost, why
+            a.values, gcd(step, int(np.gcd.reduce(difference.values, None))), a.lost | b.lost, why
         )
     values = np.where(taken, a.values, b.values)
     if condition.is_exact and condition.is_uniform:
         return _made(values, step, np.where(taken, a.lost, b.lost), why)
-    either = a.undecided | b.undecided | (apart.values != 0)
+    either = a.undecided | b.undecided | (difference.values != 0)
     lost = np.where(condition.undecided, either, np.where(taken, a.undecided, b.undecided))
     return _made(values, 0, lost, why)

@@ -28,9 +28,9 @@ from cute.runtime import dlpack
 from cute.tile.ir import text as ir_text
 from cute.tile.ir.graph import Node, Var
 
-_ARRAYS_APART = 1 << 44
+_ARRAY_SPACING = 1 << 44
 _KEPT_ALIGNMENT = {dlpack.CPU: 16, dlpack.CUDA: 256}
-"""How the device's allocations are aligned. Past that, an address is an accident."""
+"""The alignment of the device's allocations. Higher address bits are arbitrary."""
 _SAMPLED = ((0, 1, 2, 3, 4, 5, 6, 7), (0, 4, 2, 6, 1, 5, 3, 7), (0, 3, 5, 6, 7, 4, 2, 1))
 """Blocks' coordinates along x, y and z, in orders that keep them off any diagonal."""
 
@@ -50,7 +50,9 @@ class Launch(NamedTuple):
         return None if None in extents else prod(filter(None, extents))
 
     def first_blocks(self) -> list[Coordinates]:
-        """All those of a small grid. Else some that vary along each axis, as alignment does."""
+        """Every block of a small grid; otherwise a sample that varies along each axis, as alignment
+        does.
+        """
         count = len(_SAMPLED[0])
         extents = [count if each.number is None else max(each.number, 1) for each in self.grid]
         if prod(extents) <= count:
@@ -61,7 +63,7 @@ class Launch(NamedTuple):
         return tuple(max(each.number or 1, 1) - 1 for each in self.grid)
 
     def _indices(self, blocks: Sequence[Coordinates]) -> Any:
-        """Each thread's in its block, as (warp, lane). The blocks' warps follow each other."""
+        """Each thread's index in its block, as (warp, lane). The blocks' warps are concatenated."""
         assert self.threads
         one = np.arange(round_up(self.threads, WARP_SIZE)).reshape(-1, WARP_SIZE)
         return np.tile(one, (len(blocks), 1))
@@ -97,7 +99,10 @@ class Launch(NamedTuple):
 
 
 def _parts(position: int, name: str, kind: Any, example: Any) -> Iterator[Lanes]:
-    """Those of one argument. Its `example` is an array's description, a scalar, or None."""
+    """The builtin values of one argument.
+
+    Its `example` is an array's description, a scalar, or None.
+    """
     if not isinstance(kind, TensorType | PointerType):
         is_known = isinstance(example, Integer)
         yield (
@@ -107,7 +112,7 @@ def _parts(position: int, name: str, kind: Any, example: Any) -> Iterator[Lanes]
         )
         return
     offset = example.address % _KEPT_ALIGNMENT[example.device[0]] if example else 0
-    yield exactly((position + 1) * _ARRAYS_APART + offset)
+    yield exactly((position + 1) * _ARRAY_SPACING + offset)
     if isinstance(kind, TensorType):
         layout = types.pattern_of(kind.layout)
         for role, field in {"shape": "shape", "stride": "strides"}.items():
@@ -120,7 +125,10 @@ def _parts(position: int, name: str, kind: Any, example: Any) -> Iterator[Lanes]
 
 
 def _lower_host(function: Any) -> Any:
-    """Its arithmetic alone. A launch becomes a call of the kernel, with its sizes first."""
+    """Lower only the host's arithmetic.
+
+    A launch becomes a call of the kernel, with its sizes first.
+    """
     builder, body = current(), function.regions[0].blocks[0]
 
     def opaque(op: Any, operands: list[Any]) -> Any:
@@ -179,7 +187,7 @@ def first_launches(module: Any, examples: Sequence[Any]) -> dict[str, list[Any]]
     def note(call: Node, threads: Threads, operands: list[Any]) -> None:
         found.setdefault(call, operands)
 
-    Sampler(root, calls).run(arguments, {}, lanes.EVERYBODY, note)
+    Sampler(root, calls).run(arguments, {}, lanes.ALL_LANES, note)
     return {
         call.attribute("symbol"): found.get(call) or list(map(_unreached, call.operands))
         for call in calls

@@ -1,4 +1,4 @@
-"""What each op without regions gives, from what is known of its operands."""
+"""Transfer functions: the results of each op without regions, from those of its operands."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def bits_of(var: Var) -> int:
     return bit_width(element_of(var))
 
 
-def place_of(node: Node) -> str:
+def location_of(node: Node) -> str:
     line = line_of(node.location)
     return f"{PurePath(line.file).name}:{line.line}" if line else "an unknown line"
 
@@ -65,7 +65,7 @@ def by_element(function: Callable[..., Lanes], *operands: Known) -> Known:
     return list(map(function, *columns)) if length else function(*operands)
 
 
-def reads_alike(node: Node) -> bool:
+def preserves_uniformity(node: Node) -> bool:
     """Whether lanes that give it the same operands get the same result."""
     if node.name == "llvm.load":
         return node.operands[0].type != "!llvm.ptr"  # Each thread has registers of its own.
@@ -86,12 +86,14 @@ def evaluate(node: Node, given: list[Any]) -> list[Known]:
         return [found]
     parts = [part for each in given for part in elements(each)]
     if node.name in _READS:
-        why = frozenset([f"what {place_of(node)} reads"])
+        why = frozenset([f"what {location_of(node)} reads"])
     elif node.name in ("arith.constant", "arith.sitofp", "arith.uitofp"):
         why = lanes.reasons_of(parts) or frozenset(["floating-point arithmetic"])
     else:
-        why = lanes.reasons_of(parts) or frozenset([f"`{node.name}` at {place_of(node)}"])
-    result = unknown(why, is_uniform=reads_alike(node) and all(x.is_uniform for x in parts))
+        why = lanes.reasons_of(parts) or frozenset([f"`{node.name}` at {location_of(node)}"])
+    result = unknown(
+        why, is_uniform=preserves_uniformity(node) and all(x.is_uniform for x in parts)
+    )
     return [filled(each, result) for each in node.results]
 
 

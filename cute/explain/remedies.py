@@ -33,7 +33,7 @@ class Pattern(NamedTuple):
 
 
 def _swizzles(unit: int, end: int) -> Iterator[Swizzle]:
-    """Those that keep each `unit` bytes together, the fewest bits first."""
+    """The swizzles that keep each `unit` bytes contiguous, with the fewest bits first."""
     lowest, top = unit.bit_length() - 1, end.bit_length()
     for bits in range(1, _BANK_BITS - lowest + 1):
         for base in range(lowest, _BANK_BITS - bits + 1):

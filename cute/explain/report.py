@@ -29,7 +29,7 @@ class Place:
 
 
 def expression_at(line: SourceLine | None) -> str:
-    """Or the part of it that is on its first line."""
+    """The source text of an expression, or the part of it that is on its first line."""
     text, marks = (line and line.quote()) or ("", "")
     return text[marks.find("^") : len(marks)]
 
@@ -53,7 +53,9 @@ class Sectors:
 
 @dataclass(frozen=True)
 class Remedy:
-    """Either removes the conflicts, in place of any swizzle that the tensor has.
+    """A swizzle and a padding.
+
+    Either one removes the conflicts, in place of the tensor's own swizzle.
 
     Both count elements: `padding` is (after every, add).
     """
@@ -113,7 +115,7 @@ class LayoutChange:
 
 @dataclass(frozen=True)
 class Occupancy:
-    """For one multiprocessor."""
+    """The occupancy of one multiprocessor."""
 
     blocks: int
     warps: int

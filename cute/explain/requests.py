@@ -14,10 +14,16 @@ from cute.dialects.ir.definitions import UNLISTED
 from cute.dialects.lowering.memory import WIDEST_ACCESS
 from cute.errors import SourceLine
 from cute.explain.hardware import IDLE
-from cute.explain.instructions import ENGINE_COPIES, Namer, Side, operands_of, sides_of
+from cute.explain.instructions import (
+    ENGINE_COPIES,
+    MemoryOperand,
+    OpcodeFinder,
+    memory_operands,
+    operands_of,
+)
 from cute.explain.lanes import Lanes
 from cute.explain.launches import Launch
-from cute.explain.sampling import LATER_TURNS, Sampler, Threads
+from cute.explain.sampling import LATER_ITERATIONS, Sampler, Threads
 from cute.isa.nvidia.targets import SECTOR_BYTES, WARP_SIZE
 from cute.tile.ir.graph import Block, Node, Var
 
@@ -48,8 +54,10 @@ class Site:
 
     @property
     def is_known(self) -> bool:
-        """What follows a loop that was cut short is only left out of the sample."""
-        return bool(self.requests) and self.lost_to <= {LATER_TURNS}
+        """Addresses that depend on the unsampled iterations of a loop are just left out of the
+        sample.
+        """
+        return bool(self.requests) and self.lost_to <= {LATER_ITERATIONS}
 
     def tables(self) -> Iterator[tuple[int, Any, Any]]:
         """Each step, with its requests as (request, lane) and how often each was made."""
@@ -67,7 +75,7 @@ class Site:
         values = address.values // self.width * self.width % _ADDRESSES
         rows = np.where(threads.active, values, IDLE)[threads.active.any(1)]
         kept = rows
-        if self.space == "global":  # Then most requests are the same.
+        if self.space == "global":  # Relative to a sector, most requests are the same.
             lowest = rows.min(1, keepdims=True, where=rows != IDLE, initial=_ADDRESSES)
             kept = np.where(rows == IDLE, IDLE, rows - lowest // SECTOR_BYTES * SECTOR_BYTES)
         self.requests.update((row.tobytes(), address.step) for row in kept)
@@ -89,18 +97,18 @@ def _engine_operands(node: Node) -> list[Var]:
 class Requests:
     """`engines` has the values that `_engine_operands` took, for each op that was reached."""
 
-    def __init__(self, kernel: Node, launch: Launch, name_of: Namer) -> None:
+    def __init__(self, kernel: Node, launch: Launch, name_of: OpcodeFinder) -> None:
         sites: dict[tuple[Any, ...], Site] = {}
-        self._sides: dict[Node, list[tuple[Side, Site]]] = {}
+        self._memory_operands: dict[Node, list[tuple[MemoryOperand, Site]]] = {}
         watched: dict[Node, list[Var]] = {}
         for node in kernel.walk():
             if any(UNLISTED in each.op.attributes for each in node.ancestors()):
                 continue
-            for side in sides_of(node):
-                key = line_of(node.location), name_of(node), side.space, side.width
+            for operand in memory_operands(node):
+                key = line_of(node.location), name_of(node), operand.space, operand.width
                 sites.setdefault(key, Site(*key)).nodes.append(node)
-                self._sides.setdefault(node, []).append((side, sites[key]))
-                watched.setdefault(node, []).extend(filter(None, (side.address, side.guard)))
+                self._memory_operands.setdefault(node, []).append((operand, sites[key]))
+                watched.setdefault(node, []).extend(filter(None, (operand.address, operand.guard)))
             if operands := _engine_operands(node):
                 watched[node] = operands
         self.sites = list(sites.values())
@@ -120,21 +128,21 @@ class Requests:
                 sampler.run(launch.arguments, special, launch.active(blocks), self._observe)
 
     def _observe(self, node: Node, threads: Threads, operands: list[Lanes]) -> None:
-        if node not in self._sides:
+        if node not in self._memory_operands:
             first = np.argmax(threads.active)
             values = (np.broadcast_to(x.values, threads.active.shape).flat[first] for x in operands)
             known = (int(v) if x.is_exact else None for v, x in zip(values, operands, strict=True))
             self.engines.setdefault(node, set()).add(tuple(known))
         remaining = iter(operands)
-        for side, site in self._sides.get(node, ()):
-            address, giving = next(remaining), np.arange(WARP_SIZE) < side.lanes
-            own = threads.where(next(remaining), True) if side.guard else threads
+        for operand, site in self._memory_operands.get(node, ()):
+            address, giving = next(remaining), np.arange(WARP_SIZE) < operand.lanes
+            own = threads.where(next(remaining), True) if operand.guard else threads
             own = own._replace(active=own.active & giving)
             if site in self._open and own.active.any():
                 self._look_for_neighbours(node, site, site.add(address, own))
 
     def _look_for_neighbours(self, node: Node, site: Site, rows: Any) -> None:
-        """Two plain accesses that are the halves of an aligned, wider one may become that."""
+        """Detect two plain accesses that the compiler may merge into one aligned, wider access."""
         if rows is None or node in self._seen or not node.name.startswith("llvm."):
             return
         self._seen.add(node)

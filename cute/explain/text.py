@@ -72,12 +72,12 @@ def _mma(mma: Mma) -> Iterator[str]:
 
 
 def _tile(tile: Tile) -> Iterator[str]:
-    room = (
+    storage = (
         f"{tile.shared_bytes:,} shared bytes"
         if tile.shared_bytes
         else _counted(tile.registers, "register")
     )
-    yield _finding(f"{tile.type} in {room}: {tile.layout}")
+    yield _finding(f"{tile.type} in {storage}: {tile.layout}")
 
 
 def _change(change: LayoutChange) -> Iterator[str]:

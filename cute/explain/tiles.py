@@ -23,7 +23,7 @@ from cute.tile.ir.types import BufferType
 class Decisions(NamedTuple):
     """`own_bytes` is the shared memory that the kernel's author allocated.
 
-    `unaligned` has the loads and stores that are narrow only for want of a promise of alignment.
+    `unaligned` has the loads and stores that are narrow only because their alignment is unknown.
     """
 
     tiles: tuple[Tile, ...] = ()
@@ -37,7 +37,10 @@ def _is_partial_result(var: Var) -> bool:
 
 
 def _tiles(kernel: Kernel) -> Iterator[Tile]:
-    """The user's own. A load that is converted at once counts in the layout that it gets."""
+    """The tiles that the user wrote.
+
+    A load that is converted at once is shown in its new layout.
+    """
     for node in (each for each in kernel.ops() if each.is_tile_op and each.results):
         if not (var := node.result).layout or node.get("use") or _is_partial_result(var):
             continue

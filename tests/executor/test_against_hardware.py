@@ -244,7 +244,7 @@ def product_bound(operand, total):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith(PRODUCTS)])
-def test_products(name):
+def test_mmas(name):
     case = make_case(name)
     a, b = (
         torch.randn(x.shape).to(x.dtype) if x.is_floating_point() else random_bits(x.shape, x.dtype)

@@ -120,7 +120,7 @@ def test_a_relaxed_flag_orders_nothing(checked):
         run(body, ints(1))
 
 
-def test_unset_shared_memory():
+def test_uninitialized_shared_memory():
     def body(x):
         s = shared(65)
         s[thread()] = 1

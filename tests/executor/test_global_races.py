@@ -293,7 +293,7 @@ def test_a_scope_must_hold_both_blocks(mistake):
 
 
 @pytest.mark.parametrize("middle", ["sum", "store"])
-def test_a_release_sequence_goes_on_through_sums_but_not_stores(middle):
+def test_a_release_sequence_continues_through_atomic_adds_but_not_stores(middle):
     def body(data, flag, out):
         if block() == 0:
             data[0] = 5

@@ -237,9 +237,9 @@ def barrier_expecting(size):
 
 def test_blocks_of_a_cluster_swap_values(device):
     def body(x):
-        room, barrier = shared(64), barrier_expecting(256)
+        smem, barrier = shared(64), barrier_expecting(256)
         rank = integer("mov.u32 {$w0}, %cluster_ctarank;")
-        place = Int32(arch.map_dsmem_ptr(room.iterator + 2 * thread(), 1 - rank).toint())
+        place = Int32(arch.map_dsmem_ptr(smem.iterator + 2 * thread(), 1 - rank).toint())
         signal = integer("mapa.shared::cluster.u32 {$w0}, {$r0}, {$r1};", barrier, 1 - rank)
         do(
             "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 "
@@ -247,7 +247,7 @@ def test_blocks_of_a_cluster_swap_values(device):
             *(place, signal, x[rank, thread()], 1000),
         )
         do(WAIT, barrier)
-        x[rank, thread()] = room[2 * thread()] + room[2 * thread() + 1]
+        x[rank, thread()] = smem[2 * thread()] + smem[2 * thread() + 1]
         do("barrier.cluster.arrive; barrier.cluster.wait;")
 
     x = torch.arange(64, dtype=torch.int32).view(2, 32)
@@ -256,20 +256,20 @@ def test_blocks_of_a_cluster_swap_values(device):
 
 def test_asynchronous_copies(device):
     def body(x):
-        room, barrier = shared(256), barrier_expecting(512)
+        smem, barrier = shared(256), barrier_expecting(512)
         do(
             "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2}; cp.async.wait_all;"
             "fence.proxy.async; bar.sync 1, 32;",
-            *(room.iterator + 4 * thread(), x.iterator + 4 * thread(), 16 * (thread() % 2)),
+            *(smem.iterator + 4 * thread(), x.iterator + 4 * thread(), 16 * (thread() % 2)),
         )
         if thread() == 0:
             load = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-            do(load + " [{$r0}+512], [{$r1}], 512, [{$r2}];", room.iterator, x.iterator, barrier)
+            do(load + " [{$r0}+512], [{$r1}], 512, [{$r2}];", smem.iterator, x.iterator, barrier)
             do(WAIT, barrier)
             do(
                 "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [{$r0}], [{$r1}], 1024;"
                 "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;",
-                *(x.iterator, room.iterator),
+                *(x.iterator, smem.iterator),
             )
 
     added = [at * (at // 4 % 2) for at in range(128)] + list(range(128))
@@ -279,13 +279,13 @@ def test_asynchronous_copies(device):
 @pytest.mark.parametrize(("ignores", "kept"), [("odd", 0), ("!odd", 1)])
 def test_a_predicate_makes_a_copy_write_zeros(ignores, kept, device):
     def body(x):
-        room = shared(32)
+        smem = shared(32)
         do(
             "{ .reg .pred odd; setp.ne.s32 odd, {$r2}, 0;"
             f"cp.async.ca.shared.global [{{$r0}}], [{{$r1}}], 4, {ignores}; cp.async.wait_all; }}",
-            *(room.iterator + thread(), x.iterator + thread(), thread() % 2),
+            *(smem.iterator + thread(), x.iterator + thread(), thread() % 2),
         )
-        x[thread()] = room[thread()]
+        x[thread()] = smem[thread()]
 
     assert run(body, [7] * 32, device) == [7 * (at % 2 == kept) for at in range(32)]
 

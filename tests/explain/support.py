@@ -1,4 +1,4 @@
-"""Kernels of one access, and slow statements of the hardware's rules."""
+"""Kernels with one access, and naive reference models of the hardware's rules."""
 
 import numpy as np
 

@@ -49,8 +49,8 @@ def divergent(lane, n):
 
 def uneven_loops(lane, n):
     index = Int32(0)
-    for turn in range(lane % 5, n, 2):
-        index += turn * 8
+    for step in range(lane % 5, n, 2):
+        index += step * 8
     while index > 40:
         index = index // 2 + lane % 2
     return index * 16
@@ -58,8 +58,8 @@ def uneven_loops(lane, n):
 
 def through_registers(lane, n):
     table = cute.make_rmem_tensor(4, Int32)
-    for turn in range(4):
-        table[turn] = lane * turn
+    for step in range(4):
+        table[step] = lane * step
     if lane < n:
         table[2] = lane * 32
     return (table.load() * 2)[2] + table[n % 4]
@@ -167,25 +167,27 @@ def test_loops_are_sampled_however_long_and_deep():
     @cute.kernel
     def kernel(x, n):
         lane, stage, drift = arch.thread_idx()[0], Int32(0), Int32(0)
-        ring = shared(cute.make_composed_layout(cute.make_swizzle(5, 0, 5), 0, Layout((32, 32, 3))))
+        stages = shared(
+            cute.make_composed_layout(cute.make_swizzle(5, 0, 5), 0, Layout((32, 32, 3)))
+        )
         for i in range(n):
             for _ in range(n):
                 for _ in range(n):
                     stage, drift = (stage + 1) % 3, drift + lane
             if i == 1000:
                 x[lane * 2] = 0.0
-        ring[0, lane, stage] = x[drift]
+        stages[0, lane, stage] = x[drift]
         if arch.block_idx()[0] == 69:
             x[lane * 4] = 0.0
 
     found = explained(launching(kernel, grid=70), floats(4096), 10**9)
-    assert at(found, "ring[0, lane, stage]").banks.wavefronts == 1
-    assert "later turns" in at(found, "x[drift]").unknown
+    assert at(found, "stages[0, lane, stage]").banks.wavefronts == 1
+    assert "later iterations" in at(found, "x[drift]").unknown
     assert "do not reach" in at(found, "x[lane * 2]").unknown
     assert at(found, "x[lane * 4]").sectors.touched == 16
 
 
-def test_figures_are_means_over_turns_and_active_lanes():
+def test_figures_are_means_over_iterations_and_active_lanes():
     @cute.kernel
     def kernel(x):
         lane, stride, sums = arch.thread_idx()[0], Int32(1), shared(2048)
@@ -267,8 +269,8 @@ def test_no_remedy_is_given_that_would_only_move_the_conflict():
     @cute.kernel
     def kernel(x):
         lane, tile = arch.thread_idx()[0], shared(4096)
-        for turn in range(1, 33):
-            tile[lane * lane * turn % 4096] = x[0]
+        for step in range(1, 33):
+            tile[lane * lane * step % 4096] = x[0]
 
     access = explained(launching(kernel), floats(1)).accesses[-1]
     assert access.banks.conflicts and access.remedy is None and "no swizzle" in access.notes[0]

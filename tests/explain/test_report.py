@@ -1,4 +1,4 @@
-"""Resources, products and tiles; the text, the JSON and the command."""
+"""Resources, MMAs and tiles; the text, the JSON and the command."""
 
 import gc
 import json
@@ -110,7 +110,7 @@ def fma(x):
     x[0] = c[0]
 
 
-def test_products_without_tensor_cores():
+def test_mmas_without_tensor_cores():
     (found,) = explained(launching(fma), floats(1)).mmas
     assert (found.instruction, found.count) == ("fma.f32", 30)
 
@@ -158,7 +158,7 @@ def test_what_a_change_of_layout_costs(target, method, shuffles, shared_bytes):
     assert compiled.ptx.count("shfl.sync") == change.shuffles + back.shuffles + 1
 
 
-def test_a_tile_that_is_narrow_for_want_of_alignment_says_so():
+def test_a_tile_that_is_narrow_for_lack_of_alignment_says_so():
     @cute.kernel
     def kernel(x, y):
         tile.store(y, tile.load(x, (0, 0), (8, 32)), (0, 0))
@@ -170,7 +170,7 @@ def test_a_tile_that_is_narrow_for_want_of_alignment_says_so():
     assert "!     8 x ld.global" in str(report) and "tile.aligned" not in str(others)
 
 
-def test_a_shared_tiles_layout_is_its_arrangement():
+def test_a_shared_tile_reports_its_shared_layout():
     target = named("sm_90a")
     hardware = [backend_for(target).shared_layout((16, 128), 2, axis) for axis in (0, 1)]
     for each in (*hardware, *scratch_candidates((4, 3, 32), 4, target)):

@@ -134,7 +134,7 @@ def test_unrolled_loops_with_64_bit_counters(gpu, tmp_path):
         assert compare(gpu, compiled, architecture, array(9), a) == 3
 
 
-def test_the_manifest_says_what_is_beyond_it(tmp_path):
+def test_the_manifest_says_why_it_has_no_launch_plan(tmp_path):
     kernel = cute.kernel(lambda value: None)
 
     @cute.jit

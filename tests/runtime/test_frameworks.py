@@ -139,16 +139,16 @@ def test_a_dataclass_passes_field_by_field():
     class Job:
         x: np.ndarray
         factor: cute.Float64
-        turns: cute.Constexpr[int]
+        repeats: cute.Constexpr[int]
         bias: object = None
 
     @cute.jit
     def total(job):
-        return sum([job.x[0] * job.factor] * job.turns) + (job.bias or 0)
+        return sum([job.x[0] * job.factor] * job.repeats) + (job.bias or 0)
 
     compiled = cute.compile(total, Job(np.ones(1), 1, 3))
     assert compiled(Job(np.full(2, 2.0), 0.1, 3)) == total(Job(np.full(1, 2.0), 0.1, 3)) == 0.2 * 3
-    with refused(cute.ArgumentError, "turns", "compile-time value 3"):
+    with refused(cute.ArgumentError, "repeats", "compile-time value 3"):
         compiled(Job(np.ones(1), 1, 4))
 
 

@@ -1,4 +1,4 @@
-"""What every way of calling owes to torch: its version counters, and a look at its storage."""
+"""Every call path must bump torch's version counters, and check its tensors' storage."""
 
 import gc
 import sys
@@ -73,7 +73,7 @@ def test_inference_tensors_have_no_version_to_bump(call):
 
 @pytest.mark.parametrize("start", [0, 1024])
 @pytest.mark.parametrize("freed", [0, 1])
-def test_freed_storage_is_refused_after_a_like_call(call, freed, start):
+def test_freed_storage_is_refused_after_a_similar_call(call, freed, start):
     arguments = [torch.ones(2048)[start : start + 2] for _ in range(2)]
     call(*arguments), call(*arguments)
     arguments[freed].untyped_storage().resize_(0)

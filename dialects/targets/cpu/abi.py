@@ -20,8 +20,8 @@ from cute.isa.mma import MmaRecord
 from cute.isa.nvidia.targets import WARP_SIZE
 
 PREFIX = "cute_"
-_CHECKS = ("is_in_arrays", "is_array_apart", "reach", "fail_block")
-POOL = tuple(PREFIX + name for name in ("run_blocks", "go_on", "move_lanes", *_CHECKS))
+_CHECKS = ("is_in_arrays", "is_array_disjoint", "check_bounds", "fail_block")
+POOL = tuple(PREFIX + name for name in ("run_blocks", "should_continue", "move_lanes", *_CHECKS))
 """The executor functions that pure tile kernels and their launches call."""
 ANSWER_BYTES = 64
 """The size of the prefix of a core's workspace that is zeroed when it joins a job."""

@@ -153,7 +153,7 @@ class BlockEmitter(Translator):
         }
         self.carried.assign({carried: self.view(var) for carried, var in tiles.items()})
         if node.name == "scf.yield" and node.block and node.block.owner.name in LOOPS:
-            self._end_unless(self.call("go_on"))
+            self._end_unless(self.call("should_continue"))
         self.copy(node.op, [self.view(var) for var in node.operands if not var.is_tile])
         self._receive(node.results)
 
@@ -176,7 +176,7 @@ class BlockEmitter(Translator):
         super().bind(self._without_tiles(olds), parts)
 
     def _reach(self, pointer: Any) -> None:
-        self.check("reach", c.as_address(pointer.value), pointer.type.element_bytes)
+        self.check("check_bounds", c.as_address(pointer.value), pointer.type.element_bytes)
 
     def _load(self, op: Any, operands: list[Any]) -> Value:
         self._reach(operands[0])

@@ -138,7 +138,7 @@ class Site:
         at: Coordinates = [Int64(Uint64(number) // step % extent) for step, extent in steps]
         address, place = self.locate(at)
         with when(_all([self.is_inside(place), self.wanted(at, 1) != 0])):
-            self._block.check("reach", address, bytes_of(self.dtype))
+            self._block.check("check_bounds", address, bytes_of(self.dtype))
 
     def _describe(self, memory: Any) -> None:
         self._tensor, self._whole, self.is_safe = memory, None, Boolean(False)
@@ -291,7 +291,7 @@ def _is_untouched(block: BlockEmitter, load: Node, writes: list[Node]) -> Any:
         # A tensor that is made from an argument may reach past it, to anywhere in its array.
         starts = (c.as_address(block.view(each).iterator.value) for each in filter(None, targets))
         span = _span(block.view(memory))
-        return _all(block.call("is_array_apart", start, *span) != 0 for start in starts)
+        return _all(block.call("is_array_disjoint", start, *span) != 0 for start in starts)
 
     return block.asked_once(memory, are_apart)
 

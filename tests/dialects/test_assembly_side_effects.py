@@ -16,9 +16,9 @@ def row():
 
 
 def pair(value):
-    held = cute.make_rmem_tensor(2, Float16)
-    held.fill(Float16(value))
-    return held
+    fragment = cute.make_rmem_tensor(2, Float16)
+    fragment.fill(Float16(value))
+    return fragment
 
 
 def load_matrix(x):
@@ -30,11 +30,11 @@ def store_matrix(x):
 
 
 def multiply(x):
-    a, sums = cute.make_rmem_tensor(4, Float16), cute.make_rmem_tensor(4, Float32)
+    a, acc = cute.make_rmem_tensor(4, Float16), cute.make_rmem_tensor(4, Float32)
     a.fill(1)
-    sums.fill(0)
+    acc.fill(0)
     atom = cute.make_mma_atom(warp.MmaF16BF16Op(Float16, Float32, (16, 8, 8)))
-    cute.gemm(atom, sums, a, pair(1), sums)
+    cute.gemm(atom, acc, a, pair(1), acc)
 
 
 def upstream_assembly(x):
@@ -71,7 +71,7 @@ COLLECTIVES = {
 }
 
 
-def between_like_branches(together):
+def between_identical_branches(together):
     def kernel(x):
         is_first = arch.thread_idx()[0] == 0
         if is_first:
@@ -112,7 +112,7 @@ def alone_after_two_sides(together):
 
 @pytest.mark.parametrize("instruction", COLLECTIVES)
 @pytest.mark.parametrize(
-    "shape", [between_like_branches, in_a_loop_that_has_a_branch, alone_after_two_sides]
+    "shape", [between_identical_branches, in_a_loop_that_has_a_branch, alone_after_two_sides]
 )
 def test_it_is_not_copied_into_the_sides_of_a_branch(shape, instruction):
     compiled = compile_kernel(shape(COLLECTIVES[instruction]), fake((4,), Int32))

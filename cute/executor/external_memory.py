@@ -1,4 +1,4 @@
-"""Memory that kernels may reach through raw addresses, though no argument describes it."""
+"""External memory: memory outside the arguments, which kernels may access through raw addresses."""
 
 from __future__ import annotations
 
@@ -16,11 +16,14 @@ _free: list[tuple[Any, int]] = []
 _adding = Lock()
 
 FIRST_PAGE = ctypes.addressof(_pages[0])
-"""It has no slots, and so costs a kernel nothing until some memory is lent."""
+"""The first page has no slots, so kernels pay nothing until some memory is registered."""
 
 
-def lend(address: int, size: int) -> Callable[[], None]:
-    """Call the result once, before the memory is freed."""
+def register_memory(address: int, size: int) -> Callable[[], None]:
+    """Let kernels access `size` bytes.
+
+    Returns a function to call once, before the memory is freed.
+    """
     with _adding:
         if not _free:
             _pages.append(page := _Page(0, _SLOTS))
@@ -29,8 +32,8 @@ def lend(address: int, size: int) -> Callable[[], None]:
         page, index = _free.pop()
     page[index : index + 2] = address, address + size
 
-    def take_back() -> None:
+    def unregister() -> None:
         page[index : index + 2] = 0, 0
         _free.append((page, index))
 
-    return take_back
+    return unregister

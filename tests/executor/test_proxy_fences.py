@@ -27,12 +27,12 @@ def by_loads(stage):
 
 def by_ldmatrix(stage):
     atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(False, num_matrices=1), Int32)
-    row, held = (
+    row, fragment = (
         cute.local_tile(stage, (4,), (arch.lane_idx() % 8,)),
         cute.make_rmem_tensor(1, Int32),
     )
-    cute.copy(atom, row, held)
-    return held[0]
+    cute.copy(atom, row, fragment)
+    return fragment[0]
 
 
 def by_inline_ptx(stage):
@@ -79,23 +79,23 @@ def test_one_readers_fence_does_not_serve_the_others(checked):
         sum_rows(with_raw_barriers(by_loads, 1))
 
 
-def make_ring():
+def make_pipeline():
     stage = SmemAllocator().allocate_tensor(Int32, 32, 128)
-    ring = pipeline.PipelineTmaAsync.create(
+    pipe = pipeline.PipelineTmaAsync.create(
         num_stages=1, producer_group=WARP, consumer_group=WARP, tx_count=128
     )
-    return stage, *ring.make_participants()
+    return stage, *pipe.make_participants()
 
 
 @pytest.mark.parametrize("read", [by_loads, by_ldmatrix, by_inline_ptx])
 def test_a_pipeline_fences_its_consumers_reads(checked, read):
     def body(x, out):
-        (stage, producer, consumer), total = make_ring(), Int32(0)
+        (stage, producer, consumer), total = make_pipeline(), Int32(0)
         for row in range(3):
             load(x[row, None], stage, producer.acquire_and_advance().barrier)
-            held = consumer.wait_and_advance()
+            handle = consumer.wait_and_advance()
             total += read(stage)
-            held.release()
+            handle.release()
         out[arch.lane_idx()] = total
 
     sum_rows(body)
@@ -103,20 +103,29 @@ def test_a_pipeline_fences_its_consumers_reads(checked, read):
 
 @pytest.mark.parametrize(
     ("reads", "fences"),
-    [("nothing", 0), ("other memory", 0), ("another ring", 1), ("afterwards", 0), ("the stage", 1)],
+    [
+        ("nothing", 0),
+        ("other memory", 0),
+        ("another pipeline", 1),
+        ("afterwards", 0),
+        ("the stage", 1),
+    ],
 )
 def test_only_a_release_of_what_threads_have_read_is_fenced(reads, fences):
     def body(x, out):
-        rings, other = [make_ring(), make_ring()], SmemAllocator().allocate_tensor(Int32, 32)
-        read = {"other memory": other, "another ring": rings[1][0], "the stage": rings[0][0]}
+        pipes, other = (
+            [make_pipeline(), make_pipeline()],
+            SmemAllocator().allocate_tensor(Int32, 32),
+        )
+        read = {"other memory": other, "another pipeline": pipes[1][0], "the stage": pipes[0][0]}
         for row in cute.range(out[0], unroll=1):
-            for stage, producer, consumer in rings:
+            for stage, producer, consumer in pipes:
                 load(x[row, None], stage, producer.acquire_and_advance().barrier)
                 consumer.wait_and_advance().release()
             if cute.const_expr(reads in read):
                 out[row] = by_loads(read[reads])
         if cute.const_expr(reads == "afterwards"):
-            out[0] = by_loads(rings[0][0])
+            out[0] = by_loads(pipes[0][0])
 
     ptx = compile_kernel(body, fake((3, 32), Int32), fake((32,), Int32), block=32).ptx
     assert ptx.count(FENCE) == fences
