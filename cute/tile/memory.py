@@ -35,7 +35,7 @@ from cute.tile.values import (
 class SharedTile(Handle, Operators, holds=SharedTileType):
     """An array in shared memory, which `load` and `store` take in place of a tensor.
 
-    The compiler chooses its layout, places the barriers, and reuses its room after its last use.
+    The compiler chooses its layout, places the barriers, and reuses its memory after its last use.
     """
 
     __slots__ = ()
@@ -56,7 +56,7 @@ class SharedTile(Handle, Operators, holds=SharedTileType):
     element_type = dtype
 
     def load(self) -> Tile:
-        """All that it holds now."""
+        """Its current contents, as a tile."""
         whole: Tile = load(self)
         return whole
 
@@ -66,7 +66,7 @@ class SharedTile(Handle, Operators, holds=SharedTileType):
 
     @property
     def T(self) -> Tile:
-        """All that it holds now, with the axes reversed."""
+        """Its current contents, with the axes reversed."""
         return self.load().T
 
     def __matmul__(self, other: Any) -> Any:
@@ -107,7 +107,7 @@ def _extents_of(memory: Any) -> tuple[Any, ...]:
 
 
 def _gathered_shape(at: Any) -> Shape | None:
-    """That of the tiles in `at`, if they give each element's place along all their axes."""
+    """The shape of the index tiles in `at`, if they give a coordinate along every axis."""
     starts = as_sequence(at)
     if not any(isinstance(each, Tile) for each in starts):
         return None
@@ -129,7 +129,7 @@ def _check_coordinate(start: Any) -> None:
     raise ArgumentError(f"the coordinate {start!r:.80} is no integer, nor a tile of them", fix=fix)
 
 
-def _part(memory: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape, dict[str, Any]]:
+def _region(memory: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape, dict[str, Any]]:
     """A tile's shape, and the arguments of an op that say where it lies in `memory`."""
     extents = _extents_of(memory)
     starts = [0] * len(extents) if at is None else list(as_sequence(at))
@@ -164,7 +164,8 @@ def _part(memory: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape, dict[str,
             later = [1] * (len(dimensions) - axis - 1)
             indices[mode], start = start.reshape(-1, *later) if lies_along else start, 0
         starts[mode] = leaves.as_leaf(start)
-    is_narrow = all(each.dtype.limits.within(Int32.limits) for each in indices.values())  # type: ignore[attr-defined]
+    # type: ignore[attr-defined]
+    is_narrow = all(each.dtype.limits.within(Int32.limits) for each in indices.values())
     return dimensions, {
         "memory": memory.value if isinstance(memory, SharedTile) else pack(_with_modes(memory)),
         "at": pack(tuple(starts), CoordType(pretty_str(tuple(starts)))),
@@ -199,22 +200,24 @@ def load(
     With no extents this gives a scalar. Elements outside `source`, or where `mask` is false, are
     `fill`.
 
-    A tile of integers in `at` gathers: it gives each element's coordinate in that mode. One of a
-    single axis lies along that mode's extent, if it has one; others broadcast to the result,
-    which may then have more axes than `source` has modes. Where they give every axis, `shape` is by
-    default theirs.
+    A tile of integers in `at` gathers: it gives each element's coordinate in that mode. A
+    one-dimensional index tile lies along that mode's extent, if it has one; others broadcast to the
+    result, which may then have more axes than `source` has modes. Where they give every axis,
+    `shape` is by default theirs.
 
     `evict_first` says that the data is not needed again, so that TMA lets it leave L2 first.
     """
     check_scalar(fill, "`fill`", "choose afterwards with tile.where; or leave it out, for 0.")
-    dimensions, part = _part(source, at, shape, mask)
+    dimensions, region = _region(source, at, shape, mask)
     is_zero = repr(numeric.python_number(fill)) in ("0", "0.0", "False")
     other = None if is_zero else value_of(fill, source.element_type)
-    part |= {"fill": other, "evict_first": bool(evict_first)}
-    return make("load", source.element_type, dimensions, **part).or_scalar()
+    region |= {"fill": other, "evict_first": bool(evict_first)}
+    return make("load", source.element_type, dimensions, **region).or_scalar()
 
 
-def _written(target: Any, x: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape, dict[str, Any]]:
+def _store_operands(
+    target: Any, x: Any, at: Any, shape: Any, mask: Any
+) -> tuple[Shape, dict[str, Any]]:
     x = x.load() if isinstance(x, SharedTile) else x
     if not (isinstance(x, Tile) or is_scalar(x)):
         raise ArgumentError(
@@ -225,7 +228,7 @@ def _written(target: Any, x: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape
         shape = x.shape
     elif shape is None and at is not None:
         shape = _gathered_shape(at) or ()
-    dimensions, part = _part(target, at, shape, mask)
+    dimensions, region = _region(target, at, shape, mask)
     dtype = target.element_type
     if isinstance(x, Tile) and not adapts_to(x.dtype, dtype):
         raise ArgumentError(
@@ -233,7 +236,7 @@ def _written(target: Any, x: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape
             fix=f"convert it with `.to(cute.{dtype})`.",
         )
     tile = as_tile(x, dtype, dimensions)
-    return dimensions, {**part, "x": tile.value}
+    return dimensions, {**region, "x": tile.value}
 
 
 def store(
@@ -250,22 +253,22 @@ def store(
     Elements outside `target`, or where `mask` is false, are dropped. See `load` for the rest.
     """
     block_threads()
-    part = _written(target, x, at, shape, mask)[1]
-    current().emit("tile.store", **part, evict_first=bool(evict_first))
+    region = _store_operands(target, x, at, shape, mask)[1]
+    current().emit("tile.store", **region, evict_first=bool(evict_first))
 
 
 def _atomic(function: str, meaning: str) -> Callable[..., Any]:
     def atomic(target: Any, x: Any, at: Any = None, shape: Any = None, *, mask: Any = None) -> Any:
-        dimensions, part = _written(target, x, at, shape, mask)
+        dimensions, region = _store_operands(target, x, at, shape, mask)
         check_atomic(function, target.element_type)
         return make(
-            "atomic", target.element_type, dimensions, **part, function=function
+            "atomic", target.element_type, dimensions, **region, function=function
         ).or_scalar()
 
     atomic.__name__ = atomic.__qualname__ = f"atomic_{function}"
     atomic.__doc__ = (
         f"As `store`, but each element atomically becomes {meaning}.\n\n"
-        "It returns what they were, and 0 for those that are dropped."
+        "It returns the old values, and 0 for elements that are dropped."
     )
     return atomic
 
@@ -292,14 +295,14 @@ def aligned(tensor: Tensor) -> Tensor:
         raise AlignmentError(f"no mode of {tensor} has the stride 1", fix=fix)
     row, is_empty = -min(rows)[1], modes.size(tensor) == 0
 
-    def promised(leaf: Any, or_else: Any) -> Any:
+    def checked(leaf: Any, or_else: Any) -> Any:
         message = f"the rows of the layout {{}} of {pointer.dtype} are not {width}-byte aligned"
         numeric.require((leaf % unit == 0) | or_else, AlignmentError, message, layout, fix=fix)
-        return leaf // unit * unit if leaves.divisor(leaf) % unit else leaf  # So it is known.
+        return leaf // unit * unit if leaves.divisor(leaf) % unit else leaf  # Now provably aligned.
 
-    shape = [promised(e, is_empty) if at == row else e for at, (e, _) in enumerate(pairs)]
+    shape = [checked(e, is_empty) if at == row else e for at, (e, _) in enumerate(pairs)]
     stride = [
-        s if at == row else promised(s, (e == 1) | is_empty) for at, (e, s) in enumerate(pairs)
+        s if at == row else checked(s, (e == 1) | is_empty) for at, (e, s) in enumerate(pairs)
     ]
     address: Numeric = pointer.toint()
     message = f"the tensor starts {{}} bytes past a {width}-byte boundary"

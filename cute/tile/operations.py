@@ -60,12 +60,12 @@ def _extreme(op: ReductionOp, a: Any, b: Any) -> Any:
 
 
 def maximum(a: Any, b: Any) -> Any:
-    """The greater of each pair of elements. A NaN wins."""
+    """The greater of each pair of elements. NaNs propagate."""
     return _extreme(ReductionOp.MAX, a, b)
 
 
 def minimum(a: Any, b: Any) -> Any:
-    """The lesser of each pair of elements. A NaN wins."""
+    """The lesser of each pair of elements. NaNs propagate."""
     return _extreme(ReductionOp.MIN, a, b)
 
 
@@ -74,7 +74,7 @@ def _value(x: Any, role: str) -> Tile:
 
 
 def _drops_result(caller: FrameType) -> bool:
-    """Whether the call that it is making is a statement by itself."""
+    """Whether the call that `caller` is making is a statement, whose result is discarded."""
     following = filter(None, caller.f_code.co_code[caller.f_lasti + 2 :: 2])  # Caches are zeros.
     return next(following, None) == dis.opmap["POP_TOP"]
 
@@ -82,19 +82,19 @@ def _drops_result(caller: FrameType) -> bool:
 def gemm(a: Any, b: Any, acc: Any = None, *, warps: tuple[int, int] | None = None) -> Tile:
     """``a @ b + acc``, for tiles of (M, K), (K, N) and (M, N). Write ``b.T`` to transpose one.
 
-    Without `acc` it sums in `Float32`, `Int32` or `Float64`. `warps` says among how many warps to
-    split the rows, and among how many the columns.
+    Without `acc` it accumulates in `Float32`, `Int32` or `Float64`. `warps` says among how many
+    warps to split the rows, and among how many the columns.
     """
     if acc is not None and _drops_result(sys._getframe(1)):
         raise TraceError(
-            f"the result of this product is dropped, and the {acc!r:.80} stays as it was",
+            f"the result of this gemm is dropped, and the {acc!r:.80} stays as it was",
             fix="write `acc = tile.gemm(a, b, acc)`.",
         )
     a, b = _value(a, "`a`"), _value(b, "`b`")
     if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
         raise LayoutError(
             f"cannot multiply the {a!r} by the {b!r}",
-            fix="pass (M, K) and (K, N); turn one round with `.T`.",
+            fix="pass (M, K) and (K, N); transpose one with `.T`.",
         )
     if a.dtype is not b.dtype and numeric.adapts_to(a.dtype, b.dtype):
         a, b = (each.to(numeric.promote(a.dtype, b.dtype)) for each in (a, b))
@@ -115,7 +115,7 @@ def gemm(a: Any, b: Any, acc: Any = None, *, warps: tuple[int, int] | None = Non
         or (acc.dtype.width < max(a.dtype.width, 16))
     ):
         raise ArgumentError(
-            f"products of {a.dtype} cannot be summed in {acc.dtype}", fix=f"make `acc` of {widest}."
+            f"a gemm of {a.dtype} cannot accumulate in {acc.dtype}", fix=f"make `acc` of {widest}."
         )
     split = tuple(
         immediate(each, "a count of warps", range(1, 33)) for each in as_sequence(warps or ())
@@ -148,31 +148,32 @@ def all_gather(x: Tile) -> Tile:
 def pipelined(
     *bounds: Any, stages: int = 2, overlap: bool = False, alternate: bool = False
 ) -> Range:
-    """A ``range`` whose loop loads its tiles ahead of time, with room for `stages` turns.
+    """A ``range`` whose loop is software-pipelined: its loads run ahead, into `stages` buffers.
 
-    For a loop with several products, on Hopper: with `overlap`, its last product runs beside the
-    work that follows the next turn's first. With `alternate`, warpgroups take turns to start
-    theirs. All three change only the speed and the memory that is used, never a result.
+    Two options are for a loop with several GEMMs, on Hopper. With `overlap`, the last GEMM runs
+    concurrently with the work that follows the next iteration's first GEMM. With `alternate`,
+    warpgroups issue their GEMMs alternately (ping-pong). All three change only the speed and the
+    memory that is used, never a result.
     """
-    turns = Range(*bounds, unroll=1)
-    turns.attributes[STAGES] = str(immediate(stages, "`stages`", range(1, MAX_STAGES + 1)))
-    turns.attributes |= {
+    loop = Range(*bounds, unroll=1)
+    loop.attributes[STAGES] = str(immediate(stages, "`stages`", range(1, MAX_STAGES + 1)))
+    loop.attributes |= {
         name: "1" for name, on in {OVERLAP: overlap, ALTERNATE: alternate}.items() if on
     }
-    return turns
+    return loop
 
 
 def _partitioned(tiled: TiledMma | TiledCopy, shape: Shape) -> Layout:
     """The thread-value layout of what each thread's partition would hold."""
     whole = Tensor(0, Layout(shape))
-    parts = [tiled.get_slice(thread) for thread in range(tiled.thread_count)]
-    shares = [
-        x.partition_C(whole) if isinstance(x, TiledMma) else x.partition_S(whole) for x in parts
+    slices = [tiled.get_slice(thread) for thread in range(tiled.thread_count)]
+    partitions = [
+        x.partition_C(whole) if isinstance(x, TiledMma) else x.partition_S(whole) for x in slices
     ]
-    steps = [(d.extent, shares[at].iterator) for at, d in weighted(digits(tiled.thread_count))]
+    steps = [(d.extent, partitions[at].iterator) for at, d in weighted(digits(tiled.thread_count))]
     threads = from_leaves(steps)
-    is_linear = all(threads(at) == share.iterator for at, share in enumerate(shares))
-    return concatenate([threads if is_linear else Layout(1), shares[0].domain])
+    is_linear = all(threads(at) == partition.iterator for at, partition in enumerate(partitions))
+    return concatenate([threads if is_linear else Layout(1), partitions[0].domain])
 
 
 def _thread_values(layout: Any, shape: Shape) -> Layout:
@@ -185,7 +186,7 @@ def _thread_values(layout: Any, shape: Shape) -> Layout:
         and RegisterLayout.of(found, shape)
     ):
         raise LayoutError(
-            f"{layout!s:.200} does not share a tile of {shape} among {block_threads()} threads",
+            f"{layout!s:.200} does not distribute a tile of {shape} over {block_threads()} threads",
             fix="give a layout from (thread, value) to column-major indices that reaches each "
             "element, and none twice in one thread; or a tiled MMA or copy that divides the tile.",
         )
@@ -193,7 +194,7 @@ def _thread_values(layout: Any, shape: Shape) -> Layout:
 
 
 def pin(x: Tile, layout: Any) -> Tile:
-    """`x`, held in registers as `layout` says. The tiles that are computed with it follow suit.
+    """`x`, with the register layout `layout`, which propagates to the tiles computed with it.
 
     `layout` maps (thread, value) to a column-major index. A tiled MMA stands for the layout of its
     `partition_C`, and a tiled copy for that of its `partition_S`.

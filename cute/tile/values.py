@@ -67,7 +67,7 @@ def tile_type(dtype: DType, shape: Any) -> TileType:
     numeric.check_dtype(dtype)
     extents = tuple(as_int(each, "a tile's extent") for each in as_sequence(shape))
     if min(extents, default=1) < 1 or prod(extents) > MAX_ELEMENTS or len(extents) > MAX_RANK:
-        # A tuner takes one that is only too large as a candidate that does not fit.
+        # The tuner treats an ArchitectureError as a candidate that does not fit.
         raise (ArchitectureError if prod(extents) > MAX_ELEMENTS else LayoutError)(
             f"no tile can have the shape {extents}",
             fix=f"use up to {MAX_RANK} positive extents, and {MAX_ELEMENTS:,} elements; loop over "
@@ -97,7 +97,7 @@ def check_scalar(x: Any, role: str, fix: str) -> None:
         raise ArgumentError(f"{role} must be a scalar, not {x!r:.80}", fix=fix)
 
 
-def _type_alone(x: Any) -> DType:
+def _default_type(x: Any) -> DType:
     is_untyped = isinstance(x, WeakFloat) or type(numeric.python_number(x)) is float
     return numeric.default_float() if is_untyped else type(numeric.as_numeric(x))
 
@@ -105,7 +105,7 @@ def _type_alone(x: Any) -> DType:
 def full(shape: Any, value: Any, dtype: DType | None = None) -> Tile:
     """A tile with the scalar `value`, which all threads agree on, in every element."""
     check_scalar(value, "the value for every element", "use `x.broadcast_to(shape)` for a tile.")
-    dtype = dtype or _type_alone(value)
+    dtype = dtype or _default_type(value)
     numeric.check_dtype(dtype)
     return make("full", dtype, shape, scalar=value_of(value, dtype))
 
@@ -138,10 +138,10 @@ def common_shape(operands: Sequence[Any]) -> Shape:
 def _types_and_numbers(operands: Sequence[Any]) -> tuple[list[DType], list[Any]]:
     typed = [x.dtype for x in operands if isinstance(x, Tile | Numeric)]
     others = (x for x in operands if not isinstance(x, Tile | Numeric))
-    return typed, [numeric.as_numeric(x).value if _is_odd(x) else x for x in others]
+    return typed, [numeric.as_numeric(x).value if _is_numpy_scalar(x) else x for x in others]
 
 
-def _is_odd(x: Any) -> bool:
+def _is_numpy_scalar(x: Any) -> bool:
     return type(x) not in (bool, int, float)
 
 
@@ -200,7 +200,7 @@ class Tile(Handle, Operators, holds=TileType):
     def _operate(self, operator: str, *operands: Any) -> Any:
         if any(isinstance(x, TensorSSA) for x in operands):
             raise ArgumentError(
-                f"the {self!r} is the whole block's, but a TensorSSA is one thread's",
+                f"the {self!r} belongs to the whole block, but a TensorSSA to one thread",
                 fix="convert one with tile.from_threads or tile.to_threads.",
             )
         if not all(isinstance(x, Tile) or is_scalar(x) for x in operands):
@@ -264,10 +264,12 @@ class Tile(Handle, Operators, holds=TileType):
         return found
 
     def transpose(self, *order: Any) -> Tile:
-        """With its axes in `order`; by default, reversed."""
+        """The tile with its axes in `order`; by default, reversed."""
         axes = self._axes(order[0] if len(order) == 1 else order) or self._axes(None)[::-1]
         if len(axes) != len(self.shape):
-            raise LayoutError(f"{order} is no order for the {self!r}", fix="name every axis.")
+            raise LayoutError(
+                f"{order} is not a permutation of the axes of the {self!r}", fix="name every axis."
+            )
         if len(order) == 2 and axes == [0, 1]:
             raise LayoutError(
                 f"transpose{order} would leave the {self!r} as it is: it takes an order of all the "
@@ -280,16 +282,16 @@ class Tile(Handle, Operators, holds=TileType):
 
     @property
     def T(self) -> Tile:
-        """With its axes reversed. As an operand of `gemm` this costs nothing."""
+        """The tile with its axes reversed. As an operand of `gemm` this costs nothing."""
         return self.transpose()
 
     def __getitem__(self, key: Any) -> Any:
         parts = list(key) if isinstance(key, tuple) else [key]
-        spare = len(self.shape) - sum(each is not None and each is not ... for each in parts)
+        unindexed = len(self.shape) - sum(each is not None and each is not ... for each in parts)
         dots = [at for at, each in enumerate(parts) if each is ...] or [len(parts)]
-        if spare < 0 or len(dots) > 1:
+        if unindexed < 0 or len(dots) > 1:
             raise LayoutError(f"the {self!r} cannot take the index {key}", fix="give fewer parts.")
-        parts[dots[0] : dots[0] + 1] = [slice(None)] * spare
+        parts[dots[0] : dots[0] + 1] = [slice(None)] * unindexed
         extents, ranges, shape = iter(self.shape), [], []
         for part in parts:
             if part is not None:
@@ -351,11 +353,11 @@ class Tile(Handle, Operators, holds=TileType):
         return (self.to(wide) if self.dtype.width < 32 else self)._reduce("add", axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Any:
-        """The greatest element along some axes, or all. A NaN wins."""
+        """The greatest element along some axes, or all. NaNs propagate."""
         return self._reduce("max", axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Any:
-        """The least element along some axes, or all. A NaN wins."""
+        """The least element along some axes, or all. NaNs propagate."""
         return self._reduce("min", axis, keepdims)
 
     def _position_of(self, function: str, axis: int | None, keepdims: bool) -> Any:
@@ -365,8 +367,10 @@ class Tile(Handle, Operators, holds=TileType):
         (along,) = self._axes(as_int(axis, "the axis"))
         extent, later = self.shape[along], len(self.shape) - along - 1
         positions = make("iota", Int32, extent).reshape(extent, *[1] * later)
-        wins = (self == self._reduce(function, along, True)) | (self != self)
-        return self.apply_function("select", False, wins, positions, extent).min(along, keepdims)
+        is_extreme = (self == self._reduce(function, along, True)) | (self != self)
+        return self.apply_function("select", False, is_extreme, positions, extent).min(
+            along, keepdims
+        )
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
         """The position of the first greatest element, or first NaN, as an `Int32`."""

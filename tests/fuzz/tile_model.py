@@ -56,10 +56,10 @@ class Argument:
     """How it is passed: "bare", "aligned", "static" or "dynamic"."""
 
     def buffer(self, random):
-        reach = sum(
+        span = sum(
             (extent - 1) * step for extent, step in zip(self.shape, self.strides, strict=True)
         )
-        return random.integers(self.low, self.high + 1, reach + 1 + self.offset + MARGIN)
+        return random.integers(self.low, self.high + 1, span + 1 + self.offset + MARGIN)
 
     def view(self, buffer):
         steps = [each * buffer.itemsize for each in self.strides]
@@ -86,37 +86,40 @@ def as_tile(x):
     return np.asarray(x).view(Tile)
 
 
-def _places(memory, at, spans, mask):
+def _coordinates(memory, at, spans, mask):
     """The coordinates of the elements that are accessed, and which of the tile's those are."""
     spans = (None,) * (memory.ndim - len(spans)) + tuple(spans)
     shape = tuple(each for each in spans if each is not None)
-    grids, places = iter(np.indices(shape, sparse=True)), []
+    grids, coordinates = iter(np.indices(shape, sparse=True)), []
     for start, span in zip(at, spans, strict=True):
         grid = 0 if span is None else next(grids)
         if np.ndim(start) == 1 and span is not None:
             start = start.reshape(grid.shape)
-        places.append(np.broadcast_to(start if np.ndim(start) else start + grid, shape))
+        coordinates.append(np.broadcast_to(start if np.ndim(start) else start + grid, shape))
     wanted = np.broadcast_to(True if mask is None else mask, shape).astype(bool)
-    for place, extent in zip(places, memory.shape, strict=True):
-        wanted = wanted & (place >= 0) & (place < extent)
-    return tuple(place[wanted] for place in places), wanted
+    for coordinate, extent in zip(coordinates, memory.shape, strict=True):
+        wanted = wanted & (coordinate >= 0) & (coordinate < extent)
+    return tuple(coordinate[wanted] for coordinate in coordinates), wanted
 
 
 def load(memory, at, spans, mask=None, fill=0):
-    places, wanted = _places(memory, at, spans, mask)
+    coordinates, wanted = _coordinates(memory, at, spans, mask)
     found = np.full(wanted.shape, fill, np.int64)
-    found[wanted] = memory[places]
+    found[wanted] = memory[coordinates]
     return as_tile(found)
 
 
 def store(memory, x, at, spans, mask=None):
-    places, wanted = _places(memory, at, spans, mask)
-    memory[places] = np.broadcast_to(x, wanted.shape)[wanted]
+    coordinates, wanted = _coordinates(memory, at, spans, mask)
+    memory[coordinates] = np.broadcast_to(x, wanted.shape)[wanted]
 
 
 def _atomic(function, memory, x, at, spans, mask=None):
-    old, (places, wanted) = load(memory, at, spans, mask), _places(memory, at, spans, mask)
-    function.at(memory, places, np.broadcast_to(x, wanted.shape)[wanted])
+    old, (coordinates, wanted) = (
+        load(memory, at, spans, mask),
+        _coordinates(memory, at, spans, mask),
+    )
+    function.at(memory, coordinates, np.broadcast_to(x, wanted.shape)[wanted])
     return old
 
 

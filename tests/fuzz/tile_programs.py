@@ -16,7 +16,7 @@ NUMBERS = (
     ("Float32",) * 5 + ("Float16", "BFloat16", "Int32") * 3 + ("Float64", "Int64", "Int16", "Int8")
 )
 TYPES = (*NUMBERS, *LIMITS)
-FACTORS = ("Float16", "BFloat16") * 5 + (
+OPERAND_TYPES = ("Float16", "BFloat16") * 5 + (
     "TFloat32",
     "Int8",
     "Uint8",
@@ -26,7 +26,7 @@ FACTORS = ("Float16", "BFloat16") * 5 + (
     "Int32",
 )
 ROUND, ODD = (8, 16, 16, 32, 32, 64, 64, 64, 128), (1, 2, 3, 4, 5, 7, 12, 20, 24, 40, 48, 96, 192)
-MOST_VALUES, MOST_ELEMENTS = 64, 8192
+MAX_VALUES, MAX_ELEMENTS = 64, 8192
 
 
 class Value(NamedTuple):
@@ -39,7 +39,7 @@ class Value(NamedTuple):
     high: int
 
     @property
-    def reach(self):
+    def magnitude(self):
         return max(-self.low, self.high)
 
     def __str__(self):
@@ -69,7 +69,7 @@ class Program:
         self.overlaps = ", overlap=True" * (seed % 3 != 0) + ", alternate=True" * (seed % 7 < 4)
         self.extents = [self._extent() for _ in range(3)]
         self.options = self._launch_options()
-        self.arguments, self.lines, self.indent, self.turns = [], [], 1, 1
+        self.arguments, self.lines, self.indent, self.iterations = [], [], 1, 1
         self.tiles, self.memories, self.names = [], [], 0
         self.scalars = [_integer(name, 0, n - 1) for name, n in zip("ij", self.grid, strict=True)]
         self.budget = random.choice((3, 6, 10, 16))
@@ -85,7 +85,7 @@ class Program:
         random = self.random
         self.target = random.choice(("sm_80", "sm_80", "sm_89", "sm_90", *["sm_90a"] * 6))
         self.threads = random.choice((32, 64, 96, 128, 128, 128, 128, 256, 256, 256, 384, 512))
-        self.tidy = random.choice((0.3, 0.8, 0.95, 1))
+        self.friendliness = random.choice((0.3, 0.8, 0.95, 1))
         """How likely each choice is to be the one that lets fast instructions be used."""
 
     def write_outputs(self):
@@ -156,18 +156,18 @@ class Program:
     def chance(self, probability):
         return self.random.random() < probability
 
-    def is_tidy(self):
-        return self.chance(self.tidy)
+    def is_friendly(self):
+        return self.chance(self.friendliness)
 
     def _extent(self):
-        return self.random.choice(ROUND if self.is_tidy() else ODD)
+        return self.random.choice(ROUND if self.is_friendly() else ODD)
 
     def extent(self):
         return self.random.choice(self.extents) if self.chance(0.7) else self._extent()
 
     def fits(self, shape):
         size = prod(shape)
-        return size <= MOST_ELEMENTS and size // gcd(size, self.threads) <= MOST_VALUES
+        return size <= MAX_ELEMENTS and size // gcd(size, self.threads) <= MAX_VALUES
 
     def shape(self):
         if self.chance(0.35):  # As wgmma needs.
@@ -208,13 +208,13 @@ class Program:
         return self.let(text, x.shape if shape is None else shape, *x[2:])
 
     @contextmanager
-    def block(self, heading, turns=1):
-        saved = self.tiles[:], self.scalars[:], self.memories[:], self.turns
+    def block(self, heading, iterations=1):
+        saved = self.tiles[:], self.scalars[:], self.memories[:], self.iterations
         self.line(heading)
-        self.indent, self.turns = self.indent + 1, self.turns * turns
+        self.indent, self.iterations = self.indent + 1, self.iterations * iterations
         yield
         self.indent -= 1
-        self.tiles, self.scalars, self.memories, self.turns = saved
+        self.tiles, self.scalars, self.memories, self.iterations = saved
 
     def cast(self, x, dtype, low=-(2**22), high=2**22):
         """`x` as `dtype`, folded if need be to lie between the bounds."""
@@ -256,11 +256,11 @@ class Program:
             base = _integer("0", 0, 0)
         else:
             x = self.scalar()
-            step = extent if self.is_tidy() else self.random.choice((1, 3, 8, 16))
+            step = extent if self.is_friendly() else self.random.choice((1, 3, 8, 16))
             base = _integer(f"{x} * {step}", 0, x.high * step)
-        if self.is_tidy() and self.chance(0.85):
+        if self.is_friendly() and self.chance(0.85):
             return base
-        shift = self.random.choice((-16, -16, 16, 32) if self.is_tidy() else (-5, -1, 1, 2, 4))
+        shift = self.random.choice((-16, -16, 16, 32) if self.is_friendly() else (-5, -1, 1, 2, 4))
         return _integer(f"{base} + {shift}", shift, base.high + shift)
 
     # Memory
@@ -269,7 +269,7 @@ class Program:
         random, unit, shape = self.random, 16 // item_bytes(dtype), list(shape)
         order = list(range(len(shape)))[::-1]
         order.insert(0, order.pop(order.index(inner % len(shape))))
-        is_aligned = self.is_tidy()
+        is_aligned = self.is_friendly()
         form = random.choice(("aligned" if is_aligned else "bare",) * 2 + ("static",))
         if form == "aligned" or (is_aligned and self.chance(0.7)):
             shape[inner] += -shape[inner] % unit
@@ -292,14 +292,14 @@ class Program:
         return max(end - self.random.choice((0, 0, 1, extent // 2, extent // 3, -2)), 1)
 
     def mask(self, shape):
-        if not shape or (self.is_tidy() and self.chance(0.9)) or self.chance(0.5):
+        if not shape or (self.is_friendly() and self.chance(0.9)) or self.chance(0.5):
             return ""
         return f", mask={self.tile(self.thinned(shape), 'Boolean')}"
 
     def spans(self, shape):
         spans = list(shape)
         for _ in range(self.random.choice((0, 0, 0, 1, 2)) or not shape):
-            spans.insert(self.random.randint(0, max(len(spans) - self.is_tidy(), 0)), None)
+            spans.insert(self.random.randint(0, max(len(spans) - self.is_friendly(), 0)), None)
         return spans
 
     def inner(self, spans):
@@ -317,7 +317,7 @@ class Program:
     def load(self, shape, dtype):
         spans, at, extents = self.spans(shape), [], []
         for span in spans:
-            if shape and self.chance(0.05 if self.is_tidy() else 0.15):
+            if shape and self.chance(0.05 if self.is_friendly() else 0.15):
                 at.append(self.indices(shape, span))
                 extents.append(max(at[-1].high, 1))
             else:
@@ -327,7 +327,7 @@ class Program:
         return self.read(source, at, spans, shape)
 
     def read(self, source, at, spans, shape):
-        fill = "" if self.is_tidy() and self.chance(0.9) else f", fill={source.high}"
+        fill = "" if self.is_friendly() and self.chance(0.9) else f", fill={source.high}"
         text = f"tile.load({source}, {listed(at)}, {listed(spans)}{self.mask(shape)}{fill})"
         return self.let(text, shape, source.dtype, min(source.low, 0), source.high)
 
@@ -392,9 +392,11 @@ class Program:
         extents = memory.array.shape[len(memory.own) :]
         spans, at = [None] * (len(extents) - len(shape)) + list(shape), []
         for extent, span in zip(extents, spans, strict=True):
-            room = extent - (span or 1)
-            if self.chance(0.7) and room >= 0:
-                at.append(self.random.randrange(0, room + 1, (span or 1) if self.is_tidy() else 1))
+            slack = extent - (span or 1)
+            if self.chance(0.7) and slack >= 0:
+                at.append(
+                    self.random.randrange(0, slack + 1, (span or 1) if self.is_friendly() else 1)
+                )
             else:
                 at.append(f"{self.scalar()} % 2 * {self.random.choice((span or 1, 1, 8, -8))}")
         return [*memory.own, *at], spans
@@ -415,7 +417,7 @@ class Program:
             else:
                 self.line(f"tile.store{rest}")
 
-    def recalled(self, shape, dtype):
+    def reloaded(self, shape, dtype):
         known = [
             each for each in self.memories if len(each.array.shape) - len(each.own) >= len(shape)
         ]
@@ -450,19 +452,19 @@ class Program:
 
     def new(self, shape, dtype):
         self.budget -= 1
-        makers = {self.load: 8, self.formula: 1}
+        makers = {self.load: 8, self.expression: 1}
         if self.budget > 0:
-            makers = {self.load: 1, self.pointwise: 4, self.reduced: 3, self.recalled: 3}
-            makers |= {self.loop: 3 * (self.turns < 8), self.branch: 1}
+            makers = {self.load: 1, self.pointwise: 4, self.reduced: 3, self.reloaded: 3}
+            makers |= {self.loop: 3 * (self.iterations < 8), self.branch: 1}
             if shape:
                 makers |= {self.transposed: 1, self.reshaped: 1, self.sliced: 1.5}
                 makers |= {self.broadcast: 1, self.pinned: 2}
             if len(shape) == 2:
-                makers |= {self.gemm: 5, self.accumulated: 7 * (self.turns < 8)}
+                makers |= {self.gemm: 5, self.accumulated: 7 * (self.iterations < 8)}
         (maker,) = self.random.choices(list(makers), list(makers.values()))
         return self.cast(maker(shape, dtype) or self.load(shape, dtype), dtype)
 
-    def formula(self, shape, dtype):
+    def expression(self, shape, dtype):
         x = self.scalar()
         terms = [
             f"tile.iota({extent})[:{', None' * (len(shape) - axis - 1)}] * {axis + 1}"
@@ -483,12 +485,12 @@ class Program:
         if dtype == "Boolean":
             return self.let(f"{a} {self.random.choice(('<', '>=', '!='))} {b}", shape, dtype, 0, 1)
         forms = [f"{a} + {b}", f"{a} - {b}", f"tile.maximum({a}, {b})", f"tile.minimum({a}, {b})"]
-        text, reach = self.random.choice(forms), a.reach + b.reach
+        text, magnitude = self.random.choice(forms), a.magnitude + b.magnitude
         if self.chance(0.2):
-            text, reach = f"{a} * {b}", a.reach * b.reach
+            text, magnitude = f"{a} * {b}", a.magnitude * b.magnitude
         elif shape and self.chance(0.25):
             text = f"tile.where({self.tile(self.thinned(shape), 'Boolean')}, {a}, {b})"
-        return self.let(text, shape, inner, -reach, reach)
+        return self.let(text, shape, inner, -magnitude, magnitude)
 
     def reduced(self, shape, dtype):
         keeps = 1 in shape and self.chance(0.8)
@@ -524,8 +526,8 @@ class Program:
     def sliced(self, shape, dtype):
         whole, parts = [], []
         for extent in shape:
-            step = 1 if self.is_tidy() and self.chance(0.9) else self.random.choice((1, 2, -1))
-            spare = self.random.choice((0, extent) if self.is_tidy() else (0, 1, 8, extent))
+            step = 1 if self.is_friendly() and self.chance(0.9) else self.random.choice((1, 2, -1))
+            spare = self.random.choice((0, extent) if self.is_friendly() else (0, 1, 8, extent))
             start = self.random.choice((0, spare, spare // 2))
             end = start + extent * abs(step)
             whole.append(end + spare - start)
@@ -547,7 +549,7 @@ class Program:
         x = self.tile(self.thinned(shape), dtype)
         return self.like(x, f"{x}.broadcast_to({shape})", shape)
 
-    def layout(self, shape, *, shares):
+    def layout(self, shape, *, replicates):
         """A random thread-value layout, and how many threads hold each element."""
         digits, stride = [], 1
         for extent in shape:
@@ -559,7 +561,7 @@ class Program:
         threads, copies = [], 1
         for prime in self.random.sample(factors := list(primes(self.threads)), len(factors)):
             options = [each for each in digits if each[0] == prime]
-            if options and not (shares and copies == 1 and self.chance(0.05)):
+            if options and not (replicates and copies == 1 and self.chance(0.05)):
                 digits.remove(
                     digit := self.random.choice(options[: self.random.choice((1, 3, 20))])
                 )
@@ -572,18 +574,18 @@ class Program:
         return f"cute.make_layout({extents}, stride={strides})", copies
 
     def pinned(self, shape, dtype):
-        x, shares = self.tile(shape, dtype), self.chance(0.6) or self.is_pure
-        layout, copies = self.layout(shape, shares=shares)
-        if shares:
+        x, replicates = self.tile(shape, dtype), self.chance(0.6) or self.is_pure
+        layout, copies = self.layout(shape, replicates=replicates)
+        if replicates:
             return self.like(x, f"tile.pin({x}, {layout})")
         values = f"tile.to_threads({x}, {layout})"
         if copies == 1 and dtype in NUMBERS and x.high < LIMITS[dtype][1] - 4:
             own = "cute.arch.thread_idx()[0] % 5"
             values, x = f"({values}.to(Int32) + {own}).to({dtype})", x._replace(high=x.high + 4)
-        other = self.layout(shape, shares=False)[0] if copies == 1 else layout
+        other = self.layout(shape, replicates=False)[0] if copies == 1 else layout
         return self.like(x, f"tile.from_threads({values}, {shape}, {other})")
 
-    def factor(self, shape, dtype):
+    def operand(self, shape, dtype):
         if self.chance(0.35):
             return self.cast(self.tile(shape, dtype), dtype, -3, 6)
         if self.chance(0.5):
@@ -591,9 +593,9 @@ class Program:
         x = self.load(shape[::-1], dtype)
         return self.like(x, f"{x}.T", shape)
 
-    def product_plan(self, shape):
-        """The factors' type, the sum's, and the depth."""
-        dtype = self.random.choice(FACTORS)
+    def gemm_plan(self, shape):
+        """The operands' type, the accumulator's, and K."""
+        dtype = self.random.choice(OPERAND_TYPES)
         total = "Float64" if dtype == "Float64" else "Int32" if "nt" in dtype else "Float32"
         total = "Float16" if dtype == "Float16" and self.chance(0.15) else total
         depths = [n for n in (self.extent(), self._extent(), 32, 16, 4) if self.fits((shape[0], n))]
@@ -604,10 +606,10 @@ class Program:
         ]
         return dtype, total, (depths or [1])[0]
 
-    def product(self, shape, dtype, depth, acc):
-        """The call, and the most that it adds."""
+    def gemm_call(self, shape, dtype, depth, acc):
+        """The call of `tile.gemm`, and a bound on what it adds."""
         other = self.random.choice(FP8) if dtype in FP8 else dtype
-        a, b = self.factor((shape[0], depth), dtype), self.factor((depth, shape[1]), other)
+        a, b = self.operand((shape[0], depth), dtype), self.operand((depth, shape[1]), other)
         warps, option = self.threads // 32, ""
         splits = [(d, warps // d) for d in range(1, warps + 1) if warps % d == 0]
         splits = [
@@ -617,19 +619,22 @@ class Program:
         ]
         if splits and dtype.endswith("16") and self.chance(0.25):
             option = f", warps={self.random.choice(splits)}"
-        return f"tile.gemm({a}, {b}{f', {acc}' if acc else ''}{option})", a.reach * b.reach * depth
+        return (
+            f"tile.gemm({a}, {b}{f', {acc}' if acc else ''}{option})",
+            a.magnitude * b.magnitude * depth,
+        )
 
     def gemm(self, shape, _):
-        dtype, total, depth = self.product_plan(shape)
+        dtype, total, depth = self.gemm_plan(shape)
         acc = None
         if total == "Float16" or self.chance(0.4):
             acc = self.cast(self.tile(shape, total), total, -99, 99)
-        text, reach = self.product(shape, dtype, depth, acc)
-        return self.let(text, shape, total, -reach - 99, reach + 99)
+        text, magnitude = self.gemm_call(shape, dtype, depth, acc)
+        return self.let(text, shape, total, -magnitude - 99, magnitude + 99)
 
     @contextmanager
-    def turn(self):
-        """The body of a loop. It gives the most turns that there can be."""
+    def loop_body(self):
+        """The body of a loop. It gives the most iterations that there can be."""
         random, index, most = self.random, self.name("k"), self.random.choice((1, 2, 3, 4, 5, 7))
         count, carried = str(most), None
         if self.chance(0.5):
@@ -643,12 +648,12 @@ class Program:
         if self.chance(0.2):
             self.line(f"{(carried := self.name('p'))} = Int32({self.scalar()} % 4)")
         stages = random.choice((1, 2, 2, 2, 3, 3, 4, 5, 6))
-        turns = (
+        iterations = (
             f"tile.pipelined({bounds}, stages={stages}{self.overlaps})"
             if self.chance(0.85)
             else f"range({bounds})"
         )
-        with self.block(f"for {index} in {turns}:", most):
+        with self.block(f"for {index} in {iterations}:", most):
             self.scalars += [_integer(carried, 0, 3)] if carried else []
             self.scalars.append(_integer(index, 0, first + (most - 1) * step))
             if self.chance(0.06):
@@ -667,21 +672,21 @@ class Program:
                 self.line(f"if {self.condition()}: break")
 
     def accumulated(self, shape, _):
-        dtype, total, depth = self.product_plan(shape)
+        dtype, total, depth = self.gemm_plan(shape)
         first = f"tile.full({shape}, 0, {total})"
         if self.chance(0.25):
             first = self.cast(self.tile(shape, total), total, -99, 99)
         self.line(f"{(acc := self.name('acc'))} = {first}")
-        with self.turn() as outer:
+        with self.loop_body() as outer:
             if self.chance(0.15):
-                with self.turn() as inner:
-                    text, reach = self.product(shape, dtype, depth, acc)
+                with self.loop_body() as inner:
+                    text, magnitude = self.gemm_call(shape, dtype, depth, acc)
                     self.line(f"{acc} = {text}")
             else:
-                inner, (text, reach) = 1, self.product(shape, dtype, depth, acc)
+                inner, (text, magnitude) = 1, self.gemm_call(shape, dtype, depth, acc)
                 self.line(f"{acc} = {text}")
-        reach = reach * outer * inner + 99
-        return self.let(acc, shape, total, -reach, reach)
+        magnitude = magnitude * outer * inner + 99
+        return self.let(acc, shape, total, -magnitude, magnitude)
 
     def variable(self, shape, dtype):
         made = Value(self.name("v"), shape, dtype, *self.small(dtype))
@@ -693,7 +698,7 @@ class Program:
 
     def loop(self, shape, dtype):
         carried = self.variable(shape, dtype)
-        with self.turn():
+        with self.loop_body():
             old = self.cast(self.like(carried, carried.text), "Int32")
             new = self.cast(self.new(shape, dtype), "Int32", -999, 999)
             self.assign(carried, self.let(f"{old} * 2 + {new}", shape, "Int32", -1005, 1005))

@@ -101,10 +101,10 @@ def _difference(program, buffers, wanted):
     for argument, buffer, right in zip(program.arguments, buffers, wanted, strict=True):
         got = buffer.cpu().double().numpy()
         if wrong := np.count_nonzero(got != right):
-            places = np.argwhere(argument.view(got) != argument.view(right))
-            if not len(places):
+            positions = np.argwhere(argument.view(got) != argument.view(right))
+            if not len(positions):
                 return f"{wrong} elements outside {argument.name} have changed"
-            at = tuple(places[0].tolist())
+            at = tuple(positions[0].tolist())
             found = f"{argument.view(got)[at]}, not {argument.view(right)[at]}"
             return f"{argument.name}{list(at)} is {found}; {wrong} elements differ"
     return None
@@ -138,8 +138,8 @@ def run(seed, device="cpu"):
     except Exception as error:
         if isinstance(error, cute.CuteError) and any(x in str(error) for x in DOCUMENTED_REFUSALS):
             return Result("refused")
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        problem = f"{type(error).__name__} in {place.name}: {error}"
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        problem = f"{type(error).__name__} in {frame.name}: {error}"
     return Result("failed", problem, paths) if problem else Result("agreed", "", paths)
 
 

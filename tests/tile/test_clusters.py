@@ -51,15 +51,15 @@ def test_gathers_in_a_loop_and_after_it(hopper, persistent):
     def kernel(x, y):
         block = cute.arch.block_idx()[0]
         own = tile.load(x, (block, 0), (64,))
-        for turn in range(3):
-            own = own * turn - tile.all_gather(own).max(0)
+        for iteration in range(3):
+            own = own * iteration - tile.all_gather(own).max(0)
         tile.store(y, tile.all_gather(own).sum(0) + own, (block, 0))
 
     x, y = numbers(12, 64, dtype=torch.float32), torch.zeros(12, 64)
     run(kernel, x, y, device=hopper, grid=12, cluster=3, persistent=persistent)
     own = x.view(4, 3, 64)
-    for turn in range(3):
-        own = own * turn - own.amax(1, keepdim=True)
+    for iteration in range(3):
+        own = own * iteration - own.amax(1, keepdim=True)
     assert torch.equal(y.view(4, 3, 64), own.sum(1, keepdim=True) + own)
 
 

@@ -12,14 +12,14 @@ from tests.tile.support import TARGETS, compiled, instructions, numbers, run
 both = pytest.mark.parametrize("arch", TARGETS)
 
 
-def relayed(source, shape):
-    held = tile.shared(shape, source.element_type)
-    held.store(tile.load(source, shape=shape))
-    return held
+def load_to_shared(source, shape):
+    staged = tile.shared(shape, source.element_type)
+    staged.store(tile.load(source, shape=shape))
+    return staged
 
 
 @both
-def test_both_operands_of_a_product_travel_together(device, arch):
+def test_both_operands_of_a_gemm_are_loaded_together(device, arch):
     def kernel(a, b, out):
         tile.store(out, tile.load(a, shape=(64, 64)) @ tile.load(b, shape=(64, 64)))
 
@@ -32,9 +32,9 @@ def test_both_operands_of_a_product_travel_together(device, arch):
 @both
 def test_a_load_into_a_shared_tile_takes_no_registers_and_runs_beside_a_reduction(device, arch):
     def kernel(x, weight, out):
-        held = relayed(weight, (1, 2048))
+        staged = load_to_shared(weight, (1, 2048))
         total = tile.load(x, shape=(1, 2048)).sum(1, keepdims=True)
-        tile.store(out, held.load() * total)
+        tile.store(out, staged.load() * total)
 
     x, weight = (numbers(1, 2048, dtype=torch.float32, seed=seed) for seed in range(2))
     ptx = run(kernel, x, weight, out := torch.zeros(1, 2048), device=device, arch=arch).ptx
@@ -46,7 +46,7 @@ def test_a_load_into_a_shared_tile_takes_no_registers_and_runs_beside_a_reductio
 @pytest.mark.parametrize("how", ["a store", "an atomic", "a branch", "each thread"])
 def test_a_source_can_be_overwritten_before_its_tile_is_read(device, arch, how):
     def kernel(x, out):
-        held = relayed(x, (64, 64))
+        staged = load_to_shared(x, (64, 64))
         total = tile.load(out, shape=(64, 64)).sum()  # It has barriers of its own.
         if how == "a store":
             tile.store(x, tile.full((64, 64), total).T)
@@ -56,7 +56,7 @@ def test_a_source_can_be_overwritten_before_its_tile_is_read(device, arch, how):
             x[63 - cute.arch.thread_idx()[0] % 64, cute.arch.thread_idx()[0] // 64] = total
         elif total > 0:
             tile.store(x, total, (40, 8))
-        tile.store(out, held.load())
+        tile.store(out, staged.load())
 
     x, out = numbers(64, 64, dtype=torch.float32), torch.ones(64, 64)
     before = x.clone()
@@ -69,11 +69,11 @@ def test_a_source_can_be_overwritten_before_its_tile_is_read(device, arch, how):
 def test_another_block_can_overwrite_a_source_after_a_gather(device):
     def kernel(x, out):
         rank = cute.arch.block_idx()[0]
-        held = tile.shared((32, 64), cute.Float32)
-        held.store(tile.load(x, (32 * rank, 0), held.shape))
+        staged = tile.shared((32, 64), cute.Float32)
+        staged.store(tile.load(x, (32 * rank, 0), staged.shape))
         total = tile.all_gather(tile.full(1, 1.0)).sum()
-        tile.store(x, total, (32 - 32 * rank, 0), held.shape)
-        tile.store(out, held.load(), (32 * rank, 0))
+        tile.store(x, total, (32 - 32 * rank, 0), staged.shape)
+        tile.store(out, staged.load(), (32 * rank, 0))
 
     x, out = numbers(64, 64, dtype=torch.float32), torch.zeros(64, 64)
     before = x.clone()
@@ -82,14 +82,15 @@ def test_another_block_can_overwrite_a_source_after_a_gather(device):
 
 
 @both
-def test_a_buffer_that_is_filled_again_takes_its_room_once(device, arch):
+def test_a_buffer_that_is_filled_again_takes_its_memory_once(device, arch):
     def kernel(x, out):
-        held, total = tile.shared((192, 128), cute.Float32), tile.zeros((1, 128))
-        for turn in cute.range_constexpr(2):
-            held.store(tile.load(x, (192 * turn, 0), held.shape))
+        staged, total = tile.shared((192, 128), cute.Float32), tile.zeros((1, 128))
+        for iteration in cute.range_constexpr(2):
+            staged.store(tile.load(x, (192 * iteration, 0), staged.shape))
             for row in range(3):
-                total += tile.load(held, (90 * row, 0), (1, 128))
-        held.store(tile.load(x, shape=held.shape))  # Nothing reads this, and its room is reused.
+                total += tile.load(staged, (90 * row, 0), (1, 128))
+        # Nothing reads this, and its memory is reused.
+        staged.store(tile.load(x, shape=staged.shape))
         tile.store(out, total - total.sum())
 
     x, out = numbers(384, 128, dtype=torch.float32), torch.zeros(1, 128)

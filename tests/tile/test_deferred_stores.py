@@ -8,11 +8,11 @@ from cute import tile
 from tests.tile.support import compiled, instructions, numbers, run
 
 DEPTHS = [5, 0, 1, 2, 3, 0, 4, 1]
-"""For each block of the grid: fewer turns than there are boxes to send, as many, and more."""
+"""For each block of the grid: fewer iterations than there are boxes to send, as many, and more."""
 ROWS, STEP, UNWRITTEN = 128, 64, 7
 
 
-def product(columns, *, is_turned=False, skipped=None, with_copy=False, with_sums=False):
+def gemm_kernel(columns, *, is_transposed=False, skipped=None, with_copy=False, with_sums=False):
     def kernel(a, b, depths, c, copy):
         block = cute.arch.block_idx()[0]
         acc, sums = tile.zeros((ROWS, columns)), tile.zeros((ROWS, 1))
@@ -23,7 +23,7 @@ def product(columns, *, is_turned=False, skipped=None, with_copy=False, with_sum
                 sums += tile.load(copy, (block * ROWS, 0), (ROWS, 1))
         if skipped is None or block != skipped:
             result = (acc + sums if with_sums else acc).to(c.element_type)
-            if is_turned:
+            if is_transposed:
                 tile.store(c, result.T, (0, block * ROWS))
             else:
                 tile.store(c, result, (block * ROWS, 0))
@@ -34,7 +34,7 @@ def product(columns, *, is_turned=False, skipped=None, with_copy=False, with_sum
 
 
 def operands(columns, dtype=torch.float16):
-    """They end inside the last tiles. The last is what the product should be."""
+    """They end inside the last tiles. The last is the expected result."""
     rows, columns, depth = len(DEPTHS) * ROWS - 24, columns - 8, max(DEPTHS) * STEP
     a, b = numbers(rows, depth), numbers(columns, depth, seed=1)
     ends = torch.tensor(DEPTHS).repeat_interleave(ROWS)[:rows, None] * STEP
@@ -58,9 +58,9 @@ def boxes_staged(function):
     [(256, torch.float16), (256, torch.float32), (176, torch.float16), (192, torch.float16)],
     ids=str,
 )
-def test_every_tile_arrives_whatever_the_next_ones_depth(device, columns, dtype, persistent):
+def test_every_tile_arrives_whatever_the_next_tiles_depth(device, columns, dtype, persistent):
     *arrays, c, copy, expected = operands(columns, dtype)
-    function = run(product(columns), *arrays, c, copy, device=device, **launch(persistent))
+    function = run(gemm_kernel(columns), *arrays, c, copy, device=device, **launch(persistent))
     assert torch.equal(c, expected)
     assert " 0 bytes spill stores" in function.ptxas_report
     assert "serialized" not in function.ptxas_report
@@ -69,30 +69,30 @@ def test_every_tile_arrives_whatever_the_next_ones_depth(device, columns, dtype,
 def test_a_transposed_result(device):
     *arrays, c, copy, expected = operands(256)
     c = c.T.contiguous()
-    run(product(256, is_turned=True), *arrays, c, copy, device=device, **launch())
+    run(gemm_kernel(256, is_transposed=True), *arrays, c, copy, device=device, **launch())
     assert torch.equal(c.T, expected)
 
 
 @pytest.mark.parametrize("skipped", [0, 3, 7])
 def test_a_block_that_stores_nothing_leaves_nothing_to_send(device, skipped):
     *arrays, c, copy, expected = operands(256)
-    run(product(256, skipped=skipped), *arrays, c, copy, device=device, **launch(1))
+    run(gemm_kernel(256, skipped=skipped), *arrays, c, copy, device=device, **launch(1))
     expected[skipped * ROWS : (skipped + 1) * ROWS] = UNWRITTEN
     assert torch.equal(c, expected)
 
 
-def test_a_second_result_goes_its_own_way(device):
+def test_a_second_result_is_stored_separately(device):
     *arrays, c, copy, expected = operands(128)
-    run(product(128, with_copy=True), *arrays, c, copy, device=device, **launch())
+    run(gemm_kernel(128, with_copy=True), *arrays, c, copy, device=device, **launch())
     assert torch.equal(c, expected) and torch.equal(copy, -expected)
 
 
 def test_boxes_wait_only_for_a_next_block_and_only_in_spare_registers():
     *arrays, _ = operands(256)
-    boxes, waiting, places = 4, 3, 3  # In the loop, after it, and at the kernel's end.
-    assert boxes_staged(compiled(product(256), *arrays, **launch())) == 1 + waiting * places
-    assert boxes_staged(compiled(product(256), *arrays, **launch(False))) == boxes
-    assert boxes_staged(compiled(product(256, with_sums=True), *arrays, **launch())) == boxes
+    boxes, waiting, sites = 4, 3, 3  # In the loop, after it, and at the kernel's end.
+    assert boxes_staged(compiled(gemm_kernel(256), *arrays, **launch())) == 1 + waiting * sites
+    assert boxes_staged(compiled(gemm_kernel(256), *arrays, **launch(False))) == boxes
+    assert boxes_staged(compiled(gemm_kernel(256, with_sums=True), *arrays, **launch())) == boxes
 
 
 @cute.jit

@@ -70,7 +70,7 @@ def test_the_executor_faults_as_a_gpu_does_if_tma_is_sent_to_one(checked, monkey
         run(adds_two_tiles, torch.zeros(0, 32), torch.zeros(8, 32))
 
 
-def test_nan_wins_and_the_first_of_equals(device):
+def test_nan_propagates_and_argmax_takes_the_first_of_equals(device):
     def kernel(x, top, where):
         rows = tile.load(x, shape=(4, 512), fill=-math.inf)
         tile.store(top, tile.maximum(rows.max(1), 0))
@@ -96,11 +96,11 @@ def test_atomics_act_once_and_return_what_was_there(device):
 
 @pytest.mark.parametrize("arch", TARGETS)
 def test_a_gather_takes_the_shape_of_its_indices(device, arch):
-    def kernel(flat, rows, picks, counts, turned, picked):
+    def kernel(flat, rows, picks, counts, transposed, picked):
         chosen = tile.load(picks, 0, 8)
         tile.atomic_add(counts, 1, chosen)
         offsets = tile.iota(8)[:, None] + tile.iota(16) * 8
-        tile.store(turned, tile.load(flat, offsets))
+        tile.store(transposed, tile.load(flat, offsets))
         for _ in tile.pipelined(2):
             tile.store(picked, tile.load(rows, (chosen.reshape(2, 4, 1), 0), (2, 4, 16)))
 
@@ -113,9 +113,9 @@ def test_a_gather_takes_the_shape_of_its_indices(device, arch):
 
 def test_shared_tiles_multiply_as_they_are(device):
     def kernel(x, out):
-        held = tile.shared((64, 32), cute.Float16)
-        held.store(tile.load(x, shape=held.shape))
-        tile.store(out, held @ held.T)
+        staged = tile.shared((64, 32), cute.Float16)
+        staged.store(tile.load(x, shape=staged.shape))
+        tile.store(out, staged @ staged.T)
 
     run(kernel, x := numbers(64, 32), out := torch.zeros(64, 64), device=device)
     assert torch.equal(out, x.float() @ x.float().T)
@@ -126,9 +126,9 @@ def test_a_shared_tile_can_be_made_on_some_paths(device):
         for row in range(x.shape[0]):
             if row == 2:
                 break
-            held = tile.shared(8, cute.Float32)
-            held.store(tile.load(x, (row, 0), 8))
-            tile.store(x, tile.load(held, row + 1, 8), (row, 0))
+            staged = tile.shared(8, cute.Float32)
+            staged.store(tile.load(x, (row, 0), 8))
+            tile.store(x, tile.load(staged, row + 1, 8), (row, 0))
 
     run(kernel, x := torch.ones(4, 8), device=device)
     assert x.sum(1).tolist() == [7, 6, 8, 8]
@@ -265,7 +265,7 @@ def changing_shape(x):
     tile.store(x, acc.to(cute.Float16))
 
 
-def in_place_product(x):
+def in_place_gemm(x):
     acc, square = tile.zeros((64, 64)), tile.load(x, shape=(64, 64))
     for _ in tile.pipelined(2):
         tile.gemm(square, square, acc)
@@ -279,7 +279,7 @@ def in_place_product(x):
         (too_many_registers, cute.ArchitectureError, ["512x256", "`large`"], "large = "),
         (divergent, cute.TraceError, ["whether it is reached"], "tile.store"),
         (own_offset, cute.TraceError, ["`rows`", "thread to thread"], "rows = "),
-        (in_place_product, cute.TraceError, ["acc = tile.gemm"], "tile.gemm(square"),
+        (in_place_gemm, cute.TraceError, ["acc = tile.gemm"], "tile.gemm(square"),
         (changing_shape, cute.TraceError, ["`acc`", "8x8"], None),
     ],
 )
@@ -314,7 +314,10 @@ def test_what_does_not_fit_names_the_tile(body, kind, phrases, at):
         (lambda x, t: t.reshape(5, -1), "cannot reshape"),
         (lambda x, t: bool(t), "not one number"),
         (lambda x, t: tile.zeros((1 << 20, 4)), "no tile can have"),
-        (lambda x, t: tile.pin(t, cute.make_layout((128, 1), stride=(2, 0))), "does not share"),
+        (
+            lambda x, t: tile.pin(t, cute.make_layout((128, 1), stride=(2, 0))),
+            "does not distribute",
+        ),
         (lambda x, t: tile.pipelined(4, stages=0), "stages"),
         (lambda x, t: tile.atomic_max(x, 1.0, (0, 0)), "no atomic_max"),
     ],

@@ -95,7 +95,7 @@ def test_a_transpose_gets_a_swizzle_with_few_conflicts(item):
 
     target = named("sm_90a")
 
-    def passes(shared):
+    def wavefronts(shared):
         tables = (x.table(vectorization.offsets_in(shared, x, identity)) for x in (rows, columns))
         return sum(
             conversions.wavefronts(each[:32], item, target, matrices=True) for each in tables
@@ -103,7 +103,7 @@ def test_a_transpose_gets_a_swizzle_with_few_conflicts(item):
 
     best = conversions.scratch_layout(item, rows, columns, identity, target)
     least = rows.size * item / 4 + columns.size * max(item / 4, 1)
-    assert passes(best) <= least < passes(SharedLayout.row_major((64, 64), item)) / 2
+    assert wavefronts(best) <= least < wavefronts(SharedLayout.row_major((64, 64), item)) / 2
 
 
 def test_a_transpose_is_coalesced_on_both_sides(device):

@@ -54,8 +54,8 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_is_within_some_last_places(name):
-    function, reference, places = FUNCTIONS[name]
+def test_a_function_is_within_a_few_ulps(name):
+    function, reference, ulps = FUNCTIONS[name]
 
     def kernel(x, y):
         at = cute.arch.block_idx()[0] * 1024
@@ -70,7 +70,7 @@ def test_a_function_is_within_some_last_places(name):
         y, exact = y[~((x > 88) & (x < 89))], exact[~((x > 88) & (x < 89))]
     exact = torch.where(exact.float().isinf(), exact.float(), exact)
     floor = tiny if "fast" in name else tiny * 2**-22
-    torch.testing.assert_close(y.double(), exact, rtol=places * 2**-23, atol=floor, equal_nan=True)
+    torch.testing.assert_close(y.double(), exact, rtol=ulps * 2**-23, atol=floor, equal_nan=True)
 
 
 def test_a_store_through_a_computed_address_may_reach_any_load():
@@ -78,10 +78,10 @@ def test_a_store_through_a_computed_address_may_reach_any_load():
         address = cute.Int64(out.shape[0]) * 4 + x.iterator.toint()
         pointer = cute.make_ptr(cute.Float32, address, cute.AddressSpace.gmem)
         later = cute.make_tensor(pointer, cute.make_layout(97))
-        for turn in cute.range(3):
+        for iteration in cute.range(3):
             old = tile.load(x, 0, 128)
-            tile.store(later, tile.full(128, cute.Float32(turn + 1)), 0)
-            tile.store(out, old, (turn, 0))
+            tile.store(later, tile.full(128, cute.Float32(iteration + 1)), 0)
+            tile.store(out, old, (iteration, 0))
 
     loop(kernel, torch.zeros(100), out := torch.zeros(3, 128))
     assert out[:, 5].tolist() == out[:, 98].tolist() == [0, 1, 2]
@@ -90,9 +90,9 @@ def test_a_store_through_a_computed_address_may_reach_any_load():
 def test_a_swizzled_view_is_loaded_again_after_a_store_to_it():
     def kernel(x, alias, out):
         layout = cute.make_composed_layout(cute.make_swizzle(2, 0, 2), 128, cute.make_layout(32))
-        for turn in cute.range(3):
-            tile.store(out, tile.load(cute.make_tensor(x.iterator, layout), 0, 32), (turn, 0))
-            tile.store(alias, tile.full(128, cute.Float32(turn + 1)), 0)
+        for iteration in cute.range(3):
+            tile.store(out, tile.load(cute.make_tensor(x.iterator, layout), 0, 32), (iteration, 0))
+            tile.store(alias, tile.full(128, cute.Float32(iteration + 1)), 0)
 
     whole, out = np.zeros(256, np.float32), np.zeros((3, 32), np.float32)
     loop(kernel, whole[:160], whole[:127:-1], out)
@@ -100,14 +100,14 @@ def test_a_swizzled_view_is_loaded_again_after_a_store_to_it():
 
 
 def test_a_sum_of_a_hundred_million_is_as_accurate_as_numpys():
-    size, share = 10**8, 1 << 16
+    size, chunk = 10**8, 1 << 16
 
     def kernel(x, sums):
         block = cute.arch.block_idx()[0]
-        tile.store(sums, tile.load(x, block * share, share).sum(keepdims=True), block)
+        tile.store(sums, tile.load(x, block * chunk, chunk).sum(keepdims=True), block)
 
     x = np.random.default_rng(0).random(size, np.float32)
-    sums, total = np.empty(cute.ceil_div(size, share), np.float32), np.empty(1, np.float32)
+    sums, total = np.empty(cute.ceil_div(size, chunk), np.float32), np.empty(1, np.float32)
     loop(kernel, x, sums, grid=len(sums))
     loop(kernel, sums, total)
     exact = x.sum(dtype=np.float64)
@@ -245,23 +245,26 @@ def test_every_length_of_vector_gives_the_same(monkeypatch, shape):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_reductions_that_share_a_pass_keep_their_own_types_and_orders(axis):
-    def kernel(x, turned, counts, out):
-        values, across = tile.load(x, (0, 0), (19, 1100)), tile.load(turned, (0, 0), (1100, 19)).T
+def test_reductions_that_share_a_sweep_keep_their_own_types_and_orders(axis):
+    def kernel(x, transposed, counts, out):
+        values, across = (
+            tile.load(x, (0, 0), (19, 1100)),
+            tile.load(transposed, (0, 0), (1100, 19)).T,
+        )
         grown, whole = cute.exp2(values), tile.load(counts, (0, 0), (19, 1100))
         found = [across.sum(axis), whole.min(axis), values.max(axis), grown.sum(axis)]
         for row, each in enumerate([*found, (grown * 2).max(axis)]):
             tile.store(out, each.to(cute.Float32), (row, 0))
 
-    x, turned = (torch.randint(0, 9, shape).float() for shape in [(19, 1100), (1100, 19)])
+    x, transposed = (torch.randint(0, 9, shape).float() for shape in [(19, 1100), (1100, 19)])
     counts = torch.randint(-(2**20), 2**20, (19, 1100))
-    loop(kernel, x, turned, counts, out := torch.zeros(5, x.shape[1 - axis]))
+    loop(kernel, x, transposed, counts, out := torch.zeros(5, x.shape[1 - axis]))
     grown = x.exp2()
-    wanted = [turned.T.sum(axis), counts.amin(axis), x.amax(axis), grown.sum(axis)]
+    wanted = [transposed.T.sum(axis), counts.amin(axis), x.amax(axis), grown.sum(axis)]
     assert torch.equal(out, torch.stack([*wanted, 2 * grown.amax(axis)]))
 
 
-def test_what_a_core_learnt_of_the_arrays_does_not_outlive_the_call():
+def test_a_cores_cached_bounds_checks_do_not_outlive_the_call():
     def kernel(x, y):
         at = cute.arch.block_idx()[0], 0
         row = tile.load(x, at, 256)
@@ -277,9 +280,9 @@ def test_what_a_core_learnt_of_the_arrays_does_not_outlive_the_call():
 
 def test_a_copy_that_a_core_keeps_sees_the_writes_to_its_tensor():
     def kernel(x, y, seen):
-        for turn in cute.range(3):
-            tile.store(seen, tile.load(x, 0, 128, fill=-1), (turn, 0))
-            tile.store(y, tile.full(128, cute.Float32(turn + 1)))
+        for iteration in cute.range(3):
+            tile.store(seen, tile.load(x, 0, 128, fill=-1), (iteration, 0))
+            tile.store(y, tile.full(128, cute.Float32(iteration + 1)))
 
     x, y, seen = torch.zeros(100), torch.zeros(100), torch.zeros(3, 128)
     function = built(kernel, x, y, seen)
@@ -289,18 +292,18 @@ def test_a_copy_that_a_core_keeps_sees_the_writes_to_its_tensor():
     assert torch.equal(seen[:, :100], torch.arange(3.0)[:, None].expand(3, 100))
 
 
-def test_a_core_asks_about_each_tensor_once(monkeypatch):
+def test_a_core_checks_each_tensor_once(monkeypatch):
     def kernel(x, y):
         at = cute.arch.block_idx()[0], 0
         tile.store(y, tile.load(x, at, 256) + 1, at)
 
-    answers, ask = [], BlockEmitter.lasting_byte
+    answers, ask = [], BlockEmitter.persistent_flag
     monkeypatch.setenv("CUTE_CACHE_MB", "0")
     monkeypatch.setattr(
-        BlockEmitter, "lasting_byte", lambda *x: answers.append(ask(*x)) or answers[-1]
+        BlockEmitter, "persistent_flag", lambda *x: answers.append(ask(*x)) or answers[-1]
     )
     loop(kernel, *torch.ones(2, 3, 256), grid=3)
-    assert sum(each is not None for each in answers) == 3  # Each is safe, and they are apart.
+    assert sum(each is not None for each in answers) == 3  # Each is safe, and they are disjoint.
 
 
 @pytest.mark.parametrize("shape", [(70, 45), (1030, 520)], ids=["cached", "large"])
@@ -309,13 +312,13 @@ def test_a_transposed_store_stays_inside_its_tensor(shape):
         i, j, _ = (24 * each - 5 for each in cute.arch.block_idx())
         tile.store(y, tile.load(x, (i, j), (24, 24)).T, (j, i))
 
-    x, room = torch.randn(shape), torch.zeros(shape[1] + 16, shape[0] + 16)
-    loop(kernel, x, room[8:-8, 8:-8], grid=[cute.ceil_div(n + 5, 24) for n in shape])
-    assert torch.equal(room, torch.nn.functional.pad(x.T, [8] * 4))
+    x, padded = torch.randn(shape), torch.zeros(shape[1] + 16, shape[0] + 16)
+    loop(kernel, x, padded[8:-8, 8:-8], grid=[cute.ceil_div(n + 5, 24) for n in shape])
+    assert torch.equal(padded, torch.nn.functional.pad(x.T, [8] * 4))
 
 
 @pytest.mark.parametrize("count", [2, 5, 64])
-def test_every_block_runs_once_however_the_grid_is_dealt(threads, count):
+def test_every_block_runs_once_with_any_number_of_threads(threads, count):
     def kernel(x):
         tile.atomic_add(x, tile.full(1 << 16, 1, cute.Int32), (cute.arch.block_idx()[0], 0))
 

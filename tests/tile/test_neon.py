@@ -55,7 +55,7 @@ def test_a_kernel_has_neon_instructions(assembly, name):
     assert not re.search(r"\tbl?\t(__|expf)", text), "a library is called for each element"
 
 
-def test_a_gemm_keeps_its_sums_in_registers(assembly):
+def test_a_gemm_keeps_its_accumulators_in_registers(assembly):
     kernels.gemm(*torch.zeros(2, 300, 300))
     loop = max(re.split(r"\n(?:\.LBB|// %bb)", assembly[0]), key=lambda x: x.count("\tfmla\tv"))
     assert loop.count("\tfmla\tv") == 24 and "[sp" not in loop

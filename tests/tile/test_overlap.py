@@ -10,32 +10,32 @@ from cute import tile
 from tests.tile.support import compiled, numbers, run
 
 
-def chain(turns, *, reads_sums_first=False, **options):
+def chain(bounds, *, reads_acc_first=False, **options):
     """As attention, with a running maximum in place of the softmax."""
 
     def kernel(q, k, v, out):
-        queries, sums = tile.load(q, (0, 0), (128, 32)), tile.full((128, 32), 1.0)
+        queries, acc = tile.load(q, (0, 0), (128, 32)), tile.full((128, 32), 1.0)
         top = tile.zeros((128, 1))
-        for step in tile.pipelined(*turns(k.shape[0] // 32), **options):
-            if reads_sums_first:
-                sums = -sums
+        for step in tile.pipelined(*bounds(k.shape[0] // 32), **options):
+            if reads_acc_first:
+                acc = -acc
             scores = tile.gemm(queries, tile.load(k, (32 * step, 0), (32, 32)).T)
             top = tile.maximum(top, scores.max(1, keepdims=True))
             weights = (scores - top).to(cute.Float16)
-            sums = tile.gemm(weights, tile.load(v, (32 * step, 0), (32, 32)), -sums)
-        tile.store(out, sums + top)
+            acc = tile.gemm(weights, tile.load(v, (32 * step, 0), (32, 32)), -acc)
+        tile.store(out, acc + top)
 
     return kernel
 
 
 def expected(q, k, v, steps, sign=-1):
-    top, sums = torch.zeros(128, 1), torch.ones(128, 32)
+    top, acc = torch.zeros(128, 1), torch.ones(128, 32)
     for step in steps:
         keys, values = (each[32 * step : 32 * step + 32].float() for each in (k, v))
         scores = q.float() @ keys.T
         top = torch.maximum(top, scores.amax(1, keepdim=True))
-        sums = (scores - top) @ values + sign * sums
-    return sums + top
+        acc = (scores - top) @ values + sign * acc
+    return acc + top
 
 
 def operands(count):
@@ -48,26 +48,26 @@ def waits(function):
 
 
 @pytest.mark.parametrize(
-    ("turns", "options", "wanted"),
+    ("bounds", "options", "wanted"),
     [
         (lambda n: (n,), {"overlap": True, "alternate": True}, [0, 0, 0, 1]),
         (lambda n: (n - 1, 0, -2), {"overlap": True, "stages": 3}, [0, 0, 0, 1]),
         (lambda n: (n,), {"overlap": True, "alternate": True, "stages": 1}, [0, 0]),
     ],
 )
-def test_a_loop_of_any_length(device, turns, options, wanted):
-    kernel = chain(turns, **options)
+def test_a_loop_of_any_length(device, bounds, options, wanted):
+    kernel = chain(bounds, **options)
     for count in (0, 1, 2, 7):
         *arrays, out = operands(count)
         function = run(kernel, *arrays, out, device=device, block=256)
-        assert torch.equal(out, expected(*arrays, range(*turns(count))))
+        assert torch.equal(out, expected(*arrays, range(*bounds(count))))
     assert sorted(waits(function)) == wanted and "serialized" not in function.ptxas_report
     assert bool(re.search(r"\sbar\S*\.arrive", function.ptx)) == ("alternate" in options)
 
 
-def test_a_product_does_not_lag_behind_a_reader_of_its_result(device):
+def test_a_gemm_is_not_delayed_past_a_reader_of_its_result(device):
     *arrays, out = operands(3)
-    kernel = chain(lambda n: (n,), reads_sums_first=True, overlap=True)
+    kernel = chain(lambda n: (n,), reads_acc_first=True, overlap=True)
     function = run(kernel, *arrays, out, device=device, block=256)
     assert torch.equal(out, expected(*arrays, range(3), sign=1)) and waits(function) == [0, 0]
 
@@ -83,11 +83,11 @@ def test_a_wgmma_is_waited_for_where_its_result_is_read():
 
 def test_an_operand_is_not_overwritten_while_a_wgmma_reads_it(device):
     def kernel(a, out):
-        held = tile.shared((128, 128), cute.Float16)
-        held.store(tile.load(a, (0, 0), (128, 128)) + 1)
-        first = tile.gemm(held, held)
-        held.store(2)
-        tile.store(out, tile.gemm(held, held) + first)
+        staged = tile.shared((128, 128), cute.Float16)
+        staged.store(tile.load(a, (0, 0), (128, 128)) + 1)
+        first = tile.gemm(staged, staged)
+        staged.store(2)
+        tile.store(out, tile.gemm(staged, staged) + first)
 
     a, out = numbers(128, 128), torch.zeros(128, 128)
     run(kernel, a, out, device=device, block=256)

@@ -15,14 +15,14 @@ both = pytest.mark.parametrize("arch", TARGETS)
 
 @both
 @pytest.mark.parametrize("stages", [1, 2, 3, 6])
-def test_h30_a_shared_tile_that_is_read_before_it_is_filled(device, arch, stages):
+def test_a_shared_tile_that_is_read_before_it_is_filled(device, arch, stages):
     def kernel(a, out):
-        held = tile.shared((16, 64), cute.Float32)
-        held.store(0)
+        staged = tile.shared((16, 64), cute.Float32)
+        staged.store(0)
         acc = tile.zeros((16, 64))
         for k in tile.pipelined(4, stages=stages):
-            acc += held.load()
-            held.store(tile.load(a, (k, 0, 0), (16, 64)))
+            acc += staged.load()
+            staged.store(tile.load(a, (k, 0, 0), (16, 64)))
         tile.store(out, acc)
 
     a, out = torch.arange(1.0, 5).repeat_interleave(1024).view(4, 16, 64), torch.zeros(16, 64)
@@ -73,7 +73,7 @@ def test_overlapping_arguments_are_refused_only_if_a_load_would_pass_a_store(arc
     assert x[-1, 0] == 5
 
 
-def product(stages, through_shared=False):
+def gemm_kernel(stages, through_shared=False):
     def kernel(a, b, wanted, c):
         i, j, _ = cute.arch.block_idx()
         acc, left = tile.zeros((64, 64)), tile.shared((64, 32), cute.Float16)
@@ -98,15 +98,15 @@ def operands(wanted):
 @both
 @pytest.mark.parametrize("stages", [1, 2, 4])
 @pytest.mark.parametrize("wanted", [[1, 0, 0, 1, 1, 1, 0, 1], [0] * 8])
-def test_conditional_turns(device, arch, stages, wanted):
+def test_conditional_iterations(device, arch, stages, wanted):
     arrays, expected = operands(wanted)
-    run(product(stages), *arrays, device=device, arch=arch, grid=(4, 4))
+    run(gemm_kernel(stages), *arrays, device=device, arch=arch, grid=(4, 4))
     assert torch.equal(arrays[-1], expected)
 
 
 @pytest.mark.parametrize("through_shared", [False, True])
 def test_each_target_gets_its_own_pipeline(through_shared):
-    kernel, (arrays, _) = product(3, through_shared), operands([1] * 8)
+    kernel, (arrays, _) = gemm_kernel(3, through_shared), operands([1] * 8)
     hopper = compiled(kernel, *arrays)
     assert instructions(hopper)["cp.async.bulk.tensor.2d.shared::cluster"] == 2
     assert "wgmma.wait_group.sync.aligned 1" in " ".join(hopper.ptx.split())
@@ -115,8 +115,10 @@ def test_each_target_gets_its_own_pipeline(through_shared):
     assert "cp.async.wait_group 1" in ampere.ptx and not instructions(ampere)["ld.shared"]
 
 
-@pytest.mark.parametrize(("stages", "rings"), [(2, 3), (3, 2)])
-def test_loads_that_are_made_together_share_barriers_if_stages_are_plentiful(device, stages, rings):
+@pytest.mark.parametrize(("stages", "pipelines"), [(2, 3), (3, 2)])
+def test_loads_that_are_made_together_share_barriers_if_stages_are_plentiful(
+    device, stages, pipelines
+):
     def kernel(a, b, out):
         total = tile.zeros((16, 64))
         for k in tile.pipelined(5, stages=stages):
@@ -132,11 +134,11 @@ def test_loads_that_are_made_together_share_barriers_if_stages_are_plentiful(dev
         expected = (expected + x) * 2 - y + b[torch.arange(2 * stages) % 5].sum(0)
     run(kernel, a, b, out, device=device)
     assert torch.equal(out, expected)
-    assert instructions(compiled(kernel, a, b, out))["mbarrier.init"] == 2 * stages * rings
+    assert instructions(compiled(kernel, a, b, out))["mbarrier.init"] == 2 * stages * pipelines
 
 
 @pytest.mark.parametrize(("columns", "instruction"), [(16, "mma.sync"), (32, "wgmma.mma_async")])
-def test_a_narrow_product_of_a_computed_tile_takes_mma_sync(device, columns, instruction):
+def test_a_narrow_gemm_of_a_computed_tile_takes_mma_sync(device, columns, instruction):
     def kernel(a, b, c):
         tile.store(c, (tile.load(a, shape=(64, 64)) + 1) @ tile.load(b, shape=(64, columns)))
 
@@ -163,7 +165,7 @@ def test_ptxas_lets_a_plain_loop_overlap_its_wgmmas():
 @pytest.mark.parametrize("schedule", [{}, {"swizzle": 3}, {"swizzle": 2, "persistent": 1}])
 def test_schedules(device, cluster, schedule):
     arrays, expected = operands([1, 1, 0, 1, 1, 1, 1, 1])
-    function = run(product(3), *arrays, device=device, grid=(4, 4), cluster=cluster, **schedule)
+    function = run(gemm_kernel(3), *arrays, device=device, grid=(4, 4), cluster=cluster, **schedule)
     assert torch.equal(arrays[-1], expected)
     assert function.ptx.count("multicast::cluster") == sum(cluster) - 2
 
@@ -182,7 +184,7 @@ def test_a_schedule_keeps_the_grid_of_a_kernel_with_no_tiles(device):
 def test_a_cluster_must_divide_the_grid():
     arrays, _ = operands([1] * 8)
     with refused(cute.LaunchError, "(3,4,1)"):
-        compiled(product(2), *arrays, grid=(3, 4), cluster=2, persistent=True)
+        compiled(gemm_kernel(2), *arrays, grid=(3, 4), cluster=2, persistent=True)
 
 
 @both
@@ -205,7 +207,7 @@ def test_a_page_table_and_gathered_rows(device, arch):
     assert bool(instructions(function)["cp.async.bulk"]) == (function.arch != "sm_80")
 
 
-def test_the_room_of_a_wgmmas_operand_is_reused_only_after_a_barrier(device):
+def test_the_memory_of_a_wgmmas_operand_is_reused_only_after_a_barrier(device):
     def kernel(a, b, out):
         left = tile.load(a, (0, 0), (64, 128)).T
         top = cute.Int32(left.max())  # Its barrier is the last that `left` needs, but not `b`.
@@ -222,12 +224,12 @@ def test_empty_arguments_overlap_nothing(arch):
     run(running_sum(3), torch.zeros(0, 64), torch.zeros(0, 64), arch=arch)
 
 
-def summing_after(wait, each_turn=lambda flag: None):
+def summing_after(wait, each_iteration=lambda flag: None):
     def kernel(x, flag, out):
         wait(flag)
         acc = tile.zeros((8, 64))
         for k in tile.pipelined(4):
-            each_turn(flag)
+            each_iteration(flag)
             acc += tile.load(x, (8 * k, 0), (8, 64))
         tile.store(out, acc)
 
@@ -272,22 +274,22 @@ def clears_its_operand(x, count, out):
 
 
 def clears_its_count(x, count, out):
-    turns = count[0, 0].to(cute.Int32)
+    iterations = count[0, 0].to(cute.Int32)
     tile.store(count, 0, (0, 0))
     acc = tile.zeros((64, 64))
-    for _ in tile.pipelined(turns):
+    for _ in tile.pipelined(iterations):
         acc += tile.load(x, (0, 0), (64, 64))
     tile.store(out, acc)
 
 
 @pytest.mark.parametrize(("kernel", "each"), [(clears_its_operand, 256), (clears_its_count, 2)])
-def test_a_store_does_not_overtake_the_added_warp(device, kernel, each):
+def test_a_store_does_not_overtake_the_producer_warp(device, kernel, each):
     x, count, out = torch.ones(64, 64).half(), torch.full((128, 64), 2).half(), torch.zeros(64, 64)
     found = instructions(run(kernel, x, count, out, device=device))
     assert (out == each).all() and found["cp.async.cg"]
 
 
-def test_the_added_warp_loads_scalars_too(device):
+def test_the_producer_warp_loads_scalars_too(device):
     def kernel(x, pages, out):
         acc = tile.zeros((8, 64))
         for k in tile.pipelined(tile.load(pages, 0, ())):
@@ -360,10 +362,10 @@ def test_a_shared_tile_may_be_made_after_a_continue(device):
         for row in range(a.shape[0]):
             if row == 1:
                 continue
-            held = tile.shared(64, cute.Float16)
-            held.store(tile.load(a, (row, 0), 64) + 1)
+            staged = tile.shared(64, cute.Float16)
+            staged.store(tile.load(a, (row, 0), 64) + 1)
             if row != 2:
-                tile.store(out, held, (row, 0))
+                tile.store(out, staged, (row, 0))
 
     a, out = numbers(4, 64), torch.zeros(4, 64, dtype=torch.float16)
     run(kernel, a, out, device=device)

@@ -73,7 +73,7 @@ class Pointwise(TileOp):
 
     def lower_on_cpu(self, node: Node, cpu: Any) -> View:
         var, operands = node.result, list(map(cpu.view, node.operands))
-        expression = Expression(node["function"], var.dtype, operands, var in cpu.fusion.kept)
+        expression = Expression(node["function"], var.dtype, operands, var in cpu.fusion.cached)
         view = sweeps.folded(cpu.space, expression, shape := extents(var.shape))
         is_stored = view is expression and var in cpu.fusion.stored
         return sweeps.in_memory(cpu.space, view, shape) if is_stored else view

@@ -1,4 +1,4 @@
-"""The tiles that loops and branches carry. Each has one place, which is written as a turn ends."""
+"""The tiles that loops and branches carry. Each has one buffer, written as an iteration ends."""
 
 from __future__ import annotations
 
@@ -15,29 +15,29 @@ def _shape(carried: CarriedValue) -> Shape:
 
 
 class CarriedTiles:
-    """The gemms that are `in_place` add to a sum that nothing else reads until their loop ends."""
+    """The gemms that are `in_place` add to an accumulator that nothing else reads in their loop."""
 
     def __init__(self, space: Workspace, root: Node) -> None:
-        self._space, self._homes, self.in_place = space, dict[CarriedValue, Array](), set[Node]()
+        self._space, self._buffers, self.in_place = space, dict[CarriedValue, Array](), set[Node]()
         for node in root.walk():
             for carried in node.carries.values():
-                if (var := carried.targets[0]).is_tile and carried not in self._homes:
-                    self._homes[carried] = space.array(var.dtype, _shape(carried))
+                if (var := carried.targets[0]).is_tile and carried not in self._buffers:
+                    self._buffers[carried] = space.array(var.dtype, _shape(carried))
         for node in root.walk():
             if node.name == "tile.gemm" and (chain := accumulator_chain(node)):
-                self._homes |= dict.fromkeys(chain, self._homes[chain[-1]])
+                self._buffers |= dict.fromkeys(chain, self._buffers[chain[-1]])
                 self.in_place.add(node)
 
-    def home(self, carried: CarriedValue) -> Array:
-        return self._homes[carried]
+    def buffer_of(self, carried: CarriedValue) -> Array:
+        return self._buffers[carried]
 
     def assign(self, given: dict[CarriedValue, View]) -> None:
-        """All at once. A tile may be written as it is read only if that is element by element."""
-        changed = {carried: x for carried, x in given.items() if x is not self._homes[carried]}
-        written = {self._homes[carried].buffer for carried in changed}
+        """A parallel assignment. A tile may be written while it is read only element by element."""
+        changed = {carried: x for carried, x in given.items() if x is not self._buffers[carried]}
+        written = {self._buffers[carried].buffer for carried in changed}
         for carried, view in changed.items():
-            others = (x for x in arrays_in(view) if x is not self._homes[carried])
+            others = (x for x in arrays_in(view) if x is not self._buffers[carried])
             if any(each.buffer in written for each in others):
                 changed[carried] = sweeps.stored(self._space, view, _shape(carried), None)
         for carried, view in changed.items():
-            sweeps.assign(self._space, self._homes[carried], view, _shape(carried))
+            sweeps.assign(self._space, self._buffers[carried], view, _shape(carried))

@@ -1,4 +1,4 @@
-"""The host function's side: it gives pure kernels to the cores, and the rest to the executor."""
+"""The host side: pure kernels go to the thread pool, and the others to the executor."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from cute.tile.backends.cpu.processor import Processor, has_better_vectors
 
 
 class Cores(Cpu):
-    """With a second of `processors`, each kernel has a form for both, and a call picks one."""
+    """With two `processors`, each kernel is compiled for both, and a call picks one."""
 
     def __init__(self, processors: Sequence[Processor], native: Native, source: Any) -> None:
         kernels = kernels_of(source)
@@ -44,13 +44,13 @@ class Cores(Cpu):
     ) -> None:
         if name not in self._pure:
             return super()._start(name, sizes, shared_bytes, parameters, options)
-        first, *better = forms = self._pure[name]
+        first, *better = versions = self._pure[name]
         address = self.native.address_of(first.symbol)
         for each in better:
             address = select(self._is_better(), self.native.address_of(each.symbol), address)
         return self._call(
             "run_blocks",
-            *(address, max(each.workspace_bytes for each in forms), first.work),
+            *(address, max(each.workspace_bytes for each in versions), first.work),
             *(array(sizes[:3], Int64), table_of(parameters)),
             *self._described_tensors(),
         )

@@ -52,7 +52,7 @@ def _polynomial(x: Any, terms: Sequence[float]) -> Any:
 
 
 def _clamped(x: Any, low: float, high: float) -> Any:
-    """A NaN stays."""
+    """NaNs pass through."""
     x = where(x > high, high, x)
     return where(x < low, low, x)
 
@@ -109,7 +109,7 @@ def _tanh(x: Any) -> Any:
 
 
 def _erf(x: Any) -> Any:
-    """The fit passes 1 just beyond its end, and is cut off there."""
+    """The approximation exceeds 1 just past its range, so it is clamped."""
     x = _clamped(x, -_ERF_END - 0.5, _ERF_END + 0.5)
     square = x * x
     return _clamped(x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW), -1, 1)
@@ -136,7 +136,7 @@ _OF_ANY_FLOAT: dict[str, Callable[..., Any]] = {
 }
 
 
-def _in_vectors(function: str, dtype: DType) -> Callable[..., Any] | None:
+def _vectorized_function(function: str, dtype: DType) -> Callable[..., Any] | None:
     family, _, name = function.rpartition(".")
     if not family or not issubclass(dtype, Float):
         return None
@@ -144,15 +144,15 @@ def _in_vectors(function: str, dtype: DType) -> Callable[..., Any] | None:
     return own or _OF_ANY_FLOAT.get(name)
 
 
-def is_by_element(function: str, result: DType) -> bool:
+def is_scalarized(function: str, result: DType) -> bool:
     """Whether its code grows with the length of the vector."""
-    is_library = "." in function and not _in_vectors(function, result)
+    is_library = "." in function and not _vectorized_function(function, result)
     is_float_division = function in ("pow", "mod", "floordiv") and issubclass(result, Float)
     return is_library or is_float_division or not result.has_arithmetic
 
 
 def extreme(function: str, a: Any, b: Any) -> Any:
-    """As on a GPU, a NaN wins and -0.0 is less than +0.0."""
+    """As on a GPU, NaNs propagate and -0.0 is less than +0.0."""
     if not issubclass(a.dtype, Float):
         return a._operate(function, a, b)
     return floats.extreme(function, a, b, nan_wins=True)
@@ -178,9 +178,9 @@ def apply(function: str, result: DType, operands: list[Any]) -> TensorSSA:
         made = convert(operands[0], result)
     elif function in ("max", "min"):
         made = extreme(function, *operands)
-    elif vectorised := _in_vectors(function, result):
+    elif vectorized := _vectorized_function(function, result):
         wide = Float64 if result is Float64 else Float32
-        made = vectorised(*(each.to(wide) for each in operands)).to(result)
+        made = vectorized(*(each.to(wide) for each in operands)).to(result)
     else:
         made = pointwise.apply(function, result, operands)
     return made

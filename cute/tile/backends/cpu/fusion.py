@@ -1,4 +1,4 @@
-"""When tiles are read, which says which are worth storing, and which loads must be copies."""
+"""Fusion analysis: which tiles are stored instead of recomputed, and which loads need a copy."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from cute.tile.backends.cpu.values import extents
 from cute.tile.ir.graph import LOOPS, Node, Var
 
 _WORTH_STORING = 4
-"""The cost from which it is quicker to store a tile than to compute it again."""
+"""From this cost on, it is faster to store a tile than to recompute it."""
 _EXPENSIVE = ("truediv", "floordiv", "mod", "pow")
-_LARGEST_EXPRESSION = 96
+_MAX_EXPRESSION_SIZE = 96
 _WRITES = ("tile.store", "tile.atomic", "cute.store")
 
 
@@ -34,17 +34,18 @@ def _end(node: Node) -> int:
 
 
 def _can_join(first: Node, second: Node) -> bool:
-    """Whether the `second` reduction is like the `first`, and has its tile by then."""
+    """Whether `second` has the same shape and axis as `first`, and its operand is ready by then."""
     forms = [(each.block, each["x"].shape, each["axis"]) for each in (first, second)]
     return forms[0] == forms[1] and second["x"].node.position < first.position
 
 
 class Fusion:
-    """The tiles in `stored` are computed where they are defined, and those in `kept` by the
-    reduction that first reads them. Any other pointwise op is computed by each of its readers.
+    """Decides where each pointwise op is computed.
 
-    Ops that are `unused` are left out, and so read nothing. A reduction makes that of `partners`
-    in the same pass.
+    The tiles in `stored` are materialized where they are defined, and those in `cached` by the
+    reduction that first reads them. Any other pointwise op is recomputed by each of its consumers.
+    Ops that are `unused` are left out, and so read nothing. A reduction also computes its entry in
+    `partners`, in the same sweep.
     """
 
     def __init__(self, root: Node) -> None:
@@ -55,15 +56,15 @@ class Fusion:
         self.unused = set[Node]()
         for node in reversed(nodes):
             if node.is_tile_op and node.results:
-                self._follow(node.result)
+                self._find_readers(node.result)
                 if node.name not in _WRITES and not self._users(node.result):
                     self.unused.add(node)
-        self.stored, self.kept = set[Var](), set[Var]()
+        self.stored, self.cached = set[Var](), set[Var]()
         self._costs: dict[Var, int] = {}
         self._sizes: dict[Var, int] = {}
         for node in (each for each in nodes if each not in self.unused):
             if node.name == "tile.pointwise":
-                self._place(node)
+                self._decide(node)
             elif changes_nothing(node):
                 for table in (self._costs, self._sizes):
                     table[node.result] = table.get(node["x"], 0)
@@ -71,7 +72,7 @@ class Fusion:
         self._pair([each for each in nodes if each not in self.unused])
 
     def _pair(self, nodes: list[Node]) -> None:
-        """No more than two share a pass, so that their sums stay in registers."""
+        """At most two reductions share a sweep, so that their accumulators stay in registers."""
         first = None
         for node in nodes:
             if node.name != "tile.reduce" or changes_nothing(node):
@@ -84,7 +85,7 @@ class Fusion:
     def _users(self, var: Var) -> list[Node]:
         return [each for each in var.users if each not in self.unused]
 
-    def _follow(self, var: Var) -> None:
+    def _find_readers(self, var: Var) -> None:
         readers, last = set[Node](), var.node.position
         for user in self._users(var):
             is_fused = user.name == "tile.pointwise" or changes_nothing(user)
@@ -94,34 +95,34 @@ class Fusion:
                 last = max(last, self._last_read[user.result])
         self._readers[var], self._last_read[var] = readers, last
 
-    def _place(self, node: Node) -> None:
+    def _decide(self, node: Node) -> None:
         var, readers = node.result, self._readers[node.result]
         cost = _own_cost(node) + sum(self._costs.get(each, 0) for each in node.operands)
         size = 1 + sum(self._sizes.get(each, 0) for each in node.operands)
         loops = {each for reader in readers for each in reader.ancestors() if each.name in LOOPS}
         is_repeated = len(readers) > 1 or not loops <= set(node.ancestors())
-        # Where one pointwise op is the only user, and beside it, the choice is left to that.
+        # If the only user is a pointwise op in the same block, the decision is left to that op.
         first_user, *others = self._users(var)
         is_passed_on = (
             first_user.name == "tile.pointwise"
             and first_user.block is node.block
             and set(others) <= {first_user}
         )
-        if size > _LARGEST_EXPRESSION:
+        if size > _MAX_EXPRESSION_SIZE:
             self.stored.add(var)
         elif is_repeated and cost >= _WORTH_STORING and not is_passed_on:
             first = min(readers, key=lambda each: each.position)
             is_early = first.name == "tile.reduce" and first.block is node.block
-            (self.kept if is_early else self.stored).add(var)
-        self._costs[var] = 0 if var in self.stored or var in self.kept else cost
+            (self.cached if is_early else self.stored).add(var)
+        self._costs[var] = 0 if var in self.stored or var in self.cached else cost
         self._sizes[var] = 0 if var in self.stored else size
 
     def is_read_in_sweeps(self, var: Var) -> bool:
-        """Rather than through a view, or by a product."""
+        """Whether only reductions and stores read it, rather than a view or a gemm."""
         return all(each.name in ("tile.reduce", "tile.store") for each in self._readers[var])
 
     def writes_during(self, load: Node) -> list[Node]:
-        """Those that come after a load, and before the last op that reads its tile has ended."""
+        """The writes between a load and the end of the last op that reads its tile."""
         ends = (load.position, self._last_read[load.result])
         first, last = (bisect_right(self.writes, x, key=lambda n: n.position) for x in ends)
         return self.writes[first:last]

@@ -1,4 +1,4 @@
-"""`tile.gemm`: a block of sums stays in registers while a panel of B comes from the first cache."""
+"""`tile.gemm`: accumulators stay in registers while a packed panel of B streams from L1."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from cute.tile.backends.cpu.values import (
 from cute.tile.ir.register_layout import Shape
 
 _VECTORS_ACROSS = 2
-_MOST_ROWS = 12
+_MAX_ROWS = 12
 
 
 def converted(view: View, dtype: DType) -> View:
@@ -43,50 +43,50 @@ def _rows(space: Workspace, a: View, shape: Shape) -> Array:
 
 
 def _panels(space: Workspace, b: View, shape: Shape, width: int) -> Any:
-    """The address of a row of the panel that starts at a column."""
+    """Pack B into panels. The result gives the address of row k of the panel at a column."""
     (depth, columns), own, item = shape, extents(shape), bytes_of(b.dtype)
     per_column = depth * item + LINE_BYTES // width * (width * item <= LINE_BYTES)
-    start = space.take(-(-columns // width) * width * per_column)
+    start = space.allocate(-(-columns // width) * width * per_column)
     reader = Reader(space, b, own, len(own) - 1 if columns > 1 else None)
 
-    def place(k: Any, column: Any) -> Any:
+    def address(k: Any, column: Any) -> Any:
         return start + column * per_column + k * (width * item)
 
     def copy(k: Any, lanes: int, column: Any) -> None:
-        write(place(k, column), reader(list(squeezed((k, column), shape)), lanes))
+        write(address(k, column), reader(list(squeezed((k, column), shape)), lanes))
 
     def copy_row(k: Any) -> None:
         for bounds in strips(columns, width):
             repeat(bounds, partial(copy, k, bounds[2]))
 
     repeat((0, depth, 1), copy_row)
-    return place
+    return address
 
 
-def accumulate(space: Workspace, sums: Array, a: View, b: View, shape: Shape) -> None:
-    """Add to `sums`, which is row-major. `shape` is (M, N, K)."""
-    (m, n, depth), dtype, processor = shape, sums.dtype, space.processor
+def accumulate(space: Workspace, acc: Array, a: View, b: View, shape: Shape) -> None:
+    """Add to `acc`, which is row-major. `shape` is (M, N, K)."""
+    (m, n, depth), dtype, processor = shape, acc.dtype, space.processor
     width = _VECTORS_ACROSS * processor.vector_bytes // bytes_of(dtype)
-    height = min(processor.registers // _VECTORS_ACROSS - 2, _MOST_ROWS)
+    height = min(processor.registers // _VECTORS_ACROSS - 2, _MAX_ROWS)
     left = _rows(space, converted(a, dtype), (m, depth))
-    right, sums = (
+    right, acc = (
         _panels(space, converted(b, dtype), (depth, n), width),
-        _with_all_axes(sums, (m, n)),
+        _with_all_axes(acc, (m, n)),
     )
     space.work += m * n * depth * _VECTORS_ACROSS // width
 
     def block(rows: int, lanes: int, j: Any, i: Any) -> None:
-        places = [sums([i, j]) + row * sums.strides[0] for row in range(rows)]
+        addresses = [acc([i, j]) + row * acc.strides[0] for row in range(rows)]
 
         def step(k: Any, totals: Vectors) -> Vectors:
-            factors, first = read(right(k, j), dtype, lanes), left([i, k])
+            b_row, first = read(right(k, j), dtype, lanes), left([i, k])
             scalars = (c.load(first, dtype, offset=row * left.strides[0]) for row in range(rows))
             pairs = zip(scalars, totals, strict=True)
-            return [multiply_add(factors, as_vector(x, lanes), total) for x, total in pairs]
+            return [multiply_add(b_row, as_vector(x, lanes), total) for x, total in pairs]
 
-        totals = fold((0, depth, 1), [read(each, dtype, lanes) for each in places], step)
-        for place, total in zip(places, totals, strict=True):
-            write(place, total)
+        totals = fold((0, depth, 1), [read(each, dtype, lanes) for each in addresses], step)
+        for address, total in zip(addresses, totals, strict=True):
+            write(address, total)
 
     def panel(lanes: int, j: Any) -> None:
         for down in strips(m, height):

@@ -1,4 +1,4 @@
-"""From a pure kernel to ``kernel(core, parameters, place, workspace)``, which runs one block."""
+"""From a pure kernel to ``kernel(core, parameters, position, workspace)``, which runs one block."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from cute.dialects.targets.cpu import abi
 from cute.runtime.native import error_kind
 from cute.tile.backends.cpu.carried import CarriedTiles
 from cute.tile.backends.cpu.fusion import Fusion
-from cute.tile.backends.cpu.memory import forecast_for, is_safe
-from cute.tile.backends.cpu.prefetching import Forecast
+from cute.tile.backends.cpu.memory import is_in_bounds, prefetcher_for
+from cute.tile.backends.cpu.prefetching import Prefetcher
 from cute.tile.backends.cpu.processor import Processor
 from cute.tile.backends.cpu.purity import WITHOUT_EFFECT
 from cute.tile.backends.cpu.sweeps import Workspace, folded
@@ -35,7 +35,7 @@ _APPROXIMATED = {"ex2": math.exp2, "lg2": math.log2, "rcp": lambda x: 1 / x}
 
 
 class Lowered(NamedTuple):
-    """`work` is about how many vector instructions a block takes, if each loop turns once."""
+    """`work` is about how many vector instructions a block takes, if each loop runs once."""
 
     symbol: str
     workspace_bytes: int
@@ -56,7 +56,7 @@ class BlockEmitter(Translator):
     """Lowers ops on scalars as for any target, and those on tiles by each op's `lower_on_cpu`."""
 
     def __init__(
-        self, native: c.Native, root: Kernel, core: Any, place: Any, space: Workspace
+        self, native: c.Native, root: Kernel, core: Any, position: Any, space: Workspace
     ) -> None:
         overrides = {
             "cute.load": self._load,
@@ -67,22 +67,23 @@ class BlockEmitter(Translator):
             **dict.fromkeys([*WITHOUT_EFFECT, "gpu.return"], lambda *_: None),
         }
         super().__init__(overrides)
-        self._native, self._core, self._place = native, core, place
+        self._native, self._core, self._block_position = native, core, position
         self.space: Workspace = space
         self._cluster = root.cluster
         self._left_to_host = {check.op for check in ArgumentChecks(root.op).checks}
-        self._body, self._answers, self._constant = root.blocks[0], 0, _same_in_all_blocks(root)
+        self._body, self._flags_used, self._constant = root.blocks[0], 0, _same_in_all_blocks(root)
         self._nodes = {node.op: node for node in root.walk()}
         self.fusion, self.carried = Fusion(root), CarriedTiles(space, root)
         used = (node for node in root.walk() if node not in self.fusion.unused)
         transfers = [node for node in used if node.name in ("tile.load", "tile.store")]
-        self.forecasts = {node: forecast_for(space, node) for node in transfers}
+        self.prefetchers = {node: prefetcher_for(space, node) for node in transfers}
         self.reduced: dict[Node, Array] = {}
-        self.safety: dict[Var, Any] = {}
-        """Of the tensors that the outermost loops use, and do not make."""
-        self._unfollowed = defaultdict[Any, list[Forecast]](list)
-        for node, forecast in self.forecasts.items():
-            self._unfollowed[node.block] += filter(None, [forecast])
+        self.in_bounds: dict[Var, Any] = {}
+        """Whether each tensor is in bounds, for those that are invariant in an outermost loop.
+        """
+        self._pending_prefetchers = defaultdict[Any, list[Prefetcher]](list)
+        for node, prefetcher in self.prefetchers.items():
+            self._pending_prefetchers[node.block] += filter(None, [prefetcher])
 
     def view(self, var: Var) -> Any:
         return self.views[var.value]
@@ -96,19 +97,23 @@ class BlockEmitter(Translator):
         assert abi.PREFIX + name in abi.POOL, name
         return self._native.call(abi.PREFIX + name, self._core, *map(Int64, words), result="i64")
 
-    def lasting_byte(self, about: list[Var]) -> Any:
-        """The address of one that starts as 0 and that a core keeps from block to block.
+    def persistent_flag(self, about: list[Var]) -> Any:
+        """The address of a byte that starts as 0, and that a core keeps from block to block.
 
-        It is None if what it is `about` can differ between blocks, or if no more are left.
+        It is None if the values that it is `about` can differ between blocks, or if no bytes are
+        left.
         """
-        if not self._constant.issuperset(about) or self._answers == abi.ANSWER_BYTES:
+        if not self._constant.issuperset(about) or self._flags_used == abi.ANSWER_BYTES:
             return None
-        self._answers += 1
-        return self.space.start + (self._answers - 1)
+        self._flags_used += 1
+        return self.space.start + (self._flags_used - 1)
 
-    def asked_once(self, about: Var, question: Callable[[], Any]) -> Any:
-        """The answer. If it is about the same thing in every block, a core keeps it."""
-        if (answer := self.lasting_byte([about])) is None:
+    def cached_test(self, about: Var, question: Callable[[], Any]) -> Any:
+        """Evaluate `question`.
+
+        If `about` is the same in every block, each core caches the answer.
+        """
+        if (answer := self.persistent_flag([about])) is None:
             return question()
         with only_if(c.load(answer, Uint8) == 0):
             c.store(answer, Uint8(question()) + Uint8(1))
@@ -117,8 +122,8 @@ class BlockEmitter(Translator):
     def check(self, name: str, *words: Any) -> None:
         """Call what may report a fault at the current line, and end the block if it does."""
         line = line_of(current().location)
-        site = self._native.string(line.as_text() if line else "?:0:0-0")
-        self._end_unless(self.call(name, site, *words))
+        access = self._native.string(line.as_text() if line else "?:0:0-0")
+        self._end_unless(self.call(name, access, *words))
 
     def _end_unless(self, may_go_on: Any) -> None:
         with unless(may_go_on != 0):
@@ -126,7 +131,7 @@ class BlockEmitter(Translator):
 
     def lower(self, op: Any) -> None:
         (node := self._nodes[op]).set_location()
-        self.space.forecasts = self._unfollowed[node.block]
+        self.space.prefetchers = self._pending_prefetchers[node.block]
         if node.is_tile_op:
             if node not in self.fusion.unused:
                 view = node.definition.lower_on_cpu(node, self)
@@ -143,11 +148,11 @@ class BlockEmitter(Translator):
         return folded(self.space, view, extents(var.shape)) if is_value else view
 
     def _control(self, node: Node) -> None:
-        """Tiles go round loops, and out of branches, in memory."""
+        """Loops and branches carry tiles in memory."""
         if node.block is self._body:
-            used = (each["memory"] for each in node.walk() if each in self.forecasts)
+            used = (each["memory"] for each in node.walk() if each in self.prefetchers)
             for var in dict.fromkeys(x for x in used if x.block is self._body and not x.is_tile):
-                self.safety[var] = is_safe(self, var)
+                self.in_bounds[var] = is_in_bounds(self, var)
         tiles = {
             c: node.operands[at] for at, c in node.carries.items() if node.operands[at].is_tile
         }
@@ -158,13 +163,14 @@ class BlockEmitter(Translator):
         self._receive(node.results)
 
     def block(self, block: Any) -> None:
-        self._receive(self._nodes[block.operations[0].operation].block.arguments)  # type: ignore[union-attr]
+        # type: ignore[union-attr]
+        self._receive(self._nodes[block.operations[0].operation].block.arguments)
         super().block(block)
 
     def _receive(self, variables: list[Var]) -> None:
         for var in variables:
             if var.is_tile and var.carried:
-                self.views[var.value] = self._as_view(var, self.carried.home(var.carried))
+                self.views[var.value] = self._as_view(var, self.carried.buffer_of(var.carried))
 
     def _without_tiles(self, values: Iterable[Any]) -> list[Any]:
         return [each for each in values if not self.text_of(each).startswith("!tile.")]
@@ -175,15 +181,15 @@ class BlockEmitter(Translator):
     def bind(self, olds: Iterable[Any], parts: Iterable[Value]) -> None:
         super().bind(self._without_tiles(olds), parts)
 
-    def _reach(self, pointer: Any) -> None:
+    def _check_bounds(self, pointer: Any) -> None:
         self.check("check_bounds", c.as_address(pointer.value), pointer.type.element_bytes)
 
     def _load(self, op: Any, operands: list[Any]) -> Value:
-        self._reach(operands[0])
+        self._check_bounds(operands[0])
         return memory.load(operands[0])
 
     def _store(self, op: Any, operands: list[Any]) -> None:
-        self._reach(operands[0])
+        self._check_bounds(operands[0])
         memory.store(*operands)
 
     def _require(self, op: Any, operands: list[Value]) -> None:
@@ -197,7 +203,7 @@ class BlockEmitter(Translator):
     def _position(self, op: Any, operands: list[Any]) -> Value:
         name, _, letter = op.attributes["register"].value.rpartition(".")
         block, grid = (
-            [c.load(self._place + 8 * (at + a), Int32) for a in range(3)] for at in (0, 3)
+            [c.load(self._block_position + 8 * (at + a), Int32) for a in range(3)] for at in (0, 3)
         )
         inside = [x % size for x, size in zip(block, self._cluster, strict=True)]
         if letter == "ctarank":
@@ -222,9 +228,9 @@ def lower(native: c.Native, kernel: Any, processor: Processor) -> Lowered:
     with native.define(
         symbol, ["i64"] * 4, "i32", Function(is_kernel=False), **attributes
     ) as given:
-        core, table, place, start = (scalar(each, Int64) for each in given)
+        core, table, position, start = (scalar(each, Int64) for each in given)
         block = BlockEmitter(
-            native, root, core, place, space := Workspace(processor, start, abi.ANSWER_BYTES)
+            native, root, core, position, space := Workspace(processor, start, abi.ANSWER_BYTES)
         )
         body = kernel.regions[0].blocks[0]
         parameters = [

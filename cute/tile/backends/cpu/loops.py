@@ -20,15 +20,15 @@ Vectors = Sequence[TensorSSA]
 def fold(
     bounds: tuple[Any, Any, int], first: Vectors, body: Callable[[Any, Vectors], Vectors]
 ) -> Vectors:
-    """What `body` makes of `first` over ``range(*bounds)``."""
-    if all(type(each) is int for each in bounds) and len(turns := range(*bounds)) < 2:
-        return body(turns[0], first) if turns else first
+    """Emit a loop over ``range(*bounds)`` that carries vectors, starting from `first`."""
+    if all(type(each) is int for each in bounds) and len(iterations := range(*bounds)) < 2:
+        return body(iterations[0], first) if iterations else first
     builder, types = current(), [each.value.type for each in first]
     operands = [*(value_of(each, Int64) for each in bounds), *(each.value for each in first)]
     made = builder.operation("scf.for", types, operands, _ROLLED, regions=1)
     received = ["i64", *types]
-    places = [builder.here()] * len(received)
-    block = made.regions[0].blocks.append(*map(builder.type, received), arg_locs=places)
+    locations = [builder.here()] * len(received)
+    block = made.regions[0].blocks.append(*map(builder.type, received), arg_locs=locations)
 
     def typed(values: Sequence[Any]) -> Vectors:
         return [TensorSSA(x, like.type) for x, like in zip(values, first, strict=True)]
@@ -41,18 +41,18 @@ def fold(
 
 
 def repeat(bounds: tuple[Any, Any, int], body: Callable[[Any], object]) -> None:
-    def turn(index: Any, nothing: Vectors) -> Vectors:
+    def iteration(index: Any, nothing: Vectors) -> Vectors:
         body(index)
         return nothing
 
-    fold(bounds, [], turn)
+    fold(bounds, [], iteration)
 
 
-def strips(extent: int, most: int) -> list[tuple[int, int, int]]:
-    """The bounds of a loop with steps of `most`, and of one step for what is left."""
-    whole = extent - extent % most
+def strips(extent: int, limit: int) -> list[tuple[int, int, int]]:
+    """The bounds of a loop with steps of `limit`, and of one step for what is left."""
+    whole = extent - extent % limit
     return [
-        each for each in ((0, whole, most), (whole, extent, extent - whole)) if each[1] > each[0]
+        each for each in ((0, whole, limit), (whole, extent, extent - whole)) if each[1] > each[0]
     ]
 
 
@@ -80,6 +80,7 @@ def sweep(
             end = operate("min", ends[along], stop) if is_cut else stop
             if along == axis and stop - start > step:
                 start = first
-            repeat((start, end, step), lambda x, step=step: nest({**at, along: x}, step))  # type: ignore[misc]
+            # type: ignore[misc]
+            repeat((start, end, step), lambda x, step=step: nest({**at, along: x}, step))
 
     nest({}, 1)

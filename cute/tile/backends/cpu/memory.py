@@ -1,4 +1,4 @@
-"""Loads, stores and atomics. A tile that lies wholly inside its tensor is read where it is."""
+"""Loads, stores and atomics. A tile that lies wholly inside its tensor is read in place."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from cute.tile.analysis.effects import effects_of
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.views import varies
 from cute.tile.backends.cpu.loops import repeat, sweep
-from cute.tile.backends.cpu.prefetching import LINE_BYTES, Forecast, in_rows
+from cute.tile.backends.cpu.prefetching import LINE_BYTES, Prefetcher, in_rows
 from cute.tile.backends.cpu.sweeps import (
     Reader,
     Workspace,
     assign,
-    lies_across,
+    is_transposed,
     read,
     steps_of,
     write,
@@ -75,15 +75,15 @@ def _span(tensor: Tensor) -> tuple[Any, Any]:
     return start + low * item, start + end * item
 
 
-def is_safe(block: BlockEmitter, memory: Var) -> Any:
+def is_in_bounds(block: BlockEmitter, memory: Var) -> Any:
     """Whether all of the tensor lies in one of the call's arrays."""
     if not isinstance((tensor := block.view(memory)).layout, Layout):
         return Boolean(False)
-    return block.asked_once(memory, lambda: block.call("is_in_arrays", *_span(tensor)) != 0)
+    return block.cached_test(memory, lambda: block.call("is_in_arrays", *_span(tensor)) != 0)
 
 
-def forecast_for(space: Workspace, node: Node) -> Forecast | None:
-    """One for a transfer of whole lines of global memory, whose place can change."""
+def prefetcher_for(space: Workspace, node: Node) -> Prefetcher | None:
+    """A prefetcher for a transfer of whole cache lines of global memory, at a varying position."""
     part = MemoryRegion(node)
     if (
         part.axis is None
@@ -95,13 +95,13 @@ def forecast_for(space: Workspace, node: Node) -> Forecast | None:
     if part.tile.shape[part.axis] * part.item < LINE_BYTES:
         return None
     shape, axis = extents(part.tile.shape), len(extents(part.tile.shape[: part.axis]))
-    return Forecast(part.tile.dtype, in_rows(shape, axis), space.take(LINE_BYTES))
+    return Prefetcher(part.tile.dtype, in_rows(shape, axis), space.allocate(LINE_BYTES))
 
 
-class Site:
-    """The part of memory that a transfer names. `axis` is the tile's along which it is dense.
+class Access:
+    """The region that a load or store accesses. `axis` is the tile's contiguous axis.
 
-    Unless the tensor `is_safe`, every element that is wanted is checked first.
+    Unless the tensor `is_in_bounds`, every element that is not masked is checked first.
     """
 
     def __init__(self, block: BlockEmitter, node: Node) -> None:
@@ -123,9 +123,9 @@ class Site:
         self._mask = node["mask"] and self.reader(block.view(node["mask"]), self.axis)
         self.in_place = None if part.is_masked_or_gathered else self._as_part()
         """The tile as a part of the tensor, which it is only if it `fits`."""
-        if self.in_place and self.axis is not None and (forecast := block.forecasts.get(node)):
-            forecast.note(self.in_place, self.axis, self.tensor_bytes)
-        with when(~self.is_safe):
+        if self.in_place and self.axis is not None and (prefetcher := block.prefetchers.get(node)):
+            prefetcher.record(self.in_place, self.axis, self.tensor_bytes)
+        with when(~self.is_in_bounds):
             repeat((0, prod(self.shape), 1), self._check)
 
     @property
@@ -136,23 +136,25 @@ class Site:
         """This is seldom run, and one loop is far quicker to compile than a nest."""
         steps = zip(dense_strides(self.shape, 1), self.shape, strict=True)
         at: Coordinates = [Int64(Uint64(number) // step % extent) for step, extent in steps]
-        address, place = self.locate(at)
-        with when(_all([self.is_inside(place), self.wanted(at, 1) != 0])):
+        address, coordinates = self.locate(at)
+        with when(_all([self.is_inside(coordinates), self.wanted(at, 1) != 0])):
             self._block.check("check_bounds", address, bytes_of(self.dtype))
 
     def _describe(self, memory: Any) -> None:
-        self._tensor, self._whole, self.is_safe = memory, None, Boolean(False)
+        self._tensor, self._whole, self.is_in_bounds = memory, None, Boolean(False)
         if isinstance(memory, Array):
             self._sizes = list(self._region.memory.shape)
             self._whole = replace(memory, strides=tuple(spread(memory.strides, tuple(self._sizes))))
-            self.is_safe = Boolean(True)
+            self.is_in_bounds = Boolean(True)
             return
         self._sizes = list(map(_wide, tuples.product_each(memory.shape)))
         if self._region.pairs is not None:
             steps = (_wide(step) * bytes_of(self.dtype) for _, step in memory.layout.leaves())
             self._whole = Array(self.dtype, c.as_address(memory.iterator.value), tuple(steps))
-        known = self._block.safety.get(self._region.memory)
-        self.is_safe = is_safe(self._block, self._region.memory) if known is None else known
+        known = self._block.in_bounds.get(self._region.memory)
+        self.is_in_bounds = (
+            is_in_bounds(self._block, self._region.memory) if known is None else known
+        )
 
     def reader(self, view: Any, axis: int | None) -> Reader:
         return Reader(self._block.space, view, self.shape, axis)
@@ -177,26 +179,28 @@ class Site:
 
     def locate(self, at: Coordinates) -> tuple[Any, list[Any]]:
         """The address of an element, and its coordinates in the tensor."""
-        place = [
+        coordinates = [
             start + (0 if axis is None else at[axis])
             for start, axis in zip(self._starts, self._axes, strict=True)
         ]
         for mode, index in self._indices.items():
-            place[mode] += Int64(index(at, 1)[0])
+            coordinates[mode] += Int64(index(at, 1)[0])
         if self._whole:
-            return self._whole(place), place
-        offset = self._tensor.layout(tuple(leaves.maximum(leaves.as_leaf(x), 0) for x in place))
-        return c.as_address((self._tensor.iterator + offset).value), place
+            return self._whole(coordinates), coordinates
+        offset = self._tensor.layout(
+            tuple(leaves.maximum(leaves.as_leaf(x), 0) for x in coordinates)
+        )
+        return c.as_address((self._tensor.iterator + offset).value), coordinates
 
-    def is_inside(self, place: list[Any], but: int | None = None) -> Any:
-        pairs = enumerate(zip(place, self._sizes, strict=True))
+    def is_inside(self, coordinates: list[Any], but: int | None = None) -> Any:
+        pairs = enumerate(zip(coordinates, self._sizes, strict=True))
         return _all(Uint64(Int64(x)) < Uint64(size) for mode, (x, size) in pairs if mode != but)
 
     def wanted(self, at: Coordinates, lanes: int) -> Any:
         """A bit for each lane."""
         return word(self._mask(at, lanes).value) if self._mask else _every(lanes)
 
-    def fetch(self, at: Coordinates, target: Any, fill: TensorSSA) -> None:
+    def load_vector(self, at: Coordinates, target: Any, fill: TensorSSA) -> None:
         """Copy a vector to `target`, with `fill` in the lanes that are not wanted."""
         lanes = fill.shape
 
@@ -213,16 +217,19 @@ class Site:
 
         self._move(at, lanes, whole, partly, lambda: write(target, fill))
 
-    def send(self, at: Coordinates, values: TensorSSA, spare: Any) -> None:
-        """Store the lanes that are wanted. `spare` is the address of room for all."""
+    def store_vector(self, at: Coordinates, values: TensorSSA, scratch: Any) -> None:
+        """Store the lanes that are wanted.
+
+        `scratch` is the address of a buffer for all the lanes.
+        """
 
         def partly(address: Any, bits: Any) -> None:
             if self._has_masks:
                 operands = [_raw(values), c.as_pointer(address), _mask(bits, values.shape)]
                 current().operation(_MASKED + "store", (), operands, _ANYWHERE)
             else:
-                write(spare, values)
-                self._block.call("move_lanes", spare, address, bytes_of(self.dtype), bits)
+                write(scratch, values)
+                self._block.call("move_lanes", scratch, address, bytes_of(self.dtype), bits)
 
         self._move(at, values.shape, lambda address: write(address, values), partly, lambda: None)
 
@@ -239,9 +246,9 @@ class Site:
         not_at_all: Callable[[], None],
     ) -> None:
         """Call one of them. `partly` gets the vector's address, and a bit for each wanted lane."""
-        (address, place), wanted, mode = self.locate(at), self.wanted(at, lanes), self._mode
-        first, size = (0, 1) if mode is None else (place[mode], self._sizes[mode])
-        is_inside = self.is_inside(place, but=mode)
+        (address, coordinates), wanted, mode = self.locate(at), self.wanted(at, lanes), self._mode
+        first, size = (0, 1) if mode is None else (coordinates[mode], self._sizes[mode])
+        is_inside = self.is_inside(coordinates, but=mode)
 
         def some() -> None:
             end = operate("min", size - Int64(first), lanes)
@@ -287,52 +294,56 @@ def _is_untouched(block: BlockEmitter, load: Node, writes: list[Node]) -> Any:
     if not targets:
         return Boolean(True)
 
-    def are_apart() -> Any:
+    def are_disjoint() -> Any:
         # A tensor that is made from an argument may reach past it, to anywhere in its array.
         starts = (c.as_address(block.view(each).iterator.value) for each in filter(None, targets))
         span = _span(block.view(memory))
         return _all(block.call("is_array_disjoint", start, *span) != 0 for start in starts)
 
-    return block.asked_once(memory, are_apart)
+    return block.cached_test(memory, are_disjoint)
 
 
 def _copied(
-    block: BlockEmitter, node: Node, site: Site, is_wanted: Any = True, first: Any = 0
+    block: BlockEmitter, node: Node, access: Access, is_wanted: Any = True, first: Any = 0
 ) -> Array:
-    """The tile, if it is wanted, from `first` on along its dense axis.
+    """Copy the tile if it `is_wanted`, from `first` on along its contiguous axis.
 
-    A core keeps its copy of one that is the same for every block, such as a row of weights.
+    A core keeps its copy of a tile that is the same for every block, such as a row of weights.
     """
-    copy, dtype = block.space.array(site.dtype, site.shape, site.axis), site.dtype
+    copy, dtype = block.space.array(access.dtype, access.shape, access.axis), access.dtype
     fill = block.number(node["fill"], dtype) if node["fill"] else dtype(0)
-    is_there = block.lasting_byte(node.operands)
+    is_cached = block.persistent_flag(node.operands)
 
-    def fetch(at: Coordinates, lanes: int) -> None:
-        site.fetch(at, copy(at), full(lanes, fill, dtype))
+    def load_vector(at: Coordinates, lanes: int) -> None:
+        access.load_vector(at, copy(at), full(lanes, fill, dtype))
 
-    with when(_all([is_wanted, is_there is None or c.load(is_there, Uint8) == 0])):
-        lanes = site.reader(Splat(fill), site.axis).lanes
-        sweep(site.shape, site.axis, lanes, fetch, first=first)
-        if is_there is not None:
-            write(is_there, _is_untouched(block, node, block.fusion.writes))
+    with when(_all([is_wanted, is_cached is None or c.load(is_cached, Uint8) == 0])):
+        lanes = access.reader(Splat(fill), access.axis).lanes
+        sweep(access.shape, access.axis, lanes, load_vector, first=first)
+        if is_cached is not None:
+            write(is_cached, _is_untouched(block, node, block.fusion.writes))
     return copy
 
 
 def load(block: BlockEmitter, node: Node) -> View:
-    site = Site(block, node)
-    part, axis, unit = site.in_place, site.axis, block.space.processor.vector_bytes
+    access = Access(block, node)
+    part, axis, unit = access.in_place, access.axis, block.space.processor.vector_bytes
     writes = block.fusion.writes_during(node)
     is_unchanged = _is_untouched(block, node, writes) if part else Boolean(False)
-    is_direct = _all([site.fits(), is_unchanged])
+    is_direct = _all([access.fits(), is_unchanged])
     if part is None or truth(is_unchanged) is False:
-        return _copied(block, node, site)
+        return _copied(block, node, access)
     if truth(is_direct) is True:
         return part
-    if axis is not None and site.shape[axis] > unit and block.fusion.is_read_in_sweeps(node.result):
-        cut = select(_all([site.fits(axis), is_unchanged]), Int64(site.ends()[axis]) & -unit, 0)
-        cut = select(is_direct, site.shape[axis], cut)
-        return Ragged(part, _copied(block, node, site, ~is_direct, cut), axis, cut)
-    return _chosen(is_direct, part, _copied(block, node, site, ~is_direct), axis)
+    if (
+        axis is not None
+        and access.shape[axis] > unit
+        and block.fusion.is_read_in_sweeps(node.result)
+    ):
+        cut = select(_all([access.fits(axis), is_unchanged]), Int64(access.ends()[axis]) & -unit, 0)
+        cut = select(is_direct, access.shape[axis], cut)
+        return Ragged(part, _copied(block, node, access, ~is_direct, cut), axis, cut)
+    return _chosen(is_direct, part, _copied(block, node, access, ~is_direct), axis)
 
 
 def _chosen(is_direct: Any, part: Array, copy: Array, axis: int | None) -> Array:
@@ -344,50 +355,52 @@ def _chosen(is_direct: Any, part: Array, copy: Array, axis: int | None) -> Array
 
 
 def store(block: BlockEmitter, node: Node) -> None:
-    """A tile is transposed straight into its place, unless the caches do not hold the tensor:
-    memory is twice as quick to take one row after another."""
-    site, x, space = Site(block, node), block.view(node["x"]), block.space
+    """A tile is transposed directly into the tensor, if the caches hold the tensor.
+
+    Otherwise it goes through a copy, as DRAM is twice as fast when it is written row by row.
+    """
+    access, x, space = Access(block, node), block.view(node["x"]), block.space
     is_direct = Boolean(False)
-    if site.in_place and site.axis is not None and lies_across(x, site.axis):
-        is_direct = _all([site.fits(), site.tensor_bytes <= _CACHED_BYTES])
-        copy = space.array(site.dtype, site.shape, site.axis)
-        assign(space, _chosen(is_direct, site.in_place, copy, site.axis), x, site.shape)
+    if access.in_place and access.axis is not None and is_transposed(x, access.axis):
+        is_direct = _all([access.fits(), access.tensor_bytes <= _CACHED_BYTES])
+        copy = space.array(access.dtype, access.shape, access.axis)
+        assign(space, _chosen(is_direct, access.in_place, copy, access.axis), x, access.shape)
         x = copy
     with when(~is_direct):
-        reader = Reader(space, x, site.shape, site.axis, is_last=True)
-        spare = space.take(reader.lanes * bytes_of(site.dtype))
+        reader = Reader(space, x, access.shape, access.axis, is_last=True)
+        scratch = space.allocate(reader.lanes * bytes_of(access.dtype))
 
-        def send(at: Coordinates, lanes: int) -> None:
-            site.send(at, reader(at, lanes), spare)
+        def store_vector(at: Coordinates, lanes: int) -> None:
+            access.store_vector(at, reader(at, lanes), scratch)
 
-        sweep(site.shape, site.axis, reader.lanes, send, site.ends())
+        sweep(access.shape, access.axis, reader.lanes, store_vector, access.ends())
 
 
 def _update(address: Any, op: ReductionOp, x: Any, old: Any) -> None:
-    """Try until no other core has come between. What was there is left at the address `old`."""
+    """A compare-and-swap loop. The previous value is left at the address `old`."""
     builder, bits = current(), DTYPES[f"u{x.width}"]
     loop = builder.operation("scf.while", regions=2)
     with builder.entering(builder.inner_scope(loop.regions[0].blocks.append())):
         c.store(old, seen := c.load(address, bits))
         new = combine(op, seen.bitcast(x.dtype), x).bitcast(bits)
-        is_lost = c.compare_and_swap(address, seen, new) != seen
-        builder.operation("scf.condition", (), [value_of(is_lost, Boolean)])
+        has_failed = c.compare_and_swap(address, seen, new) != seen
+        builder.operation("scf.condition", (), [value_of(has_failed, Boolean)])
     with builder.entering(builder.inner_scope(loop.regions[1].blocks.append())):
         builder.operation("scf.yield")
 
 
 def atomic(block: BlockEmitter, node: Node) -> Array:
-    site = Site(block, node)
+    access = Access(block, node)
     reader, old = (
-        site.reader(block.view(node["x"]), None),
-        block.space.array(site.dtype, site.shape),
+        access.reader(block.view(node["x"]), None),
+        block.space.array(access.dtype, access.shape),
     )
 
     def one(at: Coordinates, _: int) -> None:
-        address, place = site.locate(at)
-        write(old(at), site.dtype(0))
-        with when(_all([site.is_inside(place), site.wanted(at, 1) != 0])):
+        address, coordinates = access.locate(at)
+        write(old(at), access.dtype(0))
+        with when(_all([access.is_inside(coordinates), access.wanted(at, 1) != 0])):
             _update(address, ReductionOp(node["function"]), reader(at, 1)[0], old(at))
 
-    sweep(site.shape, None, 1, one)
+    sweep(access.shape, None, 1, one)
     return old

@@ -1,7 +1,7 @@
-"""Asking for memory early, so that a core waits for it while it computes.
+"""Software prefetching, which overlaps memory latency with computation.
 
-A transfer's next tile is taken to lie as far on as this one did from the last. A wrong guess costs
-only time.
+The next tile of a load or store is predicted with a constant stride from the last two. A wrong
+prediction costs only time.
 """
 
 from __future__ import annotations
@@ -18,38 +18,38 @@ from cute.tile.backends.cpu.values import Array, bytes_of
 from cute.tile.ir.register_layout import Coordinates, Shape
 
 LINE_BYTES = 64
-_NEAR_TENSOR_BYTES = 512 << 10
-"""What stays in a core's second cache. The third can be slow enough to be worth asking early."""
-_INTO_FIRST_CACHE = {"rw": "0 : i32", "hint": "3 : i32", "cache": "1 : i32"}
+_L2_TENSOR_BYTES = 512 << 10
+"""A tensor up to this size stays in L2. L3 can be slow enough to be worth prefetching from."""
+_INTO_L1 = {"rw": "0 : i32", "hint": "3 : i32", "cache": "1 : i32"}
 
 Fetcher = Callable[[Iterable[Coordinates], int], None]
-"""What a pass calls with the starts of the vectors that it takes, and their length."""
+"""What a sweep calls with the starts of the vectors that it reads, and their length."""
 
 
 def prefetch(address: Any, size: int) -> None:
-    """Of the two lines that unaligned bytes lie in, the first came with the bytes before."""
+    """Unaligned bytes lie in two cache lines, but the first came with the bytes before them."""
     for offset in range(min(size, LINE_BYTES) - 1, size, LINE_BYTES):
         pointer = c.as_pointer(address + offset)
-        current().operation("llvm.intr.prefetch", (), [pointer], _INTO_FIRST_CACHE)
+        current().operation("llvm.intr.prefetch", (), [pointer], _INTO_L1)
 
 
 def in_rows(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
-    """With that of `axis` last, so that a tile and its transpose look the same."""
+    """`items` with the one for `axis` last, so that a tile and its transpose look the same."""
     return *items[:axis], *items[axis + 1 :], items[axis]
 
 
 @dataclass(frozen=True, eq=False)
-class Forecast:
+class Prefetcher:
     """`shape` is given `in_rows`. `words` hold the last start, the next, and strides."""
 
     dtype: DType
     shape: Shape
     words: Any
 
-    def note(self, part: Array, axis: int, tensor_bytes: Any) -> None:
-        """For a tensor that is near anyway, asking would only cost time: the next start is 0."""
+    def record(self, part: Array, axis: int, tensor_bytes: Any) -> None:
+        """Record this tile and predict the next. For a tensor that fits L2, the prediction is 0."""
         start, last = part.start, c.load(self.words, Int64)
-        guess = select(tensor_bytes <= _NEAR_TENSOR_BYTES, 0, 2 * start - last)
+        guess = select(tensor_bytes <= _L2_TENSOR_BYTES, 0, 2 * start - last)
         for at, word in enumerate([start, guess, *in_rows(part.strides, axis)[:-1]]):
             c.store(self.words + 8 * at, Int64(word))
 
@@ -58,9 +58,9 @@ class Forecast:
         start, *steps = (c.load(self.words + 8 + 8 * at, Int64) for at in range(len(self.shape)))
         guess = Array(self.dtype, start, (*steps, item))
 
-        def fetch(places: Iterable[Coordinates], lanes: int) -> None:
+        def fetch(starts: Iterable[Coordinates], lanes: int) -> None:
             with only_if(start != 0):
-                for at in places:
+                for at in starts:
                     prefetch(guess(in_rows(at, axis)), lanes * item)
 
         return fetch

@@ -39,14 +39,14 @@ def this_machine() -> Processor:
 
 
 def of_this_family() -> list[Processor]:
-    """For an export: one that any machine of the family is, then better ones."""
+    """The processors that an export is compiled for: the family's baseline, then better ones."""
     if platform.machine() == "aarch64":
         return [Processor(16, 32)]
     return [Processor(16, 16), Processor(32, 16, 4, "x86-64-v3")]
 
 
 def has_better_vectors() -> Any:
-    """Emit the test for x86-64-v3, by the features that tell it apart. `cpuid` is slow."""
+    """Emit the test for x86-64-v3, by the features that distinguish it. `cpuid` is slow."""
     _, _, features, _ = _registers("cpuid", 1)
     is_saved = c.array([0], Int32)
     with only_if(features & _FMA_XSAVE_AVX_F16C == _FMA_XSAVE_AVX_F16C):
@@ -65,7 +65,8 @@ def _registers(instruction: str, eax: int) -> list[Any]:
         constraints=attribute_of("={ax},={bx},={cx},={dx},{ax},{cx}"),
         has_side_effects="unit",
     )
-    places = (f"array<i64: {index}>" for index in range(4))
+    positions = (f"array<i64: {index}>" for index in range(4))
     return [
-        scalar(builder.value("llvm.extractvalue", "i32", made, position=x), Int32) for x in places
+        scalar(builder.value("llvm.extractvalue", "i32", made, position=x), Int32)
+        for x in positions
     ]

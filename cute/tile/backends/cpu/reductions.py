@@ -16,7 +16,7 @@ from cute.tile.backends.cpu.sweeps import Reader, Workspace, best_axis, write
 from cute.tile.backends.cpu.values import Array, View
 from cute.tile.ir.register_layout import Coordinates, Shape
 
-_LONGEST_CHAIN = 16
+_MAX_CHAIN = 16
 """The most floats that are added one after another."""
 
 
@@ -29,7 +29,8 @@ class _Reduction:
     def identity(self) -> Any:
         if self.function == "add":
             return self.dtype(-0.0 if issubclass(self.dtype, Float) else 0)
-        ends = (-math.inf, math.inf) if issubclass(self.dtype, Float) else self.dtype.limits  # type: ignore[attr-defined]
+        # type: ignore[attr-defined]
+        ends = (-math.inf, math.inf) if issubclass(self.dtype, Float) else self.dtype.limits
         return self.dtype(ends[self.function == "min"])
 
     def combine(self, a: Any, b: Any) -> Any:
@@ -44,27 +45,34 @@ class _Reduction:
 
 
 def _of_vectors(
-    ways: list[_Reduction],
+    reductions: list[_Reduction],
     bounds: tuple[int, int, int],
     lanes: int,
     terms: Callable[[Any], Vectors],
 ) -> Vectors:
     start, stop, step = bounds
-    is_rounded = any(how.function == "add" and issubclass(how.dtype, Float) for how in ways)
+    is_rounded = any(
+        reduction.function == "add" and issubclass(reduction.dtype, Float)
+        for reduction in reductions
+    )
     steps = [step] if stop - start > step else []
-    while is_rounded and steps and steps[0] * _LONGEST_CHAIN < stop - start:
-        steps.insert(0, steps[0] * _LONGEST_CHAIN)
+    while is_rounded and steps and steps[0] * _MAX_CHAIN < stop - start:
+        steps.insert(0, steps[0] * _MAX_CHAIN)
 
     def level(depth: int, first: Any, span: int) -> Vectors:
         if depth == len(steps):
-            return [x.to(how.dtype) for how, x in zip(ways, terms(first), strict=True)]
+            return [
+                x.to(reduction.dtype) for reduction, x in zip(reductions, terms(first), strict=True)
+            ]
 
-        def turn(at: Any, totals: Vectors) -> Vectors:
-            return list(map(_Reduction.combine, ways, totals, level(depth + 1, at, steps[depth])))
+        def iteration(at: Any, totals: Vectors) -> Vectors:
+            return list(
+                map(_Reduction.combine, reductions, totals, level(depth + 1, at, steps[depth]))
+            )
 
         end = operate("min", first + span, stop) if (stop - start) % span else first + span
-        nothing = [full(lanes, how.identity, how.dtype) for how in ways]
-        return fold((first, end, steps[depth]), nothing, turn)
+        identities = [full(lanes, reduction.identity, reduction.dtype) for reduction in reductions]
+        return fold((first, end, steps[depth]), identities, iteration)
 
     return level(0, start, stop - start)
 
@@ -76,8 +84,8 @@ def _wide(dtype: DType) -> DType:
 def reduced(
     space: Workspace, names: list[str], views: list[View], shape: Shape, axis: int
 ) -> list[Array]:
-    """Each view by the function of that name, all in one pass."""
-    ways = [_Reduction(name, _wide(x.dtype)) for name, x in zip(names, views, strict=True)]
+    """Reduce each view with the function of the corresponding name, all in one sweep."""
+    reductions = [_Reduction(name, _wide(x.dtype)) for name, x in zip(names, views, strict=True)]
     along, rest = best_axis(views[0], shape), shape[:axis] + shape[axis + 1 :]
     assert along is not None
     reader = Reader(space, views[0], shape, along, *views[1:], is_whole=True)
@@ -86,15 +94,15 @@ def reduced(
 
     def over(bounds: tuple[int, int, int], at: Coordinates, lanes: int) -> Vectors:
         return _of_vectors(
-            ways, bounds, lanes, lambda k: reader.each([*at[:axis], k, *at[axis:]], lanes)
+            reductions, bounds, lanes, lambda k: reader.each([*at[:axis], k, *at[axis:]], lanes)
         )
 
     def one(at: Coordinates, lanes: int) -> None:
         if along == axis:
             pieces = [over(each, at, each[2]) for each in strips(shape[axis], reader.lanes)]
             totals: Vectors = [
-                reduce(how.combine, map(how.of_lanes, own))
-                for how, *own in zip(ways, *pieces, strict=True)
+                reduce(reduction.combine, map(reduction.of_lanes, own))
+                for reduction, *own in zip(reductions, *pieces, strict=True)
             ]
         else:
             totals = over((0, shape[axis], 1), at, lanes)

@@ -1,4 +1,4 @@
-"""A pass is one nest of loops that reads a tile, computing on the way what it is made from."""
+"""A sweep is one loop nest that reads a tile, and evaluates its fused expression on the way."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cute.dialects.lowering.memory import stored_as
 from cute.dialects.targets import native as c
 from cute.tile.backends.cpu import functions
 from cute.tile.backends.cpu.loops import sweep
-from cute.tile.backends.cpu.prefetching import LINE_BYTES, Fetcher, Forecast, in_rows
+from cute.tile.backends.cpu.prefetching import LINE_BYTES, Fetcher, Prefetcher, in_rows
 from cute.tile.backends.cpu.processor import Processor
 from cute.tile.backends.cpu.values import (
     Array,
@@ -35,37 +35,37 @@ _VECTORS_AT_ONCE = 4
 """Enough to hide the latency of an addition."""
 _STEPS_OF_A_FUNCTION, _STEPS_PER_STREAM = 12, 4
 _LANES_BY_ELEMENT = 4
-_MOST_BLOCK_ROWS = 16
+_MAX_BLOCK_ROWS = 16
 
 
 @dataclass
 class Workspace:
-    """A core's own memory, from `start` on. `work` counts about a block's vector instructions.
+    """A core's scratch memory, from `start` on. `work` estimates a block's vector instructions.
 
-    `forecasts` are those of the transfers beside the current op that no pass follows yet.
+    `prefetchers` are those of the transfers beside the current op that no sweep has taken yet.
     """
 
     processor: Processor
     start: Any
     used: int = 0
     work: int = 0
-    forecasts: list[Forecast] = field(default_factory=list)
+    prefetchers: list[Prefetcher] = field(default_factory=list)
 
-    def fetchers(self, shape: Shape, axis: int, most: int) -> list[Fetcher]:
-        """Later transfers come first: a store's tile is still wanted in this turn."""
-        taken = [x for x in self.forecasts[::-1] if x.shape == in_rows(shape, axis)][:most]
-        self.forecasts[:] = [each for each in self.forecasts if each not in taken]
+    def fetchers(self, shape: Shape, axis: int, limit: int) -> list[Fetcher]:
+        """Later transfers come first: a store's tile is still wanted in this iteration."""
+        taken = [x for x in self.prefetchers[::-1] if x.shape == in_rows(shape, axis)][:limit]
+        self.prefetchers[:] = [each for each in self.prefetchers if each not in taken]
         return [each.fetcher(axis) for each in taken]
 
-    def take(self, size: int) -> Any:
-        """A line is left after it, which keeps buffers out of each other's cache sets."""
+    def allocate(self, size: int) -> Any:
+        """Allocate bytes. A cache line of padding keeps buffers out of each other's cache sets."""
         offset, self.used = self.used, self.used + round_up(size, LINE_BYTES) + LINE_BYTES
         return self.start + offset
 
     def array(self, dtype: DType, shape: Shape, axis: int | None = None) -> Array:
         item = bytes_of(dtype)
         return Array(
-            dtype, self.take(prod(shape) * item), dense_strides(shape, item, axis), object()
+            dtype, self.allocate(prod(shape) * item), dense_strides(shape, item, axis), object()
         )
 
 
@@ -88,18 +88,18 @@ def steps_of(dtype: DType, lanes: int, step: int) -> TensorSSA:
 
 
 def best_axis(view: View, shape: Shape) -> int | None:
-    """The one to take vectors along."""
+    """The axis to vectorize along."""
     whole = (x for x in arrays_in(view) if not x.is_broadcast)
     dense = (x.dense_axis for x in whole if x.dense_axis is not None)
     return next(dense, len(shape) - 1) if shape else None
 
 
 class Reader:
-    """Gives a tile's vectors along `axis`, and those of `others` of its shape. An array that lies
-    another way is copied first.
+    """Reads vectors along `axis` from a tile, and from `others` of its shape.
 
-    If it `is_whole`, the pass will read every element, and so can store what is to be kept.
-    It prefetches as many tiles as its work can hide; if it `is_last`, all that remain.
+    An array that is contiguous along another axis is copied first. If it `is_whole`, the sweep will
+    read every element, and so can store the expressions that are cached. It prefetches as many
+    tiles as its work can hide; if it `is_last`, all that remain.
     """
 
     def __init__(
@@ -116,14 +116,14 @@ class Reader:
         expressions = [each for each in made_of if isinstance(each, Expression)]
         self._copies = {each: _along(space, each, shape, axis) for each in made_of}
         steps = sum(_STEPS_OF_A_FUNCTION if "." in each.function else 1 for each in expressions)
-        streams = len(space.forecasts) if is_last else steps // _STEPS_PER_STREAM
+        streams = len(space.prefetchers) if is_last else steps // _STEPS_PER_STREAM
         self._fetchers = [] if axis is None else space.fetchers(shape, axis, streams)
-        self._storing = {each for each in expressions if each.is_kept and is_whole}
+        self._storing = {each for each in expressions if each.is_cached and is_whole}
         for each in expressions:
-            each.home = space.array(each.dtype, shape, axis) if each in self._storing else None
+            each.storage = space.array(each.dtype, shape, axis) if each in self._storing else None
         widest = max(4, *(bytes_of(each.dtype) for each in made_of))
         self.lanes = _VECTORS_AT_ONCE * space.processor.vector_bytes // widest
-        if any(functions.is_by_element(each.function, each.dtype) for each in expressions):
+        if any(functions.is_scalarized(each.function, each.dtype) for each in expressions):
             self.lanes = _LANES_BY_ELEMENT
         space.work += prod(shape) * len(made_of) * _VECTORS_AT_ONCE // self.lanes
 
@@ -143,12 +143,12 @@ class Reader:
         def compute(view: View) -> Any:
             if not isinstance(view, Expression):
                 return self._leaf(self._copies.get(view, view), at, lanes)
-            if view.home and view not in self._storing:
-                return value(view.home)
+            if view.storage and view not in self._storing:
+                return value(view.storage)
             first, *rest = map(value, view.operands)
             made = functions.apply(view.function, view.dtype, [as_vector(first, lanes), *rest])
-            if view.home:
-                write(view.home(at), made)
+            if view.storage:
+                write(view.storage(at), made)
             return made
 
         return [as_vector(value(view), lanes) for view in self._views]
@@ -164,14 +164,14 @@ class Reader:
         return view.dtype(view(at)) + steps_of(view.dtype, lanes, step)
 
 
-def lies_across(view: View, axis: int | None) -> TypeGuard[Array]:
+def is_transposed(view: View, axis: int | None) -> TypeGuard[Array]:
     """Whether a transposition is all that it takes to have vectors along `axis`."""
     return isinstance(view, Array) and view.dense_axis not in (None, axis) and not view.is_broadcast
 
 
 def assign(space: Workspace, target: Array, view: View, shape: Shape) -> None:
     axis = target.dense_axis
-    if lies_across(view, axis):
+    if is_transposed(view, axis):
         return _transpose(space, target, view, shape)
     reader = Reader(space, view, shape, axis, is_whole=True)
     return sweep(shape, axis, reader.lanes, lambda at, lanes: write(target(at), reader(at, lanes)))
@@ -218,11 +218,11 @@ def _transposed(space: Workspace, source: Array, shape: Shape, axis: int) -> Arr
 
 
 def _transpose(space: Workspace, target: Array, source: Array, shape: Shape) -> None:
-    """In squares that fit the registers. The last along an axis may overlap the one before."""
+    """Transpose in squares that fit the registers. The last along an axis may overlap another."""
     down, across, item = target.dense_axis, source.dense_axis, bytes_of(source.dtype)
     assert down is not None and across is not None
-    most = min(shape[down], shape[across], space.processor.vector_bytes // max(item, 4))
-    side = 1 << min(most, _MOST_BLOCK_ROWS).bit_length() - 1
+    limit = min(shape[down], shape[across], space.processor.vector_bytes // max(item, 4))
+    side = 1 << min(limit, _MAX_BLOCK_ROWS).bit_length() - 1
     counts = [-(-n // side) if axis in (down, across) else n for axis, n in enumerate(shape)]
     space.work += prod(shape) * 4 // side
     fetchers = space.fetchers(shape, down, 1) if side * item >= LINE_BYTES // 2 else []
@@ -233,17 +233,17 @@ def _transpose(space: Workspace, target: Array, source: Array, shape: Shape) -> 
             if shape[axis] % side:
                 at[axis] = operate("min", at[axis], shape[axis] - side)
         first, step, dtype = source(at), source.strides[down], stored_as(source.dtype)
-        rows = _flipped([c.load(first + row * step, dtype, side) for row in range(side)])
+        rows = _transposed_square([c.load(first + row * step, dtype, side) for row in range(side)])
         for row, values in enumerate(rows):
             c.store(target(at) + row * target.strides[across], values)
-        places = ([x + n * (axis == across) for axis, x in enumerate(at)] for n in range(side))
+        starts = ([x + n * (axis == across) for axis, x in enumerate(at)] for n in range(side))
         for fetch in fetchers:
-            fetch(places, side)
+            fetch(starts, side)
 
     sweep(tuple(counts), across, 1, square)
 
 
-def _flipped(rows: list[TensorSSA]) -> list[TensorSSA]:
+def _transposed_square(rows: list[TensorSSA]) -> list[TensorSSA]:
     """Swap the two off-diagonal blocks of the square, then those of its quarters, and so on."""
     side, size = len(rows), len(rows) // 2
     while size:

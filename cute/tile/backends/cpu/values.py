@@ -1,4 +1,4 @@
-"""What a tile is while a kernel is lowered. Most are never computed in full, or anywhere.
+"""How a tile is represented while a kernel is lowered. Most are never materialized.
 
 Axes of extent 1 are left out of every shape here, so adding or dropping one changes nothing.
 """
@@ -54,7 +54,7 @@ class Array(Ramp):
 
     @property
     def dense_axis(self) -> int | None:
-        """The one along which elements are known to be neighbours."""
+        """The axis that is known to be contiguous."""
         steps = enumerate(self.strides)
         return next((at for at, x in steps if type(x) is int and x == bytes_of(self.dtype)), None)
 
@@ -83,14 +83,14 @@ class Ragged:
 class Expression:
     """A pointwise function, computed by each loop that reads it.
 
-    One that `is_kept` is also stored by the first of them, and then has a `home`.
+    One that `is_cached` is also stored by the first of them, and then has a `storage`.
     """
 
     function: str
     dtype: DType
     operands: list[View]
-    is_kept: bool = False
-    home: Array | None = None
+    is_cached: bool = False
+    storage: Array | None = None
 
 
 View = Splat | Ramp | Ragged | Expression
@@ -113,7 +113,7 @@ def extents(shape: Shape) -> Shape:
 
 
 def spread(strides: Sequence[Any], shape: Shape) -> list[Any]:
-    """With 0 for each axis of extent 1."""
+    """`strides` for all the axes of `shape`, with 0 for each axis of extent 1."""
     given = iter(strides)
     return [next(given) if extent > 1 else 0 for extent in shape]
 
@@ -130,7 +130,7 @@ def parts(*views: View) -> Iterator[View]:
     pending, seen = list(views[::-1]), set[View]()
     while pending:
         top = pending.pop()
-        if (top := getattr(top, "home", None) or top) not in seen:
+        if (top := getattr(top, "storage", None) or top) not in seen:
             seen.add(top)
             yield top
             pending += top.operands[::-1] if isinstance(top, Expression) else ()
