@@ -12,7 +12,7 @@ import json
 import zlib
 from functools import partial
 from pathlib import Path
-from unittest.mock import cluster_tile
+from unittest.mock import patch
 
 import gemm
 from measuring import time_round
@@ -58,7 +58,7 @@ def problem_of(case):
 
     variants.clear_caches()
     try:
-        with cluster_tile.object(heuristics, "choose", stop):
+        with patch.object(heuristics, "choose", stop):
             case.ours()
     except Found as found:
         return found.args
@@ -93,7 +93,7 @@ def main():
         (problem, machine), rows = problem_of(case := make(*shape)), []
         for tiling in candidates(problem, machine, options.best):
             variants.clear_caches()
-            with cluster_tile.object(heuristics, "choose", return_value=tiling):
+            with patch.object(heuristics, "choose", return_value=tiling):
                 if not options.compile:
                     rows.append(measure(case, problem, machine, tiling))
                 elif is_in_part(tiling, *options.compile):

@@ -32,9 +32,9 @@ def time_round(contenders, calls, clean=False, device="cuda"):
     on_gpu = device == "cuda"
     scratch = torch.empty(_FLUSHED_BYTES * on_gpu, device=device, dtype=torch.uint8)
     spans = [[] for _ in contenders]
-    for turn in range(calls):
+    for call in range(calls):
         order = list(zip(contenders, spans, strict=True))
-        for contender, own in order[:: 1 if turn % 2 else -1]:
+        for contender, own in order[:: 1 if call % 2 else -1]:
             start, end = (
                 torch.cuda.Event(enable_timing=True) if on_gpu else _HostEvent() for _ in range(2)
             )

@@ -164,8 +164,7 @@ def _region(memory: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape, dict[st
             later = [1] * (len(dimensions) - axis - 1)
             indices[mode], start = start.reshape(-1, *later) if lies_along else start, 0
         starts[mode] = leaves.as_leaf(start)
-    # type: ignore[attr-defined]
-    is_narrow = all(each.dtype.limits.within(Int32.limits) for each in indices.values())
+    is_narrow = all(each.dtype.limits.within(Int32.limits) for each in indices.values())  # type: ignore[attr-defined]
     return dimensions, {
         "memory": memory.value if isinstance(memory, SharedTile) else pack(_with_modes(memory)),
         "at": pack(tuple(starts), CoordType(pretty_str(tuple(starts)))),

@@ -137,7 +137,6 @@ def block_sparse_attention(
     `causal`, query i sees no key after key i. `select_blocks` makes a mask from scores.
     """
     is_pair = isinstance(block, tuple | list) and len(block) == 2
-    # type: ignore[union-attr]
-    extents = [checks.block_extent(x) for x in (block if is_pair else (block, block))]
+    extents = [checks.block_extent(x) for x in (block if is_pair else (block, block))]  # type: ignore[union-attr]
     options = *extents, checks.flag("causal", causal), checks.number("scale", scale)
     return _OPERATOR(q, k, v, checks.with_four_modes(block_mask), *options)

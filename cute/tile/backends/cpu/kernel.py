@@ -163,8 +163,7 @@ class BlockEmitter(Translator):
         self._receive(node.results)
 
     def block(self, block: Any) -> None:
-        # type: ignore[union-attr]
-        self._receive(self._nodes[block.operations[0].operation].block.arguments)
+        self._receive(self._nodes[block.operations[0].operation].block.arguments)  # type: ignore[union-attr]
         super().block(block)
 
     def _receive(self, variables: list[Var]) -> None:

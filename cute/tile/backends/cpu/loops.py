@@ -80,7 +80,6 @@ def sweep(
             end = operate("min", ends[along], stop) if is_cut else stop
             if along == axis and stop - start > step:
                 start = first
-            # type: ignore[misc]
-            repeat((start, end, step), lambda x, step=step: nest({**at, along: x}, step))
+            repeat((start, end, step), lambda x, step=step: nest({**at, along: x}, step))  # type: ignore[misc]
 
     nest({}, 1)

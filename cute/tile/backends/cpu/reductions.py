@@ -29,8 +29,7 @@ class _Reduction:
     def identity(self) -> Any:
         if self.function == "add":
             return self.dtype(-0.0 if issubclass(self.dtype, Float) else 0)
-        # type: ignore[attr-defined]
-        ends = (-math.inf, math.inf) if issubclass(self.dtype, Float) else self.dtype.limits
+        ends = (-math.inf, math.inf) if issubclass(self.dtype, Float) else self.dtype.limits  # type: ignore[attr-defined]
         return self.dtype(ends[self.function == "min"])
 
     def combine(self, a: Any, b: Any) -> Any:
