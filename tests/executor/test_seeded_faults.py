@@ -11,7 +11,7 @@ import cute
 from cute import BarrierError, DeadlockError, MemoryAccessError, RaceError
 from cute.kernels import ampere_gemm, hopper_gemm
 from cute.kernels.thread_gemms import choose_variant, fake_operands
-from cute.pipeline import rings
+from cute.pipeline import pipelines
 from cute.runtime import dlpack
 
 WAITS, FENCE = "is not waited for", "proxy fence is missing"
@@ -383,7 +383,7 @@ def test_in_a_kernel(checked, edited, fault):
 def test_in_the_pipeline(checked, edited, monkeypatch, fault):
     text, replacement, *expected = PIPELINE[fault]
     monkeypatch.setattr(
-        cute.pipeline, "PipelineTmaAsync", edited(rings, text, replacement).PipelineTmaAsync
+        cute.pipeline, "PipelineTmaAsync", edited(pipelines, text, replacement).PipelineTmaAsync
     )
     assert_caught(hopper_gemm, *expected)
 
