@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import partial, update_wrapper
+from functools import partial
 from hashlib import sha256
 from numbers import Real
 from typing import Any, NamedTuple
@@ -19,22 +19,17 @@ from cute.autotune.report import Report
 from cute.autotune.search import search
 from cute.autotune.space import configs_of, untuned_signature
 from cute.autotune.tolerance import Tolerance
-from cute.compiler.call_cache import RecentCalls
+from cute.compiler.call_cache import CachedCallable, CallCache
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.decorators import MAX_SPECIALISATIONS, Call, JitFunction, unseen_by_dynamo
+from cute.compiler.decorators import MAX_SPECIALIZATIONS, Call, JitFunction
 from cute.core.numeric import Numeric, python_number
-from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
-from cute.error_hints import Advising
 from cute.errors import ArgumentError, TraceError
 from cute.frontend import pickling
 from cute.frontend.dependencies.observation import Observation, TraceCache
 from cute.frontend.dependencies.watch import Watch
-from cute.runtime import calling
 from cute.runtime.arguments import FakeStream, TensorArgument
-from cute.tracebacks import entry_point, hide_outer_frames
-
-_MOST_KEYS = 1024
+from cute.tracebacks import entry_point
 
 
 class _Settings(NamedTuple):
@@ -78,13 +73,12 @@ def _plain(value: Any) -> Any:
     return number
 
 
-class TunedFunction(Static, Advising):
+class TunedFunction(CachedCallable):
     """What `cute.autotune` returns. Call it as the jit function, without the tuned parameters.
 
     `function` is that jit function, for a call or a `cute.compile` with values of your own.
     """
 
-    __name__: str
     _advice = "give its `.function` to `cute.compile`, with the values of `.tune(...).best`."
 
     def __init__(
@@ -95,14 +89,14 @@ class TunedFunction(Static, Advising):
                 f"{getattr(function, '__name__', function)!r:.100} is not a @cute.jit function",
                 fix="put @cute.autotune(...) above the @cute.jit that launches the kernel.",
             )
-        update_wrapper(self, function, updated=())
+        super().__init__(function)
         self.function, self._configs, self._settings = function, configs, settings
         self.__signature__ = untuned_signature(function, configs)
         values = {(name, id(x)): (name, x) for config in configs for name, x in config.items()}
         self._changeable = [x for x in values.values() if type(x[1]) not in (bool, int, str)]
-        self._traced = TraceCache[_Traced](MAX_SPECIALISATIONS)
+        self._traced = TraceCache[_Traced](MAX_SPECIALIZATIONS)
         self._by_code: dict[Hashable, _Traced] = {}
-        self._recent: dict[Hashable, RecentCalls] = {}
+        self._call_cache = CallCache(self._key if settings.key else None)
         self._tuning = threading.RLock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -112,34 +106,9 @@ class TunedFunction(Static, Advising):
         bound.tune, bound.function = partial(self.tune, instance), self.function.__get__(instance)
         return bound
 
-    def __copy__(self) -> TunedFunction:
-        return self
-
-    def __deepcopy__(self, memo: object) -> TunedFunction:
-        return self
-
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self._settings._replace(executor=None)
         return pickling.reduced(self, type(self), self._configs, settings)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values()) if kwargs else args
-        try:
-            repeat = None
-            if not is_building():
-                recent = self._recent.get(self._key(args, kwargs) if self._settings.key else None)
-                repeat = recent and recent.find(values, kwargs)
-            if not repeat:
-                return unseen_by_dynamo(self._call_afresh)(args, kwargs)
-            if repeat.picks is not None:
-                values = (*map((values + repeat.defaults).__getitem__, repeat.picks),)
-            try:
-                return repeat.run(*values)
-            except calling.ARGUMENT_ERRORS as error:
-                raise calling.as_cute_error(error) from None
-        except Exception as error:  # As `entry_point` does, which would slow each call.
-            hide_outer_frames(error)
-            raise
 
     @entry_point
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
@@ -147,7 +116,7 @@ class TunedFunction(Static, Advising):
         return self._winner(self._bind(args, kwargs), self._key(args, kwargs))[0]
 
     @entry_point
-    def _call_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, key = self._bind(args, kwargs), self._key(args, kwargs)
         report, compiled, watch = self._winner(call, key)
         if compiled is None:
@@ -158,14 +127,9 @@ class TunedFunction(Static, Advising):
             else:
                 watch = None
         result = call.run(compiled)
-        if watch is None:
-            return result
-        if len(self._recent) > _MOST_KEYS:
-            self._recent.clear()
-        parameters = {name: call.parameters[name] for name in self.__signature__.parameters}
-        self._recent.setdefault(key, RecentCalls()).add(
-            self.__signature__, (*args, *kwargs.values()), list(kwargs), parameters, compiled, watch
-        )
+        if watch:
+            signature = self.__signature__
+            self._call_cache.add(signature, args, kwargs, call.parameters, compiled, watch, key)
         return result
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -222,7 +186,7 @@ class TunedFunction(Static, Advising):
         code = sha256(ascii([*map(Candidate.digest, candidates), *check]).encode()).hexdigest()
         # Whatever state they were traced in, the same programs have the same winners.
         earlier = self._by_code.setdefault((code, call.device), _Traced(candidates, code, {}, True))
-        for oldest in list(self._by_code)[:-MAX_SPECIALISATIONS]:
+        for oldest in list(self._by_code)[:-MAX_SPECIALIZATIONS]:
             del self._by_code[oldest]
         is_first = earlier.candidates is candidates
         return earlier._replace(runs_as_traced=is_pure and is_first)
@@ -237,7 +201,7 @@ class TunedFunction(Static, Advising):
                 if (traced := traced or self._traced.find(observation.state)) is None:
                     traced = self._trace(call, observation)
                     if not observation.is_volatile and self._traced.add(observation, traced):
-                        self._recent.clear()
+                        self._call_cache.clear()
                 if problem not in traced.winners:
                     report = self._report(call, traced, problem)
                     winner = traced.candidates[report._ranking()[0]]

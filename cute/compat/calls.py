@@ -37,7 +37,7 @@ def _always_rewriting(decorator: Callable[..., Any]) -> Callable[..., Any]:
 
 
 jit, kernel = _always_rewriting(cute.jit), _always_rewriting(cute.kernel)
-_launch, _call_afresh = KernelLauncher.launch, JitFunction._call_afresh
+_launch, _call_slow = KernelLauncher.launch, JitFunction._call_slow
 
 
 @wraps(_launch)
@@ -49,12 +49,12 @@ def _launch_with_hints(self: KernelLauncher, **options: Any) -> None:
 def _call_uncached(self: JitFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if "no_cache" not in self.signature.parameters and kwargs.pop("no_cache", False):
         self._compiled.clear()
-    return _call_afresh(self, args, kwargs)
+    return _call_slow(self, args, kwargs)
 
 
 MEMBERS: dict[type, dict[str, Any]] = {
     KernelLauncher: {"launch": _launch_with_hints},
-    JitFunction: {"_call_afresh": _call_uncached},
+    JitFunction: {"_call_slow": _call_uncached},
     CompiledFunction: {
         f"__{name}__": getattr(CompiledFunction, name) for name in ("cubin", "mlir", "ptx")
     },

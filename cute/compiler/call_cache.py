@@ -1,105 +1,243 @@
-"""Recognising a call that is like an earlier one, without classifying its arguments afresh."""
+"""The call cache: the fast path for a call that is like an earlier one.
+
+It skips classifying the arguments and fingerprinting Python's state. Instead, a generated function
+computes a key from a few properties of the arguments, and a `Watch` rereads the state.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+import sys
+from collections.abc import Callable, Hashable
 from functools import lru_cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 from cute.compiler.compiled import CompiledFunction
+from cute.dialects.ir.builder import is_building
 from cute.dialects.ir.types import StreamType
 from cute.frontend.dependencies.watch import Watch
-from cute.frontend.parameters import Constant, Parameter, Passed
-from cute.runtime import dlpack
+from cute.frontend.parameters import Constant, Group, Parameter, Passed
+from cute.frontend.traceable import FunctionWrapper
+from cute.runtime import calling, dlpack
+from cute.tracebacks import hide_outer_frames
 
-_MOST_CALLS = 1024
+_MAX_ENTRIES = 1024
+_MAX_STRUCTURES = 8
+"""How many shapes of nested tuples, lists and dicts are cached for the same argument types."""
+_MAX_VALUES = 256
+"""A call with more values than this, counting containers and their items, is not cached."""
 
-
-# Each is Python for a value `{0}`. Those of one call are joined into one function, to be quick.
-_OF_ARRAYS = {
+# Each is a Python expression for the key of the value `{0}`.
+_ARRAY_KEYS = {
     "torch": "{0}.dtype, {0}.shape, {0}.stride(), {0}.get_device(), {0}.is_neg()",
     "numpy": "{0}.dtype, {0}.shape, {0}.strides",
     "cupy": "{0}.dtype, {0}.shape, {0}.strides, {0}.device.id",
 }
-_OF_INT = "{0} >> 31 in (0, -1), {0} >> 63"
+_INT_KEY = "{0} >> 31 in (0, -1), {0} >> 63"
 
 
-def _key_text(parameter: Parameter, value: Any) -> str | None:
-    """What gives equal keys only for values, of the class of `value`, that compile alike."""
+def _key_template(parameter: Parameter, value: Any) -> str | None:
+    """An expression that is equal for two values of this class only if they compile alike."""
     if isinstance(parameter, Constant):
         return "repr({0})" if type(value) in (int, float, str) else "id({0})"
     if not isinstance(parameter, Passed):
         return None
     if dlpack.is_array(value):
-        return _OF_ARRAYS.get(dlpack.framework_of(value))
+        return _ARRAY_KEYS.get(dlpack.framework_of(value))
     if type(value) in (bool, float) or isinstance(parameter.kind, StreamType):
         return "None"
-    return _OF_INT if type(value) is int and value >> 63 in (0, -1) else None
+    return _INT_KEY if type(value) is int and value >> 63 in (0, -1) else None
+
+
+def _is_plain_container(parameter: Parameter, value: Any) -> bool:
+    """Whether its class, and its length or keys, fix how the argument is taken apart."""
+    kind = type(value)
+    if type(parameter) is not Group or parameter.container is not kind:
+        return False
+    if kind is dict:
+        return all(type(key) is str for key in value)
+    methods = ("__getitem__", "__iter__", "__len__")
+    is_tuple = all(getattr(kind, name) is getattr(tuple, name) for name in methods)
+    return kind is list or (is_tuple and not hasattr(value, "__dict__"))
 
 
 @lru_cache(maxsize=256)
-def _key_function(texts: tuple[str, ...]) -> Callable[..., Hashable]:
-    names = [f"x{index}" for index in range(len(texts))]
-    parts = "".join(f"{text.format(name)}, " for text, name in zip(texts, names, strict=True))
-    function: Callable[..., Hashable] = eval(f"lambda {', '.join(names)}: ({parts})")
-    return function
+def _compiled_lambda(count: int, body: str) -> CodeType:
+    return compile(f"lambda {', '.join(f'x{i}' for i in range(count))}: {body}", "<cute>", "eval")
 
 
-class Repeat(NamedTuple):
-    """`picks` says which given values are passed, unless all are. `kept` stops an `id`'s reuse."""
+class _CallCode:
+    """Generates Python for one call, whose given values are named `x0`, `x1`, and so on.
+
+    The user's values never become source text. They are bound to names in `globals`.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.globals: dict[str, Any] = {"__name__": __name__}
+        self.guards: list[str] = []
+        self.keys: list[str] = []
+        self.passed: list[tuple[str, Any]] = []
+        self.constants: list[Any] = []
+
+    def bind(self, value: Any) -> str:
+        self.globals[name := f"g{len(self.globals)}"] = value
+        return name
+
+    def add(self, parameter: Parameter, value: Any, path: str, *, is_default: bool) -> bool:
+        """Add the argument that the expression `path` gives. False if it cannot be cached."""
+        if len(self.globals) > _MAX_VALUES:
+            return False
+        if isinstance(parameter, Group) and _is_plain_container(parameter, value):
+            is_dict = type(value) is dict
+            if is_dict:
+                self.guards.append(f"(*{path},) == {self.bind((*value,))}")
+            else:
+                self.guards.append(f"len({path}) == {len(value)}")
+            for key, member in parameter.members.items():
+                item = f"{path}[{self.bind(key) if is_dict else key}]"
+                self.guards.append(f"type({item}) is {self.bind(type(value[key]))}")
+                if not self.add(member, value[key], item, is_default=is_default):
+                    return False
+            return True
+        template = _key_template(parameter, value)
+        if template is None or (is_default and dlpack.is_array(value)):
+            return False
+        self.keys.append(template.format(path))
+        if isinstance(parameter, Passed):
+            self.passed.append((path, value))
+        else:
+            self.constants.append(value)
+        return True
+
+    def _function(self, body: str) -> Callable[..., Any]:
+        function: Callable[..., Any] = eval(_compiled_lambda(self.count, body), self.globals)
+        return function
+
+    def key_function(self) -> Callable[..., Hashable]:
+        """It returns None if the containers among its arguments have another structure."""
+        key = f"({''.join(f'{each}, ' for each in self.keys)})"
+        guard = " and ".join(self.guards)
+        return self._function(f"{key} if {guard} else None" if guard else key)
+
+    def flatten_function(self) -> Callable[..., tuple[Any, ...]] | None:
+        """It returns the host function's arguments. None if they are just the given values."""
+        paths = [path for path, _ in self.passed]
+        if paths == [f"x{index}" for index in range(self.count)]:
+            return None
+        return self._function(f"({''.join(f'{path}, ' for path in paths)})")
+
+
+class _Entry(NamedTuple):
+    """One cached call. `constants` keeps objects alive, so that their `id`s are not reused."""
 
     watch: Watch
+    flatten: Callable[..., tuple[Any, ...]] | None
     run: Callable[..., Any]
-    picks: Sequence[int] | None
-    defaults: tuple[Any, ...]
-    kept: object
+    constants: object
 
 
-class RecentCalls:
-    """The classes and keywords of a call choose the function that gives its key."""
+_Table = tuple[Callable[..., Hashable], dict[Hashable, _Entry]]
+"""A key function, and the entries by the keys that it gives."""
 
-    def __init__(self) -> None:
-        self._forms: dict[Hashable, tuple[Callable[..., Hashable], dict[Hashable, Repeat]]] = {}
 
-    def find(self, values: tuple[Any, ...], keywords: Any) -> Repeat | None:
-        if form := self._forms.get((*map(type, values), *keywords)):
-            try:
-                repeat = form[1].get(form[0](*values))
-            except RuntimeError:  # A sparse tensor has no strides.
-                return None
-            if repeat and repeat.watch.is_unchanged():
-                return repeat
-        return None
+class CallCache:
+    """The argument types and keywords of a call select the tables that are searched.
+
+    `extra_key` takes a call's `args` and `kwargs`, and returns a further part of that selection.
+    """
+
+    def __init__(self, extra_key: Callable[[Any, Any], Hashable] | None = None) -> None:
+        self.extra_key = extra_key
+        self.tables: dict[Hashable, list[_Table]] = {}
+
+    def clear(self) -> None:
+        self.tables = {}
 
     def add(
         self,
         signature: inspect.Signature,
-        values: tuple[Any, ...],
-        keywords: Sequence[str],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
         parameters: dict[str, Parameter],
         compiled: CompiledFunction,
         watch: Watch,
+        extra: Hashable = None,
     ) -> None:
-        """Note a call that has run. One with a tuple or a wrapped array is not worth noting."""
-        names = [*list(signature.parameters)[: len(values) - len(keywords)], *keywords]
-        omitted = {n: each.default for n, each in signature.parameters.items() if n not in names}
-        if len(names) != len(values) or len(names) + len(omitted) != len(parameters):
+        """Cache a call that has run, if it is of a kind that can be. `extra` is its `extra_key`."""
+        values, declared = (*args, *kwargs.values()), signature.parameters
+        names = [*list(declared)[: len(args)], *kwargs]
+        is_variadic = any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in declared.values())
+        if is_variadic or compiled._program.trace.argument_changes:
             return
-        everything = dict(zip(names, values, strict=True)) | omitted
-        texts = [_key_text(parameters[name], value) for name, value in everything.items()]
-        if None in texts or any(map(dlpack.is_array, omitted.values())):
-            return
-        key_of = _key_function(tuple(filter(None, texts[: len(values)])))
-        repeats = self._forms.setdefault((*map(type, values), *keywords), (key_of, {}))[1]
-        if len(repeats) >= _MOST_CALLS:
-            repeats.clear()
-        picks = [list(everything).index(n) for n, p in parameters.items() if isinstance(p, Passed)]
-        kept = [x for name, x in everything.items() if isinstance(parameters[name], Constant)]
-        repeats[key_of(*values)] = Repeat(
-            watch,
-            compiled.runner_for([list(everything.values())[index] for index in picks]),
-            None if picks == list(range(len(values))) else picks,
-            tuple(omitted.values()),
-            kept,
+        code = _CallCode(len(values))
+        for name, each in declared.items():
+            if name in names:
+                value, path = values[index := names.index(name)], f"x{index}"
+            else:
+                value, path = each.default, code.bind(each.default)
+            if not code.add(parameters[name], value, path, is_default=name not in names):
+                return
+        selector: Hashable = (*map(type, values), *kwargs)
+        entries, key = self._entries_for(
+            (selector, extra) if self.extra_key else selector, code, values
         )
+        run = compiled.runner_for([value for _, value in code.passed])
+        entries[key] = _Entry(watch, code.flatten_function(), run, code.constants)
+
+    def _entries_for(
+        self, selector: Hashable, code: _CallCode, values: tuple[Any, ...]
+    ) -> tuple[dict[Hashable, _Entry], Hashable]:
+        """The table that a call belongs in, with space for one more entry, and its key there."""
+        if len(self.tables) >= _MAX_ENTRIES:
+            self.clear()
+        key_of, tables = code.key_function(), self.tables.get(selector, [])
+        key = key_of(*values)
+        for known, entries in tables:
+            if known.__code__ == key_of.__code__ and known(*values) == key:
+                if len(entries) >= _MAX_ENTRIES:
+                    entries.clear()
+                return entries, key
+        entries = {}
+        self.tables[selector] = [(key_of, entries), *tables][:_MAX_STRUCTURES]
+        return entries, key
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Any:
+    """Under ``torch.compile`` this breaks the graph, so that the compiler is not itself traced."""
+    dynamo = None if is_building() else sys.modules.get("torch._dynamo")
+    return dynamo.disable(function) if hasattr(dynamo, "disable") and dynamo else function
+
+
+class CachedCallable(FunctionWrapper):
+    """The base of jit and tuned functions. A call tries the call cache, and then `_call_slow`."""
+
+    _call_cache: CallCache
+
+    def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # This is all one function, to keep the overhead of a cached call low.
+        values = (*args, *kwargs.values()) if kwargs else args
+        try:
+            if not is_building():
+                cache = self._call_cache
+                selector: Hashable = (*map(type, values), *kwargs)
+                if cache.extra_key:
+                    selector = selector, cache.extra_key(args, kwargs)
+                for key_of, entries in cache.tables.get(selector, ()):
+                    try:
+                        entry = entries.get(key_of(*values))
+                    except RuntimeError:  # A sparse tensor has no strides.
+                        break
+                    if entry and entry.watch.is_unchanged():
+                        try:
+                            return entry.run(*(entry.flatten(*values) if entry.flatten else values))
+                        except calling.ARGUMENT_ERRORS as error:
+                            raise calling.as_cute_error(error) from None
+            return hidden_from_dynamo(self._call_slow)(args, kwargs)
+        except Exception as error:  # As `entry_point` does, which would slow each call.
+            hide_outer_frames(error)
+            raise

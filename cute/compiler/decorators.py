@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 from cute.compiler import results
-from cute.compiler.call_cache import RecentCalls
+from cute.compiler.call_cache import CachedCallable, CallCache
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.launcher import KernelLauncher
 from cute.compiler.options import Options, parse_options
@@ -37,14 +36,14 @@ from cute.frontend.parameters import (
 from cute.frontend.traceable import Traceable
 from cute.isa.nvidia.targets import DEFAULT, of_generation
 from cute.isa.target import Target
-from cute.runtime import calling, dlpack, driver, versions
+from cute.runtime import dlpack, driver, versions
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
 from cute.runtime.cache import cached
-from cute.tracebacks import entry_point, hide_outer_frames
+from cute.tracebacks import entry_point
 from cute.typing import Constexpr
 from cute.utils.hardware import tracing_for
 
-MAX_SPECIALISATIONS = 256
+MAX_SPECIALIZATIONS = 256
 """How many compiled forms of one function a process keeps."""
 
 
@@ -210,38 +209,17 @@ def _common_device(passed: list[Passed]) -> tuple[int, int] | None:
     return device
 
 
-def unseen_by_dynamo(function: Callable[..., Any]) -> Any:
-    """Under ``torch.compile`` this breaks the graph, so that the compiler is not itself traced."""
-    dynamo = None if is_building() else sys.modules.get("torch._dynamo")
-    return dynamo.disable(function) if hasattr(dynamo, "disable") and dynamo else function
-
-
-class JitFunction(Traceable):
+class JitFunction(CachedCallable, Traceable):
     _advice = "compile it: `cute.compile(f, *arguments)` has `.ptx`, `.cubin` and the rest."
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._compiled = TraceCache[CompiledFunction](MAX_SPECIALISATIONS)
+        self._compiled = TraceCache[CompiledFunction](MAX_SPECIALIZATIONS)
         self._by_module: dict[Hashable, CompiledFunction] = {}
-        self._recent = RecentCalls()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        values = (*args, *kwargs.values()) if kwargs else args
-        try:
-            if is_building() or not (repeat := self._recent.find(values, kwargs)):
-                return unseen_by_dynamo(self._call_afresh)(args, kwargs)
-            if repeat.picks is not None:
-                values = (*map((values + repeat.defaults).__getitem__, repeat.picks),)
-            try:
-                return repeat.run(*values)
-            except calling.ARGUMENT_ERRORS as error:
-                raise calling.as_cute_error(error) from None
-        except Exception as error:  # As `entry_point` does, which would slow each call.
-            hide_outer_frames(error)
-            raise
+        self._call_cache = CallCache()
 
     @entry_point
-    def _call_afresh(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_building():
             bound = self.bind_scalars(args, kwargs)
             return self.traced(*bound.args, **bound.kwargs)
@@ -254,8 +232,7 @@ class JitFunction(Traceable):
         compiled, watch = self.compiled_for(call)
         result = call.run(compiled)
         if watch:
-            values = (*args, *kwargs.values())
-            self._recent.add(self.signature, values, list(kwargs), call.parameters, compiled, watch)
+            self._call_cache.add(self.signature, args, kwargs, call.parameters, compiled, watch)
         return result
 
     def compiled_for(self, call: Call) -> tuple[CompiledFunction, Watch | None]:
@@ -272,7 +249,7 @@ class JitFunction(Traceable):
         if not observation.is_repeatable:
             return compiled, None
         if self._compiled.add(observation, compiled):
-            self._recent = RecentCalls()
+            self._call_cache.clear()
         return compiled, observation.state.watch
 
     def _compile_once(self, call: Call, trace: tracing.Trace) -> CompiledFunction:
@@ -282,7 +259,7 @@ class JitFunction(Traceable):
         if earlier := self._by_module.get(key):
             return earlier.with_trace(trace)
         compiled = self._by_module[key] = call.compile(Options(), trace)
-        for oldest in list(self._by_module)[:-MAX_SPECIALISATIONS]:
+        for oldest in list(self._by_module)[:-MAX_SPECIALIZATIONS]:
             self._by_module.pop(oldest, None)
         return compiled
 
@@ -293,7 +270,7 @@ class KernelFunction(Traceable):
         "`cute.compile` of that function has the `.ptx`."
     )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> KernelLauncher:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> KernelLauncher:
         return KernelLauncher(self, args, kwargs)
 
     def __getitem__(self, grid: Any) -> NoReturn:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import update_wrapper
 from operator import is_
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Self
 
 from cute import typing
 from cute.core.numeric import DTYPES, Numeric, python_number
@@ -40,11 +40,24 @@ class _Definition:
         return resolved_signature(self.function)
 
 
-class Traceable(Static, Advising):
-    """The base of what `jit` and `kernel` return. As a class attribute, it binds like a method."""
+class FunctionWrapper(Static, Advising):
+    """The base of what this package's decorators return. Like a function, it is its own copy."""
 
     __wrapped__: Any
     __name__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        update_wrapper(self, function, updated=())
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class Traceable(FunctionWrapper):
+    """The base of what `jit` and `kernel` return. As a class attribute, it binds like a method."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType):
@@ -57,23 +70,17 @@ class Traceable(Static, Advising):
                 f"{function.__name__} is a generator or a coroutine, which cannot be traced",
                 fix="drop the decorator: a traced function may iterate over a plain generator.",
             )
-        update_wrapper(self, function, updated=())
+        super().__init__(function)
         self._sources = sources_of(function)
         self._definition: _Definition | None = None
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __copy__(self) -> Traceable:
-        return self
-
-    def __deepcopy__(self, memo: object) -> Traceable:
-        return self
-
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduced(self, type(self))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
     def _current(self) -> _Definition:

@@ -54,7 +54,7 @@ def test_each_shape_is_tuned_once_and_repeats_take_the_short_way(searches, monke
     for size in (100, 50, 100):
         function(*arrays(size))
     assert len(searches) == 2
-    monkeypatch.setattr(TunedFunction, "_call_afresh", None)
+    monkeypatch.setattr(TunedFunction, "_call_slow", None)
     x, y = arrays(50)
     function(x, y)
     assert np.array_equal(y, 2 * x)

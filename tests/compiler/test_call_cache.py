@@ -242,3 +242,32 @@ def test_a_view_of_a_dict_is_watched_and_a_result_is_not_shared():
     assert function() == [2]
     table["gain"] = 5
     assert copy.deepcopy(function)() == [5]
+
+
+def test_containers_are_cached_by_their_structure_and_items(fresh_calls):
+    class Pair(NamedTuple):
+        x: object
+        y: object
+
+    def weigh(given):
+        items = given.values() if isinstance(given, dict) else given
+        total = 0
+        for at, each in enumerate(items):
+            if isinstance(each, tuple | list):
+                total += 7 * weigh(each)
+            elif each is not None:
+                value = len(each) if isinstance(each, str) else each
+                total += (at + 1) * (value[0] if getattr(value, "shape", None) else value)
+        return total + (100 * ord(next(iter(given))[0]) if isinstance(given, dict) else 0)
+
+    function, x, y = cute.jit(lambda given: weigh(given)), torch.ones(1), np.full(2, 3.0)
+    cases = [
+        *((x, 2), (2, x), (x, 2, 3), (x.double(), 2), (y, 2), (x, 0.5), (x, None), (x, "ab")),
+        *([x, 2], [[x, 2], 3], [(x,), 3], [], Pair(x, 2)),
+        *({"a": x, "b": 2}, {"b": x, "a": 2}, {"it's": x}),
+    ]
+    for _ in range(3):
+        assert [function(each) for each in cases] == [float(weigh(each)) for each in cases]
+    assert len(fresh_calls) == len(cases)
+    assert function((x + 1, 5)) == 12 and len(fresh_calls) == len(cases)
+    assert function((x, "abc")) == 7

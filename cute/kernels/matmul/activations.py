@@ -11,7 +11,8 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.compiler.decorators import MAX_SPECIALISATIONS, Call, unseen_by_dynamo
+from cute.compiler.call_cache import hidden_from_dynamo
+from cute.compiler.decorators import MAX_SPECIALIZATIONS, Call
 from cute.compiler.options import Options
 from cute.core.swizzle import Static
 from cute.frontend.dependencies.fingerprint import Fingerprint
@@ -76,7 +77,7 @@ _BY_NAME = {
     for name, functions in _WITH_DERIVATIVES.items()
     for mark, function in zip(("", "'"), functions, strict=True)
 }
-_names_by_state = TraceCache[str](4 * MAX_SPECIALISATIONS)
+_names_by_state = TraceCache[str](4 * MAX_SPECIALIZATIONS)
 _names_by_module: dict[str, str] = {}
 _latest: dict[str, Callable[[Tile], Any]] = {}
 """The function that was last given each name. An earlier one may since have changed its code."""
@@ -104,7 +105,7 @@ def derivative_of(name: str) -> str | None:
 def name_of(activation: Any) -> str | None:
     if callable(activation):
         # Dynamo guards only on a function's code, and would keep a name that had gone stale.
-        name: str = unseen_by_dynamo(_current_name)(activation)
+        name: str = hidden_from_dynamo(_current_name)(activation)
         return name
     if activation is None or (
         isinstance(activation, str)
