@@ -1,6 +1,6 @@
-"""Python's own errors about our names and calls, said again with a fix.
+"""Adding a fix to Python's own errors about this package's names and calls.
 
-They are recognised after the fact, so that the values and functions of a trace pay nothing.
+They are recognised after they are raised, so tracing pays nothing for this.
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
 
 _SEARCHED = ("arch", "kernels", "tile", "runtime", "utils", "pipeline", "nvgpu", "testing")
-_MOST_LISTED = 12
-_ADVICE = {
+_MAX_LISTED = 12
+_HINTS = {
     tuple: "index it or unpack it, as in `x, y, z = cute.arch.thread_idx()`.",
     FunctionType: "call it, and use what it returns.",
 }
-"""For Python's classes. Ours have an `_advice` of their own."""
+"""Hints for Python's classes. This package's classes have a `_hint` attribute."""
 
 _MISUSE = re.compile(
     r"(unsupported|bad) operand type|'.+' not supported between|can't multiply sequence"
@@ -29,7 +29,7 @@ _MISUSE = re.compile(
     r"|cannot unpack non-iterable|\w+ indices must be|must be real number|(int|float)\(\) argument"
     r"|Value after \*"
 )
-"""How Python begins to say that a value's class lacks an operation."""
+"""The starts of Python's messages for an operation that a class does not support."""
 _MISUSE_FIX = (
     "check what each value on this line is: arithmetic takes numbers, and only tensors, vectors, "
     "tiles and tuples have elements."
@@ -47,7 +47,7 @@ class NoAttributeError(ArgumentError, AttributeError):
 
     @property
     def fix(self) -> str | None:
-        """Found when it is read: the search imports the compiler, and `hasattr` never asks."""
+        """Computed lazily: the search imports the compiler, and `hasattr` never needs it."""
         return self._find_fix() if self._find_fix else self._fix
 
     @fix.setter
@@ -58,8 +58,8 @@ class NoAttributeError(ArgumentError, AttributeError):
         return type(self), self.args, vars(self) | {"_fix": self.fix, "_find_fix": None}
 
 
-class Advising:
-    """For what users hold outside a trace, where no entry point sees their slips."""
+class AttributeHints:
+    """Adds a hint to an `AttributeError`, for objects that are used outside any entry point."""
 
     __slots__ = ()
 
@@ -78,7 +78,7 @@ def _alike(name: str, among: Iterable[str]) -> list[str]:
 
 
 def _public(name: str, packages: Iterable[str] = _SEARCHED) -> Iterator[tuple[str, Any]]:
-    """The path and value of each public thing that is called `name`, however that is spelled."""
+    """The path and value of each public object named `name`, ignoring case and underscores."""
     for path in ("cute", *(f"cute.{each}" for each in packages)):
         with suppress(ImportError, CuteError):  # MLIR may be missing.
             module = import_module(path)
@@ -103,10 +103,10 @@ def _attribute_fix(owner: Any, name: str) -> str:
         functions = (path for path, each in _public(name, ()) if isinstance(each, FunctionType))
         named = _alike(name, own) or [f"{path}(...)" for path in functions]
     guess = _guess(named or get_close_matches(name, own, 2, 0.8))
-    advice = getattr(type(owner), "_advice", None) or _ADVICE.get(type(owner))
-    if guess or advice:
-        return f"{guess} Otherwise, {advice}" if guess and advice else guess or str(advice)
-    if 0 < len(own) <= _MOST_LISTED:
+    hint = getattr(type(owner), "_hint", None) or _HINTS.get(type(owner))
+    if guess or hint:
+        return f"{guess} Otherwise, {hint}" if guess and hint else guess or str(hint)
+    if 0 < len(own) <= _MAX_LISTED:
         return f"use one of {', '.join(own)}."
     return "look the name up in the reference."
 
@@ -133,7 +133,7 @@ def of_attribute(error: AttributeError, where: SourceLine | None) -> NoAttribute
 
 
 def _follow(start: Any, path: Iterable[str]) -> Any:
-    """It runs no property, as one might emit an op."""
+    """Look up a dotted path without running properties, which might emit an op."""
     for name in path:
         look_up: Any = getattr if isinstance(start, ModuleType) else getattr_static
         start = look_up(start, name, None)
@@ -149,7 +149,7 @@ def _callee(frame: FrameType, where: SourceLine) -> Any:
 
 def _bad_call(error: TypeError, suspects: list[Any], where: SourceLine | None) -> CallError | None:
     called, _, complaint = str(error).partition("() ")
-    if "." in called:  # A method may be called on what has no name, as `launch` is.
+    if "." in called:  # The receiver may have no name, as with `launch`.
         suspects = [*suspects, _follow(import_module("cute"), called.split("."))]
     for suspect in suspects:
         function = _follow(suspect, ["__init__"]) if isinstance(suspect, type) else suspect
@@ -172,7 +172,7 @@ def _bad_call(error: TypeError, suspects: list[Any], where: SourceLine | None) -
 
 
 def _misuse(error: TypeError, where: SourceLine | None) -> CallError | None:
-    """Python names only the classes, so ours are known by their names."""
+    """A hint for an unsupported operation on one of our classes, which the message names."""
     text = str(error)
     names = re.findall(r"\b[A-Z]\w+", text) if _MISUSE.match(text) else ()
     found = (each for name in names for path, each in _public(name, ["tile"]) if name in path)
@@ -183,7 +183,7 @@ def _misuse(error: TypeError, where: SourceLine | None) -> CallError | None:
 def of_call(
     error: TypeError, entered: Callable[..., Any], frame: FrameType | None, where: SourceLine | None
 ) -> CallError | None:
-    """For the user's call in `frame`, or that of the entry point `entered`."""
+    """A hint for a bad call: the user's in `frame`, or that of the entry point `entered`."""
     callee = _callee(frame, where) if frame and where else None
     operand = re.match(r"operand '(\w+)' does not support ufuncs", str(error))
     if operand and any(_public(operand[1], ["tile"])):
@@ -196,12 +196,12 @@ def of_call(
     return _bad_call(error, [entered, callee], where) or _misuse(error, where)
 
 
-def of_caught_refusal(
+def of_caught_trace_error(
     error: Exception,
     refusal: tuple[str, str | None, SourceLine | None] | None,
     where: SourceLine | None,
 ) -> TraceError | None:
-    """For a library's error from the very expression that was refused, as in ``np_array[i]``."""
+    """Restore a `TraceError` that a library replaced with its own, as in ``np_array[i]``."""
     if refusal is None or where is None or refusal[2] != where:
         return None
     message, fix, _ = refusal

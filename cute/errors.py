@@ -27,13 +27,13 @@ __all__ = [
     "TraceError",
 ]
 
-_PLUMBING = frozenset(
+_LIBRARY_PACKAGES = frozenset(
     {"cute", "cutlass", "contextlib", "dataclasses", "functools", "tvm_ffi", "runpy"}
 )
 _TORCH_DISPATCH = ("torch._", "torch.autograd", "torch.library", "torch.utils._")
 
 BODY_PREFIX = "_cute_body"
-"""How the functions are named that rewriting makes of the blocks in a user's function."""
+"""The prefix of the inner functions that rewriting makes from a user's blocks."""
 
 
 class Identity:
@@ -53,7 +53,7 @@ class Identity:
 
 @lru_cache(maxsize=256)
 def _positions(code: Identity) -> list[tuple[int | None, ...]]:
-    """To hash a code object, or to skip to one position, takes as long as the function is."""
+    """Cached by identity: hashing a code object, or finding one position, takes linear time."""
     return list(code.value.co_positions())
 
 
@@ -117,7 +117,7 @@ class SourceLine(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def is_library_module(name: str) -> bool:
-    return name.partition(".")[0] in _PLUMBING or name.startswith("torch._dynamo.")
+    return name.partition(".")[0] in _LIBRARY_PACKAGES or name.startswith("torch._dynamo.")
 
 
 def user_frame(also: str | None = None) -> FrameType | None:
@@ -194,13 +194,13 @@ class TraceError(CuteError):
         self, message: str, *, fix: str | None = None, where: SourceLine | None = None
     ) -> None:
         super().__init__(message, fix=fix, where=where)
-        last_refusal.set((self.message, self.fix, self.where))
+        last_trace_error.set((self.message, self.fix, self.where))
 
 
-last_refusal: ContextVar[tuple[str, str | None, SourceLine | None] | None] = ContextVar(
-    "last_refusal", default=None
+last_trace_error: ContextVar[tuple[str, str | None, SourceLine | None] | None] = ContextVar(
+    "last_trace_error", default=None
 )
-"""What the latest `TraceError` said. NumPy and PyTorch catch one, and raise an error of theirs."""
+"""The latest `TraceError`'s details. NumPy and PyTorch catch it and raise their own error."""
 
 
 class ArchitectureError(CuteError):

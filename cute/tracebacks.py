@@ -19,15 +19,15 @@ from cute.errors import (
     SourceLine,
     TraceError,
     is_library_module,
-    last_refusal,
+    last_trace_error,
     user_line,
 )
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_NO_MISTAKE = (CuteError, ImportError, MemoryError, OSError, Warning)
-_BYSTANDERS = sys.stdlib_module_names | {"mlir", "numpy"}
+_PASSED_THROUGH = (CuteError, ImportError, MemoryError, OSError, Warning)
+_HELPER_PACKAGES = sys.stdlib_module_names | {"mlir", "numpy"}
 
 
 def _entries(error: BaseException) -> list[TracebackType]:
@@ -44,12 +44,12 @@ def _module_of(entry: TracebackType) -> str:
     return names.get("__name__") or ("tvm_ffi" if "_getframe" in names else "")
 
 
-def _acting_entries(error: BaseException) -> list[TracebackType]:
-    """Without the code that only does as its caller says, such as what stands in for `min`."""
+def _relevant_entries(error: BaseException) -> list[TracebackType]:
+    """The traceback's entries, without helpers that act for their caller, such as our `min`."""
     return [
         entry
         for entry in _entries(error)
-        if _module_of(entry).partition(".")[0] not in _BYSTANDERS
+        if _module_of(entry).partition(".")[0] not in _HELPER_PACKAGES
         and not _module_of(entry).startswith("cute.frontend.rewriting.")
     ]
 
@@ -60,18 +60,18 @@ def last_user_line(error: BaseException) -> SourceLine | None:
 
 
 def _last_user_entry(error: BaseException) -> TracebackType | None:
-    entries = reversed(_acting_entries(error))
+    entries = reversed(_relevant_entries(error))
     return next((each for each in entries if not is_library_module(_module_of(each))), None)
 
 
-def _keeps_all() -> bool:
+def _keeps_all_frames() -> bool:
     return os.environ.get("CUTE_TRACEBACK") == "full"
 
 
 def hide_our_frames(error: BaseException) -> None:
     """Follow this with a bare ``raise``, which adds no frame."""
     chain: list[BaseException] = []
-    link: BaseException | None = None if _keeps_all() else error
+    link: BaseException | None = None if _keeps_all_frames() else error
     while link is not None and all(link is not each for each in chain):
         chain.append(link)
         link = link.__cause__ or link.__context__
@@ -79,7 +79,7 @@ def hide_our_frames(error: BaseException) -> None:
         shown, is_block = None, False
         for entry in reversed(_entries(each)):
             if not is_library_module(_module_of(entry)):
-                if not is_block:  # A block stands for the function that it was written in.
+                if not is_block:  # Show a block in place of its enclosing function.
                     shown = TracebackType(shown, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
                 name = entry.tb_frame.f_code.co_qualname.rpartition(".")[2]
                 is_block = name.startswith(BODY_PREFIX)
@@ -87,9 +87,9 @@ def hide_our_frames(error: BaseException) -> None:
 
 
 def hide_outer_frames(error: BaseException) -> None:
-    """For a caller of an entry point: drop the frames that were added since that one's own went."""
+    """For a caller of an entry point: drop our frames that were added after it hid its own."""
     while (entry := error.__traceback__) and is_library_module(_module_of(entry)):
-        if _keeps_all():
+        if _keeps_all_frames():
             return
         error.__traceback__ = entry.tb_next
 
@@ -98,16 +98,16 @@ def _explained(
     error: Exception, entered: Callable[..., object], kind: type[CuteError]
 ) -> CuteError | None:
     """What to raise for an exception of Python's own, if a mistake in using this package did it."""
-    refusal = last_refusal.get()
-    last_refusal.set(None)
-    if isinstance(error, _NO_MISTAKE):
+    refusal = last_trace_error.get()
+    last_trace_error.set(None)
+    if isinstance(error, _PASSED_THROUGH):
         return None
     where = last_user_line(error) or user_line()
     if isinstance(error, RecursionError):
         problem = "calls, blocks or containers are nested too deeply for Python's stack"
         fix = "end a recursion on a compile-time condition, or write it as a loop."
         return kind(problem, fix=fix, where=where)
-    is_raised_by_us = is_library_module(_module_of(_acting_entries(error)[-1]))
+    is_raised_by_us = is_library_module(_module_of(_relevant_entries(error)[-1]))
     if isinstance(error, AttributeError) and not is_raised_by_us:
         return error_hints.of_attribute(error, where)
     if isinstance(error, TypeError):
@@ -115,7 +115,7 @@ def _explained(
         if hint := error_hints.of_call(error, entered, frame, where):
             return hint
     if not is_raised_by_us:
-        return error_hints.of_caught_refusal(error, refusal, where)
+        return error_hints.of_caught_trace_error(error, refusal, where)
     fix = "compare the arguments on this line with the documentation."
     return kind(f"{type(error).__name__}: {error!s:.500}", fix=fix, where=where)
 
@@ -133,7 +133,7 @@ def entry_point(
             except Exception as error:
                 if (explained := _explained(error, function, kind)) is None:
                     raise
-                cause = error if _keeps_all() else None
+                cause = error if _keeps_all_frames() else None
                 raise explained.with_traceback(error.__traceback__) from cause
         except Exception as error:
             hide_our_frames(error)

@@ -12,7 +12,7 @@ from cute.core.leaves import SymInt
 from cute.core.numeric import DType, Int32, check_dtype
 from cute.core.tensor import MAX_ALIGNMENT, AddressSpace, MemoryIterator, PointerType, Tensor
 from cute.core.tuples import as_int_tuple, repeat_like
-from cute.error_hints import Advising
+from cute.error_hints import AttributeHints
 from cute.errors import AlignmentError, ArgumentError, LayoutError
 from cute.runtime import dlpack, driver
 
@@ -50,7 +50,7 @@ def _pointer_type(dtype: DType, assumed_align: int | None) -> PointerType:
     return replace(promised, alignment=min(max(promised.alignment, size), MAX_ALIGNMENT))
 
 
-class TensorArgument(Tensor, Advising):
+class TensorArgument(Tensor, AttributeHints):
     """An array, or a fake one, with the layout that a function is to be compiled for.
 
     `order` lists the modes of a compact tensor from the fastest to the slowest: its strides then

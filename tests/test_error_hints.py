@@ -1,4 +1,4 @@
-"""The habits of CUDA, Triton and NumPy give an error with a fix, of the class that Python's has."""
+"""Habits from CUDA, Triton and NumPy raise Python's usual class of error, with a fix."""
 
 import copy
 import pickle
@@ -32,16 +32,16 @@ class Owner:
         pass
 
 
-def in_kernel(slip):
-    compile_kernel(lambda x: slip(x) and None, fake((8, 8), cute.Float32))
+def in_kernel(mistake):
+    compile_kernel(lambda x: mistake(x) and None, fake((8, 8), cute.Float32))
 
 
-def in_host(slip):
-    cute.compile(cute.jit(lambda x: slip(x)), ARRAY)
+def in_host(mistake):
+    cute.compile(cute.jit(lambda x: mistake(x)), ARRAY)
 
 
-def outside(slip):
-    slip(from_dlpack(ARRAY))
+def outside(mistake):
+    mistake(from_dlpack(ARRAY))
 
 
 MISSING = [
@@ -90,15 +90,15 @@ MISCALLED = [
 
 
 @pytest.mark.parametrize(
-    ("kind", "run", "slip", "fix"),
+    ("kind", "run", "mistake", "fix"),
     [(AttributeError, *each) for each in MISSING] + [(TypeError, *each) for each in MISCALLED],
 )
-def test_a_slip_has_a_fix(kind, run, slip, fix):
+def test_a_mistake_has_a_fix(kind, run, mistake, fix):
     with pytest.raises(kind) as caught:
-        run(slip)
+        run(mistake)
     error = caught.value
     assert isinstance(error, cute.CuteError) and fix in error.fix
-    assert (error.where.file, error.where.line) == (__file__, slip.__code__.co_firstlineno)
+    assert (error.where.file, error.where.line) == (__file__, mistake.__code__.co_firstlineno)
 
 
 def zeros(shape):
@@ -106,7 +106,7 @@ def zeros(shape):
 
 
 @pytest.mark.parametrize(
-    "slip",
+    "mistake",
     [
         lambda x: Owner().missing,
         lambda x: (1, 2).x,
@@ -117,9 +117,9 @@ def zeros(shape):
         lambda x: Owner() * None,
     ],
 )
-def test_errors_about_other_things_stay_pythons(slip):
+def test_errors_about_other_things_stay_pythons(mistake):
     with pytest.raises((AttributeError, TypeError)) as caught:
-        in_kernel(slip)
+        in_kernel(mistake)
     assert not isinstance(caught.value, cute.CuteError)
 
 

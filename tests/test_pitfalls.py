@@ -19,7 +19,7 @@ from cute import arch, utils
 from cute.core.notation import parse as L
 from cute.runtime import from_dlpack
 from tests.core.random_layouts import values
-from tests.fuzz.meaning import run_cell
+from tests.fuzz.semantics import run_cell
 from tests.helpers import compile_kernel, refused
 from tests.language.case import aligned, launching
 

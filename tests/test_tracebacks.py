@@ -73,7 +73,7 @@ def test_every_frame_can_be_kept(monkeypatch):
     assert "build_launch" in dict(frames) and "direct cause" in text
 
 
-def test_what_stands_in_for_a_builtin_raises_what_that_would():
+def test_a_replaced_builtin_raises_what_the_builtin_would():
     @cute.jit
     def compare(n):
         return min([]) if n is None else "a" < 1

@@ -11,7 +11,7 @@ __all__ = ["Report", "Trial", "TunedFunction"]
 
 
 class _CallableModule(ModuleType):
-    """Importing a subpackage sets the attribute of that name, so no function could keep it."""
+    """Makes `cute.autotune` callable. Importing this package would overwrite a plain function."""
 
     __call__ = staticmethod(decorator.autotune)
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from cute import errors
 from cute.autotune import progress
-from cute.autotune.report import FAILED, UNFIT, Trial, spelled
+from cute.autotune.report import FAILED, UNFIT, Trial, format_config
 from cute.autotune.workers import Workers, cores
 from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import Call
@@ -51,7 +51,7 @@ class Built(NamedTuple):
 
 @dataclass(eq=False)
 class Candidate:
-    """What is known so far of one configuration, for one problem."""
+    """One configuration for one problem, and its progress through the search."""
 
     config: Mapping[str, Any]
     compiled: Any = None
@@ -61,21 +61,21 @@ class Candidate:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Drop it for a `CuteError` or an ``assert``. Any other exception is the user's to see."""
+        """Drop the candidate on a `CuteError` or a failed ``assert``. Other errors propagate."""
         try:
             yield
         except (AssertionError, errors.CuteError) as error:
             kind = UNFIT if isinstance(error, _UNFIT) else FAILED
             self.drop(kind, _reason(error))
         except Exception as error:
-            error.add_note(f"While tuning the candidate {spelled(self.config)}.")
+            error.add_note(f"While tuning the candidate {format_config(self.config)}.")
             raise
 
     def drop(self, kind: str, reason: str) -> None:
         self.trial = Trial(self.config, None, kind, reason)
 
     def digest(self) -> str:
-        """Of what it traced to, wherever in its files that was written."""
+        """A hash of the traced module, without its source locations."""
         if self.compiled is None:
             return ""
         linked = filter(Path.is_file, map(Path, _program(self.compiled).trace.linked))
@@ -94,12 +94,12 @@ def _reason(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(lines):.500}" + (f" (at {where})" if where else "")
 
 
-def standing(candidates: Sequence[Candidate]) -> list[Candidate]:
+def surviving(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [each for each in candidates if each.trial is None]
 
 
 def trace_without_effects(config: Mapping[str, Any], call: Call) -> tuple[Candidate, Observation]:
-    """Trace a candidate, and undo its changes to Python's state, which are the winner's to make."""
+    """Trace a candidate, and undo its changes to Python's state. Only the winner may make them."""
     roots = [("", call.function), *call.bound.arguments.items()]
     for _ in range(2):  # The first trace may fill a cache, or import a module.
         snapshot, observation = Snapshot(roots), Observation(call.fingerprint)
@@ -142,7 +142,7 @@ def _portable(program: Program) -> Program:
 
 
 def build(candidates: Sequence[Candidate], device_type: int, executor: Executor | None) -> None:
-    wanted = [each for each in standing(candidates) if each.built is None]
+    wanted = [each for each in surviving(candidates) if each.built is None]
     runners = {each: _program(each.compiled).runner_for(device_type) for each in wanted}
     with ExitStack() as stack:
         if executor is None and min(len(wanted), cores()) > 1:

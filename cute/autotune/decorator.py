@@ -26,8 +26,8 @@ from cute.core.numeric import Numeric, python_number
 from cute.dialects.ir.builder import is_building
 from cute.errors import ArgumentError, TraceError
 from cute.frontend import pickling
+from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.observation import Observation, TraceCache
-from cute.frontend.dependencies.watch import Watch
 from cute.runtime.arguments import FakeStream, TensorArgument
 from cute.tracebacks import entry_point
 
@@ -40,7 +40,7 @@ class _Settings(NamedTuple):
 
 
 class _Traced(NamedTuple):
-    """The candidates for one signature, with the winner of each problem that has been met.
+    """The candidates for one signature, with the winner of each problem seen so far.
 
     Unless it `runs_as_traced`, a call goes through the jit function with the winner's values, which
     then changes Python's state as it would without tuning.
@@ -60,7 +60,7 @@ def _source_of(function: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """A key as it is spelled in every process."""
+    """The key as plain numbers and strings, which print the same in every process."""
     if isinstance(value, tuple | list):
         return tuple(map(_plain, value))
     if value is None or type(value) is str:
@@ -79,7 +79,7 @@ class TunedFunction(CachedCallable):
     `function` is that jit function, for a call or a `cute.compile` with values of your own.
     """
 
-    _advice = "give its `.function` to `cute.compile`, with the values of `.tune(...).best`."
+    _hint = "give its `.function` to `cute.compile`, with the values of `.tune(...).best`."
 
     def __init__(
         self, function: JitFunction, configs: list[dict[str, Any]], settings: _Settings
@@ -118,18 +118,18 @@ class TunedFunction(CachedCallable):
     @entry_point
     def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, key = self._bind(args, kwargs), self._key(args, kwargs)
-        report, compiled, watch = self._winner(call, key)
+        report, compiled, guards = self._winner(call, key)
         if compiled is None:
             winner = self._configured(self._untuned(call), self._configs[report._ranking()[0]])
-            compiled, winners_watch = self.function.compiled_for(winner)
-            if watch and winners_watch:
-                watch.extend(winners_watch)
+            compiled, winner_guards = self.function.compiled_for(winner)
+            if guards and winner_guards:
+                guards.extend(winner_guards)
             else:
-                watch = None
+                guards = None
         result = call.run(compiled)
-        if watch:
+        if guards:
             signature = self.__signature__
-            self._call_cache.add(signature, args, kwargs, call.parameters, compiled, watch, key)
+            self._call_cache.add(signature, args, kwargs, call.parameters, compiled, guards, key)
         return result
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -180,7 +180,7 @@ class TunedFunction(CachedCallable):
                 candidates.append(candidate)
                 observation.guards.extend(seen.guards)
                 observation.is_volatile |= seen.is_volatile
-                is_pure &= seen.is_repeatable and not candidate.has_effects
+                is_pure &= seen.is_reusable and not candidate.has_effects
                 advance()
         check = _source_of(self._settings.reference), *self._settings.tolerance
         code = sha256(ascii([*map(Candidate.digest, candidates), *check]).encode()).hexdigest()
@@ -191,8 +191,10 @@ class TunedFunction(CachedCallable):
         is_first = earlier.candidates is candidates
         return earlier._replace(runs_as_traced=is_pure and is_first)
 
-    def _winner(self, call: Call, key: Any) -> tuple[Report, CompiledFunction | None, Watch | None]:
-        """The report; the winner's code, unless it must be traced for this call; and a watch."""
+    def _winner(
+        self, call: Call, key: Any
+    ) -> tuple[Report, CompiledFunction | None, Guards | None]:
+        """The report; the winner's code, unless it must be traced for this call; and the guards."""
         observation = Observation(partial(call.fingerprint, *self._changeable))
         problem = _problem(call, f"key {key!r}" if self._settings.key else None)
         traced = self._traced.find(observation.state)
@@ -207,8 +209,8 @@ class TunedFunction(CachedCallable):
                     winner = traced.candidates[report._ranking()[0]]
                     traced.winners[problem] = report, winner.compiled
         report, compiled = traced.winners[problem]
-        watch = None if observation.is_volatile else observation.state.watch
-        return report, compiled if traced.runs_as_traced else None, watch
+        guards = None if observation.is_volatile else observation.state.guards
+        return report, compiled if traced.runs_as_traced else None, guards
 
     def _report(self, call: Call, traced: _Traced, problem: str) -> Report:
         assert call.device
@@ -219,12 +221,12 @@ class TunedFunction(CachedCallable):
             return report
         function, _, tolerance, executor = self._settings
         reference = Reference(function, self.__signature__, call) if function else None
-        # A verdict holds for this problem only, but the machine code serves the next one too.
+        # A trial's outcome holds for this problem only, but the machine code is reused.
         candidates = [replace(each) for each in traced.candidates]
-        report, is_shown = search(call, candidates, reference, tolerance, executor)
+        report, is_verified = search(call, candidates, reference, tolerance, executor)
         for kept, each in zip(traced.candidates, candidates, strict=True):
             kept.built = each.built
-        if is_shown:
+        if is_verified:
             storage.save(key, report)
         return report
 

@@ -1,4 +1,4 @@
-"""Raw memory and a stopwatch, alike on the CPU and on a GPU."""
+"""Raw memory and timing, with one interface for the CPU and a GPU."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from cute.errors import ArgumentError
 from cute.runtime import buffer, dlpack, driver, streams
 
 _TIMES_L2 = 6
-"""This empties the cache, and keeps the GPU busy while the host queues the launch to be timed."""
+"""Writing this multiple of L2's size flushes it, and keeps the GPU busy while the host queues the
+launch to be timed."""
 
 
 def name_of(place: tuple[int, int]) -> str:
@@ -26,7 +27,7 @@ def name_of(place: tuple[int, int]) -> str:
 class Cpu:
     """What it allocates lives until `stack` closes."""
 
-    least_rounds, warm_up_seconds = 3, 0.0
+    min_rounds, warm_up_seconds = 3, 0.0
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack, self._kept = stack, list[Any]()
@@ -57,7 +58,7 @@ class Cpu:
 
 
 class Gpu(Cpu):
-    least_rounds, warm_up_seconds = 5, 0.1
+    min_rounds, warm_up_seconds = 5, 0.1
 
     def __init__(self, stack: ExitStack, index: int, stream: int) -> None:
         super().__init__(stack)

@@ -10,7 +10,7 @@ from functools import partial
 
 @contextmanager
 def bar(title: str, steps: int) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step. It draws only then, so as to upset no timing."""
+    """Yield a function to call after each step. Only it redraws, so timings are not disturbed."""
     if not (steps and sys.stderr and sys.stderr.isatty()):
         yield lambda: None
         return

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cute.autotune.devices import Cpu
-from cute.autotune.scratch import Scratch, placed
+from cute.autotune.scratch import Scratch, as_strided_array
 from cute.autotune.tolerance import is_float
 from cute.compiler.decorators import Call
 from cute.core.numeric import Numeric
@@ -37,7 +37,7 @@ class Reference:
         self._left_out = self._not_taken()
 
     def _not_taken(self) -> set[str]:
-        """It need not have the parameters that are left at their defaults."""
+        """The parameters that the reference lacks. It may omit those left at their defaults."""
         try:
             taken = inspect.signature(self._function)
         except ValueError:  # A built-in function may not say.
@@ -59,7 +59,7 @@ class Reference:
         return inspect.BoundArguments(self._signature, kept)
 
     def _arguments(self) -> list[Any]:
-        """Flat. An array that is passed twice is copied once."""
+        """Copies of the flat arguments. An array that is passed twice is copied once."""
         copies: dict[Any, Any] = {}
 
         def own(value: Any) -> Any:
@@ -81,7 +81,7 @@ class Reference:
                     fix="pass a torch, CuPy or NumPy array.",
                 )
         for position, values in changes.items():
-            placed(flat[position], "an argument").write(scratch.device, values)
+            as_strided_array(flat[position], "an argument").write(scratch.device, values)
         remaining = iter(flat)
         given = {n: substitute(each, remaining) for n, each in self._call.parameters.items()}
         bound = self._bound(given, self._left_out)
@@ -113,7 +113,7 @@ def _by_position(returned: Any, scratch: Scratch) -> dict[int, Any]:
 def _expected(value: Any, position: int, scratch: Scratch) -> Any:
     name, like = f"the reference's `{scratch.names[position]}`", scratch.initial[position]
     array = np.asarray(value) if isinstance(value, np.generic | int | float) else value
-    place = placed(array, name)
+    place = as_strided_array(array, name)
     is_on_cpu = place.view.device.dlpack_device_type() == dlpack.CPU
     values = place.read(Cpu(ExitStack()) if is_on_cpu else scratch.device)
     if values.shape != like.shape and (values.size, like.size) != (1, 1):

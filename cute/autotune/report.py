@@ -9,7 +9,7 @@ from typing import Any
 UNFIT, WRONG, FAILED = DROPPED = ("unfit", "wrong", "failed")
 
 
-def spelled(config: Mapping[str, Any]) -> str:
+def format_config(config: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value!r:.100}" for name, value in config.items()) or "the defaults"
 
 
@@ -28,8 +28,8 @@ class Trial:
 
     def __str__(self) -> str:
         if self.dropped:
-            return f"{self.dropped:>13}  {spelled(self.config)}: {self.reason}"
-        return f"{self.microseconds:10.2f} us  {spelled(self.config)}"
+            return f"{self.dropped:>13}  {format_config(self.config)}: {self.reason}"
+        return f"{self.microseconds:10.2f} us  {format_config(self.config)}"
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,6 @@ def summary(trials: Sequence[Trial]) -> str:
         error = "" if trial.dropped == WRONG else trial.reason.partition(": ")[0]
         kinds.setdefault((trial.dropped, error), []).append(trial)
     return "\n".join(
-        f"{1 + len(rest)} {first.dropped}, as with {spelled(first.config)}: {first.reason}"
+        f"{1 + len(rest)} {first.dropped}, as with {format_config(first.config)}: {first.reason}"
         for first, *rest in kinds.values()
     )

@@ -14,11 +14,11 @@ from cute.runtime import dlpack
 from cute.runtime.arguments import TensorArgument
 
 _GUARD_BYTES = 1 << 16
-"""Before and after each copy, to catch stray writes. Addresses are kept modulo this, too."""
+"""Padding around each copy, to catch stray writes. Addresses are also kept modulo this."""
 _GUARD = 0xA5
 
 
-class Placed(NamedTuple):
+class StridedArray(NamedTuple):
     """An array as NumPy would describe it. Packed pairs are bytes, and `strides` count bytes."""
 
     view: Any
@@ -44,7 +44,7 @@ class Placed(NamedTuple):
         device.write(self.low, contents)
 
 
-def placed(array: Any, name: str) -> Placed:
+def as_strided_array(array: Any, name: str) -> StridedArray:
     array = array.detach() if dlpack.framework_of(array) == "torch" else array
     element, view = dlpack.describe(array, name).dtype, dlpack.view_of(array, name)
     dtype = dlpack.numpy_dtype(element) if element.memory_bits >= 8 else np.dtype(np.uint8)
@@ -52,11 +52,11 @@ def placed(array: Any, name: str) -> Placed:
     reaches = [stride * (extent - 1) for stride, extent in zip(strides, view.shape, strict=True)]
     low = dlpack.address_of(view) + sum(min(each, 0) for each in reaches)
     size = 0 if 0 in view.shape else sum(map(abs, reaches)) + dtype.itemsize
-    return Placed(view, dtype, strides, low, low + size)
+    return StridedArray(view, dtype, strides, low, low + size)
 
 
-def _overlapping(arrays: Mapping[int, Placed]) -> Iterator[dict[int, Placed]]:
-    group: dict[int, Placed] = {}
+def _overlapping(arrays: Mapping[int, StridedArray]) -> Iterator[dict[int, StridedArray]]:
+    group: dict[int, StridedArray] = {}
     for position, array in sorted(arrays.items(), key=lambda item: item[1].low):
         if group and array.low >= max(each.high for each in group.values()):
             yield group
@@ -68,12 +68,12 @@ def _overlapping(arrays: Mapping[int, Placed]) -> Iterator[dict[int, Placed]]:
 class _Region:
     """A copy of the memory under some arrays, which overlap in it as they do in the caller's."""
 
-    def __init__(self, device: Cpu, arrays: dict[int, Placed]) -> None:
+    def __init__(self, device: Cpu, arrays: dict[int, StridedArray]) -> None:
         low, high = min(x.low for x in arrays.values()), max(x.high for x in arrays.values())
         self.arrays, self.start = arrays, low - _GUARD_BYTES
         self.initial = np.pad(device.read(low, high - low), _GUARD_BYTES, constant_values=_GUARD)
-        room = device.allocate(self.initial.size + _GUARD_BYTES)
-        self.address = room + (self.start - room) % _GUARD_BYTES
+        block = device.allocate(self.initial.size + _GUARD_BYTES)
+        self.address = block + (self.start - block) % _GUARD_BYTES
         self.spare = device.allocate(self.initial.size)
         device.write(self.spare, self.initial)
 
@@ -82,13 +82,13 @@ class _Region:
 
 
 class Scratch:
-    """`arguments` are those of a call, flat. Arrays are known by their positions there."""
+    """Scratch copies for one call. Arrays are identified by their position in `arguments`."""
 
     def __init__(self, device: Cpu, passed: Sequence[Passed], written: Collection[int]) -> None:
         self.device, self.names, self.written = device, [each.name for each in passed], written
         self.arguments = [each.example for each in passed]
         arrays = {
-            position: placed(each.example.array, f"argument `{each.name}`")
+            position: as_strided_array(each.example.array, f"argument `{each.name}`")
             for position, each in enumerate(passed)
             if isinstance(each.example, TensorArgument)
         }
@@ -111,7 +111,7 @@ class Scratch:
             self.arguments[position] = dlpack.moved(array.view, shifts.get(position, 0))
 
     def reset(self, changes: Mapping[int, Any] | None = None) -> None:
-        """Put back the caller's values, but for those of the arrays in `changes`."""
+        """Restore the caller's values, except in the arrays that `changes` gives other values."""
         for region in self._regions:
             if not changes or changes.keys().isdisjoint(region.arrays):
                 self.device.copy(region.address, region.spare, region.initial.size)
@@ -122,8 +122,8 @@ class Scratch:
             self.device.write(region.address, contents)
 
     def results(self) -> tuple[dict[int, Any], str | None]:
-        """The written arrays, and the name of any around whose elements something has changed."""
-        results, strayed = dict[int, Any](), None
+        """The written arrays, and the name of one that was written out of bounds, if any."""
+        results, overrun = dict[int, Any](), None
         for region in self._regions:
             contents = self.device.read(region.address, region.initial.size)
             views = region.views(contents, self.written)
@@ -131,5 +131,5 @@ class Scratch:
             for position, view in views.items():
                 view[...] = self.initial[position]
             if not np.array_equal(contents, region.initial):
-                strayed = self.names[min(views)]
-        return results, strayed
+                overrun = self.names[min(views)]
+        return results, overrun

@@ -12,17 +12,17 @@ from statistics import median
 import numpy as np
 
 from cute.autotune import devices, progress
-from cute.autotune.candidates import Candidate, build, standing
+from cute.autotune.candidates import Candidate, build, surviving
 from cute.autotune.checking import Checker
 from cute.autotune.reference import Reference
-from cute.autotune.report import UNFIT, WRONG, Report, Trial, spelled, summary
+from cute.autotune.report import UNFIT, WRONG, Report, Trial, format_config, summary
 from cute.autotune.scratch import Scratch
 from cute.autotune.tolerance import Tolerance, is_float, widened
 from cute.compiler.decorators import Call
 from cute.errors import ArgumentError, DriverError
 
-_MOST_ROUNDS, _SECONDS_FOR_MORE_ROUNDS = 50, 0.25
-_CONTENDING = 1.25
+_MAX_ROUNDS, _SECONDS_FOR_MORE_ROUNDS = 50, 0.25
+_CONTENDER_RATIO = 1.25
 """After the first rounds, only those within this factor of the best are timed further."""
 
 
@@ -30,38 +30,38 @@ def _check(candidates: Sequence[Candidate], checker: Checker, device: devices.Cp
     with progress.bar("Checking", len(candidates)) as advance:
         for each in candidates:
             with each.attempt():
-                if fault := checker.fault_of(each):
+                if fault := checker.check(each):
                     each.drop(WRONG, fault)
             try:
                 device.wait()
             except DriverError as error:
                 raise DriverError(
-                    f"the candidate {spelled(each.config)} faulted, which leaves the GPU unusable "
-                    f"in this process: {error.message}",
+                    f"the candidate {format_config(each.config)} faulted, which leaves the GPU "
+                    f"unusable in this process: {error.message}",
                     fix="run it on CPU arrays under cute.testing.checked(), to find the line.",
                 ) from None
             advance()
 
 
 def _time(candidates: Sequence[Candidate], scratch: Scratch) -> None:
-    """Rounds are interleaved, so that a drifting clock is the same for all."""
+    """Time the candidates in interleaved rounds, so that clock drift affects all alike."""
     device, samples = scratch.device, {each: list[float]() for each in candidates}
 
     def seconds(candidate: Candidate) -> float:
         scratch.reset()  # A kernel that counts or accumulates must do the same work each time.
         return device.seconds(partial(candidate.compiled.tvm_ffi, *scratch.arguments))
 
-    with progress.bar("Timing", (device.least_rounds + 1) * len(candidates)) as advance:
+    with progress.bar("Timing", (device.min_rounds + 1) * len(candidates)) as advance:
         end = time.perf_counter() + device.warm_up_seconds
         while time.perf_counter() < end:
             seconds(candidates[0])
-        for each in [*candidates] * device.least_rounds:
+        for each in [*candidates] * device.min_rounds:
             samples[each].append(seconds(each))
             advance()
-        limit = _CONTENDING * min(map(median, samples.values()))
+        limit = _CONTENDER_RATIO * min(map(median, samples.values()))
         contenders = [each for each in candidates if min(samples[each]) <= limit]
         end = time.perf_counter() + _SECONDS_FOR_MORE_ROUNDS
-        for _ in range(device.least_rounds, _MOST_ROUNDS if len(contenders) > 1 else 0):
+        for _ in range(device.min_rounds, _MAX_ROUNDS if len(contenders) > 1 else 0):
             if time.perf_counter() < end:
                 for each in contenders:
                     samples[each].append(seconds(each))
@@ -74,7 +74,7 @@ def _dropped(candidates: Sequence[Candidate]) -> list[Trial]:
 
 
 def _require_one(name: str, candidates: Sequence[Candidate]) -> None:
-    if not standing(candidates):
+    if not surviving(candidates):
         raise ArgumentError(
             f"no candidate of {name} works for these arguments\n{summary(_dropped(candidates))}",
             fix=f"call `{name}.function` with one of them for its full error; "
@@ -84,7 +84,7 @@ def _require_one(name: str, candidates: Sequence[Candidate]) -> None:
 
 def _require_majority(name: str, candidates: Sequence[Candidate]) -> None:
     wrong = [each for each in _dropped(candidates) if each.dropped == WRONG]
-    if len(wrong) >= len(standing(candidates)):
+    if len(wrong) >= len(surviving(candidates)):
         raise ArgumentError(
             f"the candidates of {name} disagree, and nothing says which are right\n"
             + summary(wrong),
@@ -99,12 +99,12 @@ def search(
     tolerance: Tolerance,
     executor: Executor | None,
 ) -> tuple[Report, bool]:
-    """The report, and whether the check showed enough for it to be kept on disk."""
+    """The report, and whether the results could be verified, so that it may be kept on disk."""
     name = call.function.__name__
     assert call.device
     build(candidates, call.device[0], executor)
     _require_one(name, candidates)
-    if not (written := {x for each in standing(candidates) for x in each.built.written}):
+    if not (written := {x for each in surviving(candidates) for x in each.built.written}):
         raise ArgumentError(
             f"{name} writes none of its arrays, so tuning has nothing to check",
             fix="pass the arrays that it writes as arguments.",
@@ -112,17 +112,17 @@ def search(
     with devices.opened(call.device, [each.example for each in call.passed]) as device:
         scratch = Scratch(device, call.passed, written)
         checker = Checker(scratch, reference, tolerance)
-        _check(standing(candidates), checker, device)
+        _check(surviving(candidates), checker, device)
         _require_one(name, candidates)
         if not reference:
             _require_majority(name, candidates)
-        _time(standing(candidates), scratch)
+        _time(surviving(candidates), scratch)
     if suspects := [each for each in _dropped(candidates) if each.dropped != UNFIT]:
         warnings.warn(f"tuning dropped candidates of {name}:\n{summary(suspects)}", stacklevel=1)
     results = [each for each in checker.expected.values() if each.size]
-    is_shown = not all(is_float(x) and np.isnan(widened(x)).all() for x in results)
-    if results and not is_shown:
+    is_verified = not all(is_float(x) and np.isnan(widened(x)).all() for x in results)
+    if results and not is_verified:
         text = f"all the results of {name} are NaN, so tuning could not check them; use real inputs"
         warnings.warn(text, stacklevel=1)
     trials = tuple(each.trial for each in candidates if each.trial)
-    return Report(devices.name_of(call.device), trials), is_shown
+    return Report(devices.name_of(call.device), trials), is_verified

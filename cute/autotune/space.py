@@ -29,7 +29,7 @@ def configs_of(candidates: Any) -> list[dict[str, Any]]:
 
 
 def untuned_signature(function: Traceable, configs: Sequence[dict[str, Any]]) -> inspect.Signature:
-    """Without the parameters that the candidates set."""
+    """The function's signature without the parameters that the candidates set."""
     parameters = function.signature.parameters
     tuned = dict.fromkeys(name for config in configs for name in config)
     for name in tuned:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
-from cute.autotune.report import DROPPED, Report, Trial, spelled
+from cute.autotune.report import DROPPED, Report, Trial, format_config
 from cute.runtime.cache import write_atomically
 
 VERSION = 1
@@ -49,7 +49,7 @@ def _trial(config: Mapping[str, Any], stored: Any) -> Trial:
     else:
         is_sound = trial.dropped is None and 0 <= trial.microseconds < math.inf
     if not is_sound:
-        raise ValueError(f"{spelled(config)} is neither timed nor dropped")
+        raise ValueError(f"{format_config(config)} is neither timed nor dropped")
     return trial
 
 
@@ -71,7 +71,7 @@ def load(key: Key, configs: Sequence[Mapping[str, Any]]) -> Report | None:
 
 
 def save(key: Key, report: Report) -> None:
-    trials = [vars(each) | {"config": spelled(each.config)} for each in report.trials]
+    trials = [vars(each) | {"config": format_config(each.config)} for each in report.trials]
     text = json.dumps({"version": VERSION, "key": key._asdict(), "trials": trials}, indent=1)
     try:
         write_atomically(file_of(key), f"{text}\n".encode())

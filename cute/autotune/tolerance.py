@@ -14,7 +14,7 @@ _RELATIVE = {
     "float8_e4m3fn": 0.13,
     "float8_e5m2": 0.26,
 }
-"""Room for another order of summation, and for the narrow types at least one step of rounding."""
+"""They allow for another order of summation, and for narrow types at least one rounding step."""
 _SAMPLE = 1 << 16
 
 
@@ -27,7 +27,7 @@ def widened(values: Any) -> Any:
 
 
 def typical(values: Any) -> float:
-    """A median, as a few huge values, such as those of a mask, must not loosen the check."""
+    """The median magnitude. A few huge values, such as a mask's, must not loosen the check."""
     for sample in (values.flat[:: values.size // _SAMPLE | 1], values):
         sizes = np.abs(widened(sample))
         if (sizes := sizes[np.isfinite(sizes) & (sizes > 0)]).size:
@@ -36,7 +36,7 @@ def typical(values: Any) -> float:
 
 
 class Tolerance(NamedTuple):
-    """What is None follows from the expected values and their type."""
+    """A tolerance that is None is derived from the expected values and their type."""
 
     rtol: float | None
     atol: float | None
@@ -49,8 +49,8 @@ class Tolerance(NamedTuple):
         return rtol, rtol and max(rtol * typical(expected), least)
 
     def agree(self, got: Any, expected: Any) -> Any:
-        """For each element. NaNs and infinities agree only with their like."""
-        if not is_float(got):  # A tolerance is meant for floats, and must not excuse an index.
+        """Compare element by element. A NaN or an infinity matches only itself."""
+        if not is_float(got):  # Integers, such as indices, must match exactly.
             return np.asarray(got == expected)
         rtol, atol = self.for_values(expected)
         with np.errstate(all="ignore"):

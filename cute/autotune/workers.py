@@ -18,7 +18,7 @@ from typing import Any
 
 from cute.errors import ToolchainError
 
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 
 
 def cores() -> int:
@@ -28,7 +28,7 @@ def cores() -> int:
 def serve() -> None:
     """Run tasks until the pipe closes."""
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a task prints must not mix with them.
+    os.dup2(2, 1)  # A task's output must not mix with the replies.
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         function, args, kwargs = pickle.load(sys.stdin.buffer)
         try:
@@ -43,7 +43,7 @@ class Workers(ThreadPoolExecutor):
     """Each thread hands its tasks to a process of its own. Shutting down kills those at once."""
 
     def __init__(self) -> None:
-        super().__init__(min(cores(), _MOST_WORKERS))
+        super().__init__(min(cores(), _MAX_WORKERS))
         self._processes: dict[int, Any] = {}
         self._starting, self._is_open = threading.Lock(), True
 

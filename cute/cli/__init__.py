@@ -84,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         # Most commands load MLIR, which `--help` need not wait for, and `doctor` may lack.
         import_module(f"cute.cli.{options.command}").run(options)
-    except BrokenPipeError:  # The reader has had enough, as `head` soon does.
+    except BrokenPipeError:  # The reader closed the pipe, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (CuteError, OSError, UnicodeError) as error:

@@ -45,7 +45,7 @@ def _show_layouts(config: HopperConfig) -> None:
 
 
 @cute.jit
-def product(a: cute.Pointer, b: cute.Pointer, c: cute.Pointer, multiprocessors: cute.Int32) -> None:
+def matmul(a: cute.Pointer, b: cute.Pointer, c: cute.Pointer, multiprocessors: cute.Int32) -> None:
     matrices = [
         cute.make_tensor(each, cute.make_ordered_layout((SIZE, SIZE), (1, 0))) for each in (a, b, c)
     ]
@@ -61,7 +61,7 @@ def _pointer(address: int) -> Any:
 
 def _compile(arch: str) -> cute.CompiledFunction:
     start = time.perf_counter()
-    compiled = cute.compile[cute.GPUArch(arch)](product, *[_pointer(0)] * 3, 1)
+    compiled = cute.compile[cute.GPUArch(arch)](matmul, *[_pointer(0)] * 3, 1)
     cubin, seconds = compiled.cubin, time.perf_counter() - start
     usage = ", ".join(re.findall(r"\d+ registers|\d+ bytes spill stores", compiled.ptxas_report))
     print(f"\nCompiled for {arch} in {seconds:.2f} s")
@@ -76,7 +76,7 @@ def _check(a: Any, b: Any, c: Any, rows: slice) -> None:
     error = np.linalg.norm(c[rows] - exact) / np.linalg.norm(exact)
     if not error < TOLERANCE or np.isnan(c).any():
         raise cute.RunTimeCheckError(
-            f"the product is wrong: its relative error is {error:.1e}", fix="report this as a bug."
+            f"the result is wrong: its relative error is {error:.1e}", fix="report this as a bug."
         )
     print(f"  {'relative error':30}{error:.1e}, in {len(exact)} rows against NumPy's float64")
 

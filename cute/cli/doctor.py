@@ -25,7 +25,7 @@ from typing import NamedTuple
 import cute
 from cute.errors import CuteError, DriverError, ToolchainError
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 _OLDEST_DRIVER = 13_000
 
 
@@ -36,7 +36,7 @@ def _version(distribution: str) -> str:
 
 
 def _reinstall(*distributions: str) -> str:
-    """The command for the versions that this package asks for, as the newest may not fit."""
+    """The pip command for the versions that this package requires; the newest may not work."""
     wanted = {name: name for name in distributions}
     with suppress(metadata.PackageNotFoundError):
         for line in metadata.requires("opencute") or ():
@@ -123,7 +123,7 @@ def _cache() -> str:
 
 
 class Probe(NamedTuple):
-    """Nothing works without one that is `only_for` nothing. It `needs` earlier ones to look."""
+    """One check. It is required unless `only_for` is set, and runs only if its `needs` work."""
 
     subject: str
     find: Callable[[], str]
@@ -146,7 +146,7 @@ _PROBES = (
 
 
 def _answer(probe: Probe, pipe: Connection) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # What a crash prints would bury the report.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Keep a crash's output out of the report.
     if probe.find is not _torch:  # TVM-FFI would import it, which takes seconds.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     try:
@@ -166,8 +166,8 @@ def _outcome(probe: Probe) -> tuple[str, str | None]:
         child.start()
         theirs.close()
         try:
-            if not ours.poll(PATIENCE_SECONDS):
-                return f"it gave no answer in {PATIENCE_SECONDS} s", probe.fix
+            if not ours.poll(TIMEOUT_SECONDS):
+                return f"it gave no answer in {TIMEOUT_SECONDS} s", probe.fix
             found, fix = ours.recv()
             return found, fix
         except EOFError:
@@ -187,7 +187,7 @@ def run(options: Namespace) -> None:
     broken: list[str] = []
     for probe in _PROBES:
         if lacking := [each for each in probe.needs if each in broken]:
-            _show(probe.subject, f"not checked, for want of {' and '.join(lacking)}")
+            _show(probe.subject, f"not checked, as it needs {' and '.join(lacking)}")
             continue
         found, fix = _outcome(probe)
         if fix:

@@ -32,7 +32,7 @@ def run(options: Namespace) -> None:
 
 
 def _run_as_main(name: str, is_module: bool) -> None:
-    """runpy's public functions take `__main__` away again, from threads and exit handlers too."""
+    """Run as `__main__`. runpy's public functions would remove it before threads and exit hooks."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     path, first = os.path.abspath(name), slice(0 if sys.flags.safe_path else 1)

@@ -14,7 +14,7 @@ from cute.errors import ArgumentError, is_library_module
 from cute.frontend import parameters
 from cute.frontend.annotations import resolved
 from cute.frontend.parameters import Constant, Group, Parameter
-from cute.frontend.state.snapshot import Form, form_of, parts_of
+from cute.frontend.state.snapshot import Mutability, mutability_of, parts_of
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.typing import Constexpr
 
@@ -40,7 +40,7 @@ def _static_part(value: Any, passed: list[Any], ancestors: tuple[int, ...] = ())
     """The object without the run-time values in `passed`. This part is a compile-time constant."""
     if any(value is each for each in passed) or id(value) in ancestors:
         return None
-    if form_of(value) is Form.ATOM:
+    if mutability_of(value) is Mutability.ATOM:
         return value
     parts, ancestors = parts_of(value).items(), (*ancestors, id(value))
     return type(value), {key: _static_part(part, passed, ancestors) for key, part in parts}

@@ -18,7 +18,7 @@ from cute.dialects.ir.packing import Handle
 from cute.errors import ArgumentError
 from cute.errors import CuteError as DSLRuntimeError
 from cute.frontend.control.branches import not_
-from cute.frontend.state.snapshot import Form, form_of, parts_of, rebuilt
+from cute.frontend.state.snapshot import Mutability, mutability_of, parts_of, rebuilt
 from cute.math import elementwise
 from cute.tensor import TensorSSA
 
@@ -118,7 +118,7 @@ def own_values(x: Any) -> list[Any]:
     """A scalar, pointer, layout or tensor is one value. Python's own numbers are none."""
     if _is_one_value(x):
         return [x]
-    parts = {} if form_of(x) is Form.ATOM else parts_of(x)
+    parts = {} if mutability_of(x) is Mutability.ATOM else parts_of(x)
     return [value for part in parts.values() for value in extract_mlir_values(part)]
 
 

@@ -1,7 +1,7 @@
 """The call cache: the fast path for a call that is like an earlier one.
 
 It skips classifying the arguments and fingerprinting Python's state. Instead, a generated function
-computes a key from a few properties of the arguments, and a `Watch` rereads the state.
+computes a key from a few properties of the arguments, and `Guards` reread the state.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from cute.compiler.compiled import CompiledFunction
 from cute.dialects.ir.builder import is_building
 from cute.dialects.ir.types import StreamType
-from cute.frontend.dependencies.watch import Watch
+from cute.frontend.dependencies.guards import Guards
 from cute.frontend.parameters import Constant, Group, Parameter, Passed
 from cute.frontend.traceable import FunctionWrapper
 from cute.runtime import calling, dlpack
@@ -76,7 +76,7 @@ class _CallCode:
     def __init__(self, count: int) -> None:
         self.count = count
         self.globals: dict[str, Any] = {"__name__": __name__}
-        self.guards: list[str] = []
+        self.conditions: list[str] = []
         self.keys: list[str] = []
         self.passed: list[tuple[str, Any]] = []
         self.constants: list[Any] = []
@@ -92,12 +92,12 @@ class _CallCode:
         if isinstance(parameter, Group) and _is_plain_container(parameter, value):
             is_dict = type(value) is dict
             if is_dict:
-                self.guards.append(f"(*{path},) == {self.bind((*value,))}")
+                self.conditions.append(f"(*{path},) == {self.bind((*value,))}")
             else:
-                self.guards.append(f"len({path}) == {len(value)}")
+                self.conditions.append(f"len({path}) == {len(value)}")
             for key, member in parameter.members.items():
                 item = f"{path}[{self.bind(key) if is_dict else key}]"
-                self.guards.append(f"type({item}) is {self.bind(type(value[key]))}")
+                self.conditions.append(f"type({item}) is {self.bind(type(value[key]))}")
                 if not self.add(member, value[key], item, is_default=is_default):
                     return False
             return True
@@ -118,7 +118,7 @@ class _CallCode:
     def key_function(self) -> Callable[..., Hashable]:
         """It returns None if the containers among its arguments have another structure."""
         key = f"({''.join(f'{each}, ' for each in self.keys)})"
-        guard = " and ".join(self.guards)
+        guard = " and ".join(self.conditions)
         return self._function(f"{key} if {guard} else None" if guard else key)
 
     def flatten_function(self) -> Callable[..., tuple[Any, ...]] | None:
@@ -132,7 +132,7 @@ class _CallCode:
 class _Entry(NamedTuple):
     """One cached call. `constants` keeps objects alive, so that their `id`s are not reused."""
 
-    watch: Watch
+    guards: Guards
     flatten: Callable[..., tuple[Any, ...]] | None
     run: Callable[..., Any]
     constants: object
@@ -162,7 +162,7 @@ class CallCache:
         kwargs: dict[str, Any],
         parameters: dict[str, Parameter],
         compiled: CompiledFunction,
-        watch: Watch,
+        guards: Guards,
         extra: Hashable = None,
     ) -> None:
         """Cache a call that has run, if it is of a kind that can be. `extra` is its `extra_key`."""
@@ -184,7 +184,7 @@ class CallCache:
             (selector, extra) if self.extra_key else selector, code, values
         )
         run = compiled.runner_for([value for _, value in code.passed])
-        entries[key] = _Entry(watch, code.flatten_function(), run, code.constants)
+        entries[key] = _Entry(guards, code.flatten_function(), run, code.constants)
 
     def _entries_for(
         self, selector: Hashable, code: _CallCode, values: tuple[Any, ...]
@@ -232,7 +232,7 @@ class CachedCallable(FunctionWrapper):
                         entry = entries.get(key_of(*values))
                     except RuntimeError:  # A sparse tensor has no strides.
                         break
-                    if entry and entry.watch.is_unchanged():
+                    if entry and entry.guards.is_unchanged():
                         try:
                             return entry.run(*(entry.flatten(*values) if entry.flatten else values))
                         except calling.ARGUMENT_ERRORS as error:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 def _device_type_of(arguments: Any) -> int | None:
-    """That of all the arrays, if they agree. A raw pointer is to a GPU's memory."""
+    """The device type of the arrays, if they all agree. A raw pointer counts as on a GPU."""
     arrays = [each.array if isinstance(each, TensorArgument) else each for each in arguments]
     kinds = {dlpack.device_type_of(each) for each in arrays if dlpack.is_array(each)}
     kinds |= {each.device_type() for each in arguments if isinstance(each, HostPointer)}
@@ -41,8 +41,8 @@ def _device_type_of(arguments: Any) -> int | None:
 class CompiledFunction(Static):
     """What `cute.compile` returns.
 
-    Call it with the arguments that are not compile-time values. Those that are may be repeated,
-    all of them, and are then checked. Results that `out_idx` names are left out, and returned.
+    Call it with the run-time arguments. The compile-time ones may be passed again (all or none),
+    and are then checked. Results that `out_idx` names are left out, and returned.
     """
 
     def __init__(
@@ -74,9 +74,9 @@ class CompiledFunction(Static):
         trace = program.trace
         scalars = [each.kind.dtype for each in self._passed if isinstance(each.kind, ScalarType)]
         self._converts_nothing = trace.result is None and Uint64 not in (trace.returns, *scalars)
-        # A call of this many arguments needs only `_quick`, which is for `_device_type`.
-        self._quick_count = -1
-        self._quick: Any = None
+        # A call with this many arguments goes straight to `_fast`, which is for `_device_type`.
+        self._fast_count = -1
+        self._fast: Any = None
 
     @property
     def arch(self) -> str:
@@ -110,7 +110,7 @@ class CompiledFunction(Static):
 
     @entry_point
     def explain(self) -> Report:
-        """Each kernel's resources, and what its accesses and products cost, line by line.
+        """Each kernel's resources, and what its memory accesses and MMAs cost, line by line.
 
         It needs no GPU. Sizes, strides and integers are those that `compile` was given.
         """
@@ -139,7 +139,7 @@ class CompiledFunction(Static):
         return self._hosts[runner]
 
     def _host(self, device_type: int) -> Any:
-        """What can be kept for later calls, which may or may not be checked."""
+        """A callable that stays valid for later calls, with or without the checker."""
         if device_type == dlpack.CPU and self._program.has_pure_kernels:
             return self._as_checked_or_not
         return self._function(device_type)
@@ -150,9 +150,9 @@ class CompiledFunction(Static):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            if len(args) == self._quick_count and not kwargs and not is_building():
+            if len(args) == self._fast_count and not kwargs and not is_building():
                 try:
-                    return self._quick(*args)
+                    return self._fast(*args)
                 except calling.ARGUMENT_ERRORS as error:
                     is_same_device = _device_type_of(args) in (None, self._device_type)
                     if is_same_device and not any(map(dlpack.is_scalar_with_dlpack, args)):
@@ -172,8 +172,8 @@ class CompiledFunction(Static):
         arguments = self._flatten(args, kwargs)
         if not self._outputs:
             result = self.run(*arguments)
-            if self._quick_count != self._flat_count and self._is_direct(arguments):
-                self._quick, self._quick_count = self.runner_for(arguments), self._flat_count
+            if self._fast_count != self._flat_count and self._is_direct(arguments):
+                self._fast, self._fast_count = self.runner_for(arguments), self._flat_count
             return result
         made = outputs.allocate(self._outputs, arguments, self._names)
         self.run(*arguments)
@@ -197,14 +197,14 @@ class CompiledFunction(Static):
         device_type = _device_type_of(arguments) or self._device_type
         function, trace = self._host(device_type), self._program.trace
         if device_type != self._device_type:
-            self._device_type, self._quick_count = device_type, -1
+            self._device_type, self._fast_count = device_type, -1
         result = calling.call(
             function,
             arguments,
             self._names,
             self._written_inputs,
             needs_stream=self._program.uses_current_stream(device_type),
-            bumps_versions=not self._program.options.is_of_library,
+            bumps_versions=not self._program.options.is_library_kernel,
         )
         if trace.returns is None:
             return (
@@ -213,9 +213,9 @@ class CompiledFunction(Static):
         return result % 2**64 if trace.returns is Uint64 else result  # TVM-FFI has only int64.
 
     def runner_for(self, arguments: Sequence[Any], *, as_now: bool = False) -> Callable[..., Any]:
-        """`run`, or what is quicker for arrays of the same classes and device.
+        """`run`, or a faster equivalent for arrays of the same classes and device.
 
-        With `as_now`, it may be checked or not as a call would be now, and need not ask each time.
+        With `as_now`, the result keeps the current choice of whether the checker runs.
 
         :meta private:
         """
@@ -226,7 +226,9 @@ class CompiledFunction(Static):
         if not any(self._is_array):
             needs_stream = program.uses_current_stream(device_type)
             return partial(calling.call_without_arrays, host) if needs_stream else host
-        if program.options.is_of_library:  # An `Operator` checks its tensors and tells autograd.
+        if (
+            program.options.is_library_kernel
+        ):  # An `Operator` checks its tensors and tells autograd.
             return host
         return fast_path(host, self.run, self._is_array, program.written)
 
@@ -250,10 +252,10 @@ class CompiledFunction(Static):
 
         :meta private:
         """
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _program=copy(self._program))
-        twin._program.trace = trace
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self), _program=copy(self._program))
+        clone._program.trace = trace
+        return clone
 
     def __copy__(self) -> CompiledFunction:
         return self

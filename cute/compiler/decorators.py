@@ -20,8 +20,8 @@ from cute.dialects.ir.functions import symbol
 from cute.errors import ArgumentError, LaunchError
 from cute.frontend import argument_changes, tracing
 from cute.frontend.dependencies.fingerprint import Fingerprint
+from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.observation import Observation, TraceCache
-from cute.frontend.dependencies.watch import Watch
 from cute.frontend.parameters import (
     Adapted,
     Constant,
@@ -44,7 +44,7 @@ from cute.typing import Constexpr
 from cute.utils.hardware import tracing_for
 
 MAX_SPECIALIZATIONS = 256
-"""How many compiled forms of one function a process keeps."""
+"""How many specializations of one function a process keeps."""
 
 
 def _mark_pure_kernels(builder: Builder) -> None:
@@ -66,7 +66,7 @@ class Call:
         self.device = _common_device(self.passed)
 
     def fingerprint(self, *others: tuple[str, Any]) -> Fingerprint:
-        """Of the arguments' kinds, and the state that the call and the named `others` can reach."""
+        """Fingerprint the argument types, and the state that the call and `others` can reach."""
         constants: dict[str, list[Any]] = {name: [] for name in self.parameters}
 
         def outline(parameter: Parameter, found: list[Any]) -> Hashable:
@@ -90,7 +90,7 @@ class Call:
         kinds = tuple(map(outline, self.parameters.values(), constants.values()))
         named = tuple((name, x) for name, found in constants.items() for x in found)
         state = Fingerprint(self.function, (*named, *others), (kinds, sharing, self.device))
-        state.watch.add(count_adapters)
+        state.guards.add(count_adapters)
         return state
 
     def _target(self) -> Target:
@@ -115,7 +115,7 @@ class Call:
         target = options.target or self._target()
 
         def trace() -> tracing.Trace:
-            checks = not options.is_of_library
+            checks = not options.is_library_kernel
             # With a named architecture, CPU arrays are only examples of those on a GPU.
             with tracing_for(None if options.target else self.device):
                 return tracing.trace(
@@ -150,7 +150,7 @@ class Call:
                 f"{self.function.__name__} returns a value of its own, besides its out_idx",
                 fix="write that to a tensor too, and return nothing.",
             )
-        # None stays in a call, as the optional tensor that it usually stands for.
+        # A None argument stays in the signature, as it usually stands for an optional tensor.
         left_out = {
             each.name
             for each in visible
@@ -163,7 +163,7 @@ class Call:
         device_type = self._device_type(trace)
         for_gpu = bool(options.target) or (self._has_memory() and device_type == dlpack.CUDA)
         program = Program(trace, replace(options, target=target), exports_for_gpu=for_gpu)
-        if not options.is_of_library:  # Tiles that do not fit are refused now, not in a call.
+        if not options.is_library_kernel:  # Report oversized tiles now, not in a call.
             program.source_for(Runner(dlpack.CUDA) if for_gpu else program.runner_for(device_type))
         return CompiledFunction(
             name,
@@ -210,7 +210,7 @@ def _common_device(passed: list[Passed]) -> tuple[int, int] | None:
 
 
 class JitFunction(CachedCallable, Traceable):
-    _advice = "compile it: `cute.compile(f, *arguments)` has `.ptx`, `.cubin` and the rest."
+    _hint = "compile it: `cute.compile(f, *arguments)` has `.ptx`, `.cubin` and the rest."
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -229,28 +229,28 @@ class JitFunction(CachedCallable, Traceable):
                 raise ArgumentError(
                     f"`{each.name}` is a fake stream", fix="use it with cute.compile."
                 )
-        compiled, watch = self.compiled_for(call)
+        compiled, guards = self.compiled_for(call)
         result = call.run(compiled)
-        if watch:
-            self._call_cache.add(self.signature, args, kwargs, call.parameters, compiled, watch)
+        if guards:
+            self._call_cache.add(self.signature, args, kwargs, call.parameters, compiled, guards)
         return result
 
-    def compiled_for(self, call: Call) -> tuple[CompiledFunction, Watch | None]:
-        """The code for this call, and how to tell if it serves a later one, if it can.
+    def compiled_for(self, call: Call) -> tuple[CompiledFunction, Guards | None]:
+        """The code for this call; and, if later calls can reuse it, the guards that say when.
 
         :meta private:
         """
         observation = Observation(call.fingerprint)
         if compiled := self._compiled.find(observation.state):
-            return compiled, observation.state.watch
+            return compiled, observation.state.guards
         with observation.tracing():
             trace = call.trace(Options())
         compiled = self._compile_once(call, trace)
-        if not observation.is_repeatable:
+        if not observation.is_reusable:
             return compiled, None
         if self._compiled.add(observation, compiled):
             self._call_cache.clear()
-        return compiled, observation.state.watch
+        return compiled, observation.state.guards
 
     def _compile_once(self, call: Call, trace: tracing.Trace) -> CompiledFunction:
         """Traces that give the same module share their machine code."""
@@ -265,7 +265,7 @@ class JitFunction(CachedCallable, Traceable):
 
 
 class KernelFunction(Traceable):
-    _advice = (
+    _hint = (
         "write `kernel(*arguments).launch(grid=..., block=...)` in a @cute.jit function; "
         "`cute.compile` of that function has the `.ptx`."
     )

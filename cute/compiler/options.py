@@ -29,10 +29,10 @@ class Options:
     keep_cubin: bool = False
     folder: Path = Path()
     trace_key: str | None = None
-    """For this package's own kernels: all else that decides the trace, which is then cached."""
-    is_of_library: bool = False
-    """Its tiles are known to fit, so they are lowered only for the device of a call; and it limits
-    its own sizes, so it needs no checks for overflow."""
+    """For `cute.kernels`: everything else that decides the trace, which is then cached on disk."""
+    is_library_kernel: bool = False
+    """For `cute.kernels`: its tiles are known to fit, so they are lowered only for the device of a
+    call; and it limits its own sizes, so it needs no overflow checks."""
 
     def updated(self, given: Iterable[object]) -> Options:
         options = self

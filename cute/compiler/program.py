@@ -33,7 +33,7 @@ _Record = TypeVar("_Record", Binary, HostObject)
 def _cached_record(
     record: type[_Record], kind: str, key: list[Any], build: Callable[[], _Record]
 ) -> _Record:
-    """A record's first field is bytes, and the rest are JSON."""
+    """Load a record from the disk cache, or build it. Its first field is bytes; the rest JSON."""
 
     def packed() -> bytes:
         code, *rest = build()
@@ -70,7 +70,7 @@ class Program:
         self.trace, self.target, self.options = trace, options.target, options
         self.backend = backend_for(self.target)
         self.host_objects: dict[Runner, HostObject] = {}
-        """Those that another process has built."""
+        """The host objects that another process has built."""
         self._asks_for_stream = False
 
     def _key(self) -> list[Any]:
@@ -81,7 +81,7 @@ class Program:
         return [versions.of_compiler(), self.target.name, digests]
 
     def _assembler_key(self) -> list[Any]:
-        """A flag may name a file of more flags."""
+        """The assembler's part of a cache key. A flag may name a file of more flags."""
         words = (Path(word.rpartition("=")[2]) for word in self.options.ptxas)
         files = [Path(self.backend.find_assembler()), *filter(Path.is_file, words)]
         return [self.options.ptxas, *map(versions.of_file, files)]
@@ -109,7 +109,7 @@ class Program:
         return count_kernels(self.trace.mlir) > count_kernels(self.trace.mlir, PURE)
 
     def runner_for(self, device_type: int) -> Runner:
-        """That of a call which is made now."""
+        """The runner for a call that is made now."""
         may_loop = device_type == dlpack.CPU and self.has_pure_kernels
         return Runner(device_type, may_loop and not executor.is_checking())
 

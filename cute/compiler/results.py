@@ -31,7 +31,7 @@ def names_of(out_idx: Any, names: Sequence[str], parameters: dict[str, Parameter
 
 
 def _steps(tensor: TensorArgument) -> list[Any]:
-    """Known strides go first. The rest are row-major, unless the tensor has an order."""
+    """The modes in allocation order: known strides first, then row-major or the tensor's order."""
     strides, modes = tensor.stride, range(len(tensor.shape))
     ranks = [(type(d) is not int, d if type(d) is int else -mode) for mode, d in enumerate(strides)]
     return [
@@ -40,7 +40,7 @@ def _steps(tensor: TensorArgument) -> list[Any]:
     ]
 
 
-def _check_room(name: str, tensor: TensorArgument, steps: list[Any]) -> None:
+def _check_no_overlap(name: str, tensor: TensorArgument, steps: list[Any]) -> None:
     span: Any = 1
     for mode, stride, _ in steps:
         if (
@@ -84,7 +84,7 @@ def plan(names: Sequence[str], passed: Sequence[Passed]) -> list[Output]:
                     fix="use the same sym_int in the shape of an input, or a constant.",
                 )
         shape = [sources[x.key] if isinstance(x, SymInt) else x for x in tensor.shape]
-        _check_room(name, tensor, steps := _steps(tensor))
+        _check_no_overlap(name, tensor, steps := _steps(tensor))
         pointer = tensor.iterator.type
         outputs.append(Output(position, pointer.dtype.short_name, shape, steps, pointer.alignment))
     return outputs

@@ -18,7 +18,7 @@ _new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
 _kept: list[object] = []
-"""Builtins point into these, and may outlive any cache."""
+"""Builtin functions point into these objects, so they are kept alive for good."""
 
 
 class _MethodDefinition(ctypes.Structure):

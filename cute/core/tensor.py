@@ -120,7 +120,7 @@ class Tensor(Shaped, Operators):
 
     __slots__ = ("iterator", "layout")
     __hash__ = object.__hash__
-    _advice = (
+    _hint = (
         "use `cute.size(x)`, `x.shape` or `x.element_type`; or compute on `x.load()` in traced "
         "code, as in `x.load().reduce(cute.ReductionOp.ADD, 0)`."
     )

@@ -68,7 +68,7 @@ def _unwrapped(annotation: Any, names: Mapping[str, Any]) -> Any:
             return _named_by(ast.parse(annotation.strip(), mode="eval").body, names)
         except (SyntaxError, ValueError):
             return None
-    return getattr(annotation, "__supertype__", annotation)  # That of a `NewType`.
+    return getattr(annotation, "__supertype__", annotation)  # Unwrap a `NewType`.
 
 
 def _named_by(node: ast.expr, names: Mapping[str, Any]) -> Any:

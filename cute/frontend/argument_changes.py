@@ -14,7 +14,14 @@ from cute.core.numeric import Numeric
 from cute.errors import TraceError
 from cute.frontend.parameters import Fields, Group, Parameter
 from cute.frontend.state import merging
-from cute.frontend.state.snapshot import ABSENT, Form, Snapshot, form_of, parts_of, set_parts
+from cute.frontend.state.snapshot import (
+    ABSENT,
+    Mutability,
+    Snapshot,
+    mutability_of,
+    parts_of,
+    set_parts,
+)
 
 
 class Path(NamedTuple):
@@ -41,7 +48,7 @@ class Change(NamedTuple):
 
 
 def is_compile_time(value: Any) -> bool:
-    return isinstance(merging.opened(merging.capture(value), Snapshot(())), merging.Fixed)
+    return isinstance(merging.parameterize(merging.capture(value), Snapshot(())), merging.Fixed)
 
 
 def _walk(parameter: Parameter, copy: Any, *keys: Any) -> Iterator[tuple[Path, Parameter, Any]]:
@@ -52,7 +59,7 @@ def _walk(parameter: Parameter, copy: Any, *keys: Any) -> Iterator[tuple[Path, P
 
 
 class ArgumentCopies:
-    """The copies as they are before the trace."""
+    """The copies of the arguments, recorded before the trace so that its changes can be found."""
 
     def __init__(self, parameters: Mapping[str, Parameter], copies: Mapping[str, Any]) -> None:
         self._found = [
@@ -62,7 +69,7 @@ class ArgumentCopies:
         self._containers = [
             (path, isinstance(parameter, Fields), copy, parts_of(copy))
             for path, parameter, copy in self._found
-            if type(parameter) in (Group, Fields) and form_of(copy) is Form.MUTABLE
+            if type(parameter) in (Group, Fields) and mutability_of(copy) is Mutability.MUTABLE
         ]
 
     def changes(self) -> list[Change]:

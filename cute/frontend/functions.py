@@ -141,7 +141,7 @@ def build_launch(
     """
     builder, carried = current(), Carried([body], "launch")
     for place in carried.snapshot.places():
-        template = merging.opened(carried.initial(place), carried.snapshot, at_launch=True)
+        template = merging.parameterize(carried.initial(place), carried.snapshot, at_launch=True)
         kinds = list(merging.kinds_in([template]))
         if not isinstance(template, Fixed) and StreamType() not in kinds:
             carried.templates[place] = template

@@ -19,7 +19,7 @@ from cute.errors import ArgumentError, is_library_module
 from cute.frontend.annotations import resolved
 from cute.frontend.dependencies.contents import UnreadableError, summary
 from cute.frontend.dependencies.fingerprint import Fingerprint
-from cute.frontend.state.snapshot import parts_of, set_parts, trimmings_of
+from cute.frontend.state.snapshot import extra_attributes, parts_of, set_parts
 from cute.frontend.traceable import as_annotated
 from cute.runtime import arguments, dlpack
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
@@ -127,7 +127,7 @@ def register_jit_arg_adapter(python_type: type) -> Callable[[_Adapter], _Adapter
 Parameter = Passed | Constant | Group
 
 CLASSIFIERS: list[Callable[[str, Any], Parameter | None]] = []
-"""Further kinds of argument, from the layers above. Each gives None for a value of another."""
+"""Classifiers that higher layers add. Each returns None for a value that it does not handle."""
 
 
 def classify(name: str, value: Any) -> Parameter:
@@ -157,7 +157,7 @@ def _classify_as_it_is(name: str, value: Any) -> Parameter:
         scalar = _as_scalar(value)
         mark = mark_of(value) if type(value) is int else None
         return Passed(name, ScalarType(type(scalar), python_int=mark), scalar)
-    if type(value) in (list, dict) or (isinstance(value, tuple) and not trimmings_of(value)):
+    if type(value) in (list, dict) or (isinstance(value, tuple) and not extra_attributes(value)):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         return Group(type(value), {key: classify(f"{name}[{key!r}]", item) for key, item in items})
     if (

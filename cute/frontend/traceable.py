@@ -13,7 +13,7 @@ from typing import Any, Self
 from cute import typing
 from cute.core.numeric import DTYPES, Numeric, python_number
 from cute.core.swizzle import Static
-from cute.error_hints import Advising
+from cute.error_hints import AttributeHints
 from cute.errors import ArgumentError
 from cute.frontend import pickling
 from cute.frontend.annotations import resolved_signature
@@ -40,7 +40,7 @@ class _Definition:
         return resolved_signature(self.function)
 
 
-class FunctionWrapper(Static, Advising):
+class FunctionWrapper(Static, AttributeHints):
     """The base of what this package's decorators return. Like a function, it is its own copy."""
 
     __wrapped__: Any

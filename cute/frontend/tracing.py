@@ -131,7 +131,7 @@ def _element_of(parameter: Passed) -> type[Numeric] | None:
 
 
 def _receive(parameter: Passed, value: Value, symbols: dict[object, tuple[Any, str]]) -> Any:
-    """An argument as the function sees it, with checks of the relations that no type holds."""
+    """An argument as the function sees it. Emit checks for what its type cannot express."""
     received, example = packing.unpack(value, parameter.kind), parameter.example
     if not isinstance(example, TensorArgument):
         return received
@@ -177,12 +177,12 @@ def _never_steps(shape: list[Any], mode: int) -> Any:
 
 @contextmanager
 def _explaining_errors() -> Iterator[None]:
-    """Say where run-time control flow is behind an exception of Python's own."""
+    """Explain a Python exception that run-time control flow has caused."""
     try:
         yield
     except Exception as error:
         name = re.search(r"variable '(\w+)'", str(error)) if isinstance(error, NameError) else None
-        if name and (reason := current().lost_variables.get(name[1])):
+        if name and (reason := current().undefined_variables.get(name[1])):
             subject = "the returned value" if name[1] == RESULT else f"`{name[1]}`"
             raise TraceError(
                 f"{subject} has no value here: {reason}",

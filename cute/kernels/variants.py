@@ -101,6 +101,6 @@ def compile_for(
     The trace is then kept on disk too. Pass None for `variant` if a user's code is traced.
     """
     key = None if variant is None else f"{function.__module__}.{function.__name__} {variant!r}"
-    return Compiler(Options(trace_key=key, is_of_library=True))[cute.GPUArch(arch)](
+    return Compiler(Options(trace_key=key, is_library_kernel=True))[cute.GPUArch(arch)](
         function, *arguments
     )

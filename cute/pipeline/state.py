@@ -8,7 +8,7 @@ from typing import Any
 from cute.arch.operands import immediate
 from cute.atom.base import expect
 from cute.core.numeric import Int32, select
-from cute.frontend.control.loops import Stepping
+from cute.frontend.control.loops import LoopCounters
 
 STAGE_COUNTS = range(1, 1025)
 ANY_STAGES = 1 << 30
@@ -27,7 +27,7 @@ def _checked_stages(stages: int) -> int:
     return immediate(count, "the number of stages", STAGE_COUNTS)
 
 
-class PipelineState(Stepping):
+class PipelineState(LoopCounters):
     """`index` is the stage, `phase` flips when it wraps around, and `count` counts the steps.
 
     Made with 0 `stages`, it names a stage of any pipeline, and cannot advance.

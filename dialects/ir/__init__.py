@@ -1,1 +1,1 @@
-"""Building IR: definitions, builders, run-time values and control flow."""
+"""Building IR: definitions, the builder, types and run-time values."""

@@ -1,7 +1,7 @@
 """The builder: where ops go, at which source line, and which values they may use.
 
 MLIR aborts the process on a value from another module, or one that was erased. So every value
-remembers its scope, and the builder refuses one that is not in sight.
+remembers its scope, and the builder refuses one that is not in scope.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from cute.isa.target import Target
 
 @dataclass(eq=False)
 class Function:
-    """A host function or a kernel in the making. A kernel knows how it will be launched."""
+    """A host function or a kernel that is being built. A kernel knows its launch configuration."""
 
     is_kernel: bool
     reaches_tensors: bool = True
@@ -38,7 +38,7 @@ class Function:
     cluster: tuple[int, ...] | None = None
     shared_bytes: int = 0
     static_bytes: int = 0
-    """Room for those of `shared_bytes` that a launch's `smem` does not count."""
+    """The part of `shared_bytes` that a launch's `smem` does not count."""
     entry: Any = None
     default_float: DType = Float32
     check_access: Callable[[Any, int], None] | None = None
@@ -65,9 +65,9 @@ class Loop:
     depth: int
     can_unroll: bool
     output: list[Callable[[], None]] = field(default_factory=list)
-    """What `print` was asked for in this trace of the body, which may yet be thrown away."""
-    lessons: dict[Any, Any] = field(default_factory=dict)
-    """What the loops inside turned out to carry, so that the next trace need not find it again."""
+    """The `print` calls in this trace of the body, which may yet be discarded."""
+    inner_carried_types: dict[Any, Any] = field(default_factory=dict)
+    """The types that inner loops were found to carry, so that the next trace starts from them."""
     visits: Counter[Any] = field(default_factory=Counter)
 
 
@@ -81,7 +81,7 @@ class Skipped(NamedTuple):
 
 
 class Unroll(BaseException):
-    """Abandons the trace of `loop`, which is then run in Python. No error: nothing may catch it."""
+    """Abandons the trace of `loop`, which is then unrolled. User code must not catch it."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
@@ -120,10 +120,10 @@ class Value(RunTime):
         return self
 
     def with_facts(self, facts: Facts) -> Value:
-        twin = Value(self.ir, self.type, self.scope)
-        twin.facts, twin.identity, twin.loops = facts, self.identity, self.loops
-        twin.lane = self.lane
-        return twin
+        clone = Value(self.ir, self.type, self.scope)
+        clone.facts, clone.identity, clone.loops = facts, self.identity, self.loops
+        clone.lane = self.lane
+        return clone
 
     def apply(self, operator: str, dtype: DType, *operands: Any) -> Value:
         return arithmetic.apply(operator, dtype, *operands)
@@ -165,19 +165,19 @@ class Builder(Static):
         self.contracts = True
         """False for a module that is compiled with ``ContractFMA(False)``."""
         self.loops: list[Loop] = []
-        self.lost_variables: dict[str, str] = {}
+        self.undefined_variables: dict[str, str] = {}
         """Why each variable that control flow left without a value has none."""
         self.skipped: list[Skipped] = []
         self.escaped: Exception | None = None
-        """An exception that has left a run-time branch or loop. Nothing may go on after it."""
+        """An exception that has left a run-time branch or loop. Tracing must stop after it."""
         self.failed_loops: Counter[object] = Counter()
         """How often each loop of the source has raised an error although it was unrolled."""
         self.copies: dict[int, tuple[Any, list[Any]]] = {}
-        """By its id, each object that control flow made to stand for others, with those."""
+        """By id, each copy that merging made, with the objects that it replaces."""
         self.final_checks: list[Callable[[], None]] = []
         """Checks on Python's state, to make at the end of each block."""
         self.exit_checks: dict[int, Callable[[], None]] = {}
-        """Those that are too slow for that, by the id of their object. They end the trace."""
+        """Slower checks, by the id of their object, which are made once at the end of the trace."""
         self.built: set[str] = set()
         """The names of the ops and attributes so far. What is not here need not be searched for."""
         self._types: dict[str, Any] = {}
@@ -206,7 +206,7 @@ class Builder(Static):
 
     @contextmanager
     def entering(self, scope: Scope) -> Iterator[Scope]:
-        """Append to `scope`. Its values are in sight until the `with` ends."""
+        """Append to `scope`. Its values can be used until the `with` ends."""
         outer, self.scope, scope.is_open = self.scope, scope, True
         try:
             with ir.InsertionPoint(scope.block):
@@ -246,12 +246,12 @@ class Builder(Static):
             found = self._locations[key] = (location_of(SourceLine.at(code, instruction)), code)
         return found[0]
 
-    def sees(self, value: Value) -> bool:
+    def is_in_scope(self, value: Value) -> bool:
         return value.scope.is_open and value.scope.function is self.scope.function
 
     def use(self, value: Value) -> Any:
-        if not self.sees(value):
-            _refuse_out_of_sight(value, self.scope.function)
+        if not self.is_in_scope(value):
+            _refuse_out_of_scope(value, self.scope.function)
         return value.ir
 
     def operation(
@@ -269,7 +269,7 @@ class Builder(Static):
         types, function = self._types, self.scope.function
         for value in operands:  # As `use` does. This is the compiler's innermost loop.
             if not value.scope.is_open or value.scope.function is not function:
-                _refuse_out_of_sight(value, function)
+                _refuse_out_of_scope(value, function)
         if attributes:
             self.built.update(attributes)
             attributes = {
@@ -296,8 +296,8 @@ class Builder(Static):
             self.operation(name, (result,), operands, attributes).result, result, self.scope
         )
 
-    def in_sight(self, key: object) -> Value | None:
-        """What this scope, or one around it, has among its `pure_results`."""
+    def find_available(self, key: object) -> Value | None:
+        """Look `key` up in the `pure_results` of this scope and the enclosing ones."""
         scope: Scope | None = self.scope
         while scope is not None:
             if found := scope.pure_results.get(key):
@@ -306,9 +306,9 @@ class Builder(Static):
         return None
 
     def pure(self, name: str, result: str, *operands: Value, **attributes: Any) -> Value:
-        """As `value`, for an op without effects: an equal one that is in sight is reused."""
+        """As `value`, for an op without effects: an equal op that dominates it is reused."""
         key = (name, result, *[value.identity for value in operands], *attributes.values())
-        if found := self.in_sight(key):
+        if found := self.find_available(key):
             return found
         made = self.scope.pure_results[key] = self.value(name, result, *operands, **attributes)
         made.loops = None if name in OPS else loops_of(operands)
@@ -365,13 +365,13 @@ def segment_sizes(groups: Sequence[Sequence[Value]]) -> str:
 
 
 def call_attributes(name: str, operands: Sequence[Value]) -> dict[str, str]:
-    """Those of an `llvm.call`, or for one of LLVM's own names, of an `llvm.call_intrinsic`."""
+    """The attributes of an `llvm.call`, or of an `llvm.call_intrinsic` for an `llvm.` name."""
     target = {"intrin": f'"{name}"'} if name.startswith("llvm.") else {"callee": f'@"{name}"'}
     sizes = segment_sizes([operands, []])
     return {**target, "operandSegmentSizes": sizes, "op_bundle_sizes": "array<i32>"}
 
 
-def _refuse_out_of_sight(value: Value, user: Function) -> NoReturn:
+def _refuse_out_of_scope(value: Value, user: Function) -> NoReturn:
     if value.scope.function is user:
         raise TraceError(
             "a value is used outside the run-time branch or loop that computed it",
@@ -395,7 +395,7 @@ def is_building() -> bool:
 
 
 def count_step() -> None:
-    """Python has taken a branch or a turn of a loop at compile time."""
+    """Count a branch or a loop iteration that Python has run at compile time."""
     if _active.builder is not None:
         _active.builder.budget.spend_step()
 

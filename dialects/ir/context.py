@@ -19,7 +19,7 @@ from mlir.passmanager import PassManager
 from cute.dialects.ir.definitions import OPS, SWIZZLE, irdl_text
 from cute.errors import SourceLine, ToolchainError
 
-# Without these they would retry a failed import for every op of ours, at 20 times the cost.
+# Without these stubs they would retry a failed import for each of our ops, at 20 times the cost.
 for _name in ("mlir.dialects.cute", "mlir.dialects.isa", "mlir.dialects.tile"):
     sys.modules.setdefault(_name, ModuleType(_name))
 
@@ -40,7 +40,7 @@ def _collector_paused() -> Iterator[None]:
 
 @contextmanager
 def new_context() -> Iterator[None]:
-    """Work in a context of one's own. It has no threads, which a forked child would wait for."""
+    """Enter a fresh MLIR context. It has no threads, which a forked child would wait for."""
     context = ir.Context(load_on_create_dialects=[])
     context.enable_multithreading(False)
     for name in _UPSTREAM:  # This loads it without importing its Python module.
@@ -90,7 +90,7 @@ def has_tiles(text: str) -> bool:
 
 
 def count_kernels(text: str, attribute: str = "") -> int:
-    """Of those in a printed module, which have that attribute. Strings hold no line break."""
+    """Count the kernels in a printed module that have `attribute`. Strings hold no line break."""
     return len(re.findall(rf"^ *gpu\.func .*{re.escape(attribute)}", text, re.MULTILINE))
 
 

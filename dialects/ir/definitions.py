@@ -56,24 +56,24 @@ GRID_AXES = "tile.grid_axes"
 STAGES, SWIZZLE, MULTIPROCESSORS = "tile.stages", "tile.swizzle", "tile.multiprocessors"
 """The attribute of a pipelined loop, and the two of a kernel whose blocks have a schedule."""
 OVERLAP, ALTERNATE = "tile.overlap", "tile.alternate"
-"""The attributes of a pipelined loop whose wgmmas are to run beside its other work."""
+"""The attributes of a pipelined loop whose wgmmas overlap its other work."""
 UNLISTED = "cute.unlisted"
 """On a loop that the compiler adds for a rare case, which reports leave out."""
 PURE = "tile.pure"
-"""The attribute of a kernel that has tiles, and says nothing about its threads."""
+"""The attribute of a kernel that uses only tiles and scalars, never individual threads."""
 
 # All the values of a list must have one type, so run-time leaves come in a list for each width.
 _LEAVES = {"narrow": "i32*", "wide": "i64*"}
 
 _CUTE = {
     "make_layout": OpDefinition(
-        "The layout that its type spells, with an operand for each `?`.",
+        "The layout that its type describes, with an operand for each `?`.",
         _LEAVES,
         "layout",
         pure=True,
     ),
     "make_coord": OpDefinition(
-        "The coordinate that its type spells, with an operand for each `?`.",
+        "The coordinate that its type describes, with an operand for each `?`.",
         _LEAVES,
         "coord",
         pure=True,
@@ -96,10 +96,10 @@ _CUTE = {
     ),
     "layout_of": OpDefinition("A tensor's layout.", {"tensor": "tensor"}, "layout", pure=True),
     "alloc_rmem": OpDefinition(
-        "Room for `count` elements in a thread's registers.", {}, "ptr", ("count",)
+        "Storage for `count` elements in a thread's registers.", {}, "ptr", ("count",)
     ),
     "alloc_smem": OpDefinition(
-        "Room for `count` elements in shared memory, from the byte `start`.",
+        "Storage for `count` elements in shared memory, from the byte `start`.",
         {},
         "ptr",
         ("start", "count"),
@@ -264,7 +264,7 @@ def _quoted(name: str) -> str:
 
 @cache
 def irdl_text(dialect: str, ops: int) -> str:
-    """`ops` is how many there are in all, so that the text is made again when one is added."""
+    """`ops` is the total number of ops, so that the cached text is rebuilt when one is added."""
     types = {"cute": TYPES, "tile": TILE_TYPES}.get(dialect, {})
     body = "".join(
         f"irdl.type @{name} {{\n{_group('parameters', of, dialect)}}}\n"

@@ -97,12 +97,12 @@ class Pointer(Handle, MemoryIterator, holds=PointerType):
         return from_address((self.toint() + (min_align - 1)) & -min_align, kind)
 
     def _at(self, offset: Leaf) -> Value:
-        """``(self + offset).value``. The same few registers are asked for again and again."""
+        """``(self + offset).value``, cached, as the same few registers are accessed repeatedly."""
         if type(offset) is not int:
             moved: Value = (self + offset).value
             return moved
         builder, key = current(), (self.value.identity, offset)
-        if (found := builder.in_sight(key)) is None:
+        if (found := builder.find_available(key)) is None:
             found = builder.scope.pure_results[key] = (self + offset).value
         return found
 

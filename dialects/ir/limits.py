@@ -10,17 +10,17 @@ from cute.errors import TraceError
 
 MAX_OPERATIONS = 100_000
 MAX_LOWERED_OPERATIONS = 500_000
-"""Once each copy, MMA and operation on a whole tensor is spelled out."""
+"""The limit once copies, MMAs and operations on whole tensors are expanded."""
 MAX_STEPS = 500_000
-"""Conditions decided and turns of loops run at compile time, in one compile."""
-MAX_STATIC_TURNS = 1 << 16
+"""Conditions decided and loop iterations run at compile time, in one compile."""
+MAX_STATIC_ITERATIONS = 1 << 16
 """How long one `while` loop or ``range_constexpr`` may go on at compile time."""
-MAX_UNROLLED_TURNS = 1024
+MAX_UNROLLED_ITERATIONS = 1024
 """The longest ``range`` that is unrolled without being asked."""
 MAX_NESTING = 128
 MAX_LOOP_NESTING = 32
 
-ROLL_IT = "use a run-time loop, `for i in range(...)`, that indexes tensors in memory."
+USE_RUN_TIME_LOOP = "use a run-time loop, `for i in range(...)`, that indexes tensors in memory."
 
 
 @dataclass
@@ -46,14 +46,15 @@ class Budget:
         if self.operations > self.max_operations:
             raise TraceError(
                 f"this function has grown to over {self.max_operations:,} operations",
-                fix=f"unroll and inline less: {ROLL_IT}",
+                fix=f"unroll and inline less: {USE_RUN_TIME_LOOP}",
             )
 
     def spend_step(self) -> None:
         self.steps += 1
         if self.steps > self.max_steps:
             raise TraceError(
-                f"this function has taken over {MAX_STEPS:,} branches and turns at compile time",
+                f"this function has taken over {MAX_STEPS:,} branches and iterations "
+                "at compile time",
                 fix="make sure that it ends; compute large tables in an undecorated function.",
             )
 

@@ -55,7 +55,7 @@ def _starts_with_run(layout: Layout, count: int) -> bool:
 
 
 def _check_vectors(tensor: Tensor, role: str, count: int) -> None:
-    """Each `count` values in turn must be one aligned access."""
+    """Each consecutive group of `count` values must be one aligned access."""
     bits, layout = count * tensor.element_type.memory_bits, tensor.layout
     if not _starts_with_run(tensor.domain, count):
         raise LayoutError(
@@ -229,7 +229,7 @@ def _check_box(
         )
     steps = merged(coordinates.domain.leaves())
     box = [(axis, extent) for axis, extent in enumerate(map_type.box) if extent > 1]
-    # Only the slowest axis may run on into the next box; the others must turn where the box does.
+    # Only the slowest axis may extend into the next box; the others must wrap with the box.
     walks_box = len(steps) >= len(box) and all(
         step == ScaledBasis(1, axis)
         and (leaves.same(length, extent) or axis == box[-1][0])

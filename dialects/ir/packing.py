@@ -1,4 +1,4 @@
-"""Between Python's view of a value and one typed SSA value."""
+"""Converting between Python's view of a value and one typed SSA value."""
 
 from __future__ import annotations
 

@@ -29,7 +29,7 @@ GPU_ONLY = "cute.gpu_only"
 """Marks an op of a user's that the CPU cannot run, and that may make LLVM abort."""
 
 IF_USED = "cute.if_used"
-"""Marks a load that was made on the way to its pointer, and is dropped if nothing uses it."""
+"""Marks a load that was emitted only to obtain its pointer. It is dropped if unused."""
 
 _PORTABLE = ("arith.", "math.", "vector.", "llvm.")
 _NOT_PORTABLE = ("llvm.inline_asm", "llvm.call", "llvm.fence")
@@ -61,7 +61,7 @@ class Raw:
 
 @dataclass(frozen=True)
 class RawOp(Static):
-    """What the class of an op gives, where its function gives the results."""
+    """What calling an op's class returns. Calling its function returns the results alone."""
 
     results: tuple[Any, ...]
 
@@ -81,7 +81,7 @@ def mlir_type(dtype: DType) -> Any:
 
 
 def llvm_pointer(pointer: Pointer) -> Raw:
-    """A swizzle is no part of it."""
+    """The pointer's address as an LLVM pointer, without its swizzle."""
     address, text = pointer.toint(), f"!llvm.ptr{_LLVM_SPACES.get(pointer.memspace, '')}"
     return Raw.of(current().pure("llvm.inttoptr", text, value_of(address, type(address))), pointer)
 

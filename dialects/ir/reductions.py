@@ -12,7 +12,7 @@ from cute.errors import ArgumentError
 
 
 class ReductionOp(Enum):
-    """How to combine two numbers. `INC` and `DEC`, which count round a ring, are for TMA alone."""
+    """How to combine two numbers. `INC` and `DEC`, which wrap around, are for TMA alone."""
 
     ADD = "add"
     MUL = "mul"

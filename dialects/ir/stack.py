@@ -1,4 +1,4 @@
-"""Room on Python's stack for a compile.
+"""Reserving space on Python's stack for a compile.
 
 CPython keeps frames in chunks of 16 KiB, and unmaps a chunk when its first frame returns. A trace
 is deep, so a busy function may lie on a boundary, and map and unmap a chunk with each of its calls.
@@ -19,8 +19,8 @@ def in_one_chunk(function: Callable[_Arguments, _Result]) -> Callable[_Arguments
     """A large frame gets a chunk of twice its size, whose other half then holds all its callees."""
 
     @wraps(function)
-    def roomy(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def large_frame(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         return function(*args, **kwargs)
 
-    roomy.__code__ = roomy.__code__.replace(co_stacksize=_SLOTS)  # type: ignore[attr-defined]
-    return roomy
+    large_frame.__code__ = large_frame.__code__.replace(co_stacksize=_SLOTS)  # type: ignore[attr-defined]
+    return large_frame

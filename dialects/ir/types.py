@@ -80,7 +80,7 @@ class StreamType(Static):
 
 @dataclass(frozen=True)
 class BuiltinType(Static):
-    """One of MLIR's own that has no class here, such as an LLVM struct."""
+    """An MLIR builtin type that has no class here, such as an LLVM struct."""
 
     text: str
 

@@ -66,7 +66,7 @@ class TensorSSA(Handle, Operators, holds=VectorType):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
-    _advice = "use `cute.size(x)`, `x.to(dtype)`, `x.reduce(cute.ReductionOp.ADD, 0)` or cute.math."
+    _hint = "use `cute.size(x)`, `x.to(dtype)`, `x.reduce(cute.ReductionOp.ADD, 0)` or cute.math."
     type: VectorType
 
     @property
@@ -238,7 +238,7 @@ def _extents(shape: Tree, rank: int = 1) -> tuple[int, ...]:
 
 
 def common_type(operands: Sequence[Any]) -> DType:
-    """One that holds every operand. A Python number widens it only if it must."""
+    """A type that holds every operand. A Python number widens it only if it must."""
     typed = [x.dtype for x in operands if isinstance(x, Numeric | TensorSSA)]
     numbers = [
         numeric.as_numeric(x).value for x in operands if not isinstance(x, Numeric | TensorSSA)
@@ -247,7 +247,7 @@ def common_type(operands: Sequence[Any]) -> DType:
 
 
 def common_shape(operands: Iterable[Any]) -> Tree:
-    """In each mode, the largest among the `TensorSSA`s."""
+    """The broadcast shape: in each mode, the largest among the `TensorSSA`s."""
     shapes = [x.shape for x in operands if isinstance(x, TensorSSA)]
     largest = max(shapes, key=tuples.product)
     alike = [shape for shape in shapes if len(tuples.modes(shape)) == len(tuples.modes(largest))]

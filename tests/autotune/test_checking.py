@@ -39,7 +39,7 @@ def test_views_keep_their_strides_and_neighbours():
     assert np.array_equal(matrix, expected)
 
 
-def test_a_write_beside_an_output_is_wrong():
+def test_an_out_of_bounds_write_is_wrong():
     @cute.autotune({"offset": [0, -1, 1, 4]}, reference=lambda y: np.ones(2), executor=THREADS)
     @cute.jit
     def fill(y, offset: cute.Constexpr):
@@ -61,7 +61,7 @@ def test_a_write_beside_an_output_is_wrong():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32, ml_dtypes.bfloat16])
-def test_stale_output_excuses_nothing(dtype):
+def test_a_candidate_that_leaves_a_correct_output_unwritten_is_wrong(dtype):
     x, _ = arrays(dtype=dtype)
     report = tuned("idles", "skips", "works").tune(x, x + x)
     assert verdicts(report) == ["wrong", "wrong", None]

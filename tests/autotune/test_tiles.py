@@ -26,15 +26,15 @@ def matmul(
 
 
 def test_tiles_that_do_not_fit_or_are_wrong_are_dropped(device):
-    def product(a, b, c):
+    def reference(a, b, c):
         return a.float() @ b.float()
 
     candidates = [{"first": 1}, {"stages": 16}, {"size": 1024}, {}]
-    tuned = cute.autotune(candidates, reference=product, executor=THREADS)(matmul)
+    tuned = cute.autotune(candidates, reference=reference, executor=THREADS)(matmul)
     a, b, c = (x.to(device) for x in (numbers(40, 136), numbers(136, 48), torch.zeros(40, 48)))
     with pytest.warns(UserWarning, match="1 wrong"):
         tuned(a, b, c)
-    assert torch.equal(c, product(a, b, c))
+    assert torch.equal(c, reference(a, b, c))
     assert verdicts(tuned.tune(a, b, c)) == ["wrong", "unfit", "unfit", None]
     with pytest.raises(cute.ArgumentError, match=r"`\.function`"):
         cute.compile(tuned, a, b, c)

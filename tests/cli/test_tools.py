@@ -119,7 +119,7 @@ def test_doctor_survives_what_is_missing_or_broken(tmp_path):
 def test_doctor_does_not_wait_for_a_driver_that_hangs(monkeypatch, capsys):
     probe = doctor.Probe("GPUs", lambda: time.sleep(60), "restart.", "running on a GPU")
     monkeypatch.setattr(doctor, "_PROBES", [probe])
-    monkeypatch.setattr(doctor, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(doctor, "TIMEOUT_SECONDS", 0.1)
     assert main(["doctor"]) == 0
     assert "no answer in 0.1 s" in capsys.readouterr().out
 

@@ -97,17 +97,17 @@ def changes(patch):
 
 
 @pytest.fixture
-def fresh_calls(monkeypatch):
+def slow_calls(monkeypatch):
     calls, original = [], decorators.classify_all
     monkeypatch.setattr(decorators, "classify_all", lambda x: (calls.append(1), original(x))[1])
     return calls
 
 
 @pytest.mark.parametrize("what", list(changes(None)))
-def test_a_change_is_noticed(monkeypatch, fresh_calls, what):
+def test_a_change_is_noticed(monkeypatch, slow_calls, what):
     (gain, change), x = changes(monkeypatch)[what], torch.ones(1)
     function = cute.jit(lambda x: x[0] * gain())
-    assert [function(x) for _ in range(3)] == [2] * 3 and fresh_calls == [1]
+    assert [function(x) for _ in range(3)] == [2] * 3 and slow_calls == [1]
     change()
     assert function(x) == 5
 
@@ -130,16 +130,16 @@ def test_the_methods_of_an_argument_are_followed(monkeypatch):
     assert [function(Fields(3)), function(Named(3))] == [15, 15]
 
 
-def test_a_method_follows_its_own_object(fresh_calls):
+def test_a_method_follows_its_own_object(slow_calls):
     first, second, x = Holder(), Holder(), np.ones(1)
     second.gain = 3
     assert [each.method(x) for each in (first, second) * 2] == [2, 3, 2, 3]
-    assert fresh_calls == [1, 1]
+    assert slow_calls == [1, 1]
     first.gain = 4
     assert first.method(x) == 4
 
 
-def test_each_argument_is_told_apart():
+def test_each_argument_is_part_of_the_key():
     @cute.jit
     def describe(x, n=1, *, scale: cute.Constexpr = 1, shift=0):
         return f"{x.element_type} {x.stride} {type(n)} {scale!r} {type(shift)}"
@@ -167,7 +167,7 @@ def test_keywords_and_defaults_reach_their_parameters():
         assert [function(1), function(c=1, a=2), function(1, c=2, b=3)] == [941, 45, 13]
 
 
-def test_a_call_whose_two_readings_agree_is_taken():
+def test_an_ambiguous_call_is_accepted_if_both_bindings_agree():
     function = cute.jit(lambda x, stream, bias=None: x[0] + 1)
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
     assert cute.compile(function, x := torch.ones(1), stream, None)(x, None) == 2
@@ -244,7 +244,7 @@ def test_a_view_of_a_dict_is_watched_and_a_result_is_not_shared():
     assert copy.deepcopy(function)() == [5]
 
 
-def test_containers_are_cached_by_their_structure_and_items(fresh_calls):
+def test_containers_are_cached_by_their_structure_and_items(slow_calls):
     class Pair(NamedTuple):
         x: object
         y: object
@@ -268,6 +268,6 @@ def test_containers_are_cached_by_their_structure_and_items(fresh_calls):
     ]
     for _ in range(3):
         assert [function(each) for each in cases] == [float(weigh(each)) for each in cases]
-    assert len(fresh_calls) == len(cases)
-    assert function((x + 1, 5)) == 12 and len(fresh_calls) == len(cases)
+    assert len(slow_calls) == len(cases)
+    assert function((x + 1, 5)) == 12 and len(slow_calls) == len(cases)
     assert function((x, "abc")) == 7

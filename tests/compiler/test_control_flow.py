@@ -77,12 +77,12 @@ def reversed_ranges(a, b):
 
 @program
 def ranges_at_the_limits(a, b):
-    turns = 0
+    iterations = 0
     for _ in range(2**31 - 20 + a, 2**31 - 1, 7):
-        turns += 1
+        iterations += 1
     for _ in range(-(2**31) + 20 + b, 2**31 - 1, 2**30):
-        turns += 100
-    return turns
+        iterations += 100
+    return iterations
 
 
 @program
@@ -495,17 +495,17 @@ def state_behind_standard_wrappers(a, b):
 
     options, table, key, module = argparse.Namespace(n=0), UserDict(n=0), Counter(), SETTINGS
     weak, keyed, views = weakref.ref(seen := Counter()), {key: 1}, {"k": (item := [0])}.values()
-    count.calls = module.turns = 0
+    count.calls = module.iterations = 0
     for i in range(a):
         if i > b:
             count()
             options.n += 1
             table["n"] += 1
-            module.turns += 1
+            module.iterations += 1
             weak().bump(1)
             next(iter(keyed)).bump(1)
             next(iter(views))[0] += 1
-    counts = (count.calls, options.n, table["n"], module.turns, seen.count, key.count, item[0])
+    counts = (count.calls, options.n, table["n"], module.iterations, seen.count, key.count, item[0])
     return sum(each * 10**k for k, each in enumerate(counts))
 
 
@@ -556,7 +556,7 @@ def delay_lines(a, b):
 
 
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
-def test_means_what_python_means(function):
+def test_matches_python(function):
     compiled = cute.compile(cute.jit(function), 0, 0)
     for a, b in product([-9, -1, 0, 1, 4, 5, 9], repeat=2):
         assert compiled(a, b) == function(a, b), (a, b)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import cute
-from tests.fuzz.meaning import run_cell
+from tests.fuzz.semantics import run_cell
 from tests.helpers import refused
 
 FACTORY = """import cute

@@ -10,8 +10,8 @@ import pytest
 import cute
 from cute.core.notation import parse
 from cute.dialects.ir import limits
-from tests.fuzz.meaning import run_cell
-from tests.fuzz.mistakes import nested
+from tests.fuzz.invalid_inputs import nested
+from tests.fuzz.semantics import run_cell
 from tests.helpers import compile_kernel, fake, refused
 
 
@@ -67,7 +67,7 @@ def without_end(n):
 
 
 @cute.jit
-def too_many_turns(n):
+def too_many_iterations(n):
     for _ in cute.range_constexpr(10**9):
         n += 1
 
@@ -104,11 +104,11 @@ def too_many_calls(n):
     [
         (on_a_run_time_value, "nested"),
         (without_end, "nested too deeply"),
-        (too_many_turns, "over 65,536 turns"),
+        (too_many_iterations, "over 65,536 iterations"),
         (endless_while, "over 65,536 times"),
-        (endless_for, "over 500,000 branches and turns"),
+        (endless_for, "over 500,000 branches and iterations"),
         (too_many_operations, "over 100,000 operations"),
-        (too_many_calls, "over 500,000 branches and turns"),
+        (too_many_calls, "over 500,000 branches and iterations"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
@@ -117,7 +117,7 @@ def test_a_function_that_would_not_end_is_refused(function, phrase):
         function(1)
 
 
-def test_what_lowering_spells_out_counts_too(monkeypatch):
+def test_the_ops_that_lowering_expands_count_too(monkeypatch):
     def copy(src, dst):
         cute.basic_copy(src, dst)
 
@@ -127,7 +127,7 @@ def test_what_lowering_spells_out_counts_too(monkeypatch):
         _ = compiled.ptx
 
 
-def test_an_argument_may_be_a_web_of_objects():
+def test_an_argument_may_be_a_large_object_graph():
     web = [SimpleNamespace(gain=3) for _ in range(30)]
     for each in web:
         each.neighbours = list(web)

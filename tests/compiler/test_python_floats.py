@@ -116,15 +116,15 @@ def test_typed_floats_decide_the_type_beside_a_float64_argument(device):
     def kernel(wide, narrow, halves, scale):
         x, h = tile.load(narrow, 0, COUNT), tile.load(halves, (0, 0), (16, 16))
         assert (x * scale).dtype is (h * scale).dtype is (narrow[0] * scale).dtype is cute.Float32
-        total, products, precise = tile.zeros(COUNT), tile.zeros((16, 16)), tile.full(COUNT, 0.1)
+        total, accumulator, precise = tile.zeros(COUNT), tile.zeros((16, 16)), tile.full(COUNT, 0.1)
         for _ in range(halves.shape[0] // 8):
             total += x
-            products = tile.gemm(h, h, products)
+            accumulator = tile.gemm(h, h, accumulator)
             precise += tile.load(wide, 0, COUNT)
-        assert (total.dtype, products.dtype) == (cute.Float32, cute.Float32)
+        assert (total.dtype, accumulator.dtype) == (cute.Float32, cute.Float32)
         assert scale.bitcast(cute.Int32).dtype is cute.Int32
         tile.store(wide, precise, 0)
-        tile.store(narrow, total + products.max(), 0)
+        tile.store(narrow, total + accumulator.max(), 0)
         tile.store(narrow, tile.iota(COUNT) * scale, COUNT)
 
     wide, narrow = torch.ones(COUNT, dtype=torch.float64), torch.ones(2 * COUNT)

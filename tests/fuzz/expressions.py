@@ -179,8 +179,8 @@ class Expressions:
                 return f"sum({self.generator(scope, kind, depth)}, {same()})"
             case "rounded":
                 rounding = self.pick(["round", "math.floor", "math.ceil", "math.trunc"])
-                held = "Float64" if rounding == "math.trunc" else self.pick(FLOATS)  # As in NumPy.
-                real = f"{held}({self.value(scope, 'Int8', depth)}) / 4"
+                dtype = "Float64" if rounding == "math.trunc" else self.pick(FLOATS)  # As in NumPy.
+                real = f"{dtype}({self.value(scope, 'Int8', depth)}) / 4"
                 return f"{kind}({rounding}({real}))"
         left, right = self.operands(scope, kind, depth)
         symbol = self.pick(self.operators(kind))

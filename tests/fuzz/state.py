@@ -12,7 +12,7 @@ from random import Random
 from time import process_time
 
 import cute
-from tests.fuzz.meaning import Report, run_cell
+from tests.fuzz.semantics import Report, run_cell
 
 CALLS, VALUES = 12, 3
 

@@ -30,19 +30,19 @@ class Program(Expressions):
     def __init__(self, seed, *, on_host=False):
         super().__init__(Random(seed))
         self.on_host = on_host
-        self.numbers, self.room = count(), self.random.randint(5, 14)
+        self.numbers, self.budget = count(), self.random.randint(5, 14)
 
     def name(self, stem):
         return f"{stem}{next(self.numbers)}"
 
     def source(self, name):
-        """A function of a log and of two rows of inputs, which notes all that it computes."""
+        """A function of a log and of two rows of inputs, which logs all that it computes."""
         scope, lines = Scope(returns=self.pick(self.palette)), []
         for index, kind in enumerate(self.palette[:4]):
             variable = self.name("v")
             lines.append(f"{variable} = {kind}({'reals' if kind in FLOATS else 'wholes'}[{index}])")
             scope.add(variable, kind)
-        while self.room > 0:
+        while self.budget > 0:
             lines += self.statement(scope)
         lines += [self.noted(place, kind) for place, kind in scope.readable.items()]
         lines.append(f"return {self.value(scope, scope.returns, 0)}")
@@ -50,7 +50,7 @@ class Program(Expressions):
         return "\n".join(function) + "\n"
 
     def statement(self, scope):
-        self.room -= 1
+        self.budget -= 1
         weights = {self.assignment: 5, self.augmented: 7, self.note: 2, self.action: 6}
         weights |= {
             self.new_variable: 2,
@@ -58,7 +58,7 @@ class Program(Expressions):
             self.swap: 1,
             self.exit: 4,
         }
-        if scope.depth < MAX_DEPTH and self.room > 0:
+        if scope.depth < MAX_DEPTH and self.budget > 0:
             weights |= {self.branch: 6, self.for_loop: 6, self.while_loop: 3}
             weights |= {self.closure: 1.5, self.match: 1, self.guarded: 0.7, self.search: 1.5}
             weights |= {self.stateful_loop: 1.5, self.delay_line: 0.2, self.large_sum: 0.7}
@@ -212,18 +212,18 @@ class Program(Expressions):
         return [f"for {name} in {items}:", *indented(self.block(inner)), *self.otherwise(scope)]
 
     def while_loop(self, scope):
-        turns, inner = self.name("w"), scope.inner(in_loop=True)
+        index, inner = self.name("w"), scope.inner(in_loop=True)
         limit = self.pick(["2", "3", f"Int32({self.bound(scope)})"])
-        start, step = f"{turns} = 0", [f"{turns} += 1"]
-        scope.readable[turns] = inner.readable[turns] = "int"
+        start, step = f"{index} = 0", [f"{index} += 1"]
+        scope.readable[index] = inner.readable[index] = "int"
         match self.pick(["and", "True", "walrus"]):
             case "and":
-                test = f"{turns} < {limit}" + f" and {self.condition(scope)}" * self.chance(0.6)
+                test = f"{index} < {limit}" + f" and {self.condition(scope)}" * self.chance(0.6)
             case "walrus":
-                test, step = f"({turns} := {turns} + 1) < {limit}", []
+                test, step = f"({index} := {index} + 1) < {limit}", []
             case _:
                 leave = self.pick(["break", "break", f"return {self.value(scope, scope.returns)}"])
-                test, step = "True", [*step, f"if {turns} > {limit}:", f"    {leave}"]
+                test, step = "True", [*step, f"if {index} > {limit}:", f"    {leave}"]
         body = indented(step + self.block(inner))
         return [start, f"while {test}:", *body, *self.otherwise(scope)]
 
@@ -257,18 +257,18 @@ class Program(Expressions):
     def search(self, scope):
         """A loop that sets a new variable on each way out."""
         name, kind, inner = self.name("v"), self.any_type(), scope.inner()
-        found, turns = f"{name} = {self.value(scope, kind)}", self.name("i")
+        found, index = f"{name} = {self.value(scope, kind)}", self.name("i")
         inner.in_loop = self.chance(0.5)
         before, test = self.block(inner), self.condition(inner)
         if not inner.in_loop:  # No other `break` may leave it unset.
             items = self.range(scope) if self.chance(0.6) else "(1, 2, 3)"
             body = [*before, f"if {test}:", *indented([found, "break"])]
             missing = ["else:", f"    {name} = {self.value(scope, kind)}"]
-            lines = [f"for {turns} in {items}:", *indented(body), *missing]
+            lines = [f"for {index} in {items}:", *indented(body), *missing]
         else:
-            leave = [f"if {turns} > 3:", "    break"]
-            body = [f"{turns} += 1", found, *leave, *before, f"if {test}:", "    break"]
-            lines = [f"{turns} = 0", "while True:", *indented(body)]
+            leave = [f"if {index} > 3:", "    break"]
+            body = [f"{index} += 1", found, *leave, *before, f"if {test}:", "    break"]
+            lines = [f"{index} = 0", "while True:", *indented(body)]
         scope.add(name, kind)
         return lines
 

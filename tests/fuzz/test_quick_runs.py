@@ -2,23 +2,25 @@
 
 import pytest
 
+from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.observation import Observation
-from cute.frontend.dependencies.watch import Watch
 from cute.frontend.rewriting import comparisons
 from cute.tile.lowering.emitter import Emitter
-from tests.fuzz import meaning, mistakes, state, tiles
+from tests.fuzz import invalid_inputs, semantics, state, tiles
 
 
-def test_random_programs_mean_what_python_means():
-    report = meaning.check(range(150))
+def test_random_programs_match_python():
+    report = semantics.check(range(150))
     assert not report.failures, "\n".join(report.failures)
     assert report.outcomes["refused"] <= 10 and report.outcomes["agreed as a kernel"] >= 26
 
 
 def test_the_comparison_finds_a_seeded_fault(monkeypatch):
     monkeypatch.setitem(comparisons._RELATIONS, "Lt", comparisons._RELATIONS["GtE"])
-    failures = meaning.check(range(meaning.BATCH)).failures  # On the host: no executor is built.
-    assert any(": note " in failure for failure in failures)
+    failures = semantics.check(
+        range(semantics.BATCH)
+    ).failures  # On the host: no executor is built.
+    assert any(": logged value " in failure for failure in failures)
 
 
 def test_random_functions_read_and_change_state_as_in_python():
@@ -28,7 +30,7 @@ def test_random_functions_read_and_change_state_as_in_python():
 
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
-    [(Observation, "is_repeatable", True), (Watch, "add_equal", lambda *_: None)],
+    [(Observation, "is_reusable", True), (Guards, "add_equal", lambda *_: None)],
     ids=["a lost write", "a stale read"],
 )
 def test_the_state_programs_find_a_seeded_fault(monkeypatch, owner, name, fault):
@@ -36,8 +38,8 @@ def test_the_state_programs_find_a_seeded_fault(monkeypatch, owner, name, fault)
     assert any(": the log is " in x for seed in range(40) for x in state.check([seed]).failures)
 
 
-def test_mistakes_raise_only_our_errors():
-    report = mistakes.check(range(600))
+def test_invalid_inputs_raise_only_our_errors():
+    report = invalid_inputs.check(range(600))
     assert not report.failures, "\n".join(report.failures)
     assert report.outcomes["refused"] > 10 * report.outcomes["refused in general terms"]
 

@@ -24,7 +24,7 @@ import torch
 import cute
 from cute import tile
 from tests.fuzz import tile_model, workers
-from tests.fuzz.meaning import run_cell
+from tests.fuzz.semantics import run_cell
 from tests.fuzz.tile_chains import Chain
 from tests.fuzz.tile_model import LIMITS, STORAGE
 from tests.fuzz.tile_programs import Program

@@ -77,8 +77,8 @@ def _flags_set(carried: Carried, outcome: dict[Place, Fixed]) -> set[str]:
 
 
 @contextmanager
-def landing(*, of_returns: bool) -> Iterator[None]:
-    """Where paths that have jumped come back, the variables that they skipped lose their values."""
+def jump_target(*, of_returns: bool) -> Iterator[None]:
+    """Where paths that have jumped rejoin, the variables that they skipped become undefined."""
     skipped = current().skipped if is_building() else []
     first = len(skipped)
     yield
@@ -89,7 +89,7 @@ def landing(*, of_returns: bool) -> Iterator[None]:
         else:
             set_parts(each.cell, {})
             reason = f"it is set on only some paths through the run-time branch at {each.where}"
-            current().lost_variables[each.name] = reason
+            current().undefined_variables[each.name] = reason
 
 
 def choose(condition: Any, then: Body, otherwise: Body) -> Any:

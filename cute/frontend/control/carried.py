@@ -13,7 +13,7 @@ from cute.dialects.ir.types import text_of
 from cute.errors import TraceError, user_line
 from cute.frontend.state import merging
 from cute.frontend.state.merging import Fixed, MismatchError, Rebuilder, Template, capture
-from cute.frontend.state.snapshot import ABSENT, Lost, Place
+from cute.frontend.state.snapshot import ABSENT, Place, Undefined
 from cute.frontend.state.tracking import TrackingSnapshot
 
 Body = Callable[[], object]
@@ -30,7 +30,7 @@ class Carried:
         self.snapshot = TrackingSnapshot((("", body) for body in bodies), construct)
         self.construct = construct
         self.templates: dict[Place, Template] = {}
-        self.lost: dict[Place, str] = {}
+        self.undefined: dict[Place, str] = {}
         self._initial: dict[Place, Fixed] = {}
 
     def run(self, body: Body, starting_from: list[Value] | None = None) -> dict[Place, Fixed]:
@@ -56,8 +56,8 @@ class Carried:
                 check()
             refusal = self.snapshot.undo_uncarried_changes()
             self.snapshot.restore()
-            # An exception that is under way goes first, unless it could lead to another trace.
-            if refusal and (changes is not None or self.snapshot.is_spoiled):
+            # An exception in flight takes precedence, unless it could lead to another trace.
+            if refusal and (changes is not None or self.snapshot.is_irreversible):
                 current().escaped = current().escaped or refusal
                 raise refusal from None
 
@@ -67,7 +67,7 @@ class Carried:
         return self._initial[place]
 
     def complete(self, changes: dict[Place, Fixed], places: Iterable[Place]) -> None:
-        """Add those of `places` that a body left alone. It may have changed what they refer to."""
+        """Add the `places` that a body did not assign. It may have changed what they refer to."""
         missing = {place: self.initial(place) for place in places if place not in changes}
         if changes and any(seen.parts for seen in missing.values()):
             self.snapshot.assign({place: now.value for place, now in changes.items()})
@@ -76,14 +76,16 @@ class Carried:
         changes.update(missing)
 
     def cover(self, place: Place, old: Template, new: Fixed, *, in_loop: bool = False) -> None:
-        """Let the template of `place` cover `old` and `new`, or else give up on the place."""
+        """Merge `old` and `new` into the template of `place`, or else mark it as undefined."""
         label, is_variable = self.snapshot.label(place), self.snapshot.is_variable(place)
         sides = [side.value for side in (old, new) if isinstance(side, Fixed)]
         try:
-            if any(side is ABSENT or isinstance(side, Lost) for side in sides):
+            if any(side is ABSENT or isinstance(side, Undefined) for side in sides):
                 if self.snapshot.is_item(place):
                     raise MismatchError("there or missing")
-                self._lose(place, f"it is set on only some paths through the {self.construct}")
+                self._mark_undefined(
+                    place, f"it is set on only some paths through the {self.construct}"
+                )
             else:
                 self.templates[place] = merging.merge(old, new, self.snapshot, in_loop=in_loop)
         except MismatchError as mismatch:
@@ -95,11 +97,11 @@ class Carried:
                     f"{subject} cannot be carried: {reason}",
                     fix="keep its type and length the same on every path.",
                 ) from None
-            self._lose(place, reason)
+            self._mark_undefined(place, reason)
 
-    def _lose(self, place: Place, reason: str) -> None:
+    def _mark_undefined(self, place: Place, reason: str) -> None:
         self.templates.pop(place, None)
-        self.lost[place] = f"{reason} at {user_line()}"
+        self.undefined[place] = f"{reason} at {user_line()}"
 
     @property
     def types(self) -> list[str]:
@@ -115,8 +117,11 @@ class Carried:
     def assign(self, values: Iterable[Value]) -> None:
         rebuilder = Rebuilder(values)
         built = {place: rebuilder.build(template) for place, template in self.templates.items()}
-        lost = {place: self.snapshot.once_lost(place, why) for place, why in self.lost.items()}
-        self.snapshot.assign(built | lost)
+        undefined = {
+            place: self.snapshot.undefined_value(place, why)
+            for place, why in self.undefined.items()
+        }
+        self.snapshot.assign(built | undefined)
         rebuilder.guard_copies()
-        reasons = {self.snapshot.label(place): reason for place, reason in self.lost.items()}
-        current().lost_variables.update(reasons)
+        reasons = {self.snapshot.label(place): reason for place, reason in self.undefined.items()}
+        current().undefined_variables.update(reasons)

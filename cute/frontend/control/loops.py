@@ -2,7 +2,7 @@
 
 What a loop carries is found by tracing its body, and tracing it again with whatever changed made
 variable, until nothing more changes. A loop with constant bounds is run in Python instead if its
-body turns out to need constants, or to emit nothing.
+body iterations out to need constants, or to emit nothing.
 """
 
 from __future__ import annotations
@@ -37,23 +37,23 @@ from cute.dialects.ir.builder import (
 from cute.dialects.ir.control import arguments_of, finish, finish_while, scratch_blocks, truth
 from cute.dialects.ir.limits import (
     MAX_LOOP_NESTING,
-    MAX_STATIC_TURNS,
-    MAX_UNROLLED_TURNS,
+    MAX_STATIC_ITERATIONS,
+    MAX_UNROLLED_ITERATIONS,
     refuse_nesting,
 )
 from cute.dialects.ir.types import ScalarType, register_text
 from cute.errors import ArgumentError, RunTimeCheckError, TraceError
 from cute.frontend.control.carried import Body, Carried
 from cute.frontend.control.unrolling import unroll
-from cute.frontend.state.merging import Fixed, Varying, widened_alike
-from cute.frontend.state.snapshot import Lost, Place
+from cute.frontend.state.merging import Fixed, Varying, widen_constants
+from cute.frontend.state.snapshot import Place, Undefined
 
 MAX_TRACES = 16
-"""So many traces of a loop's body, and `TRACES_PER_VALUE` more for each value that it carries."""
+"""The most traces of a loop's body, plus `TRACES_PER_VALUE` for each value that it carries."""
 TRACES_PER_VALUE = 3
 MAX_FAILURES = 8
-"""After so many errors a constant loop is unrolled at once. Each loop around an error retries, so
-this keeps the work from doubling with each level."""
+"""After this many errors, a constant loop is unrolled without first trying a run-time loop. Each
+enclosing loop retries after an error, so the work would otherwise double with each level."""
 
 
 class Range:
@@ -70,9 +70,10 @@ class Range:
                 f"range takes one to three integers, not {bounds}",
                 fix="write range(stop) or range(start, stop, step); divide with `//`.",
             )
-        if type(unroll) is not int or not -1 <= unroll <= MAX_UNROLLED_TURNS:
+        if type(unroll) is not int or not -1 <= unroll <= MAX_UNROLLED_ITERATIONS:
             raise ArgumentError(
-                f"cannot unroll {unroll!r} times", fix=f"use an int up to {MAX_UNROLLED_TURNS}."
+                f"cannot unroll {unroll!r} times",
+                fix=f"use an int up to {MAX_UNROLLED_ITERATIONS}.",
             )
         self.start, self.stop, self.step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
         self.unroll, self.unroll_full = unroll, unroll_full
@@ -102,25 +103,25 @@ class Range:
     def __reversed__(self) -> Any:
         if self.constant is not None and not (self.attributes or self.unroll):
             return reversed(self.constant)
-        turned = copy(self)
-        turned.is_reversed = not self.is_reversed
-        return turned
+        reverse = copy(self)
+        reverse.is_reversed = not self.is_reversed
+        return reverse
 
 
-class Stepping:
-    """A base for objects whose `Int32` attributes step together, though not all at each step.
+class LoopCounters:
+    """A base for objects whose `Int32` attributes are counters that advance at different rates.
 
-    A loop that changes one carries them all, which spares it a trace to find out about the rest.
+    A loop that changes one carries them all, which saves the traces that would find the rest.
     """
 
 
 @dataclass
 class _Counter:
-    """A range as turns 0, 1, 2, ..., which cannot overflow as ``index + step`` could."""
+    """A range as iterations 0, 1, 2, ..., which cannot overflow as ``index + step`` could."""
 
     start: Any
     step: Any
-    turns: Any
+    iterations: Any
     facts: Facts
     is_reversed: bool
     mark: PythonInt | None
@@ -132,7 +133,9 @@ class _Counter:
         start, stop, stride = map(signed, (bounds.start, bounds.stop, bounds.step))
         low, high = select(stride > 0, start, stop), select(stride > 0, stop, start)
         size = unsigned(select(stride > 0, stride, -stride))
-        turns = select(low < high, (unsigned(high) - unsigned(low) - 1) // size + 1, unsigned(0))
+        iterations = select(
+            low < high, (unsigned(high) - unsigned(low) - 1) // size + 1, unsigned(0)
+        )
         lowest = first.low if step.low > 0 else min(first.low, last.low + 1)
         highest = first.high if step.high < 0 else max(first.high, last.high - 1)
         facts = Facts(lowest, highest, first.union(step).divisor)
@@ -144,14 +147,14 @@ class _Counter:
                 for x in limits
             )
             mark = PythonInt(Int32 if is_int32 else Int64, is_exact=True)
-        return cls(start, stride, turns, facts, bounds.is_reversed, mark)
+        return cls(start, stride, iterations, facts, bounds.is_reversed, mark)
 
-    def index(self, turn: Any) -> Any:
-        turn = self.turns - 1 - turn if self.is_reversed else turn
-        return leaves.with_facts(self.start + type(self.start)(turn) * self.step, self.facts)
+    def index(self, iteration: Any) -> Any:
+        iteration = self.iterations - 1 - iteration if self.is_reversed else iteration
+        return leaves.with_facts(self.start + type(self.start)(iteration) * self.step, self.facts)
 
 
-class _Tracing:
+class _LoopTracer:
     """Traces one loop's body until what it carries is known."""
 
     def __init__(self, bodies: Sequence[Any], *, can_unroll: bool) -> None:
@@ -160,21 +163,23 @@ class _Tracing:
             refuse_nesting("loops", MAX_LOOP_NESTING)
         self.carried = Carried(bodies, "run-time loop")
         self.loop = Loop(len(builder.loops), can_unroll)
-        self.lesson: dict[Any, Any] = {}
+        self.carried_types: dict[Any, Any] = {}
         if builder.loops:
             outer, site = builder.loops[-1], _site(bodies[0])
             outer.visits[site] += 1
-            self.lesson = outer.lessons.setdefault((site, outer.visits[site]), {})
-            self.loop.lessons = self.lesson.setdefault(None, {})
-        for place, name in self._names().items() if len(self.lesson) > 1 else ():
-            kind = self.lesson.get(name)
+            self.carried_types = outer.inner_carried_types.setdefault(
+                (site, outer.visits[site]), {}
+            )
+            self.loop.inner_carried_types = self.carried_types.setdefault(None, {})
+        for place, name in self._names().items() if len(self.carried_types) > 1 else ():
+            kind = self.carried_types.get(name)
             if kind and isinstance(
                 self.carried.snapshot.before(place), numeric.Numeric | int | float
             ):
                 self.carried.cover(place, Varying(kind), self.carried.initial(place), in_loop=True)
 
     def _names(self) -> dict[Place, tuple[str, int]]:
-        """What each place is known by in the next trace. Two objects may both be called `self`."""
+        """A name for each place that is stable between traces. Two objects may both be `self`."""
         snapshot, numbers = self.carried.snapshot, defaultdict[str, Iterator[int]](count)
         labels = ((place, snapshot.label(place)) for place in snapshot.places())
         return {place: (label, next(numbers[label])) for place, label in labels}
@@ -182,7 +187,7 @@ class _Tracing:
     def trace(
         self, new_block: Callable[..., Any], leading: list[str], body: Callable[..., list[Value]]
     ) -> Scope:
-        """The block of the body. `body` takes its `leading` arguments, and gives those to yield."""
+        """Trace the body. `body` takes the `leading` arguments, and returns values to yield."""
         builder, carried = self.builder, self.carried
         if self.loop.can_unroll and carried.snapshot.may_consume_an_iterator():
             raise Unroll(self.loop)
@@ -201,7 +206,7 @@ class _Tracing:
                     kept = self._attempt(arguments_of(scope, types), len(leading), body)
             except Exception:
                 # With Python's own ints, the body may well work.
-                if self.loop.can_unroll and not carried.snapshot.is_spoiled:
+                if self.loop.can_unroll and not carried.snapshot.is_irreversible:
                     builder.escaped = escaped
                     raise Unroll(self.loop) from None
                 kept = True  # What it printed helps to find the error.
@@ -234,15 +239,15 @@ class _Tracing:
         changes = carried.run(
             lambda: yielded.extend(body(*arguments[:leading])), starting_from=arguments[leading:]
         )
-        before, lost_before = dict(carried.templates), set(carried.lost)
+        before, undefined_before = dict(carried.templates), set(carried.undefined)
         carried.complete(changes, before)
         for place in before | changes:
-            if place not in lost_before:
+            if place not in undefined_before:
                 old = before.get(place) or carried.initial(place)
                 carried.cover(place, old, changes[place], in_loop=True)
         if all(
             self._is_settled(place, before)
-            for place in {*carried.templates, *carried.lost} - lost_before
+            for place in {*carried.templates, *carried.undefined} - undefined_before
         ):
             self.builder.operation("scf.yield", (), yielded + carried.flatten(changes))
             return True
@@ -250,7 +255,7 @@ class _Tracing:
         for place, name in self._names().items():
             template = carried.templates.get(place)
             if isinstance(template, Varying) and isinstance(template.kind, ScalarType):
-                self.lesson[name] = template.kind
+                self.carried_types[name] = template.kind
         return False
 
     def _widen_sequences(self, before: dict[Place, Any]) -> None:
@@ -258,32 +263,36 @@ class _Tracing:
         groups = defaultdict[object, dict[Place, Any]](dict)
         for place in snapshot.places():
             is_item = isinstance(snapshot.owner(place), list | deque)
-            if place not in carried.lost and (is_item or place in carried.templates):
+            if place not in carried.undefined and (is_item or place in carried.templates):
                 template = carried.templates.get(place) or carried.initial(place)
                 groups[place.owner if is_item else place][place] = template
         for group in groups.values():
             old = {place: before.get(place) for place in group}
-            widened = widened_alike(old, group).items()
+            widened = widen_constants(old, group).items()
             carried.templates |= {at: each for at, each in widened if each is not group[at]}
 
     def _carry_counters_whole(self) -> None:
         carried, snapshot = self.carried, self.carried.snapshot
-        stepped = {at.owner for at in carried.templates if isinstance(snapshot.owner(at), Stepping)}
+        stepped = {
+            at.owner for at in carried.templates if isinstance(snapshot.owner(at), LoopCounters)
+        }
         anything = Varying(ScalarType(Int32, Int32.limits))
         for place in snapshot.places():
             is_counter = place.owner in stepped and type(snapshot.before(place)) is Int32
-            if is_counter and place not in carried.lost:
+            if is_counter and place not in carried.undefined:
                 seen = carried.templates.get(place)
                 if not isinstance(seen, Varying) or getattr(seen.kind, "dtype", None) is Int32:
                     carried.templates[place] = anything
 
     def _is_settled(self, place: Place, before: dict[Place, Any]) -> bool:
-        """Whether the body was traced with `place` as it really is at the start of a turn."""
+        """Whether the body was traced with `place` as it really is when an iteration starts."""
         initial, snapshot = self.carried.initial(place), self.carried.snapshot
-        if place in self.carried.lost:
+        if place in self.carried.undefined:
             if initial.value is None or isinstance(initial.value, tuple | list | str):
                 self.unroll_if_possible()  # A sequence that grows, or state that starts as None.
-            return isinstance(initial.value, Lost) or initial.value is snapshot.once_lost(place, "")
+            return isinstance(
+                initial.value, Undefined
+            ) or initial.value is snapshot.undefined_value(place, "")
         template = self.carried.templates[place]
         return template is before.get(place, initial) or isinstance(template, Fixed)
 
@@ -293,7 +302,7 @@ class _Tracing:
 
     @contextmanager
     def unrolling_if_nothing_emitted(self) -> Iterator[None]:
-        """If a turn is all Python, the loop is computing compile-time values."""
+        """Unroll if an iteration emits no op, as the loop then computes compile-time values."""
         operations = self.builder.scope.block.operations
         emitted = len(operations)
         yield
@@ -307,16 +316,16 @@ def show(output: Callable[[], None]) -> None:
     loops[-1].output.append(output) if loops else output()
 
 
-def _roll_for(tracing: _Tracing, bounds: Range, body: Callable[[Any], object]) -> None:
+def _emit_for(tracing: _LoopTracer, bounds: Range, body: Callable[[Any], object]) -> None:
     counter, plain = _Counter.of(bounds), leaves.same(bounds.step, 1) and not bounds.is_reversed
-    dtype: type[Integer] = type(counter.start if plain else counter.turns)
-    limits = (bounds.start, bounds.stop, 1) if plain else (0, counter.turns, 1)
+    dtype: type[Integer] = type(counter.start if plain else counter.iterations)
+    limits = (bounds.start, bounds.stop, 1) if plain else (0, counter.iterations, 1)
     operands = [value_of(limit, dtype) for limit in limits]
     depends = loops_of(
         [v for b in (bounds.start, bounds.stop, bounds.step) for v in packing.values_in(b)]
     )
 
-    def turn(position: Value) -> list[Value]:
+    def iteration(position: Value) -> list[Value]:
         position.loops = None if depends is None else depends | {tracing.loop}
         index = (
             scalar(position, dtype, counter.facts)
@@ -332,37 +341,44 @@ def _roll_for(tracing: _Tracing, bounds: Range, body: Callable[[Any], object]) -
         setting = "disable = true" if bounds.unroll == 1 else f"count = {bounds.unroll} : i32"
         attributes["loop_annotation"] = f"#llvm.loop_annotation<unroll = <{setting}>>"
     with scratch_blocks() as new_block:
-        scope, carried = tracing.trace(new_block, [register_text(dtype)], turn), tracing.carried
+        scope, carried = (
+            tracing.trace(new_block, [register_text(dtype)], iteration),
+            tracing.carried,
+        )
         results = finish(
             "scf.for", carried.types, operands + carried.flatten({}), [scope.block], **attributes
         )
     carried.assign(results)
 
 
-def _roll_while(tracing: _Tracing, first: Any, body: Body, test: Body, **attributes: str) -> None:
-    """The condition is tested after each turn and carried, so that it too may change things."""
+def _emit_while(
+    tracing: _LoopTracer, first: Any, body: Body, test: Body, **attributes: str
+) -> None:
+    """The condition is tested after each iteration and carried, so it too may change state."""
     carried = tracing.carried
 
-    def turn() -> list[Value]:
+    def iteration() -> list[Value]:
         with tracing.unrolling_if_nothing_emitted():
             body()
             again = Boolean(truth(test()))
         return [value_of(again, Boolean)]
 
     with scratch_blocks() as new_block:
-        scope = tracing.trace(new_block, [], turn)
+        scope = tracing.trace(new_block, [], iteration)
         results = finish_while(
             new_block, value_of(first, Boolean), carried.flatten({}), scope, **attributes
         )
     carried.assign(results)
 
 
-def _try_rolling(bodies: Sequence[Any], roll: Callable[[_Tracing], None], can_unroll: bool) -> bool:
+def _try_run_time_loop(
+    bodies: Sequence[Any], emit: Callable[[_LoopTracer], None], can_unroll: bool
+) -> bool:
     if can_unroll and current().failed_loops[_site(bodies[0])] >= MAX_FAILURES:
         return False
-    tracing = _Tracing(bodies, can_unroll=can_unroll)
+    tracing = _LoopTracer(bodies, can_unroll=can_unroll)
     try:
-        roll(tracing)
+        emit(tracing)
     except Unroll as request:
         if request.loop is not tracing.loop:
             raise
@@ -371,7 +387,7 @@ def _try_rolling(bodies: Sequence[Any], roll: Callable[[_Tracing], None], can_un
 
 
 def _site(body: Any) -> object:
-    """The same for each run of one loop in the source."""
+    """A key that identifies one loop in the source."""
     return getattr(body, "__code__", None)
 
 
@@ -388,35 +404,39 @@ def _counting_failures(body: Any) -> Iterator[None]:
 def while_loop(test: Body, body: Body) -> None:
     """``while test(): body()``."""
     with _counting_failures(body):
-        for turn in range(MAX_STATIC_TURNS + 1):
+        for iteration in range(MAX_STATIC_ITERATIONS + 1):
             holds = truth(test())
             if holds is False:
                 return
-            if turn == 0 or holds is not True:
-                roll = partial(_roll_while, first=Boolean(holds), body=body, test=test)
-                if _try_rolling((body, test), roll, can_unroll=holds is True):
+            if iteration == 0 or holds is not True:
+                emit = partial(_emit_while, first=Boolean(holds), body=body, test=test)
+                if _try_run_time_loop((body, test), emit, can_unroll=holds is True):
                     return
             count_step()
             body()
         raise TraceError(
-            f"this loop has run over {MAX_STATIC_TURNS:,} times at compile time",
+            f"this loop has run over {MAX_STATIC_ITERATIONS:,} times at compile time",
             fix="make sure that it ends, or give its condition a run-time value.",
         )
 
 
-def _roll_until(
-    tracing: _Tracing, bounds: Range, body: Callable[[Any], object], stop: Body, turn: list[Any]
+def _emit_for_with_break(
+    tracing: _LoopTracer,
+    bounds: Range,
+    body: Callable[[Any], object],
+    stop: Body,
+    iteration: list[Any],
 ) -> None:
     counter = _Counter.of(bounds)
 
     def step() -> None:
-        body(marked(counter.index(turn[0]), counter.mark))
-        turn[0] += 1
+        body(marked(counter.index(iteration[0]), counter.mark))
+        iteration[0] += 1
 
     def test() -> Any:
-        return (turn[0] < counter.turns) & ~Boolean(truth(stop()))
+        return (iteration[0] < counter.iterations) & ~Boolean(truth(stop()))
 
-    _roll_while(tracing, test(), step, test, **bounds.attributes)
+    _emit_while(tracing, test(), step, test, **bounds.attributes)
 
 
 def for_loop(
@@ -431,15 +451,17 @@ def for_loop(
     """
     if isinstance(items, Range):
         constant = items.constant
-        is_short = constant is not None and not constant[MAX_UNROLLED_TURNS:]
+        is_short = constant is not None and not constant[MAX_UNROLLED_ITERATIONS:]
         if constant is None or (constant and not (items.unroll_full and is_short)):
-            turn = [Uint32(0) if items.is_narrow else Uint64(0)]
-            roll = (
-                partial(_roll_until, bounds=items, body=body, stop=stop, turn=turn)
+            iteration = [Uint32(0) if items.is_narrow else Uint64(0)]
+            emit = (
+                partial(
+                    _emit_for_with_break, bounds=items, body=body, stop=stop, iteration=iteration
+                )
                 if stop
-                else partial(_roll_for, bounds=items, body=body)
+                else partial(_emit_for, bounds=items, body=body)
             )
-            if _try_rolling((body, stop, turn), roll, can_unroll=is_short):
+            if _try_run_time_loop((body, stop, iteration), emit, can_unroll=is_short):
                 return
     with _counting_failures(body):
         unroll(items, body, stop, private)

@@ -8,7 +8,7 @@ from typing import Any
 
 from cute.dialects.ir.builder import count_step, current
 from cute.dialects.ir.control import truth
-from cute.dialects.ir.limits import MAX_UNROLLED_TURNS
+from cute.dialects.ir.limits import MAX_UNROLLED_ITERATIONS
 from cute.errors import TraceError
 from cute.frontend.control.branches import branch
 from cute.frontend.control.carried import Body
@@ -17,8 +17,8 @@ from cute.frontend.state.snapshot import ABSENT
 from cute.frontend.state.tracking import TrackingSnapshot
 
 _PLAIN: tuple[Iterable[Any], ...] = ((), [], range(0), "", {}, {}.items(), {}.values())
-_INERT = tuple(type(iter(each)) for each in _PLAIN)
-"""The iterators whose steps change nothing but themselves."""
+_PURE_ITERATORS = tuple(type(iter(each)) for each in _PLAIN)
+"""The iterators that have no side effects."""
 
 
 def unroll(
@@ -31,24 +31,24 @@ def unroll(
             body(item)
         return
     iterator, undecided = iter(items), 0
-    is_inert = iterator is not items and type(iterator) in _INERT
+    is_pure = iterator is not items and type(iterator) in _PURE_ITERATORS
     item = next(iterator, ABSENT)
     while item is not ABSENT:
         branch(stop(), None, partial(body, item))
         if (stopped := truth(stop())) is True:
             break
-        if (undecided := undecided + (stopped is not False)) > MAX_UNROLLED_TURNS:
+        if (undecided := undecided + (stopped is not False)) > MAX_UNROLLED_ITERATIONS:
             raise TraceError(
-                f"this loop is unrolled, and goes on for over {MAX_UNROLLED_TURNS} turns "
+                f"this loop is unrolled, and goes on for over {MAX_UNROLLED_ITERATIONS} iterations "
                 "after a run-time `break` or `return`",
                 fix="loop over a range, or with `while`; both are run-time loops.",
             )
-        is_safe = stopped is False or is_inert
-        item = next(iterator, ABSENT) if is_safe else _next_unnoticed(iterator, private)
+        is_safe = stopped is False or is_pure
+        item = next(iterator, ABSENT) if is_safe else _next_without_effects(iterator, private)
 
 
-def _next_unnoticed(iterator: Iterator[Any], private: Sequence[str]) -> Any:
-    """The next item, which some paths never ask for. So to make it must have no visible effect."""
+def _next_without_effects(iterator: Iterator[Any], private: Sequence[str]) -> Any:
+    """The next item. Some paths never ask for it, so producing it must have no visible effect."""
     visible = [(name, each) for name, each in user_variables() if name not in private]
     snapshot = TrackingSnapshot(visible, "loop")
     operations = current().scope.block.operations

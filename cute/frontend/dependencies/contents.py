@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from itertools import count
 from numbers import Number
 from types import ModuleType
@@ -18,13 +18,13 @@ from typing import Any
 
 from cute.errors import Identity
 from cute.frontend.dependencies.origins import may_have_state
+from cute.frontend.state.caches import CachedFunction
 from cute.frontend.state.snapshot import ABSENT
 from cute.runtime import dlpack
 
 MAX_COMPARED_BYTES = 1 << 20
 """Comparing a larger array at every call could take longer than tracing again."""
 
-CACHED_FUNCTION = type(cache(len))
 _MAX_OBJECTS, _MAX_DEPTH = 4096, 6
 _SCALARS = (int, bool, str, bytes, type(None))
 _SINGLETONS = {
@@ -67,7 +67,7 @@ def has_hidden_state(value: Any) -> bool:
         return False
     if dlpack.is_array(value) or is_consumed_by_use(value):
         return True
-    if isinstance(value, ContextVar | threading.local | memoryview | CACHED_FUNCTION):
+    if isinstance(value, ContextVar | threading.local | memoryview | CachedFunction):
         return True
     if kind.__hash__ not in (None, object.__hash__):
         with suppress(TypeError):  # A record of a NumPy array has no hash, as it is a view.
@@ -132,7 +132,7 @@ def _summary(value: Any, depth: int, counter: Iterator[int]) -> object:
         return array_metadata(value), _elements(value)
     if isinstance(value, ContextVar):
         return inner(value.get(ABSENT))
-    if isinstance(value, CACHED_FUNCTION):
+    if isinstance(value, CachedFunction):
         return value.cache_info().currsize
     if isinstance(value, logging.Logger):  # Its attributes lead to every other logger.
         return value.getEffectiveLevel(), value.disabled, value.manager.disable

@@ -17,11 +17,19 @@ from cute.core.numeric import Numeric
 from cute.core.swizzle import Static
 from cute.dialects.ir.packing import Handle
 from cute.errors import Identity, is_library_module
-from cute.frontend.dependencies.contents import CACHED_FUNCTION, has_hidden_state, is_constant
+from cute.frontend.dependencies.contents import has_hidden_state, is_constant
+from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.name_uses import imports_in
 from cute.frontend.dependencies.origins import is_users, is_users_class, may_have_state, package_of
-from cute.frontend.dependencies.watch import Watch
-from cute.frontend.state.snapshot import ABSENT, Form, form_of, held_by, names_in, parts_of
+from cute.frontend.state.caches import CachedFunction
+from cute.frontend.state.snapshot import (
+    ABSENT,
+    Mutability,
+    held_by,
+    mutability_of,
+    names_in,
+    parts_of,
+)
 from cute.frontend.traceable import Traceable
 
 _METHODS = (FunctionType, Traceable, staticmethod, classmethod, partial)
@@ -55,11 +63,12 @@ def _is_users_module(module: ModuleType) -> bool:
 class Fingerprint:
     """A walk through the attributes, items, closures, globals and callees of a value.
 
-    Methods take the `names` that the enclosing function mentions: of a module, only they matter.
+    Methods take the `names` that the enclosing function mentions. Only those attributes of a module
+    are followed.
 
     Attributes:
         key: Equal for two values that trace alike, if their opaque objects hold the same.
-        watch: The places that the key was read from.
+        guards: The places that the key was read from.
         opaque: The objects whose contents the key leaves out, such as arrays and iterators.
         packages: The installed packages that were reached, if they may have state of their own.
         wrapped_c_functions: The C functions that a `functools.partial` calls.
@@ -69,7 +78,7 @@ class Fingerprint:
         self, value: Any, arguments: Iterable[tuple[str, Any]] = (), extra: Hashable = None
     ) -> None:
         """`arguments` are further values, each with its parameter's name. `extra` joins the key."""
-        self.watch = Watch()
+        self.guards = Guards()
         self.opaque: list[Any] = []
         self.packages: set[str] = set()
         self.wrapped_c_functions: list[Any] = []
@@ -91,7 +100,7 @@ class Fingerprint:
         return self._names[id(value)], {name for each in holders for name in self._names[each]}
 
     def _of_namespaces(self) -> Hashable:
-        """Any function may be handed a module, so each name that one mentions may be read there."""
+        """Any function may be passed a module, so look up every mentioned name in every module."""
         done: set[tuple[int, str]] = set()
         found = []
         while unread := [
@@ -103,7 +112,7 @@ class Fingerprint:
             done.update(unread)
             for owner, name in unread:
                 namespace, is_own = self._namespaces[owner]
-                self.watch.add(namespace.get, name, ABSENT)
+                self.guards.add(namespace.get, name, ABSENT)
                 read = self._of if is_own else self._of_installed
                 found.append((name, read(namespace[name], (name,), name)))
         return tuple(found)
@@ -111,7 +120,7 @@ class Fingerprint:
     def _of_installed(self, value: Any, names: _Names, name: str) -> Hashable:
         """The objects of an installed package can reach most of the process, so stop at them."""
         is_followed = callable(value) or isinstance(value, ModuleType | Number)
-        if is_followed or form_of(value) is not Form.MUTABLE:
+        if is_followed or mutability_of(value) is not Mutability.MUTABLE:
             return self._of(value, names, name)
         self._names[id(value)].add(name)
         if value is not sys.modules:
@@ -149,23 +158,23 @@ class Fingerprint:
             return None
         if (attributes := getattr(value, "__dict__", None)) is None:
             return self._of(type(value))
-        self.watch.add_equal(attributes.__len__, len(attributes))
+        self.guards.add_equal(attributes.__len__, len(attributes))
         return self._of(type(value)), self._attributes(attributes)
 
     def _attributes(self, attributes: dict[str, Any], hidden: _Names = ("__",)) -> Hashable:
         """Those whose names do not start with any of `hidden`."""
         return self._named(attributes, tuple(x for x in attributes if not x.startswith(hidden)))
 
-    def _watch_for_new_names(self, namespace: Mapping[str, Any], names: _Names) -> None:
-        """Only code that allows for a missing attribute can tell when it appears."""
+    def _guard_new_names(self, namespace: Mapping[str, Any], names: _Names) -> None:
+        """Guard against new attributes, if the code can detect a missing one."""
         if not {"AttributeError", "getattr", "hasattr"}.isdisjoint(names):
-            self.watch.add_equal(namespace.__len__, len(namespace))
+            self.guards.add_equal(namespace.__len__, len(namespace))
 
     def _named(self, namespace: Any, names: _Names, *, is_globals: bool = False) -> Hashable:
         for name in names:
             # Most names are of attributes. A new global matters only if it hides a built-in one.
             if name in namespace or not is_globals or hasattr(builtins, name):
-                self.watch.add(namespace.get, name, ABSENT)
+                self.guards.add(namespace.get, name, ABSENT)
         return tuple([(x, self._of(namespace[x], names, x)) for x in names if x in namespace])
 
     def _note_package(self, module: object) -> None:
@@ -174,7 +183,7 @@ class Fingerprint:
 
     def _contents(self, value: Any, names: _Names) -> Hashable:
         if isinstance(value, Traceable):
-            self._watch_for_new_names(vars(value), names)
+            self._guard_new_names(vars(value), names)
             return self._of(value.__wrapped__), self._attributes(vars(value), ("_",))
         if isinstance(value, staticmethod | classmethod):
             return self._of(value.__wrapped__)
@@ -189,8 +198,8 @@ class Fingerprint:
             return value, self._module(value, names)
         if isinstance(value, type):
             return value, self._class_members(value)
-        if form_of(value) is Form.ATOM:
-            return self._atom(value), self._behind(value, names)
+        if mutability_of(value) is Mutability.ATOM:
+            return self._atom(value), self._reachable_from(value, names)
         return self._parts(value, names)
 
     def _function(self, function: FunctionType) -> Hashable:
@@ -202,17 +211,17 @@ class Fingerprint:
             read = read, self._imports(function, own)
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 if getattr(function, name) is not None:
-                    self.watch.add(getattr, function, name)
+                    self.guards.add(getattr, function, name)
         else:
             self._note_package(function.__module__)
-        self.watch.add(len, vars(function))
+        self.guards.add(len, vars(function))
         defaults = reversed(function.__defaults__ or ())
         variables = [
             *zip(code.co_freevars, function.__closure__ or (), strict=True),
             *zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False),
         ]
         captured = tuple([self._of(value, own, name) for name, value in variables])
-        # What it holds is read by name, and not whenever the function is.
+        # Its defaults and attributes are read by name, not whenever the function is.
         self._holder = 0
         tables = self._of(function.__kwdefaults__, own), self._of(vars(function) or None, own)
         return Identity(code), read, captured, tables
@@ -232,7 +241,7 @@ class Fingerprint:
             return None
         if not is_own:
             self._note_package(module.__name__)
-            self._watch_for_new_names(namespace, names)
+            self._guard_new_names(namespace, names)
         self._namespaces[id(module)] = namespace, is_own
         wanted = names or tuple(name for name in namespace if not name.startswith("__"))
         return self._named(namespace, wanted) if is_own else None
@@ -240,9 +249,9 @@ class Fingerprint:
     def _parts(self, value: Any, names: _Names) -> Hashable:
         kind, parts = type(value), parts_of(value)
         if isinstance(value, CellType) and parts:
-            self.watch.add(getattr, value, "cell_contents")
-        elif form_of(value) is Form.MUTABLE:
-            self.watch.add(_has_parts, value, kind, (*parts,), (*parts.values(),))
+            self.guards.add(getattr, value, "cell_contents")
+        elif mutability_of(value) is Mutability.MUTABLE:
+            self.guards.add(_has_parts, value, kind, (*parts,), (*parts.values(),))
         is_container = isinstance(value, _CONTAINERS)
         found = tuple(
             [(self._of(k), self._of(x, names, k, is_item=is_container)) for k, x in parts.items()]
@@ -256,11 +265,11 @@ class Fingerprint:
         attributes = getattr(value, "__dict__", None) if is_container else None
         return found, self._of(attributes, names), self._of(kind)
 
-    def _behind(self, atom: Any, names: _Names) -> Hashable:
-        """What an atom shows or wraps, and what its methods read."""
+    def _reachable_from(self, atom: Any, names: _Names) -> Hashable:
+        """The objects that an atom views or wraps, and what its methods read."""
         if isinstance(atom, ValuesView):  # Unlike the other views, it has a hash.
-            self.watch.add(_is_shown_as, atom, repr(atom))
-        wrapped = atom.__wrapped__ if isinstance(atom, CACHED_FUNCTION) else None
+            self.guards.add(_is_shown_as, atom, repr(atom))
+        wrapped = atom.__wrapped__ if isinstance(atom, CachedFunction) else None
         held = [each for each in held_by(atom) if not isinstance(each, ModuleType)]
         return self._of((*held, wrapped), names), self._of_users_object(atom)
 
@@ -279,7 +288,7 @@ class Fingerprint:
             hash(value)
         except TypeError:  # It can change, as a mapping proxy does.
             if shown is not None:
-                self.watch.add(_is_shown_as, value, shown)
+                self.guards.add(_is_shown_as, value, shown)
             return Identity(value), shown
         return value, shown
 
@@ -290,7 +299,7 @@ class Fingerprint:
                 if may_have_state(base.__module__):
                     self._namespaces.setdefault(id(base), (vars(base), False))
             return None
-        self.watch.add(_has_members, kind, (*vars(kind).values(),))
+        self.guards.add(_has_members, kind, (*vars(kind).values(),))
         members = [
             (name, self._of(member, (), name))
             for name, member in vars(kind).items()

@@ -19,9 +19,9 @@ from typing import Any
 
 from cute.errors import is_library_module
 from cute.frontend.dependencies import contents
+from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.name_uses import uses_in
 from cute.frontend.dependencies.origins import is_users, may_have_state, package_of
-from cute.frontend.dependencies.watch import Watch
 from cute.frontend.rewriting.nodes import CONSTRUCTS
 from cute.frontend.state.snapshot import ABSENT
 
@@ -66,7 +66,7 @@ class Monitor:
     """
 
     def __init__(self) -> None:
-        self.guards, self.is_volatile, self.consumes = Watch(), False, False
+        self.guards, self.is_volatile, self.consumes = Guards(), False, False
         self.program: set[CodeType] = set()
         self.installed: set[CodeType] = set()
         self._guarded: set[object] = set()
@@ -102,7 +102,7 @@ class Monitor:
             self._guarded.add(key)
             try:
                 self.guards.add_equal(read, read())
-            except Exception:  # It is unreadable, or is a getter that needs arguments.
+            except Exception:  # It is unreadable, or the getter needs arguments.
                 self.is_volatile = True
 
     def guard_setting(self, getter: Callable[[], object]) -> None:
@@ -140,9 +140,8 @@ class Monitor:
                 return True
             if not is_library_module(module):
                 outermost = module
-            elif (
-                module != "cute.frontend.rewriting.comparisons"
-            ):  # That runs the program's `in` and `==`.
+            # That module runs the program's own `in` and `==`.
+            elif module != "cute.frontend.rewriting.comparisons":
                 break
             frame = frame.f_back
         return package_of(outermost) not in _DEPENDENCIES
@@ -196,10 +195,10 @@ class Monitor:
         elif package == "random" or (package in ("torch", "posix") and _RANDOM.search(name)):
             self.consumes = True
         elif kind is None and _GETTER.match(name) and package != "numpy":
-            # Those of `torch` itself, such as `is_floating_point`, take a tensor.
+            # Getters in `torch` itself, such as `is_floating_point`, take a tensor.
             is_of_tensor = function.__module__ == "torch" and not name.startswith("get_")
             if not is_of_tensor or name.endswith("enabled"):
-                self.is_volatile |= has_arguments  # A profile function is not shown them.
+                self.is_volatile |= has_arguments  # A profile function cannot see them.
                 self.guard_setting(function)
         elif package == "numpy":
             if name == "_get_extobj_dict":

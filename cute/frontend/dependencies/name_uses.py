@@ -28,9 +28,9 @@ class NameUses:
 
     loaded: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)
-    """Those whose values may be read in full."""
+    """The names whose values may be read in full."""
     indexed: set[str] = field(default_factory=set)
-    """Those of which one item is read, by a key that is itself among the names."""
+    """The names of which one item is read, by a key that is itself among the names."""
     aliases: set[tuple[str, str]] = field(default_factory=set)
     """A name, and a variable that its value is assigned to."""
     attributes: set[str] = field(default_factory=set)
@@ -40,7 +40,7 @@ class NameUses:
 
 
 def _instructions(code: CodeType) -> list[_Instruction]:
-    """In one form for all versions of Python, with fused instructions taken apart."""
+    """The instructions, normalized across Python versions, with fused ones split."""
     found: list[_Instruction] = []
     for each in dis.get_instructions(code):
         if "_FAST" in each.opname and isinstance(each.argval, tuple):
@@ -76,7 +76,7 @@ def _is_identity_test(instruction: _Instruction) -> bool:
 
 @lru_cache(maxsize=1024)
 def uses_in(code: CodeType) -> NameUses:
-    """Of the code itself, without the functions that it defines."""
+    """The name uses of the code itself, without the functions that it defines."""
     uses, instructions, at = NameUses(), _instructions(code), 0
     uses.attributes = {str(name) for op, name in instructions if op in _ATTRIBUTE_LOADS}
     uses.globals = {str(name) for op, name in instructions if op == "LOAD_GLOBAL"}

@@ -1,6 +1,6 @@
-"""Deciding whether a trace can stand for later calls, and keeping those that can.
+"""Deciding whether later calls can reuse a trace, and caching the traces that they can.
 
-It can if it left Python's state as it found it, and if all that it read can be checked at a call.
+A trace is reusable if it left Python's state unchanged, and all that it read can be guarded.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeVar
 
 from cute.frontend.dependencies import contents
 from cute.frontend.dependencies.fingerprint import Fingerprint, is_equivalent
+from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.monitor import Monitor
 from cute.frontend.dependencies.name_uses import uses_in_all
-from cute.frontend.dependencies.watch import Watch
 from cute.runtime import dlpack
 
 _T = TypeVar("_T")
@@ -36,11 +36,11 @@ class Observation:
 
     def __init__(self, take_fingerprint: Callable[[], Fingerprint]) -> None:
         self._take_fingerprint, self.state = take_fingerprint, take_fingerprint()
-        self.guards = Watch()
+        self.guards = Guards()
         self.has_changed = self.consumes = self.is_volatile = False
 
     @property
-    def is_repeatable(self) -> bool:
+    def is_reusable(self) -> bool:
         return not (self.has_changed or self.consumes or self.is_volatile)
 
     @contextmanager
@@ -88,24 +88,24 @@ class Observation:
 
 
 class TraceCache(Generic[_T]):
-    """What was made from repeatable traces, by their fingerprints. The oldest go first."""
+    """The results of reusable traces, by fingerprint. The oldest are evicted first."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: dict[Hashable, list[tuple[Watch, _T]]] = {}
+        self._entries: dict[Hashable, list[tuple[Guards, _T]]] = {}
 
     def find(self, state: Fingerprint) -> _T | None:
-        """What is kept for this state, if anything. Its guards are added to `state.watch`."""
+        """The cached result for this state, if any. Its guards are added to `state.guards`."""
         for guards, made in self._entries.get(state.key, ()):
             if guards.is_unchanged():
-                state.watch.extend(guards)
+                state.guards.extend(guards)
                 return made
         return None
 
     def add(self, observation: Observation, made: _T) -> bool:
-        """Keep `made`, and add its guards to the watch. Returns whether an older entry went."""
+        """Cache `made`, and add its guards to the fingerprint's. Return whether one was evicted."""
         state = observation.state
-        state.watch.extend(observation.guards)
+        state.guards.extend(observation.guards)
         variants = [(observation.guards, made), *self._entries.get(state.key, ())]
         self._entries[state.key] = variants[:_MAX_VARIANTS]
         dropped = list(self._entries)[: -self._capacity]

@@ -1,4 +1,4 @@
-"""Forms of Python's builtins that take run-time values."""
+"""Replacements for Python's builtins that accept run-time values."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def _print(*values: Any, **options: Any) -> None:
     show(partial(print, *map(str, values), **options))
 
 
-_STAND_INS: dict[int, Any] = {
+_OVERRIDES: dict[int, Any] = {
     id(min): partial(_extreme, "min"),
     id(max): partial(_extreme, "max"),
     id(any): partial(_any_or_all, True),
@@ -116,5 +116,5 @@ _STAND_INS: dict[int, Any] = {
 
 
 def traced(function: Any) -> Any:
-    """The form of a builtin that takes run-time values; anything that shadows it, unchanged."""
-    return _STAND_INS.get(id(function), function)
+    """The replacement for a builtin. Any other function, as one that shadows it, is unchanged."""
+    return _OVERRIDES.get(id(function), function)

@@ -22,7 +22,7 @@ def _operand(instruction: dis.Instruction, code: CodeType, skipped: set[int]) ->
 
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    """Without those that depend on the code around the function, such as a class's full name."""
+    """The instructions, except those that depend on enclosing code, such as a class's full name."""
     found: list[dis.Instruction] = []
     for each in dis.get_instructions(code):
         if (each.opname, each.argval) == ("STORE_NAME", "__qualname__"):

@@ -1,4 +1,4 @@
-"""Comparisons that Python would decide by the truth of others: ``in``, ``is``, those of tuples."""
+"""Comparisons that must accept run-time values: ``in``, ``is``, and those of sequences."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from cute.errors import TraceError
 from cute.frontend.control.branches import and_, not_
 from cute.frontend.control.carried import Body
 from cute.frontend.state.merging import check_distinct
-from cute.frontend.state.snapshot import Lost
+from cute.frontend.state.snapshot import Undefined
 
 _SEARCHED = (tuple, list, set, frozenset, dict, range, KeysView, ValuesView)
 
@@ -82,7 +82,7 @@ def _is(a: Any, b: Any) -> Any:
     if isinstance(a, Boolean | bool) and isinstance(b, Boolean | bool):
         return a == b
     for side, other in ((a, b), (b, a)):
-        if isinstance(side, Lost):
+        if isinstance(side, Undefined):
             side.refuse()
         if isinstance(side, Numeric) and isinstance(other, Enum) and isinstance(other, int | float):
             raise TraceError(

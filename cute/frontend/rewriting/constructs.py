@@ -12,7 +12,7 @@ from cute.core.numeric import Boolean, Numeric
 from cute.dialects.ir.arithmetic import constant
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import truth
-from cute.dialects.ir.limits import MAX_STATIC_TURNS, ROLL_IT
+from cute.dialects.ir.limits import MAX_STATIC_ITERATIONS, USE_RUN_TIME_LOOP
 from cute.errors import RunTimeCheckError, TraceError
 from cute.frontend.control.branches import (
     Body,
@@ -20,7 +20,7 @@ from cute.frontend.control.branches import (
     and_,
     branch,
     choose,
-    landing,
+    jump_target,
     not_,
     or_,
 )
@@ -37,7 +37,7 @@ __all__ = [
     "compare",
     "for_loop",
     "is_reduction",
-    "landing",
+    "jump_target",
     "not_",
     "or_",
     "reduce_items",
@@ -65,12 +65,13 @@ def const_expr(value: Any) -> Any:
 def range_constexpr(*bounds: Any) -> range:
     """A ``range`` that is always unrolled: the body is traced once for each Python int."""
     checked = Range(*bounds)
-    turns = range(*map(const_expr, (checked.start, checked.stop, checked.step)))
-    if turns[MAX_STATIC_TURNS:]:
+    iterations = range(*map(const_expr, (checked.start, checked.stop, checked.step)))
+    if iterations[MAX_STATIC_ITERATIONS:]:
         raise TraceError(
-            f"{turns} has over {MAX_STATIC_TURNS:,} turns, too many to unroll", fix=ROLL_IT
+            f"{iterations} has over {MAX_STATIC_ITERATIONS:,} iterations, too many to unroll",
+            fix=USE_RUN_TIME_LOOP,
         )
-    return turns
+    return iterations
 
 
 def any_of(*flags: Any) -> Any:

@@ -14,7 +14,7 @@ def is_endless(loop: ast.For | ast.While) -> bool:
 
 
 def names_read(nodes: Iterable[ast.AST]) -> list[str]:
-    """Each once for every place that reads it, in inner scopes too."""
+    """The names that `nodes` read, once for each read, including those in inner scopes."""
     parts = (part for node in nodes for part in ast.walk(node))
     return [
         name.id
@@ -30,13 +30,13 @@ def _assigned(targets: Iterable[ast.expr]) -> set[str]:
 
 
 def _may_leave(node: ast.AST, exits: tuple[type, ...]) -> bool:
-    """The jumps in the body of an inner loop are that loop's own."""
+    """Whether `node` contains one of `exits`. Those in an inner loop's body do not count."""
     parts = node.orelse if isinstance(node, ast.For | ast.While) else ast.iter_child_nodes(node)
     return isinstance(node, exits) or any(_may_leave(part, exits) for part in parts)
 
 
 class _Paths:
-    """Follows the paths through some blocks. `unsure` gathers what an exit or a read may lack."""
+    """Definite assignment analysis. `unsure` collects the names that an exit or read may lack."""
 
     def __init__(self, candidates: set[str]) -> None:
         self.candidates, self.unsure = candidates, set[str]()
@@ -59,9 +59,10 @@ class _Paths:
 
 
 def set_on_every_exit(loop: ast.For | ast.While) -> set[str]:
-    """As `x` is in ``while True: x = ...; if x: break``, or by each `break` and an `else`.
+    """The variables set on every exit, as `x` is in ``while True: x = ...; if x: break``, or by
+    each `break` and an `else`.
 
-    The loop itself never reads one of them before it has set it in the same turn.
+    The loop itself never reads one of them before it has set it in the same iteration.
     """
     targets = [loop.target] if isinstance(loop, ast.For) else []
     paths = _Paths(bound_names([*targets, *loop.body]))

@@ -27,7 +27,7 @@ def call(name: str, *arguments: ast.expr | None, **options: Any) -> ast.Call:
     )
 
 
-def later(value: ast.expr, *parameters: str) -> ast.Lambda:
+def thunk(value: ast.expr, *parameters: str) -> ast.Lambda:
     names = [ast.arg(name) for name in parameters]
     return ast.Lambda(ast.arguments([], names, None, [], [], None, []), value)
 
@@ -38,7 +38,7 @@ def assign(name: str, value: ast.expr | bool) -> ast.stmt:
     )
 
 
-def placed(node: _Node, like: ast.AST) -> _Node:
+def located(node: _Node, like: ast.AST) -> _Node:
     """Give each new node the source position of `like`, for tracebacks and locations."""
     pending: list[ast.AST] = [node]
     while pending:

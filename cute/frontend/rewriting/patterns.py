@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from cute.frontend.rewriting.nodes import assign, call, load, placed
+from cute.frontend.rewriting.nodes import assign, call, load, located
 
 
 def is_plain(node: ast.Match) -> bool:
@@ -69,5 +69,5 @@ def as_branches(node: ast.Match, subject: str) -> list[ast.stmt]:
             steps = [assign(passed, False), ast.If(test, [*captures, judge], [])]
             test = load(passed)
         steps.append(ast.If(test, [*captures, *case.body], chain))
-        chain = [placed(step, case.pattern) for step in steps]
-    return [placed(assign(subject, node.subject), node.subject), *chain]
+        chain = [located(step, case.pattern) for step in steps]
+    return [located(assign(subject, node.subject), node.subject), *chain]

@@ -19,8 +19,8 @@ from cute.frontend.control.branches import JUMPED, RETURNED
 from cute.frontend.rewriting import patterns
 from cute.frontend.rewriting.exits import is_endless, names_read, set_on_every_exit
 from cute.frontend.rewriting.expressions import Expressions, as_loop_items
-from cute.frontend.rewriting.nodes import assign, call, construct, later, load, placed
-from cute.frontend.rewriting.scopes import bound_names, holds, own_nodes
+from cute.frontend.rewriting.nodes import assign, call, construct, load, located, thunk
+from cute.frontend.rewriting.scopes import bound_names, contains, own_nodes
 
 RESULT = "_cute_result"
 _ITEM = "_cute_item"
@@ -34,9 +34,9 @@ def _set(flags: Iterable[str], value: bool) -> list[ast.stmt]:
     return [assign(flag, value) for flag in sorted({*flags, JUMPED})]
 
 
-def _landing(body: list[ast.stmt], *, of_returns: bool) -> list[ast.stmt]:
+def _jump_target(body: list[ast.stmt], *, of_returns: bool) -> list[ast.stmt]:
     """`body`, at whose end the paths that have jumped join the others."""
-    return [ast.With([ast.withitem(call("landing", of_returns=of_returns))], body)]
+    return [ast.With([ast.withitem(call("jump_target", of_returns=of_returns))], body)]
 
 
 class _Function:
@@ -66,15 +66,15 @@ class _Function:
             for child in ast.iter_child_nodes(each)
             if not isinstance(each, ast.FunctionDef)
         )
-        self.returns_early = holds(nested, ast.Return)
+        self.returns_early = contains(nested, ast.Return)
 
     def rewrite(self) -> None:
         node, ending = self.node, self.node.body[-1]
         if self.returns_early:
-            body, _ = self.block([*node.body, placed(ast.Return(None), ending)])
+            body, _ = self.block([*node.body, located(ast.Return(None), ending)])
             start = [*_set([RETURNED], False), assign(RESULT, construct("UNREAD"))]
-            end = placed(ast.Return(load(RESULT)), ending)
-            body = [*start, *_landing(body, of_returns=True), end]
+            end = located(ast.Return(load(RESULT)), ending)
+            body = [*start, *_jump_target(body, of_returns=True), end]
         else:
             body, _ = self.block(node.body)
         # A bare annotation makes a name local without binding it, so that bodies can share it.
@@ -115,7 +115,7 @@ class _Function:
             rewritten, flags = self.statement(statement)
             if flags and statements[index:]:
                 flags |= self.unless(flags, statements[index:], rewritten)
-            result += [placed(each, _header(statement)) for each in rewritten]
+            result += [located(each, _header(statement)) for each in rewritten]
             if flags:
                 return result, flags
         return result, set()
@@ -123,7 +123,7 @@ class _Function:
     def unless(self, flags: set[str], statements: list[ast.stmt], into: list[ast.stmt]) -> set[str]:
         """Add `statements` to `into`, to run unless one of `flags` was set; give their own flags.
 
-        Each side states what it knows of the flags, so that a jump on every path is seen as one.
+        Each side sets the flags that it knows, so a jump on every path is a compile-time fact.
         """
         body, more = self.block(statements)
         left = self.define(_set(flags if len(flags) == 1 else (), True), into)
@@ -154,7 +154,7 @@ class _Function:
             case ast.Assert(test, message):
                 source, explain = (
                     ast.Constant(ast.unparse(test)),
-                    message and later(self.expression(message)),
+                    message and thunk(self.expression(message)),
                 )
                 return [ast.Expr(call("assert_", self.expression(test), source, explain))], set()
             case ast.AnnAssign(target, _, value):
@@ -200,7 +200,7 @@ class _Function:
             saved = [assign(f"{flag}_saved_{number}", load(flag)) for flag in pending]
             resumed = [assign(flag, load(f"{flag}_saved_{number}")) for flag in pending]
             cleared = [assign(flag, False) for flag in pending]
-            steps = [placed(each, node) for each in (*saved, *cleared, *statements, *resumed)]
+            steps = [located(each, node) for each in (*saved, *cleared, *statements, *resumed)]
             node.finalbody, more = self.block(steps)
             flags |= more
         return flags
@@ -216,7 +216,7 @@ class _Function:
 
     def loop(self, node: ast.For | ast.While) -> tuple[list[ast.stmt], set[str]]:
         result: list[ast.stmt] = [
-            ast.Expr(call("reserve", later(load(name)))) for name in self.results_of(node)
+            ast.Expr(call("reserve", thunk(load(name)))) for name in self.results_of(node)
         ]
         self.loops.append(broke := f"_cute_broke_{next(self.numbers)}")
         self.bound.append(self.bound[0] & bound_names(node.body))
@@ -226,7 +226,11 @@ class _Function:
         stops, escaping = flags - {JUMPED}, flags & {RETURNED}
         if flags:
             result += _set(flags - escaping, False)
-            body = [*_set(flags, False), *_landing(body, of_returns=False), assign(JUMPED, False)]
+            body = [
+                *_set(flags, False),
+                *_jump_target(body, of_returns=False),
+                assign(JUMPED, False),
+            ]
         result.append(self.repeat(node, body, stops, result))
         if stops == {RETURNED} and is_endless(node):
             return [*result, *_set(stops, True)], escaping
@@ -265,11 +269,11 @@ class _Function:
             private: Any = self.read_only_by(node.iter) if stops else ()
             items = as_loop_items(self.expression(node.iter))
             function = self.define([ast.Assign([node.target], load(_ITEM)), *body], into, _ITEM)
-            stop = later(_any_of(stops)) if stops else None
+            stop = thunk(_any_of(stops)) if stops else None
             return ast.Expr(call("for_loop", items, function, stop, ast.Constant(private)))
-        condition = self.define([placed(ast.Return(self.expression(node.test)), node.test)], into)
+        condition = self.define([located(ast.Return(self.expression(node.test)), node.test)], into)
         if stops:
-            condition = later(call("and_", call("not_", _any_of(stops)), condition))
+            condition = thunk(call("and_", call("not_", _any_of(stops)), condition))
         return ast.Expr(call("while_loop", condition, self.define(body, into)))
 
 
@@ -286,5 +290,5 @@ def _header(statement: ast.stmt) -> ast.AST:
 
 def rewrite_function(node: ast.FunctionDef) -> None:
     """Rewrite in place. A generator is left alone: its bodies could not yield for it."""
-    if not holds(node.body, ast.Yield, ast.YieldFrom):
+    if not contains(node.body, ast.Yield, ast.YieldFrom):
         _Function(node).rewrite()

@@ -34,5 +34,5 @@ def bound_names(statements: Iterable[ast.AST]) -> set[str]:
     return names
 
 
-def holds(nodes: Iterable[ast.AST], *kinds: type[ast.AST]) -> bool:
+def contains(nodes: Iterable[ast.AST], *kinds: type[ast.AST]) -> bool:
     return any(isinstance(node, kinds) for node in own_nodes(nodes))

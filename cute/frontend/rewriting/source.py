@@ -1,4 +1,4 @@
-"""From a Python function to its rewritten twin, by way of its source."""
+"""Building the rewritten copy of a Python function from its source."""
 
 from __future__ import annotations
 import __future__
@@ -59,7 +59,7 @@ def _needs_no_check(function: FunctionType) -> bool:
 def rewritten(function: FunctionType, sources: Sources) -> FunctionType:
     """The function with traceable control flow.
 
-    It is returned as it is if it has that already, or if none of `sources` has its text.
+    It is returned unchanged if it is already rewritten, or if none of `sources` has its text.
     """
     original = function.__code__
     if CONSTRUCTS in original.co_freevars:
@@ -71,11 +71,11 @@ def rewritten(function: FunctionType, sources: Sources) -> FunctionType:
         return function
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
     closure = tuple(cells.get(name, _CONSTRUCTS_CELL) for name in code.co_freevars)
-    twin = FunctionType(
+    clone = FunctionType(
         code, function.__globals__, function.__name__, function.__defaults__, closure
     )
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
 
 
 def _parse(code: CodeType, lines: tuple[str, ...]) -> ast.FunctionDef | None:

@@ -1,4 +1,4 @@
-"""Templates: one description of the values that a place can hold where control flow joins.
+"""Merging the values that a place can hold where control flow joins, into one template.
 
 A template is a tree. What is the same on every path is `Fixed`, and stays a Python value; what
 differs is `Varying`, and becomes an SSA value; an object with varying parts is `Rebuilt`.
@@ -22,14 +22,14 @@ from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import ScalarType, text_of
 from cute.errors import TraceError, is_library_module, user_frame, user_line
 from cute.frontend.state.snapshot import (
-    Form,
     Globals,
+    Mutability,
     Snapshot,
-    form_of,
+    extra_attributes,
+    mutability_of,
     names_in,
     parts_of,
     rebuilt,
-    trimmings_of,
 )
 
 UNREAD: Any = object()
@@ -51,7 +51,7 @@ class Varying:
 
 @dataclass(eq=False)
 class Rebuilt:
-    """A copy of the first of `sources` stands for all of them."""
+    """An object with varying parts. A copy of the first of `sources` replaces all of them."""
 
     sources: list[Any]
     parts: dict[Any, Template]
@@ -65,8 +65,8 @@ class MismatchError(Exception):
 
 
 def capture(value: Any, seen: dict[int, Fixed] | None = None) -> Fixed:
-    """Each object is looked at once. Where it holds itself, it is taken to have no parts."""
-    if form_of(value) is Form.ATOM:
+    """Record `value` and its parts, visiting each object once. A cycle is cut off."""
+    if mutability_of(value) is Mutability.ATOM:
         return Fixed(value)
     seen = {} if seen is None else seen
     if id(value) not in seen:
@@ -103,8 +103,8 @@ def _outline(value: Any, parts: dict[Any, Any] | None) -> object:
     return None if parts is None else (type(value), keys(parts), path)
 
 
-def _are_trimmed_alike(a: Any, b: Any) -> bool:
-    first, second = trimmings_of(a), trimmings_of(b)
+def _have_same_extras(a: Any, b: Any) -> bool:
+    first, second = extra_attributes(a), extra_attributes(b)
     return first.keys() == second.keys() and all(_is_same(first[n], second[n]) for n in first)
 
 
@@ -114,13 +114,13 @@ def merge(template: Template, new: Fixed, known: Snapshot, *, in_loop: bool = Fa
         if _is_same(template.value, new.value):
             return template
         if template.value is UNREAD or new.value is UNREAD:
-            return opened(new if template.value is UNREAD else template, known)
+            return parameterize(new if template.value is UNREAD else template, known)
     elif new.value is UNREAD:
         return template
     kinds = _kind_of(template), _kind_of(new)
     if None not in kinds and (kind := packing.join(*kinds)) is not None:
         if in_loop and isinstance(kind, ScalarType) and issubclass(kind.dtype, Integer):
-            # A range would grow for ever. A divisor gets one chance to hold.
+            # Widen: the range would never converge. The divisor is dropped if it changes twice.
             assert kind.facts is not None
             retried = isinstance(template, Varying) and kind.facts.divisor != kinds[0].facts.divisor
             divisor = 1 if retried else kind.facts.divisor
@@ -134,11 +134,11 @@ def merge(template: Template, new: Fixed, known: Snapshot, *, in_loop: bool = Fa
     old: dict[Any, Any] = template.parts or {}
     if new.parts is None or _outline(sources[0], template.parts) != _outline(new.value, new.parts):
         raise MismatchError(f"{sources[0]!r:.100} or {new.value!r:.100}")
-    if not _are_trimmed_alike(sources[0], new.value):
-        shown = (f"{x!r:.100} with {trimmings_of(x)!r:.100}" for x in (sources[0], new.value))
+    if not _have_same_extras(sources[0], new.value):
+        shown = (f"{x!r:.100} with {extra_attributes(x)!r:.100}" for x in (sources[0], new.value))
         raise MismatchError(" or ".join(shown))
     parts = {key: merge(part, new.parts[key], known, in_loop=in_loop) for key, part in old.items()}
-    is_mutable = form_of(new.value) is Form.MUTABLE
+    is_mutable = mutability_of(new.value) is Mutability.MUTABLE
     if all(parts[key] is old[key] for key in old) and (
         isinstance(template, Rebuilt) or not is_mutable
     ):
@@ -148,8 +148,8 @@ def merge(template: Template, new: Fixed, known: Snapshot, *, in_loop: bool = Fa
     return Rebuilt([*sources, new.value], parts)
 
 
-def widened_alike(before: dict[Any, Any], after: dict[Any, Template]) -> dict[Any, Template]:
-    """The templates of a sequence's items, once its constants are widened as one has just been.
+def widen_constants(before: dict[Any, Any], after: dict[Any, Template]) -> dict[Any, Template]:
+    """Widen the constant items of a sequence to the type of the one that has just started to vary.
 
     In a delay line, each trace of the loop finds that one more item varies. This finds the rest.
     """
@@ -160,7 +160,7 @@ def widened_alike(before: dict[Any, Any], after: dict[Any, Template]) -> dict[An
         if isinstance(part, Varying) and not isinstance(old, Varying):
             newest = part.kind
         elif isinstance(part, Rebuilt) and isinstance(part.sources[0], tuple | list | deque):
-            inner = widened_alike(getattr(old, "parts", None) or {}, part.parts)
+            inner = widen_constants(getattr(old, "parts", None) or {}, part.parts)
             is_same = all(inner[at] is part.parts[at] for at in inner)
             widened[key] = part if is_same else Rebuilt(part.sources, inner)
     if not isinstance(newest, ScalarType):
@@ -181,23 +181,25 @@ def _describe(kind: Any) -> str:
     return str(kind.dtype) if isinstance(kind, ScalarType) else text_of(kind)
 
 
-def opened(seen: Fixed, known: Snapshot, *, at_launch: bool = False) -> Template:
+def parameterize(seen: Fixed, known: Snapshot, *, at_launch: bool = False) -> Template:
     """The template in which each run-time value of `seen` varies.
 
     Objects that `known` reaches have places of their own. A launch passes tensors and layouts
-    whole, and leaves alone whatever an earlier compile left behind.
+    whole, and ignores values that are left over from an earlier compile.
     """
     value = seen.value
     if isinstance(value, Numeric | Handle) or (at_launch and isinstance(value, Shaped)):
         values = packing.values_in(value)
-        passed = values and (not at_launch or all(map(current().sees, values)))
+        passed = values and (not at_launch or all(map(current().is_in_scope, values)))
         if not passed:
             return seen
         kind = packing.type_of(value)
         return Varying(packing.unmarked(kind) if at_launch else kind)
-    if seen.parts is None or (form_of(value) is Form.MUTABLE and known.reaches(value)):
+    if seen.parts is None or (mutability_of(value) is Mutability.MUTABLE and known.reaches(value)):
         return seen
-    parts = {key: opened(part, known, at_launch=at_launch) for key, part in seen.parts.items()}
+    parts = {
+        key: parameterize(part, known, at_launch=at_launch) for key, part in seen.parts.items()
+    }
     return seen if all(parts[key] is seen.parts[key] for key in parts) else Rebuilt([value], parts)
 
 
@@ -224,8 +226,8 @@ def flatten(template: Template, seen: Fixed) -> Iterator[Value]:
 class Rebuilder:
     """Makes Python values from templates and SSA values, and guards the copies that it makes.
 
-    A copy is as good as the object it stands for unless something else still refers to that
-    object and one of the two is then changed. That is refused.
+    A copy can replace its original, unless something else still refers to the original and one of
+    the two is then changed. That raises an error.
     """
 
     def __init__(self, values: Iterable[Value]) -> None:
@@ -240,7 +242,7 @@ class Rebuilder:
         parts = {key: self.build(part) for key, part in template.parts.items()}
         made = rebuilt(template.sources[0], parts)
         current().copies[id(made)] = (made, template.sources)
-        if form_of(made) is Form.MUTABLE:
+        if mutability_of(made) is Mutability.MUTABLE:
             self._copies.append((made, template.sources))
         return made
 

@@ -164,7 +164,7 @@ class ArrayWatch(Watch):
 
 
 class TorchTensorWatch(Watch):
-    """A small tensor on the CPU is copied. Of any other, PyTorch counts the changes."""
+    """A small CPU tensor is copied. For any other, PyTorch's version counter shows a change."""
 
     noun = "tensor"
 

@@ -51,8 +51,8 @@ _RECORDS = (SimpleNamespace, UserDict, UserList, ChainMap)
 """The standard classes whose attributes are the user's data."""
 _VIEWS: tuple[Any, ...] = (frozenset, type({}.keys()), type({}.values()), type({}.items()))
 _DESCRIPTORS = (property, classmethod, cached_property)
-_LEADING_ON = (ModuleType, MappingProxyType, *_DESCRIPTORS, *_VIEWS)
-"""The atoms, besides those that can be called, through which other objects are reached."""
+_REFERRING = (ModuleType, MappingProxyType, *_DESCRIPTORS, *_VIEWS)
+"""The atoms, other than callables, through which further objects can be reached."""
 _BY_NAME = frozenset({"getattr", "globals", "hasattr", "setattr", "vars"})
 
 
@@ -71,7 +71,7 @@ class ClassAttributes:
     kind: type
 
 
-class Lost(Operators, Static):
+class Undefined(Operators, Static):
     """What an attribute or a global holds if only some paths set it. Any use of it is refused.
 
     If it were missing, ``getattr`` and ``hasattr`` would answer as if no path had set it.
@@ -107,23 +107,23 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 
 
 def _slot_names(kind: type) -> list[str]:
-    """As they are stored, so with private names mangled."""
+    """The names of the slots as they are stored, so with private names mangled."""
     members = (
         item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
     )
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
 
 
-class Form(Enum):
-    ATOM = "has no parts that tracing cares about"
+class Mutability(Enum):
+    ATOM = "has no parts that tracing follows"
     FROZEN = "has parts, which never change"
     MUTABLE = "has parts that can change"
 
 
-_FORMS: dict[type, Form] = {}
+_FORMS: dict[type, Mutability] = {}
 
 
-def form_of(value: object) -> Form:
+def mutability_of(value: object) -> Mutability:
     kind = type(value)
     if (form := _FORMS.get(kind)) is None:
         form = _classify(kind)
@@ -132,21 +132,21 @@ def form_of(value: object) -> Form:
     return form
 
 
-def _classify(kind: type) -> Form:
+def _classify(kind: type) -> Mutability:
     if issubclass(kind, (*_CONTAINERS, *_RECORDS, CellType, Globals, ClassAttributes)):
-        return Form.MUTABLE
+        return Mutability.MUTABLE
     if (kind.__module__, kind.__name__) == ("argparse", "Namespace"):
-        return Form.MUTABLE
+        return Mutability.MUTABLE
     if issubclass(kind, Numeric | Handle | Static | Enum | type | ModuleType):
-        return Form.ATOM
+        return Mutability.ATOM
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     if issubclass(kind, tuple | Immutable) or is_frozen:
-        return Form.FROZEN
+        return Mutability.FROZEN
     is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
     is_standard &= not hasattr(kind, "__dataclass_params__")  # `make_dataclass` names `types`.
     foreign = is_standard or hasattr(kind, "__dlpack__")
     has_attributes = kind.__dictoffset__ or _slot_names(kind)
-    return Form.MUTABLE if has_attributes and not foreign else Form.ATOM
+    return Mutability.MUTABLE if has_attributes and not foreign else Mutability.ATOM
 
 
 def _is_data(member: Any) -> bool:
@@ -186,7 +186,7 @@ def parts_of(value: Any) -> dict[Any, Any]:
     if isinstance(value, ClassAttributes):
         members = vars(value.kind).items()
         return {name: each for name, each in members if name[:2] != "__" or callable(each)}
-    if form_of(value) is Form.FROZEN and is_dataclass(value):
+    if mutability_of(value) is Mutability.FROZEN and is_dataclass(value):
         names = [field.name for field in fields(value)]
         if not is_library_module(type(value).__module__):  # `__post_init__` may have set more.
             names += [n for n in getattr(value, "__dict__", ()) if not _is_cached(value, n)]
@@ -195,7 +195,7 @@ def parts_of(value: Any) -> dict[Any, Any]:
     return {name: part for name in names if (part := getattr(value, name, ABSENT)) is not ABSENT}
 
 
-def trimmings_of(value: Any) -> dict[str, Any]:
+def extra_attributes(value: Any) -> dict[str, Any]:
     """The attributes that a container has besides its items."""
     if type(value) in (tuple, list, dict) or not isinstance(value, (tuple, *_CONTAINERS)):
         return {}
@@ -245,11 +245,11 @@ def _set_part(owner: Any, key: Any, value: Any) -> None:
 def rebuilt(prototype: Any, parts: dict[Any, Any]) -> Any:
     """A new object of the class of `prototype`, with other parts. No constructor runs."""
     kind: Any = type(prototype)
-    is_tuple, trimmings = isinstance(prototype, tuple), trimmings_of(prototype)
+    is_tuple, extras = isinstance(prototype, tuple), extra_attributes(prototype)
     made = tuple.__new__(kind, parts.values()) if is_tuple else kind.__new__(kind)
     if isinstance(made, deque):
-        deque.__init__(made, (), trimmings.pop("maxlen", None))
-    for name, each in trimmings.items():
+        deque.__init__(made, (), extras.pop("maxlen", None))
+    for name, each in extras.items():
         object.__setattr__(made, name, each)
     if not is_tuple:
         set_parts(made, parts)
@@ -262,7 +262,7 @@ def _is_users(module: str) -> bool:
 
 
 def holds_users_data(module: str) -> bool:
-    """The data of an installed package can reach most of the process."""
+    """Whether to look into this module's data. An installed package's can reach almost anything."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     return _is_users(module) and not file.startswith(INSTALLED)
 
@@ -344,12 +344,14 @@ class Snapshot:
             name, value = pending.popleft()
             if type(value) in _PLAIN or id(value) in self._seen:
                 continue
-            form = Form.MUTABLE if isinstance(value, threading.local) else form_of(value)
+            form = (
+                Mutability.MUTABLE if isinstance(value, threading.local) else mutability_of(value)
+            )
             if watch := watch_for(type(value)):
                 self.opaque.append((name, value, watch))
                 pending.extend((name, each) for each in watch.held_by(value))
-            elif form is Form.ATOM and not (
-                self._follows_code and (callable(value) or isinstance(value, _LEADING_ON))
+            elif form is Mutability.ATOM and not (
+                self._follows_code and (callable(value) or isinstance(value, _REFERRING))
             ):
                 continue
             self._seen[id(value)] = value
@@ -357,11 +359,11 @@ class Snapshot:
                 fresh = [n for n in value.names if (id(value.namespace), n) not in self._claimed]
                 self._claimed.update((id(value.namespace), n) for n in fresh)
                 value = Globals(value.namespace, tuple(fresh))
-            if form is Form.ATOM:
-                pending.extend(self._behind(name, value))
+            if form is Mutability.ATOM:
+                pending.extend(self._reachable_from(name, value))
             elif not isinstance(value, Shaped):  # A layout or tensor holds nothing mutable.
                 parts = parts_of(value)
-                if form is Form.MUTABLE:
+                if form is Mutability.MUTABLE:
                     self.owners.append((value, name, parts))
                 pending.extend((_label(value, name, key), part) for key, part in parts.items())
                 pending.append((name, type(value)))  # Its methods may change globals.
@@ -370,8 +372,8 @@ class Snapshot:
                 if isinstance(value, (tuple, *_CONTAINERS)) and hasattr(value, "__dict__"):
                     pending.append((name, vars(value)))
 
-    def _behind(self, name: str, atom: Any) -> Iterable[tuple[str, Any]]:
-        """What an atom leads to. Note the atom itself, if it is code or a namespace."""
+    def _reachable_from(self, name: str, atom: Any) -> Iterable[tuple[str, Any]]:
+        """The objects reachable through an atom. Record the atom, if it is code or a namespace."""
         if isinstance(atom, FunctionType):
             self.codes.append(atom.__code__)
         elif isinstance(atom, ModuleType):
@@ -392,7 +394,7 @@ class Snapshot:
         return id(value) in self._seen
 
     def reaches_place(self, owner: Any, key: Any) -> bool:
-        """Whether it has a place of another snapshot too."""
+        """Whether this snapshot covers the given place, which is from another snapshot."""
         if isinstance(owner, Globals):
             return (id(owner.namespace), key) in self._claimed
         return self.reaches(owner.kind if isinstance(owner, ClassAttributes) else owner)
@@ -408,10 +410,12 @@ class Snapshot:
         owner, _, parts = self.owners[place.owner]
         return parts[place.key] if place.key in parts else _default(owner, place.key)
 
-    def once_lost(self, place: Place, reason: str) -> Any:
-        """What `place` holds when it has no one value. A cached property is computed again."""
+    def undefined_value(self, place: Place, reason: str) -> Any:
+        """What `place` holds when paths disagree on its value. A cached property is recomputed."""
         is_cache = _is_cached(self.owner(place), place.key)
-        return ABSENT if is_cache or self.is_variable(place) else Lost(self.label(place), reason)
+        return (
+            ABSENT if is_cache or self.is_variable(place) else Undefined(self.label(place), reason)
+        )
 
     def label(self, place: Place) -> str:
         owner, name, _ = self.owners[place.owner]

@@ -1,4 +1,4 @@
-"""The snapshot of a branch, loop or launch, which also accounts for changes that it cannot carry.
+"""The snapshot of a branch, loop or launch, which also detects changes that it cannot carry.
 
 Those are changes to opaque objects, to the class of an object, and to what a `functools.cache`
 keeps. Changes that another thread made are left as they are.
@@ -33,12 +33,11 @@ class TrackingSnapshot(Snapshot):
     """A snapshot around the trace of `construct`, which messages name."""
 
     def __init__(self, roots: Iterable[tuple[str, Any]], construct: str) -> None:
-        builder = current()
-        is_users = builder.entry_frame is not None  # Lowering builds branches and loops too.
+        is_users = current().is_tracing  # Tile lowering builds loops too.
         self._threads = OtherThreads() if is_users else None
         super().__init__(roots)
         self.construct = construct
-        self.is_spoiled = False
+        self.is_irreversible = False
         """Whether a trace has changed something that could not be put back."""
         self._contested: list[str] = []
         # A kernel is traced exactly once, as Python would run it.
@@ -76,7 +75,7 @@ class TrackingSnapshot(Snapshot):
         return all(step in self._code.names or step == "self" for step in steps)
 
     def may_consume_an_iterator(self) -> bool:
-        """If so, a trace cannot be thrown away, as an iterator or a queue cannot be rewound."""
+        """Whether the code may advance an iterator or a queue, so its trace could not be undone."""
         return any(
             isinstance(watch, IteratorWatch | opaque.CollectionWatch)
             and watch.value is not os.environ
@@ -93,7 +92,7 @@ class TrackingSnapshot(Snapshot):
         return reached, Code(reached.codes, running)
 
     def changes(self) -> dict[Place, Any]:
-        """As the base's, without another thread's writes, which become part of the snapshot."""
+        """The changes, without another thread's writes, which become part of the snapshot."""
         changed = super().changes()
         others = self._other_threads() if changed else None
         if others is None:
@@ -135,7 +134,7 @@ class TrackingSnapshot(Snapshot):
                 fix=_FIX,
             )
         if self._contested:
-            self.is_spoiled = True
+            self.is_irreversible = True
             return TraceError(
                 f"`{self._contested[0]}` changed while this {self.construct} was traced, and "
                 "another thread may have changed it",
@@ -157,7 +156,7 @@ class TrackingSnapshot(Snapshot):
                 watch.restore()
             elif not self._mentions(watch.label):
                 continue
-            self.is_spoiled |= watch.has_changed()
+            self.is_irreversible |= watch.has_changed()
             yield f"the {watch.noun} `{watch.label}`" if watch.label else f"a {watch.noun}"
 
     def _undo_caches(self) -> Iterator[str]:
@@ -170,7 +169,7 @@ class TrackingSnapshot(Snapshot):
                 _was_changed(result, partial(caches.compute_again, function, key))
                 for key, result in added.items()
             ):
-                self.is_spoiled |= bool(known)
+                self.is_irreversible |= bool(known)
                 if not known:
                     function.cache_clear()
                 yield f"what the cache of `{label or function.__name__}` keeps"

@@ -61,7 +61,7 @@ def _is_called_by_name(code: CodeType) -> bool:
 
 
 class Code:
-    """The code that may run: that which is `running`, and of `reached`, all but unused methods."""
+    """The code that may run: all that is `running`, and all `reached` except unused methods."""
 
     def __init__(self, reached: Iterable[CodeType], running: Iterable[CodeType] = ()) -> None:
         waiting = set(reached)
@@ -84,8 +84,8 @@ class Code:
             is_possible = (
                 stores_items if is_item else not _ATTRIBUTE_FUNCTIONS.isdisjoint(code.co_names)
             )
-            is_spelled = is_possible and type(key) is str and key in code.co_consts
-            if is_spelled or (not is_item and key in names):
+            is_literal = is_possible and type(key) is str and key in code.co_consts
+            if is_literal or (not is_item and key in names):
                 return Evidence.NAMED
             found = max(found, Evidence(is_possible))
         return found
@@ -122,7 +122,7 @@ class OtherThreads:
         return [each for each in threading.enumerate() if each.ident != threading.get_ident()]
 
     def activity(self) -> tuple[list[tuple[str, Any]], list[CodeType]]:
-        """Of the threads that have run: what their user code can name, and the code itself."""
+        """For the threads that have run: the objects their user code can name, and that code."""
         seen: list[Any] = []
         for thread in {*self._started, *self._threads()}:
             before, earlier = self._started.get(thread, (None, []))

@@ -164,7 +164,7 @@ def _current_name(function: Callable[[Tile], Any]) -> str:
 def _name_by_tracing(function: Callable[[Tile], Any]) -> str:
     """Each GEMM kernel traces it again, several times, so every trace must give the same code."""
     module, observation = _trace_alone(function, times=1)
-    if not observation.is_repeatable:  # It may only have filled a cache, or read a large array.
+    if not observation.is_reusable:  # It may only have filled a cache, or read a large array.
         again = _trace_alone(function, times=2)[1]
         if again.has_changed or again.consumes or _trace_alone(function, times=1)[0] != module:
             raise cute.TraceError(
@@ -175,7 +175,7 @@ def _name_by_tracing(function: Callable[[Tile], Any]) -> str:
     with _names_lock:
         name = _names_by_module.setdefault(module, f"function {len(_names_by_module)}")
         _BY_NAME[name] = Activation(name, lambda x: _latest[name](x), is_built_in=False)
-        if observation.is_repeatable:
+        if observation.is_reusable:
             _names_by_state.add(observation, name)
     return name
 

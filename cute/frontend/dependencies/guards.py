@@ -1,4 +1,4 @@
-"""A quick check that some Python state is as it was."""
+"""Guards: a quick check that the Python state which a trace read is unchanged."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ def _reads_as(read: Callable[[], object], expected: object) -> bool:
     return read() == expected
 
 
-class Watch:
-    """Places that were read, and what each held. Reading them again is far quicker than a trace."""
+class Guards:
+    """What was read, and the value found. Reading it all again is far quicker than a trace."""
 
     def __init__(self) -> None:
         self._readers: list[Callable[[], object]] = []
@@ -34,7 +34,7 @@ class Watch:
         self._readers.append(partial(_reads_as, read, expected))
         self._seen.append(True)
 
-    def extend(self, other: Watch) -> None:
+    def extend(self, other: Guards) -> None:
         self._readers += other._readers
         self._seen += other._seen
 

@@ -1,6 +1,6 @@
 """Feeds cute ill-formed calls, programs, layouts and modules. Only `CuteError`s may come out.
 
-python -m tests.fuzz.mistakes --count 10000 --seed 0
+python -m tests.fuzz.invalid_inputs --count 10000 --seed 0
 """
 
 import argparse
@@ -26,7 +26,7 @@ import cute
 from cute import cli
 from cute.core.notation import parse
 from cute.nvgpu import cpasync, warp, warpgroup
-from tests.fuzz import meaning
+from tests.fuzz import semantics
 from tests.fuzz.statements import Program
 from tests.helpers import compile_kernel, fake
 
@@ -189,7 +189,7 @@ _STATIC_OWNERS = {
 
 def call_outside_a_trace(random):
     source = _expression(random, STATIC, _STATIC_OWNERS)
-    return source, lambda: meaning.run_cell(source, "<case>", dict(_names()))
+    return source, lambda: semantics.run_cell(source, "<case>", dict(_names()))
 
 
 def call_in_a_trace(random):
@@ -212,7 +212,7 @@ def call_in_a_trace(random):
     source = "\n    ".join(lines) + "\n"
 
     def run():
-        body = meaning.run_cell(source, "<case>", dict(_names()))["body"]
+        body = semantics.run_cell(source, "<case>", dict(_names()))["body"]
         x, ragged = np.zeros((16, 16), np.float16), np.zeros((3, 5), np.float32)
         arguments = cute.runtime.from_dlpack(x, assumed_align=16), ragged, 1
         if in_kernel:
@@ -231,7 +231,7 @@ def misused_control_flow(random):
         statement = ast.parse(re.sub(r"\bv\b", f"v{random.randrange(4)}", line)).body[0]
         block.insert(random.randint(1, len(block)), statement)
     source = ast.unparse(tree) + "\n"
-    return source, lambda: meaning.compile_traced([source], as_kernel=random.random() < 0.3)
+    return source, lambda: semantics.compile_traced([source], as_kernel=random.random() < 0.3)
 
 
 def _garbled(random, text):
@@ -322,13 +322,13 @@ def _watched():
 
 
 def _is_the_users_own(error):
-    """Raised by the case's own line, or by what stands in there for Python's own construct."""
+    """Whether the case's own line raised it, or our replacement for a Python construct there."""
     frames = [
         each.frame.f_globals["__name__"] for each in inspect.getinnerframes(error.__traceback__, 0)
     ]
     while frames[-1].startswith(("cute.frontend.rewriting.", "numpy")):
         frames.pop()
-    return frames[-1] in ("case", meaning.__name__) and not isinstance(error, Hang)
+    return frames[-1] in ("case", semantics.__name__) and not isinstance(error, Hang)
 
 
 def _outcome(run):
@@ -347,7 +347,7 @@ def _outcome(run):
 
 
 def check(seeds, *, announce=False):
-    report = meaning.Report()
+    report = semantics.Report()
     for seed in seeds:
         random = Random(seed)
         source, run = random.choices(list(KINDS), list(KINDS.values()))[0](random)

@@ -49,7 +49,7 @@ def test_mistakes_in_python_are_raised():
         tuned("works", reference=lambda x, y: 1 // 0)(*arrays())
 
 
-def test_each_shape_is_tuned_once_and_repeats_take_the_short_way(searches, monkeypatch):
+def test_each_shape_is_tuned_once_and_later_calls_hit_the_call_cache(searches, monkeypatch):
     function = tuned("works")
     for size in (100, 50, 100):
         function(*arrays(size))

@@ -1,6 +1,6 @@
-"""Runs random programs traced and in plain Python on NumPy's scalars, and compares what they note.
+"""Runs random programs traced and in plain Python on NumPy's scalars, and compares their logs.
 
-python -m tests.fuzz.meaning --count 10000 --seed 0
+python -m tests.fuzz.semantics --count 10000 --seed 0
 """
 
 import argparse
@@ -204,12 +204,12 @@ def python_logs(source, inputs):
 
 
 def difference(source, inputs, traced):
-    """The first note that differs. Zeros have signs, and all NaNs are alike."""
+    """The first logged value that differs. Zeros have signs, and all NaNs are alike."""
     for got, wanted in zip(traced, python_logs(source, inputs), strict=True):
         same = (got.view(np.int64) == wanted.view(np.int64)) | (np.isnan(got) & np.isnan(wanted))
         for row, slot in np.argwhere(~same):
             given = ", ".join(str(each[row].tolist()) for each in inputs)
-            return f"note {slot} is {got[row, slot]}, not {wanted[row, slot]}, for {given}"
+            return f"logged value {slot} is {got[row, slot]}, not {wanted[row, slot]}, for {given}"
     return None
 
 

@@ -22,7 +22,7 @@ def test_a_variable_set_on_one_path_is_refused_where_it_is_read():
         partial(1)
 
 
-def test_a_variable_that_a_jump_skips_is_refused_where_that_lands():
+def test_a_variable_that_a_jump_skips_is_undefined_at_its_target():
     @cute.jit
     def after_break(n):
         for weight in (1, 2, 3):
@@ -257,7 +257,7 @@ def test_an_endless_iterator_is_refused():
             if i > n:
                 break
 
-    with refused(cute.TraceError, "1024 turns", at="count()"):
+    with refused(cute.TraceError, "1024 iterations", at="count()"):
         search(3)
 
 
