@@ -19,6 +19,7 @@ CPU, CUDA = 1, 2
 DEVICE_NAMES = {CPU: "the CPU", CUDA: "a CUDA GPU"}
 
 _FLOAT_CODES = {"bf16": 4, "e4m3": 10, "e5m2": 12, "e2m1": 17}
+_FLOAT_CODES |= {"e4m3fnuz": 11, "e5m2fnuz": 13}
 
 
 def code_of(dtype: DType) -> int:
@@ -35,7 +36,9 @@ _BY_CODE = {code_of(dtype): dtype for dtype in reversed(DTYPES.values())}
 NAMES = {dtype: str(dtype).lower().replace("8e", "8_e") for dtype in DTYPES.values()}
 NAMES |= {numeric.Boolean: "bool", numeric.TFloat32: "float32"}
 """The frameworks' name for each type."""
-_EXTRA_DTYPES = {NAMES[DTYPES[name]]: DTYPES[name] for name in ("bf16", "e4m3", "e5m2")}
+_EXTRA_DTYPES = {
+    NAMES[DTYPES[name]]: DTYPES[name] for name in ("bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
+}
 
 _VERSIONED_HEADER_BYTES, _DTYPE_OFFSET, _BYTE_OFFSET = 32, 20, 40
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -70,7 +70,9 @@ def test_the_kernel_that_opens_the_tile_page(tmp_path):
 
 
 def test_the_hardware_page_gives_each_target_its_shared_memory():
-    rows = re.findall(r"^\| (sm_.*?) \|.*\| (\d+) KiB \|", (DOCS / "hardware.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| ((?:sm_|gfx).*?) \|.*\| (\d+) KiB \|", (DOCS / "hardware.md").read_text(), re.M
+    )
     listed = {name: int(size) * 1024 for names, size in rows for name in names.split(", ")}
     assert listed == {name: arch.shared_bytes for name, arch in TARGETS.items()}
 

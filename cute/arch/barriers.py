@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from cute.arch.operands import immediate, register
+from cute.core.leaves import is_integer
 from cute.dialects.ir.builder import Value, current
 from cute.errors import ArgumentError
 from cute.isa.nvidia.targets import NAMED_BARRIERS
+from cute.isa.target import Feature
 
 PENDING_GROUPS = range(64)
 _PROXY_SPACES = {
@@ -31,6 +33,8 @@ def _threads(count: Any) -> Value:
 def barrier(*, barrier_id: Any = 0, number_of_threads: Any = None) -> None:
     """Wait at a named barrier for `number_of_threads`, or for the whole block."""
     threads = None if number_of_threads is None else _threads(number_of_threads)
+    if threads is not None or not (is_integer(barrier_id) and barrier_id == 0):
+        current().target.check("a named barrier", Feature.NAMED_BARRIERS)
     current().emit("isa.barrier_sync", name=_name(barrier_id), threads=threads)
 
 

@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 from cute.core.leaves import is_integer
-from cute.core.numeric import Int32, Integer
+from cute.core.numeric import DType, Int32, Integer
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value
 from cute.errors import ArgumentError
@@ -23,7 +23,7 @@ def immediate(x: Any, role: str, allowed: range) -> int:
     return operator.index(x)
 
 
-def register(x: Any, role: str, allowed: range) -> Value:
+def register(x: Any, role: str, allowed: range, dtype: DType = Int32) -> Value:
     """An operand that may be a run-time integer. A constant is checked against `allowed`."""
     is_run_time = isinstance(x, Integer) and not x.is_constant
-    return value_of(x if is_run_time else immediate(x, role, allowed), Int32)
+    return value_of(x if is_run_time else immediate(x, role, allowed), dtype)

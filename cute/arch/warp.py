@@ -9,9 +9,19 @@ from typing import Any
 from cute.arch.indices import kernel, lane_idx
 from cute.arch.numbers import fmax, fmin
 from cute.arch.operands import immediate, register
-from cute.core.numeric import Boolean, Int32, Integer, Numeric, Uint32, as_numeric, facts_of
+from cute.core.numeric import (
+    DTYPES,
+    Boolean,
+    DType,
+    Int32,
+    Integer,
+    Numeric,
+    Uint32,
+    as_numeric,
+    facts_of,
+)
 from cute.dialects.ir.arithmetic import scalar, value_of
-from cute.dialects.ir.builder import current
+from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.types import register_text
 from cute.dialects.ir.vectors import TensorSSA, elements, from_elements, from_scalars
 from cute.errors import ArgumentError, TraceError
@@ -24,9 +34,19 @@ _REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 _WORD = range(-(2**31), 2**32)
 
 
+def _mask_type() -> DType:
+    """The integer with one bit for each lane of the target's warp."""
+    return DTYPES[f"i{current().target.warp_size}"]
+
+
+def _mask(mask: Any) -> Value:
+    dtype = _mask_type()
+    return register(mask, "the mask", range(-(2 ** (dtype.width - 1)), 2**dtype.width), dtype)
+
+
 def sync_warp(mask: Any = _ALL_LANES) -> None:
     """Wait for the lanes in `mask`. Their earlier writes are visible afterwards."""
-    current().emit("isa.sync_warp", mask=register(mask, "the mask", _WORD))
+    current().emit("isa.sync_warp", mask=_mask(mask))
 
 
 def elect_one() -> Predicated:
@@ -48,10 +68,11 @@ def _shuffle(mode: str, value: Any, lane: Any, mask: Any, clamp: Any) -> Any:
         return from_scalars(parts, value.shape)
     builder, number = current(), as_numeric(value)
     dtype, text = type(number), register_text(type(number))
+    clamp = builder.target.warp_size - 1 if clamp is None else clamp
     operands = {
         "lane": register(lane, "the offset", range(builder.target.warp_size)),
         "clamp": register(clamp, "mask_and_clamp", _WORD),
-        "mask": register(mask, "the mask", _WORD),
+        "mask": _mask(mask),
     }
 
     def cast(name: str, result: str, operand: Any) -> Any:
@@ -69,7 +90,9 @@ def _shuffle(mode: str, value: Any, lane: Any, mask: Any, clamp: Any) -> Any:
     return scalar(cast("llvm.bitcast", text, moved), dtype)
 
 
-def shuffle_sync(value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 31) -> Any:
+def shuffle_sync(
+    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
+) -> Any:
     """The `value` of lane `offset`."""
     return _shuffle("idx", value, offset, mask, mask_and_clamp)
 
@@ -82,29 +105,29 @@ def shuffle_sync_up(
 
 
 def shuffle_sync_down(
-    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 31
+    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
 ) -> Any:
     """The `value` of the lane `offset` above, or one's own if there is none."""
     return _shuffle("down", value, offset, mask, mask_and_clamp)
 
 
 def shuffle_sync_bfly(
-    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 31
+    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
 ) -> Any:
     """The `value` of the lane whose index differs by the bits in `offset`."""
     return _shuffle("bfly", value, offset, mask, mask_and_clamp)
 
 
 def _vote(question: str, pred: Any, mask: Any) -> Any:
-    dtype = Int32 if question == "ballot" else Boolean
-    operands = {"predicate": value_of(pred, Boolean), "mask": register(mask, "the mask", _WORD)}
+    dtype = _mask_type() if question == "ballot" else Boolean
+    operands = {"predicate": value_of(pred, Boolean), "mask": _mask(mask)}
     return scalar(
         current().emit("isa.vote", register_text(dtype), question=question, **operands), dtype
     )
 
 
 def vote_ballot_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
-    """An `Int32` with a bit set for each lane of `mask` in which `pred` holds."""
+    """A bit for each lane of `mask` in which `pred` holds: an `Int32`, or `Int64` for 64 lanes."""
     return _vote("ballot", pred, mask)
 
 
@@ -178,7 +201,7 @@ def nanosleep(*, sleep_time: Any) -> None:
 
 
 def make_warp_uniform(value: Any) -> Any:
-    """Mark `value`, which must be equal in all lanes, so that ptxas can use a uniform register."""
+    """Mark `value`, which must be equal in all lanes, so that it can be in a scalar register."""
     if not isinstance(value, Numeric) or value.is_constant:
         return value
     uniform = shuffle_sync(value, 0)

@@ -1,6 +1,8 @@
 """The instructions that a kernel can execute. Each is one op of the `isa` dialect.
 
-Those listed here exist on every target. Each vendor's package adds its own with `register`.
+Those listed here exist on every target, and mean there what the PTX in their summary means. On a
+target without clusters, a block is its own cluster. Each vendor's package adds its own instructions
+with `register`.
 
 An operand's kind may end in ``?`` (optional) or ``*`` (any number). Registers that an instruction
 takes as a group are one vector. Modifiers are compile-time attributes.
@@ -92,18 +94,21 @@ INSTRUCTIONS = {
         "`st` with an order and a scope.", {"address": "memory", "value": "any"}, None, _ORDERED
     ),
     "fence": Instruction("`fence.acq_rel`", modifiers=("scope",)),
-    # Threads of a warp and a block
-    "sync_warp": Instruction("`bar.warp.sync`", {"mask": "i32"}),
+    # Threads of a warp and a block. A mask, like a ballot, has one bit for each lane of the
+    # target's warp: it is an i32 or an i64. With 64 lanes, a shuffle's lane and the two fields of
+    # its clamp (at bits 0 and 8) have six bits instead of five.
+    "sync_warp": Instruction("`bar.warp.sync`", {"mask": "integer"}),
     "shuffle": Instruction(
         "`shfl.sync`",
-        {"value": "i32", "lane": "i32", "clamp": "i32", "mask": "i32"},
+        {"value": "i32", "lane": "i32", "clamp": "i32", "mask": "integer"},
         "i32",
         ("mode",),
     ),
     "vote": Instruction(
-        "`vote.sync`", {"predicate": "i1", "mask": "i32"}, "integer", ("question",)
+        "`vote.sync`", {"predicate": "i1", "mask": "integer"}, "integer", ("question",)
     ),
     "sleep": Instruction("`nanosleep`", {"nanoseconds": "i32"}),
+    # Without `Feature.NAMED_BARRIERS`, the name is 0 and the whole block takes part.
     "barrier_sync": Instruction("`bar.sync`", {"name": "i32", "threads": "i32?"}),
 }
 

@@ -17,6 +17,12 @@ from cute.errors import ArchitectureError
 class Feature(Enum):
     """A group of instructions that only some targets have."""
 
+    MFMA = auto()
+    """AMD's matrix fused multiply-add."""
+    BUFFER_ACCESS = auto()
+    """Loads and stores that the hardware checks against a buffer's size."""
+    FNUZ_FP8 = auto()
+    """Conversions of the 8-bit floats that have no negative zero."""
     PTX = auto()
     """Inline PTX."""
     NAMED_BARRIERS = auto()
@@ -99,6 +105,7 @@ class Target(Static):
         max_cluster_blocks: 1 if there are no clusters.
         resident_warps: The most on one multiprocessor, as is `resident_blocks`.
         memory: The on-chip memories that a kernel allocates.
+        multiprocessors: How many the CPU has when it stands for this GPU.
     """
 
     name: str
@@ -116,6 +123,7 @@ class Target(Static):
     resident_blocks: int
     memory: Mapping[AddressSpace, Space] = field(hash=False)
     registers: RegisterFile
+    multiprocessors: int = 132
 
     def __repr__(self) -> str:
         return f"<target {self.name}>"

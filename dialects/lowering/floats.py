@@ -13,6 +13,7 @@ from cute.core.numeric import (
     Float16,
     Float32,
     Float64,
+    FnuzFloat,
     Int32,
     Uint8,
     Uint16,
@@ -29,6 +30,11 @@ from cute.isa.target import Feature
 
 _NAN = 0x7F
 _DOUBLE_BITS = 53
+_CONVERSIONS = {
+    **dict.fromkeys(("e4m3", "e5m2"), Feature.FP8),
+    **dict.fromkeys(("e4m3fnuz", "e5m2fnuz"), Feature.FNUZ_FP8),
+}
+"""The feature with which a target converts each type in hardware."""
 
 
 def to_odd_float32(x: Any) -> Any:
@@ -82,7 +88,8 @@ def extreme(function: str, a: Any, b: Any, *, nan_wins: bool) -> Any:
 
 def encode_float(x: Any, dtype: type[Float]) -> Any:
     """The bits of the finite `dtype` that is nearest to a `Float32`, with ties to even."""
-    kept, bias = dtype.mantissa_width, 2 ** (dtype.exponent_width - 1) - 1
+    is_fnuz = issubclass(dtype, FnuzFloat)
+    kept, bias = dtype.mantissa_width, 2 ** (dtype.exponent_width - 1) - 1 + is_fnuz
     size, lost = select(abs(x) > dtype.largest, dtype.largest, abs(x)), 23 - kept
     bits = size.bitcast(Int32)
     normal = (bits + (2 ** (lost - 1) - 1) + (bits >> lost & 1) >> lost) - (127 - bias << kept)
@@ -91,13 +98,26 @@ def encode_float(x: Any, dtype: type[Float]) -> Any:
     subnormal = (size + magic).bitcast(Int32) - magic.bitcast(Int32)
     top = 1 << dtype.width - 1
     sign = x.bitcast(Int32) >> 32 - dtype.width & top
-    return DTYPES[f"u{dtype.width}"](
-        select(x != x, top - 1, sign | select(size < 2.0 ** (1 - bias), subnormal, normal))
-    )
+    magnitude = select(size < 2.0 ** (1 - bias), subnormal, normal)
+    if is_fnuz:
+        sign = select(magnitude == 0, 0, sign)
+    return DTYPES[f"u{dtype.width}"](select(x != x, top if is_fnuz else top - 1, sign | magnitude))
+
+
+def decode_fnuz(bits: Any, dtype: type[Float]) -> Any:
+    """Decode `bits`, an unsigned scalar or `TensorSSA`, from an FNUZ type to `Float32`."""
+    bits, kept, bias = bits.to(Uint32), dtype.mantissa_width, 2 ** (dtype.exponent_width - 1)
+    magnitude = bits & 0x7F
+    normal = ((magnitude << 23 - kept) + (127 - bias << 23)).bitcast(Float32)
+    size = where(magnitude >> kept == 0, magnitude.to(Float32) * 2.0 ** (1 - bias - kept), normal)
+    signed = (size.bitcast(Uint32) | (bits & 0x80) << 24).bitcast(Float32)
+    return where(bits == 0x80, Float32.nan, signed)
 
 
 def decode_float(bits: Any, dtype: type[Float]) -> Any:
     """Decode `bits`, an unsigned scalar or `TensorSSA`, from `dtype` to `Float16`."""
+    if issubclass(dtype, FnuzFloat):
+        return decode_fnuz(bits, dtype).to(Float16)
     bits, top = bits.to(Uint16), 1 << dtype.width - 1
     if dtype.exponent_width == Float16.exponent_width:
         return (bits << 8).bitcast(Float16)
@@ -107,8 +127,8 @@ def decode_float(bits: Any, dtype: type[Float]) -> Any:
 
 
 def _has_instructions(element: str) -> bool:
-    is_fp8 = DTYPES[element].width == 8
-    return is_fp8 and current().scope.function.is_kernel and current().target.has(Feature.FP8)
+    feature = _CONVERSIONS.get(element)
+    return bool(feature) and current().scope.function.is_kernel and current().target.has(feature)
 
 
 def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:
@@ -130,8 +150,12 @@ def _encode(kind: str, values: Value, element: str) -> Value:
     floats = [to_odd_float32(x) if isinstance(x, Float64) else x for x in given]
     if not _has_instructions(element):
         return _like(values, [encode_float(x, DTYPES[element]) for x in floats])  # type: ignore[arg-type]
+    pack, dtype = "isa.pack_fp8", DTYPES[element]
+    if issubclass(dtype, FnuzFloat):  # This instruction does not saturate.
+        pack, limit = "isa.pack_fnuz", dtype.largest
+        floats = [select(x > limit, limit, select(x < -limit, -limit, x)) for x in floats]
     pairs = (
-        current().emit("isa.pack_fp8", "i16", low=low.value, high=high.value, element=element)
+        current().emit(pack, "i16", low=low.value, high=high.value, element=element)
         for low, high in _pairs(floats)
     )
     return _like(values, [Uint8(scalar(pair, Uint16) >> at) for pair in pairs for at in (0, 8)])
@@ -148,6 +172,10 @@ def _decode(kind: str, values: Value, element: str) -> Value:
         )
         decoded: Value = decode_float(bits, DTYPES[element]).value  # type: ignore[arg-type]
         return decoded
+    if issubclass(DTYPES[element], FnuzFloat):
+        words = (Uint32(scalar(each, Uint8)).value for each in _each(values))
+        wide = (current().emit("isa.unpack_fnuz", "f32", word=w, element=element) for w in words)
+        return _like(values, [Float16(scalar(each, Float32)) for each in wide])
     given = [Uint16(scalar(each, Uint8)) for each in _each(values)]
     pairs = (
         current().emit("isa.unpack_fp8", "i32", pair=(low | high << 8).value, element=element)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from cute.core.numeric.scalars import (
@@ -139,6 +140,55 @@ class Float8E5M2(Float):
     __slots__ = ()
     short_name, width, exponent_width, mantissa_width = "e5m2", 8, 5, 2
     has_arithmetic, largest = False, 57344.0
+
+
+class FnuzFloat(Float):
+    """A float that is finite (FN) and has an unsigned zero (UZ).
+
+    The bits of -0.0 are its only NaN, and its exponent's bias is one more than IEEE's.
+    """
+
+    __slots__ = ()
+    has_arithmetic = False
+
+    @classmethod
+    def _represent(cls, number: Any) -> float:
+        number = float(number)
+        if math.isnan(number):
+            return number
+        size = min(abs(number), cls.largest)
+        lowest = 2 - (1 << cls.exponent_width - 1)
+        exponent = max(math.frexp(size)[1], lowest) - cls.mantissa_width - 1
+        rounded = math.ldexp(round(math.ldexp(size, -exponent)), exponent)
+        return math.copysign(rounded, number) if rounded else 0.0
+
+    @classmethod
+    def _from_bits(cls, bits: int) -> float:
+        kept, bias, sign = cls.mantissa_width, 1 << cls.exponent_width - 1, 1 << cls.width - 1
+        exponent, fraction = divmod(bits % sign, 1 << kept)
+        size = math.ldexp(fraction | bool(exponent) << kept, max(exponent, 1) - bias - kept)
+        return size if bits < sign else -size or math.nan
+
+    @property
+    def bits(self) -> int:
+        """:meta private:"""
+        return 1 << self.width - 1 if math.isnan(self.value) else super().bits
+
+
+class Float8E4M3FNUZ(FnuzFloat):
+    """AMD's 8-bit float for MFMA, up to 240. It has no infinity and no negative zero."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e4m3fnuz", 8, 4, 3
+    largest = 240.0
+
+
+class Float8E5M2FNUZ(FnuzFloat):
+    """AMD's 8-bit float with a wider range, up to 57344. It has no infinity or negative zero."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e5m2fnuz", 8, 5, 2
+    largest = 57344.0
 
 
 class Float4E2M1FN(Float):
