@@ -49,6 +49,9 @@ class FunctionWrapper(Static, AttributeHints):
     def __init__(self, function: Callable[..., Any]) -> None:
         update_wrapper(self, function, updated=())
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def __copy__(self) -> Self:
         return self
 
@@ -79,9 +82,6 @@ class Traceable(FunctionWrapper):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickling.reduced(self, type(self))
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
 
     def _current(self) -> _Definition:
         """A function's code and defaults can be replaced, as a notebook's reloader does."""

@@ -40,17 +40,13 @@ def test_views_keep_their_strides_and_neighbours():
 
 
 def test_an_out_of_bounds_write_is_wrong():
+    memset = cute.ffi(name="memset", params_types=[cute.Int64, cute.Int32, cute.Int64])
+
     @cute.autotune({"offset": [0, -1, 1, 4]}, reference=lambda y: np.ones(2), executor=THREADS)
     @cute.jit
     def fill(y, offset: cute.Constexpr):
-        # A predicated copy is not checked against the arrays, as a GPU's stores are not.
-        ones, wanted = (
-            cute.make_rmem_tensor(1, cute.Float64),
-            cute.make_rmem_tensor(1, cute.Boolean),
-        )
-        ones.fill(1.0)
-        wanted.fill(True)
-        cute.basic_copy_if(wanted, ones, cute.make_tensor(y.iterator + offset, 1))
+        # A C function's stores are not checked against the arrays, as a GPU's are not.
+        memset((y.iterator + offset).toint(), 1, 8)
         y[0], y[1] = 1.0, 1.0
 
     memory = np.zeros(8)

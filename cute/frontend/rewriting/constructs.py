@@ -15,7 +15,6 @@ from cute.dialects.ir.control import truth
 from cute.dialects.ir.limits import MAX_STATIC_ITERATIONS, USE_RUN_TIME_LOOP
 from cute.errors import RunTimeCheckError, TraceError
 from cute.frontend.control.branches import (
-    Body,
     Predicated,
     and_,
     branch,
@@ -24,6 +23,7 @@ from cute.frontend.control.branches import (
     not_,
     or_,
 )
+from cute.frontend.control.carried import Body
 from cute.frontend.control.loops import Range, for_loop, while_loop
 from cute.frontend.rewriting.builtin_overrides import is_reduction, reduce_items, traced
 from cute.frontend.rewriting.comparisons import compare
