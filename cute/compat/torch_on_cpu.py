@@ -21,7 +21,7 @@ from torch.utils import _device
 
 from cute import executor
 from cute.errors import DriverError
-from cute.isa.nvidia.targets import DEFAULT
+from cute.isa.cpu import cpu_target
 from cute.utils import HardwareInfo
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -215,14 +215,14 @@ def _cuda_stubs() -> dict[str, Any]:
     def returning(value: Any) -> Callable[..., Any]:
         return lambda *_, **__: value
 
-    info, (major, minor) = HardwareInfo(), divmod(DEFAULT.generation, 10)
+    info, (major, minor) = HardwareInfo(), divmod(cpu_target().generation, 10)
     properties = SimpleNamespace(
         name="CPU",
         major=major,
         minor=minor,
         multi_processor_count=info.get_device_multiprocessor_count(),
         L2_cache_size=info.get_l2_cache_size_in_bytes(),
-        shared_memory_per_block_optin=DEFAULT.shared.capacity,
+        shared_memory_per_block_optin=cpu_target().shared.capacity,
     )
     return {
         "is_available": returning(True),

@@ -34,7 +34,8 @@ from cute.frontend.parameters import (
     state_of_constant,
 )
 from cute.frontend.traceable import Traceable
-from cute.isa.nvidia.targets import DEFAULT, of_generation
+from cute.isa.cpu import cpu_target
+from cute.isa.nvidia.targets import of_generation
 from cute.isa.target import Target
 from cute.runtime import dlpack, driver, versions
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
@@ -97,7 +98,7 @@ class Call:
         if self.device and self.device[0] == dlpack.CUDA:
             return of_generation(driver.device(self.device[1]).generation)
         if self.device or not driver.has_gpu():
-            return DEFAULT
+            return cpu_target()
         return of_generation(driver.device(driver.current_device()).generation)
 
     def _has_memory(self) -> bool:

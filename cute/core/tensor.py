@@ -19,12 +19,13 @@ MAX_ALIGNMENT = 1024
 
 
 class AddressSpace(Enum):
-    """Where a pointer points: anywhere, or into global memory, shared memory or registers."""
+    """Where a pointer points: anywhere, or into global, shared or tensor memory, or registers."""
 
     generic = 0
     gmem = 1
     smem = 3
     rmem = 5
+    tmem = 6
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,13 @@ from cute.tile.ir.graph import Node, Var
 _SPACES = {"i32": "shared", "!llvm.ptr<3>": "shared", "!llvm.ptr<1>": "global"}
 _MATRIX_ROWS = 8
 _OPCODE = re.compile(r"\b(?:cp|ld|st|ldmatrix|stmatrix|atom|mma|wgmma)\.\S+")
-ENGINE_COPIES = ("isa.tma_load", "isa.tma_store", "isa.bulk_load", "isa.bulk_store")
+ENGINE_COPIES = (
+    "isa.tma_load",
+    "isa.tma_load_pair",
+    "isa.tma_store",
+    "isa.bulk_load",
+    "isa.bulk_store",
+)
 
 
 class MemoryOperand(NamedTuple):

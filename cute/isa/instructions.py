@@ -18,7 +18,10 @@ from cute.isa.target import Feature
 
 @dataclass(frozen=True)
 class Instruction:
-    """`summary` is for the manual. A `pure` one's result depends only on its own thread."""
+    """`summary` is for the manual. A `pure` one's result depends only on its own thread.
+
+    `defaults` has the values of the modifiers that may be left out.
+    """
 
     summary: str
     operands: dict[str, str] = field(default_factory=dict)
@@ -26,6 +29,7 @@ class Instruction:
     modifiers: tuple[str, ...] = ()
     needs: Feature | None = None
     pure: bool = False
+    defaults: dict[str, bool | int | str] = field(default_factory=dict)
 
 
 _ORDERED = ("element", "order", "scope")

@@ -49,6 +49,24 @@ class Feature(Enum):
     SETMAXNREG = auto()
     MMA_SYNC = auto()
     WGMMA = auto()
+    TCGEN05 = auto()
+    """Tensor memory, its MMAs and copies, and TMA loads for a pair of blocks."""
+    TCGEN05_INT8 = auto()
+    """`tcgen05.mma` of 8-bit integers."""
+    TCGEN05_SHIFT = auto()
+    """`tcgen05.shift`, and sparse `tcgen05.mma` of packed 4-bit floats."""
+    TCGEN05_LOAD_REDUCE = auto()
+    """`tcgen05.ld.red`."""
+    CLUSTER_LAUNCH_CONTROL = auto()
+    """A cluster can cancel one that has not started, and do its work."""
+    PACKED_F32 = auto()
+    """Arithmetic on pairs of Float32, and the minimum and maximum of three."""
+    NARROW_FLOATS = auto()
+    """Conversions of E2M1, E2M3, E3M2 and UE8M0."""
+    BYTE_MATRICES = auto()
+    """ldmatrix and stmatrix of 8-bit elements, and ldmatrix that unpacks 4- and 6-bit ones."""
+    MMA_SYNC_F8F6F4 = auto()
+    """mma.sync of 4- and 6-bit floats, and with block scaling."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +166,7 @@ class Target(Static):
         others = targets_with(feature)
         others = [each for each in others if each.vendor == self.vendor] or others
         oldest = (each for each in others if each.generation == others[0].generation)
-        example = max(oldest, key=lambda each: len(each.features))
+        example = max(oldest, key=lambda each: (len(each.features), each.name.endswith("a")))
         raise ArchitectureError(
             f"{what} needs {_listed(others)}, but the target is {self.name}",
             fix=f'compile with cute.GPUArch("{example.name}"), or use what {self.name} has.',

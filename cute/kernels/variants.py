@@ -15,7 +15,8 @@ import cute
 from cute.compiler.decorators import Compiler
 from cute.compiler.options import Options
 from cute.executor import is_checking
-from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS, DEFAULT
+from cute.isa.cpu import cpu_target
+from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS
 from cute.isa.target import Target, named
 from cute.kernels.arrays import VECTOR_BYTES
 from cute.runtime import dlpack
@@ -43,7 +44,7 @@ def clear_caches() -> None:
 
 
 class Machine(NamedTuple):
-    """Where a call runs. While it is checked, the CPU stands in for the default architecture."""
+    """Where a call runs. While it is checked, the CPU stands in for the GPU that `CUTE_ARCH` names."""
 
     arch: str
     multiprocessors: int
@@ -57,7 +58,7 @@ class Machine(NamedTuple):
 def machine_of(device: tuple[int, int]) -> Machine:
     if device[0] == dlpack.CUDA:
         return _gpu(device[1])
-    return Machine(DEFAULT.name, CPU_MULTIPROCESSORS, runs_loops=not is_checking())
+    return Machine(cpu_target().name, CPU_MULTIPROCESSORS, runs_loops=not is_checking())
 
 
 @library_cache

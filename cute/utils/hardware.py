@@ -10,9 +10,9 @@ from functools import cache
 from cute.arch.operands import immediate
 from cute.dialects.ir.builder import current
 from cute.dialects.targets.nvidia import ptxas
+from cute.isa.cpu import cpu_target
 from cute.isa.nvidia.targets import (
     CPU_MULTIPROCESSORS,
-    DEFAULT,
     MAX_CLUSTER_BLOCKS,
     of_generation,
     ptx_header,
@@ -20,7 +20,8 @@ from cute.isa.nvidia.targets import (
 from cute.isa.target import Feature, Target, named
 from cute.runtime import dlpack, driver, occupancy
 
-_CPU = driver.Device("CPU", DEFAULT.generation, CPU_MULTIPROCESSORS, l2_bytes=50 << 20)
+_CPU = driver.Device("CPU", 0, CPU_MULTIPROCESSORS, l2_bytes=50 << 20)
+"""Its architecture is `cpu_target()`."""
 _traced_device: ContextVar[tuple[int, int] | None] = ContextVar("traced_device", default=None)
 
 
@@ -72,8 +73,8 @@ def _active_clusters(index: int, device: driver.Device, size: int) -> int:
 class HardwareInfo:
     """Asks the driver about one GPU.
 
-    With no GPU, or in a jit function that is given CPU arrays, it describes the H100 that the CPU
-    acts as.
+    With no GPU, or in a jit function that is given CPU arrays, it describes the GPU that the CPU
+    stands for: one of the architecture that `CUTE_ARCH` names, by default an H100.
     """
 
     def __init__(self, device_id: int = 0) -> None:
@@ -90,6 +91,8 @@ class HardwareInfo:
 
     def get_arch(self) -> str:
         """The name of the most capable target that the GPU runs, such as "sm_90a"."""
+        if self._device is _CPU:
+            return cpu_target().name
         return of_generation(self._device.generation).name
 
     def get_max_active_clusters(self, cluster_size: int) -> int:

@@ -320,6 +320,7 @@ class Builder(Static):
         """Create an op of one of our dialects, from its named operands and attributes."""
         if name.startswith("isa."):
             self.check_instruction(name)
+            arguments = INSTRUCTIONS[name.removeprefix("isa.")].defaults | arguments
         elif name.startswith("tile."):
             load_tile_dialect()
         definition = OPS[name]

@@ -206,6 +206,7 @@ UNIONS = {
     "any_mma": ("mma_atom", "tiled_mma"),
     # Instructions take addresses both before lowering and after it.
     "smem": ("ptr", "i32"),
+    "tmem": ("ptr", "i32"),
     "gmem": ("ptr", "global_ptr"),
     "rmem": ("ptr", "llvm_ptr"),
     "memory": ("ptr", "i32", "global_ptr", "llvm_ptr"),

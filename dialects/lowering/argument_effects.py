@@ -32,6 +32,7 @@ _READS = _Uses(
         *(("cute.load", "pointer"), ("cute.load_vector", "tensor"), ("isa.tma_prefetch", "map")),
         *(("cute.copy", "src"), ("cute.copy", "pred"), ("isa.atomic_load", "address")),
         *(("cute.gemm", role) for role in "abc"),
+        ("isa.tma_load_pair", "map"),
         *(("isa.tma_load", "map"), ("isa.cp_async", "src"), ("tile.load", "memory")),
         *(("isa.bulk_load", "src"), ("llvm.load", "")),
     },

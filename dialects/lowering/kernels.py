@@ -15,6 +15,7 @@ from cute.dialects.ir.types import from_text
 from cute.dialects.lowering import copies, floats, memory, mmas, tensors, widening  # noqa: F401  (they register their rules)
 from cute.dialects.lowering.checks import ArgumentChecks
 from cute.dialects.lowering.contraction import contract
+from cute.dialects.lowering.cta_groups import check_cta_groups
 from cute.dialects.lowering.driver import (
     Translator,
     find_built,
@@ -115,3 +116,4 @@ def _lower_kernel(kernel: Any) -> None:
     for op in find_built(lowered, "cute.require"):  # The rules repeat the tracer's checks.
         op.erase()
     insert_proxy_fences(lowered)
+    check_cta_groups(lowered)

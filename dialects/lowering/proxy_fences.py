@@ -65,7 +65,7 @@ class _SharedMemory:
 
     def refilled_by(self, op: Any) -> tuple[range, range] | None:
         """Where a TMA load or a bulk copy writes, and where its mbarrier is."""
-        if op.name in ("isa.tma_load", "isa.bulk_load"):
+        if op.name in ("isa.tma_load", "isa.tma_load_pair", "isa.bulk_load"):
             operands = named_arguments(op, list(op.operands))
             return self.array_of(operands["dst"]), self.array_of(operands["barrier"])
         if op.name.startswith("nvvm.cp.async.bulk") or _PTX_REFILL.search(_assembly_of(op)):

@@ -18,7 +18,7 @@ from tests.helpers import compile_kernel, fake, refused
         (Feature.TMA, "sm_89", "sm_90 or later", "sm_90a"),
         (Feature.WGMMA, "sm_90", "sm_90a,", "sm_90a"),
         (Feature.WGMMA, "sm_100a", "sm_90a,", "sm_90a"),
-        (Feature.SETMAXNREG, "sm_100", "sm_90a, sm_100a, sm_103a", "sm_90a"),
+        (Feature.SETMAXNREG, "sm_100", "sm_90a, sm_100f, sm_100a", "sm_90a"),
     ],
 )
 def test_a_refusal_names_the_targets_that_have_the_feature(feature, name, needed, example):

@@ -16,6 +16,9 @@ NAMED_BARRIERS = 16
 BANK_BYTES, BANK_ROW_BYTES = 4, 128
 """The width of one bank of shared memory, and of all the banks."""
 SECTOR_BYTES = 32
+TMEM_LANES, TMEM_COLUMNS = 128, 512
+"""Tensor memory is a grid of 32-bit cells. An address is ``lane << 16 | column``."""
+TMEM_ALLOCATION_COLUMNS = 32
 
 _KIBIBYTES_WARPS_BLOCKS = {
     80: (163, 64, 32),
@@ -52,20 +55,39 @@ _FEATURES_SINCE = {
         Feature.CLUSTERS,
         Feature.PDL,
     ),
+    100: (Feature.CLUSTER_LAUNCH_CONTROL, Feature.PACKED_F32),
 }
-_ARCHITECTURE_SPECIFIC = (Feature.SETMAXNREG, Feature.TENSOR_MAP_REPLACE)
-"""What every target whose name ends in "a" has."""
-_FEATURES_OF = {"sm_90a": (Feature.WGMMA,)}
-"""What later generations do not inherit."""
+_FAMILY_SPECIFIC = {
+    Feature.SETMAXNREG: range(90, 130),
+    Feature.TENSOR_MAP_REPLACE: range(90, 130),
+    Feature.NARROW_FLOATS: range(100, 130),
+    Feature.BYTE_MATRICES: range(100, 130),
+    Feature.TCGEN05: range(100, 120),
+    Feature.TCGEN05_LOAD_REDUCE: range(103, 120),
+    Feature.MMA_SYNC_F8F6F4: range(120, 130),
+}
+"""The generations whose targets have each feature, if their names end in "f" or "a"."""
+_ARCHITECTURE_SPECIFIC = {
+    Feature.WGMMA: (90,),
+    Feature.TCGEN05_INT8: (100, 110),
+    Feature.TCGEN05_SHIFT: (100, 103, 110),
+}
+"""The generations whose targets have each feature, if their names end in "a"."""
+_TENSOR_MEMORY = Space(
+    capacity=4 * TMEM_LANES * TMEM_COLUMNS,
+    allocation_unit=4 * TMEM_LANES * TMEM_ALLOCATION_COLUMNS,
+    bank_bytes=4,
+    row_bytes=4 * TMEM_LANES,
+)
 _NEWER_PTX_VERSIONS = {88: 90, 107: 94, 110: 90}
 
 
 def _target(name: str, generation: int) -> Target:
     kibibytes, warps, blocks = _KIBIBYTES_WARPS_BLOCKS[generation]
+    specific = {"f": _FAMILY_SPECIFIC, "a": {**_FAMILY_SPECIFIC, **_ARCHITECTURE_SPECIFIC}}
     features = frozenset[Feature]().union(
         *(added for since, added in _FEATURES_SINCE.items() if since <= generation),
-        _ARCHITECTURE_SPECIFIC if name.endswith("a") else (),
-        _FEATURES_OF.get(name, ()),
+        (each for each, having in specific.get(name[-1], {}).items() if generation in having),
     )
     shared = Space(
         capacity=kibibytes * 1024,
@@ -88,7 +110,8 @@ def _target(name: str, generation: int) -> Target:
         max_cluster_blocks=MAX_CLUSTER_BLOCKS if Feature.CLUSTERS in features else 1,
         resident_warps=warps,
         resident_blocks=blocks,
-        memory={AddressSpace.smem: shared},
+        memory={AddressSpace.smem: shared}
+        | ({AddressSpace.tmem: _TENSOR_MEMORY} if Feature.TCGEN05 in features else {}),
         registers=RegisterFile(
             per_multiprocessor=1 << 16, per_thread=255, allocation_unit=8, partitions=4
         ),
@@ -96,9 +119,10 @@ def _target(name: str, generation: int) -> Target:
 
 
 TARGETS.update(
-    (name, _target(name, generation))
+    (f"sm_{generation}{suffix}", _target(f"sm_{generation}{suffix}", generation))
     for generation in _KIBIBYTES_WARPS_BLOCKS
-    for name in [f"sm_{generation}"] + [f"sm_{generation}a"] * (generation >= 90)
+    for suffix, since in (("", 0), ("f", 100), ("a", 90))
+    if generation >= since
 )
 DEFAULT = TARGETS["sm_90a"]
 CPU_MULTIPROCESSORS = 132

@@ -34,10 +34,11 @@ from cute.errors import ArgumentError, SourceLine, ToolchainError
 from cute.isa.nvidia.targets import ptx_header, ptx_version
 from cute.isa.target import Feature, Target
 
-_LLVM_FALLBACK_TARGETS = {"sm_107": "sm_103", "sm_107a": "sm_103a"}
+_LLVM_FALLBACK_TARGETS = {f"sm_107{suffix}": f"sm_103{suffix}" for suffix in ("", "f", "a")}
 """For each target that LLVM does not know, an earlier one of its family."""
 _LLVM_PTX_VERSION = 90
 """The latest that LLVM knows."""
+_NEEDS_PTX_9_1 = re.compile(r"\bmma\.\S*scale_vec::4X\S*\.ue8m0")
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64, nvvm.grid_constant}"
 _TO_NVVM = (
     "convert-scf-to-cf",
@@ -98,6 +99,8 @@ def _to_ptx(text: str, target: Target) -> str:
     _check_linked(assembly, places)
     if chip != target.name:
         assembly = re.sub(r"\.version \S+\n\.target \w+", ptx_header(target), assembly, count=1)
+    if ptx_version(target) < 91 and _NEEDS_PTX_9_1.search(assembly):
+        assembly = re.sub(r"\.version \S+", ".version 9.1", assembly, count=1)
     return _with_plain_paths(assembly) if settings.line_info else assembly
 
 

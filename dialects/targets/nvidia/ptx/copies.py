@@ -111,6 +111,16 @@ def tma_load(coord: list[Value], **operands: Any) -> None:
 
 
 @lowers
+def tma_load_pair(coord: list[Value], barrier: Value, block: Value | None, **operands: Any) -> None:
+    if block is not None:
+        text = "mapa.shared::cluster.u32 %out, %barrier, %block;"
+        barrier = assembly(text, ["i32"], pure=True, barrier=barrier, block=block)
+    instruction = f"cp.async.bulk.tensor.{len(coord)}d.cta_group::2.{_loads(operands)}"
+    places = "[%dst], [%map, {%coord}], [%barrier]"
+    _bulk(instruction, places, coord=coord, barrier=barrier, **operands)
+
+
+@lowers
 def tma_store(coord: list[Value], operation: str, element: str, **operands: Any) -> None:
     instruction = f"cp.async.bulk.tensor.{len(coord)}d.{_STORES}"
     if operation != "exch":
