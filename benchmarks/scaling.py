@@ -28,7 +28,7 @@ from cute.kernels.thread_gemms import Access, Variant, fake_operands
 
 def gemm(scale):
     """One kernel that holds the whole GEMM `scale` times."""
-    once = hopper_gemm.hopper_gemm_kernel.traced
+    once = cute.jit(hopper_gemm.hopper_gemm_kernel.__wrapped__)
 
     @cute.kernel
     def repeated(*arguments):

@@ -18,9 +18,9 @@ def refused(kind, *phrases, at=None):
     assert at is None or at in error.where.quote()[0]
 
 
-def compile_kernel(body, *arguments, arch="sm_90a", **launch):
+def compile_kernel(body, *arguments, arch="sm_90a", decorator=cute.kernel, **launch):
     """Compile a launch of `body` as a kernel."""
-    kernel = cute.kernel(body)
+    kernel = decorator(body)
 
     @cute.jit
     def host(*given):

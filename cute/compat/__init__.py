@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 
-from cute.compat import child_processes, extensions
+from cute.compat import child_processes
 from cute.compat.finder import Finder, UserPackageFinder
 from cute.errors import ToolchainError
 from cute.runtime import driver
@@ -19,6 +19,7 @@ def install(*, cpu: bool = False) -> None:
     """Make ``import cutlass`` resolve to this package, for the rest of the process.
 
     It is refused if another `cutlass` is already imported. A second call does nothing.
+    Functions marked with `cute.jit` or `cute.kernel` of this package mean what they did before.
 
     With `cpu`, the CPU emulates an H100: what the program puts on the GPU through torch stays in
     the CPU's memory, and its kernels run there.
@@ -38,7 +39,6 @@ def _add_alias() -> None:
             f"another package is already imported as `{other}`, and the two cannot be mixed",
             fix="call cute.compat.install() before anything imports cutlass, or use `cute run`.",
         )
-    extensions.add_all()
     sys.meta_path.insert(0, Finder())
     sys.meta_path.append(UserPackageFinder())
     child_processes.start_with(install)

@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from cute.core.conventions import Conventions
 from cute.core.numeric import Numeric
 from cute.errors import ArgumentError, is_library_module
 from cute.frontend import parameters
@@ -98,3 +99,7 @@ def classify(name: str, value: Any) -> Parameter | None:
     return _CPointersGroup(
         kind, members | {"the rest": Constant(_static_part(value, values))}, [value]
     )
+
+
+CONVENTIONS = Conventions(widens_integers=True, classify=classify)
+"""What the alias's `jit`, `kernel` and `dsl_user_op` apply to the functions that they mark."""

@@ -1,15 +1,12 @@
-"""CuTe DSL's further options of decorators, calls and launches."""
+"""The alias's `jit` and `kernel`. Only functions that they mark follow CuTe DSL's conventions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
-import cute
-from cute.compiler import CompiledFunction
-from cute.compiler.decorators import JitFunction
-from cute.compiler.launcher import KernelLauncher
+from cute.compat.arguments import CONVENTIONS
+from cute.compiler import decorators, launcher
 from cute.errors import ArgumentError
 
 __all__ = ["jit", "kernel"]
@@ -17,45 +14,59 @@ __all__ = ["jit", "kernel"]
 _LAUNCH_HINTS = (
     "fallback_cluster",
     "hint_smem_base_uniform",
+    "loc",
+    "ip",
     "max_number_threads",
     "preferred_smem_carveout",
     "smem_merge_branch_allocs",
 )
 
 
-def _always_rewriting(decorator: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(decorator)
-    def decorate(*args: Any, preprocessor: bool = True, **kwargs: Any) -> Any:
+class _Named:
+    __wrapped__: Any
+
+    def set_name_prefix(
+        self, name: str, *, remove_cutlass_symbol: bool = False, keep_mangled_name: bool = True
+    ) -> None:
+        """`remove_cutlass_symbol` is ignored, as no symbol here contains `cutlass`."""
+        if not isinstance(name, str) or not (name or keep_mangled_name):
+            raise ArgumentError(f"{name!r} is no prefix for a name", fix="pass a word.")
+        own = self.__wrapped__.__name__ if keep_mangled_name else ""
+        self.__name__ = "_".join(filter(None, (name, own)))
+
+
+class JitFunction(decorators.JitFunction, _Named):
+    conventions = CONVENTIONS
+
+    def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if "no_cache" not in self.signature.parameters and kwargs.pop("no_cache", False):
+            self._compiled.clear()
+        return super()._call_slow(args, kwargs)
+
+
+class KernelLauncher(launcher.KernelLauncher):
+    def launch(self, **options: Any) -> None:
+        """Drop the launch hints, none of which changes what a kernel computes."""
+        super().launch(**{name: x for name, x in options.items() if name not in _LAUNCH_HINTS})
+
+
+class KernelFunction(decorators.KernelFunction, _Named):
+    conventions = CONVENTIONS
+
+    def __call__(self, *args: Any, **kwargs: Any) -> KernelLauncher:
+        return KernelLauncher(self, args, kwargs)
+
+
+def _decorator(kind: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Any = None, *, preprocessor: bool = True) -> Any:
         if not preprocessor:
             raise ArgumentError(
                 "the control flow of a decorated function is always rewritten",
                 fix="call a plain function from it, whose loops and branches stay Python's.",
             )
-        return decorator(*args, **kwargs)
+        return kind if function is None else kind(function)
 
     return decorate
 
 
-jit, kernel = _always_rewriting(cute.jit), _always_rewriting(cute.kernel)
-_launch, _call_slow = KernelLauncher.launch, JitFunction._call_slow
-
-
-@wraps(_launch)
-def _launch_with_hints(self: KernelLauncher, **options: Any) -> None:
-    """Drop the launch hints, none of which changes what a kernel computes."""
-    _launch(self, **{name: each for name, each in options.items() if name not in _LAUNCH_HINTS})
-
-
-def _call_uncached(self: JitFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if "no_cache" not in self.signature.parameters and kwargs.pop("no_cache", False):
-        self._compiled.clear()
-    return _call_slow(self, args, kwargs)
-
-
-MEMBERS: dict[type, dict[str, Any]] = {
-    KernelLauncher: {"launch": _launch_with_hints},
-    JitFunction: {"_call_slow": _call_uncached},
-    CompiledFunction: {
-        f"__{name}__": getattr(CompiledFunction, name) for name in ("cubin", "mlir", "ptx")
-    },
-}
+jit, kernel = _decorator(JitFunction), _decorator(KernelFunction)

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce, wraps
 from typing import Any
 
+from cute.compat.arguments import CONVENTIONS
 from cute.compiler import CompiledFunction as JitCompiledFunction
 from cute.compiler import range as range_dynamic
+from cute.core.conventions import current_conventions
 from cute.core.layout import Shaped
 from cute.core.numeric import Boolean, Float, Numeric, NumericMeta, operate
 from cute.core.numeric import select as select_
@@ -64,7 +66,10 @@ def dsl_user_op(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def wrapper(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
-        return function(*args, **kwargs, **location_args)
+        if current_conventions.get() is CONVENTIONS:
+            return function(*args, **kwargs, **location_args)
+        with CONVENTIONS.applied():
+            return function(*args, **kwargs, **location_args)
 
     return wrapper
 

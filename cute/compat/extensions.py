@@ -1,19 +1,16 @@
-"""Attributes that CuTe DSL's classes have and ours lack. Installing the alias adds them to ours."""
+"""Members that CuTe DSL's classes have and ours lack. Importing `cutlass` adds them to ours."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import wraps
+from functools import cache
 from importlib import import_module
-from types import FunctionType
 from typing import Any
 
-from cute.compat import arguments, block_copy, calls, dsl, element_type, out_of_bounds, pipelines
+from cute.compat import block_copy, dsl, element_type, out_of_bounds, patching, pipelines
 from cute.compat.members import MEMBERS
 from cute.compat.vectors import Vector
 from cute.core.layout import Layout
 from cute.core.numeric import DType, Numeric, NumericMeta, without_weak_type
-from cute.core.numeric.promotion import Rules
 from cute.core.tensor import Tensor
 from cute.dialects.ir import raw
 from cute.dialects.ir.arithmetic import reinterpret
@@ -23,22 +20,27 @@ from cute.dialects.ir.raw import Raw
 from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA, static_size
 from cute.errors import ArgumentError
-from cute.frontend import parameters
 from cute.runtime.arguments import TensorArgument
+from cute.utils import PersistentTileSchedulerParams, SmemAllocator
 
-_INTERNAL_METHODS = {"read", "write", "cast", "leaves", "sliced", "slice_at", "with_domain"}
-"""CuTe DSL has no such methods, and tracing calls them too often to wrap them."""
+_WITH_LOCATION = {
+    *("__getitem__", "__setitem__", "load", "store", "fill", "toint", "align"),
+    *("to", "bitcast", "reshape", "broadcast_to", "reduce", "get_hier_coord", "get_flat_coord"),
+    *("get", "set", "get_slice", "retile", "partition_S", "partition_D"),
+    *(f"{name}_{x}" for name in ("make_fragment", "partition", "partition_shape") for x in "ABC"),
+    *("create", "advance", "reverse", "reset", "reset_count", "arrive", "arrive_and_wait", "sync"),
+    *("wait", "try_wait", "wait_and_advance", "release", "commit", "tail"),
+    *("acquire", "try_acquire", "acquire_and_advance", "make_participants"),
+    *(f"producer_{x}" for x in ("acquire", "try_acquire", "commit", "get_barrier", "tail")),
+    *(f"consumer_{x}" for x in ("wait", "try_wait", "release", "get_barrier")),
+    *("get_grid_shape", "get_current_work", "initial_work_tile_info", "advance_to_next_work"),
+    *("allocate", "allocate_array", "allocate_tensor"),
+    *("get_tensormap_ptr", "init_tensormap_from_atom", "update_tensormap"),
+    *("fence_tensormap_initialization", "fence_tensormap_update"),
+}
+"""The methods that build ops in CuTe DSL, to which programs pass on `loc` and `ip`."""
+_CONSTRUCTED_WITH_LOCATION = (Numeric, TensorSSA, PersistentTileSchedulerParams, SmemAllocator)
 _PACKAGES = ("cute.atom", "cute.pipeline", "cute.utils")
-
-
-def ignoring_location(function: Callable[..., Any]) -> Any:
-    """`function`, ignoring `loc` and `ip`: an op goes where the trace is, with the user's line."""
-
-    @wraps(function, updated=())
-    def wrapper(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    return wrapper
 
 
 def _scalar_ir_value(self: Numeric) -> Any:
@@ -90,43 +92,26 @@ _ADDED: dict[type, dict[str, Any]] = {
     Tensor: _PROTOCOL,
     TensorArgument: {"__setattr__": element_type.set_attribute},
     Layout: _PROTOCOL,
-    Raw: {},
-    Vector: {},
-    pipelines.Barriers: {},
 }
 
 
-def _ignore_locations(kind: type) -> None:
-    for name, member in list(vars(kind).items()):
-        if name in _INTERNAL_METHODS:
-            continue
-        if (
-            not name.startswith("_")
-            or name in ("__getitem__", "__setitem__")
-            or (name == "__init__" and kind is not Layout)
-        ):
-            if isinstance(member, FunctionType):
-                setattr(kind, name, ignoring_location(member))
-            elif isinstance(member, classmethod | staticmethod):
-                setattr(kind, name, type(member)(ignoring_location(member.__func__)))
-
-
+@cache
 def add_all() -> None:
-    Rules.widen_integers = True
-    parameters.CLASSIFIERS.append(arguments.classify)
-    for kind, members in (
-        *_ADDED.items(),
-        *MEMBERS.items(),
-        *block_copy.MEMBERS.items(),
-        *calls.MEMBERS.items(),
-        *out_of_bounds.MEMBERS.items(),
-        *pipelines.MEMBERS.items(),
-    ):
-        for name, member in members.items():
-            setattr(kind, name, member)
+    """Called when `cutlass` is first imported."""
+    for table in (_ADDED, MEMBERS, block_copy.MEMBERS, out_of_bounds.MEMBERS, pipelines.MEMBERS):
+        for kind, members in table.items():
+            for name, member in members.items():
+                patching.extend(kind, name, member)
     public = (
         getattr(each, name) for each in map(import_module, _PACKAGES) for name in each.__all__
     )
     bases = {base for kind in public if type(kind) is type for base in kind.__mro__[:-1]}
     for kind in {*_ADDED, *bases}:
-        _ignore_locations(kind)
+        for name in _WITH_LOCATION & vars(kind).keys():
+            patching.accept_locations(kind, name)
+    for kind in _CONSTRUCTED_WITH_LOCATION:
+        patching.accept_locations(kind, "__init__")
+    for kind in (Raw, Vector, pipelines.Barriers):  # Only programs for the alias have these.
+        for name in [*vars(kind)]:
+            if name in ("__init__", "__getitem__") or not name.startswith("_"):
+                patching.accept_locations(kind, name)

@@ -14,8 +14,9 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cute.compat.extensions import ignoring_location
+from cute.compat import extensions
 from cute.compat.names import MODULES, UNSUPPORTED
+from cute.compat.patching import ignoring_location
 from cute.compat.toplevel import __version__
 from cute.compat.unsupported import Unsupported, UnsupportedError
 from cute.dialects.ir import raw
@@ -79,7 +80,7 @@ class Finder(MetaPathFinder, Loader):
         return (View if spec.name in MODULES else Unsupported)(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        pass
+        extensions.add_all()
 
 
 class UserPackageFinder(MetaPathFinder):

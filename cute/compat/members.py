@@ -17,9 +17,8 @@ from cute.core.swizzle import Swizzle
 from cute.core.tensor import AddressSpace, PointerType, Tensor
 from cute.dialects.ir import raw
 from cute.dialects.ir.handles import Pointer
-from cute.errors import ArgumentError, DriverError
+from cute.errors import DriverError
 from cute.frontend.control import loops
-from cute.frontend.traceable import Traceable
 from cute.runtime import dlpack
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.tensor import make_tensor
@@ -72,20 +71,6 @@ def _store(pointer: Pointer, value: Any) -> None:
     make_tensor(pointer, 1)[0] = value
 
 
-def _set_name_prefix(
-    self: Traceable,
-    name: str,
-    *,
-    remove_cutlass_symbol: bool = False,
-    keep_mangled_name: bool = True,
-) -> None:
-    """`remove_cutlass_symbol` is ignored, as no symbol here contains `cutlass`."""
-    if not isinstance(name, str) or not (name or keep_mangled_name):
-        raise ArgumentError(f"{name!r} is no prefix for a name", fix="pass a word.")
-    own = self.__wrapped__.__name__ if keep_mangled_name else ""
-    self.__name__ = "_".join(filter(None, (name, own)))
-
-
 _make_range = loops.Range.__init__
 
 
@@ -132,7 +117,9 @@ MEMBERS: dict[type, dict[str, Any]] = {
     },
     TensorArgument: {**arguments.PROTOCOL, "data_ptr": property(_address_of)},
     DriverError: {"error_code": property(cuda_errors.error_code)},
-    CompiledFunction: {"export_to_c": runtime.export_to_c},
-    Traceable: {"set_name_prefix": _set_name_prefix},
+    CompiledFunction: {
+        "export_to_c": runtime.export_to_c,
+        **{f"__{name}__": getattr(CompiledFunction, name) for name in ("cubin", "mlir", "ptx")},
+    },
     loops.Range: {"__init__": _make_hinted_range},
 }

@@ -91,6 +91,8 @@ def autotune_jit(
             return partial(compile(function, *args, **kwargs), *args, **kwargs)
 
         class Tuned(JitFunction):
+            conventions = function.conventions
+
             def __call__(self, *args: Any, **kwargs: Any) -> Any:
                 if is_building():
                     return function(*args, **kwargs)

@@ -60,7 +60,8 @@ class Call:
 
     def __init__(self, function: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.function, self.bound = function, function.bind(args, kwargs)
-        self.parameters = classify_all(self.bound)
+        with function.conventions.applied():
+            self.parameters = classify_all(self.bound)
         self.passed = [
             each for parameter in self.parameters.values() for each in passed_in(parameter)
         ]
@@ -222,8 +223,7 @@ class JitFunction(CachedCallable, Traceable):
     @entry_point
     def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_building():
-            bound = self.bind_scalars(args, kwargs)
-            return self.traced(*bound.args, **bound.kwargs)
+            return self.trace_body(self.bind_scalars(args, kwargs))
         call = Call(self, args, kwargs)
         for each in call.passed:
             if isinstance(each.example, FakeStream):

@@ -99,7 +99,7 @@ class KernelLauncher:
 
         def body() -> None:
             bound = inspect.BoundArguments(kernel.signature, arguments)
-            if (result := kernel.traced(*bound.args, **bound.kwargs)) is not None:
+            if (result := kernel.trace_body(bound)) is not None:
                 raise TraceError(
                     f"the kernel {kernel.__name__} returns {result!r:.100}",
                     fix="write results to a tensor; a kernel returns nothing.",

@@ -11,6 +11,7 @@ from enum import Enum
 from typing import Any, TypeVar
 
 from cute import typing
+from cute.core.conventions import NATIVE, current_conventions
 from cute.core.numeric import DTYPES, Numeric, WeakFloat, as_numeric, python_number
 from cute.core.numeric.python_ints import mark_of
 from cute.core.tensor import Tensor
@@ -126,9 +127,6 @@ def register_jit_arg_adapter(python_type: type) -> Callable[[_Adapter], _Adapter
 
 Parameter = Passed | Constant | Group
 
-CLASSIFIERS: list[Callable[[str, Any], Parameter | None]] = []
-"""Classifiers that higher layers add. Each returns None for a value that it does not handle."""
-
 
 def classify(name: str, value: Any) -> Parameter:
     if adapted := _adapted_as(value):
@@ -137,9 +135,9 @@ def classify(name: str, value: Any) -> Parameter:
 
 
 def _classify_as_it_is(name: str, value: Any) -> Parameter:
-    for classifier in CLASSIFIERS:
-        if found := classifier(name, value):
-            return found
+    found: Parameter | None = (current_conventions.get() or NATIVE).classify(name, value)
+    if found:
+        return found
     if dlpack.is_array(value):
         array = dlpack.describe(value, f"argument `{name}`")
         value = arguments.wrap(value, array).mark_layout_dynamic()

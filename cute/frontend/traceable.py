@@ -11,6 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any, Self
 
 from cute import typing
+from cute.core.conventions import NATIVE
 from cute.core.numeric import DTYPES, Numeric, python_number
 from cute.core.swizzle import Static
 from cute.error_hints import AttributeHints
@@ -62,6 +63,9 @@ class FunctionWrapper(Static, AttributeHints):
 class Traceable(FunctionWrapper):
     """The base of what `jit` and `kernel` return. As a class attribute, it binds like a method."""
 
+    conventions = NATIVE
+    """:meta private:"""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         if not isinstance(function, FunctionType):
             raise ArgumentError(
@@ -94,9 +98,13 @@ class Traceable(FunctionWrapper):
             known = self._definition = _Definition(function, self._sources, parts)
         return known
 
-    @property
-    def traced(self) -> FunctionType:
-        return self._current().traced
+    def trace_body(self, bound: inspect.BoundArguments) -> Any:
+        """Run the rewritten function, which adds its ops to the current trace.
+
+        :meta private:
+        """
+        with self.conventions.applied():
+            return self._current().traced(*bound.args, **bound.kwargs)
 
     @property
     def signature(self) -> inspect.Signature:

@@ -79,7 +79,7 @@ def trace(
         copies = ArgumentCopies(parameters, given)
         builder.location = None
         with check_all_launched():
-            result = function.traced(*bound.args, **bound.kwargs)
+            result = function.trace_body(bound)
         builder.location = definition
         if escaped := current().escaped:
             raise TraceError(

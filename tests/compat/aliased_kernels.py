@@ -1,6 +1,7 @@
 """CuTe DSL's API in kernels. test_run.py runs this with the alias, on the CPU."""
 
 import math
+from functools import partial
 
 import cutlass
 import numpy as np
@@ -11,7 +12,10 @@ from cutlass._mlir import ir
 from cutlass._mlir.dialects import arith, llvm, vector
 from cutlass.cute.nvgpu import tcgen05
 
-from tests.helpers import compile_kernel, fake, refused
+from tests import helpers
+from tests.helpers import fake, refused
+
+compile_kernel = partial(helpers.compile_kernel, decorator=cute.kernel)
 
 
 def run(body, x, threads=1):

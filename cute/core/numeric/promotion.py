@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
+from cute.core.conventions import NATIVE, current_conventions
 from cute.core.numeric.dtypes import (
     Float32,
     Float64,
@@ -28,14 +29,6 @@ from cute.core.numeric.scalars import (
     python_number,
 )
 from cute.errors import ArgumentError, TraceError
-
-
-class Rules:
-    """What the `cutlass` alias changes."""
-
-    widen_integers = False
-    """Whether an `int` that does not fit an integer operand's type widens the operation."""
-
 
 _default_float: ContextVar[DType] = ContextVar("default_float", default=Float32)
 
@@ -149,7 +142,7 @@ def common_dtype(dtypes: list[DType], numbers: list[Any], *, widen: bool) -> DTy
 def operand_dtype(operator: str, dtypes: list[DType], numbers: list[Any]) -> DType:
     """The type in which `operator` is computed."""
     widen = operator in (*COMPARISONS, "min", "max") or (
-        Rules.widen_integers
+        (current_conventions.get() or NATIVE).widens_integers
         and all(issubclass(each, Integer) for each in dtypes)
         and all(isinstance(each, int) for each in numbers)
     )

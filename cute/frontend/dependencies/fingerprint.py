@@ -184,7 +184,8 @@ class Fingerprint:
     def _contents(self, value: Any, names: _Names) -> Hashable:
         if isinstance(value, Traceable):
             self._guard_new_names(vars(value), names)
-            return self._of(value.__wrapped__), self._attributes(vars(value), ("_",))
+            attributes = self._attributes(vars(value), ("_",))
+            return self._of(value.__wrapped__), value.conventions, attributes
         if isinstance(value, staticmethod | classmethod):
             return self._of(value.__wrapped__)
         if isinstance(value, MethodType | partial | property | cached_property):

@@ -1,0 +1,74 @@
+"""The alias's meaning is confined to functions that its own decorators mark."""
+
+import cutlass
+import pytest
+
+import cute
+from cute import Int32
+
+
+def widen(x):
+    return Int32(x) + 2**40
+
+
+def truth(x):
+    return Int32(bool(cute.make_rmem_tensor(1, Int32)))
+
+
+def location(x):
+    return x.to(Int32, loc=None, ip=None)
+
+
+def attribute(x):
+    return x.ir_value()
+
+
+def past_the_end(x):
+    cute.make_rmem_tensor(1, Int32)[1]
+    return x
+
+
+def loop_hint(x):
+    cute.range(4, vectorize=True)
+    return x
+
+
+def calling(jit, helper):
+    @jit
+    def function(x: Int32):
+        return helper(x)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("helper", "expected"),
+    [
+        (widen, 2**40 + 3),
+        (truth, 1),
+        (location, 3),
+        (attribute, 3),
+        (past_the_end, 3),
+        (loop_hint, 3),
+    ],
+)
+def test_the_innermost_decorator_decides(helper, expected):
+    native, aliased = calling(cute.jit, helper), calling(cutlass.cute.jit, helper)
+    assert aliased(3) == calling(cute.jit, aliased)(3) == expected
+    assert calling(cute.jit, cutlass.dsl_user_op(helper))(3) == expected
+    for function in (native, calling(cutlass.cute.jit, native)):
+        with pytest.raises((cute.CuteError, TypeError, AttributeError)):
+            function(3)
+
+
+def test_a_native_kernel_that_an_aliased_function_launches_is_native():
+    @cute.kernel
+    def kernel(x):
+        widen(x)
+
+    @cutlass.cute.jit
+    def host(x: Int32):
+        kernel(x).launch()
+
+    with pytest.raises(cute.TraceError, match="does not fit in Int32"):
+        host(3)
