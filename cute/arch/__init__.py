@@ -85,7 +85,18 @@ from cute.arch.warp import (
     warpgroup_reg_alloc,
     warpgroup_reg_dealloc,
 )
-from cute.isa.nvidia.targets import WARP_SIZE
+from cute.dialects.ir import builder as _builder
+from cute.isa.nvidia import targets as _nvidia
+
+WARP_SIZE: int
+"""The lanes of a warp. In a jit function or a kernel it is the target's, so 64 on gfx942."""
+
+
+def __getattr__(name: str) -> int:
+    if name != "WARP_SIZE":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return target().warp_size if _builder.is_building() else _nvidia.WARP_SIZE
+
 
 __all__ = [
     "WARP_SIZE",

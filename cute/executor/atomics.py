@@ -134,7 +134,7 @@ def apply_atomic(
     value: Word,
     expected: Word,
 ) -> Word:
-    flushes = _is_global(thread, ptr)
+    flushes = _is_global(thread, ptr) & (thread.cluster.launch.gpu.flushes_atomics != 0)
     old = update(ptr, element, operation, value, expected, flushes)
     # Another core may have changed the memory since, so recompute the value that this atomic wrote.
     after = Words(c.stack(8))

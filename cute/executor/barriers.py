@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cute.core.numeric import Int64, select
-from cute.dialects.targets.cpu.abi import ABSENT, ALL_LANES
+from cute.dialects.targets.cpu.abi import ABSENT
 from cute.errors import BarrierError
 from cute.executor import clocks
 from cute.executor.fibers import suspend
@@ -12,19 +12,22 @@ from cute.executor.reports import fault, log, stop
 from cute.executor.state import Block, Cluster, NamedBarrier, Thread, Wait
 from cute.executor.warps import (
     Collective,
+    all_lanes,
     broadcast_result,
     check_converged,
     converge,
     converge_full_warp,
     has,
 )
-from cute.isa.nvidia.targets import NAMED_BARRIERS, WARP_SIZE
+from cute.isa.nvidia.targets import NAMED_BARRIERS
 
 
 @native
 def threads_needed(block: Block, barrier: NamedBarrier) -> Word:
     """Warps arrive as a unit, and those that have exited are not waited for."""
-    return select(barrier.expected == ABSENT, block.live_warps * WARP_SIZE, barrier.expected)
+    return select(
+        barrier.expected == ABSENT, block.live_warps * block.warps.lane_count, barrier.expected
+    )
 
 
 @native
@@ -42,18 +45,19 @@ def try_complete_barrier(cluster: Cluster, block: Block, barrier: NamedBarrier) 
 @native
 def arrive_at_barrier(thread: Thread, site: String, name: Word, threads: Word) -> NamedBarrier:
     """Each lane's `result` becomes the phase that it has arrived for."""
-    cluster, warp = thread.cluster, thread.warp
-    if name >= NAMED_BARRIERS or (threads != ABSENT and (threads % WARP_SIZE or not threads)):
-        fix = f"use a barrier below {NAMED_BARRIERS}, and a multiple of {WARP_SIZE} threads."
+    cluster, warp, warp_size = thread.cluster, thread.warp, thread.warp.lane_count
+    if name >= NAMED_BARRIERS or (threads != ABSENT and (threads % warp_size or not threads)):
+        fix = f"use a barrier below {NAMED_BARRIERS}, and a multiple of 32 threads."
         fault(thread, site, BarrierError, "names barrier {} for {} threads", name, threads, fix=fix)
     barrier = thread.block.barriers.at(name)
-    if lanes := converge(thread, site, Collective.BARRIER + name * Collective.VARIANT, ALL_LANES):
+    instruction = Collective.BARRIER + name * Collective.VARIANT
+    if lanes := converge(thread, site, instruction, all_lanes(thread)):
         if cluster.launch.is_checked:
             check_converged(thread, site, warp.launched)
-            for lane in range(WARP_SIZE):
+            for lane in range(warp_size):
                 if has(lanes, lane):
                     clocks.release(warp.lanes.at(lane), barrier.sync)
-        whole = cluster.launch.block_warps * WARP_SIZE
+        whole = cluster.launch.block_warps * warp_size
         counts = [select(each == ABSENT, whole, each) for each in (threads, barrier.expected)]
         if barrier.arrived and counts[0] != counts[1]:
             text = (
@@ -63,7 +67,7 @@ def arrive_at_barrier(thread: Thread, site: String, name: Word, threads: Word) -
             log(cluster.worker, text, name, thread, counts[0], site, *earlier)
             stop(cluster.worker, BarrierError, "give each group of warps a barrier_id of its own.")
         broadcast_result(thread, lanes, barrier.phase)
-        barrier.arrived, barrier.expected = barrier.arrived + WARP_SIZE, threads
+        barrier.arrived, barrier.expected = barrier.arrived + warp_size, threads
         barrier.last_thread, barrier.last_site = thread, site
         try_complete_barrier(cluster, thread.block, barrier)
     return NamedBarrier(barrier)

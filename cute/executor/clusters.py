@@ -14,7 +14,7 @@ from cute.executor.shadow import allocate_for_launch
 from cute.executor.shared_memory import check_remote_accesses
 from cute.executor.signals import check_signals
 from cute.executor.state import SCOPES, Block, Cluster, History, Launch, Thread, Wait, Warp, Worker
-from cute.isa.nvidia.targets import WARP_SIZE
+from cute.executor.warps import first_lanes
 
 _READ_AND_WRITE, _PRIVATE_ANONYMOUS_UNRESERVED, _NO_HUGE_PAGES = 3, 0x4022, 15
 _PAGE = 4096
@@ -37,10 +37,11 @@ def _memory_bytes(launch: Launch) -> Any:
 def map_cluster(worker: Worker) -> Cluster:
     """Memory for a cluster. Only the pages that get used are ever backed."""
     launch = worker.launch
+    warp_size = launch.gpu.warp_size
     actors, stacks = launch.actors, launch.actors * launch.stack_bytes
     sizes = {
         "blocks": launch.cluster_blocks * Block.size,
-        "warps": actors // WARP_SIZE * Warp.size,
+        "warps": actors // warp_size * Warp.size,
         "threads": actors * Thread.size,
         "memories": launch.cluster_blocks * 3 * _memory_bytes(launch),
         "clocks": actors * (1 + SCOPES) * clocks.clock_bytes(launch),
@@ -58,12 +59,12 @@ def map_cluster(worker: Worker) -> Cluster:
     for name, start in starts.items():
         setattr(cluster, name, cluster.address + start)
     for actor in range(actors):
-        thread, rank = cluster.threads.at(actor), actor // (launch.block_warps * WARP_SIZE)
-        thread.actor, thread.lane = actor, actor % WARP_SIZE
-        thread.number = actor - rank * launch.block_warps * WARP_SIZE
+        thread, rank = cluster.threads.at(actor), actor // (launch.block_warps * warp_size)
+        thread.actor, thread.lane = actor, actor % warp_size
+        thread.number = actor - rank * launch.block_warps * warp_size
         unravel(thread.number, launch.block, thread.position)
         thread.cluster, thread.block = cluster, cluster.blocks.at(rank)
-        thread.warp = cluster.warps.at(actor // WARP_SIZE)
+        thread.warp = cluster.warps.at(actor // warp_size)
         thread.stack_top = cluster.stacks + (actor + 1) * launch.stack_bytes
         thread.clock = cluster.clocks.address + actor * clocks.clock_bytes(launch)
         thread.fence_clocks = thread.clock.address + actors * clocks.clock_bytes(launch)
@@ -86,12 +87,13 @@ def set_up_block(cluster: Cluster, rank: Word) -> None:
     clear(block.mbarriers, select(launch.clock_length, size * 3 // 2, size))
     block.warps = cluster.warps.at(rank * launch.block_warps)
     clear(block.warps, launch.block_warps * Warp.size)
+    warp_size = launch.gpu.warp_size
     for number in range(launch.block_warps):
         warp = block.warps.at(number)
-        warp.lanes = cluster.threads.at((rank * launch.block_warps + number) * WARP_SIZE)
-        warp.number, warp.registers = number, launch.registers
-        count = min(launch.block_threads - number * WARP_SIZE, WARP_SIZE)
-        warp.launched = warp.live = (Int64(1) << count) - 1
+        warp.lanes = cluster.threads.at((rank * launch.block_warps + number) * warp_size)
+        warp.lane_count, warp.number, warp.registers = warp_size, number, launch.registers
+        count = min(launch.block_threads - number * warp_size, warp_size)
+        warp.launched = warp.live = first_lanes(count)
 
 
 @native

@@ -9,8 +9,7 @@ from cute.executor.language import Word, native, pick
 from cute.executor.mbarriers import MBarrier
 from cute.executor.reports import array_at, log, log_element, stop
 from cute.executor.state import Cluster, Thread, Wait
-from cute.executor.warps import has
-from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS
+from cute.executor.warps import first_lanes, has
 
 _MAX_GROUPS = 12
 
@@ -63,7 +62,7 @@ def log_group(first: Thread, last: Thread) -> None:
         log(worker, "\nwarps {} to {}", *warps)
     if first.address == last.address and has(last.warp.launched, 1):
         log(worker, " (thread {})", first.number)
-    elif first.lane or has(last.warp.launched, last.lane + 1):
+    elif first.lane or last.warp.launched & ~first_lanes(last.lane + 1):
         log(worker, " (threads {} to {})", first.number, last.number)
     log(worker, " of block ({},{},{}): waiting ", position[0], position[1], position[2])
     log_reason(first)
@@ -102,7 +101,7 @@ def report_deadlock(cluster: Cluster, polls: Word) -> None:
     if polls and launch.resident == launch.max_resident and launch.next_cluster < launch.clusters:
         blocks = launch.max_resident * launch.cluster_blocks
         text = "\nOnly {} blocks fit on the {} multiprocessors, so others have not started."
-        log(worker, text, blocks, CPU_MULTIPROCESSORS)
+        log(worker, text, blocks, launch.gpu.multiprocessors)
     fix = "check each barrier's count, bytes and phase, and that every thread it counts reaches it."
     unmet = "check that something writes what the loop waits for, and that it gets to run."
     stop(worker, DeadlockError, pick(polls, {1: unmet}, fix))

@@ -21,12 +21,9 @@ from cute.executor.language import (
 )
 from cute.executor.shadow import free_shadow
 from cute.executor.signals import INTERRUPTED, check_signals
-from cute.executor.state import Launch, SharedArray, Span, Tensor, Worker
+from cute.executor.state import Gpu, Launch, SharedArray, Span, Tensor, Worker
 from cute.executor.workers import FINISHED, work
-from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS, DEFAULT, WARP_SIZE
 
-_REGISTERS_PER_LANE = DEFAULT.registers.per_multiprocessor // WARP_SIZE
-"""The warps of a multiprocessor share this many for each lane."""
 _MODEL_STACK_BYTES = 64 * 1024
 """For the models, the C library and signal handlers."""
 _STAGGER = 64 * 5
@@ -53,7 +50,8 @@ def is_checking() -> Word:
 
 
 @native
-def set_dimensions(launch: Launch, sizes: Words, max_shared_bytes: Word, min_blocks: Word) -> None:
+def set_dimensions(launch: Launch, sizes: Words, min_blocks: Word) -> None:
+    gpu = launch.gpu
     launch.grid, launch.block, launch.cluster = sizes, sizes.at(3), sizes.at(6)
     for axis in (0, 1, 2):
         launch.clusters_along[axis] = launch.grid[axis] // launch.cluster[axis]
@@ -62,16 +60,15 @@ def set_dimensions(launch: Launch, sizes: Words, max_shared_bytes: Word, min_blo
         _product(launch.cluster),
     )
     launch.block_threads = _product(launch.block)
-    launch.block_warps = (launch.block_threads + WARP_SIZE - 1) // WARP_SIZE
-    launch.actors = launch.cluster_blocks * launch.block_warps * WARP_SIZE
+    launch.block_warps = (launch.block_threads + gpu.warp_size - 1) // gpu.warp_size
+    launch.actors = launch.cluster_blocks * launch.block_warps * gpu.warp_size
     blocks = min(
-        DEFAULT.resident_blocks,
-        DEFAULT.resident_warps // launch.block_warps,
-        (max_shared_bytes + DEFAULT.shared.reserved)
-        // (launch.shared_bytes + DEFAULT.shared.reserved),
+        gpu.resident_blocks,
+        gpu.resident_warps // launch.block_warps,
+        gpu.shared_bytes // max(launch.shared_bytes + gpu.reserved_shared_bytes, 1),
     )
-    launch.max_resident = CPU_MULTIPROCESSORS * blocks // launch.cluster_blocks
-    share = _REGISTERS_PER_LANE // (launch.block_warps * max(min_blocks, 1))
+    launch.max_resident = gpu.multiprocessors * blocks // launch.cluster_blocks
+    share = gpu.registers_per_lane // (launch.block_warps * max(min_blocks, 1))
     launch.registers = min(share & -8, launch.registers)
     launch.is_checked = is_checking()
     if launch.is_checked:
@@ -110,7 +107,7 @@ def launch_kernel(
     max_registers: Word,
     sizes: Words,
     shared_bytes: Word,
-    max_shared_bytes: Word,
+    gpu: Gpu,
     parameters: Word,
     arrays: SharedArray,
     array_count: Word,
@@ -124,7 +121,8 @@ def launch_kernel(
     launch.arrays, launch.array_count = arrays, array_count
     launch.tensors, launch.tensor_count = tensors, tensor_count
     launch.allocated_bytes, launch.registers = allocated_bytes, max_registers
-    set_dimensions(launch, sizes, max_shared_bytes, min_blocks)
+    launch.gpu = gpu
+    set_dimensions(launch, sizes, min_blocks)
     launch.worker_count = min(count_cores(), launch.clusters, launch.max_resident)
     launch.workers = libc("calloc", 1, launch.worker_count * Worker.size + tensor_count * Span.size)
     if not launch.workers.exists:

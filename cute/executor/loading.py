@@ -20,9 +20,11 @@ _OPT_LEVEL, _POOL_OPT_LEVEL = 2, 1
 _ROOTS = (
     "launch",
     "atomics",
+    "buffers",
     "cp_async",
     "hints",
     "matrices",
+    "mfma",
     "mma",
     "numbers",
     "polling",

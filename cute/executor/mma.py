@@ -12,7 +12,9 @@ from typing import Any
 from cute.core.numeric import (
     BFloat16,
     Float8E4M3FN,
+    Float8E4M3FNUZ,
     Float8E5M2,
+    Float8E5M2FNUZ,
     Float16,
     Float32,
     Float64,
@@ -22,7 +24,7 @@ from cute.core.numeric import (
     Uint32,
 )
 from cute.dialects.ir.vectors import full, multiply_add
-from cute.dialects.lowering.floats import decode_float
+from cute.dialects.lowering.floats import decode_float, decode_fnuz
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.abi import code
 from cute.executor.language import Field, Floats, Registers, String, Struct, Word, native, pick
@@ -40,6 +42,8 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "u8": lambda bits: bits & 0xFF,
     "e4m3": lambda bits: decode_float(bits & 0xFF, Float8E4M3FN),
     "e5m2": lambda bits: decode_float(bits & 0xFF, Float8E5M2),
+    "e4m3fnuz": lambda bits: decode_fnuz(bits & 0xFF, Float8E4M3FNUZ),
+    "e5m2fnuz": lambda bits: decode_fnuz(bits & 0xFF, Float8E5M2FNUZ),
 }
 
 

@@ -15,11 +15,12 @@ from cute.core.numeric import (
     Uint32,
     select,
 )
-from cute.dialects.lowering.floats import decode_float, encode_float
+from cute.dialects.lowering.floats import decode_float, decode_fnuz, encode_float
 from cute.dialects.targets.cpu.abi import code
 from cute.executor.language import String, Word, Words, module, native, pick
 from cute.executor.state import Thread
 from cute.frontend.rewriting.constructs import range_constexpr
+from cute.isa.amd.instructions import FNUZ_TYPES
 from cute.isa.instructions import CHOICES
 
 _FP8 = (Float8E4M3FN, Float8E5M2)
@@ -91,6 +92,28 @@ def unpack_fp8(thread: Thread, site: String, pair: Word, element: Word) -> Word:
         return Int64(high) << 16 | low
 
     return pick(element, {code("element", dtype.short_name): unpacked(dtype) for dtype in _FP8})
+
+
+@native
+def pack_fnuz(thread: Thread, site: String, low: Word, high: Word, element: Word) -> Word:
+    def encoded(x: Any, dtype: Any) -> Any:
+        """A value that rounds to more than the largest has overflowed. That one's last bit is 1."""
+        ulp = 2.0 ** (2 ** (dtype.exponent_width - 1) - 1 - dtype.mantissa_width)
+        overflows = abs(x) >= dtype.largest + ulp / 2
+        return Int64(encode_float(select(overflows, Float32.nan, x), dtype))
+
+    def packed(dtype: Any) -> Any:
+        return encoded(_float(high), dtype) << 8 | encoded(_float(low), dtype)
+
+    return pick(element, {code("element", each.short_name): packed(each) for each in FNUZ_TYPES})
+
+
+@native
+def unpack_fnuz(thread: Thread, site: String, word: Word, element: Word) -> Word:
+    def unpacked(dtype: Any) -> Any:
+        return decode_fnuz(Uint8(word), dtype).bitcast(Uint32)
+
+    return pick(element, {code("element", each.short_name): unpacked(each) for each in FNUZ_TYPES})
 
 
 def _exactly(function: str, x: Any) -> Any:

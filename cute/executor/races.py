@@ -16,9 +16,10 @@ from cute.executor.language import Field, String, Struct, Word, Words, as_word, 
 from cute.executor.releases import is_released
 from cute.executor.reports import array_at, log, log_allocation, log_element, stop
 from cute.executor.state import Block, Clock, Thread
-from cute.isa.nvidia.targets import WARP_SIZE
 
 CELL_BYTES = 16
+_GROUP = 32
+"""How many neighbouring threads can share an entry, whatever the size of a warp."""
 IN_FLIGHT = 2**32 - 1
 """The epoch of a cp.async until its wait."""
 
@@ -70,7 +71,7 @@ def access_by(thread: Thread, site: String, use: Any, actor: Any, epoch: Any) ->
     """An access to check. Its actor is `thread` itself, or an engine that `thread` starts."""
     made = Access.on_stack()
     made.thread, made.site, made.use, made.epoch = thread, site, use, epoch
-    made.first_actor, made.actors = actor & -WARP_SIZE, Int64(1) << actor % WARP_SIZE
+    made.first_actor, made.actors = actor & -_GROUP, Int64(1) << actor % _GROUP
     return made
 
 

@@ -143,6 +143,7 @@ class Warp(Struct):
     """`launched`, `live` and `waiting` are masks of lanes. `version` changes when those do."""
 
     lanes = Field(Thread)
+    lane_count = Field()
     number = Field()
     launched = Field()
     live = Field()
@@ -216,9 +217,24 @@ class Span(Struct):
     has_gaps = Field()
 
 
+class Gpu(Struct):
+    """The GPU that the CPU stands for, as `abi.gpu_words` lists it."""
+
+    warp_size = Field()
+    multiprocessors = Field()
+    resident_blocks = Field()
+    resident_warps = Field()
+    shared_bytes = Field()
+    reserved_shared_bytes = Field()
+    registers_per_lane = Field()
+    """The warps of a multiprocessor share this many for each lane."""
+    flushes_atomics = Field()
+
+
 class Launch(Struct):
     """`epoch` changes whenever any cluster makes progress."""
 
+    gpu = Field(Gpu)
     kernel = Field()
     parameters = Field()
     grid = Field(Words)

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from cute.core.numeric import Int64, select
-from cute.dialects.targets.cpu.abi import ALL_LANES, code, shuffle_sources
+from cute.dialects.targets.cpu.abi import code, shuffle_sources
 from cute.errors import BarrierError
 from cute.executor import clocks
 from cute.executor.atomics import update
@@ -15,7 +15,6 @@ from cute.executor.language import String, Word, clear, libc, native, pick
 from cute.executor.races import lowest_bit
 from cute.executor.reports import fault, log, stop
 from cute.executor.state import Thread, Wait
-from cute.isa.nvidia.targets import WARP_SIZE
 
 _UNDEFINED = 2**32 - 1
 
@@ -40,13 +39,22 @@ def has(lanes: Any, lane: Any) -> Any:
     return lanes >> lane & 1
 
 
+def first_lanes(count: Any) -> Any:
+    """The mask of the first `count` lanes, which may be all 64."""
+    return ~(Int64(-2) << count - 1)
+
+
+def all_lanes(thread: Thread) -> Any:
+    return first_lanes(thread.warp.lane_count)
+
+
 @native
 def have_all_arrived(thread: Thread) -> Word:
     warp = thread.warp
     needed = thread.lanes & warp.live
     if needed & ~warp.waiting:
         return False
-    for lane in range(WARP_SIZE):
+    for lane in range(thread.warp.lane_count):
         other = warp.lanes.at(lane)
         if has(needed, lane) and (
             other.instruction != thread.instruction or other.lanes != thread.lanes
@@ -81,7 +89,7 @@ def converge(thread: Thread, site: String, instruction: Word, lanes: Word) -> Wo
 def check_converged(thread: Thread, site: String, lanes: Word) -> None:
     """Stop unless `lanes` of the warp are all at `site`."""
     warp, worker = thread.warp, thread.cluster.worker
-    for lane in range(WARP_SIZE):
+    for lane in range(thread.warp.lane_count):
         other = warp.lanes.at(lane)
         if has(lanes, lane) and not (has(warp.live, lane) and other.site.address == site.address):
             text = "a warp has diverged at an instruction that needs all of it\n{} is\nat {}"
@@ -97,9 +105,9 @@ def check_converged(thread: Thread, site: String, lanes: Word) -> None:
 
 @native
 def converge_full_warp(thread: Thread, site: String) -> Word:
-    """As `converge`, for an instruction that is defined only if all 32 lanes execute it."""
-    if lanes := converge(thread, site, Collective.ALIGNED, ALL_LANES):
-        check_converged(thread, site, ALL_LANES)
+    """As `converge`, for an instruction that is defined only if all lanes execute it."""
+    if lanes := converge(thread, site, Collective.ALIGNED, all_lanes(thread)):
+        check_converged(thread, site, all_lanes(thread))
     return lanes
 
 
@@ -111,10 +119,10 @@ def sync_warp(thread: Thread, site: String, mask: Word) -> None:
         size = clocks.clock_bytes(cluster.launch)
         joint = clocks.clock_in(cluster, cluster.address_of("scratch_clock"))
         clear(joint, size)
-        for lane in range(WARP_SIZE):
+        for lane in range(thread.warp.lane_count):
             if has(lanes, lane):
                 clocks.join(cluster.launch, joint, warp.lanes.at(lane).clock)
-        for lane in range(WARP_SIZE):
+        for lane in range(thread.warp.lane_count):
             if has(lanes, lane):
                 libc("memcpy", warp.lanes.at(lane).clock, joint, size)
                 clocks.tick(warp.lanes.at(lane))
@@ -122,8 +130,9 @@ def sync_warp(thread: Thread, site: String, mask: Word) -> None:
 
 
 @native
-def source_lane(lane: Word, offset: Word, control: Word, mode: Word) -> Word:
-    moves, bound = shuffle_sources(lane, offset, control)
+def source_lane(thread: Thread, offset: Word, control: Word, mode: Word) -> Word:
+    lane = thread.lane
+    moves, bound = shuffle_sources(lane, offset, control, thread.warp.lane_count)
     indexed, is_up = moves.pop("idx"), mode == code("mode", "up")
     source = pick(mode, {code("mode", k): to for k, to in moves.items()}, indexed)
     return select(select(is_up, source >= bound, source <= bound), source, lane)
@@ -133,9 +142,9 @@ def source_lane(lane: Word, offset: Word, control: Word, mode: Word) -> Word:
 def shuffle(
     thread: Thread, site: String, value: Word, offset: Word, control: Word, mask: Word, mode: Word
 ) -> Word:
-    thread.operands[0], thread.operands[1] = value, source_lane(thread.lane, offset, control, mode)
+    thread.operands[0], thread.operands[1] = value, source_lane(thread, offset, control, mode)
     if lanes := converge(thread, site, Collective.SHUFFLE + mode * Collective.VARIANT, mask):
-        for lane in range(WARP_SIZE):
+        for lane in range(thread.warp.lane_count):
             if has(lanes, lane):
                 receiver = thread.warp.lanes.at(lane)
                 source = thread.warp.lanes.at(receiver.operands[1])
@@ -145,7 +154,7 @@ def shuffle(
 
 @native
 def broadcast_result(thread: Thread, lanes: Word, result: Word) -> None:
-    for lane in range(WARP_SIZE):
+    for lane in range(thread.warp.lane_count):
         if has(lanes, lane):
             thread.warp.lanes.at(lane).result = result
 
@@ -155,7 +164,7 @@ def vote(thread: Thread, site: String, predicate: Word, mask: Word, question: Wo
     thread.operands[0] = predicate
     if lanes := converge(thread, site, Collective.VOTE + question * Collective.VARIANT, mask):
         ballot = Int64(0)
-        for lane in range(WARP_SIZE):
+        for lane in range(thread.warp.lane_count):
             ballot |= (has(lanes, lane) & thread.warp.lanes.at(lane).operands[0]) << lane
         answers = {
             "any": ballot != 0,
@@ -173,7 +182,7 @@ def reduce_warp(
 ) -> Word:
     thread.operands[0] = value
     if lanes := converge(thread, site, Collective.REDUCE + operation * Collective.VARIANT, mask):
-        for lane in range(WARP_SIZE):
+        for lane in range(thread.warp.lane_count):
             if has(lanes, lane) and lane != thread.lane:
                 other = thread.warp.lanes.at(lane).operands[0]
                 update(thread.operands, element, operation, other, 0, False)
@@ -183,6 +192,6 @@ def reduce_warp(
 
 @native
 def elect(thread: Thread, site: String) -> Word:
-    if lanes := converge(thread, site, Collective.ELECT, ALL_LANES):
+    if lanes := converge(thread, site, Collective.ELECT, all_lanes(thread)):
         broadcast_result(thread, lanes, lowest_bit(lanes))
     return thread.result == thread.lane

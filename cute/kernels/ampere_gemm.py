@@ -14,13 +14,14 @@ from typing import Any
 
 import cute
 from cute import arch, utils
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.kernels.gemm_operands import as_mk_nk_mn, order_of, staged_layout
 from cute.nvgpu import CopyUniversalOp, cpasync, warp
 
 TILE_M, TILE_N, TILE_K = 128, 128, 64
 STAGES = 3
 WARPS = (2, 4, 1)
-THREADS = cute.size(WARPS) * arch.WARP_SIZE
+THREADS = cute.size(WARPS) * WARP_SIZE
 BLOCKS_PER_MULTIPROCESSOR = 2
 SWIZZLE_SIZE = 8
 MAX_VECTOR = 8

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, pipeline, utils
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.kernels.gemm_operands import as_mk_nk_mn, order_of, staged_layout
 from cute.nvgpu import cpasync, warpgroup
 from cute.utils import LayoutEnum, hopper_helpers
 
 WARPGROUP = 128
-WARPS_PER_GROUP = WARPGROUP // arch.WARP_SIZE
+WARPS_PER_GROUP = WARPGROUP // WARP_SIZE
 MMA_ROWS = 64
 STORE_TILE, STORE_STAGES = (MMA_ROWS, 64), 2
 # Three warpgroups share 64K registers; the consumers need 128 each for the accumulator alone.

@@ -34,7 +34,7 @@ _READS = _Uses(
         *(("cute.gemm", role) for role in "abc"),
         ("isa.tma_load_pair", "map"),
         *(("isa.tma_load", "map"), ("isa.cp_async", "src"), ("tile.load", "memory")),
-        *(("isa.bulk_load", "src"), ("llvm.load", "")),
+        *(("isa.bulk_load", "src"), ("isa.buffer_load", "base"), ("llvm.load", "")),
     },
     '"tma_load ',
     r"\b(?:st(?!\.shared)|red|atom|call|discard|tensormap|multimem|fabric|cp(?!\.async\.c[ag])"
@@ -44,7 +44,7 @@ _WRITES = _Uses(
     {
         *_NEITHER,
         *(("cute.store", "pointer"), ("cute.store_vector", "tensor"), ("cute.copy", "dst")),
-        ("tile.store", "memory"),
+        *(("tile.store", "memory"), ("isa.buffer_store", "base")),
     },
     '"tma_store [^"]*operation=exch',
     "",

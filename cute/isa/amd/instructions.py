@@ -17,6 +17,7 @@ from cute.core.numeric import (
     Int32,
     TFloat32,
 )
+from cute.errors import ArgumentError
 from cute.isa.amd.targets import WAVE_SIZE
 from cute.isa.instructions import CHOICES, Instruction, register
 from cute.isa.target import Feature
@@ -54,6 +55,23 @@ class MfmaOpcode:
     def outputs_per_lane(self) -> int:
         """How many elements of C each lane holds. It gets as many of D."""
         return self.blocks * self.m * self.n // WAVE_SIZE
+
+    def check_operands(self, a_bits: int, b_bits: int, c_bits: int) -> None:
+        inputs, outputs = self.inputs_per_lane * self.a.width, self.outputs_per_lane * self.c.width
+        if (a_bits, b_bits, c_bits) != (inputs, inputs, outputs):
+            raise ArgumentError(
+                f"v_mfma_{self.name} cannot take operands of {a_bits}, {b_bits} and {c_bits} bits",
+                fix=f"give each lane {inputs} bits of A and of B, and {outputs} bits of C.",
+            )
+
+
+def buffer_access_bytes(bits: int) -> int:
+    """The size of a buffer access of `bits` bits, if there is an instruction for it."""
+    if bits not in (8, 16, 32, 64, 96, 128):
+        raise ArgumentError(
+            f"no buffer instruction moves {bits} bits", fix="move 1, 2, 4, 8, 12 or 16 bytes."
+        )
+    return bits // 8
 
 
 def _opcodes(a: DType, b: DType, c: DType, *shapes: tuple[int, int, int]) -> list[MfmaOpcode]:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import Float32, Int32, arch, pipeline, tile, utils
+from cute.isa.nvidia.targets import WARP_SIZE
 from cute.kernels.fmha.online_softmax import LOWEST, Exponent, Scale, reciprocal
 from cute.kernels.fmha.paged_cache import KEY_DIM, PAGE, VALUE_DIM, PagedCache, Partials, TileConfig
 from cute.kernels.fmha.split_kv import SplitKV, slot
@@ -26,7 +27,7 @@ from cute.utils import hopper_helpers
 HEADS = 64
 _STAGES, _GROUP, _PV_GROUPS = 3, 128, 2
 _PV_COLUMNS, _ROTARY = VALUE_DIM // _PV_GROUPS, KEY_DIM - VALUE_DIM
-_GROUP_WARPS = _GROUP // arch.WARP_SIZE
+_GROUP_WARPS = _GROUP // WARP_SIZE
 _SOFTMAX_REGISTERS, _PV_REGISTERS = 184, 160
 _THREADS = (1 + _PV_GROUPS) * _GROUP
 _SOFTMAX_BARRIER, _FACTORS_READ, _INVERSES_READY, _FIRST_PV_BARRIER = range(1, 5)

@@ -15,9 +15,11 @@ from __future__ import annotations
 from enum import IntFlag
 from typing import Any
 
+from cute.isa.amd.instructions import MfmaOpcode
 from cute.isa.instructions import CHOICES
 from cute.isa.mma import MmaRecord
 from cute.isa.nvidia.targets import WARP_SIZE
+from cute.isa.target import Feature, Target
 
 PREFIX = "cute_"
 _CHECKS = ("is_in_arrays", "is_array_disjoint", "check_bounds", "fail_block")
@@ -63,12 +65,30 @@ def unmapped(pointer: Any) -> tuple[Any, Any]:
     return pointer - (rank << _LOW_RANK_SHIFT) & (1 << _RANK_SHIFT) - 1 ^ MIDDLE, rank
 
 
-def shuffle_sources(lane: Any, offset: Any, control: Any) -> tuple[dict[str, Any], Any]:
+def shuffle_sources(
+    lane: Any, offset: Any, control: Any, warp_size: Any = WARP_SIZE
+) -> tuple[dict[str, Any], Any]:
     """The lane to read in each mode, and a bound on it: from below for "up", else from above."""
-    offset, clamp, segment = offset & 31, control & 31, control >> 8 & 31
+    offset, clamp, segment = (each & warp_size - 1 for each in (offset, control, control >> 8))
     first = lane & segment
     moves = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
     return {**moves, "idx": first | offset & ~segment}, first | clamp & ~segment
+
+
+def gpu_words(target: Target) -> list[int]:
+    """The fields of the executor's `Gpu`. NVIDIA's global f32 atomics flush subnormals."""
+    return [
+        *(target.warp_size, target.multiprocessors, target.resident_blocks, target.resident_warps),
+        *(target.shared.per_multiprocessor, target.shared.reserved),
+        target.registers.per_multiprocessor // target.warp_size,
+        target.has(Feature.PTX),
+    ]
+
+
+def mfma_words(opcode: MfmaOpcode) -> list[int]:
+    """The types of A, B and C; the bytes of an input; M, K and the number of blocks."""
+    types = [code("element", dtype.short_name) for dtype in (opcode.a, opcode.b, opcode.c)]
+    return [*types, opcode.a.width // 8, opcode.m, opcode.k, opcode.blocks]
 
 
 def atom_words(record: MmaRecord) -> list[int]:

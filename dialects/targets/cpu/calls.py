@@ -16,11 +16,12 @@ from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu import abi
 from cute.dialects.targets.cpu.abi import Use
 from cute.errors import TraceError
+from cute.isa.amd.instructions import MFMA_OPCODES, buffer_access_bytes
 from cute.isa.instructions import CHOICES, INSTRUCTIONS
 from cute.isa.record import parse_record
 from cute.runtime.native import error_kind
 
-_GROUP_BYTES = 64
+_GROUP_BYTES = 128
 """The maximum size of one operand's registers."""
 
 _ATOMIC_USES = {
@@ -144,6 +145,9 @@ class Calls:
         """`is_used` says whether anything reads the result."""
         if name in _ATOMIC_USES:
             bits = self._atomic(name, is_used=is_used, **arguments)
+        elif name == "buffer_load":
+            assert result
+            return self._buffer_load(result, **arguments)
         elif special := getattr(self, f"_isa_{name}", None):
             return special(**arguments)  # type: ignore[no-any-return]
         else:
@@ -174,6 +178,32 @@ class Calls:
             expected = word(rest["expected"]) if rest["expected"] else 0
             words += [expected, abi.code("operation", rest["operation"]), rest["is_used"]]
         return self.call(name, *words)
+
+    def _spilled(self, position: int, value: Value) -> Any:
+        c.store(place := self._buffer(position), value)
+        return place
+
+    def _isa_mfma(self, opcode: str, **operands: Value) -> Value:
+        found, result = MFMA_OPCODES[opcode], self._buffer(len(operands))
+        found.check_operands(*(bit_width(operands[name].type) for name in "abc"))
+        places = [self._spilled(at, operands[name]) for at, name in enumerate("abc")]
+        words = abi.mfma_words(found)
+        self.call(
+            "mfma", *places, result, self.native.constant(struct.pack(f"{len(words)}q", *words))
+        )
+        return current().value(
+            "llvm.load", operands["c"].type, c.as_pointer(result), alignment="16"
+        )
+
+    def _buffer_load(self, result: str, base: Value, bytes: Value, offset: Value) -> Value:
+        place, where = self._buffer(0), (*self._global(base), word(bytes), word(offset))
+        self.call("buffer_load", *where, place, buffer_access_bytes(bit_width(result)))
+        return current().value("llvm.load", result, c.as_pointer(place), alignment="16")
+
+    def _isa_buffer_store(self, base: Value, bytes: Value, offset: Value, value: Value) -> None:
+        size = buffer_access_bytes(bit_width(value.type))
+        where = (*self._global(base), word(bytes), word(offset))
+        self.call("buffer_store", *where, self._spilled(0, value), size)
 
     def _isa_shared_array(self, start: int, count: int, element: str) -> Value:
         return current().value("arith.constant", "i32", value=f"{start} : i32")

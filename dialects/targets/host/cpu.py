@@ -52,7 +52,7 @@ class Cpu(Device):
             *(kernel.frame_bytes, kernel.allocated_bytes, kernel.min_blocks, kernel.max_registers),
             array([*sizes, 1, 1, 1][:9], Int64),
             shared_bytes,
-            current().target.shared.capacity,
+            array(abi.gpu_words(current().target), Int64),
             table_of(parameters),
             *(array(arrays, Int64), len(kernel.arrays)),
             *self._described_tensors(),
