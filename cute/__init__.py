@@ -19,6 +19,7 @@ from cute.typing import *  # noqa: F403
 __version__ = "0.1.0"
 
 _PACKAGES = (
+    "amdgpu",
     "arch",
     "autotune",
     "compat",
@@ -127,6 +128,7 @@ _MODULE_OF = {name: module for module, names in _DEFERRED.items() for name in na
 __all__ = [*core.__all__, *_errors, *typing.__all__, *_MODULE_OF, *_PACKAGES, "core", "typing"]
 
 if _TYPE_CHECKING:
+    from cute import amdgpu as amdgpu
     from cute import arch, kernels, math, nvgpu, pipeline, pytorch, runtime, testing, utils  # noqa: F401
     from cute.algorithm import *  # noqa: F403
     from cute.atom import *  # noqa: F403

@@ -14,7 +14,7 @@ from cute.core.tensor import MAX_ALIGNMENT, AddressSpace, MemoryIterator, Pointe
 from cute.core.tuples import as_int_tuple, repeat_like
 from cute.error_hints import AttributeHints
 from cute.errors import AlignmentError, ArgumentError, LayoutError
-from cute.runtime import dlpack, driver
+from cute.runtime import dlpack, driver, hip
 
 
 class HostPointer(MemoryIterator):
@@ -35,7 +35,9 @@ class HostPointer(MemoryIterator):
     @staticmethod
     def device_type() -> int:
         """The device that a raw address or a fake tensor is assumed to be on."""
-        return dlpack.CPU if driver.is_hidden() else dlpack.CUDA
+        if driver.is_hidden():
+            return dlpack.CPU
+        return dlpack.ROCM if hip.is_default() else dlpack.CUDA
 
     def __tvm_ffi_opaque_ptr__(self) -> int:
         return self.address

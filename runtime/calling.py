@@ -11,7 +11,7 @@ from typing import Any
 
 from cute.core.numeric import Uint64
 from cute.errors import ArgumentError, CuteError
-from cute.runtime import dlpack, driver, streams
+from cute.runtime import dlpack, driver, hip, streams
 from cute.runtime.arguments import TensorArgument
 
 ARGUMENT_ERRORS = (ArgumentError, BufferError, OverflowError, RuntimeError, TypeError, ValueError)
@@ -38,9 +38,9 @@ def _stream_of(arrays: dict[str, Any], needs_stream: bool) -> Any:
     if "torch" in arrays or not needs_stream or not streams.has_frameworks():
         return nullcontext()
     place = next(iter(arrays.values())).__dlpack_device__() if arrays else None
-    if place and place[0] != dlpack.CUDA:
+    if place and place[0] not in (dlpack.CUDA, dlpack.ROCM):
         return nullcontext()  # The function will refuse it.
-    index = place[1] if place else driver.current_device()
+    index = place[1] if place else (hip if hip.is_default() else driver).current_device()
     stream = streams.of_frameworks(index)
     # A stream that the caller has given to TVM-FFI comes first.
     if stream and not streams.of_tvm_ffi(index):
@@ -99,8 +99,9 @@ def call(
     # JAX would free or read its arrays with no regard for a stream that is not its own.
     if (
         "jax" in by_framework
-        and (place := by_framework["jax"].__dlpack_device__())[0] == dlpack.CUDA
+        and (place := by_framework["jax"].__dlpack_device__())[0] != dlpack.CPU
     ):
-        with driver.using_device(place[1]):
-            driver.synchronize()
+        runtime = hip if place[0] == dlpack.ROCM else driver
+        with runtime.using_device(place[1]):
+            runtime.synchronize()
     return result

@@ -14,9 +14,10 @@ import tvm_ffi
 from cute.core import numeric
 from cute.core.numeric import DTYPES, DType
 from cute.errors import ArgumentError
+from cute.runtime import hip
 
-CPU, CUDA = 1, 2
-DEVICE_NAMES = {CPU: "the CPU", CUDA: "a CUDA GPU"}
+CPU, CUDA, ROCM = 1, 2, 10
+DEVICE_NAMES = {CPU: "the CPU", CUDA: "a CUDA GPU", ROCM: "an AMD GPU"}
 
 _FLOAT_CODES = {"bf16": 4, "e4m3": 10, "e5m2": 12, "e2m1": 17}
 _FLOAT_CODES |= {"e4m3fnuz": 11, "e5m2fnuz": 13}
@@ -94,9 +95,15 @@ def is_read_only(array: Any) -> bool:
     return framework == "jax" or (framework == "numpy" and not array.flags.writeable)
 
 
+@cache
+def torch_gpu_type() -> int:
+    """The device type of torch's "cuda" tensors, once torch has been imported."""
+    return ROCM if hip.is_torchs() else CUDA
+
+
 def device_type_of(array: Any) -> int:
     if framework_of(array) == "torch":  # Five times as fast.
-        return CUDA if array.is_cuda else CPU
+        return torch_gpu_type() if array.is_cuda else CPU
     return int(array.__dlpack_device__()[0])
 
 
@@ -186,7 +193,7 @@ def describe(array: Any, name: str) -> Array:
         and array.layout is sys.modules["torch"].strided
     )
     if is_torch and (dtype := _TORCH_DTYPES.get(array.dtype)):  # Five times as fast as DLPack.
-        place = (CUDA, array.get_device())
+        place = (torch_gpu_type(), array.get_device())
         return Array(dtype, tuple(array.shape), array.stride(), array.data_ptr(), place)
     view = converted if isinstance(converted, tvm_ffi.Tensor) else _view_of(array, name)
     dtype, device = _element_type(view), view.device
@@ -199,7 +206,7 @@ def describe(array: Any, name: str) -> Array:
         _TORCH_DTYPES[array.dtype] = dtype
     place = (device.dlpack_device_type(), device.index)
     if place[0] not in DEVICE_NAMES:
-        raise ArgumentError(f"{name} is on {device}", fix="move it to a CUDA GPU or the CPU.")
+        raise ArgumentError(f"{name} is on {device}", fix="move it to a GPU or the CPU.")
     described = Array(dtype, tuple(view.shape), tuple(view.strides), address_of(view), place)
     return described if dtype.memory_bits >= 8 else _unpacked(described, name)
 

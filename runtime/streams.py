@@ -11,7 +11,7 @@ from typing import Any
 import tvm_ffi
 
 from cute.errors import ArgumentError
-from cute.runtime import driver
+from cute.runtime import driver, hip
 from cute.runtime.driver import call
 
 _NON_BLOCKING = 1  # CUstream_flags
@@ -55,13 +55,18 @@ def of_frameworks(device: int) -> int:
     return stream or (int(cupy.cuda.get_current_stream(device).ptr) if cupy else 0)
 
 
+def _ffi_device(index: int) -> Any:
+    """TVM-FFI keeps the streams of an AMD GPU apart, although torch calls it "cuda" too."""
+    return tvm_ffi.device("rocm" if hip.is_default() else "cuda", index)
+
+
 def of_tvm_ffi(device: int) -> int:
-    return int(tvm_ffi.get_raw_stream(tvm_ffi.device("cuda", device)))
+    return int(tvm_ffi.get_raw_stream(_ffi_device(device)))
 
 
 def for_tvm_ffi(device: int, stream: int) -> Any:
     """A context in which this is TVM-FFI's current stream."""
-    return tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", device), stream)
+    return tvm_ffi.use_raw_stream(_ffi_device(device), stream)
 
 
 def current(device: int) -> int:

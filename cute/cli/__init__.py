@@ -32,8 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     opt.add_argument("--arch", default=DEFAULT.name, help="the target (default: %(default)s)")
     opt.add_argument(
         "--emit",
-        choices=["mlir", "lowered", "ptx", "cubin"],
-        help="the form to stop at (default: mlir with --passes, and else ptx)",
+        choices=["mlir", "lowered", "assembly", "binary", "ptx", "cubin"],
+        help="the form to stop at (default: mlir with --passes, and else assembly)",
     )
     opt.add_argument("--list-passes", action="store_true", help="list the target's tile passes")
     opt.add_argument(

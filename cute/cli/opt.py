@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from cute.dialects.ir.context import has_tiles
@@ -56,16 +57,15 @@ def run(options: Namespace) -> None:
             run_through, text, target, through, options.print_after_all and _print_module
         )
     backend = backend_for(target)
+    assembly = partial(run_in_subprocess, backend.to_assembly, text)
     if emit == "mlir":
         output = text.encode()
     elif emit == "lowered":
         output = run_in_subprocess(to_lowered, text, target).encode()
-    elif emit == "ptx":
-        output = run_in_subprocess(backend.to_assembly, text).encode()
+    elif emit in ("assembly", "ptx"):
+        output = assembly().encode()
     else:
-        output = backend.assemble(
-            run_in_subprocess(backend.to_assembly, text), Settings.in_text(text)
-        ).code
+        output = backend.to_binary(text, assembly, Settings.in_text(text)).code
     if options.output:
         options.output.write_bytes(output)
     else:

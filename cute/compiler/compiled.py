@@ -15,11 +15,12 @@ from cute.core.numeric import Uint64
 from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
 from cute.dialects.ir.types import ScalarType, TensorType
-from cute.errors import CuteError, TraceError
+from cute.errors import ArchitectureError, CuteError, TraceError
 from cute.executor import is_checking
 from cute.frontend.parameters import Parameter, Passed, native_arguments, passed_in
 from cute.frontend.pickling import PicklingError
 from cute.frontend.tracing import Trace
+from cute.isa.target import Feature
 from cute.runtime import calling, dlpack, outputs
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.runtime.outputs import Output
@@ -94,19 +95,37 @@ class CompiledFunction(Static):
         return self._program.trace.mlir
 
     @property
-    def ptx(self) -> str:
-        """The PTX of all the kernels."""
+    def assembly(self) -> str:
+        """The assembly of all the kernels: PTX for an NVIDIA target, and AMDGCN for an AMD one."""
         return self._program.assembly
 
     @property
-    def cubin(self) -> bytes:
-        """The machine code of all the kernels."""
+    def binary(self) -> bytes:
+        """The machine code of all the kernels: a CUBIN, or an AMD code object."""
         return self._program.binary.code
+
+    def _for_nvidia(self, name: str, instead: str) -> Program:
+        if not self._program.target.has(Feature.PTX):
+            raise ArchitectureError(
+                f"a function that is compiled for {self.arch} has no `{name}`",
+                fix=f"use `{instead}`, which every target has.",
+            )
+        return self._program
+
+    @property
+    def ptx(self) -> str:
+        """The `assembly`, for an NVIDIA target."""
+        return self._for_nvidia("ptx", "assembly").assembly
+
+    @property
+    def cubin(self) -> bytes:
+        """The `binary`, for an NVIDIA target."""
+        return self._for_nvidia("cubin", "binary").binary.code
 
     @property
     def ptxas_report(self) -> str:
         """What ptxas says of each kernel's registers, stack frame and spills."""
-        return self._program.binary.report
+        return self._for_nvidia("ptxas_report", "explain()").binary.report
 
     @entry_point
     def explain(self) -> Report:
@@ -116,10 +135,10 @@ class CompiledFunction(Static):
         """
         from cute.explain.kernels import explain
 
-        ptxas = self.ptxas_report if self._program.trace.has_kernels else ""
+        report = self._program.binary.report if self._program.trace.has_kernels else ""
         examples = [each.example for each in self._passed]
         return explain(
-            self.__name__, self.tile_mlir, self.mlir, self._program.target, ptxas, examples
+            self.__name__, self.tile_mlir, self.mlir, self._program.target, report, examples
         )
 
     @property

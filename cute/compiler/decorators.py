@@ -17,6 +17,7 @@ from cute.compiler.program import Program, Runner
 from cute.core.numeric import Integer
 from cute.dialects.ir.builder import Builder, is_building
 from cute.dialects.ir.functions import symbol
+from cute.dialects.targets.backend import backend_for
 from cute.errors import ArgumentError, LaunchError
 from cute.frontend import argument_changes, tracing
 from cute.frontend.dependencies.fingerprint import Fingerprint
@@ -35,9 +36,8 @@ from cute.frontend.parameters import (
 )
 from cute.frontend.traceable import Traceable
 from cute.isa.cpu import cpu_target
-from cute.isa.nvidia.targets import of_generation
 from cute.isa.target import Target
-from cute.runtime import dlpack, driver, versions
+from cute.runtime import dlpack, gpus, versions
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
 from cute.runtime.cache import cached
 from cute.tracebacks import entry_point
@@ -96,22 +96,21 @@ class Call:
         return state
 
     def _target(self) -> Target:
-        if self.device and self.device[0] == dlpack.CUDA:
-            return of_generation(driver.device(self.device[1]).generation)
-        if self.device or not driver.has_gpu():
-            return cpu_target()
-        return of_generation(driver.device(driver.current_device()).generation)
+        device = self.device or gpus.current()
+        return gpus.target_of(device) if device and device[0] != dlpack.CPU else cpu_target()
 
     def _has_memory(self) -> bool:
         return any(isinstance(p.example, TensorArgument | HostPointer) for p in self.passed)
 
-    def _device_type(self, trace: tracing.Trace) -> int:
+    def _device_type(self, trace: tracing.Trace, target: Target) -> int:
         """Where the function will likely run. With no array to go by, on a GPU if there is one."""
         if self.device:
             return self.device[0]
         if self._has_memory():
-            return HostPointer.device_type()
-        return dlpack.CUDA if trace.has_kernels and driver.has_gpu() else dlpack.CPU
+            on_gpu = HostPointer.device_type() != dlpack.CPU
+        else:
+            on_gpu = trace.has_kernels and gpus.current() is not None
+        return backend_for(target).device_type if on_gpu else dlpack.CPU
 
     def trace(self, options: Options) -> tracing.Trace:
         target = options.target or self._target()
@@ -162,11 +161,12 @@ class Call:
         # Keep no array alive.
         parameters = {name: _without_arrays(each) for name, each in self.parameters.items()}
         name, signature = self.function.__name__, signature.replace(parameters=visible)
-        device_type = self._device_type(trace)
-        for_gpu = bool(options.target) or (self._has_memory() and device_type == dlpack.CUDA)
+        device_type = self._device_type(trace, target)
+        for_gpu = bool(options.target) or (self._has_memory() and device_type != dlpack.CPU)
         program = Program(trace, replace(options, target=target), exports_for_gpu=for_gpu)
         if not options.is_library_kernel:  # Report oversized tiles now, not in a call.
-            program.source_for(Runner(dlpack.CUDA) if for_gpu else program.runner_for(device_type))
+            gpu = Runner(program.backend.device_type)
+            program.source_for(gpu if for_gpu else program.runner_for(device_type))
         return CompiledFunction(
             name,
             program,
@@ -340,9 +340,10 @@ class Compiler:
 
 
 def _keep_files(compiled: CompiledFunction, options: Options) -> None:
-    for kind in ["ptx"] * options.keep_ptx + ["cubin"] * options.keep_cubin:
+    text, code = compiled._program.backend.suffixes
+    for kind in [text] * options.keep_ptx + [code] * options.keep_cubin:
         file = options.folder / f"{symbol(compiled.__name__)}.{compiled.arch}.{kind}"
-        contents = compiled.ptx.encode() if kind == "ptx" else compiled.cubin
+        contents = compiled.assembly.encode() if kind == text else compiled.binary
         try:
             options.folder.mkdir(parents=True, exist_ok=True)
             file.write_bytes(contents)

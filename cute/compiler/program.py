@@ -21,7 +21,7 @@ from cute.dialects.targets.cpu import abi
 from cute.dialects.targets.host.cpu import Cpu
 from cute.dialects.targets.host.device import GET_STREAM
 from cute.dialects.targets.host.function import ENTRY, CpuMaker, HostObject, compile_host
-from cute.errors import ArgumentError
+from cute.errors import ArchitectureError, ArgumentError
 from cute.frontend.lazy import lazy
 from cute.frontend.tracing import Trace
 from cute.runtime import dlpack, native, objects, versions
@@ -84,7 +84,7 @@ class Program:
         """The assembler's part of a cache key. A flag may name a file of more flags."""
         words = (Path(word.rpartition("=")[2]) for word in self.options.ptxas)
         files = [Path(self.backend.find_assembler()), *filter(Path.is_file, words)]
-        return [self.options.ptxas, *map(versions.of_file, files)]
+        return [self.options.ptxas, *self.backend.compiler_key(), *map(versions.of_file, files)]
 
     def _without_tiles(self, *, but_pure: bool) -> str:
         def lower() -> bytes:
@@ -124,16 +124,17 @@ class Program:
 
     @lazy
     def assembly(self) -> str:
-        return cached(
-            "ptx", self._key(), lambda: self.backend.to_assembly(self.mlir).encode()
-        ).decode()
+        kind, key = self.backend.suffixes[0], self._key() + self.backend.compiler_key()
+        return cached(kind, key, lambda: self.backend.to_assembly(self.mlir).encode()).decode()
 
     @lazy
     def binary(self) -> Binary:
         def assemble() -> Binary:
-            return self.backend.assemble(self.assembly, self.options.settings, self.options.ptxas)
+            options = self.options.settings, self.options.ptxas
+            return self.backend.to_binary(self.mlir, lambda: self.assembly, *options)
 
-        return _cached_record(Binary, "cubin", self._key() + self._assembler_key(), assemble)
+        key = self._key() + self._assembler_key()
+        return _cached_record(Binary, self.backend.suffixes[1], key, assemble)
 
     @lazy
     def written(self) -> list[int]:
@@ -145,6 +146,12 @@ class Program:
         return self._asks_for_stream and device_type == self.backend.device_type
 
     def _launches_on_gpu(self, device_type: int) -> bool:
+        if device_type not in (dlpack.CPU, self.backend.device_type) and self.trace.has_kernels:
+            raise ArchitectureError(
+                f"the kernels were compiled for {self.target.name}, "
+                f"but the arrays are on {dlpack.DEVICE_NAMES[device_type]}",
+                fix="compile with the cute.GPUArch of that GPU, or with none.",
+            )
         return device_type == self.backend.device_type and self.trace.has_kernels
 
     def host_object(self, runner: Runner) -> HostObject:

@@ -75,5 +75,5 @@ def _fake_results(results: Callable[..., Sequence[Result]], *arguments: Any) -> 
 def _described(fake: Any) -> dlpack.Array:
     if str(fake.dtype) not in _BY_NAME:
         raise cute.ArgumentError(f"{fake.dtype} is not supported", fix="convert the tensor.")
-    device = (dlpack.CUDA, fake.get_device()) if fake.is_cuda else (dlpack.CPU, 0)
+    device = (dlpack.torch_gpu_type(), fake.get_device()) if fake.is_cuda else (dlpack.CPU, 0)
     return dlpack.Array(_BY_NAME[str(fake.dtype)], tuple(fake.shape), fake.stride(), 0, device)

@@ -21,6 +21,7 @@ from cute.isa.target import Target, named
 from cute.kernels.arrays import VECTOR_BYTES
 from cute.runtime import dlpack
 from cute.runtime.dlpack import Array
+from cute.utils.hardware import tracing_for
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _clear_callbacks: list[Callable[[], None]] = []
@@ -56,14 +57,15 @@ class Machine(NamedTuple):
 
 
 def machine_of(device: tuple[int, int]) -> Machine:
-    if device[0] == dlpack.CUDA:
-        return _gpu(device[1])
+    if device[0] != dlpack.CPU:
+        return _gpu(device)
     return Machine(cpu_target().name, CPU_MULTIPROCESSORS, runs_loops=not is_checking())
 
 
 @library_cache
-def _gpu(index: int) -> Machine:
-    info = cute.utils.HardwareInfo(index)
+def _gpu(device: tuple[int, int]) -> Machine:
+    with tracing_for(device):
+        info = cute.utils.HardwareInfo(device[1])
     return Machine(info.get_arch(), info.get_device_multiprocessor_count())
 
 

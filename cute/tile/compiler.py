@@ -15,6 +15,7 @@ from cute.dialects.lowering.kernels import kernels_of
 from cute.errors import ArgumentError
 from cute.isa.target import Target
 from cute.tile.backend import TileBackend
+from cute.tile.backends.amd import Amd
 from cute.tile.backends.nvidia import Nvidia
 from cute.tile.ir import text as ir_text
 from cute.tile.ir.graph import Kernel
@@ -22,11 +23,12 @@ from cute.tile.lowering.emitter import lower_to_cute
 from cute.tile.lowering.launch import rewrite_launch
 
 LAST_PASS = "lower-to-cute"
+_BACKENDS: dict[str, Callable[[Target], TileBackend]] = {"amd": Amd, "nvidia": Nvidia}
 _LAST_PASS_RUN = re.compile(r'tile\.last_pass = "([\w-]+)"')
 
 
 def backend_for(target: Target) -> TileBackend:
-    return {"nvidia": Nvidia}[target.vendor](target)
+    return _BACKENDS[target.vendor](target)
 
 
 def _name_of(run: Callable[..., Any]) -> str:

@@ -18,7 +18,7 @@ from cute.isa.nvidia.targets import (
     ptx_header,
 )
 from cute.isa.target import Feature, Target, named
-from cute.runtime import dlpack, driver, occupancy
+from cute.runtime import dlpack, driver, gpus, occupancy
 
 _CPU = driver.Device("CPU", 0, CPU_MULTIPROCESSORS, l2_bytes=50 << 20)
 """Its architecture is `cpu_target()`."""
@@ -35,17 +35,18 @@ def tracing_for(device: tuple[int, int] | None) -> Iterator[None]:
         _traced_device.reset(token)
 
 
-def _has_gpu() -> bool:
+def _gpu_type() -> int | None:
     """A trace for CPU arrays must not ask: that starts CUDA, which breaks it in forked children."""
-    device = _traced_device.get()
-    return (device is None or device[0] == dlpack.CUDA) and driver.has_gpu()
+    device = _traced_device.get() or gpus.current()
+    if device and device[0] == dlpack.ROCM:
+        return dlpack.ROCM
+    return dlpack.CUDA if device and device[0] == dlpack.CUDA and driver.has_gpu() else None
 
 
 def launch_hardware() -> HardwareInfo:
     """The hardware that the kernels of the function being traced will run on."""
-    if device := _traced_device.get():
-        return HardwareInfo(device[1] if device[0] == dlpack.CUDA else 0)
-    return HardwareInfo(driver.current_device() if driver.has_gpu() else 0)
+    device = _traced_device.get() or gpus.current()
+    return HardwareInfo(device[1] if device and device[0] != dlpack.CPU else 0)
 
 
 def get_smem_capacity_in_bytes(compute_capability: str | None = None) -> int:
@@ -64,7 +65,6 @@ def _empty_kernel(target: Target) -> bytes:
 @cache
 def _active_clusters(index: int, device: driver.Device, size: int) -> int:
     target = of_generation(device.generation)
-    target.check("a cluster", Feature.CLUSTERS)
     return occupancy.active_clusters(
         index, _empty_kernel(target), "empty", size, target.shared.capacity
     )
@@ -79,7 +79,8 @@ class HardwareInfo:
 
     def __init__(self, device_id: int = 0) -> None:
         self._index = immediate(device_id, "device_id", range(1 << 31))
-        self._device = driver.device(self._index) if self._index or _has_gpu() else _CPU
+        self._gpu = (kind := _gpu_type()) or dlpack.CUDA, self._index
+        self._device = gpus.describe(self._gpu) if self._index or kind else _CPU
 
     def get_device_multiprocessor_count(self) -> int:
         """How many multiprocessors the GPU has."""
@@ -93,7 +94,7 @@ class HardwareInfo:
         """The name of the most capable target that the GPU runs, such as "sm_90a"."""
         if self._device is _CPU:
             return cpu_target().name
-        return of_generation(self._device.generation).name
+        return gpus.target_of(self._gpu).name
 
     def get_max_active_clusters(self, cluster_size: int) -> int:
         """How many clusters of that many blocks run at once, with one block to a multiprocessor.
@@ -103,4 +104,5 @@ class HardwareInfo:
         size = immediate(cluster_size, "cluster_size", range(1, MAX_CLUSTER_BLOCKS + 1))
         if size == 1 or self._device is _CPU:
             return self._device.multiprocessors // size
+        gpus.target_of(self._gpu).check("a cluster", Feature.CLUSTERS)
         return _active_clusters(self._index, self._device, size)

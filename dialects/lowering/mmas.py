@@ -12,9 +12,11 @@ from cute.dialects.ir.arithmetic import constant, scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.operands import check_gemm
 from cute.dialects.ir.types import MmaType, register_text
+from cute.dialects.ir.vectors import elements, from_elements
 from cute.dialects.lowering import memory
 from cute.dialects.lowering.driver import lowers
 from cute.dialects.lowering.views import Address, Atom
+from cute.isa.amd.mma import Mfma
 from cute.isa.mma import Fma, MmaRecord
 from cute.isa.nvidia.mma import WarpgroupMma
 
@@ -68,6 +70,8 @@ def _registers(values: Value, dtype: DType) -> Value:
 def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value) -> Value:
     if isinstance(record, Fma):
         return arithmetic.multiply_add(record.c, a, b, c)
+    if isinstance(record, Mfma):
+        return _mfma(record, a, b, c)
     addend = c if record.c.width >= 32 else memory.as_words(c, record.c)
     result = current().emit(
         "isa.mma",
@@ -78,6 +82,29 @@ def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value) -> Value:
         atom=str(record),
     )
     return memory.bitcast(result, register_text(record.c, c.lanes))
+
+
+def _mfma(record: Mfma, a: Value, b: Value, c: Value) -> Value:
+    """One instruction for each of the record's `repeats`."""
+    (rows, columns, steps), opcode = record.repeats, record.opcode
+
+    def pieces(values: Value, count: int) -> list[Value]:
+        parts = elements(values)
+        size = len(parts) // count
+        return [from_elements(parts[at : at + size]) for at in range(0, len(parts), size)]
+
+    of_a, of_b, sums = (
+        pieces(a, rows * steps),
+        pieces(b, columns * steps),
+        pieces(c, rows * columns),
+    )
+    for k, n, m in product(range(steps), range(columns), range(rows)):
+        inputs = of_a[m * steps + k], of_b[n * steps + k]
+        first, second = inputs[::-1] if record.transposed else inputs
+        addend = sums[at := n * rows + m]
+        given = {"a": first, "b": second, "c": addend}
+        sums[at] = current().emit("isa.mfma", addend.type, **given, opcode=opcode.name)
+    return from_elements([each for piece in sums for each in elements(piece)])
 
 
 def _descriptor(start: Address) -> Value:

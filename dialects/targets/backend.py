@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from cute.dialects.ir.settings import Settings
+from cute.dialects.targets.amd.backend import AmdBackend
 from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.device import Device
 from cute.dialects.targets.native import Native
@@ -20,14 +21,29 @@ class Backend(Protocol):
     def device_type(self) -> int:
         """DLPack's code for the vendor's GPUs."""
 
+    @property
+    def suffixes(self) -> tuple[str, str]:
+        """Those of a file of assembly, and of a binary."""
+
     def to_assembly(self, module: str) -> str:
         """Lower the kernels in the text of a module, which has no tile ops left."""
 
-    def assemble(self, text: str, settings: Settings, flags: Sequence[str] = ()) -> Binary:
-        """Run the assembler, with the user's `flags`."""
+    def to_binary(
+        self,
+        module: str,
+        assembly: Callable[[], str],
+        settings: Settings,
+        flags: Sequence[str] = (),
+    ) -> Binary:
+        """The machine code of `module`. `assembly` gives the cached result of `to_assembly`, and
+        `flags` are the user's, for the assembler.
+        """
+
+    def compiler_key(self) -> list[object]:
+        """What `to_assembly` depends on besides this package, for the keys of the cache."""
 
     def find_assembler(self) -> str:
-        """The path of the assembler. Its version is part of a cached binary's key."""
+        """The path of the assembler or linker. Its version is part of a cached binary's key."""
 
     def host_device(self, native: Native, binary: Binary) -> Device:
         """The emitter of the host function's driver calls, which load `binary` and launch its
@@ -41,7 +57,7 @@ class Backend(Protocol):
         """
 
 
-_BACKENDS: dict[str, Callable[[Target], Backend]] = {"nvidia": NvidiaBackend}
+_BACKENDS: dict[str, Callable[[Target], Backend]] = {"amd": AmdBackend, "nvidia": NvidiaBackend}
 
 
 def backend_for(target: Target) -> Backend:

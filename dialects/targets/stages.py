@@ -6,7 +6,7 @@ import faulthandler
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from multiprocessing import get_context
-from typing import TypeVarTuple
+from typing import TypeVar, TypeVarTuple
 
 from cute.dialects.ir.context import print_module
 from cute.dialects.lowering.driver import lowering
@@ -15,6 +15,7 @@ from cute.errors import ToolchainError
 from cute.isa.target import Target
 
 _Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def to_lowered(text: str, target: Target) -> str:
@@ -24,7 +25,7 @@ def to_lowered(text: str, target: Target) -> str:
         return print_module(builder.module)
 
 
-def run_in_subprocess(stage: Callable[[*_Arguments], str], *arguments: *_Arguments) -> str:
+def run_in_subprocess(stage: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
     """Run a stage in a child process, as MLIR and LLVM abort on some of what users give them."""
     with ProcessPoolExecutor(1, get_context("fork"), faulthandler.disable) as child:
         try:

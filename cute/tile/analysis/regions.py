@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 from cute.core import leaves
@@ -108,6 +108,8 @@ class MemoryRegion:
         if self.axis is None or not self.is_global:
             return layout
         widest, target = self.vector_size * self.item, current().target
+        if prod(self.tile.shape) * self.item >= target.shared.capacity:  # No room to convert it.
+            return layout
         is_good = vectorization.coalesces(layout, self.axis, self.item, widest, target)
         return layout if is_good else self.coalesced()
 

@@ -48,6 +48,12 @@ class ThreadAccesses:
 
     def __iter__(self) -> Iterator[tuple[list[int], Tensor, Any]]:
         """For each access: which of the thread's values, where they are, and its predicate."""
+        for values, at, steps, predicate in self.places():
+            pointer = self._pointer(at, steps, len(values) * self._region.item)
+            yield values, Tensor(pointer, Layout(len(values))), predicate
+
+    def places(self) -> Iterator[tuple[list[int], list[Any], list[Any], Any]]:
+        """The same with coordinates for addresses: in the tensor, and from the thread's first."""
         for values in self._groups:
             first = values[0]
             further = self._layout.of_value(first)
@@ -59,8 +65,7 @@ class ThreadAccesses:
             for x, extent in zip(at, self._extents, strict=True):
                 unsigned = Uint32 if x.width == 32 else Uint64
                 predicate = both(predicate, unsigned(x) < unsigned(extent))
-            pointer = self._pointer(at, steps, len(values) * self._region.item)
-            yield values, Tensor(pointer, Layout(len(values))), predicate
+            yield values, at, steps, predicate
 
     def _pointer(self, at: list[Any], steps: list[Any], alignment: int) -> Any:
         if isinstance(self._memory, SharedArray):

@@ -111,6 +111,8 @@ class _Buffers:
     def place_operands(self, mma: Node) -> None:
         tiling = tiling_of(mma)
         for name, k_axis in K_AXES.items():
+            if mma.get(f"{name}_in_registers"):  # A back end's pass has chosen that.
+                continue
             if not self._can_read_in_place(mma[name], k_axis, tiling):
                 if name == "a" and tiling.atom:
                     mma.named["a_in_registers"] = True

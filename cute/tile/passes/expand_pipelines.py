@@ -30,7 +30,7 @@ def expand_pipelines(kernel: Kernel, backend: TileBackend) -> None:
         )
 
 
-def _is_before(at: InsertionPoint, loop: Node, index: Var) -> Var:
+def has_iteration(at: InsertionPoint, loop: Node, index: Var) -> Var:
     """Whether the loop has an iteration `index`."""
     return at.arith("ult" if "unsignedCmp" in loop.attributes else "slt", index, loop.operands[1])
 
@@ -53,7 +53,7 @@ def _run_ahead(loop: Node, copies: list[Node], distance: int) -> None:
     ) -> list[Var]:
         """`scalars` are those that the slice carries, for its iteration. It gives the next ones."""
         is_near = at.arith("ugt", at.arith("subi", stop, now), ahead)
-        branch, inside = at.branch(at.arith("andi", _is_before(at, loop, now), is_near), scalars)
+        branch, inside = at.branch(at.arith("andi", has_iteration(at, loop, now), is_near), scalars)
         values = {body.arguments[0]: inside.arith("addi", now, ahead)}
         values |= {each.targets[1]: x for each, x in zip(carried, scalars, strict=True)}
         for var, stages in whole.items():
@@ -86,7 +86,7 @@ def _run_behind(loop: Node, late: list[Node]) -> None:
     """The `late` ops use no value of the loop's other ops, so nothing more is carried."""
     body, (start, stop, step, *initial) = loop.blocks[0], loop.operands
     at = InsertionPoint.before(loop)
-    branch, inside = at.branch(_is_before(at, loop, start), initial)
+    branch, inside = at.branch(has_iteration(at, loop, start), initial)
     for old, new in zip(loop.results, branch.results, strict=True):
         replace_uses(old, new)
     values = dict(zip(body.arguments, [start, *initial], strict=True))

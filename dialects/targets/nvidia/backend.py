@@ -19,12 +19,22 @@ from cute.runtime import dlpack, driver
 class NvidiaBackend:
     target: Target
     device_type = dlpack.CUDA
+    suffixes = ("ptx", "cubin")
 
     def to_assembly(self, module: str) -> str:
         return nvptx.to_ptx(module, self.target)
 
-    def assemble(self, text: str, settings: Settings, flags: Sequence[str] = ()) -> Binary:
-        return ptxas.assemble(text, self.target, settings, flags)
+    def to_binary(
+        self,
+        module: str,
+        assembly: Callable[[], str],
+        settings: Settings,
+        flags: Sequence[str] = (),
+    ) -> Binary:
+        return ptxas.assemble(assembly(), self.target, settings, flags)
+
+    def compiler_key(self) -> list[object]:
+        return []
 
     def find_assembler(self) -> str:
         return ptxas.find_ptxas()

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import gpu
 
-from cute.core.numeric import Int32, Int64
-from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Function, Scope, Value, attribute_of, current
 from cute.dialects.ir.context import line_of, run_passes
 from cute.dialects.ir.raw import GPU_ONLY
@@ -25,7 +22,8 @@ from cute.dialects.lowering.driver import (
 )
 from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import EVICTION
-from cute.dialects.targets.native import c_format, literal
+from cute.dialects.targets.assertions import lower_assertions
+from cute.dialects.targets.foreign import files_to_link
 from cute.dialects.targets.nvidia import ptx
 from cute.dialects.targets.nvidia.accumulators import Accumulators
 from cute.dialects.targets.nvidia.ptx import side_effects
@@ -63,10 +61,10 @@ def to_ptx(text: str, target: Target) -> str:
 def _to_ptx(text: str, target: Target) -> str:
     with lowering(text, target) as (source, builder):
         kernels, settings = lower_kernels(source), Settings.of(source)
-        _lower_assertions(kernels, settings.assertions)
+        lower_assertions(kernels, settings.assertions)
         formats = {op.attributes["format"].value for op in find_built(kernels, "isa.print")}
         calls = find_built(kernels, "isa.call")
-        linked = ", ".join(map(str, _files_to_link(calls)))
+        linked = ", ".join(str(attribute_of(x)) for x in files_to_link(calls, _LINK_FIX))
         places = {op.attributes["symbol"].value: line_of(op.location) for op in calls}
         for op in find_built(kernels, "llvm.inline_asm"):
             side_effects.declare_effects(op)
@@ -113,58 +111,12 @@ def _with_plain_paths(assembly: str) -> str:
     return re.sub(r"^\s*\.file\s.*", plain, assembly, flags=re.MULTILINE)
 
 
-def _files_to_link(calls: list[Any]) -> list[Any]:
-    declared: dict[str, tuple[str, str]] = {}
-    for op in calls:
-        current().location = op.location
-        symbol, source, types = (
-            op.attributes[name].value for name in ("symbol", "source", "types")
-        )
-        if source and not Path(source).is_file():
-            raise ArgumentError(f"there is no file {source} to link", fix=_LINK_FIX)
-        if declared.setdefault(symbol, mine := (source, types.replace("shared", "ptr"))) != mine:
-            raise ArgumentError(
-                f"the kernels call {symbol} from two sources, or with two signatures",
-                fix="declare it once with cute.ffi; give another function another name.",
-            )
-    return [
-        attribute_of(source) for source in sorted({each for each, _ in declared.values()} - {""})
-    ]
-
-
 def _check_linked(assembly: str, places: dict[str, SourceLine | None]) -> None:
     for symbol in re.findall(r"^\.extern \.func\s+(?:\(.*?\) )?(\w+)", assembly, re.MULTILINE):
         if symbol in places and symbol not in _IN_THE_DRIVER:
             raise ArgumentError(
                 f"nothing that is linked defines {symbol}", fix=_LINK_FIX, where=places[symbol]
             )
-
-
-def _lower_assertions(kernels: Any, assertions: str) -> None:
-    builder = current()
-    for op in find_built(kernels, "isa.trap"):
-        if assertions == "ignore":
-            op.erase()
-        elif assertions == "report":
-            builder.location = op.location
-            with builder.entering(Scope(Function(is_kernel=True), op)) as scope:
-                where = [
-                    scalar(
-                        builder.emit("isa.special_register", "i32", register=f"{name}.{axis}"),
-                        Int32,
-                    )
-                    for name in ("tid", "ctaid")
-                    for axis in "xyz"
-                ]
-                values = [
-                    *(value_of(x, Int64) for x in where),
-                    *(Value(x, "i64", scope) for x in op.operands),
-                ]
-                heading = (
-                    literal(f"{line_of(op.location)}: ") + "thread ({},{},{}) of block ({},{},{}): "
-                )
-                pattern = c_format(f"{heading}{op.attributes['message'].value}\n")
-                builder.emit("isa.print", values=values, format=pattern)
 
 
 def _declare_entry(kernel: Any) -> None:
