@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from inspect import Parameter, Signature
@@ -106,14 +106,18 @@ def _parameter(described: dict[str, Any]) -> Parameter:
 class Binder:
     """Binds a call's arguments. The compile-time ones must be either all omitted or all passed."""
 
-    def __init__(self, function: str, parameters: list[dict[str, Any]], count: int) -> None:
+    def __init__(
+        self, function: str, parameters: list[dict[str, Any]], count: int, results: Container[int]
+    ) -> None:
         self._count, self._forms = count, {each["name"]: each["form"] for each in parameters}
         short = Signature([_parameter(each) for each in parameters if not each["left_out"]])
         full = Signature(list(map(_parameter, parameters)))
         self.signatures = Signatures(f"the exported {function}", short, full)
         forms = [self._forms[name] for name in short.parameters]
-        self._is_flat = forms == [{"argument": index} for index in range(count)]
-        self._is_flat &= self.signatures.is_unambiguous(count)
+        positions = [form["argument"] if form.keys() == {"argument"} else -1 for form in forms]
+        self.is_flat = positions == [at for at in range(count) if at not in results]
+        """Whether a call by position gives the flat arguments, but for the results."""
+        self.is_flat &= self.signatures.is_unambiguous(len(forms))
 
     def _flat(self, given: dict[str, Any]) -> list[Any]:
         found = dict(x for n, value in given.items() for x in _flatten(self._forms[n], n, value))
@@ -121,6 +125,7 @@ class Binder:
 
     def native_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         """The flat arguments, with None for each result that is yet to be allocated."""
-        if self._is_flat and len(args) == self._count and not kwargs:
+        count = len(self.signatures.short.parameters)
+        if self.is_flat and len(args) == count == self._count and not kwargs:
             return list(args)
         return self.signatures.flatten(args, kwargs, self._flat)

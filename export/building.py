@@ -5,75 +5,23 @@ from __future__ import annotations
 import platform
 import re
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from cute.compiler.compiled import CompiledFunction
 from cute.compiler.program import Program, Runner
 from cute.dialects.targets import portable
 from cute.dialects.targets.host.exported import entries
 from cute.dialects.targets.host.exported.launches import describe_launches
 from cute.dialects.targets.host.exported.signature import Signature
-from cute.dialects.targets.host.exported.variants import Variant, compile_variant
+from cute.dialects.targets.host.exported.variants import Build, compile_variant
 from cute.errors import ArgumentError
 from cute.executor.loading import portable_bitcode
-from cute.export import linker, manifest
+from cute.export import grouping, linker, manifest
 from cute.export.header import header_for
-from cute.export.interface import interface_of
 from cute.isa.nvidia.targets import runs_on
 from cute.runtime import dlpack
 
 _FOLDER_OF_A_LOCATION = re.compile(r'(?<=loc\(")[^"\n]*/(?=[^"/\n]*":\d+:\d+)')
-
-
-def _is_for_gpu(function: CompiledFunction, device: str | None) -> bool:
-    return function._program.exports_for_gpu if device is None else device == "cuda"
-
-
-def _as_list(compiled: Any, device: str | None) -> list[CompiledFunction]:
-    functions = list(compiled) if isinstance(compiled, list | tuple) else [compiled]
-    if not functions or not all(isinstance(each, CompiledFunction) for each in functions):
-        raise ArgumentError(
-            f"cannot export {compiled!r:.100}",
-            fix="pass what cute.compile returns, or a list of one for each architecture.",
-        )
-    archs = [each.arch for each in functions]
-    are_for_gpus = all(_is_for_gpu(each, device) for each in functions)
-    if len(functions) > 1 and (not are_for_gpus or len(set(archs)) < len(archs)):
-        targets = (each.arch if _is_for_gpu(each, device) else "the CPU" for each in functions)
-        raise ArgumentError(
-            f"one bundle cannot hold functions for {', '.join(targets)}",
-            fix="compile each for another cute.GPUArch; give other functions names of their own.",
-        )
-    return sorted(functions, key=lambda each: (each._program.target.generation, each.arch))
-
-
-def _common_interface(functions: Sequence[CompiledFunction]) -> dict[str, Any]:
-    first, *others = interfaces = list(map(interface_of, functions))
-    for arguments in zip(*(each["arguments"] for each in interfaces), strict=False):
-        if any(each.get("written") for each in arguments):
-            for each in arguments:
-                each["written"] = True
-    for function, other in zip(functions[1:], others, strict=True):
-        _merge_compile_time_parameters(first, other)
-        for key, value in first.items():
-            if other[key] != value:
-                raise ArgumentError(
-                    f"the functions for {functions[0].arch} and {function.arch} differ in their "
-                    f"{key}\n{value!s:.1000}\n{other[key]!s:.1000}",
-                    fix="compile them all with the same run-time arguments.",
-                )
-    return first
-
-
-def _merge_compile_time_parameters(*interfaces: dict[str, Any]) -> None:
-    """If compile-time parameters differ between architectures, as tile sizes do, a call must omit
-    them.
-    """
-    if interfaces[0]["parameters"] != interfaces[1]["parameters"]:
-        for each in interfaces:
-            each["parameters"] = [x for x in each["parameters"] if not x["left_out"]]
 
 
 def _without_folders(program: Program) -> Program:
@@ -83,30 +31,39 @@ def _without_folders(program: Program) -> Program:
 
 
 class _Bundle:
-    def __init__(self, name: str, on_gpu: bool) -> None:
-        self.name, self.on_gpu = name, on_gpu
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.files: dict[str, bytes] = {}
-        self.architectures: dict[str, Any] = {}
-        self.variants: list[Variant] = []
-        self.support: list[bytes] = []
+        self.variants: list[entries.Variant] = []
+        self._cpu_programs: list[Program] = []
 
-    def add(self, program: Program, stem: str) -> None:
-        device_type = dlpack.CUDA if self.on_gpu else dlpack.CPU
-        runner = Runner(device_type, as_loops=program.has_pure_kernels and not self.on_gpu)
+    def add(self, group: grouping.Group, stem: str) -> None:
+        variant = entries.Variant(group.description | {"architectures": {}}, [])
+        self.variants.append(variant)
+        for each in group.functions:
+            program, suffix = _without_folders(each._program), f".{each.arch}"
+            built = self._build(variant, program, stem + suffix * (len(group.functions) > 1))
+            variant.builds.append(built)
+
+    def _build(self, variant: entries.Variant, program: Program, stem: str) -> Build:
+        on_gpu = variant.is_on_gpu
+        device_type = dlpack.CUDA if on_gpu else dlpack.CPU
+        runner = Runner(device_type, as_loops=program.has_pure_kernels and not on_gpu)
         (text, cpu), target = program.source_for(runner, is_portable=True), program.target
         binary = None
-        if program.trace.has_kernels and self.on_gpu:
+        if program.trace.has_kernels and on_gpu:
             binary = program.binary
             self.files |= {f"{stem}.cubin": binary.code, f"{stem}.ptx": program.assembly.encode()}
-            self.architectures[target.name] = {
+            variant.description["architectures"][target.name] = {
                 "cubin": f"{stem}.cubin",
                 "ptx": f"{stem}.ptx",
                 "runs_on": [runs_on(target)[0], runs_on(target)[-1]],
                 **describe_launches(text, target, binary),
             }
         elif program.trace.has_kernels:
-            self.support = [portable_bitcode(pool_only=not program.has_other_kernels)]
-        self.variants.append(compile_variant(text, target, device_type, binary, cpu))
+            self._cpu_programs.append(program)
+        entry = f"variant.{len(self.variants)}.{target.name}"
+        return compile_variant(entry, text, target, device_type, binary, cpu)
 
     def link(self, signature: Signature) -> bytes:
         public = {
@@ -114,9 +71,21 @@ class _Bundle:
             entries.LAUNCH: f"{self.name}_launch",
             entries.LAST_ERROR: f"{self.name}_last_error",
         }
-        first = entries.compile_entries(signature, self.variants, self.on_gpu)
-        parts = [first, *(each.bitcode for each in self.variants), *self.support]
+        parts = [entries.compile_entries(self.name, signature, self.variants)]
+        parts += [build.bitcode for each in self.variants for build in each.builds]
+        if self._cpu_programs:
+            needs_executor = any(each.has_other_kernels for each in self._cpu_programs)
+            parts.append(portable_bitcode(pool_only=not needs_executor))
         return portable.linked_object(parts, public)
+
+    def describe_variants(self) -> dict[str, Any]:
+        """An only variant is described by the manifest's own keys, as in format version 1."""
+        described = [each.description for each in self.variants]
+        if len(described) == 1:
+            return {"architectures": described[0]["architectures"]}
+        builds = (item for each in described for item in each["architectures"].items())
+        spans = {arch: {"runs_on": build["runs_on"]} for arch, build in builds}
+        return {"architectures": spans, "variants": described}
 
 
 def build(compiled: Any, name: str, device: str | None, shared_library: bool) -> dict[str, bytes]:
@@ -124,23 +93,22 @@ def build(compiled: Any, name: str, device: str | None, shared_library: bool) ->
         raise ArgumentError(
             f"cannot export for the device {device!r:.80}", fix='pass "cuda" or "cpu".'
         )
-    functions = _as_list(compiled, device)
+    interface, groups = grouping.variants_of(compiled, device)
     if shared_library:
         linker.find_c_compiler()  # Fail early, before the slow build.
-    interface = _common_interface(functions)
-    signature = Signature(interface["arguments"], interface["result"])
-    bundle = _Bundle(name, _is_for_gpu(functions[0], device))
-    for each in functions:
-        bundle.add(_without_folders(each._program), name + f".{each.arch}" * (len(functions) > 1))
+    signature, bundle = Signature(interface["arguments"], interface["result"]), _Bundle(name)
+    for index, group in enumerate(groups):
+        bundle.add(group, name + f".v{index}" * (len(groups) > 1))
     files, code = bundle.files, bundle.link(signature)
-    files |= {f"{name}.o": code, f"{name}.h": header_for(name, signature, bundle.on_gpu).encode()}
+    on_gpu = any(each.is_on_gpu for each in bundle.variants)
+    files |= {f"{name}.o": code, f"{name}.h": header_for(name, signature, on_gpu).encode()}
     if shared_library:
         files[f"{name}.so"] = linker.shared_library(name, code)
     description = {
         "name": name,
         "platform": f"{sys.platform}-{platform.machine()}",
-        "device": "cuda" if bundle.on_gpu else "cpu",
+        "device": "cuda" if on_gpu else "cpu",
         "signature": interface,
-        "architectures": bundle.architectures,
+        **bundle.describe_variants(),
     }
     return files | {f"{name}.json": manifest.encode(description, files)}

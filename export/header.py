@@ -13,7 +13,7 @@ from cute.dialects.targets.host.exported.signature import (
     is_float,
 )
 
-_SUFFIXES = {"data": "data", "value": "value", "shape": "extent{}", "strides": "stride{}"}
+_SUFFIXES = {"shape": "extent{}", "strides": "stride{}"}
 _TEMPLATE = """\
 /* Written by opencute. Link with {name}.so, or with {name}.o and -lm -ldl -lpthread. */
 #ifndef OPENCUTE_{name}_H
@@ -40,6 +40,9 @@ const char *{name}_last_error(void);
 """
 _ON_GPU = "Checks its arguments and queues its kernels on the current GPU, without waiting."
 _ON_CPU = "Checks its arguments and runs its kernels on the CPU, to their end."
+_OF_VARIANTS = (
+    "Runs the variant that takes these tensors, on their device. A GPU is not waited for."
+)
 
 
 def _number_type(dtype: str) -> str:
@@ -53,6 +56,8 @@ def _leaves(leaves: list[Any]) -> str:
 def _note(argument: dict[str, Any], parameter: CParameter) -> str:
     if argument["kind"] == "stream":
         return "a CUstream or cudaStream_t"
+    if parameter.role == "tensor":
+        return "a DLTensor" + ", which is written" * argument["written"]
     if parameter.role in ("shape", "strides"):
         leaf = argument[parameter.role][parameter.mode]
         multiple = leaf["multiple_of"]
@@ -77,9 +82,11 @@ def _declare(signature: Signature, parameter: CParameter) -> tuple[str, str, str
         return f"{_number_type(signature.result)} *", "result", str(DTYPES[signature.result])
     argument = signature.arguments[parameter.argument]
     stem = "_".join(re.findall("[A-Za-z0-9]+", argument["name"])).lower()
-    name = f"{stem}_{_SUFFIXES[parameter.role].format(parameter.mode)}"
+    name = f"{stem}_{_SUFFIXES.get(parameter.role, parameter.role).format(parameter.mode)}"
     if parameter.role == "data":
         kind = "void *" if argument["written"] else "const void *"
+    elif parameter.role == "tensor":
+        kind = "const void *"
     elif parameter.role == "value":
         kind = "void *" if argument["kind"] == "stream" else f"{_number_type(argument['dtype'])} "
     else:
@@ -94,4 +101,6 @@ def header_for(name: str, signature: Signature, on_gpu: bool) -> str:
         unique = label if names.count(label) == 1 else f"{label}_{index}"
         lines.append(f"\n    {kind}{unique}{',' * (index + 1 < len(declared))} /* {note} */")
     summary = _ON_GPU if on_gpu else _ON_CPU
+    if any(each.role == "tensor" for each in c_parameters(signature, on_gpu)):
+        summary = _OF_VARIANTS
     return _TEMPLATE.format(name=name, summary=summary, parameters="".join(lines) or "void")

@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from cute.compiler.compiled import CompiledFunction
+from cute.core.leaves import SymInt
 from cute.dialects.targets.host.exported.signature import signature_of
 from cute.errors import ArgumentError
 from cute.export.binding import canonical_text, literal_of
@@ -65,3 +66,19 @@ def interface_of(compiled: CompiledFunction) -> dict[str, Any]:
         "parameters": _parameters(compiled),
     }
     return dict(json.loads(json.dumps(described)))
+
+
+def relations_of(compiled: CompiledFunction) -> dict[str, Any]:
+    """A variant's "equal" and "compact": what it requires of its tensors beyond their types."""
+    first_uses: dict[object, list[int]] = {}
+    equal, compact = [], {}
+    for position, tensor in enumerate(compiled._passed):
+        if not tensor.shape or tensor.kind.iterator.is_packed:  # The manifest counts its pairs.
+            continue
+        if any(isinstance(tensor.shape[mode], SymInt) for mode in tensor.order[:-1]):
+            compact[str(position)] = list(tensor.order)
+        for mode, extent in enumerate(tensor.shape):
+            here = [position, mode]
+            if isinstance(extent, SymInt) and first_uses.setdefault(extent.key, here) != here:
+                equal.append([*first_uses[extent.key], *here])
+    return {"equal": equal, "compact": compact}

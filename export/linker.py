@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 
 from cute.errors import ToolchainError
+from cute.export import glibc
 
 _FIX = "install gcc or clang, or set CC; or leave the .so out, with shared_library=False."
-_LIBRARIES = ("-lm", "-ldl", "-lpthread")
 
 
 def find_c_compiler() -> list[str]:
@@ -29,29 +29,32 @@ def find_c_compiler() -> list[str]:
     raise ToolchainError(f"there is no C compiler to link a .so with (tried {tried})", fix=_FIX)
 
 
-def shared_library(name: str, code: bytes) -> bytes:
-    files = f"{name}.o", f"{name}.so"
-    # `nodelete`: the CPU's idle worker threads would crash if the library were unloaded.
-    flags = [
-        "-shared",
-        "-Wl,-z,defs,-z,nodelete",
-        f"-Wl,-soname,{files[1]}",
-        "-o",
-        files[1],
-        files[0],
-    ]
-    command = [*find_c_compiler(), *flags, *_LIBRARIES]
+def _link(folder: str, file: str, *arguments: str) -> None:
+    command = [*find_c_compiler(), "-shared", f"-Wl,-soname,{file}", "-o", file, *arguments]
     # The linker would write this machine's folders into the library.
     environment = {key: value for key, value in os.environ.items() if key != "LD_RUN_PATH"}
+    try:
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, check=False
+        )
+        if not done.returncode:
+            return
+        problem = done.stderr.decode(errors="replace").strip()
+    except OSError as error:
+        problem = str(error)
+    raise ToolchainError(f"{command[0]} could not link {file}\n{problem:.2000}", fix=_FIX)
+
+
+def shared_library(name: str, code: bytes) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, files[0]).write_bytes(code)
-        try:
-            done = subprocess.run(
-                command, cwd=folder, env=environment, capture_output=True, check=False
-            )
-            if not done.returncode:
-                return Path(folder, files[1]).read_bytes()
-            problem = done.stderr.decode(errors="replace").strip()
-        except OSError as error:
-            problem = str(error)
-    raise ToolchainError(f"{command[0]} could not link {files[1]}\n{problem:.2000}", fix=_FIX)
+        stubs = glibc.stub_sources()
+        for file, (source, versions) in stubs.items():
+            Path(folder, "stub.c").write_text(source)
+            Path(folder, "stub.map").write_text(versions)
+            flags = "-fPIC", "-fno-builtin", "-nostdlib", "-Wl,--version-script=stub.map"
+            _link(folder, file, "stub.c", *flags)
+        Path(folder, f"{name}.o").write_bytes(code)
+        # `nodelete`: the CPU's idle worker threads would crash if the library were unloaded.
+        flags = "-Wl,-z,defs,-z,nodelete", "-static-libgcc", "-Wl,--as-needed", f"{name}.o"
+        _link(folder, f"{name}.so", *flags, *stubs)
+        return Path(folder, f"{name}.so").read_bytes()

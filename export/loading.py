@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from cute.errors import ArchitectureError, ArgumentError, CuteError, ToolchainEr
 from cute.export.binding import Binder, from_literal
 from cute.export.manifest import Manifest
 from cute.export.storage import BundleStore
-from cute.runtime import calling, driver, native, outputs
+from cute.export.torch_calls import TorchCalls
+from cute.runtime import calling, dlpack, driver, native, outputs, variants
 from cute.tracebacks import entry_point, hide_our_frames
 
 _libraries: dict[str, ctypes.CDLL] = {}
@@ -37,19 +39,44 @@ class LoadedFunction:
         signature = manifest["signature"]
         arguments = signature["arguments"]
         self._names = [each["name"] for each in arguments]
-        self._binder = Binder(self.__name__, signature["parameters"], len(arguments))
+        results = {each["position"] for each in signature["outputs"]}
+        self._binder = Binder(self.__name__, signature["parameters"], len(arguments), results)
         self._outputs = [outputs.Output(**each) for each in signature["outputs"]]
         self._written = {n for n, each in enumerate(arguments) if each.get("written")}
         self._written -= {each.position for each in self._outputs}
         self._on_gpu = bool(manifest["architectures"])
         self._result = signature["result"]
         self._constant = from_literal(signature["constant_result"])
+        self._variants = manifest.get("variants", ())
+        self._inputs = [n for n, each in enumerate(arguments) if each["kind"] == "tensor"]
+        for each in self._outputs:
+            self._inputs.remove(each.position)
+        # A call with this many arguments, and ordinary torch tensors, takes the fast path.
+        self._fast = TorchCalls(function, manifest, self._allocate)
+        self._fast_count = self._fast.count if self._binder.is_flat and self._fast.suits else -1
+
+    def _outputs_for(self, arguments: Sequence[Any]) -> list[outputs.Output]:
+        """What to allocate. The native code then selects a variant again, by the addresses too."""
+        if not (self._variants and self._outputs):
+            return self._outputs
+        inputs = {
+            at: dlpack.outline(outputs.unwrapped(arguments[at]), f"argument `{self._names[at]}`")
+            for at in self._inputs
+        }
+        chosen = variants.select(self.__name__, self._variants, inputs)
+        return [outputs.Output(**each) for each in chosen["outputs"]]
+
+    def _allocate(self, arguments: list[Any]) -> Any:
+        return outputs.allocate(self._outputs_for(arguments), arguments, self._names)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
+            may_be_fast = len(args) == self._fast_count and not kwargs
+            if may_be_fast and (made := self._fast.call(args)) is not NotImplemented:
+                return made
             arguments, made = self._binder.native_arguments(args, kwargs), self._constant
             if self._outputs:
-                made = outputs.allocate(self._outputs, arguments, self._names)
+                made = self._allocate(arguments)
             result = calling.call(
                 self.tvm_ffi,
                 arguments,
@@ -66,6 +93,7 @@ class LoadedFunction:
 
     def __repr__(self) -> str:
         targets = ", ".join(self.manifest["architectures"]) or self.manifest["device"]
+        targets += f", in {len(self._variants)} variants" * bool(self._variants)
         parameters = ", ".join(self._binder.signatures.short.parameters)
         return f"<exported {self.__name__}({parameters}) for {targets}>"
 
@@ -81,7 +109,8 @@ def _check_machine(manifest: Manifest) -> None:
             f"the bundle {name} is for {manifest['platform']}, but this machine is {here}",
             fix=f"export it on {here}.",
         )
-    built = manifest["architectures"]
+    has_cpu_code = any(each["device"] == "cpu" for each in manifest.get("variants", ()))
+    built = {} if has_cpu_code else manifest["architectures"]
     present = sorted({each.generation for each in driver.devices()}) if built else []
     spans = (each["runs_on"] for each in built.values())
     if present and not any(low <= each <= high for low, high in spans for each in present):

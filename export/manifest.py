@@ -11,7 +11,7 @@ from typing import Any
 
 from cute.errors import ArgumentError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """The format version that `save` writes. `load` opens it and every earlier one."""
 
 _FORMAT = "opencute bundle"

@@ -23,12 +23,23 @@ def save(
     device: str | None = None,
     shared_library: bool = True,
 ) -> Path:
-    """Write the bundle `name` into `folder`, in place of any older one; return its manifest's path.
+    """Write the bundle `name` into `folder`, in place of any older one.
 
-    A list holds one function for each architecture, all with the same run-time arguments. The
-    bundle has GPU code if a `GPUArch` was named or the arguments were CUDA or fake tensors, and
-    else CPU code; a `device` of "cuda" or "cpu" decides instead. Without `shared_library` no C
-    compiler is needed, but `load` cannot open the bundle.
+    Args:
+        compiled: A compiled function, or a list of them that have the same run-time parameters.
+            They may differ in architecture, in device, and in the types, shapes, strides and
+            alignments of their tensors. A call runs the most specific one that takes its tensors.
+        folder: Where the files go. It is created if need be.
+        name: The stem of the files and of the native symbols.
+        device: "cuda" or "cpu", for all the functions. By default one has GPU code if a `GPUArch`
+            was named or its arguments were CUDA or fake tensors, and CPU code otherwise.
+        shared_library: With False no C compiler is needed, but `load` cannot open the bundle.
+
+    Returns:
+        The path of the manifest.
+
+    Raises:
+        ArgumentError: The functions have different parameters, or no call could tell two apart.
     """
     from cute.export.building import build
 

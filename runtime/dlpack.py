@@ -32,11 +32,18 @@ def code_of(dtype: DType) -> int:
     return kind | dtype.memory_bits << 8 | max(8 // dtype.memory_bits, 1) << 16
 
 
+def codes_for(dtype: DType) -> list[int]:
+    """The types of the arrays that may be passed for `dtype`. No framework has packed integers."""
+    is_bytes = dtype.memory_bits < 8 and issubclass(dtype, numeric.Integer)
+    return [code_of(each) for each in (dtype, *[numeric.Int8, numeric.Uint8] * is_bytes)]
+
+
 # Reversed, so that an f32 array holds Float32 and not TFloat32.
 _BY_CODE = {code_of(dtype): dtype for dtype in reversed(DTYPES.values())}
 NAMES = {dtype: str(dtype).lower().replace("8e", "8_e") for dtype in DTYPES.values()}
 NAMES |= {numeric.Boolean: "bool", numeric.TFloat32: "float32"}
 """The frameworks' name for each type."""
+BY_NAME = {NAMES[dtype]: dtype for dtype in reversed(DTYPES.values())}
 _EXTRA_DTYPES = {
     NAMES[DTYPES[name]]: DTYPES[name] for name in ("bf16", "e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
 }
@@ -209,6 +216,18 @@ def describe(array: Any, name: str) -> Array:
         raise ArgumentError(f"{name} is on {device}", fix="move it to a GPU or the CPU.")
     described = Array(dtype, tuple(view.shape), tuple(view.strides), address_of(view), place)
     return described if dtype.memory_bits >= 8 else _unpacked(described, name)
+
+
+def outline(array: Any, name: str) -> Array:
+    """An array's type, layout and kind of device, with 4-bit elements left in pairs.
+
+    It has no address. So it also takes PyTorch's fake tensors, whose extents may be symbolic.
+    """
+    if framework_of(array) == "torch" and (dtype := BY_NAME.get(str(array.dtype)[len("torch.") :])):
+        place = (CUDA, array.get_device()) if array.is_cuda else (CPU, 0)
+        return Array(dtype, tuple(array.shape), array.stride(), 0, place)
+    described, view = describe(array, name), view_of(array, name)
+    return described._replace(shape=tuple(view.shape), strides=tuple(view.strides), address=0)
 
 
 def leading_mode(array: Array) -> int | None:

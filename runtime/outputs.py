@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,15 +15,18 @@ from cute.errors import ArgumentError
 from cute.runtime import dlpack
 from cute.runtime.arguments import TensorArgument
 
-_GPU_ALIGNMENT, _TORCH_CPU_ALIGNMENT = 256, 64
+_GPU_ALIGNMENT, TORCH_CPU_ALIGNMENT = 256, 64
+
+_OPERATIONS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
 
 
 class Output(NamedTuple):
     """A result to allocate as the native argument at `position`. Every field is JSON-serializable.
 
-    An extent is a number, or ``[position, mode, factor]`` for an input's extent times `factor`.
+    An extent is a number; ``[position, mode, factor]`` for an input's extent times `factor`; or
+    ``[operation, extent, extent]``, with the name of a function in Python's `operator`.
     `steps` has ``[mode, stride, multiple]`` from the fastest mode on. A stride of None is the span
-    of the earlier modes, rounded up to `multiple`.
+    of the earlier modes, rounded up to `multiple`. A workspace is not returned.
     """
 
     position: int
@@ -30,17 +34,20 @@ class Output(NamedTuple):
     shape: Sequence[Any]
     steps: Sequence[Any]
     alignment: int
+    is_workspace: bool = False
 
 
-def _unwrapped(argument: Any) -> Any:
+def unwrapped(argument: Any) -> Any:
     return argument.array if isinstance(argument, TensorArgument) else argument
 
 
 def _extent(wanted: Any, arguments: Sequence[Any], names: Sequence[str]) -> Any:
     if isinstance(wanted, int):
         return wanted
+    if isinstance(wanted[0], str):
+        return _OPERATIONS[wanted[0]](*(_extent(each, arguments, names) for each in wanted[1:]))
     position, mode, factor = wanted
-    shape = getattr(_unwrapped(arguments[position]), "shape", ())
+    shape = getattr(unwrapped(arguments[position]), "shape", ())
     if len(shape) <= mode:
         raise ArgumentError(
             f"argument `{names[position]}` has no mode {mode}, whose extent a result takes",
@@ -49,7 +56,17 @@ def _extent(wanted: Any, arguments: Sequence[Any], names: Sequence[str]) -> Any:
     return shape[mode] * factor
 
 
-def _strides(output: Output, shape: Sequence[Any]) -> tuple[list[Any], Any]:
+def shape_of(output: Output, arguments: Sequence[Any], names: Sequence[str]) -> list[Any]:
+    shape = [_extent(each, arguments, names) for each in output.shape]
+    if any(type(extent) is int and extent < 0 for extent in shape):
+        raise ArgumentError(
+            f"the result `{names[output.position]}` would have the shape {tuple(shape)}",
+            fix="pass inputs that are large enough for the expressions of its extents.",
+        )
+    return shape
+
+
+def strides_of(output: Output, shape: Sequence[Any]) -> tuple[list[Any], Any]:
     """The strides, and how many elements they span."""
     strides, span = [0] * len(shape), 1
     for mode, stride, multiple in output.steps:
@@ -74,7 +91,7 @@ def empty(
     framework, name, size = dlpack.framework_of(like), dlpack.NAMES[dtype], dtype.memory_bits // 8
     if framework == "torch":
         kind = getattr(sys.modules["torch"], name)
-        if alignment <= (_GPU_ALIGNMENT if like.is_cuda else _TORCH_CPU_ALIGNMENT):
+        if alignment <= (_GPU_ALIGNMENT if like.is_cuda else TORCH_CPU_ALIGNMENT):
             return like.new_empty_strided(shape, strides, dtype=kind)
         buffer = like.new_empty(max(span, 0) + alignment, dtype=kind)
         skipped = -buffer.data_ptr() % alignment if type(buffer).__module__ == "torch" else 0
@@ -106,13 +123,13 @@ def writable(new: Any) -> Any:
 
 
 def allocate(outputs: Sequence[Output], arguments: list[Any], names: Sequence[str]) -> Any:
-    """Fill in `arguments`. Returns the one new array, or a tuple of them."""
-    like = next(filter(dlpack.is_array, map(_unwrapped, arguments)), None)
+    """Fill in `arguments`. Returns the one new result, a tuple of several, or None."""
+    like = next(filter(dlpack.is_array, map(unwrapped, arguments)), None)
     made = []
     for output in outputs:
-        shape = [_extent(each, arguments, names) for each in output.shape]
-        made.append(
-            empty(like, DTYPES[output.element], shape, *_strides(output, shape), output.alignment)
-        )
-        arguments[output.position] = writable(made[-1])
-    return made[0] if len(made) == 1 else tuple(made)
+        shape, dtype = shape_of(output, arguments, names), DTYPES[output.element]
+        new = empty(like, dtype, shape, *strides_of(output, shape), output.alignment)
+        arguments[output.position] = writable(new)
+        if not output.is_workspace:
+            made.append(new)
+    return made[0] if len(made) == 1 else tuple(made) or None

@@ -190,6 +190,8 @@ def _without_arrays(parameter: Parameter) -> Parameter:
         return replace(parameter, compiled_as=state_of_constant(parameter.value))
     example = parameter.example  # `explain` needs only its numbers.
     numbers = example if isinstance(example, Integer) else getattr(example, "description", None)
+    if isinstance(example, TensorArgument):
+        parameter = replace(parameter, shape=tuple(example.shape), order=example.order or ())
     return replace(parameter, example=numbers)
 
 
@@ -305,7 +307,7 @@ class Compiler:
     `CompiledFunction`.
 
     ``out_idx=`` gives the indices or names of tensor parameters that each call is to allocate and
-    return. Their extents are constants, or a `sym_int` that an input has too.
+    return. Their extents are constants, or expressions of the `sym_int`s in the inputs' shapes.
     """
 
     def __init__(self, options: Options) -> None:

@@ -73,17 +73,26 @@ def plan(names: Sequence[str], passed: Sequence[Passed]) -> list[Output]:
             factor = 2 if tensor.iterator.type.is_packed and [mode] == ones[-1:] else 1
             if isinstance(extent, SymInt):
                 sources.setdefault(extent.key, [position, mode, factor])
+
+    def expression(extent: Any, subject: str) -> Any:
+        if not isinstance(extent, SymInt):
+            return extent
+        if extent.key in sources:
+            return sources[extent.key]
+        if extent.formula:
+            return [extent.formula[0], *(expression(x, subject) for x in extent.formula[1:])]
+        raise ArgumentError(
+            f"no input fixes {extent.symbol or 'the extent'}, {subject}",
+            fix="use a constant, or an expression of sym_ints that the inputs' shapes have.",
+        )
+
     outputs = []
     for name in names:
         position, tensor = next((i, each.example) for i, each in tensors if each.name == name)
-        for mode, extent in enumerate(tensor.shape):
-            if isinstance(extent, SymInt) and extent.key not in sources:
-                raise ArgumentError(
-                    f"no input fixes {extent.symbol or 'the extent'}, "
-                    f"mode {mode} of the result `{name}`",
-                    fix="use the same sym_int in the shape of an input, or a constant.",
-                )
-        shape = [sources[x.key] if isinstance(x, SymInt) else x for x in tensor.shape]
+        shape = [
+            expression(extent, f"mode {mode} of the result `{name}`")
+            for mode, extent in enumerate(tensor.shape)
+        ]
         _check_no_overlap(name, tensor, steps := _steps(tensor))
         pointer = tensor.iterator.type
         outputs.append(Output(position, pointer.dtype.short_name, shape, steps, pointer.alignment))

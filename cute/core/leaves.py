@@ -6,7 +6,7 @@ A leaf is a Python int, a run-time `Integer`, or a `ScaledBasis` of either. A ru
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import gcd, lcm
 from typing import Any, NoReturn, TypeAlias
@@ -28,11 +28,13 @@ class SymInt:
     """An extent or stride that is unknown until a call, in the layout of an argument.
 
     Two places that hold the same `SymInt`, or two with one `symbol`, must be equal at each call.
+    Arithmetic gives another, such as ``n // 2``, whose `formula` is the operation and its operands.
     """
 
     width: int = 32
     divisibility: int = 1
     symbol: str | None = None
+    formula: tuple[str, Any, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.width not in (32, 64) or type(self.divisibility) is not int:
@@ -53,6 +55,8 @@ class SymInt:
     @property
     def key(self) -> object:
         """:meta private:"""
+        if self.formula:
+            return tuple(each.key if isinstance(each, SymInt) else each for each in self.formula)
         return self.symbol or self
 
     def _refuse(self, other: object) -> NoReturn:
@@ -61,14 +65,48 @@ class SymInt:
             fix="compute with the tensor's extents inside the @cute.jit function.",
         )
 
-    __lt__ = __le__ = __gt__ = __ge__ = __floordiv__ = __mod__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __add__(self, other: int | SymInt) -> SymInt:
+        return _derived("add", self, other)
+
+    def __sub__(self, other: int | SymInt) -> SymInt:
+        return _derived("sub", self, other)
+
+    def __rsub__(self, other: int) -> SymInt:
+        return _derived("sub", other, self)
+
+    def __mul__(self, other: int | SymInt) -> SymInt:
+        return _derived("mul", self, other)
+
+    def __floordiv__(self, other: int) -> SymInt:
+        return _derived("floordiv", self, other)
+
+    def __mod__(self, other: int) -> SymInt:
+        return _derived("mod", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def __repr__(self) -> str:
         notes = ["i64"] * (self.width == 64) + [f"div={self.divisibility}"] * (
             self.divisibility > 1
         )
         return f"?{{{' '.join(notes)}}}" if notes else "?"
+
+
+def _derived(operator: str, a: Any, b: Any) -> SymInt:
+    divides = operator in ("floordiv", "mod")
+    if not {type(a), type(b)} <= {int, SymInt} or (divides and (type(b) is not int or b < 1)):
+        raise LayoutError(
+            f"`{operator}` of {a!r:.80} and {b!r:.80} is no symbolic extent",
+            fix="combine sym_ints with ints, and divide only by a positive int.",
+        )
+    if operator == "floordiv":
+        multiple = divisor(a) // b if divisor(a) % b == 0 else 1
+    else:
+        multiple = divisor(a) * divisor(b) if operator == "mul" else gcd(divisor(a), divisor(b))
+    width = max(each.width for each in (a, b) if isinstance(each, SymInt))
+    return SymInt(width, multiple or 1, formula=(operator, a, b))
 
 
 def is_integer(x: object) -> bool:
@@ -236,6 +274,8 @@ def ceil_div(a: Leaf, b: Leaf) -> Leaf:
         raise LayoutError(f"{describe(a)} is divided by zero", fix="use a positive divisor.")
     if type(a) is int and type(b) is int:
         return -(-a // b)
+    if isinstance(a, SymInt) and type(b) is int and b > 1:
+        return replace(floordiv(a, b), formula=("floordiv", a + (b - 1), b))
     quotient, remainder = floordiv(a, b), mod(a, b)
     if same(remainder, 0) or isinstance(quotient, SymInt):
         return quotient

@@ -33,11 +33,16 @@ _Adapter = TypeVar("_Adapter", bound=Callable[[Any], Any])
 
 @dataclass(frozen=True)
 class Passed:
-    """One argument of the native function. `example` is what it was compiled with."""
+    """One argument of the native function. `example` is what it was compiled with.
+
+    Once it is compiled, a tensor keeps the `shape` and `order` of its `TensorArgument` here.
+    """
 
     name: str
     kind: Any
     example: Any
+    shape: tuple[Any, ...] = ()
+    order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -74,6 +75,7 @@ def trace(
         values = iter(
             [_receive(p, value, symbols) for p, value in zip(passed, arguments, strict=True)]
         )
+        _check_formulas(passed, symbols)
         given = {name: substitute(parameter, values) for name, parameter in parameters.items()}
         bound = inspect.BoundArguments(function.signature, given)
         copies = ArgumentCopies(parameters, given)
@@ -166,6 +168,30 @@ def _receive(parameter: Passed, value: Value, symbols: dict[object, tuple[Any, s
         fits, fix = reach <= numeric.Int32.limits.high, "compile it without use_32bit_stride."
         numeric.require(fits, ArgumentError, message, name, received.layout, fix=fix)
     return Tensor(received.iterator, unchecked_layout(tuple(shape), tuple(stride)))
+
+
+def _check_formulas(passed: Sequence[Passed], symbols: dict[object, tuple[Any, str]]) -> None:
+    """An extent that was compiled as an expression of others, such as ``n // 2``, must equal it."""
+
+    def evaluate(extent: Any, *, by_formula: bool = False) -> Any:
+        if not isinstance(extent, leaves.SymInt):
+            return numeric.Int64(extent)
+        if extent.key in symbols and not by_formula:
+            return numeric.Int64(symbols[extent.key][0])
+        if not extent.formula:
+            return None  # No tensor has this extent, so nothing can be checked.
+        a, b = map(evaluate, extent.formula[1:])
+        return None if a is None or b is None else getattr(operator, extent.formula[0])(a, b)
+
+    tensors = (each.example for each in passed if isinstance(each.example, TensorArgument))
+    for extent in (x for tensor in tensors for x in tensor.shape if getattr(x, "formula", None)):
+        if (wanted := evaluate(extent, by_formula=True)) is not None:
+            actual, where = symbols[extent.key]
+            message = "{} has the extent {}, but the expression that it was compiled as gives {}"
+            fix = "pass tensors whose extents are related as those of the fake tensors were."
+            numeric.require(
+                actual == wanted, ArgumentError, message, where, actual, wanted, fix=fix
+            )
 
 
 def _never_steps(shape: list[Any], mode: int) -> Any:

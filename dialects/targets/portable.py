@@ -72,11 +72,13 @@ def _session() -> Iterator[_Session]:
         yield _Session(stack)
 
 
-def optimised(text: str, opt_level: int) -> bytes:
-    """The bitcode of a module in LLVM's IR."""
+def optimised(text: str, opt_level: int, entry: str | None = None) -> bytes:
+    """The bitcode of a module in LLVM's IR. With an `entry`, other modules can see only that."""
     with _session() as session:
         module = session.parse(text.encode())
         session.run_passes(module, f"default<O{opt_level}>")
+        if entry:
+            _keep_only(module, {entry: entry})
         return session.take(call_llvm("LLVMWriteBitcodeToMemoryBuffer", module))
 
 

@@ -161,7 +161,7 @@ def test_bundles_that_are_not_for_this_reader(tmp_path, monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "riscv64")
     with refused(cute.ArchitectureError, "this machine is linux-riscv64"):
         load(tmp_path, "f")
-    for change, phrase in [({"format_version": 2}, "version 2"), ({"device": "cuda"}, "checksum")]:
+    for change, phrase in [({"format_version": 3}, "version 3"), ({"device": "cuda"}, "checksum")]:
         (tmp_path / "f.json").write_text(json.dumps(manifest | change))
         with refused(cute.ArgumentError, phrase):
             load(tmp_path, "f")
@@ -181,8 +181,7 @@ def test_what_cannot_be_exported_writes_nothing(tmp_path, monkeypatch):
         (fill, "cannot export"),
         ([], "cannot export"),
         (for_gpus("sm_80", "sm_80"), "sm_80, sm_80"),
-        ([constant(1), other], "the CPU, sm_86"),
-        ([*for_gpus("sm_80"), other], "differ in their arguments"),
+        ([constant(1), other], "differ in their arguments"),
         (cute.compile(cute.jit(lambda: cute.Int32)), "no bundle can hold"),
     ]:
         with refused(cute.ArgumentError, phrase):

@@ -15,11 +15,9 @@ from cute.core.numeric import (
     DType,
     Float,
     Float64,
-    Int8,
     Int32,
     Int64,
     Integer,
-    Uint8,
     Uint64,
     select,
 )
@@ -65,6 +63,40 @@ class TensorFields(NamedTuple):
     strides: list[Any]
 
 
+def is_tensor(slot: Any) -> Any:
+    index = load(slot, Int32)
+    return (index == _DLTENSOR) | (index == _TENSOR_OBJECT)
+
+
+class DLTensor:
+    """Reads the fields of the DLTensor at `start`."""
+
+    def __init__(self, start: Any) -> None:
+        self._start = start
+        self.device_type, self.device, self.rank, self.type_code = (
+            load(start + offset, Int32) for offset in (_DEVICE_TYPE, _DEVICE_ID, _RANK, _DTYPE)
+        )
+        self.address = load(start + _DATA, Int64) + load(start + _BYTE_OFFSET, Int64)
+
+    @classmethod
+    def in_slot(cls, slot: Any) -> DLTensor:
+        payload = payload_of(slot)
+        return cls(select(load(slot, Int32) == _DLTENSOR, payload, payload + _OBJECT_HEADER))
+
+    def holds(self, dtype: DType) -> Any:
+        return reduce(lambda a, b: a | b, (self.type_code == x for x in dlpack.codes_for(dtype)))
+
+    def layout(self, rank: int) -> tuple[list[Any], list[Any]]:
+        shape, given = load(self._start + _SHAPE, Int64), load(self._start + _STRIDES, Int64)
+        extents = [load(shape + 8 * index, Int64) for index in range(rank)]
+        # No strides means row-major; the shape is then read in their place, and ignored.
+        source, strides, compact = select(given == 0, shape, given), [], Int64(1)
+        for index in reversed(range(rank)):
+            strides.append(select(given == 0, compact, load(source + 8 * index, Int64)))
+            compact = compact * extents[index]
+        return extents, strides[::-1]
+
+
 class Arguments:
     """Unpacks one argument after another. `device` is that of the first tensor, if any."""
 
@@ -90,9 +122,9 @@ class Arguments:
         self._name = name
         index, payload = load(slot, Int32), load(slot + _PAYLOAD, Int64)
         if isinstance(kind, TensorType):
-            is_tensor = (index == _DLTENSOR) | (index == _TENSOR_OBJECT)
-            self._check(is_tensor, "must be a tensor", fix="pass an array that supports DLPack.")
-            return self._tensor(select(index == _DLTENSOR, payload, payload + _OBJECT_HEADER), kind)
+            fix = "pass an array that supports DLPack."
+            self._check(is_tensor(slot), "must be a tensor", fix=fix)
+            return self._tensor(DLTensor.in_slot(slot), kind)
         if isinstance(kind, PointerType | StreamType):
             is_address = (index == _OPAQUE_POINTER) | (index == _INT) | (index == _NONE)
             what = "a stream" if isinstance(kind, StreamType) else "a pointer from make_ptr"
@@ -139,13 +171,13 @@ class Arguments:
         )
         return as_pointer(address, address_type(kind))
 
-    def _name_of(self, code: Any, names: dict[int, str]) -> Text:
+    def name_of(self, code: Any, names: dict[int, str]) -> Text:
         text = self.native.string(_UNNAMED)
         for key, name in names.items():
             text = select(code == key, self.native.string(name), text)
         return Text(text)
 
-    def _name_of_type(self, code: Any) -> Text:
+    def name_of_type(self, code: Any) -> Text:
         """The name of a DLPack type, from a hash table.
 
         A chain of comparisons would be a third of the host code.
@@ -158,22 +190,17 @@ class Arguments:
         row = self.native.constant(b"".join(rows)) + Int64(code % size) * _NAMED_TYPE.size
         return Text(select(load(row, Int32) == code, row + 4, self.native.string(_UNNAMED)))
 
-    def _tensor(self, tensor: Any, kind: TensorType) -> list[Value]:
+    def _tensor(self, tensor: DLTensor, kind: TensorType) -> list[Value]:
         pointer, layout = kind.iterator, types.pattern_of(kind.layout)
         assert isinstance(pointer, PointerType)
-        self._check_device(load(tensor + _DEVICE_TYPE, Int32), load(tensor + _DEVICE_ID, Int32))
-        code, wanted = load(tensor + _DTYPE, Int32), dlpack.code_of(pointer.dtype)
-        if pointer.is_packed and issubclass(pointer.dtype, Integer):  # No framework has these.
-            code = select(
-                (code == dlpack.code_of(Int8)) | (code == dlpack.code_of(Uint8)), wanted, code
-            )
-        with unless(code == wanted):
+        self._check_device(tensor.device_type, tensor.device)
+        with unless(tensor.holds(pointer.dtype)):
             problem = f"must hold {pointer.dtype}, but holds {{}}"
-            self._check(False, problem, self._name_of_type(code), fix=_RECOMPILE)
-        rank, expected = load(tensor + _RANK, Int32), layout.leaves()
+            self._check(False, problem, self.name_of_type(tensor.type_code), fix=_RECOMPILE)
+        rank, expected = tensor.rank, layout.leaves()
         problem = f"must have {len(expected)} dimensions, but has {{}}"
         self._check(rank == len(expected), problem, rank, fix=_RECOMPILE)
-        extents, strides = in_memory = self._layout(tensor, len(expected))
+        extents, strides = in_memory = tensor.layout(len(expected))
         if pointer.is_packed:
             extents, strides = _unpacked(layout, extents, strides)
         is_empty = reduce(lambda a, b: a | b, (extent == 0 for extent in extents), Boolean(False))
@@ -194,7 +221,7 @@ class Arguments:
             *strides,
             fix=_RECOMPILE,
         )
-        address = load(tensor + _DATA, Int64) + load(tensor + _BYTE_OFFSET, Int64)
+        address = tensor.address
         self._check((address != 0) | is_empty, "has no memory", fix="pass an array that has data.")
         self.tensors.append(TensorFields(self._name, address, step_bytes_of(pointer), *in_memory))
         actual = extents + [
@@ -212,7 +239,7 @@ class Arguments:
             self._check(
                 False,
                 f"must be on {dlpack.DEVICE_NAMES[self.device_type]}, but is on {{}}",
-                self._name_of(device_type, dlpack.DEVICE_NAMES),
+                self.name_of(device_type, dlpack.DEVICE_NAMES),
                 fix="move all the tensors to one device.",
             )
         if self.device is None:
@@ -226,16 +253,6 @@ class Arguments:
                 self.device,
                 fix="move all the tensors to one device.",
             )
-
-    def _layout(self, tensor: Any, rank: int) -> tuple[list[Any], list[Any]]:
-        shape, given = load(tensor + _SHAPE, Int64), load(tensor + _STRIDES, Int64)
-        extents = [load(shape + 8 * index, Int64) for index in range(rank)]
-        # No strides means row-major; the shape is then read in their place, and ignored.
-        source, strides, compact = select(given == 0, shape, given), [], Int64(1)
-        for index in reversed(range(rank)):
-            strides.append(select(given == 0, compact, load(source + 8 * index, Int64)))
-            compact = compact * extents[index]
-        return extents, strides[::-1]
 
 
 def packed_mode(layout: Any) -> int:
@@ -306,13 +323,17 @@ def payload_of(slot: Any) -> Any:
     return load(slot + _PAYLOAD, Int64)
 
 
+def slot_of_dltensor(address: Any) -> list[Any]:
+    """The two words of a TVMFFIAny that points to a DLTensor; or of None, for a null address."""
+    return [select(address == 0, Int64(_NONE), _DLTENSOR), address]
+
+
 def store_gpu_index(slot: Any, place: Any) -> None:
     """If `slot` holds a tensor on a GPU, store that GPU's number at `place`."""
-    index, payload = load(slot, Int32), payload_of(slot)
-    with only_if((index == _DLTENSOR) | (index == _TENSOR_OBJECT)):
-        tensor = select(index == _DLTENSOR, payload, payload + _OBJECT_HEADER)
-        with only_if(load(tensor + _DEVICE_TYPE, Int32) == dlpack.CUDA):
-            store(place, load(tensor + _DEVICE_ID, Int32))
+    with only_if(is_tensor(slot)):
+        tensor = DLTensor.in_slot(slot)
+        with only_if(tensor.device_type == dlpack.CUDA):
+            store(place, tensor.device)
 
 
 def write_result(slot: Any, result: Any) -> None:

@@ -1,77 +1,123 @@
-"""The entry points of an export, for TVM-FFI and for C. Both choose the variant for the GPU."""
+"""The entry points of an export, for TVM-FFI and for C. Both select the variant and its build."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from cute.core.numeric import DTYPES, Float64, Int32, Int64, Uint64, select
+from cute.core.numeric import DTYPES, Boolean, Float64, Int32, Int64, Uint64, select
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.control import only_if
 from cute.dialects.targets import machine, portable
 from cute.dialects.targets import native as c
 from cute.dialects.targets.host import arguments as ffi
+from cute.dialects.targets.host.exported import matching
 from cute.dialects.targets.host.exported.environment import Environment
 from cute.dialects.targets.host.exported.signature import (
     CParameter,
     Signature,
     c_parameters,
     is_float,
+    role_of,
 )
-from cute.dialects.targets.host.exported.variants import Variant
+from cute.dialects.targets.host.exported.variants import Build
 from cute.dialects.targets.nvidia.cuda import current_device, device_attribute
 from cute.errors import ArchitectureError
 from cute.isa.nvidia.targets import runs_on
 from cute.runtime import dlpack
+from cute.runtime.variants import Description
 
 TVM_FFI, LAUNCH, LAST_ERROR = "entry.tvm_ffi", "entry.launch", "entry.last_error"
 _DISPATCH = "entry.dispatch"
 _MAJOR, _MINOR = 75, 76  # CUdevice_attribute
 
 
+class Variant(NamedTuple):
+    """A manifest's description of some arguments, and the code for them on each architecture."""
+
+    description: Description
+    builds: list[Build]
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return bool(self.description["device"] != "cpu")
+
+
+def _runs(build: Build, generation: Any) -> Any:
+    return (generation >= runs_on(build.target).start) & (generation < runs_on(build.target).stop)
+
+
 class _Entries:
-    def __init__(self, signature: Signature, variants: Sequence[Variant], on_gpu: bool) -> None:
-        self.signature, self.variants, self.on_gpu = signature, variants, on_gpu
-        self.native = Environment({k: v for each in variants for k, v in each.imports.items()})
+    """A call takes the first of `variants` that fits, and the newest build that its GPU runs."""
+
+    def __init__(self, name: str, signature: Signature, variants: Sequence[Variant]) -> None:
+        self.name, self.signature, self.variants = name, signature, variants
+        self.on_gpu = any(each.is_on_gpu for each in variants)
+        builds = [build for each in variants for build in each.builds]
+        self.native = Environment({k: v for each in builds for k, v in each.imports.items()})
 
     def _default_device(self) -> Any:
         device = current_device(self.native) if self.native.uses_driver else Int32(0)
         return select(device < 0, 0, device)
 
-    def _choose(self, slots: Any, count: Any, result: Any) -> None:
-        """Call the newest variant that the GPU supports, and return its status."""
-        native, kinds = self.native, [each["kind"] for each in self.signature.arguments]
-        place = c.array([-1], Int32)
+    def _gpu_of_tensors(self, slots: Any, count: Any) -> Any:
+        """The number of the first tensor's GPU, or -1."""
+        kinds, place = [each["kind"] for each in self.signature.arguments], c.array([-1], Int32)
         if "tensor" in kinds:
             with only_if(count == len(kinds)):
                 ffi.store_gpu_index(slots + kinds.index("tensor") * ffi.ANY_BYTES, place)
-        with only_if(c.load(place, Int32) < 0):
-            c.store(place, Int32(self._default_device()))
-        device = c.load(place, Int32)
+        return c.load(place, Int32)
+
+    def _generation(self, gpu: Any) -> Any:
+        """The compute capability of the call's GPU. Fails if no build runs on it."""
+        native = self.native
+        native.start(driver=True)
+        device = select(gpu < 0, self._default_device(), gpu)
         major, minor = (device_attribute(native, each, device) for each in (_MAJOR, _MINOR))
-        generation = 10 * major + minor
-        for target, entry, *_ in sorted(
-            self.variants, key=lambda each: (each.target.generation, each.target.name), reverse=True
-        ):
-            with only_if(
-                (generation >= runs_on(target).start) & (generation < runs_on(target).stop)
-            ):
-                native.leave(native.call(entry, Int64(0), slots, count, result))
-        built = ", ".join(each.target.name for each in self.variants)
-        message = f"this bundle is for {built}, but GPU {{}} is sm_{{}}\n"
+        generation, is_served = 10 * major + minor, Boolean(False)
+        builds = {x.target.name: x for each in self.variants if each.is_on_gpu for x in each.builds}
+        for build in builds.values():
+            is_served |= _runs(build, generation)
+        message = f"this bundle is for {', '.join(builds)}, but GPU {{}} is sm_{{}}\n"
         fix = "Fix: export it with the cute.GPUArch of this GPU too."
-        native.fail(ArchitectureError, message + fix, device, generation)
+        native.check(is_served, ArchitectureError, message + fix, device, generation)
+        return generation
+
+    def _try_variants(self, given: tuple[Any, ...], generation: Any, *, on_gpu: bool) -> None:
+        """Return the status of the variant that fits, if one does.
+
+        An only variant is not tested, as its own checks give the more exact error.
+        """
+        native, is_only = self.native, len(self.variants) == 1
+        for index, variant in enumerate(self.variants):
+            if variant.is_on_gpu == on_gpu:
+                with only_if(is_only or native.call(f"entry.test.{index}", given[0]) != 0):
+                    for build in reversed(variant.builds):
+                        with only_if(generation is None or _runs(build, generation)):
+                            native.leave(native.call(build.entry, Int64(0), *given))
 
     def dispatch(self) -> None:
-        native = self.native
-        with native.function(_DISPATCH, ["i64", "i32", "i64"], "i32") as (slots, count, result):
-            given = scalar(slots, Int64), scalar(count, Int32), scalar(result, Int64)
-            if native.uses_driver:
+        native, descriptions = self.native, [each.description for each in self.variants]
+        has_several, has_cpu = len(descriptions) > 1, not all(x.is_on_gpu for x in self.variants)
+        if has_several:
+            matching.define_describe(native)
+            for index, each in enumerate(descriptions):
+                matching.define_test(native, f"entry.test.{index}", each)
+        with native.function(_DISPATCH, ["i64", "i32", "i64"], "i32") as words:
+            slots, count, _ = given = tuple(map(scalar, words, (Int64, Int32, Int64)))
+            if has_several:
+                with only_if(count != len(self.signature.arguments)):  # Any build reports this.
+                    native.leave(native.call(self.variants[0].builds[0].entry, Int64(0), *given))
+            self._try_variants(given, None, on_gpu=False)
+            if self.on_gpu:
+                gpu = self._gpu_of_tensors(slots, count)
+                with only_if(not has_cpu or gpu >= 0):
+                    generation = self._generation(gpu) if native.uses_driver else None
+                    self._try_variants(given, generation, on_gpu=True)
+            if has_several:
                 with only_if(True):  # A separate block, which an early return can terminate.
-                    self._choose(*given)
-                native.end(value_of(-1, Int32))
-            else:
-                native.end(value_of(native.call(self.variants[0].entry, Int64(0), *given), Int32))
+                    matching.fail(native, self.name, descriptions, slots)
+            native.end(value_of(-1, Int32))
 
     def for_tvm_ffi(self) -> None:
         native = self.native
@@ -89,11 +135,15 @@ class _Entries:
         return Float64 if argument["kind"] == "scalar" and is_float(argument["dtype"]) else Int64
 
     def _slots(self, given: dict[CParameter, Any]) -> Any:
-        device = (dlpack.CUDA if self.on_gpu else dlpack.CPU, self._default_device())
+        if len(self.variants) == 1:
+            self.native.start(driver=True)
+            device = (dlpack.CUDA if self.on_gpu else dlpack.CPU, self._default_device())
         words = []
         for index, argument in enumerate(self.signature.arguments):
-            first = given[CParameter("data" if "alignment" in argument else "value", index)]
-            if argument["kind"] == "tensor":
+            first = given[CParameter(role_of(argument), index)]
+            if role_of(argument) == "tensor":
+                words += ffi.slot_of_dltensor(first)
+            elif argument["kind"] == "tensor":
                 extents, strides = (
                     [given.get(CParameter(role, index, m), x) for m, x in enumerate(argument[role])]
                     for role in ("shape", "strides")
@@ -126,10 +176,10 @@ class _Entries:
             native.end(value_of(native.error(), Int64))
 
 
-def compile_entries(signature: Signature, variants: Sequence[Variant], on_gpu: bool) -> bytes:
+def compile_entries(name: str, signature: Signature, variants: Sequence[Variant]) -> bytes:
     """Bitcode that defines `TVM_FFI`, `LAUNCH`, `LAST_ERROR`, and all that the variants import."""
     with machine.new_module():
-        entries = _Entries(signature, variants, on_gpu)
+        entries = _Entries(name, signature, variants)
         entries.dispatch()
         entries.for_tvm_ffi()
         entries.for_c()

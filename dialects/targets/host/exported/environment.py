@@ -27,7 +27,7 @@ _OWN_DRIVER_CALLS = {
     "cuGetErrorString": ["i32", "i64"],
     "cuDeviceGetAttribute": ["i64", "i32", "i32"],
 }
-_NO_GPU_FIX = "run it on a machine with an NVIDIA GPU and a CUDA 13 driver."
+_NO_GPU_FIX = "run it on a machine with an NVIDIA GPU and a driver for CUDA 12 or later."
 
 
 class Environment(c.Native):
@@ -50,7 +50,8 @@ class Environment(c.Native):
             with self.function(name, types, result) as arguments:
                 address = c.load(self._addresses[name](), Int64)
                 self.end(*self.call_through(address, arguments, result))
-        self._define_start()
+        for of_driver in (False, True):
+            self._define_start(of_driver)
 
     @contextmanager
     def function(self, name: str, types: Sequence[str], result: str) -> Iterator[list[Value]]:
@@ -60,9 +61,9 @@ class Environment(c.Native):
     def end(self, *results: Value) -> None:
         self.builder.operation("llvm.return", (), results)
 
-    def start(self) -> None:
-        """Resolve the imports. On failure, return from the current function."""
-        status = self.call("environment.start")
+    def start(self, *, driver: bool = False) -> None:
+        """Resolve the driver's functions, or the other imports. On failure, return."""
+        status = self.call(f"environment.start.{driver:d}")
         with unless(status == 0):
             self.leave(status)
 
@@ -111,13 +112,15 @@ class Environment(c.Native):
             else:
                 self.fail(error, f"cannot find {c.literal(what)}: {{}}\nFix: {fix}", reason)
 
-    def _define_start(self) -> None:
+    def _define_start(self, of_driver: bool) -> None:
         """Threads that race here store the same addresses."""
-        with self.function("environment.start", [], "i32"):
+        with self.function(f"environment.start.{of_driver:d}", [], "i32"):
             is_done = self.variable(8)()
             with unless(c.compare_and_swap(is_done, Int64(1), 1) == 1):
                 handles: dict[str, Any] = {"": Int64(_RTLD_DEFAULT)}
                 for name, (library, symbol, *_) in self._imports.items():
+                    if (library == DRIVER) != of_driver:
+                        continue
                     if library not in handles:
                         file = self.string(library)
                         handles[library] = self.call("dlopen", file, _RTLD_NOW, result="i64")
@@ -126,7 +129,7 @@ class Environment(c.Native):
                     address = self._look_up(handles[library], symbol)
                     self._require(address, library, f"the C function {symbol}")
                     c.store(self._addresses[name](), address)
-                if self.uses_driver:
+                if of_driver and self.uses_driver:
                     call_driver(self, "cuInit", 0, action="start", fix=_NO_GPU_FIX)
                 c.compare_and_swap(is_done, Int64(0), 1)
             self.end(value_of(0, Int32))

@@ -22,7 +22,8 @@ class Signature(NamedTuple):
 
 class CParameter(NamedTuple):
     """`role` is "data", "shape", "strides" or "value" for a part of the argument `index`. It is
-    "result" or "stream" for a parameter that only C has."""
+    "result" or "stream" for a parameter that only C has. Where the variants of a bundle differ, a
+    tensor has no stated type, and is one parameter with the role "tensor"."""
 
     role: str
     argument: int = -1
@@ -66,10 +67,17 @@ def is_float(dtype: str) -> bool:
     return issubclass(DTYPES[dtype], Float)
 
 
+def role_of(argument: dict[str, Any]) -> str:
+    """The role of an argument's first C parameter."""
+    if "alignment" in argument:
+        return "data"
+    return "tensor" if argument["kind"] == "tensor" else "value"
+
+
 def c_parameters(signature: Signature, on_gpu: bool) -> list[CParameter]:
     found = []
     for index, argument in enumerate(signature.arguments):
-        found.append(CParameter("data" if "alignment" in argument else "value", index))
+        found.append(CParameter(role_of(argument), index))
         found += [
             CParameter(role, index, mode)
             for role in ("shape", "strides")

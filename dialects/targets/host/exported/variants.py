@@ -1,4 +1,4 @@
-"""One architecture's host function, as bitcode to link into an export."""
+"""One variant's host function for one architecture, as bitcode to link into an export."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Import(NamedTuple):
     parameters: list[str]
 
 
-class Variant(NamedTuple):
+class Build(NamedTuple):
     """`imports` is keyed by the names under which the function `entry` calls them."""
 
     target: Target
@@ -39,10 +39,10 @@ def _types(function_type: object) -> tuple[str, list[str]]:
 
 
 def compile_variant(
-    text: str, target: Target, device_type: int, binary: Binary | None, cpu: CpuMaker
-) -> Variant:
+    entry: str, text: str, target: Target, device_type: int, binary: Binary | None, cpu: CpuMaker
+) -> Build:
     with lowering(text, target) as (source, builder):
-        host = Host(source, device_type, binary, entry=f"variant.{target.name}", cpu=cpu)
+        host = Host(source, device_type, binary, entry=entry, cpu=cpu)
         host.build()
         places = {name: (DRIVER, name) for name in host.native.imports if re.match("cu[A-Z]", name)}
         for alias, (symbol, library) in host.foreign.items():
@@ -52,4 +52,4 @@ def compile_variant(
             for op in operations(builder.module.body)
             if (name := op.attributes["sym_name"].value) in places
         }
-        return Variant(target, host.entry, portable.optimised(machine.llvm_text(), 1), imports)
+        return Build(target, entry, portable.optimised(machine.llvm_text(), 1, entry), imports)
