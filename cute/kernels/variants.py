@@ -16,7 +16,6 @@ from cute.compiler.decorators import Compiler
 from cute.compiler.options import Options
 from cute.executor import is_checking
 from cute.isa.cpu import cpu_target
-from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS
 from cute.isa.target import Target, named
 from cute.kernels.arrays import VECTOR_BYTES
 from cute.runtime import dlpack
@@ -59,7 +58,7 @@ class Machine(NamedTuple):
 def machine_of(device: tuple[int, int]) -> Machine:
     if device[0] != dlpack.CPU:
         return _gpu(device)
-    return Machine(cpu_target().name, CPU_MULTIPROCESSORS, runs_loops=not is_checking())
+    return Machine(cpu_target().name, cpu_target().multiprocessors, runs_loops=not is_checking())
 
 
 @library_cache

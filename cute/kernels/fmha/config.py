@@ -69,6 +69,13 @@ def _fitted(
     return config._replace(width=next(fitting, _WIDTHS[-1]))
 
 
+def _for_mfma(head_dims: tuple[int, int], rows: int, width: int) -> Config:
+    """Up to four waves, each with whole rows. The block's own tiles stay in registers."""
+    is_long = max(head_dims) > 128
+    rows, width = min(rows & -rows, 128 >> is_long), min(width & -width, 64 >> is_long)
+    return Config(rows, width, head_dims, min(4 * rows, 256))
+
+
 def _max_rows(machine: Machine, head_dims: tuple[int, int]) -> int:
     return 128 if has_wgmma(machine) or max(head_dims) <= 128 else 64
 
@@ -77,6 +84,8 @@ def forward(
     machine: Machine, head_dims: tuple[int, int], rows: int = 128, width: int = 128
 ) -> Config:
     """The configuration of the forward pass. Its tile sizes divide `rows` and `width`."""
+    if machine.target.has(Feature.MFMA):
+        return _for_mfma(head_dims, rows, width)
     rows = min(rows & -rows, _max_rows(machine, head_dims))
     config = Config(rows, width, head_dims, 2 * rows, overlap=True, alternate=max(head_dims) <= 128)
     return _fitted(machine, config, head_dims[0], lambda n: head_dims[1] + 1.5 * n)
@@ -84,6 +93,8 @@ def forward(
 
 def backward_dq(machine: Machine, head_dims: tuple[int, int]) -> Config:
     """The configuration of the dQ kernel."""
+    if machine.target.has(Feature.MFMA):
+        return _for_mfma(head_dims, 64, 32)
     rows = 128 if has_wgmma(machine) else 64
     config = Config(rows, _WIDTHS[0], head_dims, 2 * rows)
     return _fitted(machine, config, sum(head_dims), lambda n: head_dims[0] + 2 * n)
@@ -91,6 +102,8 @@ def backward_dq(machine: Machine, head_dims: tuple[int, int]) -> Config:
 
 def backward_dkv(machine: Machine, head_dims: tuple[int, int]) -> Config:
     """The configuration of the dK/dV kernel. Warps split the rows of large head dimensions."""
+    if machine.target.has(Feature.MFMA):
+        return _for_mfma(head_dims, 64, 32)
     is_long = sum(head_dims) > 256
     rows = (128 if has_wgmma(machine) else 64) // (1 + is_long)
     config = Config(rows, _WIDTHS[0], head_dims, 2 * rows * (1 + is_long))

@@ -7,6 +7,7 @@ from typing import Any
 
 import cute
 from cute import arch, tile
+from cute.isa.target import Feature
 from cute.kernels import scan
 from cute.kernels.array_specs import direct_operand, mainloop_operand
 from cute.kernels.arrays import Result, check_rank, check_shape, check_type
@@ -154,7 +155,9 @@ def _results(q: Array, pages: Array, table: Array, lengths: Array, *_: Any) -> l
 
 def choose(machine: Machine, batch: int, heads: int, pages: int) -> tuple[TileConfig, int]:
     """The tile configuration and the number of workers, each with a block for every head group."""
-    if not config.has_wgmma(machine):
+    if machine.target.has(Feature.MFMA):  # Q stays in registers, and half a page fills the LDS.
+        shape = 64 if heads > 16 else 16, PAGE // 2, 256 if heads > 16 else 128, False
+    elif not config.has_wgmma(machine):
         shape = 16, PAGE // 2, 128, False
     elif heads <= 32:
         shape = cute.round_up(heads, 16), PAGE, 128, True
@@ -164,6 +167,7 @@ def choose(machine: Machine, batch: int, heads: int, pages: int) -> tuple[TileCo
     workers = max(machine.multiprocessors // head_groups, 1)
     # The warp-specialized kernel cannot make a TMA descriptor for an empty cache.
     is_specialized = shape[0] == mla_warp_specialized.HEADS and pages > 0 and not machine.runs_loops
+    is_specialized &= config.has_wgmma(machine)
     merge_width = 2 if 4 * batch > workers else 16
     cluster_blocks = math.gcd(head_groups, 2) * is_specialized
     return TileConfig(

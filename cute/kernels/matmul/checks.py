@@ -7,12 +7,17 @@ from itertools import zip_longest
 from typing import Any
 
 import cute
+from cute.isa.target import Feature
 from cute.kernels.arrays import HALF_TYPES, check_type
 from cute.kernels.matmul.launching import MAX_EXTENT
 from cute.runtime.dlpack import Array
 
 FLOATS = (*HALF_TYPES, cute.Float32)
-FP8 = (cute.Float8E4M3FN, cute.Float8E5M2)
+FP8 = {
+    **dict.fromkeys((cute.Float8E4M3FN, cute.Float8E5M2), Feature.FP8),
+    **dict.fromkeys((cute.Float8E4M3FNUZ, cute.Float8E5M2FNUZ), Feature.FNUZ_FP8),
+}
+"""What a target needs to multiply each. Two types that need the same can be mixed."""
 MAX_RANK = 5
 
 
@@ -29,7 +34,7 @@ def check_extents(**arrays: Array) -> None:
 def check_operands(a: Array, b: Array, types: Collection[type[cute.Numeric]]) -> None:
     check_type("a", a, types)
     check_type("b", b, types)
-    if a.dtype is not b.dtype and not (a.dtype in FP8 and b.dtype in FP8):
+    if a.dtype is not b.dtype and not (a.dtype in FP8 and FP8[a.dtype] is FP8.get(b.dtype)):
         raise cute.ArgumentError(
             f"`a` holds {a.dtype}, but `b` holds {b.dtype}", fix="convert one to the other's type."
         )

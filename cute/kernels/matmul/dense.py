@@ -96,9 +96,9 @@ def _plan(
         return None
     machine, is_fp8 = machine_of(a.device), a.dtype in FP8
     if is_fp8:
-        machine.target.check("a GEMM of fp8", Feature.FP8)
+        machine.target.check("a GEMM of fp8", FP8[a.dtype])
     dtype = cute.TFloat32 if is_fast and a.dtype is cute.Float32 else a.dtype
-    promotes = is_fp8 and not is_fast
+    promotes = FP8.get(a.dtype) is Feature.FP8 and not is_fast  # An MFMA sums in float32.
     loads_a_tile = any(x and len(x.shape) > 1 and 1 not in x.shape[-2:] for x in (bias, factor))
     kind = GemmKind(dtype, promotes, needs_registers=promotes or loads_a_tile)
     # The tensor cores can transpose only 16-bit operands.

@@ -23,6 +23,7 @@ _STORE_BYTES, _BARRIER_BYTES = 16 << 10, 2 << 10
 _MAX_STAGES = 8
 _LARGE_BYTES = 24 << 20
 _CPU_TILE = 256, 256, 128
+_MFMA_TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 16))
 _SPLIT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
 
@@ -127,6 +128,8 @@ def _shapes(kind: GemmKind, has_wgmma: bool) -> list[tuple[int, int]]:
 
 @cache
 def configs(kind: GemmKind, machine: Machine) -> list[Config]:
+    if machine.target.has(Feature.MFMA):
+        return _mfma_configs(kind, machine)
     has_wgmma = machine.target.has(Feature.WGMMA)
     found = []
     for (rows, columns), is_transposed in product(_shapes(kind, has_wgmma), (False, True)):
@@ -139,6 +142,17 @@ def configs(kind: GemmKind, machine: Machine) -> list[Config]:
             clusters += [(1, 2), *[(2, 1)] * (not kind.block[0] and not kind.is_ragged_in_m)]
         found += [configured(kind, machine, (m, n), is_transposed, each) for each in clusters]
     return [each for each in found if each.stages > 1]
+
+
+def _mfma_configs(kind: GemmKind, machine: Machine) -> list[Config]:
+    """Four waves, one for each SIMD. The second stage is in registers, so LDS holds only one."""
+    depth = _ROW_BYTES * 8 // kind.dtype.width
+    k = 128 if kind.is_packed else gcd(kind.block[1], depth)
+    return [
+        Config((m, n, k), 2, 256, machine.multiprocessors, is_transposed=kind.is_packed)
+        for m, n in _MFMA_TILES
+        if kind.block[0] % m == 0
+    ]
 
 
 def configured(

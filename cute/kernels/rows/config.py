@@ -7,6 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import cute
+from cute.isa.target import Feature
 from cute.kernels.variants import Machine
 
 _KEPT_BYTES = 128
@@ -47,8 +48,11 @@ class RowConfig(NamedTuple):
     is_staged: bool = False
 
     def within(self, machine: Machine, registers: int) -> RowConfig:
-        """Limit each thread to `registers`, unless it has several rows or chunks to sum."""
-        if self.rows > 1 or self.is_looped:
+        """Limit each thread to `registers`, unless it has several rows or chunks to sum.
+
+        The kernels' limits are for ptxas. For another target they would cause spills.
+        """
+        if self.rows > 1 or self.is_looped or not machine.target.has(Feature.PTX):
             return self
         available = machine.target.registers.per_multiprocessor
         return self._replace(min_blocks=available // (registers * self.threads))
