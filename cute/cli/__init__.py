@@ -75,7 +75,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("script", nargs=argparse.PARSER, help="a Python file, and its arguments")
     cache = commands.add_parser("cache", help="list or delete the compiled code on disk")
     cache.add_argument("action", nargs="?", choices=["list", "clear"], default="list")
-    commands.add_parser("doctor", help="show versions, tools, GPUs and what is missing")
+    doctor = commands.add_parser("doctor", help="show versions, tools, GPUs and what is missing")
+    doctor.add_argument(
+        "--self-test", action="store_true", help="check and time the GPU, and print a report"
+    )
+    doctor.add_argument("--quick", action="store_true", help="run only a short self-test")
     return parser
 
 

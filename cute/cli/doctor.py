@@ -182,6 +182,10 @@ def _show(subject: str, text: str) -> None:
 
 
 def run(options: Namespace) -> None:
+    if options.self_test or options.quick:
+        from cute.cli import self_test
+
+        return self_test.run(quick=options.quick)
     _show("opencute", cute.__version__)
     _show("Python", f"{platform.python_version()} on {platform.platform()}, at {sys.executable}")
     broken: list[str] = []

@@ -144,19 +144,21 @@ def shuffle(
 ) -> Word:
     thread.operands[0], thread.operands[1] = value, source_lane(thread, offset, control, mode)
     if lanes := converge(thread, site, Collective.SHUFFLE + mode * Collective.VARIANT, mask):
+        first = thread.warp.lanes
         for lane in range(thread.warp.lane_count):
             if has(lanes, lane):
-                receiver = thread.warp.lanes.at(lane)
-                source = thread.warp.lanes.at(receiver.operands[1])
+                receiver = first.at(lane)
+                source = first.at(receiver.operands[1])
                 receiver.result = select(has(lanes, source.lane), source.operands[0], _UNDEFINED)
     return thread.result
 
 
 @native
 def broadcast_result(thread: Thread, lanes: Word, result: Word) -> None:
+    first = thread.warp.lanes
     for lane in range(thread.warp.lane_count):
         if has(lanes, lane):
-            thread.warp.lanes.at(lane).result = result
+            first.at(lane).result = result
 
 
 @native
