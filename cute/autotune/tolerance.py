@@ -13,6 +13,8 @@ _RELATIVE = {
     "bfloat16": 2e-2,
     "float8_e4m3fn": 0.13,
     "float8_e5m2": 0.26,
+    "float8_e4m3fnuz": 0.13,
+    "float8_e5m2fnuz": 0.26,
 }
 """They allow for another order of summation, and for narrow types at least one rounding step."""
 _SAMPLE = 1 << 16

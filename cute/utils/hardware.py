@@ -12,7 +12,6 @@ from cute.dialects.ir.builder import current
 from cute.dialects.targets.nvidia import ptxas
 from cute.isa.cpu import cpu_target
 from cute.isa.nvidia.targets import (
-    CPU_MULTIPROCESSORS,
     MAX_CLUSTER_BLOCKS,
     of_generation,
     ptx_header,
@@ -20,8 +19,8 @@ from cute.isa.nvidia.targets import (
 from cute.isa.target import Feature, Target, named
 from cute.runtime import dlpack, driver, gpus, occupancy
 
-_CPU = driver.Device("CPU", 0, CPU_MULTIPROCESSORS, l2_bytes=50 << 20)
-"""Its architecture is `cpu_target()`."""
+_CPU = driver.Device("CPU", 0, 0, l2_bytes=50 << 20)
+"""Its architecture and its multiprocessors are those of `cpu_target()`."""
 _traced_device: ContextVar[tuple[int, int] | None] = ContextVar("traced_device", default=None)
 
 
@@ -84,7 +83,7 @@ class HardwareInfo:
 
     def get_device_multiprocessor_count(self) -> int:
         """How many multiprocessors the GPU has."""
-        return self._device.multiprocessors
+        return (cpu_target() if self._device is _CPU else self._device).multiprocessors
 
     def get_l2_cache_size_in_bytes(self) -> int:
         """The size of L2."""
@@ -103,6 +102,6 @@ class HardwareInfo:
         """
         size = immediate(cluster_size, "cluster_size", range(1, MAX_CLUSTER_BLOCKS + 1))
         if size == 1 or self._device is _CPU:
-            return self._device.multiprocessors // size
+            return self.get_device_multiprocessor_count() // size
         gpus.target_of(self._gpu).check("a cluster", Feature.CLUSTERS)
         return _active_clusters(self._index, self._device, size)

@@ -14,9 +14,9 @@ from cute.cli import main, self_test
 from cute.cli.self_test import checks, instructions, library
 from cute.cli.self_test.checks import Check, Machine, compare
 from cute.cli.self_test.privacy import redacted
-from cute.runtime import driver
+from cute.runtime import gpus
 
-without_gpu = pytest.mark.skipif(driver.has_gpu(), reason="there is a GPU")
+without_gpu = pytest.mark.skipif(gpus.current() is not None, reason="there is a GPU")
 
 
 def test_paths_and_names_are_left_out(monkeypatch):
@@ -37,7 +37,7 @@ def test_paths_and_names_are_left_out(monkeypatch):
 def test_one_wrong_element_fails_a_comparison(wrong):
     expected = np.array([1, np.nan, np.inf, 2])
     assert compare(expected + 0.02, expected, 0.02, "x") == "x: 1e-02"
-    with pytest.raises(cute.RunTimeCheckError, match=r"1 of 4 elements differ\n.* at \(0,\)"):
+    with pytest.raises(cute.RunTimeCheckError, match=r"1 of 4 elements differ, first at \(0,\)"):
         compare(np.array([wrong, *expected[1:]]), expected, 0.02, "x")
 
 
@@ -46,6 +46,7 @@ def test_large_integers_are_compared_exactly():
         compare(np.array([2**62 + 1]), np.array([2**62]), 0, "x")
 
 
+@pytest.mark.slow
 def test_a_gpu_that_disagrees_with_the_model_fails(monkeypatch):
     """The CPU takes the GPU's place, and then has one bit of its result changed."""
     import torch
@@ -102,7 +103,7 @@ def test_a_crash_or_a_hang_ends_only_its_own_check(monkeypatch, capsys):
 
 @pytest.mark.slow
 @without_gpu
-@pytest.mark.parametrize("arch", ["sm_90a"])
+@pytest.mark.parametrize("arch", ["sm_90a", "gfx942"])
 def test_the_quick_checks_pass_on_the_cpu(monkeypatch, capsys, arch):
     monkeypatch.setenv("CUTE_ARCH", arch)
     status, report = main(["doctor", "--self-test", "--quick"]), capsys.readouterr().out

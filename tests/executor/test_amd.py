@@ -170,6 +170,22 @@ def test_a_barrier_needs_both_halves_of_a_wave(checked):
         run(body, np.zeros(1, np.int32))
 
 
+def test_the_cpu_stands_for_an_mi300x(monkeypatch):
+    monkeypatch.setenv("CUTE_ARCH", "gfx942")
+
+    @cute.kernel
+    def kernel(x, multiprocessors):
+        x[0], x[1] = arch.warp_reduction_sum(cute.Int32(1)), multiprocessors
+
+    @cute.jit
+    def host(x):
+        multiprocessors = cute.utils.HardwareInfo().get_device_multiprocessor_count()
+        kernel(x, multiprocessors).launch(block=arch.WARP_SIZE)
+
+    host(x := np.zeros(2, np.int32))
+    assert x.tolist() == [64, 304]
+
+
 def test_a_float_atomic_keeps_subnormals():
     def body(x):
         arch.atomic_add(x.iterator, x[1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import cute
 from cute.errors import DriverError, RunTimeCheckError
 from cute.isa.cpu import SETTING, cpu_target
 from cute.isa.target import Target, named
-from cute.runtime import dlpack, driver
+from cute.runtime import dlpack, driver, gpus
 
 
 class Check(NamedTuple):
@@ -38,35 +39,32 @@ class Machine(NamedTuple):
         return named(self.arch)
 
 
-def _gpu() -> Machine:
+def _describe(device: tuple[int, int]) -> Machine:
     import torch
 
-    gpu = torch.cuda.get_device_properties(0)
-    if torch.version.hip:
-        arch, runtime = gpu.gcnArchName.partition(":")[0], f"HIP {torch.version.hip}"
+    gpu = torch.cuda.get_device_properties(device[1])
+    if device[0] == dlpack.ROCM:
+        runtime = f"HIP {torch.version.hip}"
     else:
         driver.call("cuDriverGetVersion", ctypes.byref(version := ctypes.c_int()))
-        arch = cute.utils.HardwareInfo().get_arch()
         runtime = f"CUDA {version.value // 1000}.{version.value % 1000 // 10}"
     sizes = f"{gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB"
     facts = {"GPU": f"{gpu.name}, {sizes}", "Driver": runtime, "torch": str(torch.__version__)}
-    return Machine(named(arch).name, True, facts)
+    return Machine(gpus.target_of(device).name, True, facts)
 
 
 def find_machine() -> Machine:
     """The first GPU; with none, the CPU as the one that `CUTE_ARCH` names."""
-    has_driver = driver.has_gpu() or os.path.exists("/dev/kfd")  # That is AMD's.
-    if has_driver and find_spec("torch"):
-        import torch
-
-        if torch.cuda.is_available():
-            return _gpu()
+    # PyTorch loads first, as it may bring the only copy of AMD's runtime library.
+    has_torch = find_spec("torch") and import_module("torch").cuda.is_available()
+    if (device := gpus.current()) and has_torch:
+        return _describe(device)
     if os.environ.get(SETTING, "").strip():
         facts = {"GPU": "none: the checks run on the CPU's models, and say nothing about a card"}
         return Machine(cpu_target().name, False, facts)
-    if has_driver:
+    if device:
         raise DriverError(
-            "there is a GPU driver, but no PyTorch that can use a GPU",
+            "there is a GPU, but no PyTorch that can use it",
             fix="install PyTorch for CUDA or ROCm: it holds the self-test's arrays.",
         )
     raise DriverError(
@@ -113,7 +111,7 @@ def compare(found: Any, expected: Any, tolerance: float, what: str) -> str:
     if len(wrong := np.argwhere(~(errors <= tolerance))):
         first = tuple(wrong[0].tolist())
         raise RunTimeCheckError(
-            f"{what}: {len(wrong)} of {found.size} elements differ\n"
-            f"the first is at {first}: {found[first]} instead of {expected[first]}"
+            f"{what}: {len(wrong)} of {found.size} elements differ, "
+            f"first at {first}: {found[first]} instead of {expected[first]}"
         )
     return f"{what}: " + (f"{errors.max():.0e}" if errors.any() else "equal")
