@@ -16,6 +16,7 @@ from cute.isa.target import Feature
 
 _TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5, "int64": 0}
 """By the type of the result."""
+_FP8_FEATURES = {"e4m3": Feature.FP8, "e4m3fnuz": Feature.FNUZ_FP8}
 
 
 def _run(
@@ -84,7 +85,8 @@ def _rows(machine: Machine, name: str, width: int) -> str:
 
 def checks(machine: Machine) -> Iterator[Check]:
     n = 2056 if machine.has_gpu else 136
-    for name in ["bf16", "f16", "f32", *["e4m3"] * machine.target.has(Feature.FP8)]:
+    fp8 = [name for name, feature in _FP8_FEATURES.items() if machine.target.has(feature)]
+    for name in ("bf16", "f16", "f32", *fp8):
         yield Check(f"gemm of {name}", _gemm, (name, n), name == "bf16")
     yield Check("gemm with an odd N", _gemm, ("f16", 77))
     for head_dim, causal in ((64, True), (128, False), (128, True), (256, False)):
