@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from cute.errors import DriverError
 
 _MULTIPROCESSOR_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76  # CUdevice_attribute
 
+TOO_OLD_FIX = "install a driver for CUDA 12 or later."
 _NO_GPU_FIX = (
     "run on a machine with an NVIDIA GPU and its driver, or pass NumPy arrays or CPU tensors to "
     "run the kernels on the CPU. For a CuTe DSL program, use `cute run --cpu script.py`."
@@ -40,14 +41,24 @@ def library() -> Any:
     return driver
 
 
+@cache
+def version() -> int:
+    """The driver's CUDA version, as 12080 for 12.8; or 0 with no driver. It does not start CUDA."""
+    found = ctypes.c_int(0)
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(found))
+    return found.value
+
+
 def address_of(name: str) -> ctypes.c_void_p:
     if not hasattr(library(), name):
-        raise DriverError(f"the CUDA driver is too old to have {name}", fix="install a newer one.")
+        raise DriverError(f"the CUDA driver is too old to have {name}", fix=TOO_OLD_FIX)
     return ctypes.cast(getattr(library(), name), ctypes.c_void_p)
 
 
-def call(name: str, *arguments: Any) -> None:
-    if status := getattr(library(), name)(*arguments):
+def call(name: str, *arguments: Any, cuda: Any = None) -> None:
+    """`cuda` is what `library` returned earlier."""
+    if status := getattr(cuda or library(), name)(*arguments):
         raise DriverError(f"{name} failed (error {status})", fix="check the GPU with nvidia-smi.")
 
 
@@ -56,20 +67,20 @@ def synchronize() -> None:
 
 
 @contextmanager
-def using_device(index: int, *, keeps_context: bool = False) -> Iterator[None]:
+def using_device(index: int, *, keeps_context: bool = False, cuda: Any = None) -> Iterator[None]:
     """Make a GPU current. What was allocated on it is freed at the end, unless others use it.
 
     With `keeps_context`, its context lasts as long as the process.
     """
     context = ctypes.c_void_p()
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), index)
-    call("cuCtxPushCurrent_v2", context)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), index, cuda=cuda)
+    call("cuCtxPushCurrent_v2", context, cuda=cuda)
     try:
         yield
     finally:
-        call("cuCtxPopCurrent_v2", ctypes.byref(context))
+        call("cuCtxPopCurrent_v2", ctypes.byref(context), cuda=cuda)
         if not keeps_context:
-            call("cuDevicePrimaryCtxRelease_v2", index)
+            call("cuDevicePrimaryCtxRelease_v2", index, cuda=cuda)
 
 
 _hidden = False

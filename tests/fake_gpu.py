@@ -1,7 +1,7 @@
 """A stand-in for the CUDA driver that records its calls, and arrays that claim to be on a GPU."""
 
 import ctypes
-from collections import Counter
+from collections import Counter, defaultdict
 from ctypes import POINTER, c_char_p, c_float, c_int, c_uint32, c_uint64, c_void_p
 from itertools import count
 from types import SimpleNamespace
@@ -42,13 +42,14 @@ class FakeDriver:
     """
 
     LAUNCH_MICROSECONDS = 7
-    shared_bytes = 227 * 1024
+    shared_bytes, version = 227 * 1024, 13000
 
     def __init__(self):
         self.launches, self.tensor_maps, self.loads, self.shared_limits = [], [], 0, []
         self.contexts, self.launch_status, self.read_parameters = [], 0, lambda parameters: None
         self._names, self._message = [], ctypes.create_string_buffer(b"made-up failure")
         self.alive, self._handles, self._clocks, self._capturing = {}, count(1000), Counter(), {}
+        self.unloads, self._user_objects, self._graph_objects = 0, {}, defaultdict(list)
         methods = {n: m for n, m in vars(FakeDriver).items() if hasattr(m, "prototype")}
         functions = {
             name: method.prototype(method.__get__(self)) for name, method in methods.items()
@@ -79,7 +80,7 @@ class FakeDriver:
 
     @_c(POINTER(c_int))
     def cuDriverGetVersion(self, version):
-        version[0] = 13000
+        version[0] = self.version
         return 0
 
     @_c(c_void_p, c_int, c_int)
@@ -113,6 +114,32 @@ class FakeDriver:
         self.loads += 1
         library[0] = 1
         return 0 if ctypes.string_at(image, 4) == b"\x7fELF" else 200
+
+    @_c(c_uint64)
+    def cuLibraryUnload(self, library):
+        self.unloads += 1
+        return 0
+
+    @_c(c_uint64, POINTER(c_int))
+    def cuStreamIsCapturing(self, stream, status):
+        status[0] = stream in self._capturing
+        return 0
+
+    @_c(c_uint64, POINTER(c_int), c_void_p, POINTER(c_uint64))
+    def cuStreamGetCaptureInfo_v2(self, stream, status, _, graph):
+        status[0], graph[0] = stream in self._capturing, stream  # It stands for the graph, for now.
+        return 0
+
+    @_c(POINTER(c_uint64), c_void_p, ctypes.CFUNCTYPE(None, c_void_p))
+    def cuUserObjectCreate(self, made, pointer, destructor):
+        made[0] = next(self._handles)
+        self._user_objects[made[0]] = destructor, pointer
+        return 0
+
+    @_c(c_uint64, c_uint64)
+    def cuGraphRetainUserObject(self, graph, made):
+        self._graph_objects[graph].append(self._user_objects.pop(made))
+        return 0
 
     @_c(POINTER(c_uint64), c_uint64, c_char_p)
     def cuLibraryGetKernel(self, kernel, library, name):
@@ -161,6 +188,8 @@ class FakeDriver:
     @_c(c_uint64)
     def _destroy(self, handle):
         del self.alive[handle]
+        for destructor, pointer in self._graph_objects.pop(handle, ()):
+            destructor(pointer)
         return 0
 
     cuEventDestroy_v2 = cuStreamDestroy_v2 = cuModuleUnload = _destroy
@@ -195,7 +224,9 @@ class FakeDriver:
 
     @_c(c_uint64, POINTER(c_uint64))
     def cuStreamEndCapture(self, stream, graph):
-        return self._create(graph, self._capturing.pop(stream))
+        self._create(graph, self._capturing.pop(stream))
+        self._graph_objects[graph[0]] = self._graph_objects.pop(stream, [])
+        return 0
 
     @_c(c_uint64, c_void_p, POINTER(c_uint64))
     def cuGraphGetNodes(self, graph, nodes, number):

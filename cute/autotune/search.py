@@ -20,6 +20,7 @@ from cute.autotune.scratch import Scratch
 from cute.autotune.tolerance import Tolerance, is_float, widened
 from cute.compiler.decorators import Call
 from cute.errors import ArgumentError, DriverError
+from cute.runtime import dlpack, unloading
 
 _MAX_ROUNDS, _SECONDS_FOR_MORE_ROUNDS = 50, 0.25
 _CONTENDER_RATIO = 1.25
@@ -116,7 +117,13 @@ def search(
         _require_one(name, candidates)
         if not reference:
             _require_majority(name, candidates)
-        _time(surviving(candidates), scratch)
+        _time(timed := surviving(candidates), scratch)
+    winner = min(timed, key=lambda each: (each.trial and each.trial.microseconds) or 0)
+    for each in candidates:
+        if each.compiled and each is not winner:
+            each.compiled.unload()
+    if call.device[0] == dlpack.CUDA:
+        unloading.unload_retired(())  # `devices.opened` has refused a stream capture.
     if suspects := [each for each in _dropped(candidates) if each.dropped != UNFIT]:
         warnings.warn(f"tuning dropped candidates of {name}:\n{summary(suspects)}", stacklevel=1)
     results = [each for each in checker.expected.values() if each.size]

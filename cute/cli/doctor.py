@@ -26,7 +26,7 @@ import cute
 from cute.errors import CuteError, DriverError, ToolchainError
 
 TIMEOUT_SECONDS = 60
-_OLDEST_DRIVER = 13_000
+_OLDEST_DRIVER = 12_000
 
 
 def _version(distribution: str) -> str:
@@ -94,7 +94,7 @@ def _gpus() -> str:
     driver.call("cuDriverGetVersion", ctypes.byref(version))
     lines = [f"a driver for CUDA {version.value // 1000}.{version.value % 1000 // 10}"]
     if version.value < _OLDEST_DRIVER:
-        raise DriverError(f"{lines[0]} is too old", fix="install one for CUDA 13 or later.")
+        raise DriverError(f"{lines[0]} is too old", fix="install one for CUDA 12 or later.")
     for index, gpu in enumerate(driver.devices()):
         is_known = f"sm_{gpu.generation}" in TARGETS
         kind = f"sm_{gpu.generation}" + " (not supported)" * (not is_known)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy, deepcopy
 from functools import partial
 from itertools import compress
@@ -14,14 +14,14 @@ from cute.compiler.torch_calls import fast_path
 from cute.core.numeric import Uint64
 from cute.core.swizzle import Static
 from cute.dialects.ir.builder import is_building
-from cute.dialects.ir.types import ScalarType, TensorType
+from cute.dialects.ir.types import ScalarType, StreamType, TensorType
 from cute.errors import ArchitectureError, CuteError, TraceError
 from cute.executor import is_checking
 from cute.frontend.parameters import Parameter, Passed, native_arguments, passed_in
 from cute.frontend.pickling import PicklingError
 from cute.frontend.tracing import Trace
 from cute.isa.target import Feature
-from cute.runtime import calling, dlpack, outputs
+from cute.runtime import calling, dlpack, driver, outputs, streams, unloading
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.runtime.outputs import Output
 from cute.runtime.signatures import Signatures
@@ -153,9 +153,9 @@ class CompiledFunction(Static):
         return self._function(self._device_type)
 
     def _function(self, device_type: int) -> Any:
-        if (runner := self._program.runner_for(device_type)) not in self._hosts:
-            self._hosts.setdefault(runner, self._program.host_function(runner))
-        return self._hosts[runner]
+        if (known := self._hosts.get(runner := self._program.runner_for(device_type))) is None:
+            return self._hosts.setdefault(runner, self._program.host_function(runner))
+        return known
 
     def _host(self, device_type: int) -> Any:
         """A callable that stays valid for later calls, with or without the checker."""
@@ -225,11 +225,32 @@ class CompiledFunction(Static):
             needs_stream=self._program.uses_current_stream(device_type),
             bumps_versions=not self._program.options.is_library_kernel,
         )
+        if unloading.retired and device_type == dlpack.CUDA:
+            unloading.unload_retired(self._streams_of(arguments))
         if trace.returns is None:
             return (
                 deepcopy(trace.result) if type(trace.result) in (list, dict, set) else trace.result
             )
         return result % 2**64 if trace.returns is Uint64 else result  # TVM-FFI has only int64.
+
+    def _streams_of(self, arguments: Sequence[Any]) -> Iterator[int]:
+        """The streams that a call on a GPU may have launched on."""
+        device = driver.current_device()
+        for each, argument in zip(self._passed, arguments, strict=True):
+            if isinstance(each.kind, StreamType):
+                yield streams.handle_of(getattr(argument, "value", argument) or 0)
+            elif isinstance(each.kind, TensorType):
+                device = outputs.unwrapped(argument).__dlpack_device__()[1]
+        yield from (streams.of_frameworks(device), streams.of_tvm_ffi(device))
+
+    def unload(self) -> None:
+        """Let go of the loaded machine code. A later call loads it again.
+
+        :meta private:
+        """
+        self._fast_count = -1
+        self._hosts.clear()
+        self._fast = self.run
 
     def runner_for(self, arguments: Sequence[Any], *, as_now: bool = False) -> Callable[..., Any]:
         """`run`, or a faster equivalent for arrays of the same classes and device.

@@ -24,7 +24,7 @@ from cute.dialects.targets.host.function import ENTRY, CpuMaker, HostObject, com
 from cute.errors import ArchitectureError, ArgumentError
 from cute.frontend.lazy import lazy
 from cute.frontend.tracing import Trace
-from cute.runtime import dlpack, native, objects, versions
+from cute.runtime import dlpack, native, objects, unloading, versions
 from cute.runtime.cache import cached
 
 _Record = TypeVar("_Record", Binary, HostObject)
@@ -173,4 +173,6 @@ class Program:
         self._asks_for_stream |= GET_STREAM in host.imports
         symbols = {name: finder(name) for name in host.imports if name.startswith(prefix)}
         symbols |= {alias: _foreign_address(*found) for alias, found in host.foreign.items()}
-        return native.wrap(objects.LinkedObject(host.code, symbols), ENTRY)
+        code = objects.LinkedObject(host.code, symbols)
+        owner = unloading.Owner(code) if host.can_unload else code
+        return native.function_at(code.address_of(ENTRY), owner)

@@ -186,6 +186,7 @@ def test_a_gpu_is_timed_by_its_events_with_a_cold_cache(gpu, monkeypatch):
     assert len(flushes) >= 10 and min(flushes) > 2**20
     assert {each.device for each in gpu.launches} == {1}
     assert not (memory or gpu.alive or gpu.contexts)
+    assert gpu.loads - gpu.unloads == 1 < gpu.loads  # Only the winner stays loaded.
     capturing.append(True)
     with refused(cute.ArgumentError, "before the capture"):
         function(*map(OnGpu, arrays(5)))

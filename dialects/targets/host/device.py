@@ -53,6 +53,9 @@ class Device:
     def __init__(self, native: Native) -> None:
         self.native = native
 
+    def allow_unloading(self) -> None:
+        """Have the function record what `runtime/unloading` needs. Call this before `enter`."""
+
     def enter(self, arguments: Arguments, state: Any) -> None:
         """Prepare, once the arguments are read. `state` is the address of an `Int32` that is -1."""
 

@@ -30,7 +30,7 @@ from cute.dialects.targets.host.device import Device, LaunchOptions
 from cute.dialects.targets.machine import object_code
 from cute.errors import ArgumentError
 from cute.isa.target import Target
-from cute.runtime import dlpack
+from cute.runtime import dlpack, unloading
 
 ENTRY = "__tvm_ffi_main"
 _BODY = "body.main"
@@ -49,6 +49,7 @@ class HostObject(NamedTuple):
     code: bytes
     imports: list[str]
     foreign: dict[str, list[str]]
+    can_unload: bool = False
 
 
 def host_function_of(source: Any) -> Any:
@@ -240,6 +241,9 @@ def compile_host(
     """
     with lowering(text, target) as (source, _):
         host = Host(source, device_type, binary, cpu=cpu)
+        if host.device:
+            host.device.allow_unloading()
         host.build()
         imports = sorted(host.native.imports)
-        return HostObject(object_code(ENTRY, 1, [*imports, *host.foreign]), imports, host.foreign)
+        code = object_code(ENTRY, 1, [*imports, *host.foreign])
+        return HostObject(code, imports, host.foreign, unloading.USAGE in host.native.own)

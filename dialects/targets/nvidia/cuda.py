@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from ctypes import sizeof
 from typing import Any
 
 from cute.core.numeric import Int32, Int64, Uint8, Uint32, select
-from cute.dialects.ir.arithmetic import scalar
-from cute.dialects.ir.builder import current
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.control import only_if, unless
 from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.arguments import Arguments
@@ -23,11 +24,12 @@ from cute.dialects.targets.nvidia.ptxas import static_shared_bytes
 from cute.errors import DriverError, LaunchError
 from cute.isa.nvidia.shared_tiles import ROW_BYTES
 from cute.runtime import dlpack
+from cute.runtime.unloading import MAX_DEVICES, USAGE, Usage
 
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 _MAX_SHARED_PER_BLOCK_OPTIN = 97  # CUdevice_attribute
 _DEFAULT_SHARED_BYTES = 48 * 1024
-_MAX_DEVICES = 64
+_IS_CAPTURING, _NO_DESTRUCTOR_SYNC, _MOVE_REFERENCE = 1, 1, 1
 _TENSOR_MAP_TYPES = ("u8", "u16", "u32", "i32", "u64", "i64", "f16", "f32", "f64", "bf16")
 _L2_PROMOTION_128_BYTES = 2
 _LAUNCH_ATTRIBUTES = {"cooperative": 2, "use_pdl": 6}
@@ -84,7 +86,37 @@ class Cuda(Device):
         super().__init__(native)
         self.binary = binary
         self.device: Any = None
-        self._library = native.variable(8)
+        self._usage, self._tracks_usage = native.variable(sizeof(Usage)), False
+
+    def allow_unloading(self) -> None:
+        self._tracks_usage = True
+        with self.native.define(USAGE, [], "i64", Function(is_kernel=False)):
+            current().operation("llvm.return", (), [value_of(self._usage(), Int64)])
+
+    def _record_launch(self, stream: Any) -> None:
+        """Note the GPU. If a graph captures the launch, give it a reference to the CUBIN."""
+        usage, native = self._usage(), self.native
+        store(usage + Usage.devices.offset + self.device % MAX_DEVICES, Uint8(1))
+        with only_if(stream != 0):  # The default stream cannot be captured.
+            status, graph, made, none = array([0], Int32), stack(8), stack(8), Int64(0)
+            native.call("cuStreamGetCaptureInfo_v2", stream, status, none, graph, none, none)
+            with only_if(load(status, Int32) == _IS_CAPTURING):
+                # If a call fails, the counts never match, and so the CUBIN stays loaded.
+                native.call("sem_post", usage + Usage.captured.offset)
+                destructor = usage + Usage.destroyed.offset, native.address_of("sem_post")
+                about = {"action": "keep the CUBIN for a graph", "fix": "capture the graph again."}
+                self._call("cuUserObjectCreate", made, *destructor, 1, _NO_DESTRUCTOR_SYNC, **about)
+                reference = load(graph, Int64), load(made, Int64), 1, _MOVE_REFERENCE
+                self._call("cuGraphRetainUserObject", *reference, **about)
+
+    def _check_driver(self) -> None:
+        found, needed = array([0], Int32), self.binary.driver_version
+        self.native.call("cuDriverGetVersion", found)
+        version = load(found, Int32)
+        fix = "install a newer driver" + ", or compile with CUTE_CUDA_VERSION=12" * (needed > 12)
+        message = f"the driver is too old: it is for CUDA {{}}.{{}}, and this code needs {needed}"
+        shown = version // 1000, version % 1000 // 10
+        self.native.check(version >= 1000 * needed, DriverError, f"{message}\nFix: {fix}.", *shown)
 
     def _call(self, name: str, *arguments: Any, action: str, fix: str) -> None:
         call_driver(self.native, name, *arguments, action=action, fix=fix)
@@ -127,8 +159,9 @@ class Cuda(Device):
         arch, handle = current().target.name, self.native.variable(8)()
         fix = f"it was compiled for {arch}; compile with the cute.GPUArch of this GPU, or none."
         with only_if(load(handle, Int64) == 0):
-            made, library, none = stack(8), self._library(), Int64(0)
+            made, library, none = stack(8), self._usage() + Usage.library.offset, Int64(0)
             with only_if(load(library, Int64) == 0):
+                self._check_driver()
                 image = self.native.constant(self.binary.code)
                 self._call(
                     "cuLibraryLoadData",
@@ -165,7 +198,7 @@ class Cuda(Device):
             )
         # The limit is raised to its maximum, once, so that threads cannot race to set different
         # values.
-        raised = self.native.variable(_MAX_DEVICES)() + self.device % _MAX_DEVICES
+        raised = self.native.variable(MAX_DEVICES)() + self.device % MAX_DEVICES
         with only_if((shared_bytes > _DEFAULT_SHARED_BYTES - static) & (load(raised, Uint8) == 0)):
             # A CUBIN for sm_80 also runs on sm_86 and sm_89, which have less.
             most = device_attribute(self.native, _MAX_SHARED_PER_BLOCK_OPTIN, self.device)
@@ -191,6 +224,8 @@ class Cuda(Device):
     ) -> None:
         kernel, numbers = self._kernel(name, shared_bytes), [*map(Int32, sizes[:6]), shared_bytes]
         stream = scalar(options.stream, Int64) if options.stream else self._current_stream()
+        if self._tracks_usage:
+            self._record_launch(stream)
         flags = [key for mode, key in _LAUNCH_ATTRIBUTES.items() if getattr(options, mode)]
         if flags:
             start = ["cuLaunchKernelEx", _launch_config(numbers, stream, flags), kernel]

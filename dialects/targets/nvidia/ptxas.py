@@ -11,6 +11,7 @@ from pathlib import Path
 from cute.dialects.ir.settings import Settings
 from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.nvidia.toolkit import find_ptxas as find_ptxas
+from cute.dialects.targets.nvidia.toolkit import major_version_of
 from cute.errors import ToolchainError
 from cute.isa.target import Target
 
@@ -43,4 +44,5 @@ def assemble(
                 f"ptxas rejected the kernels for {target.name}\n{done.stderr.strip():.2000}",
                 fix="find the lines that it names in `compiled.ptx`, and check any PtxasOptions.",
             )
-        return Binary(Path(folder, "kernels.cubin").read_bytes(), done.stderr)
+        code = Path(folder, "kernels.cubin").read_bytes()
+        return Binary(code, done.stderr, major_version_of(command[0]))

@@ -18,6 +18,7 @@ from cute.dialects.targets import native as c
 from cute.dialects.targets.host.exported.variants import DRIVER, Import
 from cute.dialects.targets.nvidia.cuda import call_driver
 from cute.errors import ArgumentError, DriverError
+from cute.runtime.driver import TOO_OLD_FIX
 
 _RTLD_NOW, _RTLD_DEFAULT = 2, 0
 _ERROR_BYTES = c.MESSAGE_BYTES + 64
@@ -127,7 +128,11 @@ class Environment(c.Native):
                         what = "a CUDA driver" if library == DRIVER else f"the library of {symbol}"
                         self._require(handles[library], library, what)
                     address = self._look_up(handles[library], symbol)
-                    self._require(address, library, f"the C function {symbol}")
+                    if library == DRIVER:
+                        message = f"the CUDA driver is too old to have {symbol}\nFix: {TOO_OLD_FIX}"
+                        self.check(address != 0, DriverError, message)
+                    else:
+                        self._require(address, library, f"the C function {symbol}")
                     c.store(self._addresses[name](), address)
                 if of_driver and self.uses_driver:
                     call_driver(self, "cuInit", 0, action="start", fix=_NO_GPU_FIX)
