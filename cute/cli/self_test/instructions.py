@@ -148,8 +148,7 @@ def _accumulator_for(dtype: Any) -> Any:
 
 def _gemm_tolerance(dtype: Any) -> float:
     """NVIDIA's tensor cores keep fewer bits in a sum of fp8 products."""
-    by_type = {cute.Int8: 0, cute.Float64: 1e-14, **dict.fromkeys(_FP8_TYPES, 2e-3)}
-    return by_type.get(dtype, 1e-5)
+    return 2e-3 if dtype in _FP8_TYPES else {cute.Int8: 0, cute.Float64: 1e-14}.get(dtype, 1e-5)
 
 
 def _gemm_operands(dtype: Any, m: int, n: int, k: int) -> tuple[list[Any], Any]:

@@ -20,8 +20,8 @@ _ANY_PATH = re.compile(rf"(?<![\w.>])(?:~\w*|\.\.?)?/(?=[\w.]){_REST_OF_PATH}")
 
 def _folders() -> list[str]:
     """The folders that messages may name, longest first. Their names may have spaces."""
-    known = [os.path.expanduser("~"), sys.prefix, tempfile.gettempdir(), cache.folder(), *sys.path]
-    folders = {os.path.abspath(each) for each in known} - {os.sep}
+    known = [os.path.expanduser("~"), sys.prefix, tempfile.gettempdir(), str(cache.folder())]
+    folders = {os.path.abspath(each) for each in known + sys.path} - {os.sep}
     return sorted(folders, key=len, reverse=True)
 
 

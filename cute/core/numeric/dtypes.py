@@ -153,10 +153,9 @@ class FnuzFloat(Float):
 
     @classmethod
     def _represent(cls, number: Any) -> float:
-        number = float(number)
         if math.isnan(number):
-            return number
-        size = min(abs(number), cls.largest)
+            return math.nan
+        size = min(abs(float(number)), cls.largest)
         lowest = 2 - (1 << cls.exponent_width - 1)
         exponent = max(math.frexp(size)[1], lowest) - cls.mantissa_width - 1
         rounded = math.ldexp(round(math.ldexp(size, -exponent)), exponent)
