@@ -93,9 +93,9 @@ def _varying(nodes: Iterable[Node]) -> set[Var]:
                 pending += [*owner.results, *(x for each in owner.blocks for x in each.arguments)]
             pending += [
                 target
-                for at, channel in user.carries.items()
+                for at, carried in user.carries.items()
                 if user.operands[at] is var
-                for target in channel.targets
+                for target in carried.targets
             ]
             if not (user.blocks or _is_broadcast(user)):
                 pending += user.results

@@ -27,7 +27,7 @@ def shuffles(dtype):
 @case()
 def pipeline_of_threads():
     @cute.kernel
-    def relay(src, dst):
+    def staged_copy(src, dst):
         smem, lane = utils.SmemAllocator(), arch.lane_idx()
         stages = smem.allocate_tensor(cute.Int32, (32, 3))
         group = pipeline.CooperativeGroup(pipeline.Agent.Thread, 32)
@@ -53,7 +53,7 @@ def pipeline_of_threads():
                 state.advance()
 
     src = distinct((50, 32), torch.int32)
-    return Case(launching(relay, 64), [src], src.flip(1), bare)
+    return Case(launching(staged_copy, 64), [src], src.flip(1), bare)
 
 
 @case(along_m=[True, False], swizzle_size=[1, 3, 100])
@@ -259,7 +259,7 @@ def a_lock_in_shared_memory():
 @case()
 def a_flag_between_fences():
     @cute.kernel
-    def relay(src, dst):
+    def staged_copy(src, dst):
         smem, thread = utils.SmemAllocator(), arch.thread_idx()[0]
         flag, message = smem.allocate_tensor(cute.Int32, 1), smem.allocate_tensor(cute.Int32, 1)
         if thread == 0:
@@ -276,13 +276,13 @@ def a_flag_between_fences():
             dst[0] = message[0]
 
     src = torch.tensor([42], dtype=torch.int32)
-    return Case(launching(relay, 64), [src], src)
+    return Case(launching(staged_copy, 64), [src], src)
 
 
 @case()
 def one_warp_hands_over_at_a_named_barrier():
     @cute.kernel
-    def relay(src, dst):
+    def staged_copy(src, dst):
         shared, lane = utils.SmemAllocator().allocate_tensor(cute.Int32, 32), arch.lane_idx()
         if arch.warp_idx() == 2:
             shared[lane] = src[lane]
@@ -292,7 +292,7 @@ def one_warp_hands_over_at_a_named_barrier():
             dst[lane] = shared[31 - lane]
 
     src = distinct((32,), torch.int32)
-    return Case(launching(relay, 96), [src], src.flip(0))
+    return Case(launching(staged_copy, 96), [src], src.flip(0))
 
 
 @case("sm_90")

@@ -107,7 +107,7 @@ def test_cp_async_cannot_signal_another_block():
 
 def test_a_clone_releases_what_its_original_waited_for(device):
     @cute.kernel
-    def relay(x):
+    def staged_copy(x):
         lane, buffers = arch.lane_idx(), SmemAllocator().allocate_tensor(Int32, (32, 2))
         made = pipeline.PipelineAsync.create(num_stages=2, producer_group=WARP, consumer_group=WARP)
         producer, consumer = made.make_producer(), made.make_consumer()
@@ -121,7 +121,7 @@ def test_a_clone_releases_what_its_original_waited_for(device):
             releaser.advance()
 
     x = numbers(5, 32, device=device)
-    launching(relay, 32)(x)
+    launching(staged_copy, 32)(x)
     assert torch.equal(x, numbers(5, 32, device=device).flip(1))
 
 

@@ -16,7 +16,7 @@ from cute.kernels.fmha.launching import Call, elementwise_operand
 from cute.kernels.fmha.masks import MAX_LENGTH
 from cute.kernels.fmha.online_softmax import LOWEST, OnlineSoftmax, Scale, exp2, gemm, reciprocal
 from cute.kernels.fmha.paged_cache import KEY_DIM, PAGE, VALUE_DIM, PagedCache, Partials, TileConfig
-from cute.kernels.fmha.split_kv import STARTUP_COST, SplitKV, share_kernel, slot
+from cute.kernels.fmha.split_kv import STARTUP_COST, SplitKV, plan_splits_kernel, slot
 from cute.kernels.operators import Operator
 from cute.kernels.pdl import has_pdl, wait_for_previous_kernel
 from cute.kernels.variants import Machine, machine_of
@@ -120,7 +120,9 @@ def decode(
     (batch, heads, _), count = q.shape, workers.shape[0]
     cache, splits = PagedCache(pages, table, lengths), SplitKV(places, workers)
     partials, scaling = Partials(results, statistics), Scale(scale, is_positive)
-    share_kernel(lengths, cache.longest, tiles.width, splits).launch(grid=count, block=scan.THREADS)
+    plan_splits_kernel(lengths, cache.longest, tiles.width, splits).launch(
+        grid=count, block=scan.THREADS
+    )
     given = q, cache, scaling, splits, partials, out
     if tiles.cluster_blocks:
         mla_warp_specialized.launch(tiles, *given)

@@ -398,7 +398,7 @@ def _pv_warpgroup(
 
 
 @cute.kernel
-def relay_kernel(
+def warp_specialized_decode_kernel(
     sources: tuple[TmaLoad, TmaLoad],
     targets: tuple[TmaStore, TmaStore],
     cache: PagedCache,
@@ -434,7 +434,7 @@ def launch(
         TmaLoad.of(cache.pages, tiles.cluster_blocks, tiles.is_read_once),
     )
     targets = TmaStore.of(partials.results), TmaStore.of(out)
-    relay_kernel(sources, targets, cache, scale, splits, partials).launch(
+    warp_specialized_decode_kernel(sources, targets, cache, scale, splits, partials).launch(
         grid=(cute.ceil_div(q.shape[1], HEADS), splits.workers.shape[0]),
         block=_THREADS,
         cluster=(tiles.cluster_blocks, 1),

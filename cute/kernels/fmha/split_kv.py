@@ -48,7 +48,7 @@ def slot(worker: Any, first_worker: Any) -> Any:
 
 
 @cute.kernel
-def share_kernel(
+def plan_splits_kernel(
     lengths: cute.Tensor, longest: Any, width: cute.Constexpr[int], splits: SplitKV
 ) -> None:
     """Compute the splits, with one block for each worker. An iteration takes `width` keys."""

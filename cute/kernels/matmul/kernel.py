@@ -109,7 +109,9 @@ def gemm_kernel(
 
 
 @cute.kernel
-def sum_parts_kernel(epilogue: Epilogue, partials: cute.Tensor, scheduler: TileScheduler) -> None:
+def split_k_reduce_kernel(
+    epilogue: Epilogue, partials: cute.Tensor, scheduler: TileScheduler
+) -> None:
     """The split-K reduction and epilogue for some rows of a tile. The sum is deterministic."""
     (number, strip, _), n = arch.block_idx(), scheduler.config.tile[1]
     coord, first = scheduler.coord_of_split(number), strip * _REDUCTION_ROWS
@@ -136,7 +138,7 @@ def launch_gemm(
         use_pdl=mainloop.has_work_list and has_pdl(),
     )
     if partials is not None:
-        sum_parts_kernel(epilogue, partials, scheduler).launch(
+        split_k_reduce_kernel(epilogue, partials, scheduler).launch(
             grid=(partials.shape[1], config.tile[0] // _REDUCTION_ROWS),
             block=_REDUCTION_THREADS,
             use_pdl=has_pdl(),

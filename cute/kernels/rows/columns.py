@@ -49,7 +49,7 @@ def parameter_gradients_kernel(
 
 
 @cute.kernel
-def add_shares_kernel(
+def reduce_partials_kernel(
     config: ColumnSumConfig, result: cute.Tensor, sums: cute.Tensor, which: cute.Int32
 ) -> None:
     column = cute.arch.block_idx()[0] * config.width
@@ -76,7 +76,9 @@ def _plan(x: Array, dy: Array, means: Array, scales: Array, *rest: Any) -> Launc
     specs = map(spec_of, (x, dy, means, scales), (1, 1, 0, 0))
     sum_partials = launcher(machine, parameter_gradients_kernel, config, partials, *specs)
     adders = {
-        which: launcher(machine, add_shares_kernel, config, spec_of(result), partials, cute.Int32)
+        which: launcher(
+            machine, reduce_partials_kernel, config, spec_of(result), partials, cute.Int32
+        )
         for which, result in enumerate(rest[2:])
         if rest[which] is not None
     }

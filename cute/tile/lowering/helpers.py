@@ -46,7 +46,7 @@ def when(condition: Any) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def counting(start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
+def for_range(start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
     """A loop that is not unrolled and carries nothing. Its index is never negative."""
     builder = current()
     bounds = [value_of(each, Int32) for each in (start, stop, step)]

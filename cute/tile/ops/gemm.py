@@ -21,7 +21,7 @@ from cute.tile.ir.definition import Anchor, Priority, TileOp, define
 from cute.tile.ir.graph import Node
 from cute.tile.ir.register_layout import CoordinateMap, RegisterLayout
 from cute.tile.lowering import conversions, shared_memory
-from cute.tile.lowering.helpers import counting
+from cute.tile.lowering.helpers import for_range
 
 OPERANDS = dict.fromkeys(("a", "b", "acc"), "tile")
 _SWIZZLE_ROWS, _LONGEST_READ = 8, 4
@@ -139,7 +139,7 @@ def _by_each_thread(node: Node, gpu: Any, tiling: MmaTiling) -> Tensor:
         acc.store(total)
 
     if (iterations := depth // step) > 1:
-        with counting(0, iterations) as index:
+        with for_range(0, iterations) as index:
             add(index * step, 0, step)
     if rest := depth - (done := iterations * step * (iterations > 1)):
         add(0, done, rest)

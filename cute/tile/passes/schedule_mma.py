@@ -29,11 +29,11 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
     if not mmas:
         return
     delayed = {mma: chain for mma in mmas if (chain := _chain_to_delay(mma))}
-    lagging, ping_pong = dict[Node, Node](), set[Node]()
+    overlapped, ping_pong = dict[Node, Node](), set[Node]()
     for loop in kernel.ops("scf.for"):
         own = [mma for mma in mmas if mma.block is loop.blocks[0]]
-        if len(own) > 1 and loop.get("overlap") and _can_lag(loop, own[0], own[-1]):
-            lagging[own[-1]] = own[0]
+        if len(own) > 1 and loop.get("overlap") and _can_overlap(loop, own[0], own[-1]):
+            overlapped[own[-1]] = own[0]
         if len(own) > 1 and loop.get("alternate") and _can_ping_pong(own[0]):
             ping_pong.add(own[0])
     started: dict[Node, Node] = {}
@@ -41,8 +41,8 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
         kernel.reindex()
         if mma in delayed:
             _delay_wait(mma)
-        elif mma in lagging:
-            _lag(mma, started[lagging[mma]])
+        elif mma in overlapped:
+            _overlap(mma, started[overlapped[mma]])
         else:
             started[mma] = _start_in_place(mma)
         if mma in ping_pong:
@@ -156,7 +156,7 @@ def _carried_result(mma: Node) -> CarriedValue:
     return end.carries[end.operands.index(mma.result)]
 
 
-def _can_lag(loop: Node, leader: Node, mma: Node) -> bool:
+def _can_overlap(loop: Node, leader: Node, mma: Node) -> bool:
     body = loop.blocks[0]
     if mma.result.users != body.nodes[-1:] or any(x.get("stage") for x in loop.walk()):
         return False
@@ -175,7 +175,7 @@ def _can_lag(loop: Node, leader: Node, mma: Node) -> bool:
     return (is_read_later or not argument.users) and all(map(can_overlap_mma, crossed))
 
 
-def _lag(mma: Node, leader: Node) -> None:
+def _overlap(mma: Node, leader: Node) -> None:
     """Its operands wait in fragments for the next iteration. Its pipelines' ops move with it."""
     carried, tiling, a = _carried_result(mma), tiling_of(mma), mma["a"]
     loop, (result, argument) = carried.owner, carried.targets

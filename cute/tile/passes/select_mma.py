@@ -43,7 +43,7 @@ def _tilings(gemm: Node, backend: TileBackend) -> Iterator[MmaTiling]:
 
 
 def _best_tiling(gemm: Node, backend: TileBackend, *, by_rows: bool) -> MmaTiling | None:
-    """With `by_rows`, whole rows stay in a warp if they can, as reducing or chaining them needs."""
+    """With `by_rows`, whole rows stay in a warp if they can, for a reduction or another GEMM."""
     is_computed = views.root_of(gemm["a"]).node.name == "tile.pointwise"
     wants_async = not (is_computed and gemm.result.shape[1] <= _NARROW)
 

@@ -25,7 +25,7 @@ from cute.tile.backend import Rules
 from cute.tile.backends.nvidia.tma import Tma, box_operands, corner_of, starts_of
 from cute.tile.ir.graph import Node
 from cute.tile.lowering.emitter import Emitter
-from cute.tile.lowering.helpers import counting, when
+from cute.tile.lowering.helpers import for_range, when
 from cute.tile.lowering.launch import Host, is_empty
 
 
@@ -62,7 +62,7 @@ def _tensor_map(node: Node, gpu: Emitter) -> Descriptor:
 def _clear_if_empty(node: Node, gpu: Emitter) -> None:
     words, threads = replace(gpu[node["dst"]], dtype=Int32), node.kernel.launched_threads
     with unless(gpu[node["descriptor"]].has_elements):
-        with counting(gpu.thread, node["dst"].kind.bytes // WORD, threads) as word:
+        with for_range(gpu.thread, node["dst"].kind.bytes // WORD, threads) as word:
             current().scope.block.owner.attributes[UNLISTED] = current().attribute("unit")
             Tensor(words.pointer(word * WORD, WORD), Layout(1))[0] = 0
         arch.fence_view_async_shared()

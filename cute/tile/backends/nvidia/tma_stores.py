@@ -24,7 +24,7 @@ from cute.tile.backends.nvidia.tma import Tma, box_operands, box_to_store, corne
 from cute.tile.ir.graph import Node
 from cute.tile.lowering import shared_memory
 from cute.tile.lowering.emitter import Emitter
-from cute.tile.lowering.helpers import MutableScalar, counting, picker, when
+from cute.tile.lowering.helpers import MutableScalar, for_range, picker, when
 
 
 class Boxes:
@@ -113,7 +113,7 @@ def _send_deferred(node: Node, gpu: Emitter) -> None:
         unsent, starts = deferred.unsent.value, [each.value for each in deferred.starts]
         among = {each: regrouped(deferred.registers(each, boxes).load(), dtype) for each in kept}
         following = kept.stop - unsent
-        with counting(following, kept.stop) if node["all"] else nullcontext(following) as number:
+        with for_range(following, kept.stop) if node["all"] else nullcontext(following) as number:
             boxes.send(gpu, leaves.with_facts(number, Facts(kept[0], kept[-1])), among, starts)
         deferred.unsent.value = 0 if node["all"] else unsent - 1
 

@@ -28,7 +28,7 @@ from cute.tile.backend import Rules
 from cute.tile.ir.graph import Node
 from cute.tile.ir.types import FragmentType
 from cute.tile.lowering.emitter import Emitter
-from cute.tile.lowering.helpers import counting, hidden_zero
+from cute.tile.lowering.helpers import for_range, hidden_zero
 
 _Operands = Callable[[int, int], Tensor]
 """The operand of each instruction, by its number along M or N, and along K."""
@@ -93,7 +93,7 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
 def _wait(node: Node, gpu: Emitter) -> None:
     # ptxas moves a wait to the top of its basic block. A loop of no iterations ends that block.
     if node.get("after_work"):
-        with counting(0, hidden_zero()):
+        with for_range(0, hidden_zero()):
             arch.sync_warp()
     warpgroup.wait_group(node["pending"])
 
