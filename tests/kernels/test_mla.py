@@ -90,12 +90,12 @@ def test_large_scores_that_tie_across_splits(heads, machine, count, size):
 
 
 @pytest.mark.parametrize(("count", "index"), [(16, torch.int32), (128, torch.int64)])
-def test_lengths_are_clamped_and_pages_past_them_are_ignored(heads, machine, count, index):
+def test_pages_past_the_lengths_are_ignored(heads, machine, count, index):
     machine(multiprocessors=7)
     q, cache, table, lengths = paged(heads, [320] * 4, count)
     table, lengths = table.to(index), lengths.to(index)
     table[0, 2], table[0, 3], table[3] = len(cache), -1, torch.iinfo(index).max
-    lengths[0], lengths[2], lengths[3] = 128, 2**31 - 1, -5
+    lengths[0], lengths[2], lengths[3] = 128, 320, -5
     compare(q, cache, table, lengths)
     assert not mla_decode(q, cache[:0], table, lengths * 0).any()
 
@@ -109,6 +109,16 @@ def test_a_page_that_is_not_in_the_cache_fails_an_assertion(way, count, page):
     table = table.to(torch.int32 if count == 16 else torch.int64)
     table[1, 2] = page
     with way(), pytest.raises(cute.RunTimeCheckError, match="not in `kv_cache`"):
+        mla_decode(q, cache, table, lengths)
+
+
+@pytest.mark.parametrize(("excess", "index"), [(1, torch.int32), (2**32, torch.int64)])
+def test_a_length_beyond_the_table_fails_an_assertion(excess, index):
+    q, cache = torch.zeros(2, 16, 576).bfloat16(), torch.zeros(2, 64, 576).bfloat16()
+    table, lengths = torch.tensor([[0], [1]], dtype=index), torch.tensor([64, 64], dtype=index)
+    mla_decode(q, cache, table, lengths)
+    lengths[1] += excess
+    with pytest.raises(cute.RunTimeCheckError, match="more than its row of `block_table`"):
         mla_decode(q, cache, table, lengths)
 
 

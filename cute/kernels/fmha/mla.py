@@ -227,9 +227,9 @@ def mla_decode(
     holds the keys, whose first 512 columns are also the values. Request b has ``seq_lens[b]`` of
     them, in the pages ``block_table[b]``. `scale` is by default ``576 ** -0.5``.
 
-    Nothing past a request's length is read, and one with no keys gives zeros. A length is clamped
-    to what its row of the table can hold. A page within that length that is not in the cache fails
-    an assertion in the kernel. Only the GPU reads the table and the lengths, so a CUDA graph can
-    be replayed with new ones.
+    Nothing past a request's length is read, and one with no keys gives zeros. A length that its
+    row of the table cannot hold fails an assertion in the kernel, as does a page within the length
+    that is not in the cache. Only the GPU reads the table and the lengths, so a CUDA graph can be
+    replayed with new ones.
     """
     return _OPERATOR(q, kv_cache, block_table, seq_lens, checks.number("scale", scale))

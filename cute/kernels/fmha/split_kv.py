@@ -13,6 +13,7 @@ import cute
 from cute import arch, tile
 from cute.kernels.pdl import launch_dependents
 from cute.kernels.scan import SCAN_WIDTH, exclusive_sum
+from cute.testing import assert_
 
 STARTUP_COST = 2
 _MIN_CHUNK = 4
@@ -63,6 +64,11 @@ def plan_splits_kernel(
     total = cute.Int32(0)
     for first in range(0, batch, SCAN_WIDTH):
         total += costs(first).sum()
+        if worker == 0:
+            assert_(
+                tile.load(lengths, first, SCAN_WIDTH).max() <= longest,
+                "a length in `seq_lens` is more than its row of `block_table` can hold",
+            )
     chunk = max(cute.ceil_div(total, arch.grid_dim()[0]), _MIN_CHUNK)
 
     done, finished, started = (
