@@ -22,17 +22,21 @@ def attention_kernel(q, k, v, out, size: cute.Constexpr, causal: cute.Constexpr,
     unmasked = min(end, first + 1) if causal else end
 
     row_max, row_sum = tile.full((m, 1), -math.inf), tile.zeros((m, 1))
-    acc = tile.zeros((m, size))
+    acc, offset = tile.zeros((m, size)), row_max
     for step in tile.pipelined(cute.ceil_div(end, n), stages=2):
         at = (batch, head, step * n, 0)
         scores = tile.gemm(queries, tile.load(k, at, (n, size)).T)
         if step * n + n > unmasked:
             last = tile.minimum(first + tile.iota(m)[:, None], end - 1) if causal else end - 1
             scores = tile.where(tile.iota(n) <= last - step * n, scores, -math.inf)
-        new_max = tile.maximum(row_max, scores.max(1, keepdims=True) * scale)
-        weights = cute.exp2(scores * scale - new_max, fastmath=True)
-        rescale = cute.exp2(row_max - new_max, fastmath=True)
-        row_max, row_sum = new_max, row_sum * rescale + weights.sum(1, keepdims=True)
+        row_max = tile.maximum(row_max, scores.max(1, keepdims=True))
+        # A weight takes one FMA. The offset's rounding error cancels, unless it is so large that
+        # weights overflow. There only the maximum counts, and a power of two scales it exactly.
+        factor = tile.where(abs(row_max) < 2**27 / scale, scale, 2.0 ** math.ceil(math.log2(scale)))
+        new_offset = row_max * factor
+        weights = cute.exp2(scores * factor - new_offset, fastmath=True)
+        rescale = cute.exp2(offset - new_offset, fastmath=True)
+        offset, row_sum = new_offset, row_sum * rescale + weights.sum(1, keepdims=True)
         acc = tile.gemm(weights.to(v.element_type), tile.load(v, at, (n, size)), acc * rescale)
     tile.store(out, (acc * (1 / row_sum)).to(out.element_type), (batch, head, first, 0))
 

@@ -8,12 +8,13 @@ import cute
 from cute import tile
 
 HEADS, PAGE, KEY, VALUE = 64, 64, 576, 512  # A block takes HEADS heads, and a page per iteration.
+SCALE = math.log2(math.e) / math.sqrt(KEY)
 
 
 @cute.kernel
-def decode_kernel(q, cache, table, lengths, parts, logs):
+def decode_kernel(q, cache, table, lengths, parts, stats):
     group, split, request = cute.arch.block_idx()
-    length, scale = lengths[request], math.log2(math.e) / math.sqrt(KEY)
+    length = lengths[request]
     pages, splits = cute.ceil_div(length, PAGE), cute.arch.grid_dim()[1]
     queries = tile.load(q, (request, group * HEADS, 0), (HEADS, KEY))
     row_max, row_sum = tile.full((HEADS, 1), -math.inf), tile.zeros((HEADS, 1))
@@ -24,34 +25,35 @@ def decode_kernel(q, cache, table, lengths, parts, logs):
         keys = tile.load(cache, (table[request, step], -early, 0), (PAGE, KEY))
         scores = tile.where(tile.iota(PAGE) >= early, tile.gemm(queries, keys.T), -math.inf)
 
-        new_max = tile.maximum(row_max, scores.max(1, keepdims=True) * scale)
-        weights = cute.exp2(scores * scale - new_max, fastmath=True)
-        rescale = cute.exp2(row_max - new_max, fastmath=True)
+        new_max = tile.maximum(row_max, scores.max(1, keepdims=True))
+        weights = cute.exp2((scores - new_max) * SCALE, fastmath=True)
+        rescale = cute.exp2((row_max - new_max) * SCALE, fastmath=True)
         row_max, row_sum = new_max, row_sum * rescale + weights.sum(1, keepdims=True)
         acc = tile.gemm(weights.to(keys.dtype), keys[:, :VALUE], acc * rescale)
 
     inverse = tile.where(row_sum == 0, 0.0, 1 / row_sum)  # A split may have no page.
     tile.store(parts, acc * inverse, (request, split, group * HEADS, 0))
-    tile.store(logs, row_max + cute.log2(row_sum), (request, split, group * HEADS, 0))
+    tile.store(stats, row_max, (request, split, group * HEADS, 0))
+    tile.store(stats, row_sum, (request, split, group * HEADS, 1))
 
 
 @cute.kernel
-def combine_kernel(parts, logs, out, splits: cute.Constexpr):
+def combine_kernel(parts, stats, out, splits: cute.Constexpr):
     head, request, _ = cute.arch.block_idx()
     results = tile.load(parts, (request, 0, head, 0), (splits, None, VALUE))
-    log = tile.load(logs, (request, 0, head, 0), (splits, None, 1))
-    weights = cute.exp2(log - log.max())
-    result = tile.where(log.max() == -math.inf, 0.0, (weights * results).sum(0) / weights.sum())
+    maxima, sums = (tile.load(stats, (request, 0, head, i), (splits, None, 1)) for i in (0, 1))
+    weights = cute.exp2((maxima - maxima.max()) * SCALE) * sums
+    result = tile.where(sums.max() == 0, 0.0, (weights * results).sum(0) / weights.sum())
     tile.store(out, result.to(out.element_type), (request, head, 0))
 
 
 @cute.jit
-def mla_decode(q, cache, table, lengths, parts, logs, out, splits: cute.Constexpr):
-    """`parts` is scratch of (batch, splits, heads, VALUE) floats; `logs` has one for each row."""
+def mla_decode(q, cache, table, lengths, parts, stats, out, splits: cute.Constexpr):
+    """`parts` is scratch of (batch, splits, heads, VALUE) floats; `stats` has two for each row."""
     (batch, heads, _), (q, cache, parts, out) = q.shape, map(tile.aligned, (q, cache, parts, out))
     grid = cute.ceil_div(heads, HEADS), splits, batch
-    decode_kernel(q, cache, table, lengths, parts, logs).launch(grid=grid, block=256)
-    combine_kernel(parts, logs, out, splits).launch(grid=(heads, batch), block=128)
+    decode_kernel(q, cache, table, lengths, parts, stats).launch(grid=grid, block=256)
+    combine_kernel(parts, stats, out, splits).launch(grid=(heads, batch), block=128)
 
 
 if __name__ == "__main__":
@@ -67,7 +69,7 @@ if __name__ == "__main__":
             cache[table[request, at // PAGE], at % PAGE] = keys  # All else stays NaN.
             scores = q[request].float() @ keys.float().T / math.sqrt(KEY)
             expected[request] = scores.softmax(1) @ keys[:, :VALUE].float()
-        parts, logs = (torch.empty(batch, splits, heads, size) for size in (VALUE, 1))
-    mla_decode(q, cache, table, lengths, parts, logs, out := q.new_empty(expected.shape), splits)
+        parts, stats = (torch.empty(batch, splits, heads, size) for size in (VALUE, 2))
+    mla_decode(q, cache, table, lengths, parts, stats, out := q.new_empty(expected.shape), splits)
     torch.testing.assert_close(out.float(), expected, atol=1e-2, rtol=1e-2)
     print("MLA decoding is right")

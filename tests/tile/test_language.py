@@ -38,6 +38,26 @@ def test_the_examples_are_right_for_ampere(checked):
     torch.testing.assert_close(y, x.softmax(1))
 
 
+@pytest.mark.slow
+def test_the_attention_examples_with_huge_scores(checked):
+    q, k, v = torch.randn(3, 1, 1, 256, 64, generator=torch.Generator().manual_seed(0))
+    q, k, v = (q * 1e5).bfloat16(), (k * 1e5).bfloat16(), v.bfloat16()
+    attention = runpy.run_path(str(EXAMPLES / "14_tile_attention.py"))["attention"]
+    attention(q, k, v, out := torch.empty_like(q), 64)
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double())
+    torch.testing.assert_close(out.double(), expected, atol=0.02, rtol=0.02)
+
+    # All the scores are equal, and the two splits have 64 and 16 keys.
+    q, cache = torch.zeros(1, 64, 576).bfloat16(), torch.randn(2, 64, 576).bfloat16()
+    q[..., -1], cache[..., -1] = 3e6, 7e6
+    table, lengths = torch.tensor([[0, 1]]).int(), torch.tensor([80]).int()
+    scratch = (torch.empty(1, 2, 64, size) for size in (512, 2))
+    decode = runpy.run_path(str(EXAMPLES / "17_mla_decode.py"))["mla_decode"]
+    decode(q, cache, table, lengths, *scratch, out := q.new_empty(1, 64, 512), 2)
+    expected = cache.flatten(0, 1)[:80, :512].float().mean(0).expand(1, 64, 512)
+    torch.testing.assert_close(out.float(), expected, atol=0.01, rtol=0.01)
+
+
 def test_symbolic_shapes_and_an_allocated_result(device):
     matmul = runpy.run_path(str(EXAMPLES / "13_tile_gemm.py"))["matmul"]
     m, n, k = (cute.sym_int() for _ in range(3))
