@@ -21,6 +21,10 @@ def ones(*shape):
     return np.broadcast_to(np.int8(1), shape)
 
 
+def bytes_at(address):
+    return cute.make_ptr(cute.Int8, address, cute.AddressSpace.gmem)
+
+
 def launcher(body, grid=2, block=32):
     kernel = cute.kernel(body)
     return cute.jit(lambda *given: kernel(*given).launch(grid=grid, block=block))
@@ -118,6 +122,34 @@ def test_a_row_times_a_stride_into_a_raw_pointer():
     assert x[:: 2**22].tolist() == [1, 1, 1]
     with refused():
         run(x, np.int64(x.ctypes.data), 513, 2**22)
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [
+        lambda start, row: bytes_at(start) + (row * 1024 + 1),
+        lambda start, row: bytes_at(start) + (row << 10) + 1,
+        lambda start, row: bytes_at(start + row * 1024 + 1),
+    ],
+)
+@pytest.mark.parametrize("row", [2**22 + 1, -(2**22) - 1])
+def test_a_raw_pointer_moved_by_a_row_from_memory(moved, row):
+    def body(x, start, rows):
+        cute.make_tensor(moved(start, rows[0]), 1)[0] = 1
+
+    x = np.zeros(4, np.int8)
+    launcher(body, 1, 1)(x, np.int64(x.ctypes.data - row * 1024), np.int32([row]))
+    assert x.tolist() == [0, 1, 0, 0]
+
+
+def test_a_hash_that_moves_a_raw_pointer_still_wraps():
+    def body(x, start, keys):
+        mixed = keys[0] * 1_000_003
+        cute.make_tensor(bytes_at(start) + (mixed - (mixed >> 2) * 4), 1)[0] = 1
+
+    x = np.zeros(4, np.int8)
+    launcher(body, 1, 1)(x, np.int64(x.ctypes.data), np.int32([2**20 + 1]))
+    assert x.tolist() == [0, 0, 0, 1]
 
 
 def test_a_row_that_is_read_from_memory():

@@ -27,6 +27,7 @@ from cute.dialects.lowering.kernels import kernels_of
 from cute.dialects.lowering.overflow import extents, matchers
 from cute.dialects.lowering.overflow.matchers import definition_of, op_of
 from cute.dialects.lowering.overflow.ranges import HostView, Ranges
+from cute.dialects.lowering.overflow.raw_pointers import widen_offset
 from cute.dialects.lowering.overflow.sources import (
     Link,
     is_among,
@@ -155,6 +156,16 @@ class _Checker:
                 self._seen.add(key)
                 self._add_step(value, use, applying, link, is_certain=is_certain)
 
+    def is_unbounded(self, use: Use, op: Any) -> bool:
+        """Whether it moves a raw pointer by `Int32` arithmetic that no check can cover."""
+        if op.name not in ("cute.offset", "cute.int_to_ptr"):
+            return False
+        if extents.origin_of(use.memory, self._host).root is not None:
+            return False
+        sources = sources_of(use.values, self._host)
+        steps = (x for x, link in sources.items() if link is Link.DIRECT and may_wrap(x))
+        return not all(x and x.is_tight for x in map(self._ranges_at(op).unwrapped, steps))
+
     def add_comparison(self, op: Any) -> None:
         """An `Int32` that is compared with a size of over 2^31 is meant to count up to that."""
         operator, sides = definition_of(op.result)
@@ -265,6 +276,7 @@ def add_overflow_checks() -> None:
     kernels = {op.attributes["sym_name"].value: op for op in kernels_of(builder.module)}
     function = next(op for op in operations(builder.module.body) if op.name == "func.func")
     builder.budget = Budget()
+    unbounded: dict[Any, None] = {}
     for op in find_ops(function, (*_USES, "gpu.launch_func")):
         if op.name != "gpu.launch_func":
             if use := _use_by(op):
@@ -279,3 +291,7 @@ def add_overflow_checks() -> None:
                     checker.add_comparison(inner)
                 elif use := _use_by(inner):
                     checker.add(use, inner)
+                    if checker.is_unbounded(use, inner):
+                        unbounded[inner] = None
+    for op in unbounded:
+        widen_offset(op)
