@@ -14,14 +14,14 @@ from mlir import ir
 from mlir.dialects import llvm
 from mlir.execution_engine import ExecutionEngine
 
-from cute.core.numeric import DTYPES, BFloat16, Float64
+from cute.core.numeric import DTYPES, BFloat16, Float64, Uint16
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Builder, Function, Scope, Value, current
 from cute.dialects.ir.context import new_context, run_passes
 from cute.dialects.ir.types import VectorType
-from cute.dialects.ir.vectors import TensorSSA
+from cute.dialects.ir.vectors import TensorSSA, where
 from cute.dialects.lowering.driver import find_ops
-from cute.dialects.lowering.floats import extreme, odd_sum, to_odd_float32
+from cute.dialects.lowering.floats import canonical_nan, extreme, odd_sum, to_odd_float32
 from cute.dialects.targets.native import lower_early_returns
 from cute.errors import ToolchainError
 from cute.isa.nvidia.targets import DEFAULT
@@ -84,6 +84,11 @@ def _fma_of_halves(a: Any, b: Any, c: Any) -> Any:
     return to_odd_float32(exact).to(a.dtype)
 
 
+def _to_bfloat16(x: Any) -> Any:
+    """A NaN becomes the GPU's canonical one. MLIR's own expansion gives 0x7FC0."""
+    return where(x != x, canonical_nan(BFloat16), x.to(BFloat16).bitcast(Uint16)).bitcast(BFloat16)
+
+
 def _keep_bfloat16_as_bits(module: Any) -> None:
     """Retype bfloat16 values, which by now are only moved, as i16.
 
@@ -113,6 +118,8 @@ def _to_llvm_dialect(module: Any) -> None:
         elif op.name == "llvm.intr.fma":
             if "f16" in str(op.result.type):
                 _replace(op, _fma_of_halves)
+        elif "f32" in str(op.operands[0].type) and "bf16" in str(op.result.type):
+            _replace(op, _to_bfloat16)
         else:
             _round_once(op)
     run_passes(module, *_WIDEN_BFLOAT16)

@@ -77,6 +77,17 @@ def test_min_and_max_of_constants(device):
     assert repr(out.tolist()) == repr(wanted)
 
 
+def test_bfloat16_min_and_max_of_two_nans_are_the_canonical_nan(device):
+    @cute.kernel
+    def kernel(x):
+        a, b = x[0], x[1]
+        x[0], x[1] = arch.fmin(a, b), arch.fmax(a, b)
+
+    bits = torch.tensor([0x7FC1, -1], dtype=torch.int16, device=device)
+    launching(kernel, 1)(bits.view(torch.bfloat16))
+    assert bits.tolist() == [0x7FFF, 0x7FFF]
+
+
 CONVERSIONS = {
     ("cvt.rzi.s32.f32", cute.Uint32, cute.Uint32(0xFFC12345)): 0,
     ("cvt.rzi.s64.f32", cute.Uint64, cute.Uint32(0xFFC12345)): 1 << 63,
