@@ -171,9 +171,14 @@ def _bad_call(error: TypeError, suspects: list[Any], where: SourceLine | None) -
     return None
 
 
+def _with_public_names(error: TypeError) -> str:
+    """The error's text. A run-time Python float has a private class, which is a `Float64`."""
+    return str(error).replace("WeakFloat", "Float64")
+
+
 def _misuse(error: TypeError, where: SourceLine | None) -> CallError | None:
     """A hint for an unsupported operation on one of our classes, which the message names."""
-    text = str(error)
+    text = _with_public_names(error)
     names = re.findall(r"\b[A-Z]\w+", text) if _MISUSE.match(text) else ()
     found = (each for name in names for path, each in _public(name, ["tile"]) if name in path)
     is_ours = any(isinstance(each, type) for each in found)
@@ -185,7 +190,7 @@ def of_call(
 ) -> CallError | None:
     """A hint for a bad call: the user's in `frame`, or that of the entry point `entered`."""
     callee = _callee(frame, where) if frame and where else None
-    operand = re.match(r"operand '(\w+)' does not support ufuncs", str(error))
+    operand = re.match(r"operand '(\w+)' does not support ufuncs", _with_public_names(error))
     if operand and any(_public(operand[1], ["tile"])):
         guess = _guess(path for path, _ in _public(getattr(callee, "__name__", ""), ()))
         return CallError(
