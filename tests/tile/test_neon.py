@@ -27,8 +27,8 @@ def assembly(monkeypatch):
 
     def host_function(program, runner):
         text, cpu = program.source_for(runner, is_portable=True)
-        bitcode = compile_variant(text, program.target, runner.device_type, None, cpu).bitcode
-        texts.append(subprocess.check_output([LLC, "-O1"], input=bitcode).decode())
+        build = compile_variant("entry", text, program.target, runner.device_type, None, cpu)
+        texts.append(subprocess.check_output([LLC, "-O1"], input=build.bitcode).decode())
         return lambda *_: None
 
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
