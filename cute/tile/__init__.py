@@ -1,6 +1,8 @@
 """The block-level language: write a kernel with whole tiles, and the compiler lays them out."""
 
 from cute.dialects.ir.vectors import where
+from cute.tile.arithmetic import mean, mul_hi, sigmoid
+from cute.tile.joining import concatenate, flip, histogram, split, stack, take_along_axis
 from cute.tile.memory import (
     SharedTile,
     aligned,
@@ -24,6 +26,9 @@ from cute.tile.operations import (
     to_threads,
     zeros,
 )
+from cute.tile.random import philox, rand, randint, randn
+from cute.tile.scalar_functions import cumprod, cumsum, elementwise, inline_ptx, reduce, scan
+from cute.tile.sorting import argsort, sort, topk
 from cute.tile.values import Tile, full
 
 __all__ = [
@@ -31,22 +36,44 @@ __all__ = [
     "Tile",
     "aligned",
     "all_gather",
+    "argsort",
     "atomic_add",
     "atomic_max",
     "atomic_min",
+    "concatenate",
+    "cumprod",
+    "cumsum",
+    "elementwise",
+    "flip",
     "from_threads",
     "full",
     "gemm",
+    "histogram",
+    "inline_ptx",
     "iota",
     "load",
     "maximum",
+    "mean",
     "minimum",
+    "mul_hi",
+    "philox",
     "pin",
     "pipelined",
     "print",
+    "rand",
+    "randint",
+    "randn",
+    "reduce",
+    "scan",
     "shared",
+    "sigmoid",
+    "sort",
+    "split",
+    "stack",
     "store",
+    "take_along_axis",
     "to_threads",
+    "topk",
     "where",
     "zeros",
 ]

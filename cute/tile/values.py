@@ -123,6 +123,21 @@ def check_tile(x: Any, role: str) -> Tile:
     return x
 
 
+def without_weak_type(x: Tile) -> Tile:
+    return x.to(numeric.default_float()) if x.dtype.is_weak else x
+
+
+def axis_of(x: Tile, axis: Any) -> int:
+    """One axis of `x`, counted from the first."""
+    return x._axes(as_int(axis, "the axis"))[0]
+
+
+def positions(shape: Shape, axis: int) -> Tile:
+    """The coordinates along `axis`, in a tile that broadcasts to `shape`."""
+    extents = [extent if at == axis else 1 for at, extent in enumerate(shape)]
+    return make("iota", Int32, shape[axis]).reshape(extents)
+
+
 def common_shape(operands: Sequence[Any]) -> Shape:
     shapes = [x.shape for x in operands if isinstance(x, Tile)]
     rank = max(map(len, shapes))
@@ -349,8 +364,17 @@ class Tile(Handle, Operators, holds=TileType):
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Any:
         """The sum along some axes, or all. Types under 32 bits give `Float32` or `Int32`."""
+        return self.as_accumulator()._reduce("add", axis, keepdims)
+
+    def as_accumulator(self) -> Tile:
+        """:meta private:"""
         wide = Float32 if issubclass(self.dtype, Float) else Int32
-        return (self.to(wide) if self.dtype.width < 32 else self)._reduce("add", axis, keepdims)
+        return self.to(wide) if self.dtype.width < 32 else self
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Any:
+        """The mean along some axes, or all. Integers and narrow floats give `Float32`."""
+        count = prod(self.shape[each] for each in self._axes(axis))
+        return self.to(self.dtype if self.dtype is Float64 else Float32).sum(axis, keepdims) / count
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Any:
         """The greatest element along some axes, or all. NaNs propagate."""

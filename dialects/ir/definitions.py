@@ -5,8 +5,10 @@ The `tile` dialect's ops are defined in `cute.tile.ops`, which adds them to `OPS
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from typing import Any
 
 from cute.isa.instructions import INSTRUCTIONS
 
@@ -25,6 +27,11 @@ class OpDefinition:
     @property
     def results(self) -> tuple[str, ...]:
         return (self.result,) if isinstance(self.result, str) else self.result or ()
+
+    @staticmethod
+    def groups(values: Sequence[Any], places: Collection[str]) -> list[Sequence[Any]]:
+        """The values in each of some optional places, which are filled from the first."""
+        return [values[at : at + 1] for at in range(len(places))]
 
     @cached_property
     def has_segments(self) -> bool:

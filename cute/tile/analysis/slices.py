@@ -25,6 +25,7 @@ def backward_slice(roots: Iterable[Node | Var], inside: Node) -> Slice:
                 pending += [item.owner, *item.given[is_own:]]
             else:
                 pending += item.controls() if item.blocks else item.operands
+                pending += item.walk() if item.has_function else ()
                 pending += [item.block.owner] if item.block else []
     return found
 

@@ -41,6 +41,9 @@ def divergent_values(kernel: Kernel) -> set[Var]:
         for user in var.users:
             if user.is_tile_op and not _is_per_thread(var):
                 _refuse(user, "a scalar that it takes", cause)
+            for outer in user.ancestors():
+                if outer.has_function and var.node.position < outer.position:
+                    _refuse(outer, "a scalar that its function uses", cause)
             carried = [each for at, each in user.carries.items() if user.operands[at] is var]
             steered = user.block.owner if user.name == "scf.condition" and user.block else user
             if steered.blocks and var in steered.controls():

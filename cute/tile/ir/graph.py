@@ -158,6 +158,11 @@ class Node:
         return OPS[self.name].pure if self.name in OPS else self.name.startswith(_PURE)
 
     @property
+    def has_function(self) -> bool:
+        """Whether its region is a function of scalars, as a scan's is, and not control flow."""
+        return bool(self.blocks) and self.is_tile_op and self.is_pure
+
+    @property
     def kernel(self) -> Kernel:
         node = self
         while node.block:

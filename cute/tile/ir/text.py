@@ -17,7 +17,7 @@ from cute.tile.ir.register_layout import RegisterLayout
 
 _PREFIX = "tile."
 """On an op of another dialect, the names of the tile dialect's attributes start with this."""
-_SEGMENTS = "operandSegmentSizes"
+_SEGMENTS, _RESULT_SEGMENTS = "operandSegmentSizes", "resultSegmentSizes"
 
 
 def read(function: Any) -> Kernel:
@@ -55,7 +55,7 @@ def _read_tile_op(node: Node, op: Any) -> None:
     for name in OPS[node.name].operands:
         group = groups[name]
         node.operand_names += [name] * (len(group) if isinstance(group, list) else bool(group))
-    for name in (each for each in op.attributes if each != _SEGMENTS):
+    for name in (each for each in op.attributes if each not in (_SEGMENTS, _RESULT_SEGMENTS)):
         value, kind = op.attributes[name].value, node.definition.attribute_types.get(name)
         if kind is RegisterLayout:
             value = RegisterLayout.parse(parse(value), (node.get("x") or node.result).shape)
@@ -77,6 +77,10 @@ def _all_attributes(node: Node) -> dict[str, Any]:
     if node.is_tile_op and (definition := OPS[node.name]).has_segments:
         groups: list[Any] = [[x for x in node.operand_names if x == y] for y in definition.operands]
         found[_SEGMENTS] = segment_sizes(groups)
+        if "any?" in definition.results:
+            found[_RESULT_SEGMENTS] = segment_sizes(
+                definition.groups(node.results, definition.results)
+            )
     return found
 
 

@@ -100,6 +100,12 @@ class Emitter:
         made = rule(node, self)
         self.values.update(zip(node.results, made if node.results[1:] else [made], strict=False))
 
+    def inline(self, block: Block, arguments: list[Value]) -> list[Value]:
+        """Emit a copy of a function of scalars, and return its results."""
+        self._bind(block.arguments, arguments)
+        self.emit_ops(block)
+        return [self.values[each] for each in block.nodes[-1].operands]
+
     def _copy(self, node: Node) -> None:
         node.set_location()
         given = (self.values[each] for each in node.operands)

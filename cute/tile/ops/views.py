@@ -127,7 +127,11 @@ class Slice(View):
         return _Strided(node["starts"], node["steps"], (*range(len(node["steps"])),))
 
     def forward(self, node: Node, layout: RegisterLayout) -> RegisterLayout | None:
-        return layout.cut(node.result.shape) if set(node["steps"]) == {1} else None
+        return layout.cut(node.result.shape) if set(node["steps"]) <= {1, -1} else None
+
+    def backward(self, node: Node, layout: RegisterLayout) -> RegisterLayout | None:
+        """In one layout, a flip only exchanges values between the threads that share the axis."""
+        return layout if node["x"].shape == node.result.shape else None
 
     def on_strides(self, node: Node, x: Ramp, strides: list[Any]) -> tuple[Any, list[Any]]:
         return x(squeezed(node["starts"], node["x"].shape)), list(map(mul, strides, node["steps"]))

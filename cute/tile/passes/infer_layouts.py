@@ -75,7 +75,7 @@ def _neighbours(var: Var, layout: RegisterLayout) -> Iterator[_Proposal]:
         yield from ((each, found) for each in var.node.operands)
     for user in var.users:
         if found := user.definition.forward(user, layout):
-            yield user.result, found
+            yield from ((each, found) for each in user.results)
         for at, carried in user.carries.items():
             if user.operands[at] is var:
                 yield carried.targets[0], layout

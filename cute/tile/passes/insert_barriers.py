@@ -82,7 +82,7 @@ class _Analysis:
 
     def visit(self, block: Block) -> None:
         for node in block.nodes[:-1]:
-            if node.blocks and node in self._block_level:
+            if node.blocks and node in self._block_level and not node.has_function:
                 self._visit_regions(node)
             elif node.name == "tile.barrier":
                 self._pending = set()

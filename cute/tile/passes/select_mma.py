@@ -13,6 +13,7 @@ from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import arguments_of, redefine
 from cute.tile.ir.graph import Kernel, Node
 
+_ALONG_AN_AXIS = ("tile.reduce", "tile.generic_reduce", "tile.scan", "tile.sort")
 _NARROW = 16
 """With so few columns and A in registers, a synchronous MMA is quicker: it interleaves with the
 ops that make A."""
@@ -21,7 +22,7 @@ ops that make A."""
 def select_mma(kernel: Kernel, backend: TileBackend) -> None:
     """Choose the instruction for each GEMM, and split its work among the warps."""
     gemms = kernel.ops("tile.gemm")
-    by_rows = len(gemms) > 1 or bool(kernel.ops("tile.reduce"))
+    by_rows = len(gemms) > 1 or bool(kernel.ops(*_ALONG_AN_AXIS))
     for gemm in gemms:
         gemm.set_location()
         best = _best_tiling(gemm, backend, by_rows=by_rows)

@@ -56,8 +56,9 @@ class Fusion:
         self.unused = set[Node]()
         for node in reversed(nodes):
             if node.is_tile_op and node.results:
-                self._find_readers(node.result)
-                if node.name not in _WRITES and not self._users(node.result):
+                for var in node.results:
+                    self._find_readers(var)
+                if node.name not in _WRITES and not any(map(self._users, node.results)):
                     self.unused.add(node)
         self.stored, self.cached = set[Var](), set[Var]()
         self._costs: dict[Var, int] = {}

@@ -28,7 +28,7 @@ from cute.tile.backends.cpu.purity import WITHOUT_EFFECT
 from cute.tile.backends.cpu.sweeps import Workspace, folded
 from cute.tile.backends.cpu.values import Array, Splat, extents
 from cute.tile.ir import text as ir_text
-from cute.tile.ir.graph import LOOPS, Kernel, Node, Var
+from cute.tile.ir.graph import LOOPS, Block, Kernel, Node, Var
 from cute.tile.passes.canonicalize import simplify_carried_tiles
 
 _APPROXIMATED = {"ex2": math.exp2, "lg2": math.log2, "rcp": lambda x: 1 / x}
@@ -134,14 +134,22 @@ class BlockEmitter(Translator):
         self.space.prefetchers = self._pending_prefetchers[node.block]
         if node.is_tile_op:
             if node not in self.fusion.unused:
-                view = node.definition.lower_on_cpu(node, self)
-                self.views |= {each.value: self._as_view(each, view) for each in node.results}
+                made = node.definition.lower_on_cpu(node, self)
+                pairs = zip(node.results, made if isinstance(made, list) else [made], strict=False)
+                self.views |= {var.value: self._as_view(var, view) for var, view in pairs}
         elif node.name == "ub.poison" and node.result.is_tile:
             self.views[node.result.value] = Splat(node.result.dtype(0))
         elif node.blocks or node.name in ("scf.yield", "scf.condition"):
             self._control(node)
         else:
             super().lower(op)
+
+    def inline(self, block: Block, arguments: list[Value]) -> list[Value]:
+        """Emit a copy of a function of scalars, and return its results."""
+        self.views.update(zip((each.value for each in block.arguments), arguments, strict=True))
+        for node in block.nodes[:-1]:
+            self.lower(node.op)
+        return list(map(self.view, block.nodes[-1].operands))
 
     def _as_view(self, var: Var, view: Any) -> Any:
         is_value = var.type.startswith("!tile.value")

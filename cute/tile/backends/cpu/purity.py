@@ -17,8 +17,8 @@ _CUTE = "make_layout make_coord leaf make_tensor iterator_of layout_of offset ca
 _CUTE_SCALARS = "int_to_ptr load store encode_float decode_float require"
 _ALLOWED = {
     *(f"cute.{name}" for name in f"{_CUTE} {_CUTE_SCALARS}".split()),
-    *("gpu.func", "gpu.return", "isa.approximate"),
-    *("llvm.bitcast", "llvm.intr.fma", "llvm.intr.trunc"),
+    *("gpu.func", "gpu.return", "gpu.yield", "isa.approximate"),
+    *("llvm.bitcast", "llvm.intr.fma", "llvm.intr.trunc", "llvm.intr.ctpop", "llvm.intr.ctlz"),
     *WITHOUT_EFFECT,
 }
 

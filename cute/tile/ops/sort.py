@@ -1,0 +1,158 @@
+"""Sorting integers with a bitonic network, whose steps stay in a thread or a warp if they can."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from cute.core.numeric import Int64, operate, select
+from cute.dialects.ir.vectors import TensorSSA, from_scalars
+from cute.tile.analysis.axis_layouts import axis_major, is_lane_bit, with_extent
+from cute.tile.backends.cpu import sweeps
+from cute.tile.backends.cpu.loops import repeat, sweep
+from cute.tile.backends.cpu.values import Array, extents, spread, squeezed
+from cute.tile.ir.definition import TileOp, define
+from cute.tile.ir.editing import InsertionPoint, redefine
+from cute.tile.ir.graph import Node, Var
+from cute.tile.ir.register_layout import Coordinates, Digit, RegisterLayout, count, weighted
+from cute.tile.ir.types import registers
+from cute.tile.lowering.positions import by_position
+from cute.tile.ops.reindex import reindexed
+
+_LANE_BIT, _WARP_BIT, _CONVERSION = 1, 3, 2
+"""The relative costs of sorting across one more bit of each kind, and of converting the tile."""
+
+
+@define("tile.sort", {"x": "tile"}, "tile", {"axis": int}, pure=True)
+class Sort(TileOp):
+    """The least integers along `axis`, in ascending order. Both extents are powers of two.
+
+    infer-layouts expands it into `tile.compare_exchange` ops. It sorts runs as long as the result,
+    and then keeps the lesser half of each two runs until one is left.
+    """
+
+    def assign_layouts(self, node: Node, layouts: Any) -> None:
+        at, axis = InsertionPoint.before(node), node["axis"]
+        source, run = _layout_to_sort(layouts.current(node["x"]), axis), node.result.shape[axis]
+        kind = registers(node.result.dtype, _renumbered(source, axis))
+        x = at.add("tile.renumber", kind, x=node["x"], layout=source).result
+        for half in (1 << bit for bit in range(run.bit_length() - 1)):
+            x = _merged(at, _exchanged(at, x, axis, half, 2 * half - 1), axis, half)
+        while x.shape[axis] > run:
+            x = _merged(at, _lesser_halves(at, x, axis, run), axis, run)
+        redefine(node, "tile.convert_layout", x=x)
+
+    def lower_on_cpu(self, node: Node, cpu: Any) -> Array:
+        whole, shape = node["x"].shape, extents(node["x"].shape)
+        axis = len(extents(whole[: node["axis"]]))
+        array = sweeps.stored(cpu.space, cpu.view(node["x"]), shape, axis)
+        bits = shape[axis].bit_length() - 1
+
+        def row(at: Coordinates, _: int) -> None:
+            def step(level: Any, done: Any) -> None:
+                bit = Int64(1) << level - done
+                flip = select(done == 0, 2 * bit - 1, bit)
+
+                def exchange(pair: Any) -> None:
+                    low = pair + (pair & -bit)
+                    places = [array([*at[:axis], x, *at[axis:]]) for x in (low, low ^ flip)]
+                    values = [sweeps.read(place, array.dtype) for place in places]
+                    for place, function in zip(places, ("min", "max"), strict=True):
+                        sweeps.write(place, operate(function, *values))
+
+                repeat((0, shape[axis] // 2, 1), exchange)
+
+            repeat((0, bits, 1), lambda level: repeat((0, level + 1, 1), lambda x: step(level, x)))
+
+        sweep(shape[:axis] + shape[axis + 1 :], None, 1, row)
+        cpu.space.work += prod(shape) * bits * bits
+        strides = squeezed(spread(array.strides, whole), node.result.shape)
+        return Array(array.dtype, array.start, strides, array.buffer)
+
+
+def _layout_to_sort(layout: RegisterLayout, axis: int) -> RegisterLayout:
+    def cost(each: RegisterLayout) -> int:
+        along = (pair for pair in weighted(each.threads) if pair[1].axis == axis)
+        return sum(_LANE_BIT if is_lane_bit(*pair) else _WARP_BIT for pair in along)
+
+    best = axis_major(layout.shape, axis, count(layout.threads))
+    is_better = best.size < layout.size or cost(best) + _CONVERSION <= cost(layout)
+    return best if is_better else layout
+
+
+def _renumbered(layout: RegisterLayout, axis: int) -> RegisterLayout:
+    """The order of a sort's input is immaterial, so a thread's values can count as neighbours."""
+    strides = (1 << bit for bit in range(layout.shape[axis]))
+    values, threads = (
+        tuple(each._replace(stride=next(strides)) if each.axis == axis else each for each in some)
+        for some in (layout.values, layout.threads)
+    )
+    return RegisterLayout(layout.shape, threads, values)
+
+
+def _exchanged(at: InsertionPoint, x: Var, axis: int, bit: int, flip: int) -> Var:
+    other = reindexed(at, x, axis, x.shape[axis], flip=flip)
+    return at.add("tile.compare_exchange", x.kind, a=x, b=other, axis=axis, bit=bit).result
+
+
+def _merged(at: InsertionPoint, x: Var, axis: int, run: int) -> Var:
+    """Sort runs that are bitonic."""
+    while run := run // 2:
+        x = _exchanged(at, x, axis, run, run)
+    return x
+
+
+def _lesser_halves(at: InsertionPoint, x: Var, axis: int, run: int) -> Var:
+    """From each two sorted runs, one bitonic run of their least elements.
+
+    If two lanes hold the two runs, each computes half of the result.
+    """
+    extent, pair = x.shape[axis] // 2, Digit(2, axis, run)
+    threads, values = list(x.layout.threads), list(x.layout.values)
+    inside = [each for each in values if each.axis == axis and each.stride < run]
+    if inside and any(d == pair and is_lane_bit(w, d) for w, d in weighted(threads)):
+        threads[threads.index(pair)] = moved = max(inside)
+        values.remove(moved)
+
+    def halved(digit: Digit) -> Digit | None:
+        is_above = digit.axis == axis and digit.stride > run
+        return None if digit == pair else digit._replace(stride=digit.stride >> is_above)
+
+    layout = RegisterLayout(x.shape, (*threads,), (*values,))
+    kind = registers(x.dtype, layout.changed(with_extent(x.shape, axis, extent), halved))
+    a, b = (reindexed(at, x, axis, extent, skip=run, flip=flip) for flip in (0, 2 * run - 1))
+    return at.add("tile.compare_exchange", kind, a=a, b=b, axis=axis, bit=0).result
+
+
+@define("tile.renumber", {"x": "tile"}, "tile", {"layout": RegisterLayout}, pure=True)
+class Renumber(TileOp):
+    """The registers that `x` has in `layout`, as a tile in the layout of the result's type."""
+
+    overlaps_mma = True
+
+    def lower(self, node: Node, gpu: Any) -> Any:
+        return gpu.read(node["x"], node["layout"])
+
+
+@define(
+    "tile.compare_exchange",
+    {"a": "tile", "b": "tile"},
+    "tile",
+    {"axis": int, "bit": int},
+    pure=True,
+)
+class CompareExchange(TileOp):
+    """The greater element where the position along `axis` has `bit` set, and else the lesser."""
+
+    overlaps_mma = True
+
+    def lower(self, node: Node, gpu: Any) -> TensorSSA:
+        def kept(is_upper: Any, a: Any, b: Any) -> Any:
+            if isinstance(is_upper, bool):
+                return operate("max" if is_upper else "min", a, b)
+            return select((b < a) ^ is_upper, b, a)
+
+        layout = node.result.layout
+        is_upper = by_position(layout, node["axis"], gpu.thread, lambda x: x & node["bit"] != 0)
+        a, b = (gpu.read(each, layout).scalars() for each in node.operands)
+        return from_scalars(list(map(kept, is_upper, a, b)), layout.size)
