@@ -11,7 +11,7 @@ test: .venv/.installed-test
 	$(BIN)/python -m compileall -q cute cute/dialects/ cute/export/ cute/runtime/
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m "not slow"
 
-test-slow: .venv/.installed-test
+test-slow: .venv/.installed-test-slow
 	@# pytest exits with 5 if it selects no test.
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow || [ $$? -eq 5 ]
 

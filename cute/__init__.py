@@ -130,6 +130,7 @@ __all__ = [*core.__all__, *_errors, *typing.__all__, *_MODULE_OF, *_PACKAGES, "c
 if _TYPE_CHECKING:
     from cute import amdgpu as amdgpu
     from cute import arch, kernels, math, nvgpu, pipeline, pytorch, runtime, testing, utils  # noqa: F401
+    from cute import jax as jax
     from cute.algorithm import *  # noqa: F403
     from cute.atom import *  # noqa: F403
     from cute.autotune.decorator import autotune as autotune
@@ -154,7 +155,7 @@ else:
         _publish(_name, globals()[_name], LayoutError)  # noqa: F405
 
     def __getattr__(name: str) -> object:
-        if name in _PACKAGES:
+        if name in _PACKAGES or name == "jax":  # `from cute import *` must not hide JAX itself.
             return _import_module(f"cute.{name}")
         if name not in _MODULE_OF:
             raise _no_attribute(_import_module(__name__), name)
@@ -162,6 +163,6 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return __all__
+        return [*__all__, "jax"]
 
     _Drawn._render_svg = lambda drawn: _import_module(__name__).picture(drawn).svg

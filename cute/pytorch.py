@@ -1,76 +1,156 @@
-"""Compiled functions as PyTorch's own operators."""
+"""Jit, tuned, compiled and exported functions as PyTorch's own operators."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
-from itertools import chain
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from inspect import Parameter
 from typing import Any
 
-from cute.atom.base import expect
-from cute.compiler import CompiledFunction
-from cute.core.numeric import Boolean, Float
-from cute.dialects.ir.types import ScalarType, TensorType
+from cute.custom_ops.precompiled import Precompiled
+from cute.custom_ops.specializing import Outputs, Specializing
+from cute.custom_ops.wrapping import Function, wrap
 from cute.errors import ArgumentError
-from cute.frontend.parameters import Passed
-from cute.runtime import autograd, outputs
+from cute.runtime import autograd
+from cute.runtime.outputs import allocate
 
 __all__ = ["custom_op"]
 
+_MAX_CHECKED_CALLS = 4096
 
-def _schema_type(parameter: Passed) -> str:
-    kind = parameter.kind
-    if not re.fullmatch(r"\w+", parameter.name, re.ASCII) or not isinstance(
-        kind, TensorType | ScalarType
-    ):
+
+class _PrecompiledCalls:
+    def __init__(self, callee: Precompiled) -> None:
+        self._callee = callee
+
+    def _allocate(self, flat: list[Any]) -> Any:
+        return allocate(self._callee.outputs_for(flat), flat, self._callee.names)
+
+    def fake(self, inputs: dict[str, Any]) -> Any:
+        return self._allocate(self._callee.flatten(list(inputs.values())))
+
+    def run(self, inputs: dict[str, Any]) -> Any:
+        made = self._allocate(flat := self._callee.flatten(list(inputs.values())))
+        self._callee.function.run(*flat)
+        return made
+
+
+class _SpecializingCalls:
+    def __init__(self, callee: Specializing) -> None:
+        self._callee, self._checked = callee, set[Hashable]()
+        self._passed = [key for key, x in callee.signature.parameters.items() if x.annotation]
+
+    def _results(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if (like := next(iter(autograd.tensors_in(inputs.values())), None)) is None:
+            raise ArgumentError(
+                f"no input of {self._callee.name} is a tensor, so its results have no device",
+                fix="pass the results too, and name them in `mutates`.",
+            )
+        return self._callee.results(inputs, lambda shape, dtype: like.new_empty(shape, dtype=dtype))
+
+    def fake(self, inputs: dict[str, Any]) -> Any:
+        return _as_returned(self._results(inputs))
+
+    def run(self, inputs: dict[str, Any]) -> Any:
+        """The first call of each kind is checked. Later ones take the function's own fast path."""
+        callee, results = self._callee, self._results(inputs)
+        if (kind := tuple(_kind_of(inputs[name]) for name in self._passed)) in self._checked:
+            args, kwargs = callee.arguments(inputs | results)
+            callee.function(*args, **kwargs)
+        else:
+            call, compiled = callee.specialize(inputs | results)
+            if len(self._checked) >= _MAX_CHECKED_CALLS:
+                self._checked.clear()
+            self._checked.add(kind)
+            call.run(compiled)
+        return _as_returned(results)
+
+
+def _kind_of(value: Any) -> Hashable:
+    """What may decide which arguments a function writes. A float is taken not to."""
+    if isinstance(value, list):
+        return tuple(map(_kind_of, value))
+    if isinstance(value, sys.modules["torch"].Tensor):
+        return value.dtype, value.shape, value.stride(), value.is_cuda
+    return float if type(value) is float else value
+
+
+def _as_returned(results: dict[str, Any]) -> Any:
+    made = tuple(results.values())
+    return made[0] if len(made) == 1 else made or None
+
+
+def _declaration(position: int, parameter: Parameter, is_mutated: bool) -> str:
+    if not parameter.name.isascii():
         raise ArgumentError(
-            f"an operator of PyTorch cannot take `{parameter.name}`",
-            fix="give the function only tensors and numbers, each a parameter with an ASCII name.",
+            f"an operator of PyTorch cannot take `{parameter.name}`", fix="give it an ASCII name."
         )
-    if isinstance(kind, TensorType):
-        return "Tensor"
-    return (
-        "float" if issubclass(kind.dtype, Float) else "bool" if kind.dtype is Boolean else "SymInt"
-    )
-
-
-def _default(compiled: CompiledFunction, parameter: Passed) -> str:
-    given = compiled._signatures.short.parameters[parameter.name].default
-    return f"={given!r}" if type(given) in (bool, int, float) and math.isfinite(given) else ""
+    kind, default = parameter.annotation, parameter.default
+    if is_mutated:
+        kind = kind.replace("Tensor", f"Tensor(a{position}!)")
+    is_number = type(default) in (bool, int, float) and math.isfinite(default)
+    is_literal = is_number or default is None or (type(default) is str and default.isidentifier())
+    return f"{kind} {parameter.name}" + f"={default!r}" * is_literal
 
 
 def custom_op(
     name: str,
-    compiled: CompiledFunction,
+    compiled: Function,
     *,
+    outputs: Outputs | None = None,
+    mutates: Sequence[str] = (),
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
 ) -> Any:
-    """Register `compiled` as ``torch.ops.<library>.<op>``, for the `name` "library::op"; return it.
+    """Register a function as an operator that works under ``torch.compile(fullgraph=True)``.
 
-    It works under ``torch.compile(fullgraph=True)``. It takes the run-time arguments, and returns
-    the results of `out_idx`. PyTorch is told of any other tensor that the function writes.
+    The operator takes the function's tensors, lists of tensors and numbers, and returns its
+    results. Forward-mode differentiation, as by ``torch.func.jvp``, is refused.
 
-    ``backward(ctx, *gradients)`` returns a gradient, or None, for each argument. It finds the
-    tensor arguments and then the results in ``ctx.saved_tensors``, and the numbers in
-    ``ctx.scalars``; unless ``setup_context(ctx, inputs, output)`` is given to save other things.
-    Forward-mode differentiation, as by ``torch.func.jvp``, is refused.
+    Args:
+        name: "library::op", which becomes ``torch.ops.library.op``.
+        compiled: A jit function, a tuned function, a compiled function or a loaded bundle. The
+            last two return the results of their `out_idx`, and know what else they write. For the
+            first two, a parameter is a tensor unless its annotation or default says otherwise.
+        outputs: For a jit or tuned function: the parameters to allocate and return, by name. Each
+            has a function of the inputs that it names. That returns a shape, a pair of a shape and
+            a dtype, or a tensor to resemble; or a list of those, for a parameter that is annotated
+            as a list. The default dtype is that of the first tensor. Results are contiguous.
+        mutates: For a jit or tuned function: the names of the inputs that it writes.
+        backward: ``backward(ctx, *gradients)`` returns a gradient, or None, for each input. It
+            finds the input tensors and then the results in ``ctx.saved_tensors``, with lists
+            flattened, and the other inputs in ``ctx.scalars``.
+        setup_context: ``setup_context(ctx, inputs, output)`` saves other things instead.
+
+    Returns:
+        The operator, as `torch.library.custom_op` returns it.
+
+    Raises:
+        ArgumentError: A parameter has a type that no operator takes, or there is a `backward` for a
+            function that writes an input. A call raises it if the function writes an input that
+            `mutates` does not name.
+
+    Example:
+        >>> import torch
+        >>> @cute.jit
+        ... def evens(x, y):
+        ...     for i in range(cute.size(y)):
+        ...         y[i] = x[2 * i]
+        >>> op = custom_op("example::evens", evens, outputs={"y": lambda x: (len(x) // 2,)})
+        >>> op(torch.arange(6))
+        tensor([0, 2, 4])
     """
     import torch
 
-    results, passed = expect(compiled, CompiledFunction, "cute.compile")._outputs, compiled._passed
-    allocated, written = {output.position for output in results}, compiled._written_inputs()
-    inputs = {position: each for position, each in enumerate(passed) if position not in allocated}
-    mutated = [each.name for position, each in inputs.items() if position in written]
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(name), re.ASCII):
         raise ArgumentError(f"{name!r} cannot name an operator", fix='write "my_library::my_op".')
-    trace = compiled._program.trace
-    if trace.returns or trace.result is not None or (backward and (mutated or not results)):
+    callee = wrap(compiled, outputs, mutates)
+    if backward and (callee.mutates or not callee.returns):
         raise ArgumentError(
-            f"{compiled.__name__} returns a value, or has a backward pass "
-            f"but writes {mutated or 'nothing'}",
-            fix="compile it with out_idx for each tensor that it writes, and return nothing.",
+            f"{callee.name} has a backward pass but writes {callee.mutates or 'nothing'}",
+            fix="make each tensor that it writes a result, with out_idx or `outputs`.",
         )
     if (backward or setup_context) and not (
         callable(backward) and callable(setup_context or backward)
@@ -79,36 +159,33 @@ def custom_op(
             f"backward={backward!r:.80} and setup_context={setup_context!r:.80} do not fit",
             fix="pass a function as `backward`, and perhaps another as `setup_context`.",
         )
-    declared = [
-        f"{_schema_type(each)}{f'(a{position}!)' * (each.name in mutated)} "
-        f"{each.name}{_default(compiled, each)}"
-        for position, each in inputs.items()
-    ]
-    returned = "Tensor" if len(results) == 1 else f"({', '.join(['Tensor'] * len(results))})"
-
-    defaults = [
-        compiled._signatures.short.parameters[each.name].default for each in inputs.values()
-    ]
-
-    def allocate(given: tuple[Any, ...]) -> tuple[list[Any], Any]:
-        remaining = chain(given, defaults[len(given) :])  # PyTorch leaves those out.
-        arguments = [None if at in allocated else next(remaining) for at in range(len(passed))]
-        return arguments, outputs.allocate(results, arguments, compiled._names) if results else None
-
-    def run(*given: Any) -> Any:
-        arguments, made = allocate(given)
-        compiled.run(*arguments)
-        return made
-
+    inputs = [each for each in callee.signature.parameters.values() if each.annotation]
+    for at, each in enumerate(inputs):  # A schema has no default before a required parameter.
+        if any(later.default is later.empty for later in inputs[at:]):
+            inputs[at] = each.replace(default=each.empty)
+    declared = [_declaration(at, x, x.name in callee.mutates) for at, x in enumerate(inputs)]
+    returned = callee.returns[0] if len(callee.returns) == 1 else f"({', '.join(callee.returns)})"
     schema = f"({', '.join(declared)}) -> {returned}"
+    calls = (
+        _PrecompiledCalls(callee) if isinstance(callee, Precompiled) else _SpecializingCalls(callee)
+    )
+    names = [each.name for each in inputs]
+    defaults = {key: each.default for key, each in callee.signature.parameters.items()}
+
+    def named(given: tuple[Any, ...]) -> dict[str, Any]:
+        """PyTorch leaves out the last arguments if they have their defaults."""
+        return defaults | dict(zip(names, given, strict=False))
+
     try:
-        operator = torch.library.custom_op(name, run, mutates_args=mutated, schema=schema)
+        operator = torch.library.custom_op(
+            name, lambda *given: calls.run(named(given)), mutates_args=callee.mutates, schema=schema
+        )
     except (AttributeError, RuntimeError, ValueError) as error:
         raise ArgumentError(
             f"PyTorch refuses the operator {name}{schema}: {error!s:.300}",
-            fix="use names that are no keywords, and put parameters with defaults last.",
+            fix="use names that are no keywords, and defaults that are plain numbers.",
         ) from None
-    operator.register_fake(lambda *given: allocate(given)[1])
+    operator.register_fake(lambda *given: calls.fake(named(given)))
     autograd.refuse_forward_mode(operator)
     if backward:
         operator.register_autograd(backward, setup_context=setup_context or _save_everything)
@@ -117,5 +194,5 @@ def custom_op(
 
 def _save_everything(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     made = output if isinstance(output, tuple) else (output,)
-    ctx.save_for_backward(*(each for each in inputs if hasattr(each, "stride")), *made)
-    ctx.scalars = tuple(each for each in inputs if not hasattr(each, "stride"))
+    ctx.save_for_backward(*autograd.tensors_in((*inputs, *made)))
+    ctx.scalars = tuple(x for x in inputs if not (hasattr(x, "stride") or isinstance(x, list)))

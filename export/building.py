@@ -14,7 +14,6 @@ from cute.dialects.targets.host.exported import entries
 from cute.dialects.targets.host.exported.launches import describe_launches
 from cute.dialects.targets.host.exported.signature import Signature
 from cute.dialects.targets.host.exported.variants import Build, compile_variant
-from cute.errors import ArgumentError
 from cute.executor.loading import portable_bitcode
 from cute.export import grouping, linker, manifest
 from cute.export.header import header_for
@@ -89,10 +88,6 @@ class _Bundle:
 
 
 def build(compiled: Any, name: str, device: str | None, shared_library: bool) -> dict[str, bytes]:
-    if device not in (None, "cuda", "cpu"):
-        raise ArgumentError(
-            f"cannot export for the device {device!r:.80}", fix='pass "cuda" or "cpu".'
-        )
     interface, groups = grouping.variants_of(compiled, device)
     if shared_library:
         linker.find_c_compiler()  # Fail early, before the slow build.

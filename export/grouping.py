@@ -20,8 +20,23 @@ class Group(NamedTuple):
     functions: list[CompiledFunction]
 
 
-def _device_of(function: CompiledFunction, device: str | None) -> str:
-    return device or ("cuda" if function._program.exports_for_gpu else "cpu")
+def _with_devices(compiled: Any, device: str | None) -> list[tuple[CompiledFunction, str]]:
+    found = []
+    for stated, given in compiled.items() if isinstance(compiled, dict) else [(device, compiled)]:
+        if stated not in (None, "cuda", "cpu") or device not in (None, stated):
+            raise ArgumentError(
+                f"cannot export for the device {stated!r:.80}",
+                fix='pass "cuda" or "cpu", either as `device` or as the keys of a dict.',
+            )
+        found += [
+            (each, stated) for each in (given if isinstance(given, list | tuple) else [given])
+        ]
+    if not found or not all(isinstance(each, CompiledFunction) for each, _ in found):
+        raise ArgumentError(
+            f"cannot export {compiled!r:.100}",
+            fix="pass what cute.compile returns, or a list of those.",
+        )
+    return [(x, stated or ("cuda" if x._program.exports_for_gpu else "cpu")) for x, stated in found]
 
 
 def _shared_part(argument: dict[str, Any]) -> dict[str, Any]:
@@ -92,17 +107,12 @@ def _add(group: Group, description: Description, function: CompiledFunction) -> 
 
 def variants_of(compiled: Any, device: str | None) -> tuple[dict[str, Any], list[Group]]:
     """The bundle's "signature", and its variants in the order in which a call tries them."""
-    functions = list(compiled) if isinstance(compiled, list | tuple) else [compiled]
-    if not functions or not all(isinstance(each, CompiledFunction) for each in functions):
-        raise ArgumentError(
-            f"cannot export {compiled!r:.100}",
-            fix="pass what cute.compile returns, or a list of those.",
-        )
-    interfaces, groups = list(map(interface_of, functions)), dict[str, Group]()
+    functions = _with_devices(compiled, device)
+    interfaces, groups = [interface_of(each) for each, _ in functions], dict[str, Group]()
     _reconcile(interfaces)
-    for function, interface in zip(functions, interfaces, strict=True):
+    for (function, place), interface in zip(functions, interfaces, strict=True):
         description = {
-            "device": _device_of(function, device),
+            "device": place,
             "arguments": interface["arguments"],
             "outputs": interface["outputs"],
             **relations_of(function),

@@ -69,6 +69,15 @@ class LoadedFunction:
     def _allocate(self, arguments: list[Any]) -> Any:
         return outputs.allocate(self._outputs_for(arguments), arguments, self._names)
 
+    def run(self, *arguments: Any) -> Any:
+        """Call the native function with its own, flat arguments.
+
+        :meta private:
+        """
+        return calling.call(
+            self.tvm_ffi, arguments, self._names, lambda: self._written, needs_stream=self._on_gpu
+        )
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             may_be_fast = len(args) == self._fast_count and not kwargs
@@ -77,13 +86,7 @@ class LoadedFunction:
             arguments, made = self._binder.native_arguments(args, kwargs), self._constant
             if self._outputs:
                 made = self._allocate(arguments)
-            result = calling.call(
-                self.tvm_ffi,
-                arguments,
-                self._names,
-                lambda: self._written,
-                needs_stream=self._on_gpu,
-            )
+            result = self.run(*arguments)
         except CuteError as error:
             hide_our_frames(error)
             raise

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @entry_point
 def save(
-    compiled: CompiledFunction | Sequence[CompiledFunction],
+    compiled: CompiledFunction | Sequence[CompiledFunction] | dict[str, Sequence[CompiledFunction]],
     folder: str | os.PathLike[str],
     name: str,
     *,
@@ -29,6 +29,7 @@ def save(
         compiled: A compiled function, or a list of them that have the same run-time parameters.
             They may differ in architecture, in device, and in the types, shapes, strides and
             alignments of their tensors. A call runs the most specific one that takes its tensors.
+            A dict has such a list for each device, "cuda" and "cpu".
         folder: Where the files go. It is created if need be.
         name: The stem of the files and of the native symbols.
         device: "cuda" or "cpu", for all the functions. By default one has GPU code if a `GPUArch`

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from cute.errors import ArgumentError
 
 
+def tensors_in(values: Iterable[Any]) -> list[Any]:
+    """The torch tensors among `values`, and in any lists among them."""
+    items = (x for each in values for x in (each if isinstance(each, list) else [each]))
+    return [each for each in items if isinstance(each, sys.modules["torch"].Tensor)]
+
+
 def refuse_tangents(function: str, names: Sequence[str], arguments: Sequence[Any]) -> None:
     """Forward-mode differentiation would take a missing derivative to be zero."""
-    torch = sys.modules["torch"]
-    forward = torch.autograd.forward_ad
+    forward = sys.modules["torch"].autograd.forward_ad
     if forward._current_level < 0:
         return
     for name, argument in zip(names, arguments, strict=False):
-        if isinstance(argument, torch.Tensor) and forward.unpack_dual(argument).tangent is not None:
+        if any(forward.unpack_dual(each).tangent is not None for each in tensors_in([argument])):
             raise ArgumentError(
                 f"`{name}` has a tangent, but {function} has no forward derivative",
                 fix="differentiate backwards, or pass its primal.",

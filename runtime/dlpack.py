@@ -223,6 +223,8 @@ def outline(array: Any, name: str) -> Array:
 
     It has no address. So it also takes PyTorch's fake tensors, whose extents may be symbolic.
     """
+    if isinstance(array, Array):
+        return array
     if framework_of(array) == "torch" and (dtype := BY_NAME.get(str(array.dtype)[len("torch.") :])):
         place = (CUDA, array.get_device()) if array.is_cuda else (CPU, 0)
         return Array(dtype, tuple(array.shape), array.stride(), 0, place)

@@ -9,7 +9,6 @@ import tvm_ffi
 
 from cute import errors
 from cute.errors import CuteError
-from cute.runtime.objects import LinkedObject
 
 
 def error_kind(error: type[CuteError] | str) -> str:
@@ -21,10 +20,6 @@ for _name in errors.__all__:
     tvm_ffi.register_error(error_kind(_name), getattr(errors, _name))
 
 
-def wrap(code: LinkedObject, symbol: str) -> Any:
-    """A `tvm_ffi.Function`, which keeps its code in memory."""
-    return function_at(code.address_of(symbol), code)
-
-
 def function_at(address: c_void_p, owner: object) -> Any:
+    """A `tvm_ffi.Function`, which keeps the `owner` of its code alive."""
     return tvm_ffi.Function.__from_extern_c__(address.value, keep_alive_object=owner)

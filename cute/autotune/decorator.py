@@ -115,9 +115,16 @@ class TunedFunction(CachedCallable):
         """The report for these arguments, from a search if there is none. It changes no array."""
         return self._winner(self._bind(args, kwargs), self._key(args, kwargs))[0]
 
-    @entry_point
-    def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, key = self._bind(args, kwargs), self._key(args, kwargs)
+    def specialize(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, CompiledFunction, Guards | None]:
+        """The call, the winner's code for it, and the guards under which later calls can reuse it.
+
+        :meta private:
+        """
+        return self._specialize(self._bind(args, kwargs), self._key(args, kwargs))
+
+    def _specialize(self, call: Call, key: Any) -> tuple[Call, CompiledFunction, Guards | None]:
         report, compiled, guards = self._winner(call, key)
         if compiled is None:
             winner = self._configured(self._untuned(call), self._configs[report._ranking()[0]])
@@ -126,6 +133,12 @@ class TunedFunction(CachedCallable):
                 guards.extend(winner_guards)
             else:
                 guards = None
+        return call, compiled, guards
+
+    @entry_point
+    def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call, key = self._bind(args, kwargs), self._key(args, kwargs)
+        _, compiled, guards = self._specialize(call, key)
         result = call.run(compiled)
         if guards:
             signature = self.__signature__

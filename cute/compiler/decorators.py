@@ -226,17 +226,26 @@ class JitFunction(CachedCallable, Traceable):
     def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_building():
             return self.trace_body(self.bind_scalars(args, kwargs))
+        call, compiled, guards = self.specialize(args, kwargs)
+        result = call.run(compiled)
+        if guards:
+            self._call_cache.add(self.signature, args, kwargs, call.parameters, compiled, guards)
+        return result
+
+    def specialize(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, CompiledFunction, Guards | None]:
+        """The call, and what `compiled_for` gives for it. Nothing is run.
+
+        :meta private:
+        """
         call = Call(self, args, kwargs)
         for each in call.passed:
             if isinstance(each.example, FakeStream):
                 raise ArgumentError(
                     f"`{each.name}` is a fake stream", fix="use it with cute.compile."
                 )
-        compiled, guards = self.compiled_for(call)
-        result = call.run(compiled)
-        if guards:
-            self._call_cache.add(self.signature, args, kwargs, call.parameters, compiled, guards)
-        return result
+        return call, *self.compiled_for(call)
 
     def compiled_for(self, call: Call) -> tuple[CompiledFunction, Guards | None]:
         """The code for this call; and, if later calls can reuse it, the guards that say when.

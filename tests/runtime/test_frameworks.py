@@ -152,6 +152,7 @@ def test_a_dataclass_passes_field_by_field():
         compiled(Job(np.ones(1), 1, 4))
 
 
+@pytest.mark.slow
 def test_jax_arrays_are_inputs(device):
     jax = pytest.importorskip("jax")
     x = jax.device_put(jax.numpy.ones((8, 8), "bfloat16"), jax.devices(device)[0])

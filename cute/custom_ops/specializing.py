@@ -1,0 +1,152 @@
+"""A jit or tuned function as an operator.
+
+It is compiled at each new kind of call, but a framework must know its parameters and results before
+that. So they come from its annotations, and from what the user states.
+"""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter, Signature
+from typing import Any, TypeAlias
+
+from cute.autotune.decorator import TunedFunction
+from cute.compiler.compiled import CompiledFunction
+from cute.compiler.decorators import Call, JitFunction
+from cute.core.numeric import DTYPES, Boolean, Float
+from cute.errors import ArgumentError
+from cute.frontend.parameters import passed_in
+from cute.typing import Constexpr
+
+Outputs: TypeAlias = Mapping[str, Callable[..., Any]]
+"""For each parameter that is a result, a function of some inputs that describes it."""
+
+_PLAIN_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str"}
+_SEQUENCE = re.compile(r"\b(list|tuple|List|Tuple|Sequence)\b")
+_OPTIONAL = re.compile(r"\b(None|Optional)\b")
+
+
+def _schema_type(parameter: Parameter, written: Any) -> str | None:
+    """`written` is the annotation before it is resolved. None for a default that no schema has."""
+    text = written if isinstance(written, str) else inspect.formatannotation(written)
+    annotation, default = parameter.annotation, parameter.default
+    suffix = "?" * (default is None or bool(_OPTIONAL.search(text)))
+    if annotation in DTYPES.values():
+        is_float = issubclass(annotation, Float)
+        return ("float" if is_float else "bool" if annotation is Boolean else "SymInt") + suffix
+    if annotation is Constexpr:
+        if default is parameter.empty or default is None:
+            return "Scalar" + suffix
+        return _PLAIN_TYPES.get(type(default))
+    if _SEQUENCE.search(text):
+        return "Tensor[]" + suffix
+    named = (
+        name for kind, name in _PLAIN_TYPES.items() if re.search(rf"\b{kind.__name__}\b", text)
+    )
+    if found := next(named, None) or _PLAIN_TYPES.get(type(default)):
+        return found + suffix
+    return "Tensor" + suffix if default is parameter.empty or default is None else None
+
+
+class Specializing:
+    """`signature` has the inputs, annotated with their types in PyTorch's schemas."""
+
+    def __init__(
+        self, function: JitFunction | TunedFunction, outputs: Outputs, mutates: Sequence[str]
+    ) -> None:
+        self.function, self.name = function, function.__name__
+        jit = function if isinstance(function, JitFunction) else function.function
+        self._declared = jit.signature if function is jit else function.__signature__
+        self.mutates = [mutates] if isinstance(mutates, str) else list(mutates)
+        self._check_names(outputs)
+        written = inspect.signature(jit.__wrapped__).parameters
+        self._types = {
+            name: _schema_type(jit.signature.parameters[name], written[name].annotation)
+            for name in self._declared.parameters
+        }
+        inputs = [x for x in self._declared.parameters.values() if x.name not in outputs]
+        self.signature = Signature([x.replace(annotation=self._types[x.name]) for x in inputs])
+        self.returns = ["Tensor" + "[]" * ("[]" in str(self._types[name])) for name in outputs]
+        self.result_names = list(outputs)
+        self._outputs = {
+            name: (describe, self._inputs_of(name, describe)) for name, describe in outputs.items()
+        }
+
+    def _check_names(self, outputs: Outputs) -> None:
+        declared = self._declared.parameters
+        if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in declared.values()):
+            raise ArgumentError(
+                f"{self.name} has *args or **kwargs, which an operator cannot",
+                fix="name each parameter; one may be a list of tensors.",
+            )
+        named = [*outputs, *self.mutates] if isinstance(outputs, Mapping) else [None]
+        if not named or len(set(named)) < len(named) or not set(named) <= declared.keys():
+            raise ArgumentError(
+                f"outputs={outputs!r:.100} and mutates={self.mutates!r:.100} do not say which of "
+                f"({', '.join(declared)}) {self.name} writes",
+                fix='name each once, as in outputs={"y": lambda x: x.shape} or mutates=["x"].',
+            )
+
+    def _inputs_of(self, name: str, describe: Any) -> list[str]:
+        wanted = list(inspect.signature(describe).parameters) if callable(describe) else [None]
+        if not set(wanted) <= self.signature.parameters.keys():
+            raise ArgumentError(
+                f"outputs[{name!r}] is no function of ({', '.join(self.signature.parameters)})",
+                fix="pass one whose parameters are named after the inputs that it needs.",
+            )
+        return [str(each) for each in wanted]
+
+    def results(
+        self, inputs: Mapping[str, Any], make: Callable[[tuple[Any, ...], Any], Any]
+    ) -> dict[str, Any]:
+        """Each result by name, from ``make(shape, dtype)``. The `dtype` may be None."""
+
+        def one(name: str, described: Any) -> Any:
+            if hasattr(described, "shape") and hasattr(described, "dtype"):
+                return make(tuple(described.shape), described.dtype)
+            if not isinstance(described, tuple | list):
+                raise ArgumentError(
+                    f"outputs[{name!r}] returns {described!r:.100}",
+                    fix="return a shape, a pair of a shape and a dtype, or an array to resemble; "
+                    "for a parameter that is annotated as a list, a list of those.",
+                )
+            if len(described) == 2 and isinstance(described[0], tuple | list):
+                return make(tuple(described[0]), described[1])
+            return make(tuple(described), None)
+
+        made = {}
+        for (name, (describe, wanted)), kind in zip(
+            self._outputs.items(), self.returns, strict=True
+        ):
+            found = describe(**{each: inputs[each] for each in wanted})
+            made[name] = [one(name, each) for each in found] if "[]" in kind else one(name, found)
+        return made
+
+    def arguments(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The `args` and `kwargs` of a call. A parameter that `values` lacks has its default."""
+        args, kwargs = [], {}
+        for name, each in self._declared.parameters.items():
+            if each.kind is each.KEYWORD_ONLY:
+                kwargs[name] = values.get(name, each.default)
+            else:
+                args.append(values.get(name, each.default))
+        return tuple(args), kwargs
+
+    def specialize(self, values: Mapping[str, Any]) -> tuple[Call, CompiledFunction]:
+        """The code for a call, once it is checked to write only what the framework was told."""
+        call, compiled, _ = self.function.specialize(*self.arguments(values))
+        owners = [name for name, each in call.parameters.items() for _ in passed_in(each)]
+        written = {owners[at] for at in compiled._program.written}
+        if unstated := written - {*self._outputs, *self.mutates}:
+            raise ArgumentError(
+                f"{self.name} writes `{min(unstated)}`, which the operator declares as only read",
+                fix="name it in `outputs` or in `mutates`.",
+            )
+        if compiled._program.trace.returns or compiled._program.trace.result is not None:
+            raise ArgumentError(
+                f"{self.name} returns a value, which an operator cannot",
+                fix="write it to a tensor that `outputs` names, and return nothing.",
+            )
+        return call, compiled

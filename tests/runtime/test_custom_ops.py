@@ -1,0 +1,115 @@
+"""Each kind of function as an operator of PyTorch."""
+
+import pytest
+import torch
+
+import cute
+from cute.pytorch import custom_op
+from cute.runtime import make_fake_compact_tensor
+from tests.export.support import needs_cc
+from tests.helpers import refused
+
+
+@cute.jit
+def add_pairs(x, y, scale: float = 1.0):
+    for i in range(cute.size(y)):
+        y[i] = (x[2 * i] + x[2 * i + 1]) * scale
+
+
+@cute.jit
+def running_sums(
+    xs: "list[cute.Tensor]", sums: list[cute.Tensor], bias=None, *, sign: cute.Constexpr
+):
+    for i in range(cute.size(xs[0])):
+        total = 0 if bias is None else bias[i]
+        for x, out in zip(xs, sums, strict=True):
+            total = total + sign * x[i]
+            out[i] = total
+
+
+def for_type(dtype):
+    n = cute.sym_int()
+    x, y = (make_fake_compact_tensor(dtype, (extent,)) for extent in (n, n // 2))
+    return cute.compile(add_pairs, x, y, out_idx="y")
+
+
+def backward(ctx, gradient):
+    return gradient.repeat_interleave(2) * ctx.scalars[0], None
+
+
+def half(x):
+    return (x.shape[0] // 2,)
+
+
+def check_add_pairs(operator, dtypes):
+    for dtype in dtypes:
+        x = torch.arange(6, dtype=dtype, requires_grad=True)
+        for _ in range(2):
+            assert operator(x).tolist() == [1, 5, 9] and operator(x).dtype == dtype
+        assert torch.autograd.grad(operator(x, 3).sum(), x)[0].tolist() == [3] * 6
+
+
+def test_a_jit_function_takes_any_type():
+    operator = custom_op("ops::jit", add_pairs, outputs={"y": half}, backward=backward)
+    check_add_pairs(operator, [torch.float32, torch.float64])
+
+
+def test_out_idx_takes_expressions_and_checks_them():
+    compiled, n = for_type(cute.Float32), cute.sym_int(divisibility=4)
+    check_add_pairs(custom_op("ops::compiled", compiled, backward=backward), [torch.float32])
+    assert [x.divisibility for x in (n // 2, n // 3, 2 * n, n + 2, n * n)] == [2, 1, 8, 2, 16]
+    sizes = n, cute.ceil_div(n, 3) * 2, 9 - n, n % 3
+    fakes = [make_fake_compact_tensor(cute.Float32, (size,)) for size in sizes]
+    shaped = cute.compile(cute.jit(lambda x, a, b, c: None), *fakes, out_idx=[1, 2, 3])
+    assert [len(each) for each in shaped(torch.zeros(8))] == [6, 1, 2]
+    with refused(cute.ArgumentError, "`b` would have the shape (-3,)"):
+        shaped(torch.zeros(12))
+    with refused(cute.LayoutError, "positive int"):
+        n // 0
+
+
+def test_lists_of_tensors_optional_tensors_and_constants():
+    operator = custom_op("ops::lists", running_sums, outputs={"sums": lambda xs: xs})
+    x = torch.ones(2)
+    assert [each.tolist() for each in operator([x, x, x], x, -1)] == [[0, 0], [-1, -1], [-2, -2]]
+    assert operator([x], None, 2)[0].tolist() == [2, 2]
+
+
+def test_what_is_written_must_be_stated():
+    x, y = torch.ones(4), torch.zeros(2)
+    with refused(cute.ArgumentError, "writes `y`", "mutates"):
+        custom_op("ops::wrong", add_pairs, mutates=["x"])(x, y)
+    assert y.tolist() == [0, 0]
+    custom_op("ops::right", add_pairs, mutates=["y"])(x, y)
+    assert y.tolist() == [2, 2]
+    compiled = custom_op("ops::into", cute.compile(running_sums, [y], [x[:2]], sign=1))
+    assert "Tensor[] xs, Tensor(a1!)[] sums" in str(compiled._opoverload._schema)
+    for options in ({}, {"outputs": {"z": half}}, {"outputs": {"y": lambda z: z}}):
+        with refused(cute.ArgumentError, "outputs"):
+            custom_op("ops::unstated", add_pairs, **options)
+
+
+@needs_cc
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["jit", "tuned", "bundle"])
+def test_under_torch_compile_with_dynamic_shapes(kind, tmp_path):
+    @cute.autotune({"unused": [1, 2]})
+    @cute.jit
+    def tuned(x, y, scale: float = 1.0, *, unused: cute.Constexpr):
+        add_pairs(x, y, scale)
+
+    function, options = {"jit": add_pairs, "tuned": tuned}.get(kind), {"outputs": {"y": half}}
+    if kind == "bundle":
+        cute.export.save(
+            [for_type(cute.Float32), for_type(cute.Float64)], tmp_path, "f", device="cpu"
+        )
+        function, options = cute.export.load(tmp_path, "f"), {}
+    operator = custom_op(f"ops::traced_{kind}", function, backward=backward, **options)
+    check_add_pairs(operator, [torch.float32, torch.float64])
+    torch.library.opcheck(operator, (torch.randn(8, requires_grad=True), 2.0))
+    traced = torch.compile(
+        lambda x: operator(x) + 1, fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    assert traced(torch.ones(6)).tolist() == [3] * 3
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert traced(torch.ones(10)).tolist() == [3] * 5
