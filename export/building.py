@@ -74,7 +74,7 @@ class _Bundle:
         parts += [build.bitcode for each in self.variants for build in each.builds]
         if self._cpu_programs:
             needs_executor = any(each.has_other_kernels for each in self._cpu_programs)
-            parts.append(portable_bitcode(pool_only=not needs_executor))
+            parts.append(portable_bitcode(parts, pool_only=not needs_executor))
         return portable.linked_object(parts, public)
 
     def describe_variants(self) -> dict[str, Any]:

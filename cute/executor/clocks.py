@@ -24,6 +24,7 @@ _LOAD_ENGINES = 64
 """Further mbarriers share these engines, which can hide a race but never reports a false one."""
 _STORE_ENGINES = MAX_BLOCK_THREADS // WARP_SIZE
 ENGINES_PER_BLOCK = 144
+_TENSOR_ENGINES_PER_WARP = 4
 BLOCK, CLUSTER, GRID = (code("scope", name) for name in ("cta", "cluster", "gpu"))
 
 
@@ -51,6 +52,17 @@ def wgmma_engine(thread: Thread) -> Any:
 
 def setup_engine(thread: Thread) -> Any:
     return _engines_of(thread.cluster.launch, thread.block) + ENGINES_PER_BLOCK - 1
+
+
+def tensor_engine(thread: Thread, kind: Any) -> Any:
+    """One of a warp's engines for tcgen05. They come last, and only if the kernel needs them."""
+    launch = thread.cluster.launch
+    first = launch.actors + launch.cluster_blocks * ENGINES_PER_BLOCK
+    return first + thread.actor // WARP_SIZE * _TENSOR_ENGINES_PER_WARP + kind
+
+
+def count_tensor_engines(launch: Launch) -> Any:
+    return launch.actors // WARP_SIZE * _TENSOR_ENGINES_PER_WARP + _LANES - 1 & -_LANES
 
 
 def clock_bytes(launch: Launch) -> Any:

@@ -128,6 +128,8 @@ def run_thread(thread: Thread) -> None:
     if thread.stores.first.exists:
         tma.finish_stores(thread)
     barriers.leave_barriers(thread)
+    if block.on_exit and not block.live_warps:
+        module.get().call_at(block.on_exit, block.address)
     if cluster.launch.clock_length:
         if cluster.launch.cluster_blocks > 1:
             clocks.release(thread, block.exits)

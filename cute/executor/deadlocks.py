@@ -46,6 +46,10 @@ def log_reason(thread: Thread) -> None:
             log(worker, " and got {} bytes more than it expected", -mbarrier.bytes_due)
     elif reason == Wait.WARPGROUP:
         log(worker, "for warp {} to commit the same wgmmas", subject)
+    elif reason == Wait.TENSOR_MEMORY:
+        log(worker, "for {} free columns of tensor memory", subject)
+    elif reason == Wait.PEER:
+        log(worker, "for the other block of its pair to allocate or free tensor memory too")
     elif reason == Wait.REGISTERS:
         log(worker, "for {} registers each, which the other warps do not give up", subject)
     else:

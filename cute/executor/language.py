@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, TypeVar, get_type_hints
 
 from cute.core.layout import Immutable
-from cute.core.numeric import DType, Float32, Int64, Uint32, select
+from cute.core.numeric import DType, Float32, Int64, Uint8, Uint32, select
 from cute.core.swizzle import Static
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Function
@@ -30,6 +30,7 @@ _Struct = TypeVar("_Struct", bound="Struct")
 
 module: ContextVar[Module] = ContextVar("module")
 _DEFINITIONS: dict[str, Callable[[], None]] = {}
+_HOMES: dict[str, str] = {}
 _POINTERS: dict[str, type[Pointer]] = {}
 
 
@@ -98,6 +99,10 @@ class Words(Array):
 
 class Registers(Array):
     dtype, size = Uint32, 4
+
+
+class Bytes(Array):
+    dtype, size = Uint8, 1
 
 
 class Floats(Array):
@@ -176,7 +181,7 @@ class native(Static):
         self._function, self.symbol = function, abi.PREFIX + function.__name__
         self._kinds = get_type_hints(function)
         self._result = self._kinds.pop("return")
-        _DEFINITIONS[self.symbol] = self._define
+        _DEFINITIONS[self.symbol], _HOMES[self.symbol] = self._define, function.__module__
 
     @property
     def address(self) -> Any:
@@ -201,7 +206,12 @@ class native(Static):
 
 def in_assembly(name: str, parameters: int, text: str) -> Callable[..., None]:
     _DEFINITIONS[name] = lambda: module.get().define_in_assembly(name, parameters, text)
-    return lambda *arguments: libc(name, *arguments, result="void")
+
+    def call(*arguments: Any) -> None:
+        module.get().wanted[name] = None
+        libc(name, *arguments, result="void")
+
+    return call
 
 
 def libc(name: str, *arguments: Any, result: str = "i64") -> Any:
@@ -239,13 +249,16 @@ def fetch_and_add(address: Word, step: Word) -> Word:
     return old
 
 
-def compile_all(finish: Callable[[], bytes], roots: Iterable[str] = ()) -> bytes:
-    """Build a module of `roots` (by default, every function) and their callees, and return
-    ``finish()``.
-    """
+def defined_functions() -> dict[str, str]:
+    """The symbol of each function so far, with the Python module that defines it."""
+    return {symbol: _HOMES.get(symbol, "") for symbol in _DEFINITIONS}
+
+
+def compile_all(finish: Callable[[], bytes], roots: Iterable[str]) -> bytes:
+    """Build a module of `roots` and their callees, and return ``finish()``."""
     with machine.new_module():
         module.set(made := Module())
-        made.wanted, done = dict.fromkeys(roots or _DEFINITIONS), 0
+        made.wanted, done = dict.fromkeys(roots), 0
         while pending := list(made.wanted)[done:]:
             for symbol in pending:
                 _DEFINITIONS[symbol]()

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from cute.core.numeric import select
+from cute.dialects.targets.cpu.abi import Traits
 from cute.executor.checking import FALSE_VALUES
-from cute.executor.clocks import ENGINES_PER_BLOCK
+from cute.executor.clocks import ENGINES_PER_BLOCK, count_tensor_engines
 from cute.executor.cores import count_cores
 from cute.executor.global_memory import compute_span
 from cute.executor.language import (
@@ -73,6 +74,8 @@ def set_dimensions(launch: Launch, sizes: Words, min_blocks: Word) -> None:
     launch.is_checked = is_checking()
     if launch.is_checked:
         launch.clock_length = launch.actors + launch.cluster_blocks * ENGINES_PER_BLOCK
+        if launch.traits & Traits.TENSOR_MEMORY:
+            launch.clock_length += count_tensor_engines(launch)
 
 
 @native
@@ -105,6 +108,7 @@ def launch_kernel(
     allocated_bytes: Word,
     min_blocks: Word,
     max_registers: Word,
+    traits: Word,
     sizes: Words,
     shared_bytes: Word,
     gpu: Gpu,
@@ -121,9 +125,11 @@ def launch_kernel(
     launch.arrays, launch.array_count = arrays, array_count
     launch.tensors, launch.tensor_count = tensors, tensor_count
     launch.allocated_bytes, launch.registers = allocated_bytes, max_registers
-    launch.gpu = gpu
+    launch.gpu, launch.traits = gpu, traits
     set_dimensions(launch, sizes, min_blocks)
     launch.worker_count = min(count_cores(), launch.clusters, launch.max_resident)
+    if traits & Traits.CANCELS_CLUSTERS:  # Leave some to be cancelled, however many cores there are.
+        launch.worker_count = min(launch.worker_count, (launch.clusters + 1) // 2)
     launch.workers = libc("calloc", 1, launch.worker_count * Worker.size + tensor_count * Span.size)
     if not launch.workers.exists:
         module.get().set_error(as_word("MemoryError"), as_word("no memory to run the kernel"))

@@ -6,6 +6,7 @@ import ctypes
 import platform
 import sys
 from collections.abc import Callable
+from enum import StrEnum, auto
 from functools import cache
 from importlib import import_module
 
@@ -33,30 +34,58 @@ _ROOTS = (
     "tensor_maps",
     "wgmma",
 )
+_BLACKWELL_PACKAGE = "cute.executor.blackwell"
+_BLACKWELL_ROOTS = ("allocation", "launch_control", "mma", "mma_sync", "moves")
 
 
-def _compile(finish: Callable[[], bytes], *, pool_only: bool) -> bytes:
-    from cute.executor import language
+class Part(StrEnum):
+    """Each part is built on its own, with copies of the functions that it calls."""
 
-    for name in ["pool"] if pool_only else _ROOTS:
+    POOL = auto()
+    """All that pure tile kernels need. It is far quicker to build than the scheduler."""
+    SCHEDULER = auto()
+    """The scheduler, the checker, and all models but Blackwell's."""
+    BLACKWELL = auto()
+
+
+def _roots(part: Part) -> list[str]:
+    from cute.executor.language import defined_functions
+
+    blackwell = [f"blackwell.{name}" for name in _BLACKWELL_ROOTS]
+    for name in {Part.POOL: ["pool"], Part.SCHEDULER: _ROOTS, Part.BLACKWELL: blackwell}[part]:
         import_module(f"cute.executor.{name}")
-    return language.compile_all(finish, abi.POOL if pool_only else ())
+    if part is Part.POOL:
+        return list(abi.POOL)
+    return [
+        symbol
+        for symbol, home in defined_functions().items()
+        if home.startswith(_BLACKWELL_PACKAGE) == (part is Part.BLACKWELL)
+    ]
 
 
-def build(*, pool_only: bool = False) -> bytes:
-    entry, level = abi.POOL[0], _POOL_OPT_LEVEL if pool_only else _OPT_LEVEL
-    return _compile(lambda: machine.object_code(entry, level), pool_only=pool_only)
+def _compile(finish: Callable[[], bytes], roots: list[str]) -> bytes:
+    from cute.executor.language import compile_all
+
+    return compile_all(finish, roots)
 
 
-def portable_bitcode(*, pool_only: bool) -> bytes:
-    """The executor for any processor of this machine's family."""
+def build(part: Part = Part.SCHEDULER) -> bytes:
+    roots, level = _roots(part), _POOL_OPT_LEVEL if part is Part.POOL else _OPT_LEVEL
+    return _compile(lambda: machine.object_code(roots[-1], level), roots)
+
+
+def portable_bitcode(callers: list[bytes], *, pool_only: bool) -> bytes:
+    """The executor for the bitcode `callers`, on any processor of this machine's family."""
     _check_platform()
+    parts = [Part.POOL if pool_only else Part.SCHEDULER]
+    if any(name.encode() in each for name in abi.BLACKWELL for each in callers):
+        parts.append(Part.BLACKWELL)
 
-    def finish() -> bytes:
-        return portable.optimised(machine.llvm_text(), _OPT_LEVEL)
+    def make() -> bytes:
+        roots = [symbol for part in parts for symbol in _roots(part)]
+        return _compile(lambda: portable.optimised(machine.llvm_text(), _OPT_LEVEL), roots)
 
-    key = [versions.of_compiler(), platform.machine(), pool_only]
-    return cached("bitcode", key, lambda: _compile(finish, pool_only=pool_only))
+    return cached("bitcode", [versions.of_compiler(), platform.machine(), *map(str, parts)], make)
 
 
 def _check_platform() -> None:
@@ -68,12 +97,11 @@ def _check_platform() -> None:
 
 
 @cache
-def _linked(pool_only: bool) -> objects.LinkedObject:
-    """Pure tile kernels need only the pool, which is far quicker to build."""
+def _linked(part: Part) -> objects.LinkedObject:
     _check_platform()
-    key = [versions.of_compiler(), objects.processor(), pool_only]
-    linked = objects.LinkedObject(cached("executor", key, lambda: build(pool_only=pool_only)), {})
-    if not pool_only:
+    key = [versions.of_compiler(), objects.processor(), str(part)]
+    linked = objects.LinkedObject(cached("executor", key, lambda: build(part)), {})
+    if part is Part.SCHEDULER:
         _call(linked.address_of(f"{abi.PREFIX}set_external_pages"), FIRST_PAGE)
     return linked
 
@@ -83,13 +111,14 @@ def _call(function: ctypes.c_void_p, word: int) -> None:
     ctypes.CFUNCTYPE(None, ctypes.c_int64)(function.value)(word)
 
 
-_first: dict[bool, objects.LinkedObject] = {}
+_first: dict[Part, objects.LinkedObject] = {}
 
 
 def address_of(symbol: str) -> ctypes.c_void_p:
     # Threads that race here may link it twice, but all use the first.
-    pool_only = symbol in abi.POOL
-    return _first.setdefault(pool_only, _linked(pool_only)).address_of(symbol)
+    part = Part.BLACKWELL if symbol.startswith(abi.BLACKWELL) else Part.SCHEDULER
+    part = Part.POOL if symbol in abi.POOL else part
+    return _first.setdefault(part, _linked(part)).address_of(symbol)
 
 
 def change_checking(step: int) -> None:

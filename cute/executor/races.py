@@ -30,6 +30,8 @@ MBARRIER_SETUP = int(Use.WRITES) | 128
 TMA_LOAD = int(Use.WRITES) | _ASYNC_PROXY
 TMA_STORE = int(Use.READS) | _ASYNC_PROXY
 WGMMA = int(Use.READS) | _ASYNC_PROXY | 64
+TCGEN05 = int(Use.READS) | _ASYNC_PROXY | 256
+CANCEL_RESPONSE = TMA_LOAD | 512
 
 _VERBS = {
     Use.READS: "reads it",
@@ -40,6 +42,8 @@ _VERBS = {
     TMA_LOAD: "writes it with a TMA load",
     TMA_STORE: "reads it with a TMA store",
     WGMMA: "reads it with wgmma",
+    TCGEN05: "reads it with tcgen05.mma or tcgen05.cp",
+    CANCEL_RESPONSE: "writes it with clusterlaunchcontrol.try_cancel",
 }
 _ORDERINGS = {
     MBARRIER_SETUP: "follow it with mbarrier_init_fence, and a barrier of all who use it.",
@@ -47,6 +51,8 @@ _ORDERINGS = {
     TMA_LOAD: "wait on the load's mbarrier, in the right phase, and make it expect all the bytes.",
     TMA_STORE: "commit the store and wait for its group; then, for other threads, use a barrier.",
     WGMMA: "commit the wgmma and wait for its group before this memory is written or released.",
+    TCGEN05: "follow it with tcgen05.commit, and wait on that mbarrier before writing this memory.",
+    CANCEL_RESPONSE: "wait on the request's mbarrier, and make it expect 16 bytes.",
 }
 _FENCES = [
     f'call fence_proxy("async.shared") in the {role} threads, before the barrier.'

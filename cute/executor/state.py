@@ -76,6 +76,8 @@ class Wait(IntEnum):
     WARPGROUP = 5
     REGISTERS = 6
     POLL = 7
+    TENSOR_MEMORY = 8
+    PEER = 9
 
 
 class Thread(Struct):
@@ -186,6 +188,10 @@ class Block(Struct):
     accesses = Field(Words)
     remote_accesses = Field(RemoteAccess)
     cluster_waits = Field()
+    tensor_memory = Field()
+    on_exit = Field()
+    """A function of the block, or 0. Its last thread calls it."""
+    has_failed_to_cancel = Field()
     exits = Embedded(BarrierClocks)
     relaxed_arrivals = Embedded(BarrierClocks)
 
@@ -255,6 +261,7 @@ class Launch(Struct):
     tensors = Field(Tensor)
     spans = Field(Span)
     tensor_count = Field()
+    traits = Field()
     is_checked = Field()
     clock_length = Field()
     """0 unless the launch is checked."""
@@ -327,6 +334,7 @@ class Cluster(Struct):
     may_be_waiting = Field()
     passes = Field()
     async_ops = Embedded(Queue)
+    cancel_requests = Field()
     arrived = Field()
     phase = Field()
     sync = Embedded(BarrierClocks)

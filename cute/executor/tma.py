@@ -10,8 +10,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
-from cute.core.numeric import Int32, Int64, select
-from cute.dialects.targets.cpu.abi import ABSENT, Use, code
+from cute.core.numeric import Int32, Int64, Uint8, select
+from cute.dialects.targets.cpu.abi import ABSENT, UNINITIALIZED_BYTE, Use, code
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor import clocks, global_races, races
 from cute.executor.async_completion import AsyncOp, start_async_op
@@ -19,6 +19,7 @@ from cute.executor.atomics import reduce_into
 from cute.executor.global_memory import check_in_tensor
 from cute.executor.heap import allocate, deallocate, enqueue, take_before
 from cute.executor.language import (
+    Bytes,
     Embedded,
     Field,
     Registers,
@@ -27,6 +28,7 @@ from cute.executor.language import (
     Word,
     Words,
     clear,
+    fill,
     inlined,
     libc,
     native,
@@ -34,6 +36,7 @@ from cute.executor.language import (
 from cute.executor.reports import fault
 from cute.executor.shared_memory import block_of_rank, check_aligned, check_inside, check_running
 from cute.executor.state import Clock, Thread
+from cute.isa.nvidia.tma import PACKED_BYTES
 
 UNIT = 16
 MAP_MAGIC = 0x70616D5F616D74
@@ -50,11 +53,16 @@ def swizzled(offset: Any, row_bytes: Any) -> Any:
     return offset ^ (offset >> 3 & row_bytes - UNIT)
 
 
+def swizzled_by_32(offset: Any) -> Any:
+    """The 128-byte swizzle that moves 32 bytes at a time, and so repeats after four lines."""
+    return offset ^ (offset >> 2 & 0x60)
+
+
 class TensorMap(Struct):
     """It fits in the 128 bytes of a real one. `strides` are in bytes, from the second mode on.
 
     `magic` identifies a descriptor. `awaited_release` is 0 unless it is edited and not yet
-    acquired.
+    acquired. `sizes` has the bytes of a swizzle's row, of its atom, and of the data in each unit.
     """
 
     magic = Field()
@@ -62,10 +70,23 @@ class TensorMap(Struct):
     first = Field()
     rank = Field()
     element_bytes = Field()
-    row_bytes = Field()
+    sizes = Embedded(Bytes, 3)
     extents = Embedded(Registers, _MAX_RANK)
     box = Embedded(Registers, _MAX_RANK)
     strides = Embedded(Words, _MAX_RANK - 1)
+
+    def set_sizes(self, *sizes: Any) -> None:
+        for index, size in enumerate(sizes):
+            self.sizes[index] = size
+
+    @property
+    def packed_bytes(self) -> Any:
+        """What a unit of shared memory takes in global memory."""
+        return Int64(self.sizes[2])
+
+    def swizzled(self, offset: Any) -> Any:
+        by_units = swizzled(offset, Int64(self.sizes[0]))
+        return select(self.sizes[1] == UNIT, by_units, swizzled_by_32(offset))
 
 
 class Transfer(AsyncOp):
@@ -99,6 +120,8 @@ def encode_tensor_map(
     map: TensorMap,
     element_bytes: Word,
     row_bytes: Word,
+    swizzle_atom: Word,
+    packed_bytes: Word,
     rank: Word,
     first: Word,
     extents: Words,
@@ -106,7 +129,8 @@ def encode_tensor_map(
     box: Registers,
 ) -> None:
     map.magic, map.awaited_release = MAP_MAGIC, 0
-    map.first, map.rank, map.element_bytes, map.row_bytes = first, rank, element_bytes, row_bytes
+    map.first, map.rank, map.element_bytes = first, rank, element_bytes
+    map.set_sizes(row_bytes, swizzle_atom, packed_bytes)
     for mode in range(rank):
         map.extents[mode], map.box[mode] = extents[mode], box[mode]
     for mode in range(rank - 1):
@@ -114,12 +138,24 @@ def encode_tensor_map(
 
 
 @native
+def pack_six_bits(unit: Bytes) -> None:
+    """Pack the low six bits of each of 16 bytes into the first 12."""
+    for group in range(UNIT // 4):
+        bits = Int64(0)
+        for index in (0, 1, 2, 3):
+            bits |= (Int64(unit[4 * group + index]) & 63) << 6 * index
+        for index in (0, 1, 2):
+            unit[3 * group + index] = Uint8(bits >> 8 * index)
+
+
+@native
 def move_unit(transfer: Transfer, step: Word, position: Word, address: Word, size: Word) -> None:
     """The 16 bytes at `position` in the box. The first `size` are in the tensor, at `address`."""
     thread, site, block = transfer.thread, transfer.site, transfer.block
-    offset = swizzled(transfer.offset + position, transfer.map.row_bytes)
+    offset, packed = transfer.map.swizzled(transfer.offset + position), transfer.map.packed_bytes
     if step == Step.LOAD:
-        clear(block.shared + offset, UNIT)
+        fill(block.shared + offset, UNINITIALIZED_BYTE, UNIT)
+        clear(block.shared + offset, packed)
         if size:
             check_in_tensor(thread, site, address, transfer.map.first, size, Use.READS)
             libc("memcpy", block.shared + offset, address, size)
@@ -130,23 +166,25 @@ def move_unit(transfer: Transfer, step: Word, position: Word, address: Word, siz
         races.check_bytes(now, thread.clock, block, offset, UNIT)
     elif size and step == Step.READ:
         libc("memcpy", transfer.buffer + position, block.shared + offset, UNIT)
+        if packed != UNIT:
+            pack_six_bits(transfer.buffer + position)
     elif size:  # The hardware clips a store only at whole units.
-        check_in_tensor(thread, site, address, transfer.map.first, UNIT, Use.WRITES)
+        check_in_tensor(thread, site, address, transfer.map.first, packed, Use.WRITES)
         value, replaces = transfer.buffer + position, transfer.operation == _REPLACE
         if transfer.record:
             stored = select(replaces, value, 0)
             global_races.check_global(
-                thread, transfer.clock, transfer.record, address, UNIT, stored
+                thread, transfer.clock, transfer.record, address, packed, stored
             )
         elif replaces:
-            libc("memcpy", address, value, UNIT)
+            libc("memcpy", address, value, packed)
         if not replaces:
             reduce_into(address, value, UNIT, transfer.element, transfer.operation)
 
 
 @native
 def walk_box(transfer: Transfer, step: Word) -> None:
-    map = transfer.map
+    map, packed = transfer.map, transfer.map.packed_bytes
     width, end = map.box[0] * map.element_bytes, map.extents[0] * map.element_bytes
     for row in range(transfer.bytes // width):
         start, rest, is_inside = map.first, row, True
@@ -157,6 +195,7 @@ def walk_box(transfer: Transfer, step: Word) -> None:
         for column in range(0, width, UNIT):
             at = transfer.corner[0] * map.element_bytes + column
             size = select(is_inside & (at >= 0), max(min(end - at, UNIT), 0), 0)
+            at, size = at * packed >> 4, size * packed >> 4
             move_unit(transfer, step, row * width + column, start + at, size)
 
 
@@ -172,6 +211,9 @@ def describe_box(
     if map.first == 0:
         text = "copies with a TMA descriptor whose address is null, which faults on a GPU"
         fault(thread, site, MemoryAccessError, text, fix="skip the copy if the tensor is empty.")
+    if map.packed_bytes == PACKED_BYTES["b4x16_p64"] and not use & Use.WRITES:
+        text, fix = "stores padded 4-bit elements with TMA", "pack them, and store them as bytes."
+        fault(thread, site, MemoryAccessError, text, fix=fix)
     for mode in range(map.rank):
         transfer.corner[mode], size = Int32(corner[mode]), size * map.box[mode]
         if transfer.corner[mode] < 0 and not use & Use.WRITES:
@@ -188,7 +230,8 @@ def describe_box(
 @native
 def describe_run(transfer: Transfer, address: Word, first: Word, size: Word, use: Word) -> None:
     thread, site, map = transfer.thread, transfer.site, transfer.map
-    map.first, map.rank, map.element_bytes, map.row_bytes = first, 1, 1, UNIT
+    map.first, map.rank, map.element_bytes = first, 1, 1
+    map.set_sizes(UNIT, UNIT, UNIT)
     map.extents[0] = map.box[0] = transfer.bytes = size
     transfer.offset = check_inside(thread, site, address, size, use)
     check_aligned(thread, site, transfer.offset | first | size, UNIT)
@@ -197,13 +240,18 @@ def describe_run(transfer: Transfer, address: Word, first: Word, size: Word, use
 @native
 def complete_load(load: Transfer) -> None:
     walk_box(load, Step.LOAD)
-    load.barrier.bytes_due -= load.bytes
+    load.barrier.bytes_due -= load.bytes // UNIT * load.map.packed_bytes
     deallocate(load.thread.cluster, load, Transfer.size)
 
 
 @inlined
 def _start_loads(
-    thread: Thread, site: String, barrier: Any, blocks: Any, describe: Callable[[Transfer], None]
+    thread: Thread,
+    site: String,
+    barrier: Any,
+    blocks: Any,
+    describe: Callable[[Transfer], None],
+    signalled_rank: Callable[[Any], Any] = lambda receiver: receiver,
 ) -> None:
     cluster = thread.cluster
     mask = select(blocks == ABSENT, Int64(1) << thread.block.rank, blocks)
@@ -211,9 +259,13 @@ def _start_loads(
         if mask >> receiver & 1:
             block = block_of_rank(thread, site, receiver)
             check_running(thread, site, block)
-            describe(load := start_async_op(Transfer, complete_load, thread, site, block, barrier))
+            signalled = block_of_rank(thread, site, signalled_rank(receiver))
+            check_running(thread, site, signalled)
+            load = start_async_op(Transfer, complete_load, thread, site, signalled, barrier)
+            load.block = block
+            describe(load)
             if cluster.launch.clock_length:
-                load.engine = clocks.load_engine(cluster.launch, block, load.barrier.offset)
+                load.engine = clocks.load_engine(cluster.launch, signalled, load.barrier.offset)
                 load.epoch = clocks.next_epoch(cluster, load.engine)
                 now = races.access_by(thread, site, races.TMA_LOAD, load.engine, load.epoch)
                 races.check_bytes(now, thread.clock, block, load.offset, load.bytes)
@@ -240,6 +292,35 @@ def tma_load(
         barrier,
         blocks,
         lambda load: describe_box(load, target, map, corner, rank, Use.WRITES),
+    )
+
+
+@native
+def tma_load_pair(
+    thread: Thread,
+    site: String,
+    target: Word,
+    barrier: Word,
+    barrier_rank: Word,
+    blocks: Word,
+    policy: Word,
+    map: TensorMap,
+    corner: Registers,
+    rank: Word,
+) -> None:
+    """Each receiver's bytes are counted by the even block of its pair, or each by the odd one."""
+    own = thread.block.rank
+    barrier_rank = select(barrier_rank == ABSENT, own, barrier_rank)
+    if blocks == ABSENT and barrier_rank >> 1 != own >> 1:
+        text, fix = "signals block {}, which is not of its pair", "use its own rank, or its peer's."
+        fault(thread, site, MemoryAccessError, text, barrier_rank, fix=fix)
+    _start_loads(
+        thread,
+        site,
+        barrier,
+        blocks,
+        lambda load: describe_box(load, target, map, corner, rank, Use.WRITES),
+        lambda receiver: receiver & -2 | barrier_rank & 1,
     )
 
 

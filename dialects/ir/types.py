@@ -139,8 +139,9 @@ def text_of(kind: Any) -> str:
             return _dialect_text("tensor", iterator, layout)
         case MatrixFormat():
             return _dialect_text("matrix_desc", str(kind))
-        case TensorMapType(box, row_bytes):
-            return _dialect_text("tensor_map", pretty_str(box), row_bytes)
+        case TensorMapType(box, row_bytes, atom, packing):
+            form = "" if kind == TensorMapType(box, row_bytes) else f" {atom} {packing}".rstrip()
+            return _dialect_text("tensor_map", pretty_str(box) + form, row_bytes)
         case CopyType(record, dtype, ()):
             return _dialect_text("copy_atom", str(record), dtype.short_name)
         case CopyType(record, dtype, tiling):
@@ -178,8 +179,9 @@ def from_text(text: str) -> Any:
             return (TileType if name == "value" else SharedTileType)(DTYPES[element], parse(shape))
         case "matrix_desc", [record]:
             return parse_record(record)
-        case "tensor_map", [box, row_bytes]:
-            return TensorMapType(parse(box), row_bytes)
+        case "tensor_map", [described, row_bytes]:
+            box, *form = described.split()
+            return TensorMapType(parse(box), row_bytes, *map(int, form[:1]), *form[1:])
         case "copy_atom", [record, element]:
             return CopyType(parse_record(record), DTYPES[element])
         case "tiled_copy", [atom, *tiling]:

@@ -208,10 +208,13 @@ def test_lanes_at_different_barriers(checked):
         run(body, ints(1))
 
 
+@pytest.mark.slow
 def test_every_instruction_has_a_model():
     from cute.dialects.targets.cpu.calls import Calls
+    from cute.dialects.targets.cpu.kernels import MODELLED_AS_PTX
 
-    for name in INSTRUCTIONS.keys() - {"inline_ptx"}:
+    expanded = {"inline_ptx", *(name.removeprefix("isa.") for name in MODELLED_AS_PTX)}
+    for name in INSTRUCTIONS.keys() - expanded:
         assert hasattr(Calls, f"_isa_{name}") or cute.executor.address_of(f"cute_{name}").value
 
 

@@ -94,8 +94,8 @@ register(
     tcgen05_fence=Instruction(
         "`tcgen05.fence::before_thread_sync` or `::after_thread_sync`.", modifiers=("after",)
     ),
-    # The mbarrier is that of the block of rank `block`, which is either one of the pair. With no
-    # `block`, `barrier` is a shared::cluster address.
+    # The mbarrier is that of the block of rank `block`, which is either one of the pair; by
+    # default, the thread's own. A multicast signals that half of each receiver's pair.
     tma_load_pair=Instruction(
         "`cp.async.bulk.tensor.cta_group::2` to shared memory.",
         {

@@ -27,14 +27,25 @@ EVICT_FIRST = 0x12F0 << 48
 """The policy that ``createpolicy.fractional.L2::evict_first`` gives."""
 MAP_BYTES = 128
 MAP_ALIGNMENT = 64
+PACKED_BYTES = {"": UNIT, "b6x16_p32": 12, "b4x16_p64": 8}
+"""For each packing, how many of every 16 bytes of shared memory hold data."""
 
 
 @dataclass(frozen=True)
 class TensorMapType(Static):
-    """What a kernel must know of a descriptor: one instruction's box, and its swizzle's rows."""
+    """What a kernel must know of a descriptor: one instruction's box, and its swizzle's rows.
+
+    Attributes:
+        swizzle_atom: The bytes that the swizzle keeps together: 16, or 32 with 128-byte rows.
+        packing: A key of `PACKED_BYTES`. If it is not empty, elements of 4 or 6 bits are packed in
+            global memory, and each 16 are padded to 16 bytes in shared memory. The tensor is then
+            described as bytes, but its first extent, box and coordinate count those elements.
+    """
 
     box: tuple[int, ...]
     row_bytes: int
+    swizzle_atom: int = UNIT
+    packing: str = ""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,11 @@ PREFIX = "cute_"
 _CHECKS = ("is_in_arrays", "is_array_disjoint", "check_bounds", "fail_block")
 POOL = tuple(PREFIX + name for name in ("run_blocks", "should_continue", "move_lanes", *_CHECKS))
 """The executor functions that pure tile kernels and their launches call."""
+BLACKWELL = tuple(
+    PREFIX + name
+    for name in ("tcgen05_", "try_cancel", "query_cancel", "ldmatrix_bytes", "stmatrix_bytes", "mma_narrow")
+)
+"""How the names of Blackwell's models start. They are built apart, when a kernel first needs one."""
 ANSWER_BYTES = 64
 """The size of the prefix of a core's workspace that is zeroed when it joins a job."""
 ABSENT = -1
@@ -42,6 +47,13 @@ class Use(IntFlag):
     READS = 1
     WRITES = 2
     ATOMIC = 4
+
+
+class Traits(IntFlag):
+    """What a kernel does that its launch must prepare for."""
+
+    TENSOR_MEMORY = 1
+    CANCELS_CLUSTERS = 2
 
 
 def code(modifier: str, choice: str) -> int:

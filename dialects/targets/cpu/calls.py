@@ -22,7 +22,7 @@ from cute.isa.record import parse_record
 from cute.runtime.native import error_kind
 
 _GROUP_BYTES = 128
-"""The maximum size of one operand's registers."""
+"""The size of the scratch buffers, which hold the registers of most operands."""
 
 _ATOMIC_USES = {
     "atomic": Use.READS | Use.WRITES | Use.ATOMIC,
@@ -60,7 +60,7 @@ class Calls:
     ) -> None:
         self.native, self.origins = native, origins
         self._thread, self._parameters = thread, parameters
-        self._buffers: dict[int, Any] = {}
+        self._buffers: dict[tuple[int, int], Any] = {}
 
     @staticmethod
     def here(value: Any) -> Value:
@@ -112,14 +112,15 @@ class Calls:
         c.store(place, value)
         self.call("store_through", *self._global(address), size, place, is_watched)
 
-    def _buffer(self, position: int) -> Any:
+    def _buffer(self, position: int, size: int = 0) -> Any:
         """A scratch buffer per operand position.
 
         Instructions share it, as none keeps its operands.
         """
-        if position not in self._buffers:
-            self._buffers[position] = allocate("i8", _GROUP_BYTES, 16).ir
-        return word(self.here(self._buffers[position]))
+        key = position, max(size, _GROUP_BYTES)
+        if key not in self._buffers:
+            self._buffers[key] = allocate("i8", key[1], 16).ir
+        return word(self.here(self._buffers[key]))
 
     def _operand(self, position: int, kind: str, given: Any) -> list[Any]:
         if given is None:
@@ -127,7 +128,8 @@ class Calls:
         if kind in ("smem", "gmem"):
             return [self._shared(given)] if kind == "smem" else self._global(given)
         if isinstance(given, list) or given.lanes:
-            start, parts = self._buffer(position), given if isinstance(given, list) else [given]
+            parts = given if isinstance(given, list) else [given]
+            start = self._buffer(position, sum(bit_width(part.type) for part in parts) // 8)
             for index, part in enumerate(parts):
                 c.store(start + index * bit_width(part.type) // 8, part)
             return [start, sum(part.lanes or 1 for part in parts)]
@@ -158,7 +160,7 @@ class Calls:
             ]
             words += [self._modifier(key, arguments[key]) for key in definition.modifiers]
             if result and result.startswith("vector"):
-                place = self._buffer(len(definition.operands))
+                place = self._buffer(len(definition.operands), bit_width(result) // 8)
                 self.call(name, *words, place, Value(None, result, current().scope).lanes)
                 return current().value("llvm.load", result, c.as_pointer(place), alignment="16")
             bits = self.call(name, *words)

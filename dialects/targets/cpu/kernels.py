@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from mlir import ir
@@ -25,15 +25,22 @@ from cute.dialects.lowering.provenance import (
     origins_in,
 )
 from cute.dialects.targets import native as c
-from cute.dialects.targets.cpu import abi, polling
-from cute.dialects.targets.cpu.abi import Use
+from cute.dialects.targets.cpu import abi, load_uses, polling
+from cute.dialects.targets.cpu.abi import Traits, Use
 from cute.dialects.targets.cpu.calls import Calls, as_integer, word
 from cute.dialects.targets.cpu.inline import expansion
+from cute.dialects.targets.nvidia import ptx
 from cute.errors import TraceError
 
+MODELLED_AS_PTX = tuple(
+    f"isa.{name}"
+    for name in "packed_f32 min_max3 pack_narrow unpack_narrow pack_ue8m0 unpack_ue8m0".split()
+)
+"""Ops that only compute, and share the models of inline PTX in place of a call to the executor."""
 _SPILL_BYTES_PER_VALUE = 16
 _SHORT_LOOP_ITERATIONS = 256
 _MAX_REGISTERS = 256
+_TRAITS = {"isa.tcgen05": Traits.TENSOR_MEMORY, "isa.try_cancel": Traits.CANCELS_CLUSTERS}
 
 
 class SharedArray(NamedTuple):
@@ -51,6 +58,7 @@ class CpuKernel(NamedTuple):
     allocated_bytes: int
     min_blocks: int
     max_registers: int
+    traits: Traits
     arrays: list[SharedArray]
 
 
@@ -107,6 +115,9 @@ class _Translation:
         for op in effectful:
             with self.before(op):
                 self.calls.call("record_effect", True)
+        for op in load_uses.first_uses(kernel, self.instructions, self.calls.origins):
+            with self.before(op):
+                self.calls.call("tcgen05_use_loaded")
         self._mark_loops()
         for op in find_ops(kernel, "llvm.alloca"):
             self._fill_uninitialized(op)
@@ -207,15 +218,22 @@ def _shared_array(op: Any) -> SharedArray:
     return SharedArray(start, count, DTYPES[element], line.as_text() if line else "?")
 
 
+def _as_ptx(op: Any) -> Value | None:
+    arguments = named_arguments(op, [Calls.here(each) for each in op.operands])
+    return ptx.lower(op.name.removeprefix("isa."), [str(op.result.type)], arguments)
+
+
 def _expand_inline_ptx(kernel: Any) -> None:
     builder, function = current(), Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
-    for op in find_built(kernel, expansion.OPS):
-        builder.location = op.location
-        with builder.entering(Scope(function, op)):
-            result = expansion.expand(op)
-        if result is not None:
-            op.result.replace_all_uses_with(result.ir)
-        op.erase()
+    expand = partial(expansion.expand, of_kernel=expansion.KernelRegisters())
+    for names, replacement in ((MODELLED_AS_PTX, _as_ptx), (expansion.OPS, expand)):
+        for op in find_built(kernel, names):
+            builder.location = op.location
+            with builder.entering(Scope(function, op)):
+                result = replacement(op)
+            if result is not None:
+                op.result.replace_all_uses_with(result.ir)
+            op.erase()
 
 
 def _check_portable(kernel: Any) -> None:
@@ -238,6 +256,7 @@ def add_kernels(native: c.Native, source: Any, kernels: list[Any] | None) -> dic
         arrays = [_shared_array(op) for op in find_ops(kernel, "isa.shared_array")]
         # ptxas starts a thread with no more registers than any setmaxnreg asks for.
         requested = [op.attributes["count"].value for op in find_ops(kernel, "isa.set_max")]
+        traits = Traits(sum(x for name, x in _TRAITS.items() if find_built(kernel, name)))
         _Translation(native, kernel).run()
         frame = sum(map(allocated_bytes, find_ops(kernel, "llvm.alloca")))
         frame += _SPILL_BYTES_PER_VALUE * len(find_ops(kernel, ""))
@@ -245,7 +264,7 @@ def add_kernels(native: c.Native, source: Any, kernels: list[Any] | None) -> dic
             kernel.attributes[f"cute.{each}"].value for each in ("shared_bytes", "min_blocks")
         )
         most = max(requested, default=_MAX_REGISTERS)
-        made[name] = CpuKernel(f"kernel.{name}", frame, next(limits), next(limits), most, arrays)
+        made[name] = CpuKernel(f"kernel.{name}", frame, next(limits), next(limits), most, traits, arrays)
         kernel.attributes["sym_name"] = ir.StringAttr.get(made[name].symbol)
         kernel.move_before(container)
     container.erase()

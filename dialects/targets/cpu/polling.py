@@ -11,7 +11,7 @@ _MAX_STORES = 16
 _WITHOUT_LASTING_EFFECT = (
     *("atomic", "atomic_load", "atomic_store", "mbarrier_test", "fence", "sleep"),
     *("barrier_sync", "cluster_arrive", "cluster_wait", "shared_array", "trap"),
-    *("sync_warp", "shuffle", "vote", "reduce_warp", "elect"),
+    *("sync_warp", "shuffle", "vote", "reduce_warp", "elect", "query_cancel", "tcgen05_fence"),
 )
 _POLLING_INSTRUCTIONS = frozenset(
     f"isa.{name}"

@@ -12,6 +12,7 @@ from cute.dialects.targets.cpu.kernels import add_kernels
 from cute.dialects.targets.host.arguments import Arguments, TensorFields
 from cute.dialects.targets.host.device import Device, LaunchOptions, Parameters, TensorMap, table_of
 from cute.dialects.targets.native import Native, array
+from cute.isa.nvidia.tma import PACKED_BYTES
 
 
 class Cpu(Device):
@@ -29,7 +30,8 @@ class Cpu(Device):
             self.native.leave(status)
 
     def _encode(self, descriptor: Any, contents: TensorMap) -> None:
-        sizes = contents.dtype.memory_bits // 8, contents.kind.row_bytes
+        kind, element_bytes = contents.kind, contents.dtype.memory_bits // 8
+        sizes = element_bytes, kind.row_bytes, kind.swizzle_atom, PACKED_BYTES[kind.packing]
         self._call("encode_tensor_map", descriptor, *sizes, *contents.as_c())
 
     def _start(
@@ -50,6 +52,7 @@ class Cpu(Device):
             "launch_kernel",
             self.native.address_of(kernel.symbol),
             *(kernel.frame_bytes, kernel.allocated_bytes, kernel.min_blocks, kernel.max_registers),
+            int(kernel.traits),
             array([*sizes, 1, 1, 1][:9], Int64),
             shared_bytes,
             array(abi.gpu_words(current().target), Int64),

@@ -30,6 +30,8 @@ _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
 _MAX_SHARED_PER_BLOCK_OPTIN = 97  # CUdevice_attribute
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _IS_CAPTURING, _NO_DESTRUCTOR_SYNC, _MOVE_REFERENCE = 1, 1, 1
+_PACKED_TYPES = {"b4x16_p64": 14, "b6x16_p32": 15}
+_SWIZZLE_ATOM_32 = 4
 _TENSOR_MAP_TYPES = ("u8", "u16", "u32", "i32", "u64", "i64", "f16", "f32", "f64", "bf16")
 _L2_PROMOTION_128_BYTES = 2
 _LAUNCH_ATTRIBUTES = {"cooperative": 2, "use_pdl": 6}
@@ -49,10 +51,11 @@ def tensor_map_codes(contents: TensorMap) -> dict[str, int]:
     """The enumerations that cuTensorMapEncodeTiled takes, in its order."""
     name = contents.dtype.short_name  # It matters only to a reduction; else TMA just moves bits.
     known = name if name in _TENSOR_MAP_TYPES else f"u{contents.dtype.memory_bits}"
+    kind = contents.kind
     return {
-        "data_type": _TENSOR_MAP_TYPES.index(known),
+        "data_type": _PACKED_TYPES.get(kind.packing) or _TENSOR_MAP_TYPES.index(known),
         "interleave": 0,
-        "swizzle": ROW_BYTES.index(contents.kind.row_bytes),
+        "swizzle": _SWIZZLE_ATOM_32 if kind.swizzle_atom == 32 else ROW_BYTES.index(kind.row_bytes),
         "l2_promotion": _L2_PROMOTION_128_BYTES,
         "out_of_bounds_fill": 0,  # Zeros.
     }

@@ -6,14 +6,14 @@ import re
 from functools import partial
 from typing import Any
 
-from cute.core.numeric import Boolean, Int32, select
+from cute.core.numeric import Boolean, Int32, Uint64, select
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import if_carrying, while_carrying
-from cute.dialects.lowering.memory import bit_width, bitcast
+from cute.dialects.lowering.memory import allocate, bit_width, bitcast
 from cute.dialects.targets import native as c
 from cute.dialects.targets.cpu.calls import Calls, as_integer
-from cute.dialects.targets.cpu.inline import floats, integers, memory, threads  # noqa: F401  (they register their models)
+from cute.dialects.targets.cpu.inline import blackwell, floats, integers, memory, threads  # noqa: F401  (they register their models)
 from cute.dialects.targets.cpu.inline.instruction import (
     Instruction,
     Registers,
@@ -22,6 +22,7 @@ from cute.dialects.targets.cpu.inline.instruction import (
     unsigned,
 )
 from cute.dialects.targets.cpu.inline.syntax import (
+    KERNEL_SCOPE,
     Program,
     Register,
     Statement,
@@ -37,7 +38,28 @@ _WIDTHS = {"b": 1, "c": 16, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
 _NEXT_BLOCK = Register("the block to run next", 32)
 
 
-def expand(op: Any) -> Value | None:
+class KernelRegisters:
+    """The registers that a kernel's assembly declares outside all braces. They live in memory."""
+
+    def __init__(self) -> None:
+        self.declarations: dict[str, Any] = {}
+        self._places: dict[Register, Any] = {}
+
+    def _place(self, register: Register) -> Value:
+        if register not in self._places:
+            self._places[register] = allocate("i64", 1, 8).ir
+        return Calls.here(self._places[register])
+
+    def load(self, register: Register) -> Any:
+        bits = current().value("llvm.load", "i64", self._place(register), alignment="8")
+        return unsigned(register.width)(scalar(bits, Uint64))
+
+    def store(self, register: Register, value: Any) -> None:
+        operands = as_value(Uint64(value)), self._place(register)
+        current().operation("llvm.store", (), operands, {"alignment": "8"})
+
+
+def expand(op: Any, of_kernel: KernelRegisters) -> Value | None:
     """Emit what `op` does, and give its result."""
     inputs = [Calls.here(each) for each in op.operands]
     result = next(map(str, op.results.types), "")
@@ -60,11 +82,16 @@ def expand(op: Any) -> Value | None:
             raise unsupported(text)
         return names[int(number)] if number else found[3] or ""
 
-    program = parse(_PLACEHOLDER.sub(name, text), list(given))
+    program = parse(_PLACEHOLDER.sub(name, text), list(given), of_kernel.declarations)
     used = [*given, *(each for block in program.blocks for each in _used_by(block))]
     registers = {each: literal(-1, each.width) for each in dict.fromkeys(used)}
     registers |= {each: value for each, value in given.items() if value is not None}
+    kept = {each: of_kernel.load(each) for each in registers if each.scope == KERNEL_SCOPE}
+    registers |= kept
     _run(program, registers)
+    for each, before in kept.items():
+        if registers[each] is not before:
+            of_kernel.store(each, registers[each])
     return _result(result, [_as(registers[x], kind) for x, kind in zip(given, types, strict=False)])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 from cute.core.numeric import (
@@ -20,6 +21,7 @@ from cute.core.numeric import (
     Uint64,
     select,
 )
+from cute.dialects.ir.builder import current
 from cute.dialects.lowering.floats import (
     canonical_nan,
     decode_float,
@@ -28,6 +30,7 @@ from cute.dialects.lowering.floats import (
     odd_sum,
     to_odd_float32,
 )
+from cute.dialects.targets.cpu.inline import narrow_floats
 from cute.dialects.targets.cpu.inline.instruction import (
     FLOAT_MODELS,
     MODELS,
@@ -41,6 +44,7 @@ from cute.dialects.targets.cpu.inline.instruction import (
 )
 from cute.dialects.targets.cpu.inline.integers import LOGIC, clamped
 from cute.dialects.targets.cpu.inline.syntax import require
+from cute.isa.target import Feature
 
 _ROUNDINGS = ("rn", "rz", "rm", "rp")
 _TO_INTEGERS = {"rni": "roundeven", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
@@ -186,6 +190,12 @@ def _copy_sign(inst: Instruction, kind: Type) -> None:
 @models(FLOAT_MODELS, "min max")
 def _extreme(inst: Instruction, kind: Type) -> None:
     keeps_nan, by_magnitude = inst.has("NaN"), inst.has("xorsign") and inst.has("abs")
+    if inst.operand_count == 4:
+        require(kind == Type(Float32) and not by_magnitude)
+        current().target.check(f"`{inst.opcode}` of three floats", Feature.PACKED_F32)
+        size = abs if inst.has("abs") else operator.pos
+        pair = partial(extreme, inst.opcode, nan_wins=keeps_nan)
+        return _compute(inst, kind, 3, lambda _, *xs: reduce(pair, map(size, xs)))
 
     def choose(a: Any, b: Any) -> Any:
         return extreme(inst.opcode, a, b, nan_wins=keeps_nan)
@@ -196,7 +206,7 @@ def _extreme(inst: Instruction, kind: Type) -> None:
         sign = (a.bitcast(Uint64) ^ b.bitcast(Uint64)).bitcast(Float64)
         return operation("math.copysign", choose(abs(a), abs(b)), sign)
 
-    _compute(inst, kind, 2, apply)
+    return _compute(inst, kind, 2, apply)
 
 
 def _to_integer(inst: Instruction, source: Type, target: Any, x: Any) -> Any:
@@ -264,6 +274,8 @@ def _pack(inst: Instruction, target: Any) -> None:
 def _convert(inst: Instruction) -> None:
     if inst.has("pack"):
         return _pack(inst, inst.type().dtype)
+    if narrow_floats.is_narrow(inst):
+        return narrow_floats.convert(inst)
     target, source = inst.type(), inst.type()
     result, *operands = inst.operands(1 + max(target.lanes // source.lanes, 1))
     values = [x for each in reversed(operands) for x in inst.lanes(each, source)]

@@ -152,6 +152,10 @@ class Instruction:
             self._unconsumed.remove(found)
         return found or default
 
+    def peek(self, names: Iterable[str]) -> list[str]:
+        """The modifiers that are among `names`, in order. They are not consumed."""
+        return [each for each in self._unconsumed if each in names]
+
     def need(self, names: Iterable[str]) -> str:
         require(found := self.take(names))
         return found
@@ -170,6 +174,10 @@ class Instruction:
         """The operands, with None for each optional one that is omitted."""
         require(count <= len(self._operands) <= count + optional)
         return [*self._operands, *[None] * optional][: count + optional]
+
+    @property
+    def operand_count(self) -> int:
+        return len(self._operands)
 
     def immediate(self, operand: Any) -> int:
         require(isinstance(operand, int))

@@ -50,6 +50,10 @@ def clamped(x: Any, dtype: Any) -> Any:
 
 @models(MODELS, "mov")
 def _move(inst: Instruction) -> None:
+    if inst.has("b128"):  # A register of 128 bits is a vector of its halves.
+        results, sources = map(listed, inst.operands(2))
+        require(len(sources) == 2)
+        return inst.write_each(results, [inst.read(each, unsigned(64)) for each in sources])
     count, kind = int(inst.take(("v2", "v4"), "v1")[1]), inst.type()
     (results, sources), dtype = map(listed, inst.operands(2)), unsigned(kind.width)
     if count > 1 or len(results) == len(sources) == 1:

@@ -24,10 +24,10 @@ from cute.dialects.targets.cpu.inline.instruction import (
     unpacked,
     unsigned,
 )
-from cute.dialects.targets.cpu.inline.syntax import Address, Negated, Register, require
+from cute.dialects.targets.cpu.inline.syntax import Address, Box, Negated, Register, require
 from cute.errors import CuteError, MemoryAccessError, RunTimeCheckError
 from cute.isa.instructions import ATOMIC_TYPES, CHOICES
-from cute.isa.nvidia.tma import MAP_BYTES
+from cute.isa.nvidia.tma import MAP_BYTES, MAX_RANK
 
 SHARED = ("shared", "shared::cta")
 _CLUSTER = "shared::cluster"
@@ -56,7 +56,7 @@ def global_address(inst: Instruction, operand: Any) -> Value:
     return c.as_pointer(_number(inst, operand, Int64), "!llvm.ptr<1>")
 
 
-def _in_cluster(address: Any) -> tuple[Any, Any]:
+def in_cluster(address: Any) -> tuple[Any, Any]:
     """The shared address and the block that a `shared::cluster` address stands for."""
     offset, rank = abi.unmapped(address)
     is_mapped = address >= abi.MIDDLE
@@ -64,7 +64,7 @@ def _in_cluster(address: Any) -> tuple[Any, Any]:
 
 
 def _generic(address: Any) -> Any:
-    return abi.mapped(*map(Int64, _in_cluster(address)))
+    return abi.mapped(*map(Int64, in_cluster(address)))
 
 
 def _address(inst: Instruction, space: str, operand: Any, offset: int = 0) -> Value:
@@ -101,6 +101,8 @@ def _without_policy(inst: Instruction, count: int, optional: int = 0) -> list[An
 
 
 def _vector(inst: Instruction) -> tuple[Type, int]:
+    if inst.has("b128"):
+        return Type(Uint64), 2
     kind, count = inst.type(), int(inst.take(("v2", "v4", "v8"), "v1")[1])
     require(8 <= kind.width * count <= _WIDEST_BITS)
     return kind, count
@@ -162,7 +164,7 @@ def _store_async(inst: Instruction, kind: Type, count: int) -> None:
     inst.skip("weak")
     require(inst.has(_COMPLETE_TX) and kind.width >= 32)
     address, source, barrier = inst.operands(3)
-    (place, block), (signal, _) = (_in_cluster(shared_address(inst, x)) for x in (address, barrier))
+    (place, block), (signal, _) = (in_cluster(shared_address(inst, x)) for x in (address, barrier))
     words = [x for each in _values(inst, source, kind, count) for x in unpacked(each, Uint32)]
     for at, word in enumerate(words):
         emit("store_async", dst=place + 4 * at, value=word, barrier=signal, block=block)
@@ -205,7 +207,7 @@ def _convert_address(inst: Instruction) -> None:
     if space != "global" and not to_space:
         address = _generic(Uint32(address))
     elif space != "global":
-        address = Uint32(address) if space == _CLUSTER else _in_cluster(Uint32(address))[0]
+        address = Uint32(address) if space == _CLUSTER else in_cluster(Uint32(address))[0]
     inst.write(result, address)
 
 
@@ -213,7 +215,7 @@ def _convert_address(inst: Instruction) -> None:
 def _map(inst: Instruction) -> None:
     inst.skip(_CLUSTER)
     dtype, (result, address, rank) = inst.type().dtype, inst.operands(3)
-    offset = _in_cluster(inst.read(address))[0]
+    offset = in_cluster(inst.read(address))[0]
     pointer = current().emit(
         "isa.map_shared", "!llvm.ptr", address=as_value(offset), block=as_value(inst.read(rank))
     )
@@ -256,7 +258,7 @@ def _arrive(inst: Instruction, *, arrives: bool, is_local: bool) -> None:
     address, amount = inst.operands(1 + arrives, optional=1)[arrives:]
     given = {"barrier": shared_address(inst, address)}
     if not is_local:
-        given["barrier"], given["block"] = _in_cluster(given["barrier"])
+        given["barrier"], given["block"] = in_cluster(given["barrier"])
     if expects:
         emit(f"mbarrier_expect{suffix}", bytes=inst.read(amount), arrive=arrives, **given)
     else:
@@ -303,8 +305,11 @@ def _cp_async(inst: Instruction) -> None:
 
 
 def _cp_async_bulk(inst: Instruction) -> None:
+    rank = inst.has("tensor") and int(inst.need([f"{n}d" for n in range(1, MAX_RANK + 1)])[0])
     if inst.has("prefetch"):
-        return inst.skip("L2", "global", "L2::cache_hint")
+        return inst.skip("L2", "global", "L2::cache_hint", "tile")
+    if rank:
+        return _cp_async_bulk_tensor(inst, rank)
     require(inst.has("global") and inst.take((*SHARED, _CLUSTER)))
     if inst.has("bulk_group"):
         target, source, size = _without_policy(inst, 3)
@@ -325,6 +330,31 @@ def _cp_async_bulk(inst: Instruction) -> None:
         blocks=inst.read(mask[0], Uint16) if mask else None,
     )
     return None
+
+
+def _box(inst: Instruction, operand: Any, rank: int) -> dict[str, Any]:
+    require(isinstance(operand, Box) and len(listed(operand.coordinates)) == rank)
+    coordinates = [as_value(inst.read(each)) for each in listed(operand.coordinates)]
+    return {"map": c.as_pointer(inst.read(operand.map, Int64)), "coord": coordinates}
+
+
+def _cp_async_bulk_tensor(inst: Instruction, rank: int) -> None:
+    require(inst.has("global") and inst.take((*SHARED, _CLUSTER)))
+    inst.skip("tile", "cta_group::1")
+    if inst.has("bulk_group"):  # A reduction's type is in its descriptor, where the CPU has none.
+        box, source = _without_policy(inst, 2)
+        given = {"src": shared_address(inst, source), **_box(inst, box, rank)}
+        emit("tma_store", operation="exch", element="u32", **given)
+        return
+    inst.need((_COMPLETE_TX,))
+    target, box, barrier, *mask = _without_policy(inst, 3 + inst.has("multicast::cluster"))
+    given = {"dst": shared_address(inst, target), **_box(inst, box, rank)}
+    given["blocks"] = inst.read(mask[0], Uint16) if mask else None
+    if inst.has("cta_group::2"):
+        address, block = in_cluster(shared_address(inst, barrier))
+        emit("tma_load_pair", barrier=address, block=block, **given)
+    else:
+        emit("tma_load", barrier=shared_address(inst, barrier), **given)
 
 
 @models(MODELS, "tensormap")

@@ -36,6 +36,8 @@ _OPERATORS: dict[type, Any] = {
     ast.BitXor: operator.xor,
     ast.BitOr: operator.or_,
 }
+KERNEL_SCOPE = -1
+"""The scope of registers that keep their values from one piece of assembly to the next."""
 
 
 class UnsupportedError(Exception):
@@ -76,6 +78,13 @@ class Address(NamedTuple):
     offset: int
 
 
+class Box(NamedTuple):
+    """``[map, {coordinates}]``"""
+
+    map: Any
+    coordinates: list[Any]
+
+
 class Statement(NamedTuple):
     """An operand is one of the above, a number, any other name, or a list: `{a, b}` or `a|b`."""
 
@@ -100,9 +109,13 @@ class Program(NamedTuple):
         return any(target in range(at + 1) for at, jump in jumps for target in jump.operands)
 
 
-def parse(text: str, given: list[Register]) -> Program:
-    """Parse `text`, in a scope in which the `given` registers are declared."""
-    return _Parser(given).program(" ".join(_COMMENT.sub(" ", text).split()))
+def parse(text: str, given: list[Register], of_kernel: dict[str, Any]) -> Program:
+    """Parse `text`, in a scope in which the `given` registers are declared.
+
+    `of_kernel` has what earlier assembly of the kernel declared outside all braces, and gains what
+    `text` does.
+    """
+    return _Parser(given, of_kernel).program(" ".join(_COMMENT.sub(" ", text).split()))
 
 
 def _constant(text: str) -> int:
@@ -141,8 +154,10 @@ class _Declared(NamedTuple):
 
 
 class _Parser:
-    def __init__(self, given: list[Register]) -> None:
-        self._names: ChainMap[str, Any] = ChainMap({x.name: _Declared(x.width) for x in given})
+    def __init__(self, given: list[Register], of_kernel: dict[str, Any]) -> None:
+        own = {x.name: _Declared(x.width) for x in given}
+        self._names: ChainMap[str, Any] = ChainMap(own, of_kernel)
+        self._of_kernel = of_kernel
         self._used: list[Register] = []
         self._blocks: list[list[Statement]] = [[]]
         self._branches: list[tuple[Statement, ChainMap[str, Any]]] = []
@@ -178,12 +193,16 @@ class _Parser:
 
     def _declare(self, declaration: re.Match[str], scope: int) -> None:
         lanes, bits, is_pair, names = declaration.groups()
+        if bits == "128" and not lanes:  # It is kept as a vector of its halves.
+            lanes, bits = "2", "64"
         require((width := int(bits or 1) * (2 if is_pair else 1)) in (1, 8, 16, 32, 64))
+        is_outermost = len(self._names.maps) == 2
+        table, scope = (self._of_kernel, KERNEL_SCOPE) if is_outermost else (self._names, scope)
         for each in names.split(","):
             if not (found := _DECLARED.fullmatch(each)):
                 raise UnsupportedError
             declared = _Declared(width, scope, int(lanes or 0), int(found[2] or 0))
-            self._names[f"{found[1]}<" if found[2] else found[1]] = declared
+            table[f"{found[1]}<" if found[2] else found[1]] = declared
 
     def _statement(self, text: str) -> Statement:
         if not (found := _INSTRUCTION.fullmatch(text.strip())) or _OPERAND.sub("", found[3]):
@@ -198,6 +217,8 @@ class _Parser:
         text = text.strip()
         if text.startswith("{"):
             return [self._operand(each) for each in text[1:-1].split(",")]
+        if text.startswith("[") and "," in text:
+            return Box(*map(self._operand, text[1:-1].split(",", 1)))
         if text.startswith("["):
             base, _, offset = text[1:-1].partition("+")
             require(isinstance(step := self._operand(offset or "0"), int))

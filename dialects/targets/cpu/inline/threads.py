@@ -144,30 +144,45 @@ def _set_registers(inst: Instruction) -> None:
     emit("set_max_registers", count=count, increase=grows)
 
 
-def _fragment(inst: Instruction, operand: Any, count: int, width: int = 32) -> Value:
+def fragment(inst: Instruction, operand: Any, count: int, width: int = 32) -> Value:
     require(len(listed(operand)) == count)
     return from_elements([as_value(inst.read(each, unsigned(width))) for each in listed(operand)])
 
 
-def _write_fragment(inst: Instruction, operand: Any, words: Value) -> None:
+def write_fragment(inst: Instruction, operand: Any, words: Value) -> None:
     dtype = unsigned(int(words.element[1:]))
     inst.write_each(operand, [scalar(each, dtype) for each in elements(words)])
 
 
 @models(MODELS, "ldmatrix stmatrix")
 def _matrices(inst: Instruction) -> None:
-    require(all(map(inst.has, ("sync", "aligned", "m8n8", "b16"))) and inst.take(SHARED))
+    require(inst.has("sync") and inst.has("aligned") and inst.take(SHARED))
     count, transposed = int(inst.need(("x1", "x2", "x4"))[1]), inst.has("trans")
     first, second = inst.operands(2)
-    if inst.opcode == "stmatrix":
-        words = _fragment(inst, second, count)
+    if not (inst.has("m8n8") and inst.need(("b16",))):
+        _byte_matrices(inst, count, transposed=transposed)
+    elif inst.opcode == "stmatrix":
+        words = fragment(inst, second, count)
         emit("stmatrix", dst=shared_address(inst, first), words=words, transpose=transposed)
     else:
         source = as_value(shared_address(inst, second))
         words = current().emit(
             "isa.ldmatrix", f"vector<{count}xi32>", src=source, transpose=transposed
         )
-        _write_fragment(inst, first, words)
+        write_fragment(inst, first, words)
+
+
+def _byte_matrices(inst: Instruction, count: int, *, transposed: bool) -> None:
+    first, second = inst.operands(2)
+    if inst.opcode == "stmatrix":
+        require(transposed and inst.has("m16n8") and inst.has("b8"))
+        emit("stmatrix_bytes", dst=shared_address(inst, first), words=fragment(inst, second, count))
+        return
+    shape, packing = inst.need(CHOICES["matrix_shape"]), inst.take(CHOICES["packing"])
+    require(inst.has("b8x16" if packing else "b8") and transposed == (shape == "m16n16"))
+    source, result = as_value(shared_address(inst, second)), f"vector<{count << transposed}xi32>"
+    form = {"matrix_shape": shape, "packing": packing}
+    write_fragment(inst, first, current().emit("isa.ldmatrix_bytes", result, src=source, **form))
 
 
 @models(MODELS, "movmatrix")
@@ -185,6 +200,8 @@ def _transpose(inst: Instruction) -> None:
 @models(MODELS, "mma")
 def _mma(inst: Instruction) -> None:
     require(all(map(inst.has, ("sync", "aligned", "row", "col"))))
+    if kind := inst.take([f"kind::{each}" for each in CHOICES["kind"]]):
+        return _narrow_mma(inst, kind.removeprefix("kind::"))
     m, n, k = map(int, re.findall(r"\d+", inst.need(_MMA_SHAPES)))
     d, a, b, c = (inst.type().dtype for _ in range(4))
     require(d is c)
@@ -194,14 +211,33 @@ def _mma(inst: Instruction) -> None:
         raise UnsupportedError from None
     width, bits = max(c.width, 32), (m * k * a.width, n * k * b.width, m * n * c.width)
     given = {
-        name: _fragment(inst, operand, size // (WARP_SIZE * width), width)
+        name: fragment(inst, operand, size // (WARP_SIZE * width), width)
         for name, operand, size in zip("abc", sources, bits, strict=True)
     }
     addend, saturates = given["c"], c is Int32 and inst.has("satfinite")
     if saturates:  # The products alone cannot overflow.
-        given["c"] = _fragment(inst, [0] * len(sources[2]), len(sources[2]))
+        given["c"] = fragment(inst, [0] * len(sources[2]), len(sources[2]))
     sums = current().emit("isa.mma", addend.type, atom=str(record), **given)
-    _write_fragment(inst, result, _saturated_sum(addend, sums) if saturates else sums)
+    return write_fragment(inst, result, _saturated_sum(addend, sums) if saturates else sums)
+
+
+def _narrow_mma(inst: Instruction, kind: str) -> None:
+    depth, is_scaled = 64 if kind.startswith("mxf4") else 32, kind.startswith("mx")
+    require(inst.has(f"m16n8k{depth}") and inst.has("block_scale") == is_scaled)
+    accumulator = inst.need(("f32", "f16"))
+    inst.need((accumulator,))
+    given: dict[str, Any] = {f"{name}_format": inst.need(CHOICES["a_format"]) for name in "ab"}
+    result, a, b, addend, *scaling = inst.operands(8 if is_scaled else 4)
+    given |= {"a": fragment(inst, a, 4), "b": fragment(inst, b, 2)}
+    given["c"] = fragment(inst, addend, 4 if accumulator == "f32" else 2)
+    if is_scaled:
+        count = inst.take([f"scale_vec::{n}X" for n in (1, 2, 4)], f"{depth // 32}X")[-2]
+        given["scale_block"] = depth // int(count)
+        given["scale_format"] = inst.need(CHOICES["scale_format"])
+        given["scale_a"], given["scale_b"] = (as_value(inst.read(x)) for x in scaling[::2])
+        given["selectors"] = elements(fragment(inst, listed(scaling[1]) + listed(scaling[3]), 4, 16))
+    sums = current().emit("isa.mma_narrow", given["c"].type, kind=kind, **given)
+    write_fragment(inst, result, sums)
 
 
 def _saturated_sum(a: Value, b: Value) -> Value:
