@@ -128,7 +128,9 @@ def launch_kernel(
     launch.gpu, launch.traits = gpu, traits
     set_dimensions(launch, sizes, min_blocks)
     launch.worker_count = min(count_cores(), launch.clusters, launch.max_resident)
-    if traits & Traits.CANCELS_CLUSTERS:  # Leave some to be cancelled, however many cores there are.
+    if (
+        traits & Traits.CANCELS_CLUSTERS
+    ):  # Leave some to be cancelled, however many cores there are.
         launch.worker_count = min(launch.worker_count, (launch.clusters + 1) // 2)
     launch.workers = libc("calloc", 1, launch.worker_count * Worker.size + tensor_count * Span.size)
     if not launch.workers.exists:

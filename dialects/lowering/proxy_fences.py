@@ -19,7 +19,13 @@ from cute.dialects.lowering.provenance import InShared, origins_in
 _FENCE = "cute.fence_stage"
 _ANYWHERE = range(sys.maxsize)
 _SHARED_POINTER = "!llvm.ptr<3>"
-_READS_FIRST_OPERAND = ("llvm.load", "isa.ldmatrix", "isa.ldmatrix_bytes", "isa.atomic", "isa.atomic_load")
+_READS_FIRST_OPERAND = (
+    "llvm.load",
+    "isa.ldmatrix",
+    "isa.ldmatrix_bytes",
+    "isa.atomic",
+    "isa.atomic_load",
+)
 _ASSEMBLY = {"isa.inline_ptx": "text", "llvm.inline_asm": "asm_string"}
 _PTX_READ = re.compile(
     r"\b(ld|ldmatrix|atom|wmma\.load)\.(?![\w.:]*\b(global|param|const|local)\b)"

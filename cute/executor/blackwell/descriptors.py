@@ -114,7 +114,9 @@ def _has_valid_shape(op: Mma) -> Any:
 
 def _has_valid_accumulator(op: Mma) -> Any:
     may_be_half = op.is_kind("f8f6f4") | (op.a_format == Format.F16)
-    is_float = (op.accumulator == Accumulator.F32) | (op.accumulator == Accumulator.F16) & may_be_half
+    is_float = (op.accumulator == Accumulator.F32) | (
+        op.accumulator == Accumulator.F16
+    ) & may_be_half
     return select(op.is_kind("i8"), op.accumulator == Accumulator.S32, is_float)
 
 
@@ -152,7 +154,9 @@ def decode_descriptor(op: Mma, scale_block: Word) -> None:
     is_scaled = op.is_kind("mxf8f6f4", "mxf4", "mxf4nvf4")
     widths = {code("kind", kind): bits for kind, bits in _CONTAINER_BITS.items()}
     op.container_bits = pick(op.kind, widths, 8)
-    depth = select((op.container_bits == 4) & (op.bits(31) != 0), 96, _DEPTH_BITS // op.container_bits)
+    depth = select(
+        (op.container_bits == 4) & (op.bits(31) != 0), 96, _DEPTH_BITS // op.container_bits
+    )
     op.m, op.n, op.k = op.bits(24, 5) << 4, op.bits(17, 6) << 3, depth << op.bits(2)
     op.a_format, op.b_format = _format(op, op.bits(7, 3)), _format(op, op.bits(10, 3))
     op.accumulator = select(is_scaled, int(Accumulator.F32), op.bits(4, 2))

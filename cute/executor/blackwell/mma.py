@@ -1,7 +1,7 @@
 """tcgen05.mma.
 
-Each quadrant of tensor memory gets some rows and columns of D, and computes them with the rows of A,
-the sparsity metadata and the scale factors that are in its own lanes. Products are summed in f32.
+Each quadrant of tensor memory gets some rows and columns of D, and computes them with the rows of
+A, the sparsity metadata and the scale factors in its own lanes. Products are summed in f32.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ _ROWS_AT_ONCE = 8
 
 
 class Quadrant(Struct):
-    """Its `rows` by `columns` of its block's D start at (`top`, `left`), and are kept from `lane`."""
+    """From `lane` on, it holds the `rows` by `columns` at (`top`, `left`) of its block's D."""
 
     block = Field(Block)
     memory = Field(TensorMemory)

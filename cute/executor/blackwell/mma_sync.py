@@ -48,7 +48,9 @@ def _operands(thread: Thread, lane: Word) -> Operands:
 
 
 @native
-def gather_fragments(thread: Thread, is_b: Word, format: Word, depth: Word, into: Registers) -> None:
+def gather_fragments(
+    thread: Thread, is_b: Word, format: Word, depth: Word, into: Registers
+) -> None:
     """Decode A, or the transpose of B, into rows of `depth` floats."""
     bits = 256 // depth
     run, padding = 32 // bits, padding_below(format, bits)
@@ -133,7 +135,13 @@ def mma_narrow(
 
 @native
 def ldmatrix_bytes(
-    thread: Thread, site: String, source: Word, shape: Word, packing: Word, result: Word, count: Word
+    thread: Thread,
+    site: String,
+    source: Word,
+    shape: Word,
+    packing: Word,
+    result: Word,
+    count: Word,
 ) -> None:
     """Four lanes get a row, four bytes each. An unpacked element is in its byte's low bits."""
     thread.operands[0], thread.operands[1] = source, result

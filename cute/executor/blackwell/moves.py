@@ -38,7 +38,7 @@ _ROWS, _HALVES = (code("access_shape", name) for name in ("32x32b", "16x32bx2"))
 
 
 class Move(Pending):
-    """One instruction of a warp. `count` is a thread's registers, which a store keeps in `words`."""
+    """One instruction of a warp. Each thread has `count` registers; a store copies them."""
 
     lane = Field()
     column = Field()

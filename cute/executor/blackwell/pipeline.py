@@ -110,7 +110,9 @@ def check_operand_tile(op: Operation, tile: SharedTile, name: String) -> None:
     check_descriptor(tile, name)
     if op.thread.cluster.launch.is_checked:
         engine = clocks.tensor_engine(op.thread, Engine.COMPLETED)
-        check_shared_tile(tile, races.access_by(op.thread, op.site, races.TCGEN05, engine, op.epoch))
+        check_shared_tile(
+            tile, races.access_by(op.thread, op.site, races.TCGEN05, engine, op.epoch)
+        )
 
 
 def _source_tile(op: Copy, block: Block) -> SharedTile:

@@ -89,7 +89,9 @@ def locate_unit(tile: SharedTile, across: Word, along: Word) -> Word:
     offset = start + across // height * stride + across % height * width
     offset += byte // width * leading + byte % width
     relative = offset - (descriptor >> 49 & 7) * _LINE
-    moved = select(mode == _ATOM_32, swizzled_by_32(relative) ^ relative, relative >> 3 & width - UNIT)
+    moved = select(
+        mode == _ATOM_32, swizzled_by_32(relative) ^ relative, relative >> 3 & width - UNIT
+    )
     return check_inside(tile.thread, tile.site, offset ^ moved, UNIT, Use.READS)
 
 

@@ -27,9 +27,16 @@ POOL = tuple(PREFIX + name for name in ("run_blocks", "should_continue", "move_l
 """The executor functions that pure tile kernels and their launches call."""
 BLACKWELL = tuple(
     PREFIX + name
-    for name in ("tcgen05_", "try_cancel", "query_cancel", "ldmatrix_bytes", "stmatrix_bytes", "mma_narrow")
+    for name in (
+        "tcgen05_",
+        "try_cancel",
+        "query_cancel",
+        "ldmatrix_bytes",
+        "stmatrix_bytes",
+        "mma_narrow",
+    )
 )
-"""How the names of Blackwell's models start. They are built apart, when a kernel first needs one."""
+"""How the names of Blackwell's models start. They are built apart, when first needed."""
 ANSWER_BYTES = 64
 """The size of the prefix of a core's workspace that is zeroed when it joins a job."""
 ABSENT = -1

@@ -34,7 +34,14 @@ from cute.errors import TraceError
 
 MODELLED_AS_PTX = tuple(
     f"isa.{name}"
-    for name in "packed_f32 min_max3 pack_narrow unpack_narrow pack_ue8m0 unpack_ue8m0".split()
+    for name in [
+        "packed_f32",
+        "min_max3",
+        "pack_narrow",
+        "unpack_narrow",
+        "pack_ue8m0",
+        "unpack_ue8m0",
+    ]
 )
 """Ops that only compute, and share the models of inline PTX in place of a call to the executor."""
 _SPILL_BYTES_PER_VALUE = 16
@@ -264,7 +271,9 @@ def add_kernels(native: c.Native, source: Any, kernels: list[Any] | None) -> dic
             kernel.attributes[f"cute.{each}"].value for each in ("shared_bytes", "min_blocks")
         )
         most = max(requested, default=_MAX_REGISTERS)
-        made[name] = CpuKernel(f"kernel.{name}", frame, next(limits), next(limits), most, traits, arrays)
+        made[name] = CpuKernel(
+            f"kernel.{name}", frame, next(limits), next(limits), most, traits, arrays
+        )
         kernel.attributes["sym_name"] = ir.StringAttr.get(made[name].symbol)
         kernel.move_before(container)
     container.erase()

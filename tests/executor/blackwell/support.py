@@ -125,7 +125,9 @@ def blank_images(group=1):
 def values_of(name):
     """The value of each bit pattern of a narrow float, as if none were a NaN or an infinity."""
     exponent_bits, mantissa_bits = FIELDS[name]
-    exponent, mantissa = np.divmod(np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits)
+    exponent, mantissa = np.divmod(
+        np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits
+    )
     power = 2.0 ** (np.maximum(exponent, 1) - (2 ** (exponent_bits - 1) - 1))
     sizes = ((exponent > 0) + mantissa / 2**mantissa_bits) * power
     return np.concatenate([sizes, -sizes])

@@ -112,7 +112,9 @@ def test_a_seeded_fault_is_caught(checked, fault, error, phrase):
         gemm(fault)
 
 
-@pytest.mark.parametrize("fault", ["no wait for the store", "no wait for the MMA", "accumulates at first"])
+@pytest.mark.parametrize(
+    "fault", ["no wait for the store", "no wait for the MMA", "accumulates at first"]
+)
 def test_an_unchecked_run_gives_poison(fault):
     assert np.isnan(gemm(fault)[0][0]).all()
 

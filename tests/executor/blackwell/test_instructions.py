@@ -139,7 +139,8 @@ def test_narrow_floats_round_to_even_and_saturate(name):
 
 
 @pytest.mark.parametrize(
-    ("rounding", "expected"), [("rz", [127, 127, 126, 0, 254, 255]), ("rp", [127, 128, 127, 0, 254, 255])]
+    ("rounding", "expected"),
+    [("rz", [127, 127, 126, 0, 254, 255]), ("rp", [127, 128, 127, 0, 254, 255])],
 )
 def test_scale_factors(rounding, expected):
     def convert(x):
@@ -156,7 +157,9 @@ def test_packed_arithmetic_and_the_maximum_of_three():
     a, b, c = np.random.default_rng(0).standard_normal((3, 64)).astype(np.float32)
     pairs = (each.view(np.uint64) for each in (a, b, c))
     fma = lambda *x: ptx("fma.rn.ftz.f32x2 @0, $0, $1, $2;", *x, out=[cute.Uint64])  # noqa: E731
-    assert np.array_equal(mapped(fma, np.uint64, *pairs).view("f"), np.float32(a.astype("d") * b + c))
+    assert np.array_equal(
+        mapped(fma, np.uint64, *pairs).view("f"), np.float32(a.astype("d") * b + c)
+    )
     largest = lambda *x: ptx("max.abs.f32 @0, $0, $1, $2;", *x, out=[cute.Float32])  # noqa: E731
     assert np.array_equal(mapped(largest, np.float32, a, b, c), abs(np.stack([a, b, c])).max(0))
 
@@ -198,7 +201,10 @@ def test_mma_sync(kind, a_type, b_type, scale, count, byte):
     words[:, 6:] = factors.view(np.uint32)[..., 0]
     text = f"mma.sync.aligned.m16n8k{k}.row.col.kind::{kind}"
     text += f".block_scale.scale_vec::{count}X" * bool(scale) + f".f32.{a_type}.{b_type}.f32"
-    text += f".{scale}" * bool(scale) + " {@0, @1, @2, @3}, {$0, $1, $2, $3}, {$4, $5}, {$8, $8, $8, $8}"
+    text += (
+        f".{scale}" * bool(scale)
+        + " {@0, @1, @2, @3}, {$0, $1, $2, $3}, {$4, $5}, {$8, $8, $8, $8}"
+    )
     text += f", $6, {{{byte}, 1}}, $7, {{{byte}, 3}}" * bool(scale) + ";"
 
     def body(words, out):
@@ -235,7 +241,9 @@ def test_matrices_of_bytes(form, width):
 
     image, loaded = packed(matrix, width, 16).view(np.uint32).ravel(), np.zeros((2, 32), np.uint32)
     assert run(body, image, loaded, block=32, target="sm_120a").cubin
-    assert np.array_equal(loaded.view(np.uint8).reshape(16, 16), matrix.T if "trans" in form else matrix)
+    assert np.array_equal(
+        loaded.view(np.uint8).reshape(16, 16), matrix.T if "trans" in form else matrix
+    )
     # By register, quad, lane of the quad, half of the rows and column of the pair
     stored = loaded.view(np.uint8).reshape(2, 8, 4, 2, 2).transpose(0, 2, 4, 3, 1)
     assert np.array_equal(image.view(np.uint8), stored.ravel())

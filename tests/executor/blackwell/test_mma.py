@@ -48,8 +48,24 @@ def sparse_pattern(rng, container, stored):
     return chunks.reshape(m, -1), nibbles
 
 
-def check_mma(kind, a_type, b_type, m, n, *, group=1, in_tmem=False, is_sparse=False, ws=False,
-              swizzle=128, mn_major=False, d_type=1, scale=None, depth=None, negates=False):  # fmt: skip
+def check_mma(
+    kind,
+    a_type,
+    b_type,
+    m,
+    n,
+    *,
+    group=1,
+    in_tmem=False,
+    is_sparse=False,
+    ws=False,
+    swizzle=128,
+    mn_major=False,
+    d_type=1,
+    scale=None,
+    depth=None,
+    negates=False,
+):
     rng, container = np.random.default_rng(m + n), CONTAINERS.get(kind, 8)
     k = depth or 256 // container
     a_bits, a, a_width = random_elements(rng, a_type, (m, k))
@@ -68,7 +84,10 @@ def check_mma(kind, a_type, b_type, m, n, *, group=1, in_tmem=False, is_sparse=F
     as_bytes, as_halves = tensor.view(np.uint8), tensor.view(np.uint16)
     if scale:
         name, span, first = scale
-        count, table = k // span, 2.0 ** (np.arange(256) - 127) if name == "ue8m0" else values_of("e4m3")
+        count, table = (
+            k // span,
+            2.0 ** (np.arange(256) - 127) if name == "ue8m0" else values_of("e4m3"),
+        )
         middle = 127 if name == "ue8m0" else 56
         a_codes, b_codes = (rng.integers(middle - 3, middle + 4, (x, count)) for x in (m, n))
         a = a * table[a_codes].repeat(a.shape[1] // count, 1)
@@ -171,7 +190,9 @@ def operands_of_ones(n):
     shared, tensor = blank_images()
     ones = np.full((128, 16), 0x3C00)
     numbered = np.arange(1, 1 + n, dtype=np.float16).view(np.uint16)[:, None].repeat(16, 1)
-    descriptors = (lay_out(shared[0], at, x, 16, 8, 32) for at, x in [(0, ones), (B_START, numbered)])
+    descriptors = (
+        lay_out(shared[0], at, x, 16, 8, 32) for at, x in [(0, ones), (B_START, numbered)]
+    )
     tensor.view(np.float32)[:] = 8
     return shared, tensor, *descriptors
 
@@ -189,7 +210,9 @@ def test_a_zero_column_mask():
     mask = 0x01020100 | 0b0011 << 32 | 1 << 39 | 2 << 40 | 3 << 48 | 2 << 56
     text = "tcgen05.mma.ws.cta_group::1.kind::f16 [0], $0, $1, $3, !p, $2"
     found = transformer(text)(*operands_of_ones(72), mask, instruction_descriptor(32, 64))
-    for part, bits in enumerate(["00001110000111", "0000111000011", "111000011100", "1110000111000"]):
+    for part, bits in enumerate(
+        ["00001110000111", "0000111000011", "111000011100", "1110000111000"]
+    ):
         expected = [16 * (16 * part + at + 3) * (bit == "0") for at, bit in enumerate(bits[::-1])]
         assert found.view(np.float32)[0, 32 * part, : len(bits)].tolist() == expected
 

@@ -6,8 +6,6 @@ from typing import Any
 
 from cute.core.numeric import Boolean, Uint16, Uint32, Uint64
 from cute.dialects.ir.builder import current
-from cute.dialects.ir.vectors import elements
-from cute.dialects.lowering.memory import bitcast
 from cute.dialects.targets.cpu.inline.instruction import (
     MODELS,
     Instruction,

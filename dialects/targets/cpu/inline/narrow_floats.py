@@ -90,4 +90,6 @@ def convert(inst: Instruction) -> None:
     if narrow == _SCALES:
         inst.write(result, packed([_decode_scale(bits) for bits in parts]))
     else:
-        inst.write(result, packed([Float16(rectified(_decode(x, *_FIELDS[narrow]))) for x in parts]))
+        inst.write(
+            result, packed([Float16(rectified(_decode(x, *_FIELDS[narrow]))) for x in parts])
+        )

@@ -235,7 +235,9 @@ def _narrow_mma(inst: Instruction, kind: str) -> None:
         given["scale_block"] = depth // int(count)
         given["scale_format"] = inst.need(CHOICES["scale_format"])
         given["scale_a"], given["scale_b"] = (as_value(inst.read(x)) for x in scaling[::2])
-        given["selectors"] = elements(fragment(inst, listed(scaling[1]) + listed(scaling[3]), 4, 16))
+        given["selectors"] = elements(
+            fragment(inst, listed(scaling[1]) + listed(scaling[3]), 4, 16)
+        )
     sums = current().emit("isa.mma_narrow", given["c"].type, kind=kind, **given)
     write_fragment(inst, result, sums)
 
