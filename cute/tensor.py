@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from cute.core import leaves, modes, tuples
 from cute.core.basis import ScaledBasis
@@ -12,13 +12,13 @@ from cute.core.numeric import Boolean, DType, check_dtype, require
 from cute.core.recast import recast_layout
 from cute.core.simplify import filter_zeros
 from cute.core.swizzle import ComposedLayout, Swizzle
-from cute.core.tensor import AddressSpace, PointerType, Tensor, check_tensor
+from cute.core.tensor import AddressSpace, MemoryIterator, PointerType, Tensor, check_tensor
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.handles import Pointer, from_address
 from cute.dialects.ir.printing import printf
 from cute.dialects.ir.reductions import ReductionOp
 from cute.dialects.ir.types import text_of
-from cute.dialects.ir.vectors import TensorSSA, full, static_size, where
+from cute.dialects.ir.vectors import MAX_ELEMENTS, TensorSSA, full, static_size, where
 from cute.errors import AlignmentError, ArgumentError, LayoutError
 from cute.frontend.printing import print_tensor
 
@@ -156,16 +156,41 @@ def recast_tensor(src: Tensor, dtype: DType) -> Tensor:
     return Tensor(pointer, layout)
 
 
+class _Unallocated(MemoryIterator):
+    """The start of a register tensor of `layout`, which is too large to allocate."""
+
+    __slots__ = ("layout", "type")
+    layout: Layout
+
+    def __init__(self, type: PointerType, layout: Layout) -> None:
+        self._set(type=type, layout=layout)
+
+    def __add__(self, elements: Any) -> _Unallocated:
+        return self
+
+    def _refuse(self) -> NoReturn:
+        raise LayoutError(
+            f"the layout {self.layout} cannot be kept in registers: "
+            f"that takes a compile-time size from 1 to {MAX_ELEMENTS}",
+            fix="make a tensor of one thread's part, as `make_fragment_like` of a partition does.",
+        )
+
+
 def make_rmem_tensor(layout_or_shape: Any, dtype: DType) -> Tensor:
     """A new tensor in one thread's registers. Its elements start undefined.
 
-    Index it with compile-time coordinates, or it is kept in slow local memory instead.
+    Index it with compile-time coordinates, or it is kept in slow local memory instead. One that is
+    too large for a thread takes no registers: it can be sliced and partitioned, to get the layout
+    of a thread's part, but not read or written.
     """
     check_dtype(dtype)
     layout = as_layout(layout_or_shape)
-    static_size(layout, "kept in registers")
-    count = static_size(modes.footprint(layout), "kept in registers")
     kind = PointerType(dtype, AddressSpace.rmem, _REGISTER_ALIGNMENT)
+    if modes.is_static(layout) and modes.footprint(layout) > MAX_ELEMENTS:
+        return Tensor(_Unallocated(kind, layout), layout)
+    if type(modes.size(layout)) is not int or not modes.size(layout):
+        static_size(layout, "kept in registers")
+    count = static_size(modes.footprint(layout), "kept in registers")
     return Tensor(
         Pointer(current().emit("cute.alloc_rmem", text_of(kind), count=count), kind), layout
     )

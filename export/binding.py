@@ -80,6 +80,8 @@ def _flatten(form: dict[str, Any], name: str, value: Any) -> Iterator[tuple[int,
     if "argument" in form:
         yield form["argument"], value
     elif "constant" in form:
+        if value is None and form.get("may_be_none"):  # Only the `cutlass` alias sets this.
+            return
         if form["constant"] is None:
             problem = "is a compile-time value that a bundle cannot compare"
             raise refuse(problem, "leave it out; or call `.tvm_ffi` with the flat arguments.")

@@ -30,8 +30,8 @@ def _without_folders(program: Program) -> Program:
 
 
 class _Bundle:
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, hides_folders: bool) -> None:
+        self.name, self.hides_folders = name, hides_folders
         self.files: dict[str, bytes] = {}
         self.variants: list[entries.Variant] = []
         self._cpu_programs: list[Program] = []
@@ -40,7 +40,8 @@ class _Bundle:
         variant = entries.Variant(group.description | {"architectures": {}}, [])
         self.variants.append(variant)
         for each in group.functions:
-            program, suffix = _without_folders(each._program), f".{each.arch}"
+            program = _without_folders(each._program) if self.hides_folders else each._program
+            suffix = f".{each.arch}"
             built = self._build(variant, program, stem + suffix * (len(group.functions) > 1))
             variant.builds.append(built)
 
@@ -87,11 +88,20 @@ class _Bundle:
         return {"architectures": spans, "variants": described}
 
 
-def build(compiled: Any, name: str, device: str | None, shared_library: bool) -> dict[str, bytes]:
+def build(
+    compiled: Any,
+    name: str,
+    device: str | None,
+    shared_library: bool,
+    *,
+    hides_folders: bool = True,
+) -> dict[str, bytes]:
+    """Without `hides_folders`, the kernels need not be compiled again."""
     interface, groups = grouping.variants_of(compiled, device)
     if shared_library:
         linker.find_c_compiler()  # Fail early, before the slow build.
-    signature, bundle = Signature(interface["arguments"], interface["result"]), _Bundle(name)
+    signature = Signature(interface["arguments"], interface["result"])
+    bundle = _Bundle(name, hides_folders)
     for index, group in enumerate(groups):
         bundle.add(group, name + f".v{index}" * (len(groups) > 1))
     files, code = bundle.files, bundle.link(signature)

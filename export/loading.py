@@ -101,7 +101,7 @@ class LoadedFunction:
         return f"<exported {self.__name__}({parameters}) for {targets}>"
 
 
-def _check_machine(manifest: Manifest) -> None:
+def check_machine(manifest: Manifest) -> None:
     """Check the platform and GPUs.
 
     With no GPU a bundle still loads, and a call reports what is missing.
@@ -148,7 +148,7 @@ def load(folder: str | os.PathLike[str], name: str) -> LoadedFunction:
     A bundle is native code: load only those that you trust.
     """
     manifest, files = BundleStore(folder, name).read()
-    _check_machine(manifest)
+    check_machine(manifest)
     if (file := f"{name}.so") not in files:
         raise ArgumentError(
             f"the bundle {name} has no {file}", fix="export it without shared_library=False."

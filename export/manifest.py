@@ -59,7 +59,7 @@ def damaged(file: Path, problem: str) -> ArgumentError:
     )
 
 
-def _parse(contents: bytes) -> Manifest | None:
+def parse(contents: bytes) -> Manifest | None:
     try:
         manifest = json.loads(contents)
     except (ValueError, RecursionError):
@@ -68,7 +68,7 @@ def _parse(contents: bytes) -> Manifest | None:
 
 
 def decode(contents: bytes, file: Path) -> Manifest:
-    if not (manifest := _parse(contents)):
+    if not (manifest := parse(contents)):
         raise damaged(file, "is no manifest of a bundle")
     version = manifest.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
@@ -88,12 +88,12 @@ def decode(contents: bytes, file: Path) -> Manifest:
 
 def is_manifest(contents: bytes) -> bool:
     """Whether `save` wrote these contents, even if they have been damaged since."""
-    return contents.startswith(_OPENING) or _parse(contents) is not None
+    return contents.startswith(_OPENING) or parse(contents) is not None
 
 
 def listed_files(contents: bytes, name: str) -> dict[str, str] | None:
     """The digests in a manifest of any version; None if they cannot be read."""
-    files = (_parse(contents) or {}).get("files")
+    files = (parse(contents) or {}).get("files")
     if not isinstance(files, dict):
         return None
     return {file: known for file, known in files.items() if is_file_of(name, file)}

@@ -7,6 +7,7 @@ from ctypes import Structure, addressof, byref, c_int, c_uint32, c_void_p
 from cute.runtime.driver import call, using_device
 
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
+_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 _CLUSTER_DIMENSION = 4  # CUlaunchAttributeID
 
 
@@ -37,6 +38,7 @@ def active_clusters(device: int, cubin: bytes, name: str, blocks: int, shared_by
     with using_device(device, keeps_context=True):
         call("cuModuleLoadData", byref(module), cubin)
         call("cuModuleGetFunction", byref(function), module, name.encode())
+        call("cuFuncSetAttribute", function, _NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
         call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes)
         call("cuOccupancyMaxActiveClusters", byref(count), function, byref(config))
     return count.value

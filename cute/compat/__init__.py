@@ -16,7 +16,7 @@ __all__ = ["install"]
 
 
 def install(*, cpu: bool = False) -> None:
-    """Make ``import cutlass`` resolve to this package, for the rest of the process.
+    """Make ``import cutlass`` resolve to this package, in this process and in those that it starts.
 
     It is refused if another `cutlass` is already imported. A second call does nothing.
     Functions marked with `cute.jit` or `cute.kernel` of this package mean what they did before.
@@ -29,6 +29,9 @@ def install(*, cpu: bool = False) -> None:
     if cpu and not driver.is_hidden():
         driver.hide()
         child_processes.start_with(partial(install, cpu=True))
+        child_processes.keep_on_cpu()
+        if find_spec("cuda") and find_spec("cuda.bindings"):
+            import_module("cute.compat.driver_on_cpu").redirect()
         if find_spec("torch"):
             import_module("cute.compat.torch_on_cpu").redirect()
 
@@ -42,3 +45,4 @@ def _add_alias() -> None:
     sys.meta_path.insert(0, Finder())
     sys.meta_path.append(UserPackageFinder())
     child_processes.start_with(install)
+    child_processes.add_to_path()

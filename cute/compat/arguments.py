@@ -90,7 +90,9 @@ def classify(name: str, value: Any) -> Parameter | None:
     kind = type(value)
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return _classify_named(name, value)
-    if is_library_module(kind.__module__) or not hasattr(kind, "__c_pointers__"):
+    if is_library_module(kind.__module__) or isinstance(value, Numeric):
+        return None
+    if not hasattr(kind, "__c_pointers__"):
         return None
     values = _values_of(value)
     members: dict[Any, Parameter] = {
@@ -101,5 +103,5 @@ def classify(name: str, value: Any) -> Parameter | None:
     )
 
 
-CONVENTIONS = Conventions(widens_integers=True, classify=classify)
+CONVENTIONS = Conventions(widens_integers=True, drops_mismatched_attributes=True, classify=classify)
 """What the alias's `jit`, `kernel` and `dsl_user_op` apply to the functions that they mark."""

@@ -6,20 +6,42 @@ import ctypes
 from importlib import import_module
 from typing import Any
 
+from cute.compat.cuda_errors import checkCudaErrors
 from cute.errors import ToolchainError
 from cute.runtime import driver, streams
 
-__all__ = ["default_stream", "initialize_cuda_context", "stream_sync"]
+__all__ = [  # noqa: F822
+    "cuda",
+    "default_stream",
+    "get_device_attribute",
+    "initialize_cuda_context",
+    "stream_sync",
+]
+
+
+def _bindings() -> Any:
+    try:
+        return import_module("cuda.bindings.driver")
+    except ImportError:
+        raise ToolchainError(
+            "CuTe DSL's streams and devices are those of cuda-bindings, which is not installed",
+            fix="pip install cuda-bindings.",
+        ) from None
+
+
+def __getattr__(name: str) -> Any:
+    if name != "cuda":
+        raise AttributeError(name)
+    return _bindings()
 
 
 def as_stream(address: int) -> Any:
-    try:
-        return import_module("cuda.bindings.driver").CUstream(address)
-    except ImportError:
-        raise ToolchainError(
-            "CuTe DSL's streams are those of cuda-bindings, which is not installed",
-            fix="pip install cuda-bindings.",
-        ) from None
+    return _bindings().CUstream(address)
+
+
+def get_device_attribute(attribute: Any, device_id: int = 0) -> int:
+    value: int = checkCudaErrors(_bindings().cuDeviceGetAttribute(attribute, device_id))
+    return value
 
 
 def default_stream() -> Any:

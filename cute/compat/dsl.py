@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import reduce, wraps
 from typing import Any
 
-from cute.compat.arguments import CONVENTIONS
+from cute.compat import patching
 from cute.compiler import CompiledFunction as JitCompiledFunction
 from cute.compiler import range as range_dynamic
-from cute.core.conventions import current_conventions
 from cute.core.layout import Shaped
 from cute.core.numeric import Boolean, Float, Numeric, NumericMeta, operate
-from cute.core.numeric import select as select_
 from cute.dialects.ir import raw
 from cute.dialects.ir.packing import Handle
 from cute.errors import ArgumentError
@@ -23,6 +21,7 @@ from cute.frontend.control.branches import not_
 from cute.frontend.state.snapshot import Mutability, mutability_of, parts_of, rebuilt
 from cute.math import elementwise
 from cute.tensor import TensorSSA
+from cute.tensor import where as select_
 
 __all__ = [
     "DSLRuntimeError",
@@ -66,10 +65,7 @@ def dsl_user_op(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def wrapper(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
-        if current_conventions.get() is CONVENTIONS:
-            return function(*args, **kwargs, **location_args)
-        with CONVENTIONS.applied():
-            return function(*args, **kwargs, **location_args)
+        return patching.call_aliased(function, *args, **kwargs, **location_args)
 
     return wrapper
 

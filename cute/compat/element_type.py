@@ -8,13 +8,16 @@ from typing import Any
 
 from cute.core.layout import Immutable
 from cute.core.numeric import DType, Float, check_dtype
+from cute.core.tensor import Tensor
 from cute.errors import ArgumentError
 from cute.runtime import dlpack
 from cute.runtime.arguments import HostPointer, TensorArgument
 
 
-def set_attribute(self: TensorArgument, name: str, value: Any) -> None:
-    if name != "element_type":
+def set_attribute(self: Tensor, name: str, value: Any) -> None:
+    if name == "_dtype" and value is self.element_type:  # CuTe DSL forgets a program's own types.
+        return None
+    if name != "element_type" or not isinstance(self, TensorArgument):
         return Immutable.__setattr__(self, name, value)
     check_dtype(value)
     old = self.iterator.type

@@ -20,7 +20,6 @@ from cute.dialects.ir.raw import Raw
 from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA, static_size
 from cute.errors import ArgumentError
-from cute.runtime.arguments import TensorArgument
 from cute.utils import PersistentTileSchedulerParams, SmemAllocator
 
 _WITH_LOCATION = {
@@ -45,7 +44,7 @@ _PACKAGES = ("cute.atom", "cute.pipeline", "cute.utils")
 
 def _scalar_ir_value(self: Numeric) -> Any:
     typed = without_weak_type(self)
-    return type(typed)(raw.to_value(typed))
+    return raw.as_result((typed.storage or type(typed))(raw.to_value(typed)))
 
 
 def _vector_ir_value(self: TensorSSA) -> Raw:
@@ -89,8 +88,7 @@ _ADDED: dict[type, dict[str, Any]] = {
         "to_llvm_ptr": raw.llvm_pointer,
         "value_type": Pointer.dtype,
     },
-    Tensor: _PROTOCOL,
-    TensorArgument: {"__setattr__": element_type.set_attribute},
+    Tensor: {**_PROTOCOL, "__setattr__": element_type.set_attribute},
     Layout: _PROTOCOL,
 }
 

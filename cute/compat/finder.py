@@ -23,8 +23,14 @@ from cute.dialects.ir import raw
 
 
 def _builds_op(source: ModuleType, value: Any) -> bool:
-    is_op = isinstance(value, FunctionType) or hasattr(value, "OPERATION_NAME")
-    return is_op and source.__name__.startswith("mlir.dialects.")
+    is_dialect = source.__name__.startswith("mlir.dialects.")
+    return is_dialect and (isinstance(value, FunctionType) or hasattr(value, "OPERATION_NAME"))
+
+
+def _is_shown(source: ModuleType, value: Any) -> bool:
+    """A module is shown only if the alias offers it itself: our submodules have views."""
+    is_offered = source.__name__.startswith("cute.compat.") and hasattr(source, "__all__")
+    return is_offered or not isinstance(value, ModuleType)
 
 
 def _adapted(source: ModuleType, value: Any) -> Any:
@@ -40,7 +46,7 @@ class View(ModuleType):
             return import_module(path)
         for source in map(import_module, MODULES[self.__name__]):
             offered = getattr(source, "__all__", None) or vars(source)
-            if name in offered and not isinstance(value := getattr(source, name), ModuleType):
+            if name in offered and _is_shown(source, value := getattr(source, name)):
                 setattr(self, name, _adapted(source, value))
                 return vars(self)[name]
         if re.fullmatch(UNSUPPORTED, path) and not name.startswith("__"):

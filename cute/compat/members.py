@@ -7,7 +7,7 @@ from math import gcd
 from typing import Any
 
 from cute.atom.copy import TiledCopy
-from cute.compat import arguments, cuda_errors, runtime
+from cute.compat import arguments, cuda_errors, objects
 from cute.compiler import CompiledFunction
 from cute.core import leaves
 from cute.core.layout import Layout, Shaped, as_layout
@@ -115,10 +115,15 @@ MEMBERS: dict[type, dict[str, Any]] = {
         "_pointer": property(lambda self: self.address),
         "memspace": property(lambda self: self.type.space),
     },
-    TensorArgument: {**arguments.PROTOCOL, "data_ptr": property(_address_of)},
+    TensorArgument: {
+        **arguments.PROTOCOL,
+        "data_ptr": property(_address_of),
+        "_assumed_align": property(lambda self: self.iterator.type.alignment),
+        "__cache_key__": property(lambda self: (self.iterator.type, str(self.layout))),
+    },
     DriverError: {"error_code": property(cuda_errors.error_code)},
     CompiledFunction: {
-        "export_to_c": runtime.export_to_c,
+        "export_to_c": objects.export_to_c,
         **{f"__{name}__": getattr(CompiledFunction, name) for name in ("cubin", "mlir", "ptx")},
     },
     loops.Range: {"__init__": _make_hinted_range},

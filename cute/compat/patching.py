@@ -7,11 +7,20 @@ from functools import wraps
 from types import FunctionType
 from typing import Any
 
+from cute.compat.arguments import CONVENTIONS
 from cute.core.conventions import NATIVE, current_conventions
 
 
 def _is_native() -> bool:
     return current_conventions.get() is NATIVE
+
+
+def call_aliased(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` under the alias's conventions."""
+    if current_conventions.get() is CONVENTIONS:
+        return function(*args, **kwargs)
+    with CONVENTIONS.applied():
+        return function(*args, **kwargs)
 
 
 class _Added:
@@ -46,7 +55,8 @@ def ignoring_location(function: Callable[..., Any]) -> Any:
 
     @wraps(function, updated=())
     def wrapper(*args: Any, loc: Any = None, ip: Any = None, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        # Not through the closure: libraries hash all that a function's closure reaches.
+        return wrapper.__wrapped__(*args, **kwargs)
 
     return wrapper
 

@@ -8,7 +8,8 @@ from typing import Any
 from cute import arch
 from cute.compat.nvvm import AtomicOpKind as AtomicOp
 from cute.compat.nvvm import atomicrmw, pointer_of
-from cute.core.numeric import DType, Int32, as_numeric
+from cute.compat.unsupported import UnsupportedError
+from cute.core.numeric import DType, Int16, Int32, Uint16, as_numeric, operate
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
@@ -24,6 +25,7 @@ __all__ = [
     "PermuteMode",
     "ReductionKind",
     "atomicrmw",
+    "convert_and_pack_integer",
     "cp_async_bulk_global_shared_cta",
     "cp_reduce_async_bulk_global_shared_cta",
     "griddepcontrol",
@@ -70,6 +72,17 @@ def prmt(lo: Any, selector: Any, mode: PermuteMode, *, hi: Any) -> Any:
 
 def mov_b32(value: Any, *, target_type: DType) -> Any:
     return as_numeric(value).bitcast(target_type)
+
+
+def convert_and_pack_integer(src_a: Any, src_b: Any, convert_type: Any, *, is_signed: bool) -> Any:
+    """``cvt.pack.sat``: each `Int32` saturates to 16 bits, and `src_a` takes the upper half."""
+    if str(convert_type) != "i16":
+        raise UnsupportedError.of(f"convert_and_pack_integer to {convert_type}")
+    limits = (Int16 if is_signed else Uint16).limits
+    upper, lower = (
+        operate("min", operate("max", Int32(x), limits.low), limits.high) for x in (src_a, src_b)
+    )
+    return upper << 16 | lower & 0xFFFF
 
 
 def _bulk_store(dst: Any, src: Any, size: Any, operation: str, element: str) -> None:

@@ -1,18 +1,10 @@
-"""Where `cutlass.cute.runtime` has more than ours: torch's fake tensors, and exported objects."""
+"""Where `cutlass.cute.runtime` has more than ours: torch's fake tensors, and foreign pointers."""
 
 from __future__ import annotations
 
 import ctypes
-import os
-import shutil
-import tempfile
-from pathlib import Path
 from typing import Any
 
-import tvm_ffi
-
-from cute import export
-from cute.compiler import CompiledFunction
 from cute.core.leaves import SymInt
 from cute.core.tensor import AddressSpace
 from cute.errors import ArgumentError
@@ -24,16 +16,13 @@ __all__ = [
     "FakeTensor",
     "Pointer",
     "Tensor",
-    "find_runtime_libraries",
     "from_dlpack",
-    "load_module",
     "make_ptr",
     "nullptr",
     "sym_int32",
 ]
 
 FakeTensor = Tensor
-_FIX = "use TVM-FFI's form, or cute.export.save and cute.export.load."
 
 
 def sym_int32(divisibility: int = 1, *, symbol: str | None = None) -> SymInt:
@@ -74,32 +63,3 @@ def nullptr(
 ) -> Pointer:
     """A pointer to compile with."""
     return arguments.make_ptr(dtype, 0, mem_space, assumed_align)
-
-
-def export_to_c(
-    self: CompiledFunction,
-    file_path: str | os.PathLike[str],
-    function_name: str | None = None,
-    **others: Any,
-) -> None:
-    """Write an object file that defines ``__tvm_ffi_<function_name>``."""
-    if others or Path(file_path).suffix != ".o":
-        raise ArgumentError("export_to_c writes only TVM-FFI's object file, no header", fix=_FIX)
-    name = function_name or self.__name__
-    with tempfile.TemporaryDirectory() as folder:
-        export.save(self, folder, name, shared_library=False)
-        shutil.copyfile(Path(folder, f"{name}.o"), file_path)
-
-
-def find_runtime_libraries(*, enable_tvm_ffi: bool = True) -> list[str]:
-    """An exported object needs no run-time library."""
-    return []
-
-
-def load_module(file_path: str | os.PathLike[str], *, enable_tvm_ffi: bool = True) -> Any:
-    if not enable_tvm_ffi or Path(file_path).suffix != ".so" or not Path(file_path).is_file():
-        raise ArgumentError(
-            f"{file_path} is no shared library with TVM-FFI's functions",
-            fix="link the object of export_to_c with `cc -shared`, and load that.",
-        )
-    return tvm_ffi.load_module(str(file_path))

@@ -11,6 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial, wraps
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -29,6 +30,7 @@ _DEVICE_ATTRIBUTES = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_dev
 _on_gpu: set[int] = set()
 """The ids of the storages that stand for a GPU's memory."""
 _kept_alive: dict[int, Any] = {}
+_NOT_SCRIPTS = ("cute", "torch", "tvm_ffi")
 _ALIGNMENT = 256
 _ALLOCATING = {
     *(f"{fill}_like" for fill in ("empty", "full", "ones", "zeros")),
@@ -41,9 +43,7 @@ def _is_script(frame: FrameType) -> bool:
     while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # Another mode's.
         frame = frame.f_back
     module = frame.f_globals.get("__name__") or ""
-    return module.partition(".")[0] not in ("cute", "torch", "tvm_ffi") or (
-        module == "cute.compat.torch"
-    )
+    return module.partition(".")[0] not in _NOT_SCRIPTS or module == "cute.compat.torch"
 
 
 def _storages(value: Any) -> Iterator[Any]:
@@ -167,6 +167,29 @@ def _differentiating() -> Iterator[None]:
         BackwardCFunction.apply = plain
 
 
+def _redirect_custom_operators() -> None:
+    """A script's operator for the GPU is registered for the CPU, and runs with the redirection."""
+    register = torch.library.CustomOpDef.register_kernel
+
+    def register_kernel(self: Any, device_types: Any, fn: Any = None, /) -> Any:
+        if fn is None:
+            return partial(register_kernel, self, device_types)
+        if (getattr(fn, "__module__", None) or "").partition(".")[0] in _NOT_SCRIPTS:
+            return register(self, device_types, fn)
+
+        @wraps(fn)
+        def redirected(*args: Any, **kwargs: Any) -> Any:
+            with _Redirection():
+                return fn(*args, **kwargs)
+
+        kinds = [device_types] if isinstance(device_types, str) else device_types
+        kinds = kinds and [*{"cpu" if each == "cuda" else each for each in kinds}]
+        register(self, kinds, redirected)
+        return fn
+
+    torch.library.CustomOpDef.register_kernel = register_kernel
+
+
 class Stream:
     """All work has ended when its call returns, so there is nothing to order or wait for."""
 
@@ -259,4 +282,5 @@ def redirect() -> None:
             return super().__getattribute__(name)
 
     torch.cuda.__class__ = Redirected
+    _redirect_custom_operators()
     _Redirection().__enter__()

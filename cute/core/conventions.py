@@ -18,6 +18,9 @@ class Conventions:
     widens_integers: bool = False
     """Whether an `int` that does not fit an integer operand's type widens the operation."""
 
+    drops_mismatched_attributes: bool = False
+    """Whether any attribute that paths give different types becomes undefined, as variables do."""
+
     classify: Callable[[str, Any], Any] = lambda name, value: None
     """Gives the `Parameter` for a further kind of argument, or None for any other value."""
 

@@ -15,7 +15,8 @@ from cute.errors import ArgumentError, RunTimeCheckError
 class FastDivmodDivisor:
     """A positive divisor for ``//``, ``%`` and `divmod`, which round down as usual.
 
-    Make it in host code and pass it to the kernel. The dividend is any 32-bit signed integer.
+    Make it in host code and pass it to the kernel. A dividend that may not fit in an `Int32` is
+    divided in the ordinary, slower way.
 
     >>> [int(x) for x in divmod(-23, FastDivmodDivisor(5))]
     [-5, 2]
@@ -40,11 +41,12 @@ class FastDivmodDivisor:
         vars(self).update(divisor=divisor, _multiplier=multiplier, _shift=shift)
 
     def __rfloordiv__(self, dividend: Any) -> Any:
-        if not is_integer(dividend) or not facts_of(dividend).within(Int32.limits):
+        if not is_integer(dividend):
             raise ArgumentError(
-                f"a FastDivmodDivisor cannot divide {dividend!r:.80}",
-                fix="convert it with cute.Int32, or divide by `.divisor`.",
+                f"a FastDivmodDivisor cannot divide {dividend!r:.80}", fix="pass an integer."
             )
+        if not facts_of(dividend).within(Int32.limits):
+            return dividend // Uint32(self.divisor)
         # The floor of a negative number's quotient is the complement of its complement's.
         number = Int32(dividend)
         sign = 0 if facts_of(number).low >= 0 else number >> 31
@@ -53,7 +55,7 @@ class FastDivmodDivisor:
 
     def __rdivmod__(self, dividend: Any) -> tuple[Any, Any]:
         quotient = dividend // self
-        remainder = Int32(dividend) - quotient * self.divisor
+        remainder = Int32(dividend) - Int32(quotient) * self.divisor
         return quotient, with_facts(remainder, Facts(0, Int32.limits.high - 1))
 
     def __rmod__(self, dividend: Any) -> Any:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import update_wrapper
-from operator import is_
+from operator import attrgetter, is_
 from types import FunctionType, MethodType
 from typing import Any, Self
 
@@ -63,6 +63,10 @@ class FunctionWrapper(Static, AttributeHints):
 class Traceable(FunctionWrapper):
     """The base of what `jit` and `kernel` return. As a class attribute, it binds like a method."""
 
+    __closure__, __code__, __defaults__, __globals__, __kwdefaults__ = (
+        property(attrgetter(f"__wrapped__.__{name}__"))
+        for name in ("closure", "code", "defaults", "globals", "kwdefaults")
+    )
     conventions = NATIVE
     """:meta private:"""
 

@@ -120,7 +120,7 @@ class Target(Static):
         vector_bytes: The widest load or store of one thread.
         sector_bytes: The unit in which global memory is accessed.
         max_block: The largest extents of a block, as `max_grid` has those of a grid.
-        max_cluster_blocks: 1 if there are no clusters.
+        max_cluster_blocks: The largest cluster that every such GPU runs; 1 if there are none.
         resident_warps: The most on one multiprocessor, as is `resident_blocks`.
         memory: The on-chip memories that a kernel allocates.
         multiprocessors: How many the CPU has when it stands for this GPU.

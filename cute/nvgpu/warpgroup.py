@@ -74,12 +74,14 @@ class MmaOp(mma.MmaOp):
         b_major_mode: OperandMajorMode = OperandMajorMode.K,
     ) -> None:
         in_registers = expect(a_src, OperandSource, "OperandSource") is OperandSource.RMEM
-        majors = (
+        a_major, b_major = (
             expect(mode, OperandMajorMode, "OperandMajorMode").value
             for mode in (a_major_mode, b_major_mode)
         )
         fields = mma_fields(a_dtype, b_dtype, acc_dtype, instruction_shape)
-        super().__init__(WarpgroupMma(*fields, in_registers, *majors))
+        # A in registers has one layout, however it lay in memory.
+        a_major = "K" if in_registers else a_major
+        super().__init__(WarpgroupMma(*fields, in_registers, a_major, b_major))
         self.a_src, self.a_major_mode, self.b_major_mode = a_src, a_major_mode, b_major_mode
 
 

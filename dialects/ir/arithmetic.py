@@ -23,6 +23,7 @@ from cute.core.numeric import (
     Float64,
     Int64,
     Integer,
+    Numeric,
 )
 from cute.dialects.ir import builder as building
 from cute.dialects.ir.types import register_text, run_time_leaves
@@ -66,6 +67,10 @@ def value_of(x: Any, dtype: DType) -> Value:
 
 def scalar(value: Value, dtype: DType, facts: Facts | None = None) -> Any:
     """The scalar of `dtype` that holds `value`, of which nothing but `facts` is known."""
+    if dtype.storage:  # Its own constructor may take the bits for a number.
+        made = object.__new__(dtype)
+        Numeric.__init__(made, scalar(value, dtype.storage, facts).value)
+        return made
     return dtype(value.with_facts(facts or dtype.limits) if issubclass(dtype, Integer) else value)
 
 
@@ -258,7 +263,7 @@ def multiply_add(dtype: DType, a: Any, b: Any, c: Value) -> Value:
 
 def convert(value: Value, source: DType, target: DType) -> Value:
     builder, result = building.current(), register_text(target, value.lanes)
-    if source is target:
+    if (source.storage or source) is (target.storage or target):
         return value
     is_packed = source.width == 4 or (source.width == 8 and source.has_arithmetic)
     to_halves = target in (Float16, BFloat16) and builder.scope.function.is_kernel

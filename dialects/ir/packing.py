@@ -10,7 +10,7 @@ from cute.core import numeric
 from cute.core.layout import Immutable, Layout
 from cute.core.numeric import Integer, Numeric, python_ints
 from cute.core.swizzle import ComposedLayout
-from cute.core.tensor import PointerType, Tensor
+from cute.core.tensor import AddressSpace, PointerType, Tensor
 from cute.core.tuples import pretty_str
 from cute.dialects.ir import types
 from cute.dialects.ir.arithmetic import scalar, value_of
@@ -51,6 +51,8 @@ def _iterator_type(iterator: Any) -> Any:
     if isinstance(iterator, Handle):
         return iterator.type
     if hasattr(iterator, "type"):
+        if iterator.type.space is AddressSpace.rmem:
+            iterator.read()  # It is too large to be allocated, and says so.
         raise TraceError(
             f"the array behind {iterator} is not an argument of the function being compiled",
             fix="pass the array to the @cute.jit function, and from there to the kernel.",

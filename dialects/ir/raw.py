@@ -21,7 +21,7 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.packing import Handle
-from cute.dialects.ir.types import BuiltinType, from_text, register_text
+from cute.dialects.ir.types import BuiltinType, VectorType, from_text, register_text, text_of
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import TraceError
 
@@ -124,12 +124,24 @@ def to_value(x: Numeric | TensorSSA | Raw) -> Value:
 def from_value(value: Value) -> Numeric | Raw:
     """An integer has no sign in MLIR, and is taken to be signed."""
     dtype = Boolean if value.type == "i1" else DTYPES.get(value.type)
-    return scalar(value, dtype) if dtype else Raw.of(value)
+    return as_result(scalar(value, dtype)) if dtype else Raw.of(value)
 
 
-def _for_mlir(x: Any) -> Any:
+def as_result(x: Numeric) -> Numeric:
+    """Mark a scalar as one that MLIR's own API would have given as an `ir.Value`."""
+    x.is_raw = True  # type: ignore[attr-defined]
+    return x
+
+
+def is_result(x: Numeric) -> bool:
+    return hasattr(x, "is_raw")
+
+
+def for_mlir(x: Any) -> Any:
     if isinstance(x, list | tuple):
-        return [_for_mlir(each) for each in x]
+        return [for_mlir(each) for each in x]
+    if isinstance(x, VectorType):
+        return current().type(text_of(x))
     if isinstance(x, RawOp | Pointer):
         x = x.result if isinstance(x, RawOp) else llvm_pointer(x)
     if isinstance(x, Numeric | TensorSSA):
@@ -165,7 +177,7 @@ def _admit(op: Any) -> None:
 def build(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the function or class of an upstream op, at the user's line, and verify the op."""
     builder = current()
-    given, named = _for_mlir(args), {name: _for_mlir(each) for name, each in kwargs.items()}
+    given, named = for_mlir(args), {name: for_mlir(each) for name, each in kwargs.items()}
     start = builder.operation("llvm.mlir.undef", ["i1"])
     with builder.here():
         made = function(*given, **named)

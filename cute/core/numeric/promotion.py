@@ -147,6 +147,8 @@ def operand_dtype(operator: str, dtypes: list[DType], numbers: list[Any]) -> DTy
         and all(isinstance(each, int) for each in numbers)
     )
     dtype = common_dtype(dtypes, numbers, widen=widen)
+    if dtype.storage:
+        raise TraceError(f"{dtype} does not define `{operator}`", fix="give its class that method.")
     if not dtype.has_arithmetic:
         refuse_arithmetic(dtype)
     if operator in (*BITWISE, "lshift", "rshift", "invert") and issubclass(dtype, Float):

@@ -40,12 +40,18 @@ DTYPES: dict[str, DType] = {}
 class Numeric(Operators, metaclass=NumericMeta):
     """A scalar of fixed width. ``Int32(x)`` converts `x`, as ``x.to(Int32)`` does."""
 
-    __slots__ = ("python_int", "value")
+    __slots__ = ("is_raw", "python_int", "value")
     width: ClassVar[int]
     short_name: ClassVar[str]
     has_arithmetic: ClassVar[bool] = True
     is_weak: ClassVar[bool] = False
     """True for `WeakFloat` alone.
+
+    :meta private:
+    """
+
+    storage: ClassVar[DType | None] = None
+    """For a type of a program's own, the builtin one that holds its bits.
 
     :meta private:
     """
@@ -268,7 +274,7 @@ class Boolean(Integer):
 
 def check_dtype(dtype: object) -> None:
     is_type = isinstance(dtype, type) and issubclass(dtype, Numeric)
-    if not is_type or not (dtype in DTYPES.values() or dtype.is_weak):  # type: ignore[attr-defined]
+    if not is_type or not (dtype in DTYPES.values() or dtype.is_weak or dtype.storage):  # type: ignore[attr-defined]
         raise ArgumentError(
             f"{dtype!r} is not an element type", fix="use one of cute's, such as cute.Float32."
         )

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 
+from cute.core.conventions import NATIVE, current_conventions
+from cute.core.tensor import Tensor
 from cute.dialects.ir.builder import (
     Value,
     current,
@@ -12,7 +14,7 @@ from cute.dialects.ir.builder import (
 from cute.dialects.ir.types import text_of
 from cute.errors import TraceError, user_line
 from cute.frontend.state import merging
-from cute.frontend.state.merging import Fixed, MismatchError, Rebuilder, Template, capture
+from cute.frontend.state.merging import Fixed, MismatchError, Rebuilder, Rebuilt, Template, capture
 from cute.frontend.state.snapshot import ABSENT, Place, Undefined
 from cute.frontend.state.tracking import TrackingSnapshot
 
@@ -21,6 +23,17 @@ Body = Callable[[], object]
 
 class ExpressionResult(SimpleNamespace):
     """Holds the `value` of a conditional expression."""
+
+
+def _may_be_left_undefined(old: Template, new: Fixed) -> bool:
+    """Whether an attribute with these values is refused only if it is used afterwards.
+
+    Undecorated code cannot be stopped from asking ``x is None``, so natively both must be tensors.
+    """
+    if (current_conventions.get() or NATIVE).drops_mismatched_attributes:
+        return True
+    first = old.sources[0] if isinstance(old, Rebuilt) else getattr(old, "value", None)
+    return isinstance(first, Tensor) and isinstance(new.value, Tensor)
 
 
 class Carried:
@@ -90,8 +103,9 @@ class Carried:
                 self.templates[place] = merging.merge(old, new, self.snapshot, in_loop=in_loop)
         except MismatchError as mismatch:
             reason = f"after the {self.construct} it could be either {mismatch}"
-            if not is_variable:
-                is_result = isinstance(self.snapshot.owner(place), ExpressionResult)
+            is_result = isinstance(self.snapshot.owner(place), ExpressionResult)
+            is_attribute = not (is_variable or is_result or self.snapshot.is_item(place))
+            if not is_variable and not (is_attribute and _may_be_left_undefined(old, new)):
                 subject = "the value of this expression" if is_result else f"`{label}`"
                 raise TraceError(
                     f"{subject} cannot be carried: {reason}",

@@ -11,7 +11,9 @@ from cute.isa.target import TARGETS, Feature, RegisterFile, Space, Target, named
 WARP_SIZE = 32
 WARPGROUP_SIZE = 128
 MAX_BLOCK_THREADS = 1024
-MAX_CLUSTER_BLOCKS = 8
+MAX_CLUSTER_BLOCKS = 16
+PORTABLE_CLUSTER_BLOCKS = 8
+"""A kernel must opt in to larger clusters, which not every GPU or MIG instance can run."""
 NAMED_BARRIERS = 16
 BANK_BYTES, BANK_ROW_BYTES = 4, 128
 """The width of one bank of shared memory, and of all the banks."""
@@ -107,7 +109,7 @@ def _target(name: str, generation: int) -> Target:
         max_block_threads=MAX_BLOCK_THREADS,
         max_block=(1024, 1024, 64),
         max_grid=(2**31 - 1, 65535, 65535),
-        max_cluster_blocks=MAX_CLUSTER_BLOCKS if Feature.CLUSTERS in features else 1,
+        max_cluster_blocks=PORTABLE_CLUSTER_BLOCKS if Feature.CLUSTERS in features else 1,
         resident_warps=warps,
         resident_blocks=blocks,
         memory={AddressSpace.smem: shared}

@@ -103,6 +103,9 @@ def plan(
             fix="lay out shared memory in the tensor's order; mark its leading_dim if dynamic.",
         )
     dimensions = [*box, *(index for index in range(len(pairs)) if index not in box)]
+    units = [at for at in dimensions[len(box) :] if leaves.same(pairs[at][0], 1)]
+    dropped = units[: max(len(pairs) - MAX_RANK, 0)]
+    dimensions = [index for index in dimensions if index not in dropped]
     extents = _multicast_slice([box.get(index, 1) for index in dimensions], blocks)
     if extents[0] * element_bytes % UNIT or (
         row_bytes > UNIT and extents[0] * element_bytes != row_bytes
@@ -113,7 +116,9 @@ def plan(
             fix=f"choose a shared layout whose contiguous bytes are {wanted}.",
         )
     view = concatenate(unchecked_layout(*pairs[index]) for index in dimensions)
-    steps = [E(dimensions.index(index)) for index in range(len(pairs))]
+    # A step along a dropped mode of extent 1 leaves the tensor, so it passes the last dimension.
+    past_the_end = E(len(dimensions) - 1) * pairs[dimensions[-1]][0] if dropped else None
+    steps = [past_the_end if at in dropped else E(dimensions.index(at)) for at in range(len(pairs))]
     coordinates = unchecked_layout(
         global_layout.shape, tuples.unflatten(steps, global_layout.shape)
     )

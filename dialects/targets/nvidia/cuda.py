@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ctypes import sizeof
+from math import prod
 from typing import Any
 
 from cute.core.numeric import Int32, Int64, Uint8, Uint32, select
@@ -23,10 +24,12 @@ from cute.dialects.targets.native import Native, Text, array, literal, load, sta
 from cute.dialects.targets.nvidia.ptxas import static_shared_bytes
 from cute.errors import DriverError, LaunchError
 from cute.isa.nvidia.shared_tiles import ROW_BYTES
+from cute.isa.nvidia.targets import PORTABLE_CLUSTER_BLOCKS
 from cute.runtime import dlpack
 from cute.runtime.unloading import MAX_DEVICES, USAGE, Usage
 
 _MAX_DYNAMIC_SHARED_SIZE = 8  # CUfunction_attribute
+_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 _MAX_SHARED_PER_BLOCK_OPTIN = 97  # CUdevice_attribute
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _IS_CAPTURING, _NO_DESTRUCTOR_SYNC, _MOVE_REFERENCE = 1, 1, 1
@@ -217,6 +220,20 @@ class Cuda(Device):
             store(raised, Uint8(1))
         return kernel
 
+    def _allow_large_clusters(self, kernel: Any, name: str) -> None:
+        allowed = self.native.variable(MAX_DEVICES)() + self.device % MAX_DEVICES
+        with only_if(load(allowed, Uint8) == 0):
+            self._call(
+                "cuKernelSetAttribute",
+                _NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+                1,
+                kernel,
+                Int32(self.device),
+                action=f"let {name} run in clusters of more than {PORTABLE_CLUSTER_BLOCKS} blocks",
+                fix="use a smaller cluster.",
+            )
+            store(allowed, Uint8(1))
+
     def _start(
         self,
         name: str,
@@ -226,6 +243,8 @@ class Cuda(Device):
         options: LaunchOptions,
     ) -> None:
         kernel, numbers = self._kernel(name, shared_bytes), [*map(Int32, sizes[:6]), shared_bytes]
+        if prod(map(int, sizes[6:])) > PORTABLE_CLUSTER_BLOCKS:
+            self._allow_large_clusters(kernel, name)
         stream = scalar(options.stream, Int64) if options.stream else self._current_stream()
         if self._tracks_usage:
             self._record_launch(stream)
