@@ -6,13 +6,25 @@ Layouts map (thread, value) to a column-major index: A is (M, K), B is (N, K) an
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import ClassVar
 
 from cute.core.layout import Layout
 from cute.core.numeric import (
     DType,
 )
+from cute.core.tensor import AddressSpace
 from cute.isa.record import Record
+
+
+class Completion(Enum):
+    """How a thread learns that an MMA has ended."""
+
+    IN_ORDER = auto()
+    WAIT_GROUP = auto()
+    """It commits a group of them, and waits for the group."""
+    MBARRIER = auto()
+    """The thread that issued them commits them to an mbarrier, on which any thread can wait."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,9 @@ class MmaRecord(Record):
     threads: ClassVar[int]
     is_async: ClassVar[bool] = False
     """Whether the result arrives later, so that a wait must come before it is read."""
+    completion: ClassVar[Completion] = Completion.IN_ORDER
+    is_elected: ClassVar[bool] = False
+    """Whether one thread issues it for all. If not, its `threads` issue it together."""
     a: DType
     b: DType
     c: DType
@@ -37,9 +52,17 @@ class MmaRecord(Record):
     def layouts(self) -> tuple[Layout, Layout, Layout]:
         raise NotImplementedError
 
+    def space_of(self, operand: str) -> AddressSpace:
+        """The memory that holds the operand "A", "B" or "C"."""
+        return AddressSpace.rmem
+
+    def container(self, operand: str) -> DType:
+        """The type that holds one element of an operand. It is a byte for one that is padded."""
+        return {"A": self.a, "B": self.b, "C": self.c}[operand]
+
     def reads_shared(self, operand: str) -> bool:
         """Whether the instruction takes this operand from shared memory, through a descriptor."""
-        return False
+        return self.space_of(operand) is AddressSpace.smem
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,10 @@ class Record(Static):
             raise ArgumentError(f"there is no instruction `{self}`", fix=fix)
 
     def __str__(self) -> str:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        settings = (f"{name}={_text(value)}" for name, value in values.items())
+        """A field with ``repr=False`` is left out while it has its default."""
+        values = {field: getattr(self, field.name) for field in fields(self)}
+        shown = {f.name: value for f, value in values.items() if f.repr or value != f.default}
+        settings = (f"{name}={_text(value)}" for name, value in shown.items())
         return " ".join([self.family, *settings])
 
 
@@ -44,7 +46,7 @@ def _text(value: Any) -> str:
 
 
 def _value(text: str) -> Any:
-    words = {"True": True, "False": False, **DTYPES}
+    words = {"True": True, "False": False, "None": None, **DTYPES}
     return int(text) if text.isdecimal() else words.get(text, text)
 
 

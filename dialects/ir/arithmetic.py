@@ -270,6 +270,10 @@ def convert(value: Value, source: DType, target: DType) -> Value:
     if is_packed and to_halves and (value.lanes or 1) * source.width % 32 == 0:
         widened: Value = builder.emit("cute.widen", result, values=value, element=source.short_name)
         return widened
+    if source is Float8E8M0FNU:  # Its range is wider than that of Float16.
+        wide = register_text(Float32, value.lanes)
+        scales = builder.emit("cute.decode_float", wide, values=value, element=source.short_name)
+        return convert(scales, Float32, target)
     if not source.has_arithmetic:
         halves = register_text(Float16, value.lanes)
         exact = builder.emit("cute.decode_float", halves, values=value, element=source.short_name)

@@ -190,13 +190,63 @@ class Float8E5M2FNUZ(FnuzFloat):
     largest = 57344.0
 
 
-class Float4E2M1FN(Float):
-    """A 4-bit float, packed as `Int4` is. It can only be converted, and NaN becomes 6."""
+class _FiniteFloat(Float):
+    """A float with no infinity and no NaN."""
 
     __slots__ = ()
-    short_name, width, exponent_width, mantissa_width = "e2m1", 4, 2, 1
-    has_arithmetic, largest = False, 6.0
+    has_arithmetic = False
 
     @classmethod
     def _represent(cls, number: Any) -> float:
         return cls.largest if number != number else super()._represent(number)
+
+
+class Float4E2M1FN(_FiniteFloat):
+    """A 4-bit float, packed as `Int4` is. It can only be converted, and NaN becomes 6."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e2m1", 4, 2, 1
+    largest = 6.0
+
+
+class Float6E2M3FN(_FiniteFloat):
+    """A 6-bit float, up to 7.5. Four share three bytes. It can only be converted; NaN becomes 7.5."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e2m3", 6, 2, 3
+    largest = 7.5
+
+
+class Float6E3M2FN(_FiniteFloat):
+    """A 6-bit float, up to 28. Four share three bytes. It can only be converted; NaN becomes 28."""
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e3m2", 6, 3, 2
+    largest = 28.0
+
+
+class Float8E8M0FNU(Float):
+    """A power of 2 from 2^-127 to 2^127, or NaN: the scale factor of the MX formats.
+
+    A conversion to it drops the sign, and rounds up, so that no scaled value overflows.
+    """
+
+    __slots__ = ()
+    short_name, width, exponent_width, mantissa_width = "e8m0", 8, 8, 0
+    has_arithmetic, largest = False, 2.0**127
+
+    @classmethod
+    def _represent(cls, number: Any) -> float:
+        if number != number:
+            return math.nan
+        fraction, exponent = math.frexp(min(max(abs(float(number)), 1 / cls.largest), cls.largest))
+        return math.ldexp(1.0, exponent - (fraction == 0.5))
+
+    @classmethod
+    def _from_bits(cls, bits: int) -> float:
+        return math.nan if bits == 0xFF else math.ldexp(1.0, bits - 127)
+
+    @property
+    def bits(self) -> int:
+        """:meta private:"""
+        return 0xFF if math.isnan(self.value) else math.frexp(self.value)[1] + 126

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from cute.core.layout import Layout
+from cute.core.layout import Layout, concatenate, from_leaves
 from cute.isa.copy import GLOBAL, REGISTERS, SHARED, CopyRecord, Spaces, ThreadCopy
 from cute.isa.instructions import WORD_TYPES
 from cute.isa.target import Feature
@@ -101,10 +101,82 @@ class MatrixStore(MatrixCopy):
 
 
 @dataclass(frozen=True)
+class ByteMatrixCopy(MatrixCopy):
+    """Blackwell's forms for bytes. A matrix has rows of 16 bytes, and `count` counts registers.
+
+    A transposed one is 16x16 for a load, which fills two registers, and 16x8 for a store.
+    """
+
+    @property
+    def needs(self) -> Feature:
+        return Feature.BYTE_MATRICES
+
+    @property
+    def contiguous_bits(self) -> int:
+        return 8
+
+    @property
+    def reference(self) -> Layout:
+        if not self.transpose:
+            return super().reference
+        values = [(8, 1), (2, 128), (2, 64), (self.count, 1024)][: 3 + (self.count > 1)]
+        return concatenate([Layout((4, 8), (256, 8)), from_leaves(values)])
+
+
+@dataclass(frozen=True)
+class ByteMatrixLoad(ByteMatrixCopy):
+    """With `packed_bits`, a row has 16 elements of 4 or 6 bits and padding. Each gets a byte."""
+
+    family = "ldmatrix_bytes"
+    packed_bits: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_supported(
+            self.packed_bits in ((0, 4, 6) if self.transpose else (4, 6)), "unpack 4 or 6 bits."
+        )
+        self.check_supported(
+            self.count > 1 or not self.transpose, "load one or two 16x16 matrices."
+        )
+
+    @property
+    def spaces(self) -> tuple[Spaces, Spaces]:
+        return SHARED, REGISTERS
+
+    @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        if not self.transpose:
+            return self.rows, self.reference
+        lanes = (128, 1024, 256, 2048 if self.count == 4 else 0)
+        return Layout(((2, 2, 4, 2), 128), (lanes, 1)), self.reference
+
+
+@dataclass(frozen=True)
+class ByteMatrixStore(ByteMatrixCopy):
+    family = "stmatrix_bytes"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_supported(self.transpose, "pass transpose=True, or store 16-bit elements.")
+
+    @property
+    def spaces(self) -> tuple[Spaces, Spaces]:
+        return REGISTERS, SHARED
+
+    @property
+    def layouts(self) -> tuple[Layout, Layout]:
+        return self.reference, self.rows
+
+
+@dataclass(frozen=True)
 class TmaCopy(ThreadCopy):
-    """The tensor memory accelerator moves one box. Each of `blocks` blocks issues a slice of it."""
+    """The tensor memory accelerator moves one box. Each of `blocks` blocks issues a slice of it.
+
+    Its descriptor counts `pack` neighbouring elements as one, such as two 4-bit ones as a byte.
+    """
 
     blocks: int = 1
+    pack: int = field(default=1, repr=False, kw_only=True)
 
     @property
     def needs(self) -> Feature:
@@ -113,8 +185,15 @@ class TmaCopy(ThreadCopy):
 
 @dataclass(frozen=True)
 class TmaLoad(TmaCopy):
+    """With a `cta_group` of 2, the bytes are reported to the first block of each pair."""
+
     family = "tma_load"
     multicast: bool = False
+    cta_group: int = field(default=1, repr=False)
+
+    @property
+    def needs(self) -> Feature:
+        return Feature.TCGEN05 if self.cta_group == 2 else Feature.TMA
 
     @property
     def spaces(self) -> tuple[Spaces, Spaces]:

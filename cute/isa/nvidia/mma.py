@@ -9,6 +9,9 @@ from cute.core.layout import Layout, concatenate, from_leaves
 from cute.core.numeric import (
     BFloat16,
     DType,
+    Float4E2M1FN,
+    Float6E2M3FN,
+    Float6E3M2FN,
     Float8E4M3FN,
     Float8E5M2,
     Float16,
@@ -19,7 +22,9 @@ from cute.core.numeric import (
     TFloat32,
     Uint8,
 )
-from cute.isa.mma import MmaRecord
+from cute.core.tensor import AddressSpace
+from cute.isa.mma import Completion, MmaRecord
+from cute.isa.nvidia.scale_factors import scaled_kind
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.isa.target import Feature
 
@@ -87,10 +92,61 @@ class WarpMma(MmaRecord):
 
 
 @dataclass(frozen=True)
+class NarrowWarpMma(MmaRecord):
+    """sm_120's mma.sync of 8-, 6- and 4-bit floats, with or without scale factors.
+
+    With K = 32, each element has a byte of its own, and a 4-bit one is in its bits 2 to 5. With
+    K = 64, 4-bit elements are packed. A thread's scale factors are the low bytes of one register.
+    """
+
+    family, threads = "narrow_mma", WARP_SIZE
+    scale: DType | None = None
+    scale_block: int = 0
+
+    def __post_init__(self) -> None:
+        types = (*_FP8, Float6E2M3FN, Float6E3M2FN, Float4E2M1FN)
+        self.check_supported(self.a in types and self.b in types, f"multiply types in {types}.")
+        allowed = (Float32,) if self.scale else (Float32, Float16)
+        self.check_supported(self.c in allowed, f"accumulate in one of {allowed}.")
+        shape = (16, 8, 64 if self.kind.startswith("mxf4") else 32)
+        self.check_supported(self.shape == shape, f"use the shape {shape}.")
+        self.check_supported(
+            (self.scale_block == 16) == (self.scale is Float8E4M3FN),
+            "scale blocks of 16 by Float8E4M3FN.",
+        )
+
+    @cached_property
+    def kind(self) -> str:
+        """PTX's `.kind`."""
+        return scaled_kind(self, self.scale, self.scale_block) if self.scale else "f8f6f4"
+
+    @property
+    def needs(self) -> Feature:
+        return Feature.MMA_SYNC_F8F6F4
+
+    def container(self, operand: str) -> DType:
+        dtype = super().container(operand)
+        return Int8 if dtype.width < 8 and self.k == 32 else dtype
+
+    @cached_property
+    def layouts(self) -> tuple[Layout, Layout, Layout]:
+        a, b = (_registers(rows, self.k, self.k // 8) for rows in (self.m, self.n))
+        return a, b, _registers(self.m, self.n, 2)
+
+    @property
+    def scale_layouts(self) -> tuple[Layout, Layout]:
+        """(thread, value) -> the element of A, and of B, whose scale factor the thread holds."""
+        return (
+            Layout(((2, 2, 8), self.k), ((8, 0, 1), self.m)),
+            Layout(((4, 8), self.k), ((0, 1), self.n)),
+        )
+
+
+@dataclass(frozen=True)
 class WarpgroupMma(MmaRecord):
     """wgmma. B is in shared memory, as is A unless `a_in_registers`. A major is "K" or "MN"."""
 
-    family, threads, is_async = "wgmma", WARPGROUP_SIZE, True
+    family, threads, is_async, completion = "wgmma", WARPGROUP_SIZE, True, Completion.WAIT_GROUP
     a_in_registers: bool
     a_major: str
     b_major: str
@@ -113,8 +169,9 @@ class WarpgroupMma(MmaRecord):
     def needs(self) -> Feature:
         return Feature.WGMMA
 
-    def reads_shared(self, operand: str) -> bool:
-        return operand == "B" or (operand == "A" and not self.a_in_registers)
+    def space_of(self, operand: str) -> AddressSpace:
+        in_shared = operand == "B" or (operand == "A" and not self.a_in_registers)
+        return AddressSpace.smem if in_shared else AddressSpace.rmem
 
     @cached_property
     def layouts(self) -> tuple[Layout, Layout, Layout]:
