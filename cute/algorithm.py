@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
+from copy import copy as shallow_copy
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from cute import arch
 from cute.atom.base import expect
 from cute.atom.copy import CacheEvictionPriority, CopyAtom, make_copy_atom
-from cute.atom.mma import MmaAtom
-from cute.core import leaves, modes
-from cute.core.numeric import Boolean, Int64, Uint8, Uint16, require
+from cute.atom.mma import Field, MmaAtom
+from cute.core import leaves, modes, tuples
+from cute.core.layout import Layout
+from cute.core.numeric import Boolean, Int32, Int64, Uint8, Uint16, require
 from cute.core.tensor import AddressSpace, Tensor, check_tensor
 from cute.core.tuples import pretty_str
 from cute.dialects.ir.arithmetic import value_of
@@ -33,9 +37,10 @@ from cute.frontend.control.loops import Range, for_loop
 from cute.isa.copy import CopyRecord
 from cute.isa.nvidia.copy import BulkCopy, BulkLoad, TmaCopy, TmaLoad
 from cute.isa.nvidia.tma import EVICT_FIRST
+from cute.isa.nvidia.tmem import SharedToTmem
 from cute.nvgpu import CopyUniversalOp
-from cute.nvgpu.tensor_maps import map_at, map_of
-from cute.tensor import check_pointer
+from cute.nvgpu.tensor_maps import in_map_elements, map_at, map_of
+from cute.tensor import check_pointer, make_rmem_tensor
 
 __all__ = [
     "autovec_copy",
@@ -83,10 +88,45 @@ def _as_bytes(kind: CopyType, src: Tensor, dst: Tensor) -> tuple[CopyType, Tenso
     return replace(kind, dtype=Uint8), *as_pairs
 
 
+def _in_map_elements(atom: CopyAtom, src: Tensor, dst: Tensor) -> tuple[CopyType, Tensor, Tensor]:
+    """Recast a TMA copy whose descriptor counts several elements as one."""
+    shared = src if src.in_memory else dst
+    if not shared.in_memory or shared.element_type is not atom.value_type:
+        raise ArgumentError(
+            f"a TMA copy of {atom.value_type} cannot take the tile {shared}",
+            fix=f"allocate it in shared memory as {atom.value_type}.",
+        )
+    src, dst, shared = (in_map_elements(atom, tensor) for tensor in (src, dst, shared))
+    return replace(atom.type, dtype=shared.element_type), src, dst
+
+
+def _load_and_reduce(kind: CopyType, src: Tensor, dst: Any) -> None:
+    """Each instruction gives its reduction after its values, so both go through one tensor."""
+    in_src, count = values_per_instruction(kind)
+    instructions = modes.size(src) // in_src
+    sizes = [modes.size(each) for each in dst] if isinstance(dst, tuple | list) else None
+    if sizes != [instructions * (count - 1), instructions]:
+        raise ArgumentError(
+            f"a `{kind.record}` copy cannot write {dst}",
+            fix=f"pass (values, reductions), of {instructions * (count - 1)} and {instructions}.",
+        )
+    (first, *rest), builder = tuples.product_each(src.shape), current()
+    both = make_rmem_tensor((first // in_src * count, *rest), kind.dtype)
+    check_copy(kind, src, both, None, None)
+    state = builder.emit(
+        "cute.make_copy_atom", text_of(kind), map=None, barrier=None, blocks=None, policy=None
+    )
+    builder.emit("cute.copy", atom=state, src=pack(src), dst=pack(both), pred=None)
+    parts = ((0, (count - 1, instructions)), (count - 1, (1, instructions)))
+    for tensor, (start, shape) in zip(dst, parts, strict=True):
+        values = Tensor(both.iterator + start, Layout(shape, (1, count))).load()
+        tensor.store(values.reshape(tensor.shape))
+
+
 def copy(
     atom: CopyAtom,
     src: Tensor,
-    dst: Tensor,
+    dst: Tensor | tuple[Tensor, Tensor],
     *,
     pred: Tensor | None = None,
     tma_bar_ptr: Pointer | None = None,
@@ -105,14 +145,22 @@ def copy(
     goes to the blocks whose bits are set in `mcast_mask`. `cache_policy` tells L2 how to keep what
     TMA moves: it is a `CacheEvictionPriority`, or the 64 bits of a policy. `tma_desc_ptr` names
     a descriptor in global memory to use in place of the atom's own, of which it is an edited copy.
+
+    A whole warp calls a copy that reaches tensor memory. A load has ended when this returns. A
+    store ends at `cute.arch.fence_view_async_tmem_store`, and a tcgen05.cp at `tcgen05.commit`. For
+    a load that reduces, `dst` is the registers for the values and those for the reductions.
     """
     kind, builder = expect(atom, CopyAtom, "cute.make_copy_atom").type, current()
+    if getattr(kind.record, "reduction", ""):
+        return _load_and_reduce(kind, check_tensor(src, "`src`"), dst)
     for role, tensor in {"src": src, "dst": dst, "pred": src if pred is None else pred}.items():
         check_tensor(tensor, f"`{role}`")
     src, dst = (
         tensor if modes.rank(tensor) else modes.append_ones(tensor) for tensor in (src, dst)
     )
-    if kind.dtype.memory_bits < 8:
+    if atom.dimensions and atom.dimensions.pack > 1:
+        kind, src, dst = _in_map_elements(atom, src, dst)
+    elif kind.dtype.memory_bits < 8:
         if (
             getattr(kind.record, "widen", False)
             and pred is None
@@ -120,7 +168,7 @@ def copy(
             and pair_step(src) != pair_step(dst)
         ):
             dst.store(src.load())
-            return
+            return None
         kind, src, dst = _as_bytes(kind, src, dst)
     check_copy(kind, src, dst, pred, atom.tensor_map)
     record, barrier = kind.record, tma_bar_ptr or mbar_ptr
@@ -130,7 +178,7 @@ def copy(
             f"a `{record}` copy was given tma_bar_ptr={barrier} and mcast_mask={mcast_mask}",
             fix="give a TMA load, and nothing else, a barrier; give a multicast one a mask too.",
         )
-    with arch.elect_one() if isinstance(record, TmaCopy) else nullcontext():
+    with arch.elect_one() if isinstance(record, TmaCopy | SharedToTmem) else nullcontext():
         descriptor = atom.tensor_map.value if atom.tensor_map else None
         if tma_desc_ptr is not None:
             descriptor = map_at(tma_desc_ptr, text_of(map_of(atom).type))
@@ -146,6 +194,7 @@ def copy(
         )
         wanted = None if pred is None else pack(pred)
         builder.emit("cute.copy", atom=state, src=pack(src), dst=pack(dst), pred=wanted)
+    return None
 
 
 def copy_atom_call(atom: CopyAtom, src: Tensor, dst: Tensor, **options: Any) -> None:
@@ -163,6 +212,11 @@ def prefetch(atom: CopyAtom, src: Tensor) -> None:
         )
     descriptor: Any = atom.tensor_map
     (values, _), rank = values_per_instruction(kind), len(descriptor.type.box)
+
+    src, values = (
+        in_map_elements(atom, src),
+        values // (atom.dimensions.pack if atom.dimensions else 1),
+    )
 
     def fetch(first: Any) -> None:
         corner = box_corner(src, first, rank)
@@ -215,20 +269,87 @@ def _as_vmnk(d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> list[Tensor]:
     return [modes.append_ones(tensor, 3) for tensor in valued]
 
 
-def gemm(atom: MmaAtom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
+def _scaled_gemm(atom: MmaAtom, d: Tensor, a: Any, b: Any, c: Tensor) -> None:
+    """One instruction at a time, each with its own scale factors."""
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in (a, b)):
+        raise ArgumentError(
+            "`a` and `b` of a block-scaled gemm are each a fragment and its scale factors",
+            fix="pass [tCrA, tCrSFA] and [tCrB, tCrSFB].",
+        )
+    (values_a, scales_a), (values_b, scales_b) = (
+        [check_tensor(each, "an operand") for each in pair] for pair in (a, b)
+    )
+    d, values_a, values_b, c = _as_vmnk(check_tensor(d, "`d`"), values_a, values_b, c)
+    scales_a, scales_b = (modes.append_ones(each, 3) for each in (scales_a, scales_b))
+    for values, scales in ((values_a, scales_a), (values_b, scales_b)):
+        if tuples.product_each(values.shape)[1:] != tuples.product_each(scales.shape)[1:]:
+            raise LayoutError(
+                f"the scale factors {scales.layout} are not those of the operand {values.layout}",
+                fix="slice both in the same way, to (V, M or N, K).",
+            )
+    own, (_, rows, depth) = shallow_copy(atom), tuples.product_each(values_a.shape)
+    for k, n, m in product(range(depth), range(modes.size(values_b, 1)), range(rows)):
+        own.set(Field.SFA, scales_a[None, m, k].iterator)
+        own.set(Field.SFB, scales_b[None, n, k].iterator)
+        own.set(Field.ACCUMULATE, True if k else atom.accumulate)
+        result = d[None, m, n]
+        addend = result if k or c is d else c[None, m, n]
+        gemm(own, result, values_a[None, m, k], values_b[None, n, k], addend)
+
+
+def gemm(
+    atom: MmaAtom, d: Tensor, a: Tensor | Sequence[Tensor], b: Tensor | Sequence[Tensor], c: Tensor
+) -> None:
     """``d = a @ b.T + c`` on one thread's fragments: (V,M,K) x (V,N,K) -> (V,M,N).
 
     K may be left out; so may V, for an FMA atom; and (V) x (V) -> (V) is one instruction.
     While the atom's `ACCUMULATE` field is false, `c` counts as zero.
+
+    For a block-scaled atom, `a` and `b` are each ``[fragment, scale factors]``. A single
+    instruction can instead take its factors from the atom's fields `SFA` and `SFB`.
+
+    A whole warp calls a tcgen05 MMA, and one lane issues it. Its `c` must be `d`.
     """
     kind, builder = expect(atom, MmaAtom, "cute.make_tiled_mma").type, current()
+    record = kind.record
+    if isinstance(a, tuple | list) or isinstance(b, tuple | list):
+        with arch.elect_one() if record.is_elected else nullcontext():
+            return _scaled_gemm(atom, d, a, b, check_tensor(c, "`c`"))
     operands = _as_vmnk(
         *(check_tensor(t, f"`{r}`") for r, t in zip("dabc", (d, a, b, c), strict=True))
     )
-    check_gemm(kind.record, *operands)
+    check_gemm(record, *operands)
+    if getattr(record, "scale", None) and modes.size(operands[0]) * modes.size(
+        operands[1], 2
+    ) > modes.size(operands[0], 0):
+        raise LayoutError(
+            "the fields SFA and SFB hold the scale factors of one instruction, but this has several",
+            fix="pass [tCrA, tCrSFA] and [tCrB, tCrSFB] for `a` and `b`.",
+        )
+    if record.space_of("C") is AddressSpace.tmem and c is not d:
+        require(
+            c.layout == d.layout and c.iterator.toint() == d.iterator.toint(),
+            ArgumentError,
+            "a tcgen05 MMA adds to its result in place, but `c` is not `d`",
+            fix="pass the same accumulator for both.",
+        )
+    operands = [
+        as_bytes(each)
+        if isinstance(each.iterator, Pointer)
+        and each.iterator.type.is_packed
+        and each.memspace is AddressSpace.rmem
+        else each
+        for each in operands
+    ]
     accumulate = value_of(atom.accumulate, Boolean)
-    state = builder.emit("cute.make_mma_atom", text_of(kind), accumulate=accumulate)
-    builder.emit("cute.gemm", atom=state, **dict(zip("dabc", map(pack, operands), strict=True)))
+    fields = [value_of(each, Int32) for each in atom.operands()]
+    with arch.elect_one() if record.is_elected else nullcontext():
+        state = builder.emit(
+            "cute.make_mma_atom", text_of(kind), accumulate=accumulate, fields=fields
+        )
+        packed = dict(zip("dabc", map(pack, operands), strict=True))
+        builder.emit("cute.gemm", atom=state, **packed)
+    return None
 
 
 def mma_atom_call(atom: MmaAtom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:

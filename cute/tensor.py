@@ -69,7 +69,7 @@ def make_ptr(
     check_dtype(dtype)
     if not isinstance(mem_space, AddressSpace) or mem_space is AddressSpace.rmem:
         raise ArgumentError(
-            f"an integer cannot point into {mem_space}", fix="use AddressSpace.gmem or smem."
+            f"an integer cannot point into {mem_space}", fix="use AddressSpace.gmem, smem or tmem."
         )
     size = max(dtype.memory_bits // 8, 1)
     return from_address(value, PointerType(dtype, mem_space, max(assumed_align or size, size)))

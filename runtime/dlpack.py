@@ -20,7 +20,7 @@ CPU, CUDA, ROCM = 1, 2, 10
 DEVICE_NAMES = {CPU: "the CPU", CUDA: "a CUDA GPU", ROCM: "an AMD GPU"}
 
 _FLOAT_CODES = {"bf16": 4, "e4m3": 10, "e5m2": 12, "e2m1": 17}
-_FLOAT_CODES |= {"e4m3fnuz": 11, "e5m2fnuz": 13, "e8m0": 14, "e2m3": 15, "e3m2": 16}
+_FLOAT_CODES |= {"e4m3fnuz": 11, "e5m2fnuz": 13, "e8m0": 14}
 
 
 def code_of(dtype: DType) -> int:
@@ -45,7 +45,8 @@ NAMES |= {numeric.Boolean: "bool", numeric.TFloat32: "float32"}
 """The frameworks' name for each type."""
 BY_NAME = {NAMES[dtype]: dtype for dtype in reversed(DTYPES.values())}
 _EXTRA_DTYPES = {
-    NAMES[DTYPES[name]]: DTYPES[name] for name in ("bf16", "e4m3", "e5m2", "e8m0", "e4m3fnuz", "e5m2fnuz")
+    NAMES[DTYPES[name]]: DTYPES[name]
+    for name in ("bf16", "e4m3", "e5m2", "e8m0", "e4m3fnuz", "e5m2fnuz")
 }
 
 _VERSIONED_HEADER_BYTES, _DTYPE_OFFSET, _BYTE_OFFSET = 32, 20, 40

@@ -36,6 +36,7 @@ from cute.arch.barriers import (
     griddepcontrol_wait,
     sync_threads,
 )
+from cute.arch.clc import clc_response, issue_clc_query
 from cute.arch.indices import (
     block_dim,
     block_idx,
@@ -63,6 +64,18 @@ from cute.arch.mbarrier import (
     mbarrier_wait,
 )
 from cute.arch.numbers import clz, exp2, fmax, fmin, lop3, mul_hi, mul_wide, popc, prmt, rcp_approx
+from cute.arch.tmem import (
+    alloc_tmem,
+    dealloc_tmem,
+    fence_tmem_after_thread_sync,
+    fence_tmem_before_thread_sync,
+    fence_view_async_tmem_load,
+    fence_view_async_tmem_store,
+    get_max_tmem_alloc_cols,
+    get_min_tmem_alloc_cols,
+    relinquish_tmem_alloc_permit,
+    retrieve_tmem_ptr,
+)
 from cute.arch.warp import (
     elect_one,
     make_warp_uniform,
@@ -100,6 +113,7 @@ def __getattr__(name: str) -> int:
 
 __all__ = [
     "WARP_SIZE",
+    "alloc_tmem",
     "atomic_add",
     "atomic_and",
     "atomic_cas",
@@ -117,6 +131,7 @@ __all__ = [
     "block_idx_in_cluster",
     "block_in_cluster_dim",
     "block_in_cluster_idx",
+    "clc_response",
     "cluster_arrive",
     "cluster_arrive_relaxed",
     "cluster_dim",
@@ -129,6 +144,7 @@ __all__ = [
     "cp_async_commit_group",
     "cp_async_mbarrier_arrive_noinc",
     "cp_async_wait_group",
+    "dealloc_tmem",
     "elect_one",
     "exp2",
     "fence_acq_rel_cluster",
@@ -136,14 +152,21 @@ __all__ = [
     "fence_acq_rel_gpu",
     "fence_acq_rel_sys",
     "fence_proxy",
+    "fence_tmem_after_thread_sync",
+    "fence_tmem_before_thread_sync",
     "fence_view_async_shared",
+    "fence_view_async_tmem_load",
+    "fence_view_async_tmem_store",
     "fmax",
     "fmin",
     "get_dyn_smem_size",
+    "get_max_tmem_alloc_cols",
+    "get_min_tmem_alloc_cols",
     "grid_dim",
     "griddepcontrol_launch_dependents",
     "griddepcontrol_wait",
     "inline_ptx",
+    "issue_clc_query",
     "lane_idx",
     "load",
     "lop3",
@@ -162,6 +185,8 @@ __all__ = [
     "popc",
     "prmt",
     "rcp_approx",
+    "relinquish_tmem_alloc_permit",
+    "retrieve_tmem_ptr",
     "setmaxregister_decrease",
     "setmaxregister_increase",
     "shuffle_sync",

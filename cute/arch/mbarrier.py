@@ -22,7 +22,7 @@ from cute.tensor import check_pointer
 _COUNTS = range(1 << 20)
 
 
-def _barrier(pointer: Pointer) -> Value:
+def barrier_address(pointer: Pointer) -> Value:
     if check_pointer(pointer, "an mbarrier", AddressSpace.smem).alignment % 8:
         raise AlignmentError(
             f"an mbarrier needs 8-byte alignment, unlike {pointer}",
@@ -34,7 +34,7 @@ def _barrier(pointer: Pointer) -> Value:
 def mbarrier_init(mbar_ptr: Pointer, cnt: Any) -> None:
     """Set up a barrier whose phases each take `cnt` arrivals."""
     count = register(cnt, "the arrival count", _COUNTS[1:])
-    current().emit("isa.mbarrier_init", barrier=_barrier(mbar_ptr), count=count)
+    current().emit("isa.mbarrier_init", barrier=barrier_address(mbar_ptr), count=count)
 
 
 def mbarrier_init_fence() -> None:
@@ -49,15 +49,15 @@ def mbarrier_arrive(mbar_ptr: Pointer, peer_cta_rank_in_cluster: Any = None) -> 
     To pass data too, call `fence_acq_rel_cluster` before this, and in that block after its wait.
     """
     if peer_cta_rank_in_cluster is None:
-        current().emit("isa.mbarrier_arrive", barrier=_barrier(mbar_ptr))
+        current().emit("isa.mbarrier_arrive", barrier=barrier_address(mbar_ptr))
     else:
         block = register(peer_cta_rank_in_cluster, "the block's rank", range(MAX_CLUSTER_BLOCKS))
-        current().emit("isa.mbarrier_arrive_at", barrier=_barrier(mbar_ptr), block=block)
+        current().emit("isa.mbarrier_arrive_at", barrier=barrier_address(mbar_ptr), block=block)
 
 
 def _expect(mbar_ptr: Pointer, count: Any, peer: Any, *, arrive: bool) -> None:
     expected = register(count, "the byte count", _COUNTS)
-    operands = {"barrier": _barrier(mbar_ptr), "bytes": expected, "arrive": arrive}
+    operands = {"barrier": barrier_address(mbar_ptr), "bytes": expected, "arrive": arrive}
     if peer is None:
         current().emit("isa.mbarrier_expect", **operands)
     else:
@@ -80,17 +80,19 @@ def mbarrier_arrive_and_expect_tx(
 def mbarrier_wait(mbar_ptr: Pointer, phase: Any) -> None:
     """Wait until the phase of parity `phase` completes. On a new barrier, parity 1 is complete."""
     parity = register(phase, "the phase", range(2))
-    current().emit("isa.mbarrier_wait", barrier=_barrier(mbar_ptr), phase=parity)
+    current().emit("isa.mbarrier_wait", barrier=barrier_address(mbar_ptr), phase=parity)
 
 
 def mbarrier_try_wait(mbar_ptr: Pointer, phase: Any) -> Boolean:
     """Whether the phase with the parity `phase` has ended. It may wait for a short time."""
     parity = register(phase, "the phase", range(2))
-    ended = current().emit("isa.mbarrier_test", "i1", barrier=_barrier(mbar_ptr), phase=parity)
+    ended = current().emit(
+        "isa.mbarrier_test", "i1", barrier=barrier_address(mbar_ptr), phase=parity
+    )
     result: Boolean = scalar(ended, Boolean)
     return result
 
 
 def cp_async_mbarrier_arrive_noinc(mbar_ptr: Pointer) -> None:
     """Arrive asynchronously, when this thread's earlier cp.async copies have completed."""
-    current().emit("isa.cp_async_arrive", barrier=_barrier(mbar_ptr))
+    current().emit("isa.cp_async_arrive", barrier=barrier_address(mbar_ptr))

@@ -24,6 +24,7 @@ from cute.errors import ArgumentError
 from cute.isa.copy import CopyRecord, OrderedCopy, VectorCopy
 from cute.isa.instructions import ATOMIC_TYPES
 from cute.isa.nvidia.copy import MatrixCopy
+from cute.isa.nvidia.tma import Dimensions
 from cute.isa.target import Feature
 
 
@@ -76,9 +77,9 @@ class CopyAtom(Atom):
         op: CopyOp,
         kind: CopyType,
         tensor_map: TensorMap | None = None,
-        map_order: tuple[int, ...] = (),
+        dimensions: Dimensions | None = None,
     ) -> None:
-        self.op, self.type, self.tensor_map, self.map_order = op, kind, tensor_map, map_order
+        self.op, self.type, self.tensor_map, self.dimensions = op, kind, tensor_map, dimensions
 
     def _in_elements(self, bits: Layout) -> Layout:
         return upcast(bits, self.value_type.memory_bits)
@@ -122,7 +123,7 @@ class TiledCopy(CopyAtom):
             atom.op,
             CopyType(atom.type.record, atom.value_type, text),
             atom.tensor_map,
-            atom.map_order,
+            atom.dimensions,
         )
         self.tiling = tiling
 

@@ -3,31 +3,51 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import reduce
+from operator import or_
 from typing import Any
 
+from cute.atom import fragments
 from cute.atom.base import Atom, expect, thread_index
-from cute.core import leaves, modes, tuples
-from cute.core.layout import Layout, as_layout, concatenate, fragment_layout, unchecked_layout
+from cute.core import modes, tuples
+from cute.core.layout import Layout, as_layout, concatenate, fragment_layout
 from cute.core.leaves import Leaf
-from cute.core.numeric import Boolean
+from cute.core.numeric import Boolean, Int32, Numeric, Uint8
 from cute.core.partition import MmaTiling
-from cute.core.swizzle import ComposedLayout, Static
-from cute.core.tensor import AddressSpace, Tensor, check_tensor
+from cute.core.swizzle import Static
+from cute.core.tensor import AddressSpace, Tensor
 from cute.core.tuples import Tree, pretty_str
-from cute.dialects.ir.builder import current
-from cute.dialects.ir.handles import MatrixDescriptor
-from cute.dialects.ir.types import MmaType, text_of
-from cute.errors import AlignmentError, ArgumentError
+from cute.dialects.ir.types import MmaType
+from cute.errors import ArgumentError
 from cute.isa.mma import MmaRecord
-from cute.isa.nvidia.mma import WarpgroupMma
-from cute.isa.nvidia.shared_tiles import UNIT, matrix_format
+from cute.isa.nvidia import tcgen05
+from cute.isa.nvidia.tcgen05 import Tcgen05Mma
 from cute.tensor import check_pointer, make_rmem_tensor
 
 
 class Field(Enum):
-    """The run-time state of an MMA atom. While `ACCUMULATE` is false, C counts as zero."""
+    """The run-time state of an MMA atom. While `ACCUMULATE` is false, C counts as zero.
+
+    It starts true, except for tcgen05, which can also negate an operand. `SFA` and `SFB` say where
+    a block-scaled MMA finds the scale factors of A and B.
+    """
 
     ACCUMULATE = "accumulate"
+    NEGATE_A = "negate_a"
+    NEGATE_B = "negate_b"
+    SFA = "scale_a"
+    SFB = "scale_b"
+
+
+def _fields_of(record: MmaRecord) -> dict[Field, Numeric]:
+    """The fields that an MMA has, with their first values."""
+    is_tcgen05 = isinstance(record, Tcgen05Mma)
+    fields: dict[Field, Numeric] = {Field.ACCUMULATE: Boolean(not is_tcgen05)}
+    if is_tcgen05 and record.c is not Int32:
+        fields |= dict.fromkeys((Field.NEGATE_A, Field.NEGATE_B), Boolean(False))
+    if getattr(record, "scale", None):
+        fields |= dict.fromkeys((Field.SFA, Field.SFB), Int32(0))
+    return fields
 
 
 class MmaOp(Static):
@@ -55,9 +75,12 @@ class MmaOp(Static):
 class MmaAtom(Atom):
     """An MMA instruction. Its layouts map (thread, value) into A (M,K), B (N,K) and C (M,N)."""
 
+    accumulate: Boolean
+
     def __init__(self, op: MmaOp) -> None:
         self.op, self.type = op, MmaType(op.record)
-        self.accumulate = Boolean(True)
+        for field, value in _fields_of(op.record).items():
+            setattr(self, field.value, value)
 
     @property
     def shape_mnk(self) -> tuple[int, int, int]:
@@ -85,33 +108,77 @@ class MmaAtom(Atom):
         return self.type.record.layouts[2]
 
     def set(self, field: Field, value: Any) -> None:
-        """Set a field, perhaps to a run-time value, for the `cute.gemm` calls that follow."""
-        expect(field, Field, "cute.nvgpu.warpgroup.Field")
-        self.accumulate = Boolean(value)
+        """Set a field, perhaps to a run-time value, for the `cute.gemm` calls that follow.
 
-    def get(self, field: Field) -> Boolean:
-        """The value of a field."""
-        expect(field, Field, "cute.nvgpu.warpgroup.Field")
-        return self.accumulate
+        `SFA` and `SFB` take a pointer. For mma.sync it is into registers, which are read now.
+        """
+        is_scale = self._attribute(field) in (Field.SFA.value, Field.SFB.value)
+        setattr(self, field.value, self._scale_factors(value) if is_scale else Boolean(value))
 
-    def _make_input(self, operand: str, partition: Any) -> Tensor:
-        record = self.type.record
-        if isinstance(record, WarpgroupMma) and record.reads_shared(operand):
-            return _descriptors(record, operand, check_tensor(partition, f"{operand} of a wgmma"))
-        like = partition.domain if isinstance(partition, Tensor) else as_layout(partition)
-        return make_rmem_tensor(fragment_layout(like), record.a if operand == "A" else record.b)
+    def get(self, field: Field) -> Numeric:
+        """The value of a field. That of `SFA` or `SFB` is the 32 bits that the MMA is given."""
+        value: Numeric = getattr(self, self._attribute(field))
+        return value
+
+    def _attribute(self, field: Field) -> str:
+        if expect(field, Field, "cute.nvgpu.warpgroup.Field") not in _fields_of(self.type.record):
+            raise ArgumentError(
+                f"`{self.type.record}` has no field {field.name}",
+                fix="negate with a tcgen05 op, and scale with a block-scaled one.",
+            )
+        return field.value
+
+    def _scale_factors(self, pointer: Any) -> Int32:
+        record: Any = self.type.record
+        start = check_pointer(pointer, "the scale factors", record.space_of("C"))
+        if start.dtype is not record.scale:
+            raise ArgumentError(
+                f"`{record}` takes scale factors of {record.scale}, not {start.dtype}",
+                fix=f"recast the pointer to {record.scale}, or use another op.",
+            )
+        if start.memspace is AddressSpace.tmem:
+            return Int32(start.toint())
+        factors = range(record.k // record.scale_block)
+        return reduce(or_, (Int32(start.read(i).bitcast(Uint8)) << 8 * i for i in factors))
+
+    def operands(self) -> list[Numeric]:
+        """The run-time state other than `ACCUMULATE`, as `cute.make_mma_atom` takes it.
+
+        :meta private:
+        """
+        fields = _fields_of(self.type.record)
+        scales = [self.get(field) for field in (Field.SFA, Field.SFB) if field in fields]
+        if Field.NEGATE_A not in fields:
+            return scales
+        a, b = (Int32(self.get(field)) for field in (Field.NEGATE_A, Field.NEGATE_B))
+        return [a * tcgen05.NEGATE_A | b * tcgen05.NEGATE_B, *scales]
+
+    def _make_fragment(self, operand: str, like: Any) -> Tensor:
+        record: Any = self.type.record
+        if record.reads_shared(operand):
+            return fragments.descriptors(record, operand, like)
+        if record.space_of(operand) is AddressSpace.tmem:
+            return fragments.in_tensor_memory(record, operand, like)
+        if operand == "C":
+            return make_rmem_tensor(modes.shape(like), record.c)
+        layout = like.domain if isinstance(like, Tensor) else as_layout(like)
+        return make_rmem_tensor(fragment_layout(layout), record.container(operand))
 
     def make_fragment_A(self, input: Any) -> Tensor:
-        """What `cute.gemm` takes for a partition of A: registers, or wgmma's descriptors."""
-        return self._make_input("A", input)
+        """What `cute.gemm` takes for a partition of A: registers, descriptors or tensor memory."""
+        return self._make_fragment("A", input)
 
     def make_fragment_B(self, input: Any) -> Tensor:
-        """What `cute.gemm` takes for a partition of B: registers, or wgmma's descriptors."""
-        return self._make_input("B", input)
+        """What `cute.gemm` takes for a partition of B: registers, or descriptors."""
+        return self._make_fragment("B", input)
 
     def make_fragment_C(self, input: Any) -> Tensor:
-        """Registers for the accumulator of a partition of C, or of its shape."""
-        return make_rmem_tensor(modes.shape(input), self.type.record.c)
+        """The accumulator for a partition of C, or for its shape.
+
+        It is in registers, except for tcgen05. There it starts at address 0 of tensor memory, and
+        nothing is allocated: give its layout the pointer from a `cute.utils.TmemAllocator`.
+        """
+        return self._make_fragment("C", input)
 
     def __repr__(self) -> str:
         return (
@@ -119,40 +186,13 @@ class MmaAtom(Atom):
         )
 
 
-def _descriptors(record: WarpgroupMma, operand: str, partition: Tensor) -> Tensor:
-    """One descriptor for each instruction's tile of `partition`, derived from its layout."""
-    pointer = check_pointer(partition.iterator, f"{operand} of a wgmma", AddressSpace.smem)
-    dtype, rows, major = (
-        (record.a, record.m, record.a_major)
-        if operand == "A"
-        else (record.b, record.n, record.b_major)
-    )
-    if pointer.dtype is not dtype or isinstance(partition.layout, ComposedLayout):
-        raise ArgumentError(
-            f"wgmma cannot take {partition} for {operand}, which it needs as {dtype}",
-            fix="allocate it with that type and a layout tiled from make_smem_layout_atom.",
-        )
-    tile, *rest = partition.domain
-    form = matrix_format(tile, rows, dtype, major, pointer.type.swizzle)
-    unit, steps = UNIT // pointer.type.element_bytes, concatenate(rest)
-    strides = [stride for extent, stride in steps.leaves() if not leaves.same(extent, 1)]
-    if pointer.alignment % UNIT or leaves.common_divisor(*strides) % unit:
-        raise AlignmentError(
-            f"wgmma needs each tile to start on a {UNIT}-byte boundary, unlike {partition}",
-            fix="allocate it with byte_alignment=1024, and slice it by whole tiles.",
-        )
-    in_units = tuples.transform_leaf(lambda stride: leaves.floordiv(stride, unit), steps.stride)
-    start = current().emit("cute.make_matrix_desc", text_of(form), pointer=pointer.value)
-    return Tensor(
-        MatrixDescriptor(start, form), unchecked_layout((1, *steps.shape), (0, *in_units))
-    )
-
-
 class TiledMma(MmaAtom):
     """An MMA atom repeated over more threads, and over more values, to cover a larger tile."""
 
     def __init__(self, atom: MmaAtom, tiling: MmaTiling) -> None:
-        self.op, self.accumulate, self.tiling = atom.op, atom.accumulate, tiling
+        self.op, self.tiling = atom.op, tiling
+        for field in _fields_of(atom.type.record):
+            setattr(self, field.value, atom.get(field))
         self.type = MmaType(
             atom.type.record, (str(tiling.atom_layout), pretty_str(tiling.permutation))
         )

@@ -39,7 +39,7 @@ def block_copy(
         return copy(atom, *tiles[::step], **options)
     is_first, mask = peers
     kind = replace(atom.type, record=replace(record, multicast=True))
-    shared = CopyAtom(atom.op, kind, atom.tensor_map, atom.map_order)
+    shared = CopyAtom(atom.op, kind, atom.tensor_map, atom.dimensions)
     with only_if(is_first):
         return copy(shared, *tiles[::step], mcast_mask=mask, **options)
 

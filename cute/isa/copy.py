@@ -14,7 +14,7 @@ from cute.errors import ArgumentError
 from cute.isa.record import Record
 
 Spaces = tuple[AddressSpace, ...]
-ANYWHERE: Spaces = tuple(AddressSpace)
+ANYWHERE: Spaces = tuple(space for space in AddressSpace if space is not AddressSpace.tmem)
 GLOBAL: Spaces = (AddressSpace.gmem,)
 SHARED: Spaces = (AddressSpace.smem,)
 REGISTERS: Spaces = (AddressSpace.rmem,)

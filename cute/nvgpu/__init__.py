@@ -1,9 +1,9 @@
 """The copy and MMA operations of NVIDIA GPUs, from which atoms are made."""
 
 from cute.atom.copy import MemoryOrder, MemoryScope
-from cute.nvgpu import cpasync, warp, warpgroup
+from cute.nvgpu import cpasync, tcgen05, warp, warpgroup
 from cute.nvgpu.common import CopyUniversalOp, MmaUniversalOp
-from cute.nvgpu.cpasync import LoadCacheMode
+from cute.nvgpu.cpasync import LoadCacheMode, make_tiled_tma_atom_A, make_tiled_tma_atom_B
 from cute.nvgpu.warpgroup import OperandMajorMode
 
 __all__ = [
@@ -14,6 +14,9 @@ __all__ = [
     "MmaUniversalOp",
     "OperandMajorMode",
     "cpasync",
+    "make_tiled_tma_atom_A",
+    "make_tiled_tma_atom_B",
+    "tcgen05",
     "warp",
     "warpgroup",
 ]

@@ -1,8 +1,9 @@
-"""Operations of a single thread, which every GPU has."""
+"""Operations of a single thread, which every GPU has, and what the other operations share."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from cute.atom.copy import CopyOp
@@ -12,6 +13,13 @@ from cute.core.tuples import as_int_tuple
 from cute.errors import ArgumentError
 from cute.isa.copy import VectorCopy
 from cute.isa.mma import Fma
+
+
+class CtaGroup(Enum):
+    """Whether one block, or a pair of neighbours in a cluster, takes part in an instruction."""
+
+    ONE = 1
+    TWO = 2
 
 
 @dataclass(frozen=True)

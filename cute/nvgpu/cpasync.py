@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -9,18 +10,19 @@ from typing import Any
 from cute.arch.operands import immediate
 from cute.atom.base import expect
 from cute.atom.copy import CopyAtom, CopyOp
+from cute.atom.mma import TiledMma
 from cute.core import leaves, make_layout_image_mask, modes, tuples
 from cute.core.compose import composition
 from cute.core.inverses import right_inverse
-from cute.core.layout import Layout, as_layout
-from cute.core.numeric import DType, TFloat32, check_dtype
-from cute.core.simplify import coalesce_static
+from cute.core.layout import Layout, as_layout, make_identity_layout
+from cute.core.numeric import DType, Float32, TFloat32, Uint8, check_dtype, require
+from cute.core.simplify import coalesce_static, filter_zeros
 from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tensor import Tensor, check_tensor, domain_offset
 from cute.core.tiling import logical_divide
 from cute.core.tuples import Tree
 from cute.dialects.ir.builder import current
-from cute.dialects.ir.handles import TensorMap
+from cute.dialects.ir.handles import Pointer, TensorMap
 from cute.dialects.ir.packing import pack
 from cute.dialects.ir.reductions import ReductionOp as ReductionOp
 from cute.dialects.ir.types import CopyType, text_of
@@ -35,18 +37,19 @@ from cute.isa.nvidia.copy import (
     TmaLoad,
     TmaStore,
 )
-from cute.isa.nvidia.shared_tiles import row_bytes_of
 from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
 from cute.isa.target import Feature
+from cute.nvgpu.common import CtaGroup
 from cute.nvgpu.tensor_maps import (
     copy_tensormap,
     cp_fence_tma_desc_release,
     fence_tma_desc_acquire,
     fence_tma_desc_release,
     map_of,
+    packed_pointer,
     update_tma_descriptor,
 )
-from cute.tensor import check_pointer
+from cute.tensor import check_pointer, recast_ptr
 
 __all__ = [
     "CopyBulkG2SMulticastOp",
@@ -59,6 +62,7 @@ __all__ = [
     "CopyReduceBulkS2GOp",
     "CopyReduceBulkTensorTileS2GOp",
     "LoadCacheMode",
+    "TmaInfo",
     "copy_tensormap",
     "cp_fence_tma_desc_release",
     "create_tma_multicast_mask",
@@ -91,12 +95,20 @@ class CopyG2SOp(CopyOp):
 
 @dataclass(frozen=True)
 class CopyBulkTensorTileG2SOp(CopyOp):
-    """A TMA load. What lies outside the tensor reads as zeros."""
+    """A TMA load. What lies outside the tensor reads as zeros.
+
+    With `CtaGroup.TWO`, each block of a pair loads its own tile, and both report their bytes to
+    the first block's mbarrier.
+    """
+
+    cta_group: CtaGroup = CtaGroup.ONE
 
 
 @dataclass(frozen=True)
 class CopyBulkTensorTileG2SMulticastOp(CopyOp):
     """A TMA load into several blocks of a cluster, each of which issues a slice of it."""
+
+    cta_group: CtaGroup = CtaGroup.ONE
 
 
 @dataclass(frozen=True)
@@ -163,10 +175,10 @@ class CopyReduceBulkS2GOp(CopyOp):
 
 def _tma_record(op: CopyOp, dtype: DType, bits: int, blocks: int) -> TmaCopy:
     match op:
-        case CopyBulkTensorTileG2SMulticastOp():
-            return TmaLoad(bits, blocks, multicast=True)
-        case CopyBulkTensorTileG2SOp() if blocks == 1:
-            return TmaLoad(bits)
+        case CopyBulkTensorTileG2SMulticastOp(group):
+            return TmaLoad(bits, blocks, True, expect(group, CtaGroup, "tcgen05.CtaGroup").value)
+        case CopyBulkTensorTileG2SOp(group) if blocks == 1:
+            return TmaLoad(bits, cta_group=expect(group, CtaGroup, "tcgen05.CtaGroup").value)
         case CopyBulkTensorTileS2GOp() if blocks == 1:
             return TmaStore(bits)
         case CopyReduceBulkTensorTileS2GOp(kind) if blocks == 1:
@@ -184,17 +196,46 @@ def _swizzle_on_bytes(layout: Layout | ComposedLayout, dtype: DType) -> Swizzle 
     return swizzle if layout.element_bits else swizzle.rescaled(8, dtype.memory_bits)
 
 
-def _check_internal_type(op: CopyOp, dtype: DType, internal: Any) -> None:
+def _check_internal_type(op: CopyOp, dtype: DType, internal: DType) -> None:
     check_dtype(internal)
-    if (
+    is_load = isinstance(op, CopyBulkTensorTileG2SOp | CopyBulkTensorTileG2SMulticastOp)
+    unpacks = is_load and dtype.memory_bits < internal.memory_bits == 8
+    is_same = internal is dtype and dtype.width != 6
+    if not (unpacks or is_same) and (
         isinstance(op, CopyReduceBulkTensorTileS2GOp)
         or internal is TFloat32
         or min(dtype.memory_bits, internal.memory_bits) < 8
     ):
         raise ArgumentError(
             f"TMA cannot round, unpack or reduce {dtype} as the internal_type {internal}",
-            fix="leave it out; cute.recast_tensor reinterprets a tensor's bits.",
+            fix="leave it out; cute.recast_tensor reinterprets a tensor's bits. A load unpacks 4- "
+            "or 6-bit elements to an 8-bit type, and must for 6-bit ones.",
         )
+
+
+def _unpacked(pointer: Pointer) -> Pointer:
+    require(
+        pointer.toint() % 32 == 0,
+        AlignmentError,
+        "TMA unpacks only a tensor that starts on a 32-byte boundary",
+        fix="allocate it with that alignment.",
+    )
+    return recast_ptr(pointer, dtype=Uint8)
+
+
+@dataclass(frozen=True)
+class TmaInfo:
+    """What `make_tiled_tma_atom` returns. It unpacks to the `atom` and the `tma_tensor`."""
+
+    atom: CopyAtom
+    tma_tensor: Tensor
+    smem_layout: Layout | ComposedLayout
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.atom, self.tma_tensor))
+
+    def __getitem__(self, index: int) -> Any:
+        return (self.atom, self.tma_tensor)[index]
 
 
 def make_tiled_tma_atom(
@@ -205,41 +246,130 @@ def make_tiled_tma_atom(
     num_multicast: int = 1,
     *,
     internal_type: DType | None = None,
-) -> tuple[CopyAtom, Tensor]:
+) -> TmaInfo:
     """The atom that moves tiles of `gmem_tensor`, and the tensor of coordinates to cut them from.
 
     Call it in host code, and pass both to the kernel. `smem_layout` lays out one tile of
     `cta_tiler`; a further mode, of stages, is ignored. The descriptor is derived from the layouts.
     `cta_tiler` may also be the tile itself, as cut from the identity layout of the tensor's shape.
-    An `internal_type` is taken only where TMA would move the same bytes with it as without.
+    An `internal_type` is taken only where TMA would move the same bytes with it as without. A
+    wider one lets a box of scale factors be longer. On Blackwell, an 8-bit one unpacks 4- or 6-bit
+    elements: each 16 get 16 bytes of shared memory, and only the bytes read count at the mbarrier.
     """
     builder = current()
     builder.check_on_host("make_tiled_tma_atom")
     builder.target.check("TMA", Feature.TMA)
     pointer = check_pointer(check_tensor(gmem_tensor, "`gmem_tensor`").iterator, "its iterator")
-    if internal_type not in (None, pointer.dtype):
-        _check_internal_type(op, pointer.dtype, internal_type)
+    _check_internal_type(op, pointer.dtype, internal_type or pointer.dtype)
     blocks = immediate(num_multicast, "num_multicast", range(1, MAX_CLUSTER_BLOCKS + 1))
     tile = smem_layout.domain if isinstance(smem_layout, ComposedLayout) else as_layout(smem_layout)
     if modes.rank(tile) == modes.rank(cta_tiler) + 1:
         tile = modes.select(tile, range(modes.rank(cta_tiler)))
-    row_bytes = row_bytes_of(_swizzle_on_bytes(smem_layout, pointer.dtype))
-    layout = as_layout(gmem_tensor.layout)
-    plan = tma.plan(layout, tile, cta_tiler, pointer.type.element_bytes, row_bytes, blocks)
-    tma.check_addressable(pointer.type, plan.view)
+    layout, stored, internal = (
+        as_layout(gmem_tensor.layout),
+        pointer.dtype,
+        internal_type or pointer.dtype,
+    )
+    dtype = internal if stored.memory_bits < 8 else stored
+    swizzle = _swizzle_on_bytes(smem_layout, dtype)
+    plan = tma.plan(
+        layout, tile, cta_tiler, stored.memory_bits, swizzle, blocks, internal.memory_bits
+    )
+    if plan.map_type.packing:
+        builder.target.check("a TMA load that unpacks", Feature.NARROW_FLOATS)
+        pointer = _unpacked(pointer)
+    pointer, view = packed_pointer(pointer, plan.dimensions.pack), plan.dimensions.view(layout)
+    tma.check_addressable(pointer.type, view)
     if any(type(d) is int and d < 0 and not leaves.same(s, 1) for s, d in layout.leaves()):
         raise LayoutError(
             f"TMA cannot step backwards through {layout}", fix="pass a tensor of positive strides."
         )
-    record = _tma_record(op, pointer.dtype, plan.values * pointer.dtype.memory_bits, blocks)
+    record = _tma_record(op, dtype, plan.values * dtype.memory_bits, blocks)
+    builder.target.check(f"`{record}`", record.needs)
     if isinstance(record, TmaStore):
-        tma.check_storable(pointer.type, plan.view)
-    view = pack(Tensor(pointer, plan.view))
-    descriptor = builder.emit("cute.make_tensor_map", text_of(plan.map_type), tensor=view)
-    atom = CopyAtom(
-        op, CopyType(record, pointer.dtype), TensorMap(descriptor, plan.map_type), plan.order
+        tma.check_storable(pointer.type, view)
+    described = pack(Tensor(pointer, view))
+    descriptor = builder.emit("cute.make_tensor_map", text_of(plan.map_type), tensor=described)
+    tensor_map = TensorMap(descriptor, plan.map_type)
+    atom = CopyAtom(op, CopyType(record, dtype), tensor_map, plan.dimensions)
+    coordinates = Tensor((0,) * len(plan.map_type.box), plan.dimensions.coordinates(layout))
+    return TmaInfo(atom, coordinates, smem_layout)
+
+
+def _for_operand(
+    operand: str,
+    op: CopyOp,
+    gmem_tensor: Tensor,
+    smem_layout: Layout | ComposedLayout,
+    mma_tiler_mnk: Tree,
+    tiled_mma: TiledMma,
+    cluster_shape_vmnk: Tree | None,
+    internal_type: DType | None,
+) -> TmaInfo:
+    tiler, is_a = tuples.modes(mma_tiler_mnk), operand == "A"
+    cluster = (1, 1, 1, 1) if cluster_shape_vmnk is None else cluster_shape_vmnk
+    if len(tiler) < 3 or modes.rank(cluster) != 4:
+        raise ArgumentError(
+            f"{mma_tiler_mnk} and {cluster_shape_vmnk} are no MMA tile and cluster shape",
+            fix="pass (M, N, K), and (blocks of an MMA, MMAs in M, MMAs in N, MMAs in K).",
+        )
+    identity = make_identity_layout(check_tensor(gmem_tensor, "`gmem_tensor`").shape)
+    tile = composition(identity, (tiler[not is_a], *tiler[2:]))
+    share = expect(tiled_mma, TiledMma, "cute.make_tiled_mma").tiling.partition(operand, tile, 0)
+    if (gmem_tensor.element_type, internal_type) == (Float32, TFloat32):
+        internal_type = None
+    multicasts = isinstance(op, CopyBulkTensorTileG2SMulticastOp)
+    blocks = modes.size(cluster, 2 if is_a else 1) if multicasts else 1
+    return make_tiled_tma_atom(
+        op, gmem_tensor, smem_layout, share, blocks, internal_type=internal_type
     )
-    return atom, Tensor((0,) * len(plan.map_type.box), plan.coordinates)
+
+
+def make_tiled_tma_atom_A(
+    op: CopyOp,
+    gmem_tensor: Tensor,
+    smem_layout: Layout | ComposedLayout,
+    mma_tiler_mnk: Tree,
+    tiled_mma: TiledMma,
+    cluster_shape_vmnk: Tree | None = None,
+    *,
+    internal_type: DType | None = None,
+) -> TmaInfo:
+    """`make_tiled_tma_atom` for one block's share of the A of a tcgen05 MMA, or of its scales.
+
+    Args:
+        op: A TMA load. A multicast one is shared among the cluster's MMAs along N.
+        gmem_tensor: A, as (M, K, ...).
+        smem_layout: The share in shared memory, as (one MMA's tile, M, K) and perhaps stages.
+        mma_tiler_mnk: The tile of one block, or of a pair.
+        tiled_mma: The MMA.
+        cluster_shape_vmnk: (blocks of an MMA, MMAs in M, MMAs in N, MMAs in K).
+        internal_type: As for `make_tiled_tma_atom`. `TFloat32` is also taken for `Float32`, whose
+            bits are loaded unchanged, so that the MMA truncates them.
+
+    Returns:
+        The atom and the tensor of coordinates. Partition that with the MMA, then `tma_partition`.
+
+    Raises:
+        LayoutError: If TMA cannot fill `smem_layout` from the tensor.
+    """
+    arguments = (smem_layout, mma_tiler_mnk, tiled_mma, cluster_shape_vmnk, internal_type)
+    return _for_operand("A", op, gmem_tensor, *arguments)
+
+
+def make_tiled_tma_atom_B(
+    op: CopyOp,
+    gmem_tensor: Tensor,
+    smem_layout: Layout | ComposedLayout,
+    mma_tiler_mnk: Tree,
+    tiled_mma: TiledMma,
+    cluster_shape_vmnk: Tree | None = None,
+    *,
+    internal_type: DType | None = None,
+) -> TmaInfo:
+    """As `make_tiled_tma_atom_A`, for a B of (N, K, ...). A multicast is shared along M."""
+    arguments = (smem_layout, mma_tiler_mnk, tiled_mma, cluster_shape_vmnk, internal_type)
+    return _for_operand("B", op, gmem_tensor, *arguments)
 
 
 def tma_partition(
@@ -247,6 +377,7 @@ def tma_partition(
 ) -> tuple[Tensor, Tensor]:
     """Order the tile in each tensor's first mode as TMA moves it: ((box, boxes), ...).
 
+    Elements that share an address in shared memory, as under one scale factor, appear once.
     For a multicast, `cta_layout` numbers the blocks that share the tile, and the results start at
     the slice of the block `cta_coord`. Otherwise pass 0 and ``make_layout(1)``.
     """
@@ -260,7 +391,8 @@ def tma_partition(
     order = right_inverse(tiles[0])
     if (
         not modes.is_static(tiles[0])
-        or not modes.size(order) == modes.size(tiles[0]) == modes.size(tiles[1])
+        or modes.size(order) != modes.size(filter_zeros(tiles[0]))
+        or modes.size(tiles[0]) != modes.size(tiles[1])
         or modes.size(order) % values
     ):
         raise LayoutError(

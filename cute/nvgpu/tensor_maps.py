@@ -8,9 +8,11 @@ from typing import Any
 from cute import arch
 from cute.atom.base import expect
 from cute.atom.copy import CopyAtom
-from cute.core import leaves
-from cute.core.layout import Layout, as_layout, concatenate, unchecked_layout
-from cute.core.numeric import Int32, Int64, require, select
+from cute.core import leaves, tuples
+from cute.core.basis import ScaledBasis
+from cute.core.layout import Layout, as_layout, unchecked_layout
+from cute.core.numeric import DTYPES, Int32, Int64, require, select
+from cute.core.recast import upcast
 from cute.core.tensor import AddressSpace, PointerType, Tensor, check_tensor
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
@@ -21,7 +23,7 @@ from cute.errors import AlignmentError, ArgumentError, LayoutError
 from cute.isa.nvidia import tma
 from cute.isa.nvidia.copy import TmaStore
 from cute.isa.nvidia.shared_tiles import UNIT
-from cute.tensor import check_pointer
+from cute.tensor import check_pointer, recast_ptr
 
 _WORDS = UNIT // 4
 
@@ -29,6 +31,33 @@ _WORDS = UNIT // 4
 def map_of(atom: CopyAtom) -> TensorMap:
     maker = "make_tiled_tma_atom"
     return expect(expect(atom, CopyAtom, maker).tensor_map, TensorMap, maker)
+
+
+def packed_pointer(pointer: Pointer, pack: int) -> Pointer:
+    """`pointer`, with each `pack` neighbouring elements as one unsigned integer."""
+    if pack == 1:
+        return pointer
+    return recast_ptr(pointer, pointer.type.swizzle, DTYPES[f"u{pack * pointer.dtype.width}"])
+
+
+def in_map_elements(atom: CopyAtom, tensor: Tensor) -> Tensor:
+    """One side of a TMA copy, counted in the elements of the atom's descriptor."""
+    pack = atom.dimensions.pack if atom.dimensions else 1
+    if pack == 1:
+        return tensor
+    if tensor.in_memory:
+        return Tensor(packed_pointer(tensor.iterator, pack), upcast(tensor.domain, pack))
+
+    def counted(extent: Any, step: Any) -> tuple[Any, Any]:
+        if not isinstance(step, ScaledBasis) or step.path != (0,) or leaves.same(extent, 1):
+            return extent, step
+        along = upcast(unchecked_layout(extent, step.value), pack)
+        return along.shape, ScaledBasis(along.stride, 0)
+
+    parts = zip(*(counted(*pair) for pair in tensor.domain.leaves()), strict=True)
+    first, *others = tensor.iterator
+    layout = unchecked_layout(*(tuples.unflatten(part, tensor.shape) for part in parts))
+    return Tensor((leaves.floordiv(first, pack), *others), layout)
 
 
 def _descriptor_pointer(pointer: Any, *spaces: AddressSpace) -> Pointer:
@@ -70,16 +99,19 @@ def copy_tensormap(tma_atom: CopyAtom, tensormap_ptr: Pointer) -> None:
 def _view(atom: CopyAtom, tensor: Tensor) -> tuple[Pointer, Layout]:
     """The tensor, with its modes in the order of the atom's descriptor."""
     pointer = check_pointer(check_tensor(tensor, "`gmem_tensor`").iterator, "its iterator")
-    pairs = as_layout(tensor.layout).leaves()
-    if pointer.dtype is not atom.value_type or len(pairs) != len(atom.map_order):
+    layout, dimensions = as_layout(tensor.layout), atom.dimensions
+    assert dimensions
+    if pointer.dtype.width == dimensions.unpacked_bits:
+        pointer = recast_ptr(pointer, dtype=atom.value_type)
+    if pointer.dtype is not atom.value_type or len(layout.leaves()) != dimensions.leaf_count:
         raise ArgumentError(
-            f"the atom describes {len(atom.map_order)} modes of {atom.value_type}, unlike {tensor}",
+            f"the atom describes {dimensions.leaf_count} modes of {atom.value_type}, unlike {tensor}",
             fix="pass a tensor with the type and the modes of the one that it was made for.",
         )
     if pointer.memspace is AddressSpace.generic:
         pointer = from_address(pointer.toint(), replace(pointer.type, space=AddressSpace.gmem))
+    pointer, view = packed_pointer(pointer, dimensions.pack), dimensions.view(layout)
     tma.check_addressable(pointer.type, Layout(1))
-    view = concatenate(unchecked_layout(*pairs[index]) for index in atom.map_order)
     (row, step), *others = view.leaves()
     fix = "keep the contiguous mode of the tensor that the atom was made for."
     message = "the descriptor's first dimension cannot have the stride {}"

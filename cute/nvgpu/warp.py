@@ -7,12 +7,35 @@ from typing import ClassVar
 
 from cute.atom import mma
 from cute.atom.copy import CopyOp
-from cute.core.numeric import DType
-from cute.isa.nvidia.copy import MatrixCopy, MatrixLoad, MatrixStore
-from cute.isa.nvidia.mma import WarpMma
+from cute.atom.mma import Field
+from cute.core.numeric import DType, check_dtype
+from cute.isa.nvidia.copy import (
+    ByteMatrixLoad,
+    ByteMatrixStore,
+    MatrixCopy,
+    MatrixLoad,
+    MatrixStore,
+)
+from cute.isa.nvidia.mma import NarrowWarpMma, WarpMma
 from cute.nvgpu.common import mma_fields
 
-__all__ = ["LdMatrix8x8x16bOp", "MmaF16BF16Op", "MmaFP8Op", "MmaOp", "StMatrix8x8x16bOp"]
+__all__ = [
+    "Field",
+    "LdMatrix8x8x16bOp",
+    "LdMatrix8x16x8bOp",
+    "LdMatrix16x8x8bOp",
+    "LdMatrix16x16x8bOp",
+    "MmaF8F6F4Op",
+    "MmaF16BF16Op",
+    "MmaFP8Op",
+    "MmaMXF4NVF4Op",
+    "MmaMXF4Op",
+    "MmaMXF8F6F4Op",
+    "MmaMXF8Op",
+    "MmaOp",
+    "StMatrix8x8x16bOp",
+    "StMatrix16x8x8bOp",
+]
 
 
 class MmaOp(mma.MmaOp):
@@ -40,6 +63,56 @@ class MmaFP8Op(_SameInputs):
     """mma.sync for fp8, with the shape (16, 8, 32). It needs sm_89 or later."""
 
 
+class MmaF8F6F4Op(mma.MmaOp):
+    """sm_120a's mma.sync for any two floats of 8, 6 or 4 bits, with the shape (16, 8, 32).
+
+    Each element takes a byte. Shift a 4-bit one left by 2 after `LdMatrix8x16x8bOp` has loaded it.
+    """
+
+    def __init__(self, a_dtype: DType, b_dtype: DType, acc_dtype: DType) -> None:
+        super().__init__(NarrowWarpMma(*mma_fields(a_dtype, b_dtype, acc_dtype, (16, 8, 32))))
+
+
+class _BlockScaledOp(mma.MmaOp):
+    k: ClassVar[int]
+    sf_vec_size: ClassVar[int] = 32
+
+    def __init__(self, a_dtype: DType, b_dtype: DType, acc_dtype: DType, sf_type: DType) -> None:
+        check_dtype(sf_type)
+        fields = mma_fields(a_dtype, b_dtype, acc_dtype, (16, 8, self.k))
+        super().__init__(NarrowWarpMma(*fields, sf_type, self.sf_vec_size))
+        self.sf_type = sf_type
+
+
+class MmaMXF8F6F4Op(_BlockScaledOp):
+    """`MmaF8F6F4Op` with a `Float8E8M0FNU` scale factor for each 32 elements along K."""
+
+    k = 32
+
+
+class _SameScaledInputs(_BlockScaledOp):
+    def __init__(self, ab_dtype: DType, acc_dtype: DType, sf_type: DType) -> None:
+        super().__init__(ab_dtype, ab_dtype, acc_dtype, sf_type)
+
+
+class MmaMXF8Op(_SameScaledInputs):
+    """`MmaMXF8F6F4Op` with one type for both A and B."""
+
+    k = 32
+
+
+class MmaMXF4Op(_SameScaledInputs):
+    """sm_120a's mma.sync for MXFP4: packed, (16, 8, 64), with `Float8E8M0FNU` for blocks of 32."""
+
+    k = 64
+
+
+class MmaMXF4NVF4Op(_SameScaledInputs):
+    """sm_120a's mma.sync for NVFP4: packed, (16, 8, 64), with `Float8E4M3FN` for blocks of 16."""
+
+    k, sf_vec_size = 64, 16
+
+
 @dataclass(frozen=True)
 class _MatrixOp(CopyOp):
     family: ClassVar[type[MatrixCopy]]
@@ -60,3 +133,50 @@ class StMatrix8x8x16bOp(_MatrixOp):
     """stmatrix: store 1, 2 or 4 matrices of 8x8 16-bit elements. It needs sm_90 or later."""
 
     family = MatrixStore
+
+
+@dataclass(frozen=True)
+class LdMatrix8x16x8bOp(_MatrixOp):
+    """ldmatrix of 8x16 bytes. With `unpack_bits` of 4 or 6, which needs Blackwell, a row is 16
+    such elements and then padding, and each is loaded into the low bits of a byte.
+    """
+
+    unpack_bits: int | None = None
+
+    def record(self, dtype: DType, bits: int | None) -> MatrixCopy:
+        plain = MatrixLoad(self.num_matrices, False)
+        plain.check_supported(not self.transpose, "transpose bytes with LdMatrix16x16x8bOp.")
+        return ByteMatrixLoad(plain.count, False, self.unpack_bits) if self.unpack_bits else plain
+
+
+@dataclass(frozen=True)
+class LdMatrix16x16x8bOp(_MatrixOp):
+    """Blackwell's ldmatrix of 1 or 2 transposed matrices of 16x16 bytes, which can also unpack."""
+
+    transpose: bool = True
+    unpack_bits: int | None = None
+
+    def record(self, dtype: DType, bits: int | None) -> MatrixCopy:
+        load = ByteMatrixLoad(2 * self.num_matrices, True, self.unpack_bits or 0)
+        load.check_supported(bool(self.transpose), "load rows with LdMatrix8x16x8bOp.")
+        return load
+
+
+@dataclass(frozen=True)
+class LdMatrix16x8x8bOp(LdMatrix16x16x8bOp):
+    """The same instruction as 2 or 4 matrices, with the register layout of `StMatrix16x8x8bOp`."""
+
+    num_matrices: int = 2
+
+    def record(self, dtype: DType, bits: int | None) -> MatrixCopy:
+        load = ByteMatrixLoad(self.num_matrices, True, self.unpack_bits or 0, permuted=True)
+        load.check_supported(bool(self.transpose), "load rows with LdMatrix8x16x8bOp.")
+        return load
+
+
+@dataclass(frozen=True)
+class StMatrix16x8x8bOp(_MatrixOp):
+    """Blackwell's stmatrix of 1, 2 or 4 transposed matrices of 16x8 bytes."""
+
+    family = ByteMatrixStore
+    transpose: bool = True

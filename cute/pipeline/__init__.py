@@ -11,6 +11,14 @@ from cute.pipeline.agents import (
     pipeline_init_wait,
     sync,
 )
+from cute.pipeline.blackwell import (
+    PipelineAsyncUmma,
+    PipelineClcFetchAsync,
+    PipelineOp,
+    PipelineTmaMultiConsumersAsync,
+    PipelineTmaUmma,
+    PipelineUmmaAsync,
+)
 from cute.pipeline.order import PipelineOrder
 from cute.pipeline.participants import PipelineConsumer, PipelineProducer
 from cute.pipeline.pipelines import (
@@ -26,13 +34,19 @@ __all__ = [
     "CooperativeGroup",
     "NamedBarrier",
     "PipelineAsync",
+    "PipelineAsyncUmma",
+    "PipelineClcFetchAsync",
     "PipelineConsumer",
     "PipelineCpAsync",
+    "PipelineOp",
     "PipelineOrder",
     "PipelineProducer",
     "PipelineState",
     "PipelineTmaAsync",
+    "PipelineTmaMultiConsumersAsync",
     "PipelineTmaStore",
+    "PipelineTmaUmma",
+    "PipelineUmmaAsync",
     "PipelineUserType",
     "agent_sync",
     "arrive",

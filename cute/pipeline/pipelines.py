@@ -63,7 +63,7 @@ def fence_stage(barriers: Pointer) -> None:
     current().emit("cute.fence_stage", barriers=barriers.value)
 
 
-def _set_up_stages(
+def set_up_stages(
     storage: Pointer | None, stages: int, arrivals: tuple[Any, Any], cluster: Any, defer_sync: bool
 ) -> tuple[Pointer, Pointer, int]:
     """`arrivals` holds the arrival counts of each full barrier and each empty barrier."""
@@ -74,7 +74,7 @@ def _set_up_stages(
 
 
 @dataclass(frozen=True)
-class _MbarrierPipeline:
+class MbarrierPipeline:
     full: Pointer
     empty: Pointer
     num_stages: int
@@ -149,7 +149,7 @@ def _target_block(mask: Any, role: str) -> Int32 | None:
 
 
 @dataclass(frozen=True)
-class PipelineAsync(_MbarrierPipeline):
+class PipelineAsync(MbarrierPipeline):
     """Threads fill the stages, and threads empty them. Each thread of a group arrives."""
 
     producer_mask: Int32 | None
@@ -179,7 +179,7 @@ class PipelineAsync(_MbarrierPipeline):
         is_local = all(block is None for block in blocks)
         cluster = None if is_local else arch.block_in_cluster_dim()
         arrivals = threads_in(producer_group), threads_in(consumer_group)
-        barriers = _set_up_stages(barrier_storage, num_stages, arrivals, cluster, defer_sync)
+        barriers = set_up_stages(barrier_storage, num_stages, arrivals, cluster, defer_sync)
         return cls(*barriers, *blocks)
 
     def producer_commit(self, state: PipelineState) -> None:
@@ -210,7 +210,7 @@ class PipelineCpAsync(PipelineAsync):
 
 
 @dataclass(frozen=True)
-class PipelineTmaAsync(_MbarrierPipeline):
+class PipelineTmaAsync(MbarrierPipeline):
     """One warp fills the stages with TMA loads of `tx_count` bytes in all, and warps empty them.
 
     In a cluster, a stage is filled by the blocks of the same row and column, so each consuming
@@ -269,7 +269,7 @@ class PipelineTmaAsync(_MbarrierPipeline):
         releases = signalled if counts_warps(consumer_group) else 1
         loaders = expect(producer_group, CooperativeGroup, "CooperativeGroup").size
         arrivals = loaders, consumer_group.size * releases
-        barriers = _set_up_stages(barrier_storage, num_stages, arrivals, blocks, defer_sync)
+        barriers = set_up_stages(barrier_storage, num_stages, arrivals, blocks, defer_sync)
         lane = arch.lane_idx() if tidx is None else Int32(tidx) % arch.WARP_SIZE
         if modes.size(blocks) == 1:
             return cls(*barriers, tx_count, lane == 0, None)

@@ -16,8 +16,9 @@ ANY_STAGES = 1 << 30
 
 
 class PipelineUserType(Enum):
-    """Which side of a pipeline a state is for."""
+    """Which side of a pipeline a state is for. `ProducerConsumer` starts as a producer's does."""
 
+    ProducerConsumer = "both"
     Producer = "producer"
     Consumer = "consumer"
 
@@ -68,5 +69,7 @@ class PipelineState(LoopCounters):
 
 def make_pipeline_state(type: PipelineUserType, stages: int) -> PipelineState:
     """The first state. A producer starts with phase 1, so that it finds every stage empty."""
-    is_producer = expect(type, PipelineUserType, "PipelineUserType") is PipelineUserType.Producer
+    is_producer = (
+        expect(type, PipelineUserType, "PipelineUserType") is not PipelineUserType.Consumer
+    )
     return PipelineState(_checked_stages(stages), count=0, index=0, phase=is_producer)

@@ -1,7 +1,12 @@
-"""Shared-memory allocation, tile scheduling, Hopper's usual layouts, and facts about the GPU."""
+"""Allocating memory, tile scheduling, each architecture's usual layouts, and facts about the GPU."""
 
-from cute.utils import hopper_helpers
+from cute.utils import blackwell_helpers, blockscaled_layout, hopper_helpers
+from cute.utils import blackwell_helpers as sm100
 from cute.utils import hopper_helpers as sm90
+from cute.utils.clc_scheduler import (
+    ClcDynamicPersistentTileScheduler,
+    ClcDynamicPersistentTileSchedulerParams,
+)
 from cute.utils.grouped_scheduler import (
     GroupedGemmGroupSearchState,
     GroupedGemmTileSchedulerHelper,
@@ -20,8 +25,11 @@ from cute.utils.scheduler import (
 )
 from cute.utils.smem import SmemAllocator
 from cute.utils.tensor_maps import TensorMapManager, TensorMapUpdateMode
+from cute.utils.tmem import TmemAllocator, get_num_tmem_alloc_cols
 
 __all__ = [
+    "ClcDynamicPersistentTileScheduler",
+    "ClcDynamicPersistentTileSchedulerParams",
     "GroupSearchResult",
     "GroupedGemmGroupSearchState",
     "GroupedGemmTileSchedulerHelper",
@@ -35,9 +43,14 @@ __all__ = [
     "StaticPersistentTileScheduler",
     "TensorMapManager",
     "TensorMapUpdateMode",
+    "TmemAllocator",
     "WorkTileInfo",
+    "blackwell_helpers",
+    "blockscaled_layout",
     "create_initial_search_state",
+    "get_num_tmem_alloc_cols",
     "get_smem_capacity_in_bytes",
     "hopper_helpers",
     "sm90",
+    "sm100",
 ]

@@ -31,7 +31,7 @@ _WGMMA_K_BITS = 256
 _PATTERN_ROWS = 8
 
 
-def _extents(tile: Any, rank: int, role: str) -> tuple[int, ...]:
+def extents_of(tile: Any, rank: int, role: str) -> tuple[int, ...]:
     """The size of each mode of a shape, or of a tuple of layouts."""
     given = tile if isinstance(tile, tuple | list) else (tile,)
     extents = tuple(modes.size(mode) for mode in given)
@@ -43,7 +43,7 @@ def _extents(tile: Any, rank: int, role: str) -> tuple[int, ...]:
     return extents
 
 
-def _is_by_column(layout: LayoutEnum) -> bool:
+def is_by_column(layout: LayoutEnum) -> bool:
     return expect(layout, LayoutEnum, "LayoutEnum.from_tensor") is LayoutEnum.COL_MAJOR
 
 
@@ -59,7 +59,7 @@ def make_trivial_tiled_mma(
 ) -> TiledMma:
     """A wgmma of `tiler_mn`, which is (64, N), on each warpgroup of `atom_layout_mnk`."""
     check_dtype(a_dtype)
-    m, n = _extents(tiler_mn, 2, "`tiler_mn`")
+    m, n = extents_of(tiler_mn, 2, "`tiler_mn`")
     shape = (m, n, _WGMMA_K_BITS // a_dtype.width)
     op = warpgroup.MmaOp(
         a_dtype, b_dtype, acc_dtype, shape, a_source, a_leading_mode, b_leading_mode
@@ -76,10 +76,10 @@ def get_smem_layout_atom(
     'K_SW64'
     """
     check_dtype(element_type)
-    (extent,) = _extents((major_mode_size,), 1, "`major_mode_size`")
+    (extent,) = extents_of((major_mode_size,), 1, "`major_mode_size`")
     for row_bytes in reversed(ROW_BYTES):
         if extent * element_type.memory_bits % (8 * row_bytes) == 0:
-            return SmemLayoutAtomKind(("MN" if _is_by_column(layout) else "K", row_bytes))
+            return SmemLayoutAtomKind(("MN" if is_by_column(layout) else "K", row_bytes))
     raise LayoutError(
         f"{extent} contiguous elements of {element_type} are no multiple of {ROW_BYTES[0]} bytes",
         fix=f"use a multiple of {8 * ROW_BYTES[0] // element_type.memory_bits} elements.",
@@ -99,8 +99,8 @@ def make_smem_layout_epi(
     `smem_trg_shape` replaces that shape, to add modes, and `smem_order` ranks its modes from the
     fastest.
     """
-    tile, by_column = _extents(epi_tile, 2, "the tile"), _is_by_column(epi_layout)
-    stages = _extents((epi_stage,), 1, "the number of stages")
+    tile, by_column = extents_of(epi_tile, 2, "the tile"), is_by_column(epi_layout)
+    stages = extents_of((epi_stage,), 1, "the number of stages")
     along, across = tile if by_column else tile[::-1]
     if across % _PATTERN_ROWS:
         raise LayoutError(
@@ -124,7 +124,7 @@ def make_smem_layout_a(
     >>> print(make_smem_layout_a(LayoutEnum.ROW_MAJOR, (128, 256, 64), cute.Float16, 4))
     S<3,4,3> o smem_ptr[16b] o 0 o ((8,16),(64,1),(1,4)):((64,512),(1,0),(0,8192))
     """
-    m, _, k = _extents(mma_tiler_mnk, 3, "`mma_tiler_mnk`")
+    m, _, k = extents_of(mma_tiler_mnk, 3, "`mma_tiler_mnk`")
     return make_smem_layout_epi(a_dtype, a_layout, (m, k), num_stages)
 
 
@@ -132,7 +132,7 @@ def make_smem_layout_b(
     b_layout: LayoutEnum, mma_tiler_mnk: Any, b_dtype: DType, num_stages: int
 ) -> ComposedLayout:
     """(N, K, stage) for tiles of B that TMA writes and wgmma reads."""
-    _, n, k = _extents(mma_tiler_mnk, 3, "`mma_tiler_mnk`")
+    _, n, k = extents_of(mma_tiler_mnk, 3, "`mma_tiler_mnk`")
     return make_smem_layout_epi(b_dtype, b_layout, (n, k), num_stages)
 
 
@@ -144,7 +144,7 @@ def get_smem_store_op(layout_d: LayoutEnum, elem_ty_d: DType, elem_ty_acc: DType
     """
     check_dtype(elem_ty_d)
     check_dtype(elem_ty_acc)
-    stmatrix = warp.StMatrix8x8x16bOp(_is_by_column(layout_d), num_matrices=4)
+    stmatrix = warp.StMatrix8x8x16bOp(is_by_column(layout_d), num_matrices=4)
     return make_copy_atom(stmatrix if elem_ty_d.width == 16 else CopyUniversalOp(), elem_ty_d)
 
 
@@ -162,7 +162,7 @@ def compute_tile_shape_or_override(
     `is_cooperative` means that two warpgroups share the tile's rows.
     """
     check_dtype(element_type)
-    m, n, _ = _extents(tile_shape_mnk, 3, "`tile_shape_mnk`")
+    m, n, _ = extents_of(tile_shape_mnk, 3, "`tile_shape_mnk`")
     if epi_tile_override is not None:
         return epi_tile_override
 

@@ -124,17 +124,7 @@ class StaticPersistentTileScheduler:
     def get_current_work(self) -> WorkTileInfo:
         """This block's tile now."""
         params = self.params
-        m, n, _ = (
-            leaves.with_facts(leaves.at_least_one(count), _COUNTS)
-            for count in params.problem_shape_ncluster_mnl
-        )
-        length, breadth = (m, n) if params.raster_along_m else (n, m)
-        batch, index = _split(self.position, m * n)
-        group_width = leaves.minimum(params.swizzle_size, breadth)
-        group, index = _split(index, length * group_width)
-        along, across = _split(index, leaves.minimum(group_width, breadth - group * group_width))
-        across += group * group_width
-        cluster = (along, across) if params.raster_along_m else (across, along)
+        *cluster, batch = cluster_at(params, self.position)
         tile_m, tile_n = (
             leaves.natural(Int32(at * extent + place))
             for at, extent, place in zip(
@@ -151,6 +141,21 @@ class StaticPersistentTileScheduler:
         """Count one tile in `num_tiles_executed`, and move `advance_count` tiles on."""
         self.position += self.step * advance_count
         self.num_tiles_executed += 1
+
+
+def cluster_at(params: PersistentTileSchedulerParams, position: Any) -> tuple[Any, Any, Any]:
+    """The cluster's (m, n, batch) that comes at `position` in the order of `params`."""
+    m, n, _ = (
+        leaves.with_facts(leaves.at_least_one(count), _COUNTS)
+        for count in params.problem_shape_ncluster_mnl
+    )
+    length, breadth = (m, n) if params.raster_along_m else (n, m)
+    batch, index = _split(position, m * n)
+    group_width = leaves.minimum(params.swizzle_size, breadth)
+    group, index = _split(index, length * group_width)
+    along, across = _split(index, leaves.minimum(group_width, breadth - group * group_width))
+    across += group * group_width
+    return (along, across, batch) if params.raster_along_m else (across, along, batch)
 
 
 def _split(index: Any, extent: Any) -> tuple[Any, Any]:

@@ -18,12 +18,14 @@ from cute.core.numeric import (
     BFloat16,
     Boolean,
     DType,
+    Float8E8M0FNU,
     Float16,
     Float32,
     Float64,
     Int64,
     Integer,
     Numeric,
+    Uint8,
 )
 from cute.dialects.ir import builder as building
 from cute.dialects.ir.types import register_text, run_time_leaves
@@ -275,15 +277,18 @@ def convert(value: Value, source: DType, target: DType) -> Value:
         scales = builder.emit("cute.decode_float", wide, values=value, element=source.short_name)
         return convert(scales, Float32, target)
     if not source.has_arithmetic:
+        if source.width == 6:  # It is decoded from a byte, and encoded to one.
+            value = builder.pure("arith.extui", register_text(Uint8, value.lanes), value)
         halves = register_text(Float16, value.lanes)
         exact = builder.emit("cute.decode_float", halves, values=value, element=source.short_name)
         return convert(exact, Float16, target)
     if not target.has_arithmetic:
         wide = value if issubclass(source, Float64) else convert(value, source, Float32)
-        narrow: Value = builder.emit(
-            "cute.encode_float", result, values=wide, element=target.short_name
+        text = register_text(Uint8, value.lanes) if target.width == 6 else result
+        bits: Value = builder.emit(
+            "cute.encode_float", text, values=wide, element=target.short_name
         )
-        return narrow
+        return bits if text == result else builder.pure("arith.trunci", result, bits)
     if target is Boolean:
         return apply("ne", source, value, source(0).value).with_facts(Boolean.limits)
     if issubclass(source, Integer) and issubclass(target, Integer):

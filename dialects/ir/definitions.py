@@ -137,7 +137,7 @@ _CUTE = {
         "Encode a tensor's TMA descriptor, in host code.", {"tensor": "tensor"}, "tensor_map"
     ),
     "make_matrix_desc": OpDefinition(
-        "The descriptor by which wgmma reads a tile of shared memory.",
+        "The descriptor by which an MMA reads a tile of shared memory.",
         {"pointer": "ptr"},
         "matrix_desc",
         pure=True,
@@ -150,7 +150,7 @@ _CUTE = {
     ),
     "make_mma_atom": OpDefinition(
         "The MMA that its type describes, with its run-time state.",
-        {"accumulate": "i1"},
+        {"accumulate": "i1", "fields": "i32*"},
         "any_mma",
         pure=True,
     ),

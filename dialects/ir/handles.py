@@ -35,6 +35,10 @@ def _as_steps(x: Any) -> Leaf:
     return steps
 
 
+def _address_type(space: AddressSpace) -> type[Integer]:
+    return Int32 if space in (AddressSpace.smem, AddressSpace.tmem) else Int64
+
+
 class Pointer(Handle, MemoryIterator, holds=PointerType):
     """An address with an element type, a memory space and a known alignment.
 
@@ -83,10 +87,16 @@ class Pointer(Handle, MemoryIterator, holds=PointerType):
         return Pointer(current().emit("cute.cast_ptr", text_of(kind), pointer=self.value), kind)
 
     def toint(self) -> Numeric:
-        """The address: an `Int32` in shared memory, else an `Int64`."""
-        dtype = Int32 if self.memspace is AddressSpace.smem else Int64
+        """The address: an `Int32` in shared and tensor memory, else an `Int64`.
+
+        In tensor memory it is ``lane << 16 | column``, with a byte's place in its column on top.
+        """
+        dtype = _address_type(self.memspace)
+        divisor = (
+            max(self.alignment // 4, 1) if self.memspace is AddressSpace.tmem else self.alignment
+        )
         value = current().emit("cute.ptr_to_int", register_text(dtype), pointer=self.value)
-        address: Numeric = scalar(value, dtype, dtype.limits._replace(divisor=self.alignment))
+        address: Numeric = scalar(value, dtype, dtype.limits._replace(divisor=divisor))
         return address
 
     def align(self, min_align: int) -> Pointer:
@@ -151,12 +161,12 @@ class Pointer(Handle, MemoryIterator, holds=PointerType):
 
 
 def from_address(address: Any, kind: PointerType) -> Pointer:
-    value = value_of(address, Int32 if kind.space is AddressSpace.smem else Int64)
+    value = value_of(address, _address_type(kind.space))
     return Pointer(current().emit("cute.int_to_ptr", text_of(kind), address=value), kind)
 
 
 class MatrixDescriptor(Handle, MemoryIterator, holds=MatrixFormat):
-    """How wgmma finds a tile in shared memory. Adding 1 moves it by 16 bytes."""
+    """How an MMA finds a tile in shared memory. Adding 1 moves it by 16 bytes."""
 
     __slots__ = ()
     type: MatrixFormat

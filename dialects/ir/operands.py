@@ -11,10 +11,12 @@ from typing import Any
 from cute.core import leaves, modes, numeric, tuples
 from cute.core.basis import ScaledBasis
 from cute.core.layout import Layout
-from cute.core.numeric import DType, Float32, TFloat32
+from cute.core.numeric import DType, Float32, TFloat32, Uint8
+from cute.core.recast import upcast
 from cute.core.simplify import merged
 from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tensor import AddressSpace, Tensor
+from cute.core.tiling import zipped_divide
 from cute.core.tuples import pretty_str
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
@@ -26,7 +28,17 @@ from cute.isa.mma import Fma, MmaRecord
 from cute.isa.nvidia import tma
 from cute.isa.nvidia.copy import BulkCopy, MatrixCopy, TmaCopy, TmaLoad
 from cute.isa.nvidia.mma import WarpgroupMma
-from cute.isa.nvidia.shared_tiles import MatrixFormat, row_bytes_of
+from cute.isa.nvidia.shared_tiles import (
+    UNIT,
+    MatrixFormat,
+    Tcgen05Format,
+    row_bytes_of,
+    swizzle_atom,
+)
+from cute.isa.nvidia.tcgen05 import Tcgen05Mma
+from cute.isa.nvidia.tmem import SharedToTmem, TmemCopy
+
+_TF32 = (Float32, TFloat32)
 
 
 def aligned_run(tensor: Tensor, position: int) -> int:
@@ -74,11 +86,34 @@ def _check_vectors(tensor: Tensor, role: str, count: int) -> None:
         )
 
 
+def _check_columns(record: Any, tensor: Tensor, role: str, count: int) -> None:
+    """Each `count` values in turn must be the lanes and columns that one instruction reaches."""
+    bits = tensor.element_type.width
+    wanted, one = upcast(record.offsets, bits), zipped_divide(tensor.domain[0], count)
+    starts = [
+        d
+        for n, d in (*one[1].leaves(), *tensor.domain.leaves()[len(tensor.domain[0].leaves()) :])
+        if not leaves.same(n, 1)
+    ]
+    if (
+        merged(one[0].leaves()) != merged(wanted.leaves())
+        or gcd(8 * tensor.iterator.type.alignment, bits * leaves.common_divisor(*starts)) % 32
+    ):
+        raise LayoutError(
+            f"`{record}` moves whole columns with the layout {wanted}, unlike `{role}`, {tensor}",
+            fix="partition it with the copy from make_tmem_copy or make_s2t_copy.",
+        )
+
+
 def values_per_instruction(atom: CopyType) -> tuple[int, int]:
     """How many values of the source, and of the destination, each thread gives an instruction."""
     source, destination = (
         modes.size(side, 1) // atom.dtype.memory_bits for side in atom.record.layouts
     )
+    if isinstance(atom.record, SharedToTmem):  # Its descriptors count in units of 16 bytes.
+        source = source * atom.dtype.memory_bits // (8 * UNIT)
+    if getattr(atom.record, "reduction", ""):  # The reduction follows the values.
+        destination += 1
     return source, destination
 
 
@@ -93,8 +128,8 @@ def _check_side(
     record = atom.record
     if spaces and (
         not tensor.in_memory
-        or tensor.memspace not in spaces
         or isinstance(tensor.iterator.type, MatrixFormat)
+        or tensor.memspace not in spaces
     ):
         raise ArgumentError(
             f"`{role}` of a `{record}` copy must be in {' or '.join(s.name for s in spaces)}, "
@@ -117,7 +152,9 @@ def _check_side(
             f"{modes.size(tensor, 0)}\n`{role}` has the layout {tensor.layout}.",
             fix="partition the tensor with this tiled copy, or retile it; or copy fewer bits.",
         )
-    if spaces and not isinstance(record, TmaCopy) and tensor.memspace is not AddressSpace.rmem:
+    if spaces and tensor.memspace is AddressSpace.tmem:
+        _check_columns(record, tensor, role, count)
+    elif spaces and not isinstance(record, TmaCopy) and tensor.memspace is not AddressSpace.rmem:
         _check_vectors(tensor, role, count)
 
 
@@ -155,8 +192,18 @@ def check_copy(
         record.check_moves(atom.dtype)
         current().check_in_kernel(f"`{record}`")
     counts = values_per_instruction(atom)
-    for side in zip((src, dst), ("src", "dst"), record.spaces, counts, strict=True):
+    is_described = isinstance(record, SharedToTmem)
+    for side in [*zip((src, dst), ("src", "dst"), record.spaces, counts, strict=True)][
+        is_described:
+    ]:
         _check_side(atom, *side)
+    if isinstance(record, SharedToTmem):
+        form = src.iterator.type if src.in_memory else None
+        if not isinstance(form, Tcgen05Format) or (form.rows, form.major) != (record.tile[0], "K"):
+            raise ArgumentError(
+                f"`src` of a `{record}` copy must hold its descriptors, not {src}",
+                fix="pass what cute.nvgpu.tcgen05.get_s2t_smem_desc_tensor gives for this atom.",
+            )
     if isinstance(record, TmaCopy):
         coordinates, shared = (src, dst) if isinstance(record, TmaLoad) else (dst, src)
         if {shared.element_type, atom.dtype} not in ({atom.dtype}, {Float32, TFloat32}):
@@ -197,7 +244,7 @@ def _check_runs(record: BulkCopy, dtype: DType, src: Tensor, dst: Tensor) -> Non
 
 
 def _check_predicate(record: CopyRecord, pred: Tensor, src: Tensor, count: int) -> None:
-    if isinstance(record, MatrixCopy | TmaCopy | BulkCopy):
+    if isinstance(record, MatrixCopy | TmaCopy | BulkCopy | TmemCopy):
         raise ArgumentError(f"a `{record}` copy takes no predicate", fix="put it under an `if`.")
     accesses = leaves.floordiv(modes.size(src), count)
     numeric.require(
@@ -222,7 +269,8 @@ def _check_box(
             fix="tile an atom from make_smem_layout_atom, or allocate the plain layout with "
             "`swizzle=` on bytes.",
         )
-    if row_bytes_of(pointer.swizzle) != map_type.row_bytes:
+    swizzled = row_bytes_of(pointer.swizzle), swizzle_atom(pointer.swizzle)
+    if swizzled != (map_type.row_bytes, map_type.swizzle_atom):
         raise LayoutError(
             f"the TMA atom swizzles rows of {map_type.row_bytes} bytes, but the tile is {shared}",
             fix="allocate the tile with the layout that was given to make_tiled_tma_atom.",
@@ -253,23 +301,42 @@ def _check_box(
         )
 
 
-def _check_fragment(
-    record: MmaRecord, role: str, tensor: Tensor, dtype: DType, values: int
-) -> None:
+def can_hold(record: MmaRecord, operand: str, dtype: DType) -> bool:
+    """Whether memory of `dtype` can be an operand. Any byte can hold a padded element."""
+    wanted = record.container(operand)
+    if wanted is not MmaRecord.container(record, operand):
+        return dtype.width == wanted.width
+    return dtype is wanted or (isinstance(record, Tcgen05Mma) and (dtype, wanted) == _TF32)
+
+
+def _check_fragment(record: Any, role: str, tensor: Tensor, values: int) -> None:
     operand = "C" if role == "d" else role.upper()
-    kind = tensor.iterator.type if tensor.in_memory else None
-    if isinstance(record, WarpgroupMma) and record.reads_shared(operand):
+    kind, dtype = tensor.iterator.type if tensor.in_memory else None, record.container(operand)
+    is_tcgen05, space = isinstance(record, Tcgen05Mma), getattr(kind, "space", None)
+    if record.reads_shared(operand):
         rows, major = (record.m, record.a_major) if role == "a" else (record.n, record.b_major)
+        form, blocks = (Tcgen05Format, record.cta_group) if is_tcgen05 else (MatrixFormat, 1)
         values = 1
-        fits = isinstance(kind, MatrixFormat) and (kind.rows, kind.major) == (rows, major)
+        fits = type(kind) is form and (kind.rows * blocks, kind.major) == (rows, major)
     else:
-        space = getattr(kind, "space", None)
-        fits = space is AddressSpace.rmem or (space is not None and isinstance(record, Fma))
-    if not fits or tensor.element_type is not dtype:
+        fits = space is record.space_of(operand) or (space is not None and isinstance(record, Fma))
+    # A packed operand in registers is lowered as its bytes.
+    if fits and space is AddressSpace.rmem and (dtype.width, tensor.element_type) == (4, Uint8):
+        values //= 2
+    elif not fits or not can_hold(record, operand, tensor.element_type):
         raise ArgumentError(
             f"`{role}` is no operand of `{record}`: it is {tensor}",
             fix=f"make it with make_fragment_{operand}, from elements of {dtype}.",
         )
+    if space is AddressSpace.tmem:
+        tile = record.tmem_layout(operand, (values, 1, 1))[0]
+        values = modes.size(tile)
+        if merged(tensor.domain[0].leaves()) != merged(tile.leaves()) or kind.alignment % 4:
+            raise LayoutError(
+                f"`{record}` needs `{role}` at the start of a column with the layout {tile}, "
+                f"unlike {tensor}",
+                fix=f"give it the layout of what make_fragment_{operand} returns.",
+            )
     if modes.size(tensor, 0) != values:
         raise LayoutError(
             f"the MMA takes {values} values of `{role}` from each thread, but its first mode "
@@ -285,10 +352,10 @@ def check_gemm(record: MmaRecord, d: Tensor, a: Tensor, b: Tensor, c: Tensor) ->
     if not isinstance(record, Fma):
         current().check_in_kernel(f"`{record}`")
     in_a, in_b, in_c = (modes.size(layout, 1) for layout in record.layouts)
-    _check_fragment(record, "a", a, record.a, in_a)
-    _check_fragment(record, "b", b, record.b, in_b)
-    _check_fragment(record, "c", c, record.c, in_c)
-    _check_fragment(record, "d", d, record.c, in_c)
+    _check_fragment(record, "a", a, in_a)
+    _check_fragment(record, "b", b, in_b)
+    _check_fragment(record, "c", c, in_c)
+    _check_fragment(record, "d", d, in_c)
     (_, m, k), (_, n, b_k) = tuples.product_each(a.shape), tuples.product_each(b.shape)
     if k != b_k or any(tuples.product_each(each.shape)[1:] != (m, n) for each in (c, d)):
         shapes = ", ".join(

@@ -134,7 +134,7 @@ def unpack(value: Value, kind: Any) -> Any:
             builder.emit("cute.leaf", f"i{s.width}", of=value, index=i) for i, s in open_leaves
         ]
         return types.filled(kind, values)
-    return _HANDLES[type(kind)](value, kind)
+    return next(_HANDLES[each] for each in type(kind).__mro__ if each in _HANDLES)(value, kind)
 
 
 def unmarked(kind: Any) -> Any:

@@ -8,14 +8,16 @@ from typing import Any
 
 from cute.core import leaves, modes, tuples
 from cute.core.compose import composition
-from cute.core.numeric import Boolean, Int32
+from cute.core.numeric import Boolean, Int32, Uint16
 from cute.core.tensor import AddressSpace, Tensor
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import for_range, only_if
 from cute.dialects.ir.operands import box_corner, check_copy, values_per_instruction
 from cute.dialects.ir.types import CopyType, register_text
+from cute.dialects.ir.vectors import elements, from_elements
 from cute.dialects.lowering import memory
+from cute.dialects.lowering.blackwell import descriptor
 from cute.dialects.lowering.driver import lowers
 from cute.dialects.lowering.views import Atom, address_at
 from cute.isa.copy import CopyRecord, OrderedCopy, VectorCopy
@@ -24,11 +26,15 @@ from cute.isa.nvidia.copy import (
     BulkCopy,
     BulkLoad,
     BulkStore,
+    ByteMatrixLoad,
+    ByteMatrixStore,
     MatrixLoad,
     MatrixStore,
     TmaLoad,
     TmaStore,
 )
+from cute.isa.nvidia.tma import PACKINGS
+from cute.isa.nvidia.tmem import SharedToTmem, TmemAccess, TmemLoad, TmemStore
 
 
 class Access:
@@ -105,6 +111,8 @@ def _copy(atom: Atom, src: Tensor, dst: Tensor, pred: Tensor | None) -> None:
     else:
         with for_range(count) as number:
             instruction(number)
+    if isinstance(record, TmemLoad):  # The registers cannot be used before this.
+        current().emit("isa.tcgen05_wait", stores=False)
     return None
 
 
@@ -197,9 +205,14 @@ def _stmatrix(
 def _tma_load(
     record: TmaLoad, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
+    pair = {}
+    if record.cta_group == 2:
+        rank = current().emit("isa.special_register", "i32", register="cluster.ctarank")
+        pair["block"] = value_of(scalar(rank, Int32) & -2, Int32)
     # TMA applies the swizzle itself.
     current().emit(
-        "isa.tma_load",
+        "isa.tma_load_pair" if pair else "isa.tma_load",
+        **pair,
         dst=dst.address.value,
         map=state["map"].value,
         barrier=state["barrier"].value,
@@ -251,4 +264,76 @@ def _bulk_store(
         bytes=src.bytes,
         operation=record.operation,
         element=src.tensor.element_type.short_name,
+    )
+
+
+@_issue.register
+def _ldmatrix_bytes(
+    record: ByteMatrixLoad, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
+) -> None:
+    words = current().emit(
+        "isa.ldmatrix_bytes",
+        register_text(Int32, record.count),
+        src=src.address.swizzled,
+        matrix_shape="m16n16" if record.transpose else "m8n16",
+        packing=PACKINGS[record.packed_bits],
+    )
+    if record.permuted:
+        words = _swap_middle_halves(words)
+    dst.write(memory.bitcast(words, register_text(dst.tensor.element_type, dst.count)))
+
+
+def _swap_middle_halves(words: Value) -> Value:
+    """Turn each pair of registers from the order of ldmatrix.m16n16 into that of its atom."""
+    halves = elements(memory.bitcast(words, register_text(Uint16, 2 * words.lanes)))
+    order = (at + i for at in range(0, len(halves), 4) for i in (0, 2, 1, 3))
+    return from_elements([halves[index] for index in order])
+
+
+@_issue.register
+def _stmatrix_bytes(
+    record: ByteMatrixStore, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
+) -> None:
+    words = memory.as_words(src.read(), src.tensor.element_type)
+    current().emit("isa.stmatrix_bytes", dst=dst.address.swizzled, words=words)
+
+
+def _access(record: TmemAccess, tensor: Access) -> dict[str, Any]:
+    shape = {"access_shape": record.shape, "half_offset": record.half_offset}
+    return {"address": tensor.address.value, **shape}
+
+
+@_issue.register
+def _tmem_load(
+    record: TmemLoad, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
+) -> None:
+    dtype, place = dst.tensor.element_type, _access(record, src)
+    result = register_text(Int32, record.registers + bool(record.reduction))
+    if record.reduction:
+        how = {"operation": record.reduction, "element": dtype.short_name}
+        words = current().emit("isa.tcgen05_ld_reduce", result, **place, **how)
+    else:
+        words = current().emit("isa.tcgen05_ld", result, **place, packed=record.packed)
+    dst.write(memory.bitcast(words, register_text(dtype, dst.count)))
+
+
+@_issue.register
+def _tmem_store(
+    record: TmemStore, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
+) -> None:
+    words = memory.as_words(src.read(), src.tensor.element_type)
+    current().emit("isa.tcgen05_st", words=words, packed=record.packed, **_access(record, dst))
+
+
+@_issue.register
+def _shared_to_tmem(
+    record: SharedToTmem, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
+) -> None:
+    current().emit(
+        "isa.tcgen05_cp",
+        address=dst.address.value,
+        source=descriptor(src.address),
+        cta_group=record.cta_group,
+        copy_shape=record.shape,
+        warps=record.warps,
     )

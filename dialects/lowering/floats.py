@@ -10,6 +10,7 @@ from cute.core.numeric import (
     DType,
     Float,
     Float8E4M3FN,
+    Float8E8M0FNU,
     Float16,
     Float32,
     Float64,
@@ -86,8 +87,27 @@ def extreme(function: str, a: Any, b: Any, *, nan_wins: bool) -> Any:
     return where((a != a) | (b != b), nan, found).bitcast(a.dtype)
 
 
+def _unsigned(dtype: DType) -> DType:
+    """The type of the bits of `dtype`. Those of a 6-bit float are the low ones of a byte."""
+    return DTYPES.get(f"u{dtype.width}", Uint8)
+
+
+def _encode_scale(x: Any) -> Any:
+    """The bits of the least `Float8E8M0FNU` that is no less than the size of a `Float32`."""
+    bits = abs(x).bitcast(Uint32)
+    exponent = select(bits <= 1 << 22, 0, bits + ((1 << 23) - 1) >> 23)
+    return Uint8(select(x != x, 0xFF, select(exponent > 0xFE, 0xFE, exponent)))
+
+
+def _decode_scale(bits: Any) -> Any:
+    bits = bits.to(Uint32)
+    return where(bits == 0, 1 << 22, where(bits == 0xFF, 0x7FFFFFFF, bits << 23)).bitcast(Float32)
+
+
 def encode_float(x: Any, dtype: type[Float]) -> Any:
     """The bits of the finite `dtype` that is nearest to a `Float32`, with ties to even."""
+    if dtype is Float8E8M0FNU:
+        return _encode_scale(x)
     is_fnuz = issubclass(dtype, FnuzFloat)
     kept, bias = dtype.mantissa_width, 2 ** (dtype.exponent_width - 1) - 1 + is_fnuz
     size, lost = select(abs(x) > dtype.largest, dtype.largest, abs(x)), 23 - kept
@@ -101,7 +121,7 @@ def encode_float(x: Any, dtype: type[Float]) -> Any:
     magnitude = select(size < 2.0 ** (1 - bias), subnormal, normal)
     if is_fnuz:
         sign = select(magnitude == 0, 0, sign)
-    return DTYPES[f"u{dtype.width}"](select(x != x, top if is_fnuz else top - 1, sign | magnitude))
+    return _unsigned(dtype)(select(x != x, top if is_fnuz else top - 1, sign | magnitude))
 
 
 def decode_fnuz(bits: Any, dtype: type[Float]) -> Any:
@@ -115,7 +135,12 @@ def decode_fnuz(bits: Any, dtype: type[Float]) -> Any:
 
 
 def decode_float(bits: Any, dtype: type[Float]) -> Any:
-    """Decode `bits`, an unsigned scalar or `TensorSSA`, from `dtype` to `Float16`."""
+    """Decode `bits`, an unsigned scalar or `TensorSSA`, from `dtype` to `Float16`.
+
+    A `Float8E8M0FNU` becomes a `Float32`.
+    """
+    if dtype is Float8E8M0FNU:
+        return _decode_scale(bits)
     if issubclass(dtype, FnuzFloat):
         return decode_fnuz(bits, dtype).to(Float16)
     bits, top = bits.to(Uint16), 1 << dtype.width - 1
@@ -163,7 +188,7 @@ def _encode(kind: str, values: Value, element: str) -> Value:
 
 @lowers("cute.decode_float")
 def _decode(kind: str, values: Value, element: str) -> Value:
-    unsigned = DTYPES[f"u{DTYPES[element].width}"]
+    unsigned = _unsigned(DTYPES[element])
     if not _has_instructions(element):
         bits = (
             scalar(values, unsigned)

@@ -59,6 +59,11 @@ def stored_as(dtype: DType) -> DType:
 
 
 def _pointer(address: Address, lanes: int | None) -> Value:
+    if address.type.space is AddressSpace.tmem:
+        raise TraceError(
+            "a thread cannot index, load or store tensor memory by itself",
+            fix="copy it with a tiled copy from cute.nvgpu.tcgen05.make_tmem_copy.",
+        )
     if address.type.space is not AddressSpace.rmem and not current().scope.function.reaches_tensors:
         raise TraceError(
             "host code cannot read or write a tensor that is on the GPU, or that kernels use",

@@ -5,25 +5,27 @@ from __future__ import annotations
 from itertools import product
 
 from cute.core import modes, tuples
-from cute.core.numeric import Boolean, DType, Uint32, Uint64
+from cute.core.numeric import Boolean, DType
 from cute.core.tensor import Tensor
 from cute.dialects.ir import arithmetic
-from cute.dialects.ir.arithmetic import constant, scalar, value_of
+from cute.dialects.ir.arithmetic import constant
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.operands import check_gemm
 from cute.dialects.ir.types import MmaType, register_text
 from cute.dialects.ir.vectors import elements, from_elements
 from cute.dialects.lowering import memory
+from cute.dialects.lowering.blackwell import descriptor, narrow_mma, tcgen05_mma
 from cute.dialects.lowering.driver import lowers
-from cute.dialects.lowering.views import Address, Atom
+from cute.dialects.lowering.views import Atom
 from cute.isa.amd.mma import Mfma
 from cute.isa.mma import Fma, MmaRecord
-from cute.isa.nvidia.mma import WarpgroupMma
+from cute.isa.nvidia.mma import NarrowWarpMma, WarpgroupMma
+from cute.isa.nvidia.tcgen05 import Tcgen05Mma
 
 
 @lowers("cute.make_mma_atom")
-def _make_mma_atom(kind: MmaType, accumulate: Value) -> Atom:
-    return Atom(kind, {"accumulate": accumulate})
+def _make_mma_atom(kind: MmaType, accumulate: Value, fields: list[Value]) -> Atom:
+    return Atom(kind, {"accumulate": accumulate, "fields": fields})
 
 
 @lowers("cute.gemm")
@@ -31,12 +33,17 @@ def _gemm(atom: Atom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
     record, accumulate = atom.type.record, atom.state["accumulate"]
     check_gemm(record, d, a, b, c)
     (_, rows, depth), columns = tuples.product_each(a.shape), modes.size(b, 1)
-    if isinstance(record, WarpgroupMma):
-        if c is not d:
+    fields = atom.state["fields"]
+    if isinstance(record, WarpgroupMma | Tcgen05Mma):
+        if c is not d and isinstance(record, WarpgroupMma):
             memory.write(d, memory.read(c))
         for k, m, n in product(range(depth), range(rows), range(columns)):
             adds = accumulate if k == 0 else constant(True, Boolean)
-            _wgmma(record, d[None, m, n], a[None, m, k], b[None, n, k], adds)
+            operands = d[None, m, n], a[None, m, k], b[None, n, k], adds
+            if isinstance(record, Tcgen05Mma):
+                tcgen05_mma(record, *operands, fields)
+            else:
+                _wgmma(record, *operands)
         return
     # Every operand is read before any result is written, so `d` may overlap them.
     a_fragments = {
@@ -57,7 +64,7 @@ def _gemm(atom: Atom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
         # Serpentine order, so that consecutive instructions share an operand.
         for m in reversed(range(rows)) if n % 2 else range(rows):
             accumulators[m, n] = _multiply_add(
-                record, a_fragments[m, k], b_fragments[n, k], accumulators[m, n]
+                record, a_fragments[m, k], b_fragments[n, k], accumulators[m, n], fields
             )
     for (m, n), values in accumulators.items():
         memory.write(d[None, m, n], values)
@@ -67,12 +74,14 @@ def _registers(values: Value, dtype: DType) -> Value:
     return values if dtype.width == 64 else memory.as_words(values, dtype)
 
 
-def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value) -> Value:
+def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value, fields: list[Value]) -> Value:
     if isinstance(record, Fma):
         return arithmetic.multiply_add(record.c, a, b, c)
     if isinstance(record, Mfma):
         return _mfma(record, a, b, c)
     addend = c if record.c.width >= 32 else memory.as_words(c, record.c)
+    if isinstance(record, NarrowWarpMma):
+        return memory.bitcast(narrow_mma(record, a, b, addend, fields), c.type)
     result = current().emit(
         "isa.mma",
         addend.type,
@@ -107,19 +116,13 @@ def _mfma(record: Mfma, a: Value, b: Value, c: Value) -> Value:
     return from_elements([each for piece in sums for each in elements(piece)])
 
 
-def _descriptor(start: Address) -> Value:
-    """Only the low half of a descriptor changes from tile to tile."""
-    low = Uint64(scalar(start.value, Uint32))
-    return value_of(low | start.type.descriptor >> 32 << 32, Uint64)
-
-
 def _wgmma(record: WarpgroupMma, d: Tensor, a: Tensor, b: Tensor, accumulate: Value) -> None:
     in_registers = record.a_in_registers
     current().emit(
         "isa.wgmma",
         accumulator=d.iterator.value,
-        a=_registers(memory.read(a), record.a) if in_registers else _descriptor(a.iterator),
-        b=_descriptor(b.iterator),
+        a=_registers(memory.read(a), record.a) if in_registers else descriptor(a.iterator),
+        b=descriptor(b.iterator),
         accumulate=accumulate,
         atom=str(record),
     )

@@ -48,7 +48,9 @@ def _layout_of(kind: LayoutType, tensor: Tensor) -> Any:
 
 
 def _in_whole_bytes(kind: PointerType, count: int) -> tuple[DType, int]:
-    return (Uint8, (count + 1) // 2) if kind.is_packed else (memory.stored_as(kind.dtype), count)
+    if kind.is_packed:
+        return Uint8, (count * kind.dtype.width + 7) // 8
+    return memory.stored_as(kind.dtype), count
 
 
 @lowers("cute.alloc_rmem")

@@ -19,9 +19,14 @@ from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import CoordType, CopyType, LayoutType, MmaType, StreamType, TensorType
 from cute.isa.nvidia.shared_tiles import MatrixFormat
 from cute.isa.nvidia.tma import TensorMapType
+from cute.isa.nvidia.tmem import BYTE_SHIFT
 
 POINTER = "!llvm.ptr"
-_ADDRESS_TYPES = {AddressSpace.gmem: "!llvm.ptr<1>", AddressSpace.smem: "i32"}
+_ADDRESS_TYPES = {
+    AddressSpace.gmem: "!llvm.ptr<1>",
+    AddressSpace.smem: "i32",
+    AddressSpace.tmem: "i32",
+}
 _RUN_TIME_INDEX = -(2**31)
 
 
@@ -51,6 +56,15 @@ def displaced(base: Value, steps: Leaf, step_bytes: int = 1) -> Value:
     )
 
 
+def _in_tensor_memory(base: Value, steps: Leaf, step_bytes: int) -> Value:
+    """An address counts columns of four bytes. Its top two bits count the bytes inside one."""
+    address, count = scalar(base, Uint32), leaves.mul(steps, step_bytes)
+    if leaves.divisor(count) % 4 == 0:
+        return displaced(base, leaves.floordiv(count, 4))
+    in_bytes = (address << 2 | address >> BYTE_SHIFT) + Uint32(count)
+    return value_of(in_bytes >> 2 | in_bytes << BYTE_SHIFT, Uint32)
+
+
 class Address(MemoryIterator):
     """A pointer or descriptor, as an SSA base and a separate constant offset in `steps`.
 
@@ -72,12 +86,16 @@ class Address(MemoryIterator):
         kind = self.type.advanced(elements) if isinstance(self.type, PointerType) else self.type
         if type(elements) is int:
             return Address(kind, self.base, self.steps + elements)
-        return Address(kind, displaced(self.base, elements, self.step_bytes), self.steps)
+        return Address(kind, self._displaced(elements), self.steps)
+
+    def _displaced(self, steps: Leaf) -> Value:
+        in_tmem = getattr(self.type, "space", None) is AddressSpace.tmem
+        return (_in_tensor_memory if in_tmem else displaced)(self.base, steps, self.step_bytes)
 
     @property
     def value(self) -> Value:
         """The address before any swizzle."""
-        return displaced(self.base, self.steps, self.step_bytes)
+        return self._displaced(self.steps)
 
     @property
     def swizzled(self) -> Value:

@@ -125,10 +125,14 @@ class ByteMatrixCopy(MatrixCopy):
 
 @dataclass(frozen=True)
 class ByteMatrixLoad(ByteMatrixCopy):
-    """With `packed_bits`, a row has 16 elements of 4 or 6 bits and padding. Each gets a byte."""
+    """With `packed_bits`, a row has 16 elements of 4 or 6 bits and padding. Each gets a byte.
+
+    A `permuted` load reorders its rows and bytes, so that it has the layout of `ByteMatrixStore`.
+    """
 
     family = "ldmatrix_bytes"
     packed_bits: int = 0
+    permuted: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,8 +148,15 @@ class ByteMatrixLoad(ByteMatrixCopy):
         return SHARED, REGISTERS
 
     @property
+    def reference(self) -> Layout:
+        if self.permuted or not self.transpose:
+            return super().reference
+        values = [(8, 1), (4, 128), (2, 64), (2, 2048)][: 3 + (self.count > 2)]
+        return concatenate([Layout((4, 8), (512, 8)), from_leaves(values)])
+
+    @property
     def layouts(self) -> tuple[Layout, Layout]:
-        if not self.transpose:
+        if not self.permuted:
             return self.rows, self.reference
         lanes = (128, 1024, 256, 2048 if self.count == 4 else 0)
         return Layout(((2, 2, 4, 2), 128), (lanes, 1)), self.reference
@@ -170,13 +181,9 @@ class ByteMatrixStore(ByteMatrixCopy):
 
 @dataclass(frozen=True)
 class TmaCopy(ThreadCopy):
-    """The tensor memory accelerator moves one box. Each of `blocks` blocks issues a slice of it.
-
-    Its descriptor counts `pack` neighbouring elements as one, such as two 4-bit ones as a byte.
-    """
+    """The tensor memory accelerator moves one box. Each of `blocks` blocks issues a slice of it."""
 
     blocks: int = 1
-    pack: int = field(default=1, repr=False, kw_only=True)
 
     @property
     def needs(self) -> Feature:

@@ -43,6 +43,11 @@ def row_bytes_of(swizzle: Swizzle | None) -> int:
     return ROW_BYTES[swizzle.num_bits]
 
 
+def swizzle_atom(swizzle: Swizzle | None) -> int:
+    """The bytes that it keeps together."""
+    return 2 * UNIT if swizzle == WIDE_UNITS else UNIT
+
+
 def _pattern_rows(swizzle: Swizzle | None) -> int:
     return 4 if swizzle == WIDE_UNITS else 8
 
@@ -157,7 +162,10 @@ def tcgen05_format(
     k_bytes: int = MMA_K_BYTES,
 ) -> Tcgen05Format:
     """As `matrix_format`, for tcgen05. An MN-major 32-bit tile, and no other, has `WIDE_UNITS`."""
-    offsets, is_wide = _byte_offsets(tile, rows, dtype, major, swizzle, k_bytes), swizzle == WIDE_UNITS
+    offsets, is_wide = (
+        _byte_offsets(tile, rows, dtype, major, swizzle, k_bytes),
+        swizzle == WIDE_UNITS,
+    )
     if offsets is None or is_wide != (major == "MN" and dtype.width == 32):
         _refuse("tcgen05", tile, rows, dtype, major, swizzle)
     return Tcgen05Format(dtype, major, rows, row_bytes_of(swizzle), *offsets, is_wide)

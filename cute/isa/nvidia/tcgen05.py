@@ -30,23 +30,21 @@ from cute.isa.nvidia import tmem
 from cute.isa.nvidia.scale_factors import scaled_kind
 from cute.isa.target import Feature
 
+_NARROW = {Float8E4M3FN: 0, Float8E5M2: 1, Float6E2M3FN: 3, Float6E3M2FN: 4, Float4E2M1FN: 5}
 FORMATS: dict[str, dict[DType, int]] = {
     "f16": {Float16: 0, BFloat16: 1},
     "tf32": {TFloat32: 2},
     "i8": {Uint8: 0, Int8: 1},
-    **dict.fromkeys(
-        ("f8f6f4", "mxf8f6f4"),
-        {Float8E4M3FN: 0, Float8E5M2: 1, Float6E2M3FN: 3, Float6E3M2FN: 4, Float4E2M1FN: 5},
-    ),
-    **dict.fromkeys(("mxf4", "mxf4nvf4"), {Float4E2M1FN: 1}),
+    "f8f6f4": _NARROW,
+    "mxf8f6f4": _NARROW,
+    "mxf4": {Float4E2M1FN: 1},
+    "mxf4nvf4": {Float4E2M1FN: 1},
 }
 """For each kind of MMA, the types of A and B, and their codes in the instruction descriptor."""
 _ACCUMULATOR_FORMATS = {Float16: 0, Float32: 1, Int32: 2}
 NEGATE_A, NEGATE_B = 1 << 13, 1 << 14
 SCALE_A_SHIFT, SCALE_B_SHIFT = 29, 4
 """Where the instruction descriptor says which byte of a column holds the first scale factor."""
-PAIR_K = 96
-"""The K of the wider 4-bit MMA, which only sm_103a has."""
 
 
 def instruction_descriptor(
@@ -57,7 +55,6 @@ def instruction_descriptor(
     *,
     scale: DType | None = None,
     saturate: bool = False,
-    k: int | None = None,
 ) -> int:
     """The 32-bit descriptor of a dense MMA with the `types` of A, B and C. Nothing is checked."""
     (a, b, c), (m, n) = types, shape_mn
@@ -65,7 +62,7 @@ def instruction_descriptor(
     bits |= (majors[0] == "MN") << 15 | (majors[1] == "MN") << 16
     if scale is None:
         return bits | saturate << 3 | _ACCUMULATOR_FORMATS[c] << 4
-    return bits | (scale is Float8E8M0FNU) << 23 | (k == PAIR_K) << 31
+    return bits | (scale is Float8E8M0FNU) << 23
 
 
 @dataclass(frozen=True)
@@ -109,16 +106,16 @@ class Tcgen05Mma(MmaRecord):
         self.check_supported(self.c in allowed, f"accumulate in one of {allowed}.")
 
     def _check_shape(self) -> None:
-        group, is_packed = self.cta_group, self.kind.startswith("mxf4")
+        group = self.cta_group
         rows = (128, 128 * group) if self.scale else (64 * group, 128 * group)
-        depths = (64, PAIR_K) if is_packed else (256 // self.container("A").width,)
+        depth = 256 // self.container("A").width
         is_coarse = self.kind == "i8" and (group == 2 or self.n > 32)
         transposes_bytes = self.b_major == "MN" and self.b.width <= 8
         step = 8 * group * (2 if is_coarse or transposes_bytes else 1)
         self.check_supported(
-            self.m in rows and self.k in depths and self.n in range(step, 257, step),
+            self.m in rows and self.k == depth and self.n in range(step, 257, step),
             f"use an M in {sorted({*rows})}, an N that is a multiple of {step} up to 256, "
-            f"and a K in {list(depths)}.",
+            f"and K = {depth}.",
         )
 
     @cached_property
@@ -134,17 +131,13 @@ class Tcgen05Mma(MmaRecord):
 
     @property
     def needs(self) -> Feature:
-        if self.k == PAIR_K:
-            return Feature.TCGEN05_K96
         return Feature.TCGEN05_INT8 if self.kind == "i8" else Feature.TCGEN05
 
     @property
     def descriptor(self) -> int:
         """The instruction descriptor, with no negation and each scale factor in a column's byte 0."""
         types, majors = (self.a, self.b, self.c), (self.a_major, self.b_major)
-        return instruction_descriptor(
-            self.kind, types, (self.m, self.n), majors, scale=self.scale, k=self.k
-        )
+        return instruction_descriptor(self.kind, types, (self.m, self.n), majors, scale=self.scale)
 
     def space_of(self, operand: str) -> AddressSpace:
         in_shared = operand == "B" or (operand == "A" and not self.a_in_tmem)

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import gcd
+from itertools import accumulate
+from math import gcd, prod
 from typing import Any
 
 from cute.core import leaves, tuples
-from cute.core.basis import E, ScaledBasis
+from cute.core.basis import ScaledBasis
 from cute.core.compose import composition
 from cute.core.inverses import right_inverse
 from cute.core.layout import Layout, concatenate, make_identity_layout, unchecked_layout
 from cute.core.modes import is_static, size
 from cute.core.numeric import require
-from cute.core.simplify import coalesce
-from cute.core.swizzle import Static
+from cute.core.simplify import coalesce, filter_zeros
+from cute.core.swizzle import Static, Swizzle
 from cute.core.tensor import AddressSpace, PointerType
 from cute.core.tuples import flatten_to_tuple, pretty_str
 from cute.errors import AlignmentError, ArgumentError, LayoutError
-from cute.isa.nvidia.shared_tiles import UNIT
+from cute.isa.nvidia.shared_tiles import UNIT, row_bytes_of, swizzle_atom
 
 MAX_RANK = 5
 MAX_BOX_EXTENT = 256
@@ -29,6 +30,8 @@ MAP_BYTES = 128
 MAP_ALIGNMENT = 64
 PACKED_BYTES = {"": UNIT, "b6x16_p32": 12, "b4x16_p64": 8}
 """For each packing, how many of every 16 bytes of shared memory hold data."""
+PACKINGS = {0: "", 6: "b6x16_p32", 4: "b4x16_p64"}
+UNPACKED_ROW = 128
 
 
 @dataclass(frozen=True)
@@ -49,36 +52,82 @@ class TensorMapType(Static):
 
 
 @dataclass(frozen=True)
-class TmaPlan:
-    """`view` is the global tensor with its modes in TMA's order, which `coordinates` maps to.
+class Dimensions(Static):
+    """How the `leaf_count` leaves of a global layout become TMA's dimensions.
 
-    `values` counts the elements of the box before multicast splits it among blocks. `order` lists
-    which leaf of the global layout each of TMA's dimensions is.
+    Each dimension is one of the `groups`: leaves that continue one another in memory. A leaf that
+    is in none does not change the address. TMA counts `pack` neighbouring elements as one.
+    The `dropped` leaves have an extent of 1, and a step along one leaves the tensor. With
+    `unpacked_bits`, rows count elements of so many bits, and strides count bytes.
     """
 
-    view: Layout
-    coordinates: Layout
+    groups: tuple[tuple[int, ...], ...]
+    leaf_count: int
+    pack: int = 1
+    dropped: tuple[int, ...] = ()
+    unpacked_bits: int = 0
+
+    def view(self, layout: Layout) -> Layout:
+        """`layout` as TMA sees it."""
+        pairs = layout.leaves()
+        (row, step), *others = (
+            (tuples.product(tuple(pairs[leaf][0] for leaf in group)), pairs[group[0]][1])
+            for group in self.groups
+        )
+        multiple = UNPACKED_ROW if self.unpacked_bits else self.pack
+        for count in (
+            (row, *(d for n, d in others if not leaves.same(n, 1))) if multiple > 1 else ()
+        ):
+            require(
+                leaves.mod(count, multiple) == 0,
+                AlignmentError,
+                f"TMA moves these elements {multiple} at a time, so {{}} cannot be the extent of a "
+                "row or a stride",
+                count,
+                fix="pad the rows.",
+            )
+        if self.unpacked_bits:
+            others = [(n, leaves.mul(leaves.floordiv(d, 8), self.unpacked_bits)) for n, d in others]
+        elif self.pack > 1:
+            row = leaves.floordiv(row, self.pack)
+            others = [(n, leaves.floordiv(d, self.pack)) for n, d in others]
+        return concatenate(unchecked_layout(*pair) for pair in [(row, step), *others])
+
+    def coordinates(self, layout: Layout) -> Layout:
+        """A coordinate of `layout` -> TMA's coordinate, with its first dimension in elements."""
+        pairs = layout.leaves()
+        steps: list[Any] = [0] * len(pairs)
+        for dimension, group in enumerate(self.groups):
+            for position, leaf in enumerate(group):
+                inner = tuples.product(tuple(pairs[each][0] for each in group[:position]))
+                steps[leaf] = ScaledBasis(inner, dimension)
+        for leaf in self.dropped:  # A step passes the end of the last dimension.
+            steps[leaf] = ScaledBasis(pairs[self.groups[-1][0]][0], len(self.groups) - 1)
+        return unchecked_layout(layout.shape, tuples.unflatten(steps, layout.shape))
+
+
+@dataclass(frozen=True)
+class TmaPlan:
+    """`values` counts the elements of the box before multicast splits it among blocks."""
+
+    dimensions: Dimensions
     map_type: TensorMapType
     values: int
-    order: tuple[int, ...]
 
 
-def plan(
-    global_layout: Layout,
-    shared_layout: Layout,
-    tiler: Any,
-    element_bytes: int,
-    row_bytes: int,
-    blocks: int,
-) -> TmaPlan:
-    """Choose the box: the longest prefix of shared memory that is a box of the global tensor."""
+def _box(global_layout: Layout, shared_layout: Layout, tiler: Any, pack: int) -> dict[int, int]:
+    """The longest prefix of shared memory that is a box: its extent along each global leaf."""
     identity = make_identity_layout(tuples.modes(global_layout.shape))
     is_cut = isinstance(tiler, Layout) and any(
         isinstance(d, ScaledBasis) for _, d in tiler.leaves()
     )
     tile = tiler if is_cut else composition(identity, tuples.modes(tiler))
     order = right_inverse(shared_layout)
-    if not is_static((tile, shared_layout)) or not size(tile) == size(shared_layout) == size(order):
+    if (
+        not is_static((tile, shared_layout))
+        or size(tile) != size(shared_layout)
+        or size(order) != size(filter_zeros(shared_layout))
+    ):
         raise LayoutError(
             f"the shared layout {shared_layout} does not hold the tile {pretty_str(tiler)} "
             "without gaps",
@@ -89,12 +138,55 @@ def plan(
     for extent, step in coalesce(composition(tile, order)).leaves():
         if not isinstance(step, ScaledBasis) or step.value != 1:
             break
-        fits = extent if extent <= MAX_BOX_EXTENT else gcd(extent, MAX_BOX_EXTENT)
+        most = MAX_BOX_EXTENT * (1 if box else pack)
+        fits = extent if extent <= most else gcd(extent, most)
         box[paths.index(step.path)] = fits
         if fits < extent:
             break
+    return box
 
-    pairs = global_layout.leaves()
+
+def _folded(layout: Layout, box: dict[int, int], most: int) -> list[tuple[int, ...]]:
+    """Fewer and longer dimensions, as the chunks of scale factors need.
+
+    The box's first leaves join while they are whole and contiguous, up to `most` elements. Outside
+    the box, a leaf is left out if it does not change the address: it has a stride of 0, or an
+    extent of 1 that no coordinate can exceed, as it is not the last of its mode.
+    """
+    pairs, (first, *others) = layout.leaves(), box
+    row = [first]
+    while others and leaves.same(pairs[row[-1]][0], box[row[-1]]):
+        length = prod(box[leaf] for leaf in row)
+        if not leaves.same(pairs[others[0]][1], length) or length * box[others[0]] > most:
+            break
+        row.append(others.pop(0))
+    last = {count - 1 for count in accumulate(len(mode.leaves()) for mode in layout)}
+    others += [
+        leaf
+        for leaf, (extent, stride) in enumerate(pairs)
+        if leaf not in box
+        and (leaf in last if leaves.same(extent, 1) else not leaves.same(stride, 0))
+    ]
+    return [tuple(row), *((leaf,) for leaf in others)]
+
+
+def plan(
+    global_layout: Layout,
+    shared_layout: Layout,
+    tiler: Any,
+    element_bits: int,
+    swizzle: Swizzle | None,
+    blocks: int,
+    internal_bits: int,
+) -> TmaPlan:
+    """Choose the box and the dimensions. Folded ones count in elements of `internal_bits`.
+
+    If that is a byte and the elements are smaller, TMA unpacks them. `swizzle` acts on bytes.
+    """
+    unpacked_bits = element_bits if element_bits < internal_bits == 8 else 0
+    element_bits, row_bytes = 8 if unpacked_bits else element_bits, row_bytes_of(swizzle)
+    pack = max(8 // element_bits, 1)
+    box, pairs = _box(global_layout, shared_layout, tiler, pack), global_layout.leaves()
     first = next(iter(box), None)
     if first is None or not (leaves.same(pairs[first][1], 1) or leaves.same(pairs[first][0], 1)):
         raise LayoutError(
@@ -102,28 +194,37 @@ def plan(
             "are not contiguous along the same mode",
             fix="lay out shared memory in the tensor's order; mark its leading_dim if dynamic.",
         )
-    dimensions = [*box, *(index for index in range(len(pairs)) if index not in box)]
-    units = [at for at in dimensions[len(box) :] if leaves.same(pairs[at][0], 1)]
-    dropped = units[: max(len(pairs) - MAX_RANK, 0)]
-    dimensions = [index for index in dimensions if index not in dropped]
-    extents = _multicast_slice([box.get(index, 1) for index in dimensions], blocks)
-    if extents[0] * element_bytes % UNIT or (
-        row_bytes > UNIT and extents[0] * element_bytes != row_bytes
-    ):
+    groups = [(leaf,) for leaf in (*box, *(i for i in range(len(pairs)) if i not in box))]
+    is_broadcast = size(shared_layout) > size(filter_zeros(shared_layout))
+    if is_broadcast or (len(groups) > MAX_RANK and box[first] * element_bits < 8 * UNIT):
+        pack = max(internal_bits // element_bits, pack)
+        most = MAX_BOX_EXTENT * pack if row_bytes == UNIT else 8 * row_bytes // element_bits
+        groups = _folded(global_layout, box, most)
+    outside = [leaf for leaf, *_ in groups if leaf not in box]
+    spare = [leaf for leaf in outside if leaves.same(pairs[leaf][0], 1)]
+    spare += [leaf for leaf in outside if leaf not in spare and leaves.same(pairs[leaf][1], 0)]
+    dropped = spare[: max(len(groups) - MAX_RANK, 0)]
+    groups = [group for group in groups if group[0] not in dropped]
+    row, *others = (prod(box.get(leaf, 1) for leaf in group) for group in groups)
+    extents = _multicast_slice([-(-row // pack), *others], blocks)
+    length = min(extents[0] * pack, row) * element_bits / 8
+    if length % UNIT or (row_bytes > UNIT and length != row_bytes):
         wanted = f"{row_bytes}, as the swizzle's" if row_bytes > UNIT else f"a multiple of {UNIT}"
         raise LayoutError(
-            f"the TMA box {pretty_str(extents)} has rows of {extents[0] * element_bytes} bytes",
+            f"the TMA box {pretty_str(extents)} has rows of {length:g} bytes",
             fix=f"choose a shared layout whose contiguous bytes are {wanted}.",
         )
-    view = concatenate(unchecked_layout(*pairs[index]) for index in dimensions)
-    # A step along a dropped mode of extent 1 leaves the tensor, so it passes the last dimension.
-    past_the_end = E(len(dimensions) - 1) * pairs[dimensions[-1]][0] if dropped else None
-    steps = [past_the_end if at in dropped else E(dimensions.index(at)) for at in range(len(pairs))]
-    coordinates = unchecked_layout(
-        global_layout.shape, tuples.unflatten(steps, global_layout.shape)
+    if unpacked_bits and extents[0] != UNPACKED_ROW:
+        raise LayoutError(
+            f"TMA unpacks rows of {UNPACKED_ROW} elements, unlike the box {pretty_str(extents)}",
+            fix=f"give the tile a multiple of {UNPACKED_ROW} contiguous elements.",
+        )
+    units = tuple(leaf for leaf in dropped if leaves.same(pairs[leaf][0], 1))
+    dimensions = Dimensions(tuple(groups), len(pairs), pack, units, unpacked_bits)
+    map_type = TensorMapType(
+        tuple(extents), row_bytes, swizzle_atom(swizzle), PACKINGS[unpacked_bits]
     )
-    map_type = TensorMapType(tuple(extents), row_bytes)
-    return TmaPlan(view, coordinates, map_type, tuples.product(tuple(box.values())), (*dimensions,))
+    return TmaPlan(dimensions, map_type, prod(box.values()))
 
 
 def _multicast_slice(box: list[int], blocks: int) -> list[int]:

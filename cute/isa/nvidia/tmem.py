@@ -38,7 +38,9 @@ def tiled(atom: Layout, repeats: Tree, dtype: DType, step: int = 1, spacing: int
     compact = Layout(repeats)
     spaced = tuples.transform_leaf(lambda stride: stride * spacing, compact.stride)
     places = tiled_product(atom, unchecked_layout(compact.shape, spaced))
-    offsets: Layout = composition(Layout((LANES, 1 << 14), (LANE_BITS // dtype.width, step)), places)
+    offsets: Layout = composition(
+        Layout((LANES, 1 << 14), (LANE_BITS // dtype.width, step)), places
+    )
     return offsets
 
 
