@@ -323,7 +323,7 @@ def gemm(
         operands[1], 2
     ) > modes.size(operands[0], 0):
         raise LayoutError(
-            "the fields SFA and SFB hold the scale factors of one instruction, but this has several",
+            "the fields SFA and SFB hold the scale factors of one instruction, not of several",
             fix="pass [tCrA, tCrSFA] and [tCrB, tCrSFB] for `a` and `b`.",
         )
     if record.space_of("C") is AddressSpace.tmem and c is not d:

@@ -118,7 +118,7 @@ def fence_view_async_tmem_store() -> None:
 
 
 def fence_tmem_before_thread_sync() -> None:
-    """Order this thread's earlier tcgen05 instructions before the barrier or arrival that follows."""
+    """Order this thread's earlier tcgen05 instructions before the next barrier or arrival."""
     current().emit("isa.tcgen05_fence", after=False)
 
 

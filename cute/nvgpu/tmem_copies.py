@@ -44,7 +44,7 @@ class Repetition(Enum):
 
 
 class Pack(Enum):
-    """Whether a load packs the low halves of two columns into a register, as for f16 accumulators."""
+    """Whether a load packs the low halves of two columns into a register (f16 accumulators)."""
 
     NONE = False
     PACK_16b_IN_32b = True
@@ -198,7 +198,7 @@ class Cp128x128bOp(_SharedToTmemOp):
 
 
 class Cp4x256bOp(_SharedToTmemOp):
-    """tcgen05.cp of four rows of 32 bytes. Only its layouts are available: `cute.copy` refuses it."""
+    """tcgen05.cp of four rows of 32 bytes. It has layouts, but cannot be tiled or issued."""
 
     form = ("4x256b", "")
 
@@ -316,6 +316,10 @@ def get_s2t_smem_desc_tensor(atom: CopyAtom, smem_tensor: Tensor) -> Tensor:
     if record.warps == "warpx2::01_23":
         order = Layout(((32, 2), columns), ((1, 32 * columns), 32))
     tile = composition(layout[0], order)
+    if record.warps == "warpx4":
+        # Shared memory lacks the copies for other warps that tensor memory has, so as in CuTe the
+        # partition misplaces the bytes inside a row. They are one unit, which is contiguous.
+        tile = concatenate([tile[0], Layout(columns)])
     form = tcgen05_format(tile, rows, dtype, "K", pointer.type.swizzle, bits // 8)
     first, *rest = layout
     others = steps_in_units(smem_tensor, rest, "tcgen05.cp") if modes.rank(layout) > 1 else ()

@@ -1,4 +1,4 @@
-"""Allocating memory, tile scheduling, each architecture's usual layouts, and facts about the GPU."""
+"""Allocating memory, tile scheduling, each architecture's usual layouts, and GPU properties."""
 
 from cute.utils import blackwell_helpers, blockscaled_layout, hopper_helpers
 from cute.utils import blackwell_helpers as sm100

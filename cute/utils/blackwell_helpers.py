@@ -114,9 +114,9 @@ def make_blockscaled_trivial_tiled_mma(
     mma_tiler_mn: Tree,
     a_source: OperandSource = OperandSource.SMEM,
 ) -> TiledMma:
-    """As `make_trivial_tiled_mma`, with a scale factor of `sf_dtype` for each `sf_vec_size` elements.
+    """As `make_trivial_tiled_mma`, with a factor of `sf_dtype` for each `sf_vec_size` elements.
 
-    It accumulates in `Float32`. Two 4-bit operands are packed; any other has a byte for each element.
+    It accumulates in `Float32`. Two 4-bit operands are packed; others have a byte per element.
     """
     depth = 64 if a_dtype is b_dtype is Float4E2M1FN else 32
     shape = (*extents_of(mma_tiler_mn, 2, "`mma_tiler_mn`"), depth)
@@ -210,8 +210,8 @@ def make_smem_layout_a(
         A swizzled layout of (one instruction's tile, M, K, stage), for `make_fragment_A`.
 
     Example:
-        >>> mma = cute.make_tiled_mma(tcgen05.MmaF16BF16Op(cute.Float16, cute.Float32, (128, 64, 16)))
-        >>> print(make_smem_layout_a(mma, (128, 64, 64), cute.Float16, 3).outer)
+        >>> op = tcgen05.MmaF16BF16Op(cute.Float16, cute.Float32, (128, 64, 16))
+        >>> print(make_smem_layout_a(cute.make_tiled_mma(op), (128, 64, 64), cute.Float16, 3).outer)
         ((128,16),1,4,3):((64,1),0,16,8192)
     """
     return _operand_layout("A", tiled_mma, mma_tiler_mnk, a_dtype, num_stages, is_k_major)

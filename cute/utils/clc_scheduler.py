@@ -77,7 +77,7 @@ class ClcDynamicPersistentTileScheduler:
         return self._tile_of(*self._block_idx, Boolean(True))
 
     def advance_to_next_work(self, mbarrier_addr: Pointer) -> None:
-        """Ask for another cluster's tiles. A whole warp calls this, with the stage's full barrier."""
+        """Ask for another cluster's tiles. A warp calls this, with the stage's full barrier."""
         with arch.elect_one():
             arch.issue_clc_query(mbarrier_addr, self._response)
 

@@ -1,4 +1,4 @@
-"""Memory of 4- and 6-bit elements. It is always accessed as bytes, so the lowering never meets it."""
+"""Memory of 4- and 6-bit elements. It is accessed as bytes, so the lowering never meets it."""
 
 from __future__ import annotations
 

@@ -25,7 +25,7 @@ def descriptor(start: Address) -> Value:
 def tcgen05_mma(
     record: Tcgen05Mma, d: Tensor, a: Tensor, b: Tensor, accumulate: Value, fields: list[Value]
 ) -> None:
-    """`fields` is the bits of the descriptor that negate, then the addresses of any scale factors."""
+    """`fields` is the descriptor's negation bits, then the addresses of any scale factors."""
     negation, *scales = (scalar(each, Uint32) for each in fields or [value_of(0, Int32)])
     bits = negation | record.descriptor
     operands: dict[str, Any] = dict.fromkeys(

@@ -210,7 +210,7 @@ class Float4E2M1FN(_FiniteFloat):
 
 
 class Float6E2M3FN(_FiniteFloat):
-    """A 6-bit float, up to 7.5. Four share three bytes. It can only be converted; NaN becomes 7.5."""
+    """A 6-bit float, up to 7.5. Four share three bytes. NaN converts to 7.5."""
 
     __slots__ = ()
     short_name, width, exponent_width, mantissa_width = "e2m3", 6, 2, 3
@@ -218,7 +218,7 @@ class Float6E2M3FN(_FiniteFloat):
 
 
 class Float6E3M2FN(_FiniteFloat):
-    """A 6-bit float, up to 28. Four share three bytes. It can only be converted; NaN becomes 28."""
+    """A 6-bit float, up to 28. Four share three bytes. NaN converts to 28."""
 
     __slots__ = ()
     short_name, width, exponent_width, mantissa_width = "e3m2", 6, 3, 2

@@ -40,7 +40,7 @@ def chunk(block: int) -> Layout:
 
 
 def global_layout(shape: Tree, block: int) -> Layout:
-    """(row, k, batch, ...) -> byte, for an operand of `shape`. Chunks follow one another along K."""
+    """(row, k, batch, ...) -> byte, for an operand of `shape`. Chunks run along K first."""
     rows, depth, *batches = tuples.product_each(shape)
     along_k = leaves.ceil_div(depth, block * CHUNK_FACTORS)
     along_rows = leaves.ceil_div(rows, CHUNK_ROWS)

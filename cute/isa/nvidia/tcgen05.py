@@ -135,7 +135,7 @@ class Tcgen05Mma(MmaRecord):
 
     @property
     def descriptor(self) -> int:
-        """The instruction descriptor, with no negation and each scale factor in a column's byte 0."""
+        """The instruction descriptor, with no negation and scale factors from a column's byte 0."""
         types, majors = (self.a, self.b, self.c), (self.a_major, self.b_major)
         return instruction_descriptor(self.kind, types, (self.m, self.n), majors, scale=self.scale)
 
