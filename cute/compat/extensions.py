@@ -109,7 +109,12 @@ def add_all() -> None:
             patching.accept_locations(kind, name)
     for kind in _CONSTRUCTED_WITH_LOCATION:
         patching.accept_locations(kind, "__init__")
-    for kind in (Raw, Vector, pipelines.Barriers):  # Only programs for the alias have these.
+    for kind in (
+        Raw,
+        Vector,
+        pipelines.Barriers,
+        pipelines.TmemBarriers,
+    ):  # Only programs for the alias have these.
         for name in [*vars(kind)]:
             if name in ("__init__", "__getitem__") or not name.startswith("_"):
                 patching.accept_locations(kind, name)

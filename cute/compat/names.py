@@ -13,6 +13,7 @@ _DSL = (
     "cute",
 )
 _TESTING = ("cute.compat.tuning", "cute.testing")
+_BLACKWELL = ("cute.compat.blackwell", "cute.utils.blackwell_helpers", "cute.nvgpu.tcgen05")
 _BASE = ("arch", "ast_preprocessor", "common", "enums", "typing")
 _DIALECTS = ("arith", "builtin", "llvm", "math", "nvvm", "scf", "ub", "vector")
 
@@ -45,10 +46,12 @@ _CUTE = {
         "cute.compat.shared_memory",
         "cute.arch",
         "cute.compat.aliases",
+        "cute.compat.targets",
     ),
     ".nvgpu.common": ("cute.nvgpu", "cute.compat.aliases"),
     ".nvgpu.cpasync": ("cute.nvgpu.cpasync", "cute.compat.aliases"),
-    ".nvgpu.warp": ("cute.nvgpu.warp", "cute.compat.aliases"),
+    ".nvgpu.tcgen05": ("cute.nvgpu.tcgen05",),
+    ".nvgpu.warp": ("cute.nvgpu.warp", "cute.compat.blackwell", "cute.compat.aliases"),
     ".nvgpu.warpgroup": ("cute.nvgpu.warpgroup", "cute.compat.aliases"),
 }
 
@@ -63,7 +66,17 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cutlass.pipeline": ("cute.pipeline", "cute.compat.pipelines"),
     "cutlass.runtime": _CUTE[".runtime"],
     "cutlass.testing": _TESTING,
-    "cutlass.utils": ("cute.utils", "cute.compat.block_copy"),
+    "cutlass.utils": (
+        "cute.utils",
+        "cute.compat.block_copy",
+        "cute.compat.blackwell",
+        "cute.compat.torch",
+    ),
+    "cutlass.utils.blackwell_helpers": _BLACKWELL,
+    "cutlass.utils.sm100": _BLACKWELL,
+    "cutlass.utils.blockscaled_layout": ("cute.utils.blockscaled_layout",),
+    "cutlass.utils.gemm": (),
+    "cutlass.utils.gemm.sm100": ("cute.compat.epilogues",),
     "cutlass.utils.hopper_helpers": ("cute.utils.hopper_helpers",),
     "cutlass.utils.sm90": ("cute.utils.hopper_helpers",),
     **{f"cutlass.cute{name}": sources for name, sources in _CUTE.items()},
@@ -93,8 +106,13 @@ MODULES: dict[str, tuple[str, ...]] = {
 }
 
 _PARTS = {
-    "cutlass.pipeline": ("helpers", "sm90"),
+    "cutlass.pipeline": ("helpers", "sm90", "sm100"),
+    "cutlass.cute.arch": ("smem", "tmem", "clc", "mbar"),
+    "cutlass.cute.nvgpu.tcgen05": ("copy", "helpers", "mma"),
+    "cutlass.cute.nvgpu.warp": ("copy", "mma"),
     "cutlass.utils": (
+        "dynamic_persistent_tile_scheduler",
+        "tmem_allocator",
         "hardware_info",
         "layout",
         "smem_allocator",
@@ -107,10 +125,8 @@ _PARTS = {
 MODULES |= {f"{name}.{part}": MODULES[name] for name, parts in _PARTS.items() for part in parts}
 
 UNSUPPORTED = (
-    r".*\.(tcgen05|blackwell_helpers|sm100|blockscaled_layout|experimental\.[\w.]+|base_dsl\.runtime\.[\w.]+"
-    r"|TmaInfo|Float6\w+"
-    r"|Float8E8M0FNU|Float8E4M3|Float8E4M3B11FNUZ|Float4E2M1FNx2|Int128|Uint128"
-    r"|\w*(Umma|Tmem|tmem|Clc|clc|MmaMX)\w*)"
+    r".*\.(experimental\.[\w.]+|base_dsl\.runtime\.[\w.]+|SM103\w+|make_umma_smem_desc"
+    r"|Float8E4M3|Float8E4M3B11FNUZ|Float4E2M1FNx2|Int128|Uint128)"
 )
-"""Names that import as placeholders: Blackwell features that programs mention in annotations
-and tables, and internals that they patch."""
+"""Names that import as placeholders: what programs mention in annotations and tables, and
+internals that they patch."""

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 from cute import arch
 from cute.core.numeric import Int64
 from cute.dialects.ir.handles import Pointer
 from cute.errors import ArgumentError
-from cute.pipeline import CooperativeGroup, PipelineAsync, PipelineState, PipelineTmaAsync
+from cute.nvgpu import tcgen05
+from cute.pipeline import (
+    CooperativeGroup,
+    PipelineAsync,
+    PipelineAsyncUmma,
+    PipelineClcFetchAsync,
+    PipelineOp,
+    PipelineState,
+    PipelineTmaAsync,
+    PipelineTmaUmma,
+    PipelineUmmaAsync,
+)
 from cute.pipeline.agents import threads_in
 from cute.pipeline.pipelines import fence_stage, set_up_barriers
 from cute.utils import SmemAllocator
 
-__all__ = ["PipelineOp", "alloc_reserved_mbarrier"]
-
-
-class PipelineOp(Enum):
-    """What arrives at a barrier."""
-
-    AsyncThread = "thread"
-    TmaLoad = "tma"
+__all__ = ["alloc_reserved_mbarrier"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,24 @@ class Barriers:
             arch.mbarrier_arrive_and_expect_tx(self.first + index, tx_count)
 
 
+@dataclass(frozen=True)
+class TmemBarriers(Barriers):
+    """Barriers that also order tensor memory. With a `cta_group`, an MMA's commit arrives."""
+
+    cta_group: Any = None
+
+    def wait(self, index: Any, phase: Any) -> None:
+        super().wait(index, phase)
+        arch.fence_tmem_after_thread_sync()
+
+    def arrive(self, index: Any, dst: Any = None, cta_group: Any = None) -> None:
+        if self.cta_group:
+            with arch.elect_one():
+                return tcgen05.commit(self.first + index, dst, cta_group or self.cta_group)
+        arch.fence_tmem_before_thread_sync()
+        return super().arrive(index, dst)
+
+
 def alloc_reserved_mbarrier(num_stages: int) -> Pointer:
     """Allocate the two barriers of each stage."""
     return SmemAllocator().allocate_array(Int64, 2 * num_stages)
@@ -87,8 +108,26 @@ _PIPELINE_MEMBERS = {
     "sync_object_empty": property(lambda self: _barriers(self.empty)),
 }
 
+
+def _umma_members(commits: str) -> dict[str, Any]:
+    """`commits` names the barriers at which the MMAs arrive."""
+
+    def member(side: str) -> property:
+        def barriers(self: Any) -> Barriers:
+            tx_count = getattr(self, "tx_count", None) if side == "full" else None
+            return TmemBarriers(getattr(self, side), tx_count, side == commits and self.cta_group)
+
+        return property(barriers)
+
+    return _PIPELINE_MEMBERS | {f"sync_object_{side}": member(side) for side in ("full", "empty")}
+
+
 MEMBERS: dict[type, dict[str, Any]] = {
     PipelineAsync: _PIPELINE_MEMBERS,
     PipelineTmaAsync: {**_PIPELINE_MEMBERS, "producer_mask": None},
+    PipelineTmaUmma: _umma_members(commits="empty"),
+    PipelineAsyncUmma: _umma_members(commits="empty"),
+    PipelineUmmaAsync: _umma_members(commits="full"),
+    PipelineClcFetchAsync: _PIPELINE_MEMBERS,
     PipelineState: {f"_{name}": _alias(name) for name in ("count", "index", "phase")},
 }

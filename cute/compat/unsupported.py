@@ -14,8 +14,7 @@ class UnsupportedError(TraceError, AttributeError):
     def of(cls, name: str) -> UnsupportedError:
         return cls(
             f"opencute does not have `{name}`",
-            fix="check the spelling, and see what the migration page lists as missing, such as "
-            "all that is particular to Blackwell.",
+            fix="check the spelling, and see what the migration page lists as missing.",
         )
 
 

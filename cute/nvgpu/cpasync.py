@@ -26,7 +26,7 @@ from cute.dialects.ir.handles import Pointer, TensorMap
 from cute.dialects.ir.packing import pack
 from cute.dialects.ir.reductions import ReductionOp as ReductionOp
 from cute.dialects.ir.types import CopyType, text_of
-from cute.errors import ArgumentError, LayoutError
+from cute.errors import AlignmentError, ArgumentError, LayoutError
 from cute.isa.nvidia import tma
 from cute.isa.nvidia.copy import (
     REDUCED_TYPES,
