@@ -108,6 +108,8 @@ def empty(
         return cupy.ndarray(shape, dlpack.numpy_dtype(dtype), memory, [x * size for x in strides])
     if framework == "jax" and (0 in shape or list(strides) == sorted(strides, reverse=True)):
         return sys.modules["jax.numpy"].empty(shape, name, device=like.device)
+    if hasattr(like, "__cute_empty__"):  # A placeholder, while a library function is compiled.
+        return like.__cute_empty__(dtype, shape, strides)
     raise ArgumentError(
         f"cannot allocate a result with the strides {tuple(strides)} like a {type(like).__name__}",
         fix="for JAX, give the result a row-major stride_order; else pass it as an argument.",

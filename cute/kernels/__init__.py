@@ -1,6 +1,7 @@
 """Kernels to call and to read. Each is written in the public language alone."""
 
 from cute.kernels import torch_operators
+from cute.kernels.compiling import compile
 from cute.kernels.fmha.block_sparse import block_sparse_attention
 from cute.kernels.fmha.dense import attention
 from cute.kernels.fmha.mla import mla_decode
@@ -26,6 +27,7 @@ __all__ = [
     "attention",
     "block_sparse_attention",
     "block_sparse_gemm",
+    "compile",
     "cross_entropy",
     "gemm",
     "gemm_int4",

@@ -11,7 +11,7 @@ from typing import Any
 import cute
 from cute.dialects.ir.builder import is_building
 from cute.executor import is_checking
-from cute.kernels import torch_operators
+from cute.kernels import recording, torch_operators
 from cute.kernels.arrays import VECTOR_BYTES, Result, as_returned
 from cute.kernels.call_cache import CachedCall, CallCache, picker
 from cute.kernels.variants import on_clear
@@ -182,6 +182,8 @@ class Operator:
                 f"{self.name} is called while a function is traced",
                 fix="call it from plain Python, before or after the jit function.",
             )
+        if recording.active.get():
+            return self._make_plan(False, *map(recording.described, arguments))
         arrays = {
             at: dlpack.describe(arguments[at], f"`{self._names[at]}`")
             for at in self._given_arrays(arguments)

@@ -30,7 +30,7 @@ def copy(source: cute.Tensor, target: cute.Tensor) -> None:
 
 
 @library_cache
-def _compiled(
+def compile_copy(
     arch: str, dtype: type[cute.Numeric], rank: int, accesses: tuple[Access, Access]
 ) -> cute.CompiledFunction:
     fakes = (
@@ -60,7 +60,7 @@ class Realignment:
         self.described = Array(source.dtype, tuple(shape), strides, 0, source.device)
         self.access = Access(leading, VECTOR_BYTES * 8 // source.dtype.width)
         accesses = access_of(source, whole_vectors=True), self.access
-        self._copy = _compiled(arch, source.dtype, rank, accesses)
+        self._copy = compile_copy(arch, source.dtype, rank, accesses)
 
     def __call__(self, source: Any) -> Any:
         dtype, shape, strides, *_ = self.described

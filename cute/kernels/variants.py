@@ -7,9 +7,9 @@ cache's key.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, wraps
 from math import gcd
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import cute
 from cute.compiler.decorators import Compiler
@@ -17,6 +17,7 @@ from cute.compiler.options import Options
 from cute.executor import is_checking
 from cute.isa.cpu import cpu_target
 from cute.isa.target import Target, named
+from cute.kernels import recording
 from cute.kernels.arrays import VECTOR_BYTES
 from cute.runtime import dlpack
 from cute.runtime.dlpack import Array
@@ -27,10 +28,15 @@ _clear_callbacks: list[Callable[[], None]] = []
 
 
 def library_cache(function: _Function) -> _Function:
-    """`functools.cache`, which `clear_caches` empties."""
+    """`functools.cache`, which `clear_caches` empties. A recording neither uses nor fills it."""
     cached = cache(function)
     on_clear(cached.cache_clear)
-    return cached  # type: ignore[return-value]
+
+    @wraps(function)
+    def lookup(*args: Any, **kwargs: Any) -> Any:
+        return (function if recording.active.get() else cached)(*args, **kwargs)
+
+    return lookup  # type: ignore[return-value]
 
 
 def on_clear(clear: Callable[[], None]) -> None:
@@ -56,6 +62,8 @@ class Machine(NamedTuple):
 
 
 def machine_of(device: tuple[int, int]) -> Machine:
+    if recorded := recording.active.get():
+        return cast(Machine, recorded.machine)
     if device[0] != dlpack.CPU:
         return _gpu(device)
     return Machine(cpu_target().name, cpu_target().multiprocessors, runs_loops=not is_checking())
@@ -84,7 +92,8 @@ def access_of(array: Array, *, whole_vectors: bool = False) -> Access:
     strides = [stride for mode, (extent, stride) in modes if mode != leading and extent > 1]
     extent = array.shape[leading] if whole_vectors else 0
     start = 8 * array.address // bits
-    return Access(leading, gcd(8 * VECTOR_BYTES // bits, start, extent, *strides))
+    divisors = (x.divisor if isinstance(x, recording.Size) else x for x in (extent, *strides))
+    return Access(leading, gcd(8 * VECTOR_BYTES // bits, start, *divisors))
 
 
 def fake_tensor(dtype: type[cute.Numeric], extents: Sequence[Any], access: Access) -> cute.Tensor:
@@ -102,6 +111,8 @@ def compile_for(
 
     The trace is then kept on disk too. Pass None for `variant` if a user's code is traced.
     """
+    if recorded := recording.active.get():
+        return cast(Any, recording.RecordedFunction(recorded, function, arguments))  # type: ignore[no-any-return]
     key = None if variant is None else f"{function.__module__}.{function.__name__} {variant!r}"
     return Compiler(Options(trace_key=key, is_library_kernel=True))[cute.GPUArch(arch)](
         function, *arguments
