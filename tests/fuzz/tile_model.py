@@ -146,7 +146,66 @@ def _full(shape, value, dtype=None):
     return as_tile(np.full(shape, value, np.int64))
 
 
+def _scan(combine, tiles, axis, reverse=False):
+    made = [np.array(each) for each in tiles]
+    rows = [np.moveaxis(each, axis, 0)[:: -1 if reverse else 1] for each in made]
+    for at in range(1, len(rows[0])):
+        totals = combine([each[at - 1] for each in rows], [each[at] for each in rows])
+        for each, total in zip(rows, totals, strict=True):
+            each[at] = total
+    return tuple(map(as_tile, made))
+
+
+def _argsort(x, axis, descending):
+    keys = np.asarray(x, np.int64)
+    return as_tile(np.argsort(-keys if descending else keys, axis, stable=True))
+
+
+def _topk(x, k, axis, largest):
+    order = _argsort(x, axis, largest).take(range(k), axis)
+    return np.take_along_axis(x, order, axis), order
+
+
+def _take_along_axis(x, indices, axis):
+    inside = indices.clip(0, x.shape[axis] - 1)
+    return np.take_along_axis(x, inside, axis) * (inside == indices)
+
+
+def _histogram(x, bins, mask=True):
+    counted = np.broadcast_to(mask, x.shape).astype(bool) & (x >= 0) & (x < bins)
+    return as_tile(np.bincount(x[counted], minlength=bins))
+
+
+def philox(seed, offsets):
+    offsets = np.asarray(offsets, np.uint64)
+    words = [offsets % 2**32, offsets >> 32, offsets * 0, offsets * 0]
+    for n in range(10):
+        key = (int(seed) + n * 0x9E3779B9) % 2**32, ((int(seed) >> 32) + n * 0xBB67AE85) % 2**32
+        a, b = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
+        words = [b >> 32 ^ words[1] ^ key[0], b % 2**32, a >> 32 ^ words[3] ^ key[1], a % 2**32]
+    return [as_tile(each.astype(np.int64)) for each in words]
+
+
 TILE = SimpleNamespace(
+    scan=_scan,
+    reduce=lambda combine, tiles, axis: [x.take(-1, axis) for x in _scan(combine, tiles, axis)],
+    cumsum=lambda x, axis, reverse: _scan(lambda p, q: [p[0] + q[0]], [x * 1], axis, reverse)[0],
+    sort=lambda x, axis, descending: _topk(x, x.shape[axis], axis, descending)[0],
+    argsort=_argsort,
+    topk=_topk,
+    concatenate=lambda tiles, axis: as_tile(np.concatenate(tiles, axis)),
+    stack=lambda tiles, axis=0: as_tile(np.stack(tiles, axis)),
+    split=np.split,
+    flip=np.flip,
+    take_along_axis=_take_along_axis,
+    histogram=_histogram,
+    elementwise=lambda function, *tiles: function(*map(as_tile, np.broadcast_arrays(*tiles))),
+    inline_ptx=lambda _, write_only_types, read_only_args: 1 - read_only_args[0],
+    mul_hi=lambda a, b: a * b >> 32,
+    sigmoid=lambda x: (np.tanh(x / 2) + 1) / 2,
+    mean=np.mean,
+    randint=lambda seed, offsets: philox(seed, offsets)[0],
+    rand=lambda seed, offsets: (philox(seed, offsets)[0] >> 8) / 2**24,
     load=load,
     store=store,
     atomic_add=partial(_atomic, np.add),

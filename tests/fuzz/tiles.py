@@ -27,12 +27,13 @@ from tests.fuzz import tile_model, workers
 from tests.fuzz.semantics import run_cell
 from tests.fuzz.tile_chains import Chain
 from tests.fuzz.tile_model import LIMITS, STORAGE
+from tests.fuzz.tile_primitives import WithPrimitives
 from tests.fuzz.tile_programs import Program
 
 ASSEMBLE_EVERY = 8
 """On the CPU, one program in so many also goes through ptxas."""
 
-CHAIN_EVERY = 5
+CHAIN_EVERY, PRIMITIVES_EVERY = 5, 7
 
 DOCUMENTED_REFUSALS = ("shared memory has no room", "registers in each thread")
 
@@ -59,6 +60,7 @@ class Result(NamedTuple):
 
 def program_for(seed, device):
     kind = Chain if seed % CHAIN_EVERY == CHAIN_EVERY - 1 else Program
+    kind = WithPrimitives if seed % PRIMITIVES_EVERY == PRIMITIVES_EVERY - 1 else kind
     return kind(seed, is_pure=device == "loops")
 
 

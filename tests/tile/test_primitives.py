@@ -9,6 +9,7 @@ import torch
 
 import cute
 from cute import tile
+from tests.fuzz.tile_model import philox
 from tests.tile.support import compiled, instructions, numbers, run
 
 slow = pytest.mark.slow
@@ -224,11 +225,7 @@ def test_philox_gives_the_published_words(check):
 @slow
 def test_random_numbers_have_the_same_bits_everywhere(results):
     seed, offsets = 0x1234_5678_9ABC, torch.arange(512) * 0x0100_0001
-    words = [np.uint64(offsets) & 0xFFFF_FFFF, np.uint64(offsets) >> 32, *np.zeros((2, 512), "u8")]
-    for n in range(10):
-        key = [(seed + n * 0x9E3779B9) % 2**32, ((seed >> 32) + n * 0xBB67AE85) % 2**32]
-        a, b = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
-        words = [b >> 32 ^ words[1] ^ key[0], b % 2**32, a >> 32 ^ words[3] ^ key[1], a % 2**32]
+    words = [np.asarray(each) for each in philox(seed, offsets.numpy())]
     radius = np.sqrt(-2 * np.log((words[0] | 1) / 2**32))
     normal = radius * np.sin((words[1] | 1).astype("i4") * np.pi / 2**32)
 
