@@ -137,8 +137,8 @@ def copy(
 ) -> None:
     """Copy `src` to `dst` with the instruction of `atom`. The first modes hold the atom's values.
 
-    `pred` has one Boolean for each instruction. Where it is false nothing is read; cp.async then
-    writes zeros, and other atoms write nothing.
+    `pred` has one Boolean for each instruction, or one for all. Where it is false nothing is read;
+    cp.async then writes zeros, and other atoms write nothing.
 
     A whole warp calls a TMA copy of a tensor's tile, and one lane issues it. A TMA or bulk load
     reports its bytes to the mbarrier `tma_bar_ptr`, or `mbar_ptr`, which is the same. A multicast

@@ -153,6 +153,11 @@ def load(folder: str | os.PathLike[str], name: str) -> LoadedFunction:
         raise ArgumentError(
             f"the bundle {name} has no {file}", fix="export it without shared_library=False."
         )
-    library = _library(file, files[file], manifest["files"][file])
-    address = ctypes.cast(library[f"__tvm_ffi_{name}"], ctypes.c_void_p)
+    return from_library(manifest, files[file], manifest["files"][file])
+
+
+def from_library(manifest: Manifest, contents: bytes, digest: str) -> LoadedFunction:
+    """The function of `manifest`, in the shared library that has these contents."""
+    library = _library(f"{manifest['name']}.so", contents, digest)
+    address = ctypes.cast(library[f"__tvm_ffi_{manifest['name']}"], ctypes.c_void_p)
     return LoadedFunction(manifest, native.function_at(address, library))

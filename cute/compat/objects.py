@@ -14,17 +14,15 @@ import tvm_ffi
 
 from cute.compiler import CompiledFunction
 from cute.errors import ArgumentError
-from cute.export import manifest
+from cute.export import linker, manifest
 from cute.export.building import build
-from cute.export.loading import LoadedFunction, check_machine
-from cute.runtime import driver, native
-from cute.runtime.objects import LinkedObject
+from cute.export.loading import LoadedFunction, check_machine, from_library
+from cute.runtime import driver, versions
+from cute.runtime.cache import cached
 
 __all__ = ["find_runtime_libraries", "load_module"]
 
 _SEPARATOR = b"\0opencute manifest\0"
-_linked: dict[str, LinkedObject] = {}
-"""By digest. None is unloaded, as a queued launch or a captured graph may use its CUBIN."""
 
 
 def export_to_c(
@@ -59,7 +57,10 @@ class Module(dict[str, LoadedFunction]):
 
 
 def load_module(file_path: str | os.PathLike[str], *, enable_tvm_ffi: bool = True) -> Any:
-    """Load what `export_to_c` wrote, or a shared library that was linked from it."""
+    """Load what `export_to_c` wrote, or a shared library that was linked from it.
+
+    The first load of an object file links it, which needs a C compiler.
+    """
     path = Path(file_path)
     if not enable_tvm_ffi or not path.is_file():
         raise ArgumentError(
@@ -81,10 +82,9 @@ def load_module(file_path: str | os.PathLike[str], *, enable_tvm_ffi: bool = Tru
         raise ArgumentError(f"{path} is for a GPU", fix="export it again under `--cpu`.")
     for parameter in described["signature"]["parameters"]:
         _allow_none_for_constants(parameter["form"])
-    if digest not in _linked:
-        _linked[digest] = LinkedObject(code, {})
-    function = native.wrap(_linked[digest], f"__tvm_ffi_{name}")
-    return Module({name: LoadedFunction(described, function)})
+    key = [versions.of_compiler(), digest]
+    library = cached("library", key, lambda: linker.shared_library(name, code))
+    return Module({name: from_library(described, library, digest)})
 
 
 def _allow_none_for_constants(form: dict[str, Any]) -> None:

@@ -248,7 +248,8 @@ def _check_predicate(record: CopyRecord, pred: Tensor, src: Tensor, count: int) 
         raise ArgumentError(f"a `{record}` copy takes no predicate", fix="put it under an `if`.")
     accesses = leaves.floordiv(modes.size(src), count)
     numeric.require(
-        leaves.same(modes.size(pred), accesses) or modes.size(pred) == accesses,
+        any(leaves.same(modes.size(pred), n) for n in (1, accesses))
+        or modes.size(pred) == accesses,
         LayoutError,
         "`pred` needs one entry for each of the {} accesses of the copy, but has the layout {}\n"
         f"`src` has the layout {{}}, and each access takes {count} of its values.",

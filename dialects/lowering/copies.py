@@ -95,11 +95,14 @@ def _copy(atom: Atom, src: Tensor, dst: Tensor, pred: Tensor | None) -> None:
             else None
         )
 
+    is_shared = pred is not None and leaves.same(modes.size(pred), 1)
+
     def instruction(number: Any) -> None:
+        entry = 0 if is_shared else number
         predicate = (
             None
             if pred is None
-            else Boolean(scalar(memory.load(address_at(pred, number)), pred.element_type))
+            else Boolean(scalar(memory.load(address_at(pred, entry)), pred.element_type))
         )
         _issue(
             record, Access(src, number, in_src), Access(dst, number, in_dst), predicate, atom.state

@@ -5,8 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 
@@ -22,10 +20,9 @@ def run(folder, text, *arguments, flags=()):
     return python("-m", "cute", "run", *flags, script, *arguments)
 
 
-@pytest.mark.parametrize("file", sorted(each.name for each in HERE.glob("aliased_*.py")))
-def test_with_the_alias(file):
+def test_with_the_alias():
     start = "import cute, pytest; cute.compat.install(cpu=True); exit(pytest.main())"
-    done = python("-c", start, "-q", "-p", "no:cacheprovider", HERE / file)
+    done = python("-c", start, "-q", "-p", "no:cacheprovider", *sorted(HERE.glob("aliased_*.py")))
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -86,3 +83,25 @@ def test_a_module_and_a_folder(tmp_path):
     (tmp_path / "__main__.py").write_text("import cutlass; exit(3)")
     assert python("-m", "cute", "run", tmp_path).returncode == 3
     assert python("-m", "cute", "run", "-m", "timeit", "-n1", "import cutlass").returncode == 0
+
+
+def test_a_subprocess_has_the_alias(tmp_path):
+    text = """
+import subprocess, sys
+child = "from cutlass.cute.arch import WARP_SIZE; print(WARP_SIZE)"
+subprocess.run([sys.executable, "-c", child], check=True)
+"""
+    done = run(tmp_path, text)
+    assert done.stdout == "32\n", done.stderr
+
+
+def test_installing_changes_no_class():
+    text = """
+import cute
+kinds = [base for x in (cute.Int32, cute.Tensor, cute.TensorSSA, cute.range) for base in x.__mro__]
+before = [dict(vars(kind)) for kind in kinds]
+cute.compat.install()
+assert before == [dict(vars(kind)) for kind in kinds]
+"""
+    done = python("-c", text)
+    assert done.returncode == 0, done.stderr

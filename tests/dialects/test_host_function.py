@@ -248,6 +248,13 @@ def test_a_run_time_smem_size_is_not_truncated(gpu):
         cute.jit(lambda x, size: scale(x, 2.0).launch(smem=size))(array(4), 2**32 + 8)
 
 
+@pytest.mark.parametrize(("blocks", "attributes"), [(8, []), (16, [(0, 1)])])
+def test_a_kernel_opts_in_to_large_clusters_once(gpu, blocks, attributes):
+    compiled = compile_kernel(lambda x: None, array(4), grid=16, cluster=blocks)
+    compiled(array(4)), compiled(array(4))
+    assert gpu.shared_limits == attributes
+
+
 def test_the_shared_memory_limit_is_the_gpus_and_not_the_targets(gpu):
     gpu.shared_bytes = 99 * 1024
     compile_kernel(lambda x: None, array(4), arch="sm_80", smem=64 * 1024)(array(4))

@@ -153,8 +153,8 @@ def test_without_a_gpu_the_hardware_is_the_cpus_h100(monkeypatch):
     assert [info.get_max_active_clusters(size) for size in (1, 2, 8)] == [132, 66, 16]
     assert info.get_l2_cache_size_in_bytes() == 50 * 2**20
     assert utils.SmemAllocator.capacity_in_bytes(info.get_arch()) == 232_448
-    with refused(cute.ArgumentError, "cluster_size cannot be 9"):
-        info.get_max_active_clusters(9)
+    with refused(cute.ArgumentError, "cluster_size cannot be 17"):
+        info.get_max_active_clusters(17)
 
 
 def test_the_driver_is_asked_how_many_clusters_fit(gpu):
