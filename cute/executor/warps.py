@@ -54,11 +54,10 @@ def have_all_arrived(thread: Thread) -> Word:
     needed = thread.lanes & warp.live
     if needed & ~warp.waiting:
         return False
-    for lane in range(thread.warp.lane_count):
-        other = warp.lanes.at(lane)
-        if has(needed, lane) and (
-            other.instruction != thread.instruction or other.lanes != thread.lanes
-        ):
+    first, instruction, lanes = warp.lanes, thread.instruction, thread.lanes
+    for lane in range(warp.lane_count):
+        other = first.at(lane)
+        if has(needed, lane) and (other.instruction != instruction or other.lanes != lanes):
             return False
     return True
 
@@ -129,8 +128,7 @@ def sync_warp(thread: Thread, site: String, mask: Word) -> None:
                 warp.lanes.at(lane).has_acquired = True
 
 
-@native
-def source_lane(thread: Thread, offset: Word, control: Word, mode: Word) -> Word:
+def _source_lane(thread: Thread, offset: Word, control: Word, mode: Word) -> Word:
     lane = thread.lane
     moves, bound = shuffle_sources(lane, offset, control, thread.warp.lane_count)
     indexed, is_up = moves.pop("idx"), mode == code("mode", "up")
@@ -142,7 +140,7 @@ def source_lane(thread: Thread, offset: Word, control: Word, mode: Word) -> Word
 def shuffle(
     thread: Thread, site: String, value: Word, offset: Word, control: Word, mask: Word, mode: Word
 ) -> Word:
-    thread.operands[0], thread.operands[1] = value, source_lane(thread, offset, control, mode)
+    thread.operands[0], thread.operands[1] = value, _source_lane(thread, offset, control, mode)
     if lanes := converge(thread, site, Collective.SHUFFLE + mode * Collective.VARIANT, mask):
         first = thread.warp.lanes
         for lane in range(thread.warp.lane_count):
