@@ -11,13 +11,13 @@ from typing import Any
 from cute.compiler.program import Program, Runner
 from cute.dialects.targets import portable
 from cute.dialects.targets.host.exported import entries
+from cute.dialects.targets.host.exported.drivers import DRIVERS
 from cute.dialects.targets.host.exported.launches import describe_launches
 from cute.dialects.targets.host.exported.signature import Signature
 from cute.dialects.targets.host.exported.variants import Build, compile_variant
 from cute.executor.loading import portable_bitcode
 from cute.export import grouping, linker, manifest
 from cute.export.header import header_for
-from cute.isa.nvidia.targets import runs_on
 from cute.runtime import dlpack
 
 _FOLDER_OF_A_LOCATION = re.compile(r'(?<=loc\(")[^"\n]*/(?=[^"/\n]*":\d+:\d+)')
@@ -47,17 +47,19 @@ class _Bundle:
 
     def _build(self, variant: entries.Variant, program: Program, stem: str) -> Build:
         on_gpu = variant.is_on_gpu
-        device_type = dlpack.CUDA if on_gpu else dlpack.CPU
+        device_type = dlpack.DEVICE_TYPES[variant.description["device"]]
         runner = Runner(device_type, as_loops=program.has_pure_kernels and not on_gpu)
         (text, cpu), target = program.source_for(runner, is_portable=True), program.target
         binary = None
         if program.trace.has_kernels and on_gpu:
-            binary = program.binary
-            self.files |= {f"{stem}.cubin": binary.code, f"{stem}.ptx": program.assembly.encode()}
+            binary, span = program.binary, DRIVERS[target.vendor].capabilities(target)
+            source, code = program.backend.suffixes
+            self.files[f"{stem}.{code}"] = binary.code
+            self.files[f"{stem}.{source}"] = program.assembly.encode()
             variant.description["architectures"][target.name] = {
-                "cubin": f"{stem}.cubin",
-                "ptx": f"{stem}.ptx",
-                "runs_on": [runs_on(target)[0], runs_on(target)[-1]],
+                code: f"{stem}.{code}",
+                source: f"{stem}.{source}",
+                "runs_on": [span[0], span[-1]],
                 **describe_launches(text, target, binary),
             }
         elif program.trace.has_kernels:
@@ -112,7 +114,7 @@ def build(
     description = {
         "name": name,
         "platform": f"{sys.platform}-{platform.machine()}",
-        "device": "cuda" if on_gpu else "cpu",
+        "device": next((x.description["device"] for x in bundle.variants if x.is_on_gpu), "cpu"),
         "signature": interface,
         **bundle.describe_variants(),
     }

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cute.compiler.compiled import CompiledFunction
+from cute.dialects.targets.host.exported.drivers import DRIVERS
 from cute.dialects.targets.host.exported.signature import is_float
 from cute.errors import ArgumentError
 from cute.export.interface import interface_of, relations_of
+from cute.runtime.dlpack import DEVICE_TYPES
 from cute.runtime.variants import Description, specificity, summary
 
 
@@ -20,13 +22,23 @@ class Group(NamedTuple):
     functions: list[CompiledFunction]
 
 
+def _device_of(function: CompiledFunction, stated: str | None) -> str:
+    gpu = DRIVERS[function._program.target.vendor].device
+    if stated not in (None, "cpu", gpu):
+        raise ArgumentError(
+            f"a function that is compiled for {function.arch} cannot run on {stated!r}",
+            fix=f'export it for "{gpu}".',
+        )
+    return stated or (gpu if function._program.exports_for_gpu else "cpu")
+
+
 def _with_devices(compiled: Any, device: str | None) -> list[tuple[CompiledFunction, str]]:
     found = []
     for stated, given in compiled.items() if isinstance(compiled, dict) else [(device, compiled)]:
-        if stated not in (None, "cuda", "cpu") or device not in (None, stated):
+        if stated not in (None, *DEVICE_TYPES) or device not in (None, stated):
             raise ArgumentError(
                 f"cannot export for the device {stated!r:.80}",
-                fix='pass "cuda" or "cpu", either as `device` or as the keys of a dict.',
+                fix='pass "cuda", "rocm" or "cpu", as `device` or as the keys of a dict.',
             )
         found += [
             (each, stated) for each in (given if isinstance(given, list | tuple) else [given])
@@ -36,7 +48,13 @@ def _with_devices(compiled: Any, device: str | None) -> list[tuple[CompiledFunct
             f"cannot export {compiled!r:.100}",
             fix="pass what cute.compile returns, or a list of those.",
         )
-    return [(x, stated or ("cuda" if x._program.exports_for_gpu else "cpu")) for x, stated in found]
+    placed = [(each, _device_of(each, stated)) for each, stated in found]
+    if len(gpus := {place for _, place in placed} - {"cpu"}) > 1:
+        raise ArgumentError(
+            f"one bundle cannot have code for both {' and '.join(sorted(gpus))}",
+            fix="export each vendor's functions under a name of its own.",
+        )
+    return placed
 
 
 def _shared_part(argument: dict[str, Any]) -> dict[str, Any]:

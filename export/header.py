@@ -55,7 +55,7 @@ def _leaves(leaves: list[Any]) -> str:
 
 def _note(argument: dict[str, Any], parameter: CParameter) -> str:
     if argument["kind"] == "stream":
-        return "a CUstream or cudaStream_t"
+        return "a CUDA or HIP stream"
     if parameter.role == "tensor":
         return "a DLTensor" + ", which is written" * argument["written"]
     if parameter.role in ("shape", "strides"):
@@ -76,7 +76,7 @@ def _declare(signature: Signature, parameter: CParameter) -> tuple[str, str, str
     A suffix keeps a user's name from being a keyword or macro.
     """
     if parameter.role == "stream":
-        return "void *", "stream", "a CUstream or cudaStream_t; null for the default one"
+        return "void *", "stream", "a CUDA or HIP stream; null for the default one"
     if parameter.role == "result":
         assert signature.result
         return f"{_number_type(signature.result)} *", "result", str(DTYPES[signature.result])

@@ -16,7 +16,7 @@ from cute.export.binding import Binder, from_literal
 from cute.export.manifest import Manifest
 from cute.export.storage import BundleStore
 from cute.export.torch_calls import TorchCalls
-from cute.runtime import calling, dlpack, driver, native, outputs, variants
+from cute.runtime import calling, dlpack, driver, hip, native, outputs, variants
 from cute.tracebacks import entry_point, hide_our_frames
 
 _libraries: dict[str, ctypes.CDLL] = {}
@@ -114,12 +114,15 @@ def check_machine(manifest: Manifest) -> None:
         )
     has_cpu_code = any(each["device"] == "cpu" for each in manifest.get("variants", ()))
     built = {} if has_cpu_code else manifest["architectures"]
-    present = sorted({each.generation for each in driver.devices()}) if built else []
+    runtime, name_of = (
+        (hip, hip.arch_of) if manifest["device"] == "rocm" else (driver, "sm_{}".format)
+    )
+    present = sorted({each.generation for each in runtime.devices()}) if built else []
     spans = (each["runs_on"] for each in built.values())
     if present and not any(low <= each <= high for low, high in spans for each in present):
         raise ArchitectureError(
             f"the bundle {name} is for {', '.join(built)}, but this machine has "
-            f"{', '.join(f'sm_{each}' for each in present)}",
+            f"{', '.join(map(name_of, present))}",
             fix="export it with the cute.GPUArch of this GPU too.",
         )
 

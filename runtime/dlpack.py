@@ -18,6 +18,8 @@ from cute.runtime import hip
 
 CPU, CUDA, ROCM = 1, 2, 10
 DEVICE_NAMES = {CPU: "the CPU", CUDA: "a CUDA GPU", ROCM: "an AMD GPU"}
+DEVICE_TYPES = {"cpu": CPU, "cuda": CUDA, "rocm": ROCM}
+"""By the names that a bundle's manifest gives them."""
 
 _FLOAT_CODES = {"bf16": 4, "e4m3": 10, "e5m2": 12, "e2m1": 17}
 _FLOAT_CODES |= {"e4m3fnuz": 11, "e5m2fnuz": 13, "e8m0": 14}

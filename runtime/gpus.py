@@ -20,5 +20,5 @@ def describe(gpu: tuple[int, int]) -> driver.Device:
 
 def target_of(gpu: tuple[int, int]) -> Target:
     """The most capable target that it runs."""
-    found = describe(gpu)
-    return named(hip.arch_of(found)) if gpu[0] == dlpack.ROCM else of_generation(found.generation)
+    number = describe(gpu).generation
+    return named(hip.arch_of(number)) if gpu[0] == dlpack.ROCM else of_generation(number)

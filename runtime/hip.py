@@ -16,8 +16,8 @@ from cute.errors import DriverError
 from cute.isa.target import TARGETS
 from cute.runtime import driver
 
-_L2_BYTES, _MAJOR, _MINOR, _MULTIPROCESSOR_COUNT = 19, 23, 61, 63  # hipDeviceAttribute_t
-_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")
+_L2_BYTES, MAJOR, MINOR, _MULTIPROCESSOR_COUNT = 19, 23, 61, 63  # hipDeviceAttribute_t
+LIBRARY_NAMES = ("libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6")
 _ARCHITECTURES = {90: "gfx90a", 94: "gfx942", 95: "gfx950"}
 """By the compute capability that HIP reports, which leaves out the last digit of the name."""
 _NO_GPU_FIX = (
@@ -51,10 +51,14 @@ def library() -> Any:
     """A copy that is loaded already comes first: torch brings its own, and streams belong to it."""
     mapped = Path("/proc/self/maps").read_text(errors="surrogateescape")
     loaded = re.findall(r" (/.*/libamdhip64\.so[^/\s]*)$", mapped, re.MULTILINE)[:1]
-    for name in (*loaded, *_NAMES, *(str(rocm_folder() / "lib" / each) for each in _NAMES)):
+    for name in (
+        *loaded,
+        *LIBRARY_NAMES,
+        *(str(rocm_folder() / "lib" / each) for each in LIBRARY_NAMES),
+    ):
         with suppress(OSError):
             return ctypes.CDLL(name)
-    raise DriverError(f"there is no {_NAMES[0]} to run kernels", fix=_NO_GPU_FIX)
+    raise DriverError(f"there is no {LIBRARY_NAMES[0]} to run kernels", fix=_NO_GPU_FIX)
 
 
 def address_of(name: str) -> ctypes.c_void_p:
@@ -94,7 +98,12 @@ def using_device(index: int) -> Iterator[None]:
 
 
 def devices() -> list[driver.Device]:
-    return [device(index) for index in range(_number("hipGetDeviceCount"))]
+    """All the GPUs; none if HIP is missing or finds none."""
+    try:
+        count = _number("hipGetDeviceCount")
+    except DriverError:
+        count = 0
+    return [device(index) for index in range(count)]
 
 
 @cache
@@ -102,19 +111,19 @@ def device(index: int) -> driver.Device:
     def attribute(code: int) -> int:
         return _number("hipDeviceGetAttribute", code, index)
 
-    generation, name = 10 * attribute(_MAJOR) + attribute(_MINOR), ctypes.create_string_buffer(256)
+    generation, name = 10 * attribute(MAJOR) + attribute(MINOR), ctypes.create_string_buffer(256)
     call("hipDeviceGetName", name, len(name), index)
     sizes = attribute(_MULTIPROCESSOR_COUNT), attribute(_L2_BYTES)
     return driver.Device(name.value.decode(errors="replace"), generation, *sizes)
 
 
-def arch_of(gpu: driver.Device) -> str:
-    """Such as "gfx942". It may not be a supported target."""
-    return _ARCHITECTURES.get(gpu.generation, f"gfx{gpu.generation}x")
+def arch_of(generation: int) -> str:
+    """The name for a `Device.generation`, such as "gfx942". It may not be a supported target."""
+    return _ARCHITECTURES.get(generation, f"gfx{generation}x")
 
 
 def has_gpu() -> bool:
     """Whether calls that have no arrays to go by should run on an AMD GPU."""
     with suppress(DriverError):
-        return is_default() and arch_of(device(current_device())) in TARGETS
+        return is_default() and arch_of(device(current_device()).generation) in TARGETS
     return False

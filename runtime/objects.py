@@ -10,8 +10,8 @@ from ctypes import byref, c_size_t, c_uint8, c_void_p
 from functools import cache
 from typing import Any
 
+from cute import llvm_library
 from cute.errors import ToolchainError
-from cute.runtime.versions import llvm_library
 
 _TARGETS = {"x86_64": "X86", "aarch64": "AArch64"}
 _EXPORTED_AND_CALLABLE = 5
@@ -25,7 +25,7 @@ class _Symbol(ctypes.Structure):
 
 @cache
 def _library() -> Any:
-    library = ctypes.PyDLL(str(llvm_library()))  # It keeps the GIL, so no fork finds LLVM locked.
+    library = llvm_library.load()
     for part in ("TargetInfo", "Target", "TargetMC", "AsmPrinter", "AsmParser"):
         library[f"LLVMInitialize{_TARGETS[platform.machine()]}{part}"]()
     return library

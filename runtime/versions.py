@@ -12,19 +12,13 @@ from pathlib import Path
 
 import tvm_ffi
 
-from cute import errors
+from cute import errors, llvm_library
 
 
 def of_file(path: str | Path) -> tuple[object, ...]:
     """A fingerprint that changes whenever the file is written or replaced."""
     status = os.stat(path)
     return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ino
-
-
-def llvm_library() -> Path:
-    package = importlib.util.find_spec("llvm")
-    assert package and package.origin
-    return Path(package.origin).parent / "lib/libLLVM.so"
 
 
 def _sources(folder: str) -> Iterator[str]:
@@ -46,5 +40,9 @@ def of_compiler() -> str:
                 digest.update(secrets.token_bytes())
     bindings = importlib.util.find_spec("mlir._mlir_libs._mlir")
     assert bindings and bindings.origin
-    tools = (of_file(llvm_library())[1:3], of_file(bindings.origin)[1:3], tvm_ffi.__version__)
+    tools = (
+        of_file(llvm_library.installed())[1:3],
+        of_file(bindings.origin)[1:3],
+        tvm_ffi.__version__,
+    )
     return f"{digest.hexdigest()} {tools}"

@@ -102,10 +102,32 @@ def _gpus() -> str:
     return "\n".join(lines)
 
 
+def _amd_tools() -> str:
+    from cute.dialects.targets.amd import toolkit
+
+    version, _ = toolkit.package("llvmlite").__version__, toolkit.package("msgpack")
+    libraries = toolkit.device_libraries() or "not found, which sin, erf, printf and others need"
+    return f"llvmlite {version}, with {toolkit.find_linker()}\ndevice libraries: {libraries}"
+
+
+def _amd_gpus() -> str:
+    from cute.isa.target import TARGETS
+    from cute.runtime import hip
+
+    hip.current_device()  # It raises if there is none.
+    lines = []
+    for index, gpu in enumerate(hip.devices()):
+        kind = (arch := hip.arch_of(gpu.generation)) + " (not supported)" * (arch not in TARGETS)
+        lines.append(f"{index}: {gpu.name}, {kind}, {gpu.multiprocessors} compute units")
+    return "\n".join(lines)
+
+
 def _torch() -> str:
     import torch
 
     cuda = torch.version.cuda
+    if torch.version.hip:
+        return f"{torch.__version__}, for HIP {torch.version.hip}"
     return f"{torch.__version__}, for " + (f"CUDA {cuda}" if cuda else "the CPU alone")
 
 
@@ -140,6 +162,8 @@ _PROBES = (
     Probe("ptxas", _ptxas, _reinstall("nvidia-cuda-nvcc"), "building CUBINs", needs=()),
     Probe("C compiler", _c_compiler, "install gcc or clang, or set CC.", "exporting a .so"),
     Probe("GPUs", _gpus, "reinstall NVIDIA's driver; try nvidia-smi.", "running on a GPU"),
+    Probe("AMD tools", _amd_tools, "pip install 'opencute[amd]'", "compiling for an AMD GPU"),
+    Probe("AMD GPUs", _amd_gpus, "reinstall ROCm; try rocm-smi.", "running on an AMD GPU"),
     Probe("torch", _torch, "pip install torch", "passing torch tensors", needs=()),
     Probe("cache", _cache, "set CUTE_CACHE_DIR to a folder of yours.", "keeping compiled code"),
 )

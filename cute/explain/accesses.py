@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from cute.dialects.ir.builder import current
 from cute.explain import hardware
-from cute.explain.allocations import Allocations, may_pair
+from cute.explain.allocations import Allocations, is_plain_load
 from cute.explain.hardware import IDLE
 from cute.explain.report import UNALIGNED, Access, Banks, Place, Sectors, expression_at
 from cute.explain.requests import Site
-from cute.isa.nvidia.targets import BANK_BYTES, SECTOR_BYTES
 
 _MAX_REASONS = 3
 _MERGING = (
@@ -50,20 +50,18 @@ def _mean(values: Any, times: Any) -> float:
 
 def _why_scattered(site: Site) -> str:
     """Explain why the request that wastes the most sectors is not coalesced."""
-    addresses = np.concatenate([each for _, each, _ in site.tables()])
-    row = addresses[np.subtract(*hardware.sectors(addresses, site.width)).argmax()]
+    addresses, target = np.concatenate([each for _, each, _ in site.tables()]), current().target
+    row = addresses[np.subtract(*hardware.sectors(addresses, site.width, target)).argmax()]
     places = np.unique(row[row != IDLE])
-    gaps = np.diff(places)
+    gaps, sector = np.diff(places), target.sector_bytes
     runs = 1 + int((gaps > site.width).sum())
     if runs == 1:
-        return f"a warp's bytes are together, but do not start on a {SECTOR_BYTES}-byte boundary"
+        return f"a warp's bytes are together, but do not start on a {sector}-byte boundary"
     if runs == len(places) and (gaps == gaps[0]).all():
         return (
             f"lanes are {gaps[0]:,} bytes apart: let neighbouring lanes take neighbouring elements"
         )
-    return (
-        f"a warp's bytes are in {runs} pieces: make each whole, aligned {SECTOR_BYTES}-byte sectors"
-    )
+    return f"a warp's bytes are in {runs} pieces: make each whole, aligned {sector}-byte sectors"
 
 
 def _unpredictable(site: Site) -> str | None:
@@ -71,7 +69,7 @@ def _unpredictable(site: Site) -> str | None:
         return "the pointer does not say which memory it is in"
     if site.instruction.startswith("st.async"):
         return "it writes to another block"
-    if site.space == "shared" and site.instruction.startswith("atom"):
+    if site.space == "shared" and site.instruction.startswith(("atom", "ds_atomic")):
         return "atomics on shared memory are not modelled"
     if not site.is_reached:
         return "the blocks and the loop iterations that were sampled do not reach it"
@@ -102,14 +100,19 @@ def describe(
     if unknown := unknown_launch or _unpredictable(site):
         return replace(access, unknown=unknown, notes=tuple(notes))
     if site.space == "global":
-        cost = partial(hardware.sectors, width=site.width)
-        taken, least, times, start_matters = _costs(site, cost, SECTOR_BYTES)
+        cost = partial(hardware.sectors, width=site.width, target=current().target)
+        taken, least, times, start_matters = _costs(site, cost, current().target.sector_bytes)
         access = replace(access, sectors=Sectors(_mean(taken, times), _mean(least, times)))
         if any(np.subtract(*cost(each)).any() for _, each, _ in site.tables()):
             notes.append(_why_scattered(site))
     else:
-        cost = partial(hardware.wavefronts, width=site.width, may_pair=may_pair(site))
-        taken, least, times, start_matters = _costs(site, cost, BANK_BYTES)
+        cost = partial(
+            hardware.wavefronts,
+            width=site.width,
+            target=current().target,
+            is_load=is_plain_load(site),
+        )
+        taken, least, times, start_matters = _costs(site, cost, current().target.shared.bank_bytes)
         banks = Banks(
             _mean(taken, times), _mean(taken - least, times), float((taken / least).max())
         )

@@ -18,8 +18,8 @@ from cute.tile.ir.graph import Node
 _DESCRIPTOR_ADDRESS = 0x3FFF
 
 
-def may_pair(site: Site) -> bool:
-    return site.instruction.startswith("ld.")
+def is_plain_load(site: Site) -> bool:
+    return site.instruction.startswith(("ld.", "ds_read"))
 
 
 class Allocations:
@@ -58,7 +58,7 @@ class Allocations:
             for start in np.unique(starts).tolist():
                 own = addresses[starts == start]
                 offsets = np.where(own < start, IDLE, own - start)
-                yield start, Pattern(offsets, site.width, may_pair(site))
+                yield start, Pattern(offsets, site.width, is_plain_load(site))
 
     def remedy_for(self, site: Site, item: int) -> tuple[Remedy | None, str]:
         """A remedy, and a note on why there is none or what it replaces.

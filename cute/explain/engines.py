@@ -65,7 +65,9 @@ def _operands_of_wgmma(node: Node, requests: Requests) -> tuple[str, ...]:
 
 def mmas(source: Any, kernel: Node, requests: Requests, name_of: OpcodeFinder) -> Iterator[Mma]:
     found = Counter[tuple[Any, str, tuple[str, ...]]]()
-    for node in (each for each in kernel.walk() if each.name in ("isa.mma", "isa.wgmma")):
+    for node in (
+        each for each in kernel.walk() if each.name in ("isa.mfma", "isa.mma", "isa.wgmma")
+    ):
         notes = _operands_of_wgmma(node, requests) if node.name == "isa.wgmma" else ()
         found[line_of(node.location), name_of(node), notes] += 1
     for op in find_ops(source, "cute.gemm"):  # Lowering leaves no trace of these.

@@ -1,4 +1,4 @@
-"""Which ops of a lowered kernel use memory or tensor cores, and what PTX calls them."""
+"""Which ops of a lowered kernel use memory or tensor cores, and what the target calls them."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from cute.dialects.targets.nvidia.ptx import mmas
 from cute.explain.dependence import moved_by
 from cute.explain.operations import length_of
 from cute.isa.nvidia.shared_tiles import UNIT
-from cute.isa.nvidia.targets import WARP_SIZE
+from cute.isa.target import Feature
 from cute.tile.ir.graph import Node, Var
 
 _SPACES = {"i32": "shared", "!llvm.ptr<3>": "shared", "!llvm.ptr<1>": "global"}
+_AMDGCN_SPACES = {"shared": "ds", "global": "global", "generic": "flat"}
 _MATRIX_ROWS = 8
 _OPCODE = re.compile(r"\b(?:cp|ld|st|ldmatrix|stmatrix|atom|mma|wgmma)\.\S+")
 ENGINE_COPIES = (
@@ -29,12 +30,18 @@ ENGINE_COPIES = (
 
 
 class MemoryOperand(NamedTuple):
-    """One address of an instruction: the first `lanes` lanes of a warp each move `width` bytes."""
+    """One address of an instruction. All lanes, or the first `lanes`, each move `width` bytes."""
 
     address: Var
     width: int
-    lanes: int = WARP_SIZE
+    lanes: int | None = None
     guard: Var | None = None
+    buffer: tuple[Var, Var] | None = None
+    """For a buffer instruction: the offset from `address`, and the size that it must be within."""
+
+    @property
+    def inputs(self) -> list[Var]:
+        return [self.address, *filter(None, [self.guard]), *(self.buffer or ())]
 
     @property
     def space(self) -> str:
@@ -64,6 +71,10 @@ def memory_operands(node: Node) -> list[MemoryOperand]:
             return [MemoryOperand(node.operands[0], UNIT, _MATRIX_ROWS * (length_of(words) or 1))]
         case "isa.store_async":
             return [MemoryOperand(node.operands[0], 4)]
+        case "isa.buffer_load" | "isa.buffer_store":
+            given = operands_of(node)
+            width = bit_width((given.get("value") or node.result).type) // 8
+            return [MemoryOperand(given["base"], width, buffer=(given["offset"], given["bytes"]))]
         case "isa.cp_async":
             given = operands_of(node)
             source = MemoryOperand(given["src"], given["bytes"], guard=given["read"])
@@ -81,6 +92,8 @@ class OpcodeFinder:
         self._names: dict[tuple[str, ...], str] = {}
 
     def __call__(self, node: Node) -> str:
+        if not current().target.has(Feature.PTX):
+            return _amdgcn_of(node)
         if node.name in ("llvm.load", "llvm.store"):
             (operand,), hint = memory_operands(node), node.attribute(EVICTION)
             parts = ["ld" if node.results else "st", operand.space, hint and f"L1::{hint}"]
@@ -90,6 +103,18 @@ class OpcodeFinder:
         if key not in self._names:
             self._names[key] = _OPCODE.findall(_ptx_of(node))[0]
         return self._names[key]
+
+
+def _amdgcn_of(node: Node) -> str:
+    """The mnemonic, without the width that the report gives beside it."""
+    if node.name == "isa.mfma":
+        return f"v_mfma_{node.attribute('opcode')}"
+    if node.name.startswith("isa.buffer_"):
+        return node.name.removeprefix("isa.")
+    space = memory_operands(node)[0].space
+    verbs = ("write", "read") if space == "shared" else ("store", "load")
+    verb = "atomic" if node.name == "isa.atomic" else verbs[bool(node.results)]
+    return f"{_AMDGCN_SPACES[space]}_{verb}"
 
 
 def _ptx_of(node: Node) -> str:

@@ -40,7 +40,7 @@ def _kernel(
     source: Any, lowered: Node, launch: Launch, decided: Decisions, target: Target, ptxas: str
 ) -> Kernel:
     name, name_of = lowered.attribute("sym_name"), OpcodeFinder()
-    usage, requests = resources.usage_of(name, ptxas), Requests(lowered, launch, name_of)
+    usage, requests = resources.usage_of(name, ptxas, target), Requests(lowered, launch, name_of)
     allocations = Allocations(
         lowered, requests, decided.own_bytes, swizzles_in(ir_text.read(source))
     )
@@ -81,6 +81,9 @@ def _kernel(
         mmas=tuple(engines.mmas(source, lowered, requests, name_of)),
         tiles=decided.tiles,
         layout_changes=decided.changes,
+        accumulator_registers=usage.accumulator_registers,
+        scalar_registers=usage.scalar_registers,
+        scalar_spills=usage.scalar_spills,
     )
 
 

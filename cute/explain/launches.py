@@ -23,13 +23,12 @@ from cute.explain import lanes
 from cute.explain.lanes import Lanes, exactly, unknown
 from cute.explain.operations import Known, bits_of, filled
 from cute.explain.sampling import Sampler, Threads
-from cute.isa.nvidia.targets import WARP_SIZE
 from cute.runtime import dlpack
 from cute.tile.ir import text as ir_text
 from cute.tile.ir.graph import Node, Var
 
 _ARRAY_SPACING = 1 << 44
-_KEPT_ALIGNMENT = {dlpack.CPU: 16, dlpack.CUDA: 256}
+_KEPT_ALIGNMENT = {dlpack.CPU: 16, dlpack.CUDA: 256, dlpack.ROCM: 256}
 """The alignment of the device's allocations. Higher address bits are arbitrary."""
 _SAMPLED = ((0, 1, 2, 3, 4, 5, 6, 7), (0, 4, 2, 6, 1, 5, 3, 7), (0, 3, 5, 6, 7, 4, 2, 1))
 """Blocks' coordinates along x, y and z, in orders that keep them off any diagonal."""
@@ -65,7 +64,8 @@ class Launch(NamedTuple):
     def _indices(self, blocks: Sequence[Coordinates]) -> Any:
         """Each thread's index in its block, as (warp, lane). The blocks' warps are concatenated."""
         assert self.threads
-        one = np.arange(round_up(self.threads, WARP_SIZE)).reshape(-1, WARP_SIZE)
+        size = current().target.warp_size
+        one = np.arange(round_up(self.threads, size)).reshape(-1, size)
         return np.tile(one, (len(blocks), 1))
 
     def active(self, blocks: Sequence[Coordinates]) -> Any:

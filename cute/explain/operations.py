@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from cute.dialects.ir.builder import current
 from cute.dialects.ir.context import line_of
 from cute.dialects.lowering.memory import bit_width
 from cute.explain import lanes
 from cute.explain.lanes import Lanes, exactly, unknown
-from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.ir.graph import Node, Var
 
 Known = Lanes | list[Lanes]
@@ -30,8 +30,7 @@ _PREDICATES = [(name, True) for name in lanes.COMPARISONS]
 _PREDICATES += [(name, False) for name in lanes.COMPARISONS[2:]]
 RESIZES = ("arith.extsi", "arith.extui", "arith.trunci", "llvm.inttoptr", "llvm.ptrtoint")
 _CASTS = ("arith.bitcast", "llvm.bitcast", "llvm.addrspacecast")
-_READS = ("llvm.load", "isa.atomic", "isa.atomic_load", "isa.ldmatrix")
-_LANE = np.arange(WARP_SIZE)[None]
+_READS = ("llvm.load", "isa.atomic", "isa.atomic_load", "isa.ldmatrix", "isa.buffer_load")
 
 
 def length_of(var: Var) -> int | None:
@@ -144,12 +143,14 @@ def _shuffled(mode: str, value: Lanes, offset: Lanes, control: Lanes) -> Lanes |
     """By the PTX ISA's rule for shfl.sync."""
     if not (offset.is_exact and control.is_exact):
         return None
-    step, segment = offset.values & 31, control.values >> 8 & 31
-    first = _LANE & segment
-    last = first | control.values & 31 & ~segment
-    sources = {"up": _LANE - step, "down": _LANE + step, "bfly": _LANE ^ step}
+    lane = np.arange(current().target.warp_size)[None]
+    top = lane.size - 1
+    step, segment = offset.values & top, control.values >> 8 & top
+    first = lane & segment
+    last = first | control.values & top & ~segment
+    sources = {"up": lane - step, "down": lane + step, "bfly": lane ^ step}
     source = sources.get(mode, first | step & ~segment)
-    source = np.where(source >= last if mode == "up" else source <= last, source, _LANE)
+    source = np.where(source >= last if mode == "up" else source <= last, source, lane)
 
     def moved(array: Any) -> Any:
         array, index = np.broadcast_arrays(array, source)

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cute.core.swizzle import Swizzle
+from cute.dialects.ir.builder import current
 from cute.explain import hardware
 from cute.explain.hardware import IDLE
 from cute.explain.report import Remedy
-from cute.isa.nvidia.targets import BANK_BYTES, BANK_ROW_BYTES
 
-_BANK_BITS = BANK_ROW_BYTES.bit_length() - 1
 _QUICK_TEST, _ROW_LENGTHS = 16, 4
 
 
@@ -23,20 +22,23 @@ class Pattern(NamedTuple):
 
     offsets: Any
     width: int
-    may_pair: bool
+    is_load: bool
 
     def moved(self, move: Callable[[Any], Any]) -> Pattern:
         return self._replace(offsets=np.where(self.offsets == IDLE, IDLE, move(self.offsets)))
 
     def conflicts(self) -> Any:
-        return np.subtract(*hardware.wavefronts(self.offsets, self.width, may_pair=self.may_pair))
+        return np.subtract(
+            *hardware.wavefronts(self.offsets, self.width, current().target, is_load=self.is_load)
+        )
 
 
 def _swizzles(unit: int, end: int) -> Iterator[Swizzle]:
     """The swizzles that keep each `unit` bytes contiguous, with the fewest bits first."""
     lowest, top = unit.bit_length() - 1, end.bit_length()
-    for bits in range(1, _BANK_BITS - lowest + 1):
-        for base in range(lowest, _BANK_BITS - bits + 1):
+    bank_bits = current().target.shared.row_bytes.bit_length() - 1
+    for bits in range(1, bank_bits - lowest + 1):
+        for base in range(lowest, bank_bits - bits + 1):
             for shift in range(bits, top - base - bits + 1):
                 yield Swizzle(bits, base, shift)
 
@@ -46,9 +48,10 @@ def _paddings(unit: int, worst: list[Pattern]) -> Iterator[tuple[int, int]]:
     rows = (np.unique(row[row != IDLE]) for each in worst for row in each.offsets)
     gaps, counts = np.unique(np.concatenate([np.diff(row) for row in rows]), return_counts=True)
     common = [int(gap) for gap in gaps[np.argsort(-counts)] if gap > unit and gap % unit == 0]
-    lengths = sorted([each for each in common if each >= BANK_ROW_BYTES // 2][:_ROW_LENGTHS])
-    for every in dict.fromkeys([*lengths, BANK_ROW_BYTES]):
-        for added in range(unit, min(every // 2, BANK_ROW_BYTES - 1) + 1, unit):
+    row = current().target.shared.row_bytes
+    lengths = sorted([each for each in common if each >= row // 2][:_ROW_LENGTHS])
+    for every in dict.fromkeys([*lengths, row]):
+        for added in range(unit, min(every // 2, row - 1) + 1, unit):
             yield every, added
 
 
@@ -58,7 +61,7 @@ def _padded(every: int, added: int, offsets: Any) -> Any:
 
 def find_remedy(patterns: list[Pattern], item: int) -> Remedy | None:
     """`item` is the bytes of an element. Each access stays as wide as it is."""
-    unit = max(BANK_BYTES, item, *(each.width for each in patterns))
+    unit = max(current().target.shared.bank_bytes, item, *(each.width for each in patterns))
     worst = [
         each._replace(offsets=each.offsets[np.argsort(-conflicts)[:_QUICK_TEST]])
         for each in patterns

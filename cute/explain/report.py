@@ -141,6 +141,12 @@ class Kernel:
     mmas: tuple[Mma, ...]
     tiles: tuple[Tile, ...]
     layout_changes: tuple[LayoutChange, ...]
+    accumulator_registers: int = 0
+    """On an AMD GPU: the AGPRs among `registers`."""
+    scalar_registers: int = 0
+    """On an AMD GPU: the SGPRs of a wave."""
+    scalar_spills: int = 0
+    """On an AMD GPU: how many more scalars it keeps in the lanes of VGPRs. They use no memory."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from cute.dialects.ir.builder import current
 from cute.dialects.ir.context import line_of
 from cute.dialects.ir.definitions import UNLISTED
 from cute.dialects.lowering.memory import WIDEST_ACCESS
 from cute.errors import SourceLine
+from cute.explain import lanes
 from cute.explain.hardware import IDLE
 from cute.explain.instructions import (
     ENGINE_COPIES,
@@ -24,7 +26,6 @@ from cute.explain.instructions import (
 from cute.explain.lanes import Lanes
 from cute.explain.launches import Launch
 from cute.explain.sampling import LATER_ITERATIONS, Sampler, Threads
-from cute.isa.nvidia.targets import SECTOR_BYTES, WARP_SIZE
 from cute.tile.ir.graph import Block, Node, Var
 
 _ADDRESSES = 1 << 62
@@ -63,7 +64,9 @@ class Site:
         """Each step, with its requests as (request, lane) and how often each was made."""
         for step in sorted({step for _, step in self.requests}):
             own = {row: times for (row, each), times in self.requests.items() if each == step}
-            addresses = np.frombuffer(b"".join(own), np.int64).reshape(-1, WARP_SIZE)
+            addresses = np.frombuffer(b"".join(own), np.int64).reshape(
+                -1, current().target.warp_size
+            )
             yield step, addresses, np.array(list(own.values()))
 
     def add(self, address: Lanes, threads: Threads) -> Any:
@@ -77,7 +80,9 @@ class Site:
         kept = rows
         if self.space == "global":  # Relative to a sector, most requests are the same.
             lowest = rows.min(1, keepdims=True, where=rows != IDLE, initial=_ADDRESSES)
-            kept = np.where(rows == IDLE, IDLE, rows - lowest // SECTOR_BYTES * SECTOR_BYTES)
+            kept = np.where(
+                rows == IDLE, IDLE, rows - (lowest - lowest % current().target.sector_bytes)
+            )
         self.requests.update((row.tobytes(), address.step) for row in kept)
         self.shifted_by |= address.why if address.step else set()
         self.is_certain &= threads.is_certain
@@ -108,7 +113,7 @@ class Requests:
                 key = line_of(node.location), name_of(node), operand.space, operand.width
                 sites.setdefault(key, Site(*key)).nodes.append(node)
                 self._memory_operands.setdefault(node, []).append((operand, sites[key]))
-                watched.setdefault(node, []).extend(filter(None, (operand.address, operand.guard)))
+                watched.setdefault(node, []).extend(operand.inputs)
             if operands := _engine_operands(node):
                 watched[node] = operands
         self.sites = list(sites.values())
@@ -135,8 +140,17 @@ class Requests:
             self.engines.setdefault(node, set()).add(tuple(known))
         remaining = iter(operands)
         for operand, site in self._memory_operands.get(node, ()):
-            address, giving = next(remaining), np.arange(WARP_SIZE) < operand.lanes
+            address, giving = (
+                next(remaining),
+                np.arange(current().target.warp_size) < (operand.lanes or np.inf),
+            )
             own = threads.where(next(remaining), True) if operand.guard else threads
+            if operand.buffer:
+                offset, size = (
+                    lanes.resized(next(remaining), 32, 64, is_signed=False) for _ in "os"
+                )
+                address = lanes.apply("add", address, offset, 64)
+                own = own.where(lanes.apply("lt", offset, size, 64), True)
             own = own._replace(active=own.active & giving)
             if site in self._open and own.active.any():
                 self._look_for_neighbours(node, site, site.add(address, own))

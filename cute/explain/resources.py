@@ -1,4 +1,4 @@
-"""What ptxas says that each kernel takes, and how many blocks then fit on a multiprocessor."""
+"""The resources that each compiled kernel takes, and how many blocks fit on a multiprocessor."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import re
 from typing import NamedTuple
 
 from cute.core.tuples import round_up
+from cute.dialects.targets.amd.code_object import usage_in
 from cute.errors import ToolchainError
 from cute.explain.report import Occupancy
-from cute.isa.target import Target
+from cute.isa.target import Feature, Target
 
 
 class Usage(NamedTuple):
@@ -17,9 +18,25 @@ class Usage(NamedTuple):
     spill_load_bytes: int
     registers: int
     static_shared_bytes: int
+    accumulator_registers: int = 0
+    scalar_registers: int = 0
+    scalar_spills: int = 0
 
 
-def usage_of(kernel: str, report: str) -> Usage:
+def _of_code_object(kernel: str, report: str) -> Usage:
+    """The metadata counts spilled registers, so each counts as one store and one load.
+
+    The launch's shared memory includes the kernel's own.
+    """
+    used = usage_in(report, kernel)
+    spilled = 4 * used.vgpr_spill_count
+    others = used.agpr_count, used.sgpr_count, used.sgpr_spill_count
+    return Usage(used.private_segment_fixed_size, spilled, spilled, used.vgpr_count, 0, *others)
+
+
+def usage_of(kernel: str, report: str, target: Target) -> Usage:
+    if not target.has(Feature.PTX):
+        return _of_code_object(kernel, report)
     found = re.search(
         rf"properties for {kernel}\s+(\d+) bytes stack frame, (\d+) bytes spill stores, "
         r"(\d+) bytes spill loads.*?Used (\d+) registers(?:[^\n]*?(\d+) bytes smem)?",
@@ -48,7 +65,9 @@ def occupancy(target: Target, threads: int, registers: int, shared_bytes: int) -
     block_bytes = round_up(shared_bytes + shared.reserved, shared.allocation_unit)
     limits = {
         "registers": partition_warps * file.partitions // warps,
-        "shared memory": shared.per_multiprocessor // block_bytes,
+        "shared memory": shared.per_multiprocessor // block_bytes
+        if block_bytes
+        else target.resident_blocks + 1,
         "warps": target.resident_warps // warps,
         "blocks": target.resident_blocks,
     }

@@ -102,9 +102,12 @@ def _resources(kernel: Kernel) -> Iterator[str]:
         "launch", launch + f", cluster {_extents(kernel.cluster)}" * (prod(kernel.cluster) > 1)
     )
     limits = " and ".join(map(str, kernel.register_limits))
-    yield row(
-        "registers", f"{kernel.registers} a thread" + f", then set to {limits}" * bool(limits)
-    )
+    notes = f", then set to {limits}" * bool(limits)
+    notes += f", of which {kernel.accumulator_registers} AGPRs" * bool(kernel.accumulator_registers)
+    yield row("registers", f"{kernel.registers} a thread{notes}")
+    if kernel.scalar_registers:
+        moved = f", and {kernel.scalar_spills} more in lanes of VGPRs" * bool(kernel.scalar_spills)
+        yield row("SGPRs", f"{kernel.scalar_registers} a wave{moved}")
     spilled = f"{kernel.spill_store_bytes:,} bytes stored and {kernel.spill_load_bytes:,} loaded"
     has_spills = kernel.spill_store_bytes or kernel.spill_load_bytes
     yield row("spills", spilled if has_spills else "none", costs=has_spills)

@@ -78,6 +78,9 @@ class Space:
         allocation_unit: A block's share is rounded up to a multiple of this.
         bank_bytes: The width of one bank.
         row_bytes: The width of all the banks together.
+        wide_read_lanes: The lanes in the order in which 16-byte reads serve them, if that is not
+            their own.
+        pairs_loads: Whether a load is served in fewer phases if lanes read alike in pairs.
         reserved: What the system takes for each block, besides the block's own.
     """
 
@@ -85,6 +88,8 @@ class Space:
     allocation_unit: int
     bank_bytes: int
     row_bytes: int
+    wide_read_lanes: tuple[int, ...] = ()
+    pairs_loads: bool = True
     reserved: int = 0
 
     @property

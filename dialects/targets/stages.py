@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import faulthandler
+import os
+import pickle
+import signal
 from collections.abc import Callable
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from multiprocessing import get_context
-from typing import TypeVar, TypeVarTuple
+from contextlib import suppress
+from typing import BinaryIO, NoReturn, TypeVar, TypeVarTuple
 
 from cute.dialects.ir.context import print_module
 from cute.dialects.lowering.driver import lowering
@@ -25,13 +27,42 @@ def to_lowered(text: str, target: Target) -> str:
         return print_module(builder.module)
 
 
-def run_in_subprocess(stage: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
-    """Run a stage in a child process, as MLIR and LLVM abort on some of what users give them."""
-    with ProcessPoolExecutor(1, get_context("fork"), faulthandler.disable) as child:
+def _answer(pipe: BinaryIO, stage: Callable[[], object]) -> NoReturn:
+    """In the child: send the result or the exception, and exit without any cleanup."""
+    try:
+        faulthandler.disable()
         try:
-            return child.submit(stage, *arguments).result()
-        except BrokenProcessPool:
+            outcome = stage(), None
+        except Exception as error:
+            outcome = None, error
+        pipe.write(pickle.dumps(outcome))
+        pipe.flush()
+    finally:
+        os._exit(0)
+
+
+def run_in_subprocess(stage: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    """Run a stage in a child process, as MLIR and LLVM abort on some of what users give them.
+
+    It forks by itself, because `multiprocessing` lets no worker of a pool have children.
+    """
+    reading, writing = os.pipe()
+    with open(reading, "rb") as ours, open(writing, "wb") as theirs:
+        if not (child := os.fork()):
+            _answer(theirs, lambda: stage(*arguments))
+        theirs.close()
+        try:
+            result: _Result
+            result, error = pickle.load(ours)
+        except (EOFError, pickle.UnpicklingError):
             raise ToolchainError(
-                "MLIR gave up on this module",
+                "MLIR or LLVM gave up on this module",
                 fix="if its text was edited, make its types agree; if it links a file, check that.",
             ) from None
+        finally:
+            with suppress(ChildProcessError, ProcessLookupError):  # SIGCHLD may be ignored.
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+    if error:
+        raise error
+    return result

@@ -8,6 +8,7 @@ from benchmarks import explain as benchmark
 from cute import Float16, Float32, Int32, Layout, arch
 from cute.explain import hardware
 from cute.explain.report import Remedy
+from cute.isa.nvidia.targets import DEFAULT
 from cute.nvgpu import cpasync, warp
 from cute.runtime import from_dlpack, make_fake_compact_tensor, make_fake_tensor
 from tests.explain.support import at, explained, floats, launching, word_wavefronts
@@ -31,10 +32,10 @@ def test_the_rules_for_narrow_accesses(width):
     addresses = random.integers(0, 300, (200, 32)) * width
     addresses[:, 1:][random.random((200, 31)) < 0.3] = hardware.IDLE
     rows = [[x for x in row if x >= 0] for row in addresses.tolist()]
-    wavefronts, least = hardware.wavefronts(addresses, width, may_pair=True)
+    wavefronts, least = hardware.wavefronts(addresses, width, DEFAULT, is_load=True)
     assert wavefronts.tolist() == [word_wavefronts([x // 4 for x in row]) for row in rows]
     assert (least == 1).all()
-    touched, _ = hardware.sectors(addresses, width)
+    touched, _ = hardware.sectors(addresses, width, DEFAULT)
     assert touched.tolist() == [len({x // 32 for x in row}) for row in rows]
 
 

@@ -6,12 +6,19 @@ the local data share (LDS).
 
 from __future__ import annotations
 
+from itertools import product
+
 from cute.core.tensor import AddressSpace
 from cute.isa.target import TARGETS, Feature, RegisterFile, Space, Target
 
 WAVE_SIZE = 64
 _SIMDS, _REGISTERS_PER_LANE = 4, 512
 """Each SIMD of a compute unit has one file, for both VGPRs and accumulation VGPRs."""
+_WIDE_READ_LANES = tuple(
+    half + (4 * group ^ partner) + lane
+    for half, group, partner, lane in product((0, 32), range(4), (0, 20), range(4))
+)
+"""`ds_read_b128` serves lanes 0-3 with 20-23, then 4-7 with 16-19, and so on."""
 
 GFX942 = TARGETS["gfx942"] = Target(
     name="gfx942",
@@ -31,7 +38,12 @@ GFX942 = TARGETS["gfx942"] = Target(
     resident_blocks=16,
     memory={
         AddressSpace.smem: Space(
-            capacity=64 * 1024, allocation_unit=512, bank_bytes=4, row_bytes=128
+            capacity=64 * 1024,
+            allocation_unit=512,
+            bank_bytes=4,
+            row_bytes=128,
+            wide_read_lanes=_WIDE_READ_LANES,
+            pairs_loads=False,
         )
     },
     registers=RegisterFile(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from cute.core.numeric import Int32, Int64
@@ -21,6 +22,7 @@ from cute.dialects.targets.host.device import (
 from cute.dialects.targets.native import Native, Text, literal, load, stack, store
 from cute.errors import DriverError, LaunchError
 from cute.runtime import dlpack
+from cute.runtime.hip import MAJOR, MINOR
 
 _MAX_DEVICES = 256
 _MAX_GRID_THREADS = 2**32 - 1
@@ -28,29 +30,41 @@ _MAX_GRID_THREADS = 2**32 - 1
 _NO_DEVICE_FIX = "check that rocm-smi lists the device."
 
 
+def _call(native: Native, name: str, *arguments: Any, action: str, fix: str) -> None:
+    status = native.call(name, *arguments)
+    with unless(status == 0):
+        reason = native.call("hipGetErrorString", status, result="i64")
+        native.call("hipGetLastError")  # Else torch would report it for its own next launch.
+        message = f"HIP could not {literal(action)}: {{}} (error {{}})\nFix: {fix}"
+        native.fail(DriverError, message, Text(reason), status)
+
+
+def current_device(native: Native) -> Any:
+    _call(native, "hipGetDevice", found := stack(4), action="find a GPU", fix=_NO_DEVICE_FIX)
+    return load(found, Int32)
+
+
+def capability(native: Native, device: Any) -> Any:
+    """The device's compute capability without its point: 94 for gfx942."""
+    found = stack(8)
+    for place, code in ((found, MAJOR), (found + 4, MINOR)):
+        given = "hipDeviceGetAttribute", place, code, Int32(device)
+        _call(native, *given, action="describe the GPU", fix=_NO_DEVICE_FIX)
+    return 10 * load(found, Int32) + load(found + 4, Int32)
+
+
 class Hip(Device):
     """HIP loads a module for one device, so every handle is kept in a table by device."""
 
     def __init__(self, native: Native, binary: Binary) -> None:
         super().__init__(native)
-        self.binary = binary
+        self.binary, self._call = binary, partial(_call, native)
         self.device: Any = None
         self._modules = native.variable(8 * _MAX_DEVICES)
 
-    def _call(self, name: str, *arguments: Any, action: str, fix: str) -> None:
-        status = self.native.call(name, *arguments)
-        with unless(status == 0):
-            reason = self.native.call("hipGetErrorString", status, result="i64")
-            # HIP keeps the error, and torch would report it for its own next launch.
-            self.native.call("hipGetLastError")
-            message = f"HIP could not {literal(action)}: {{}} (error {{}})\nFix: {fix}"
-            self.native.fail(DriverError, message, Text(reason), status)
-
     def enter(self, arguments: Arguments, state: Any) -> None:
         """Make the tensors' device current, if it is not; then `state` gets the one that was."""
-        found = stack(4)
-        self._call("hipGetDevice", found, action="find a GPU", fix=_NO_DEVICE_FIX)
-        now = load(found, Int32)
+        now = current_device(self.native)
         self.device = now if arguments.device is None else Int32(arguments.device)
         self.native.check(
             (self.device >= 0) & (self.device < _MAX_DEVICES),

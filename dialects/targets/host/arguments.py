@@ -332,7 +332,7 @@ def store_gpu_index(slot: Any, place: Any) -> None:
     """If `slot` holds a tensor on a GPU, store that GPU's number at `place`."""
     with only_if(is_tensor(slot)):
         tensor = DLTensor.in_slot(slot)
-        with only_if(tensor.device_type == dlpack.CUDA):
+        with only_if((tensor.device_type == dlpack.CUDA) | (tensor.device_type == dlpack.ROCM)):
             store(place, tensor.device)
 
 

@@ -12,6 +12,7 @@ from cute.dialects.targets import machine, portable
 from cute.dialects.targets import native as c
 from cute.dialects.targets.host import arguments as ffi
 from cute.dialects.targets.host.exported import matching
+from cute.dialects.targets.host.exported.drivers import DRIVERS
 from cute.dialects.targets.host.exported.environment import Environment
 from cute.dialects.targets.host.exported.signature import (
     CParameter,
@@ -21,15 +22,12 @@ from cute.dialects.targets.host.exported.signature import (
     role_of,
 )
 from cute.dialects.targets.host.exported.variants import Build
-from cute.dialects.targets.nvidia.cuda import current_device, device_attribute
 from cute.errors import ArchitectureError
-from cute.isa.nvidia.targets import runs_on
 from cute.runtime import dlpack
 from cute.runtime.variants import Description
 
 TVM_FFI, LAUNCH, LAST_ERROR = "entry.tvm_ffi", "entry.launch", "entry.last_error"
 _DISPATCH = "entry.dispatch"
-_MAJOR, _MINOR = 75, 76  # CUdevice_attribute
 
 
 class Variant(NamedTuple):
@@ -44,7 +42,8 @@ class Variant(NamedTuple):
 
 
 def _runs(build: Build, generation: Any) -> Any:
-    return (generation >= runs_on(build.target).start) & (generation < runs_on(build.target).stop)
+    span = DRIVERS[build.target.vendor].capabilities(build.target)
+    return (generation >= span.start) & (generation < span.stop)
 
 
 class _Entries:
@@ -54,10 +53,13 @@ class _Entries:
         self.name, self.signature, self.variants = name, signature, variants
         self.on_gpu = any(each.is_on_gpu for each in variants)
         builds = [build for each in variants for build in each.builds]
-        self.native = Environment({k: v for each in builds for k, v in each.imports.items()})
+        first = next((each for each in variants if each.is_on_gpu), variants[0]).builds[0]
+        self.driver = DRIVERS[first.target.vendor]
+        imports = {k: v for each in builds for k, v in each.imports.items()}
+        self.native = Environment(imports, self.driver)
 
     def _default_device(self) -> Any:
-        device = current_device(self.native) if self.native.uses_driver else Int32(0)
+        device = self.driver.current_device(self.native) if self.native.uses_driver else Int32(0)
         return select(device < 0, 0, device)
 
     def _gpu_of_tensors(self, slots: Any, count: Any) -> Any:
@@ -73,12 +75,13 @@ class _Entries:
         native = self.native
         native.start(driver=True)
         device = select(gpu < 0, self._default_device(), gpu)
-        major, minor = (device_attribute(native, each, device) for each in (_MAJOR, _MINOR))
-        generation, is_served = 10 * major + minor, Boolean(False)
+        generation, is_served = self.driver.capability(native, device), Boolean(False)
         builds = {x.target.name: x for each in self.variants if each.is_on_gpu for x in each.builds}
         for build in builds.values():
             is_served |= _runs(build, generation)
-        message = f"this bundle is for {', '.join(builds)}, but GPU {{}} is sm_{{}}\n"
+        message = (
+            f"this bundle is for {', '.join(builds)}, but GPU {{}} is {self.driver.gpu_name}\n"
+        )
         fix = "Fix: export it with the cute.GPUArch of this GPU too."
         native.check(is_served, ArchitectureError, message + fix, device, generation)
         return generation
@@ -137,7 +140,10 @@ class _Entries:
     def _slots(self, given: dict[CParameter, Any]) -> Any:
         if len(self.variants) == 1:
             self.native.start(driver=True)
-            device = (dlpack.CUDA if self.on_gpu else dlpack.CPU, self._default_device())
+            device = (
+                dlpack.DEVICE_TYPES[self.variants[0].description["device"]],
+                self._default_device(),
+            )
         words = []
         for index, argument in enumerate(self.signature.arguments):
             first = given[CParameter(role_of(argument), index)]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 from cute.core.numeric import Int32, Int64
@@ -15,33 +16,27 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Function, Value
 from cute.dialects.ir.control import only_if, unless
 from cute.dialects.targets import native as c
+from cute.dialects.targets.host.exported.drivers import Driver
 from cute.dialects.targets.host.exported.variants import DRIVER, Import
-from cute.dialects.targets.nvidia.cuda import call_driver
 from cute.errors import ArgumentError, DriverError
 from cute.runtime.driver import TOO_OLD_FIX
 
-_RTLD_NOW, _RTLD_DEFAULT = 2, 0
+_RTLD_NOW, _RTLD_NOLOAD, _RTLD_DEFAULT = 2, 4, 0
 _ERROR_BYTES = c.MESSAGE_BYTES + 64
-_OWN_DRIVER_CALLS = {
-    "cuInit": ["i32"],
-    "cuCtxGetDevice": ["i64"],
-    "cuGetErrorString": ["i32", "i64"],
-    "cuDeviceGetAttribute": ["i64", "i32", "i32"],
-}
-_NO_GPU_FIX = "run it on a machine with an NVIDIA GPU and a driver for CUDA 12 or later."
 
 
 class Environment(c.Native):
     """`is_from_c`, `stream` and `error` return the addresses of thread-local variables."""
 
-    def __init__(self, imports: Mapping[str, Import]) -> None:
+    def __init__(self, imports: Mapping[str, Import], driver: Driver) -> None:
         super().__init__()
+        self.driver = driver
         self.is_from_c, self.stream, self.error = (
             self.variable(size, per_thread=True) for size in (8, 8, _ERROR_BYTES)
         )
         self._imports = dict(imports)
         self.uses_driver = any(each.library == DRIVER for each in imports.values())
-        for name, types in _OWN_DRIVER_CALLS.items() if self.uses_driver else ():
+        for name, types in driver.own_calls.items() if self.uses_driver else ():
             self._imports[name] = Import(DRIVER, name, "i32", types)
         self._addresses = {name: self.variable(8) for name in self._imports}
         self._define_errors()
@@ -109,9 +104,17 @@ class Environment(c.Native):
         with only_if(found == 0):
             reason = c.Text(self.call("dlerror", result="i64"))
             if library == DRIVER:
-                self.fail(DriverError, f"cannot find {what}: {{}}\nFix: {_NO_GPU_FIX}", reason)
+                self.fail(DriverError, f"cannot find {what}: {{}}\nFix: {self.driver.fix}", reason)
             else:
                 self.fail(error, f"cannot find {c.literal(what)}: {{}}\nFix: {fix}", reason)
+
+    def _open(self, files: Sequence[str]) -> Any:
+        """The first of these that is loaded already, or else the first that loads; or null."""
+        handle = c.array([0], Int64)
+        for flags, file in product((_RTLD_NOW | _RTLD_NOLOAD, _RTLD_NOW), files):
+            with only_if(c.load(handle, Int64) == 0):
+                c.store(handle, self.call("dlopen", self.string(file), flags, result="i64"))
+        return c.load(handle, Int64)
 
     def _define_start(self, of_driver: bool) -> None:
         """Threads that race here store the same addresses."""
@@ -123,9 +126,10 @@ class Environment(c.Native):
                     if (library == DRIVER) != of_driver:
                         continue
                     if library not in handles:
-                        file = self.string(library)
-                        handles[library] = self.call("dlopen", file, _RTLD_NOW, result="i64")
-                        what = "a CUDA driver" if library == DRIVER else f"the library of {symbol}"
+                        handles[library] = self._open(self.driver.files if of_driver else [library])
+                        what = (
+                            self.driver.title if library == DRIVER else f"the library of {symbol}"
+                        )
                         self._require(handles[library], library, what)
                     address = self._look_up(handles[library], symbol)
                     if library == DRIVER:
@@ -135,6 +139,6 @@ class Environment(c.Native):
                         self._require(address, library, f"the C function {symbol}")
                     c.store(self._addresses[name](), address)
                 if of_driver and self.uses_driver:
-                    call_driver(self, "cuInit", 0, action="start", fix=_NO_GPU_FIX)
+                    self.driver.start(self)
                 c.compare_and_swap(is_done, Int64(0), 1)
             self.end(value_of(0, Int32))

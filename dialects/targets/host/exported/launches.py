@@ -7,6 +7,7 @@ the plan cannot disagree with the code.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from string import Formatter
 from typing import Any
 
@@ -20,6 +21,7 @@ from cute.dialects.lowering.driver import find_ops, lowering, operations
 from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.arguments import Arguments
 from cute.dialects.targets.host.device import Device, LaunchOptions, Parameters, TensorMap
+from cute.dialects.targets.host.exported.drivers import DRIVERS
 from cute.dialects.targets.host.exported.steps import NotDescribable, Operand, Steps, bits_of
 from cute.dialects.targets.host.function import Host
 from cute.dialects.targets.native import Native
@@ -75,8 +77,9 @@ class _Markers(Native):
 
 
 class _Recorder(Device):
-    def __init__(self, markers: _Markers) -> None:
+    def __init__(self, markers: _Markers, fixed_shared_bytes: Callable[[str], int]) -> None:
         super().__init__(markers)
+        self._fixed_shared_bytes = fixed_shared_bytes
         self._markers, self._maps = markers, dict[Any, Callable[[Steps], dict[str, Any]]]()
 
     def enter(self, arguments: Arguments, state: Any) -> None:
@@ -113,7 +116,8 @@ class _Recorder(Device):
         parameters: Parameters,
         options: LaunchOptions,
     ) -> None:
-        words = list(map(_word, [*[*sizes, 1, 1, 1][:9], shared_bytes]))
+        dynamic = shared_bytes - self._fixed_shared_bytes(name)
+        words = list(map(_word, [*[*sizes, 1, 1, 1][:9], dynamic]))
 
         def describe(steps: Steps, when: Operand) -> dict[str, Any]:
             numbers = list(map(steps.operand, words))
@@ -135,9 +139,10 @@ class _Recorder(Device):
 
 class _MarkedHost(Host):
     def __init__(self, source: Any, binary: Binary) -> None:
-        super().__init__(source, dlpack.CUDA, binary)
+        driver = DRIVERS[current().target.vendor]
+        super().__init__(source, dlpack.DEVICE_TYPES[driver.device], binary)
         self.native = self.markers = _Markers()
-        self.device = _Recorder(self.markers)
+        self.device = _Recorder(self.markers, partial(driver.fixed_shared_bytes, binary.report))
         self.inputs: dict[Any, Operand] = {}
         self._count = 0
 

@@ -30,7 +30,7 @@ def define_test(native: Environment, name: str, variant: Description) -> None:
         with unless(Boolean(condition)):
             native.leave(0)
 
-    device_type = dlpack.CPU if variant["device"] == "cpu" else dlpack.CUDA
+    device_type = dlpack.DEVICE_TYPES[variant["device"]]
     with native.function(name, ["i64"], "i32") as (slots,):
         layouts = {}
         for at, argument in _tensors(variant["arguments"]):

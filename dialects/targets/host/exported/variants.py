@@ -9,10 +9,12 @@ from typing import NamedTuple
 from cute.dialects.lowering.driver import lowering, operations
 from cute.dialects.targets import machine, portable
 from cute.dialects.targets.binary import Binary
+from cute.dialects.targets.host.exported.drivers import DRIVERS
 from cute.dialects.targets.host.function import CpuMaker, Host
 from cute.isa.target import Target
 
-DRIVER = "libcuda.so.1"
+DRIVER = "/"
+"""Stands for the library of the GPU's driver. No library of the user's can have this name."""
 
 
 class Import(NamedTuple):
@@ -44,7 +46,8 @@ def compile_variant(
     with lowering(text, target) as (source, builder):
         host = Host(source, device_type, binary, entry=entry, cpu=cpu)
         host.build()
-        places = {name: (DRIVER, name) for name in host.native.imports if re.match("cu[A-Z]", name)}
+        symbols = DRIVERS[target.vendor].symbols
+        places = {name: (DRIVER, name) for name in host.native.imports if re.match(symbols, name)}
         for alias, (symbol, library) in host.foreign.items():
             places[alias] = (PurePath(library).name, symbol)
         imports = {
