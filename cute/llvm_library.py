@@ -61,7 +61,7 @@ def _write_weakened(file: Path) -> None:
 
 
 def _load_copy() -> ctypes.PyDLL:
-    """The copy is kept beside the compiled code. If it cannot be, each process makes one of its own."""
+    """The copy is kept beside the compiled code. Failing that, each process makes its own."""
     status = installed().stat()
     chosen = os.environ.get("CUTE_CACHE_DIR")
     folder = (

@@ -1,4 +1,4 @@
-"""One decoding step of multi-head latent attention over a paged cache, for Hopper."""
+"""One decoding step of multi-head latent attention over a paged cache, for Hopper or MI300X."""
 
 import math
 
@@ -7,7 +7,7 @@ import torch
 import cute
 from cute import tile
 
-HEADS, PAGE, KEY, VALUE = 64, 64, 576, 512  # A block takes HEADS heads, and a page per iteration.
+HEADS, PAGE, KEY, VALUE = 64, 64, 576, 512  # A block takes HEADS heads.
 SCALE = math.log2(math.e) / math.sqrt(KEY)
 
 
@@ -15,15 +15,17 @@ SCALE = math.log2(math.e) / math.sqrt(KEY)
 def decode_kernel(q, cache, table, lengths, parts, stats):
     group, split, request = cute.arch.block_idx()
     length = lengths[request]
-    pages, splits = cute.ceil_div(length, PAGE), cute.arch.grid_dim()[1]
+    n = PAGE if cute.arch.target().shared_bytes > 200_000 else PAGE // 2  # Keys per iteration.
+    steps, splits = cute.ceil_div(length, n), cute.arch.grid_dim()[1]
     queries = tile.load(q, (request, group * HEADS, 0), (HEADS, KEY))
     row_max, row_sum = tile.full((HEADS, 1), -math.inf), tile.zeros((HEADS, 1))
     acc = tile.zeros((HEADS, VALUE))
-    for step in tile.pipelined(pages * split // splits, pages * (split + 1) // splits, stages=2):
+    for step in tile.pipelined(steps * split // splits, steps * (split + 1) // splits, stages=2):
         # The last page's tile starts early, where it reads zeros, and ends at the request's length.
-        early = max((step + 1) * PAGE - length, 0)
-        keys = tile.load(cache, (table[request, step], -early, 0), (PAGE, KEY))
-        scores = tile.where(tile.iota(PAGE) >= early, tile.gemm(queries, keys.T), -math.inf)
+        early = max((step + 1) * n - length, 0)
+        page, row = table[request, step // (PAGE // n)], step % (PAGE // n) * n - early
+        keys = tile.load(cache, (page, row, 0), (n, KEY))
+        scores = tile.where(tile.iota(n) >= early, tile.gemm(queries, keys.T), -math.inf)
 
         new_max = tile.maximum(row_max, scores.max(1, keepdims=True))
         weights = cute.exp2((scores - new_max) * SCALE, fastmath=True)

@@ -90,7 +90,8 @@ def test_cache_lists_and_clears_only_its_own_files(tmp_path, monkeypatch, capsys
 def test_doctor_lists_the_tools_and_the_gpus(tmp_path):
     gpus = {"LD_LIBRARY_PATH": fake_driver(tmp_path), "FAKE_GPU0": 90, "FAKE_GPU1": 75}
     said = python("import cute.cli; sys.exit(cute.cli.main(['doctor']))", **gpus)
-    assert said.count("MISSING") == 1 and "torch       MISSING" in said
+    missing = {line[:12].strip() for line in said.splitlines() if "MISSING" in line}
+    assert missing - {"AMD tools", "AMD GPUs"} == {"torch"}
     assert "bin/ptxas" in said and "CUDA 13.1" in said
     assert "0: Fake, sm_90, " in said and "1: Fake, sm_75 (not supported)" in said
 

@@ -8,6 +8,7 @@ from math import gcd, prod
 from random import Random
 from typing import NamedTuple
 
+from cute.isa.target import named
 from cute.tile.ir.register_layout import primes
 from tests.fuzz.tile_model import LIMITS, MARGIN, Argument, item_bytes
 
@@ -62,10 +63,13 @@ def _integer(text, low, high):
 
 
 class Program:
-    def __init__(self, seed, *, is_pure=False):
+    def __init__(self, seed, *, is_pure=False, target=None):
         self.random = random = Random(seed)
         self.is_pure = is_pure
         self.choose_machine()
+        self.target = target or self.target
+        self.warp_size = named(self.target).warp_size
+        self.threads += -self.threads % self.warp_size
         self.overlaps = ", overlap=True" * (seed % 3 != 0) + ", alternate=True" * (seed % 7 < 4)
         self.extents = [self._extent() for _ in range(3)]
         self.options = self._launch_options()
@@ -610,12 +614,12 @@ class Program:
         """The call of `tile.gemm`, and a bound on what it adds."""
         other = self.random.choice(FP8) if dtype in FP8 else dtype
         a, b = self.operand((shape[0], depth), dtype), self.operand((depth, shape[1]), other)
-        warps, option = self.threads // 32, ""
+        warps, option = self.threads // self.warp_size, ""
         splits = [(d, warps // d) for d in range(1, warps + 1) if warps % d == 0]
         splits = [
             (d, n)
             for d, n in splits
-            if shape[0] % (16 * d) == shape[1] % (8 * n) == depth % 16 == 0
+            if shape[0] % (16 * d) == shape[1] % (self.warp_size // 4 * n) == depth % 16 == 0
         ]
         if splits and dtype.endswith("16") and self.chance(0.25):
             option = f", warps={self.random.choice(splits)}"

@@ -3,6 +3,7 @@
 python -m tests.fuzz.tiles --count 1000 --seed 0
 python -m tests.fuzz.tiles --device cuda --jobs 16 --seconds 120
 python -m tests.fuzz.tiles --device loops --count 1000
+python -m tests.fuzz.tiles --target gfx942 --count 300
 
 `cpu` is the executor, under the checker. `loops` is the CPU's own code for pure tile kernels.
 """
@@ -23,6 +24,8 @@ import torch
 
 import cute
 from cute import tile
+from cute.isa.target import Feature, named
+from cute.runtime.dlpack import NAMES
 from tests.fuzz import tile_model, workers
 from tests.fuzz.semantics import run_cell
 from tests.fuzz.tile_chains import Chain
@@ -31,7 +34,7 @@ from tests.fuzz.tile_primitives import WithPrimitives
 from tests.fuzz.tile_programs import Program
 
 ASSEMBLE_EVERY = 8
-"""On the CPU, one program in so many also goes through ptxas."""
+"""On the CPU, one program in so many is also compiled to a binary."""
 
 CHAIN_EVERY, PRIMITIVES_EVERY = 5, 7
 
@@ -42,6 +45,9 @@ PATHS = {
     "overlapped wgmma": r'isa\.wgmma_wait"\(\) [<{]*pending = [1-9]',
     "alternating warpgroups": r"isa\.barrier_arrive",
     "mma.sync": r'mma_atom<"mma',
+    "MFMA": r'mma_atom<"mfma',
+    "interleaved MFMAs": r"_repeats=[2-9]",
+    "buffer load": r"isa\.buffer_load",
     "TMA load": r"isa\.tma_load",
     "TMA store": r"isa\.tma_store",
     "cp.async": r'isa\.cp_async"',
@@ -58,10 +64,10 @@ class Result(NamedTuple):
     paths: tuple = ()
 
 
-def program_for(seed, device):
+def program_for(seed, device, target=None):
     kind = Chain if seed % CHAIN_EVERY == CHAIN_EVERY - 1 else Program
     kind = WithPrimitives if seed % PRIMITIVES_EVERY == PRIMITIVES_EVERY - 1 else kind
-    return kind(seed, is_pure=device == "loops")
+    return kind(seed, is_pure=device == "loops", target=target)
 
 
 def expected(program, buffers):
@@ -82,8 +88,15 @@ def _passed(argument, buffer):
     return cute.runtime.from_dlpack(view, assumed_align=math.gcd(view.data_ptr(), 16))
 
 
+def _fp8_types(program):
+    """The types that stand for fp8 on a target that has others. Values are exact in both."""
+    is_fnuz = named(program.target).has(Feature.FNUZ_FP8)
+    return {"Float8E4M3FN": "Float8E4M3FNUZ", "Float8E5M2": "Float8E5M2FNUZ"} if is_fnuz else {}
+
+
 def compiled_for(program, buffers, target):
     names = {name: getattr(cute, name) for name in LIMITS}
+    names |= {name: getattr(cute, other) for name, other in _fp8_types(program).items()}
     names |= {"cute": cute, "tile": tile, "__name__": __name__}
     host = run_cell(program.source(), "<program>", names)["host"]
     arguments = list(map(_passed, program.arguments, buffers))
@@ -118,12 +131,13 @@ def inputs(program, seed):
 
 
 def stored(program, buffers, device):
-    dtypes = (getattr(torch, STORAGE[each.dtype]) for each in program.arguments)
+    storage = STORAGE | {k: NAMES[getattr(cute, x)] for k, x in _fp8_types(program).items()}
+    dtypes = (getattr(torch, storage[each.dtype]) for each in program.arguments)
     return [torch.tensor(x).to(dtype).to(device) for x, dtype in zip(buffers, dtypes, strict=True)]
 
 
-def run(seed, device="cpu"):
-    program, paths = program_for(seed, device), ()
+def run(seed, device="cpu", target=None, *, assembles=True):
+    program, paths = program_for(seed, device, target), ()
     wanted = expected(program, given := inputs(program, seed))
     try:
         buffers = stored(program, given, "cuda" if device == "cuda" else "cpu")
@@ -135,7 +149,7 @@ def run(seed, device="cpu"):
             paths = tuple(name for name, mark in PATHS.items() if re.search(mark, compiled.mlir))
             with cute.testing.checked():
                 compiled(*arguments)
-            assert seed % ASSEMBLE_EVERY or compiled.cubin
+            assert seed % ASSEMBLE_EVERY or not assembles or compiled.binary
         problem = _difference(program, buffers, wanted)
     except Exception as error:
         if isinstance(error, cute.CuteError) and any(x in str(error) for x in DOCUMENTED_REFUSALS):
@@ -145,8 +159,8 @@ def run(seed, device="cpu"):
     return Result("failed", problem, paths) if problem else Result("agreed", "", paths)
 
 
-def listing(seed, device):
-    program = program_for(seed, device)
+def listing(seed, device, target=None):
+    program = program_for(seed, device, target)
     return "\n".join(
         [f"# for {program.target}", *(f"# {x}" for x in program.arguments), program.source()]
     )
@@ -165,16 +179,16 @@ class Report:
             self.failures.append(f"--seed {seed}: {result.problem}")
 
 
-def check(seeds, device="cpu"):
+def check(seeds, device="cpu", target=None):
     report = Report()
     for seed in seeds:
-        report.add(seed, run(seed, device))
+        report.add(seed, run(seed, device, target))
     return report
 
 
-def _run_alone(device, seed):
+def _run_alone(options, seed):
     torch.set_num_threads(1)
-    return run(seed, device)
+    return run(seed, options.device, options.target, assembles=not options.no_binaries)
 
 
 def _in_workers(seeds, options):
@@ -183,7 +197,7 @@ def _in_workers(seeds, options):
 
     limits = {name: getattr(options, name) for name in ("jobs", "seconds", "patience")}
     for seed, result in workers.results(
-        partial(_run_alone, options.device), seeds, spoils=spoils, **limits
+        partial(_run_alone, options), seeds, spoils=spoils, **limits
     ):
         if isinstance(result, ChildProcessError):
             result = Result("failed", str(result))
@@ -195,6 +209,8 @@ def main():
     parser.add_argument("--count", type=int, help="by default 1, or no limit with --seconds")
     parser.add_argument("--seed", type=int, default=0, help="that of the first program")
     parser.add_argument("--device", choices=("cpu", "cuda", "loops"), default="cpu")
+    parser.add_argument("--target", help="for every program; by default each has an NVIDIA one")
+    parser.add_argument("--no-binaries", action="store_true", help="need no GPU's toolchain")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes run programs")
     parser.add_argument("--seconds", type=float, default=math.inf, help="when to stop")
     parser.add_argument("--patience", type=float, default=60, help="the seconds that mean a hang")
@@ -207,7 +223,7 @@ def main():
             is_first = len(report.failures) == 1
             failure = report.failures[-1]
             print(
-                f"{listing(seed, options.device)}\n{failure}"
+                f"{listing(seed, options.device, options.target)}\n{failure}"
                 if is_first
                 else failure.splitlines()[0][:200],
                 flush=True,

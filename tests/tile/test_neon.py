@@ -7,14 +7,14 @@ import subprocess
 import pytest
 import torch
 
-from cute import kernels
+from cute import kernels, llvm_library
 from cute.compiler.program import Program
 from cute.dialects.targets.host.exported.variants import compile_variant
 from cute.kernels import variants
-from cute.runtime import objects, versions
+from cute.runtime import objects
 from tests.fuzz import tiles
 
-LLC = versions.llvm_library().parents[1] / "bin/llc"
+LLC = llvm_library.installed().parents[1] / "bin/llc"
 pytestmark = pytest.mark.skipif(not LLC.exists(), reason="LLVM's programs are not installed")
 
 
