@@ -184,8 +184,8 @@ def test_an_nvidia_instruction_is_refused_at_its_line(body):
 
 def test_options_and_opt(tmp_path, capfd):
     host, x = cute.jit(lambda x: cute.kernel(fill)(x).launch(block=64)), fake((64,))
-    flags = f"--gpu-arch gfx942 --opt-level 0 --generate-line-info --keep-ptx --keep-cubin --dump-dir {tmp_path}"
-    function = cute.compile(host, x, options=flags)
+    flags = f"--gpu-arch gfx942 --opt-level 0 --generate-line-info --dump-dir {tmp_path}"
+    function = cute.compile(host, x, options=f"{flags} --keep-ptx --keep-cubin")
     assert "test_codegen.py" in function.assembly
     assert next(tmp_path.glob("*.gfx942.hsaco")).read_bytes() == function.binary
     assert next(tmp_path.glob("*.gfx942.s")).read_text() == function.assembly

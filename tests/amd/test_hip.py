@@ -137,8 +137,9 @@ def test_a_bundle_runs_from_python_and_from_c(calls, folder, tmp_path):
     cute.export.save(for_fake_tensors(), tmp_path, "fill")
     assert {"fill.hsaco", "fill.s"} < {each.name for each in tmp_path.iterdir()}
     manifest = cute.export.load(tmp_path, "fill").manifest
-    (launch,) = manifest["architectures"]["gfx942"]["launches"]
-    assert (manifest["device"], launch["shared_bytes"]) == ("rocm", 0)
+    plan = manifest["architectures"]["gfx942"]
+    asked = plan["steps"][int(plan["launches"][0]["shared_bytes"].removeprefix("%"))]
+    assert (manifest["device"], asked) == ("rocm", ["sub", 32, 1024, 1024])
 
     program = c_program(tmp_path, _CALLER, "fill.o")
     said = run(program, LD_LIBRARY_PATH=folder)

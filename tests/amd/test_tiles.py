@@ -26,7 +26,7 @@ def matmul(a, b, c):
     for step in tile.pipelined(cute.ceil_div(a.shape[1], 32), stages=3):
         left = tile.load(a, (0, step * 32), (64, 32))
         acc = tile.gemm(left, tile.load(b, (step * 32, 0), (32, 128)), acc)
-    tile.store(c, acc, (0, 0))
+    tile.store(c, acc.to(c.element_type), (0, 0))
 
 
 @pytest.mark.parametrize("change", [np.asarray, np.asfortranarray, lambda x: x[::-1].copy()[::-1]])
@@ -53,7 +53,7 @@ def test_rows_too_far_apart_for_a_buffer(checked):
 
 @needs_toolchain
 def test_explain_finds_a_gemm_free_of_bank_conflicts():
-    arrays = fake((64, 256)), fake((256, 128)), fake((64, 128), cute.Float32)
+    arrays = fake((64, 256)), fake((256, 128)), fake((64, 128))
     function = compile_kernel(matmul, *arrays, arch="gfx942", block=256)
     (kernel,), (used,) = function.explain().kernels, usages(function)
     assert (kernel.registers, kernel.spill_store_bytes) == (used["vgpr_count"], 0)

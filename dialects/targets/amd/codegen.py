@@ -5,6 +5,7 @@ The LLVM under our MLIR is the same version, but was built without the AMDGPU ta
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,20 @@ def _linked(llvm: Any, source: Source, target: Target, layout: str) -> Any:
     return module
 
 
+def _without_assembly(llvm: Any, module: Any) -> Any:
+    """Empty the inline assembly that is only a comment, as OCKL's optimization barriers are.
+
+    llvmlite cannot parse any other for this target.
+    """
+    text = re.sub(r'(\bcall .*? asm (?:\w+ )*)";[^"\\]*"', r'\1""', str(module))
+    if found := re.search(r'^ .*?\bcall .*? asm (?:\w+ )*"([^"]+)"', text, re.MULTILINE):
+        raise ArgumentError(
+            f"a linked function has the inline assembly {found[1]!r:.100}",
+            fix="write it with LLVM's AMDGPU intrinsics.",
+        )
+    return llvm.parse_assembly(text)
+
+
 def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     """LLVM's target machine, and the module that is ready for it."""
     llvm, source = toolkit.package("llvmlite.binding"), to_llvm(text, target)
@@ -94,7 +109,7 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     module = _linked(llvm, source, target, str(machine.target_data))
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(level))
     passes.getModulePassManager().run(module, passes)
-    return machine, module
+    return machine, _without_assembly(llvm, module) if source.calls else module
 
 
 def to_assembly(text: str, target: Target) -> str:
