@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import time
@@ -117,7 +118,11 @@ class SourceLine(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def is_library_module(name: str) -> bool:
-    return name.partition(".")[0] in _LIBRARY_PACKAGES or name.startswith("torch._dynamo.")
+    package, part, *_ = (*name.split("."), "")
+    if package == "cute" and part:  # Under the alias, a program may have a folder of that name.
+        here = os.path.join(os.path.dirname(__file__), part)
+        return os.path.exists(here) or os.path.exists(f"{here}.py")
+    return package in _LIBRARY_PACKAGES or name.startswith("torch._dynamo.")
 
 
 def user_frame(also: str | None = None) -> FrameType | None:

@@ -156,7 +156,7 @@ class TensorArgument(Tensor, AttributeHints):
                 f"the extent {array.shape[chosen]} of mode {mode} is no multiple of {divisibility}",
                 fix="pad the array, or promise a smaller divisibility.",
             )
-        shape = (*self.shape[:chosen], extent, *self.shape[chosen + 1 :])
+        shape = (*self.layout.shape[:chosen], extent, *self.layout.shape[chosen + 1 :])
         self._set(
             layout=unchecked_layout(shape, _compact_strides(shape, order, self.stride_width)),
             order=order,

@@ -46,7 +46,12 @@ class JitFunction(decorators.JitFunction, _Named):
 
 class KernelLauncher(launcher.KernelLauncher):
     def launch(self, **options: Any) -> None:
-        """Drop the launch hints, none of which changes what a kernel computes."""
+        """Drop the launch hints, none of which changes what a kernel computes.
+
+        A `use_pdl` that is known only at run time is dropped too: the kernel then starts later.
+        """
+        if not getattr(options.get("use_pdl"), "is_constant", True):
+            del options["use_pdl"]
         super().launch(**{name: x for name, x in options.items() if name not in _LAUNCH_HINTS})
 
 

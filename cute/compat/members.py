@@ -22,6 +22,7 @@ from cute.frontend.control import loops
 from cute.runtime import dlpack
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.tensor import make_tensor
+from cute.utils.structs import RangeView
 
 
 def _max_alignment(layout: Layout) -> int:
@@ -97,7 +98,11 @@ MEMBERS: dict[type, dict[str, Any]] = {
     # Its text holds all that is static about it, as its type does.
     Shaped: {"type": property(str)},
     # Programs for the alias write `if bias:` to ask whether an optional tensor was passed.
-    Tensor: {"_dtype": Tensor.element_type, "__bool__": lambda self: True},
+    Tensor: {
+        "dtype": Tensor.element_type,
+        "_dtype": Tensor.element_type,
+        "__bool__": lambda self: True,
+    },
     Layout: {"max_alignment": property(_max_alignment)},
     Pointer: {
         "max_alignment": Pointer.alignment,
@@ -118,9 +123,13 @@ MEMBERS: dict[type, dict[str, Any]] = {
     TensorArgument: {
         **arguments.PROTOCOL,
         "data_ptr": property(_address_of),
+        # The array's own extents, even those that are marked dynamic.
+        "shape": property(lambda self: (self.description or self.layout).shape),
         "_assumed_align": property(lambda self: self.iterator.type.alignment),
         "__cache_key__": property(lambda self: (self.iterator.type, str(self.layout))),
     },
+    # A swizzle acts on whole addresses, so any start is safe that keeps its rows whole.
+    RangeView: {"_alignment_for": lambda self, period: min(period, 128)},
     DriverError: {"error_code": property(cuda_errors.error_code)},
     CompiledFunction: {
         "export_to_c": objects.export_to_c,

@@ -70,7 +70,6 @@ MODULES: dict[str, tuple[str, ...]] = {
         "cute.utils",
         "cute.compat.block_copy",
         "cute.compat.blackwell",
-        "cute.compat.torch",
     ),
     "cutlass.utils.blackwell_helpers": _BLACKWELL,
     "cutlass.utils.sm100": _BLACKWELL,

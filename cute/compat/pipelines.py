@@ -15,7 +15,9 @@ from cute.pipeline import (
     PipelineAsync,
     PipelineAsyncUmma,
     PipelineClcFetchAsync,
+    PipelineConsumer,
     PipelineOp,
+    PipelineProducer,
     PipelineState,
     PipelineTmaAsync,
     PipelineTmaUmma,
@@ -53,6 +55,9 @@ class Barriers:
             self.arrive_and_expect_tx(index, self.tx_count)
         else:
             raise ArgumentError("bytes are expected only in one's own block", fix="pass None.")
+
+    def arrive_cp_async_mbarrier(self, index: Any) -> None:
+        arch.cp_async_mbarrier_arrive_noinc(self.first + index)
 
     def arrive_and_expect_tx(self, index: Any, tx_count: Any) -> None:
         with arch.elect_one():
@@ -129,5 +134,9 @@ MEMBERS: dict[type, dict[str, Any]] = {
     PipelineAsyncUmma: _umma_members(commits="empty"),
     PipelineUmmaAsync: _umma_members(commits="full"),
     PipelineClcFetchAsync: _PIPELINE_MEMBERS,
+    **{
+        side: {f"_{side.__name__}_{name}": _alias(name) for name in ("_state", "_pipeline")}
+        for side in (PipelineProducer, PipelineConsumer)
+    },
     PipelineState: {f"_{name}": _alias(name) for name in ("count", "index", "phase")},
 }

@@ -21,7 +21,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
 from cute import executor
-from cute.errors import DriverError
+from cute.compat.scaled_mm import scaled_mm
+from cute.errors import DriverError, is_library_module
 from cute.isa.cpu import cpu_target
 from cute.utils import HardwareInfo
 
@@ -30,7 +31,7 @@ _DEVICE_ATTRIBUTES = {"is_cuda": True, "is_cpu": False, "device": _GPU, "get_dev
 _on_gpu: set[int] = set()
 """The ids of the storages that stand for a GPU's memory."""
 _kept_alive: dict[int, Any] = {}
-_NOT_SCRIPTS = ("cute", "torch", "tvm_ffi")
+_NOT_SCRIPTS = ("torch", "tvm_ffi")
 _ALIGNMENT = 256
 _ALLOCATING = {
     *(f"{fill}_like" for fill in ("empty", "full", "ones", "zeros")),
@@ -43,7 +44,9 @@ def _is_script(frame: FrameType) -> bool:
     while frame.f_code.co_name == "__torch_function__" and frame.f_back:  # Another mode's.
         frame = frame.f_back
     module = frame.f_globals.get("__name__") or ""
-    return module.partition(".")[0] not in _NOT_SCRIPTS or module == "cute.compat.torch"
+    if module.partition(".")[0] == "cute":  # A program may have a folder of that name.
+        return module == "cute.compat.torch" or not is_library_module(module)
+    return module.partition(".")[0] not in _NOT_SCRIPTS
 
 
 def _storages(value: Any) -> Iterator[Any]:
@@ -114,6 +117,8 @@ class _Redirection(TorchFunctionMode):  # type: ignore[misc]
             return _DEVICE_ATTRIBUTES[name]
         if name == "data_ptr" and was_on_gpu and _is_script(sys._getframe(1)):
             _keep_alive(args[0].untyped_storage())
+        if name == "_scaled_mm" and was_on_gpu:
+            func = scaled_mm
         if name == "record_stream":
             return None
         if kwargs.get("device") is None and func in _device._device_constructors():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import product
@@ -13,7 +14,13 @@ from cute.dialects.ir.builder import is_building
 from cute.errors import ArgumentError, CuteError
 from cute.testing import JitArguments, benchmark
 
-__all__ = ["CantImplementError", "autotune_jit", "tune"]
+__all__ = [
+    "CantImplementError",
+    "add_tensor_init_args",
+    "autotune_jit",
+    "tune",
+    "validate_tensor_init_args",
+]
 
 
 class CantImplementError(Exception):
@@ -107,3 +114,16 @@ def autotune_jit(
         return Tuned(function.__wrapped__)
 
     return decorate
+
+
+def add_tensor_init_args(parser: ArgumentParser, supports_int_dtypes: bool = True) -> None:
+    """Give a program the options that choose how it fills its inputs."""
+    note = " Integer types keep their small random integers." * supports_int_dtypes
+    parser.add_argument("--init_normal", action="store_true", help=f"Draw normal numbers.{note}")
+    parser.add_argument("--normal_mean", type=float, default=0.0, help="Their mean.")
+    parser.add_argument("--normal_std", type=float, default=1.0, help="Their standard deviation.")
+
+
+def validate_tensor_init_args(args: Namespace, parser: ArgumentParser) -> None:
+    if not args.init_normal and (args.normal_mean, args.normal_std) != (0.0, 1.0):
+        parser.error("--normal_mean and --normal_std need --init_normal")

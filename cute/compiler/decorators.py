@@ -86,7 +86,7 @@ class Call:
             s
             for each in self.passed
             if isinstance(each.example, TensorArgument)
-            for s in each.example.shape
+            for s in each.example.layout.shape
         ]
         sharing = tuple(map(symbols.index, symbols))
         kinds = tuple(map(outline, self.parameters.values(), constants.values()))
@@ -191,7 +191,7 @@ def _without_arrays(parameter: Parameter) -> Parameter:
     example = parameter.example  # `explain` needs only its numbers.
     numbers = example if isinstance(example, Integer) else getattr(example, "description", None)
     if isinstance(example, TensorArgument):
-        parameter = replace(parameter, shape=tuple(example.shape), order=example.order or ())
+        parameter = replace(parameter, shape=tuple(example.layout.shape), order=example.order or ())
     return replace(parameter, example=numbers)
 
 

@@ -140,7 +140,7 @@ def _receive(parameter: Passed, value: Value, symbols: dict[object, tuple[Any, s
     for leaf in run_time_leaves(received.layout):
         leaf.python_int = PythonInt(type(leaf))
     name, (shape, stride) = parameter.name, (list(received.shape), list(received.stride))
-    for mode, symbol in enumerate(example.shape):
+    for mode, symbol in enumerate(example.layout.shape):
         if isinstance(symbol, leaves.SymInt):
             alias = f", which is also {symbol.symbol}," if symbol.symbol else ""
             label = f"mode {mode} of `{name}`{alias}"
@@ -184,7 +184,8 @@ def _check_formulas(passed: Sequence[Passed], symbols: dict[object, tuple[Any, s
         return None if a is None or b is None else getattr(operator, extent.formula[0])(a, b)
 
     tensors = (each.example for each in passed if isinstance(each.example, TensorArgument))
-    for extent in (x for tensor in tensors for x in tensor.shape if getattr(x, "formula", None)):
+    extents = (x for tensor in tensors for x in tensor.layout.shape)
+    for extent in (x for x in extents if getattr(x, "formula", None)):
         if (wanted := evaluate(extent, by_formula=True)) is not None:
             actual, where = symbols[extent.key]
             message = "{} has the extent {}, but the expression that it was compiled as gives {}"

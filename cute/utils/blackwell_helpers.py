@@ -1,6 +1,6 @@
 """The usual choices for a Blackwell GEMM: its MMA, TMA loads, shared layouts and epilogue.
 
-The last five functions are for sm_120a's mma.sync. The others are for tcgen05.
+The last six functions are for sm_120a's mma.sync. The others are for tcgen05.
 """
 
 from __future__ import annotations
@@ -48,6 +48,7 @@ __all__ = [
     "make_trivial_tiled_mma",
     "partition_fragment_SFA",
     "partition_fragment_SFB",
+    "sm120_get_smem_store_op",
 ]
 
 TmaLoadOp = cpasync.CopyBulkTensorTileG2SOp | cpasync.CopyBulkTensorTileG2SMulticastOp
@@ -448,3 +449,20 @@ def partition_fragment_SFA(sfa_tensor: Tensor, thr_mma: ThrMma, tidx: Any = None
 def partition_fragment_SFB(sfb_tensor: Tensor, thr_mma: ThrMma, tidx: Any = None) -> Tensor:
     """As `partition_fragment_SFA`, for B."""
     return _scale_fragment("B", sfb_tensor, thr_mma)
+
+
+def sm120_get_smem_store_op(layout_d: LayoutEnum, elem_ty_d: DType, elem_ty_acc: DType) -> CopyAtom:
+    """The atom that writes one mma.sync's accumulator to shared memory, once it is converted.
+
+    Args:
+        layout_d: The order of the result.
+        elem_ty_d: Its type.
+        elem_ty_acc: The accumulator's type, which does not change the choice.
+
+    Returns:
+        stmatrix of two matrices for a 16-bit type, else ordinary stores.
+    """
+    check_dtype(elem_ty_d)
+    check_dtype(elem_ty_acc)
+    stmatrix = warp.StMatrix8x8x16bOp(is_by_column(layout_d), num_matrices=2)
+    return make_copy_atom(stmatrix if elem_ty_d.width == 16 else CopyUniversalOp(), elem_ty_d)

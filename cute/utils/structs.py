@@ -236,6 +236,9 @@ class RangeView:
         """The pointer to the first element."""
         return self._start
 
+    def _alignment_for(self, period: int) -> int:
+        return period
+
     def get_tensor(
         self, layout: Any, swizzle: Swizzle | None = None, dtype: DType | None = None
     ) -> Tensor:
@@ -250,7 +253,7 @@ class RangeView:
             needed.count,
             fix="size the field with cute.cosize(layout), in whole rows of any swizzle.",
         )
-        if self._start.alignment < needed.period:
+        if self._start.alignment < self._alignment_for(needed.period):
             raise AlignmentError(
                 f"the swizzle repeats every {needed.period} bytes, but this {self._type} is only "
                 f"aligned to {self._start.alignment}",

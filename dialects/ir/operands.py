@@ -344,7 +344,7 @@ def _check_fragment(record: Any, role: str, tensor: Tensor, values: int) -> None
             f"has {modes.size(tensor, 0)}\n`{role}` has the layout {tensor.layout}.",
             fix=f"make it from the partition_{operand} of this MMA.",
         )
-    static_size(tensor, "an operand of an MMA")
+    static_size(tensor.shape[1:] if space is AddressSpace.tmem else tensor, "an operand of an MMA")
 
 
 def check_gemm(record: MmaRecord, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
