@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
@@ -78,6 +79,16 @@ def _change(node: Node, target: Target) -> LayoutChange:
     return LayoutChange(place, name, source, result, node["method"], shuffles, shared_bytes)
 
 
+def _summed(changes: Iterable[LayoutChange]) -> tuple[LayoutChange, ...]:
+    """Shuffles that would be reported alike, such as the steps of a sort, are reported as one."""
+    found: dict[object, LayoutChange] = {}
+    for at, change in enumerate(changes):
+        key = at if change.shared_bytes else replace(change, shuffles=0)
+        earlier = found[key].shuffles if key in found else 0
+        found[key] = replace(change, shuffles=earlier + change.shuffles)
+    return tuple(found.values())
+
+
 def _decisions(kernel: Kernel, target: Target) -> Decisions:
     found = Decisions(own_bytes=kernel.attribute("cute.shared_bytes"))
     for name in run_passes(kernel, backend_for(target)):
@@ -87,7 +98,7 @@ def _decisions(kernel: Kernel, target: Target) -> Decisions:
         elif name == "insert-conversions":
             break
     conversions = (node for node in kernel.ops("tile.convert_layout") if node.get("method"))
-    return found._replace(changes=tuple(_change(node, target) for node in conversions))
+    return found._replace(changes=_summed(_change(node, target) for node in conversions))
 
 
 def decisions_in(text: str, target: Target, launched: Collection[str]) -> dict[str, Decisions]:

@@ -24,7 +24,7 @@ def dropout(x, y, p: cute.Float32, seed: cute.Int64):
 
 
 if __name__ == "__main__":
-    x = torch.rand(100_000, device="cuda" if torch.cuda.is_available() else "cpu") + 1
+    x = torch.rand(40_000, device="cuda" if torch.cuda.is_available() else "cpu") + 1
     y, mask, other = torch.empty(3, len(x), device=x.device)
     dropout(x, y, 0.25, 7)
     dropout(torch.ones_like(x), mask, 0.25, 7)

@@ -37,17 +37,22 @@ def sample(logits, tokens, seed: cute.Int64, p: cute.Float32, k: cute.Constexpr)
     sample_kernel(tile.aligned(logits), tokens, seed, p, k).launch(grid=logits.shape[0], block=128)
 
 
-if __name__ == "__main__":
-    device, rows = "cuda" if torch.cuda.is_available() else "cpu", 4000
-    logits = torch.randn(3000, generator=torch.Generator().manual_seed(0)).to(device) * 2
-    tokens = torch.empty(rows, dtype=torch.int32, device=device)
-    sample(logits.repeat(rows, 1), tokens, 1234, 0.8, 20)
+@cute.kernel
+def uniform_kernel(out, seed):
+    """The number that each row draws, for the check below."""
+    tile.store(out, tile.rand(seed, tile.iota(32)), 0)
 
+
+if __name__ == "__main__":
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    logits = torch.randn(12, 3000, generator=torch.Generator().manual_seed(0)).to(device) * 2
+    sample(logits, tokens := logits.new_empty(12, dtype=torch.int32), 1234, 0.8, 20)
+
+    uniform = logits.new_empty(12)
+    cute.jit(lambda out: uniform_kernel(out, 1234).launch(block=128))(uniform)
     top = logits.topk(20)
-    shares = top.values.softmax(0)
-    shares *= shares.cumsum(0) - shares < 0.8
-    expected = torch.zeros_like(logits).index_put((top.indices,), shares / shares.sum())
-    frequencies = tokens.bincount(minlength=3000) / rows
-    assert torch.equal(frequencies > 0, expected > 0)
-    torch.testing.assert_close(frequencies, expected, atol=0.02, rtol=0)
+    shares = top.values.softmax(1)
+    total = (shares * (shares.cumsum(1) - shares < 0.8)).cumsum(1)
+    choices = torch.searchsorted(total, uniform[:, None] * total[:, -1:], right=True)
+    assert torch.equal(tokens, top.indices.gather(1, choices)[:, 0])
     print("sampling is right")

@@ -1,11 +1,14 @@
 """Random tile kernels that also scan, sort, join, gather, count and draw random numbers."""
 
+from math import gcd, prod
+
 from tests.fuzz.tile_model import LIMITS, item_bytes
 from tests.fuzz.tile_programs import NUMBERS, Program
 
 AFFINE = "lambda p, q: (p[0] * q[0] % 7, (p[1] * q[0] + q[1]) % 7)"
 """Composes maps ``h -> a h + b`` modulo 7, which is associative but not commutative."""
-MAX_SORTED = 2048
+MAX_VALUES = 16
+"""In each thread. The code of a scan or a sort grows with them."""
 
 
 def _with(shape, axis, extent):
@@ -13,6 +16,17 @@ def _with(shape, axis, extent):
 
 
 class WithPrimitives(Program):
+    def fits(self, shape):
+        size = prod(shape)
+        return super().fits(shape) and size // gcd(size, self.threads) <= MAX_VALUES
+
+    def shape(self):
+        for _ in range(20):
+            shape = tuple(self._extent() for _ in range(self.random.choice((1, 2, 2, 2, 3))))
+            if self.fits(shape):
+                return shape
+        return (self.threads,)
+
     def new(self, shape, dtype):
         if self.budget <= 1 or not shape or self.chance(0.55):
             return super().new(shape, dtype)
@@ -53,7 +67,7 @@ class WithPrimitives(Program):
 
     def can_sort(self, shape, axis):
         padded = _with(shape, axis, 1 << (shape[axis] - 1).bit_length())
-        return self.fits(padded) and padded[axis] <= MAX_SORTED
+        return self.fits(padded)
 
     def sorted(self, shape, axis, dtype):
         if not self.can_sort(shape, axis):

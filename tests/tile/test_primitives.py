@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 
 import numpy as np
 import pytest
@@ -9,13 +10,22 @@ import torch
 
 import cute
 from cute import tile
+from cute.isa.target import named
+from cute.tile.compiler import lower_tiles, run_through
 from tests.fuzz.tile_model import philox
-from tests.tile.support import compiled, instructions, numbers, run
+from tests.tile.support import TARGETS, compiled, instructions, numbers, run
 
 slow = pytest.mark.slow
 
 
-@pytest.fixture(params=["executor", "loops", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        "loops",
+        pytest.param("sm_90a", marks=slow),
+        pytest.param("gfx942", marks=slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
 def results(request):
     """Runs a function of whole tiles, and returns its tiles as tensors like those in `like`."""
 
@@ -40,8 +50,9 @@ def results(request):
         elif request.param == "cuda":
             run(body, *inputs, *outputs, device="cuda", **options)
         else:
+            options["block"] *= 2 if request.param == "gfx942" else 1  # Its warps have 64 lanes.
             with cute.testing.checked():
-                run(body, *inputs, *outputs, **options)
+                run(body, *inputs, *outputs, arch=request.param, **options)
         return outputs
 
     return results
@@ -125,6 +136,36 @@ def test_a_combine_may_branch_and_use_the_kernels_scalars(check):
     check(function, [x], [x.cumsum(0).clamp(max=120).int()])
 
 
+def scans_in_a_pipeline(lengths, x, out):
+    """Each iteration's address comes from a scan, and its tile is scanned from shared memory."""
+    for step in tile.pipelined(3, stages=2):
+        ends = tile.cumsum(tile.load(lengths, step, (256,)))
+        part = tile.load(x, (ends[-1] % 4 * 8, 0), (8, 64))
+        _, total = tile.scan(affine, (part | 1, part))
+        tile.store(out, tile.sort(total, 0), (step * 8, 0))
+
+
+@slow
+@pytest.mark.parametrize("arch", TARGETS)
+def test_scans_in_a_pipelined_loop(arch, device):
+    lengths, x = numbers(260, dtype=torch.int32), numbers(32, 64, dtype=torch.int32)
+    states = x.clone()
+    for t in range(1, 64):
+        states[:, t] += states[:, t - 1] * (x[:, t] | 1)
+    parts = [states.view(4, 8, 64)[lengths[n : n + 256].sum() % 4].sort(0)[0] for n in range(3)]
+    run(scans_in_a_pipeline, lengths, x, out := x[:24] * 0, arch=arch, device=device)
+    assert torch.equal(out, torch.cat(parts))
+
+
+@slow
+def test_regions_and_several_results_survive_printing_after_each_pass():
+    arrays = [numbers(*shape, dtype=torch.int32) for shape in ((260,), (32, 64), (24, 64))]
+    function, target = compiled(scans_in_a_pipeline, *arrays, arch="sm_80"), named("sm_80")
+    last = run_through(function.tile_mlir, target, "lower-to-cute", report=lambda *_: None)
+    direct = lower_tiles(function.tile_mlir, target)
+    assert re.sub(r'loc\("-".*?\)', "", last) == re.sub(r'loc\("-".*?\)', "", direct)
+
+
 def with_ties(shape, dtype):
     x = torch.randint(-40, 40, shape, generator=torch.Generator().manual_seed(0))
     if not dtype.is_floating_point:
@@ -164,7 +205,9 @@ def test_a_sort_leaves_its_warps_for_few_steps():
     def body(x):
         tile.store(x, tile.sort(tile.load(x, 0, (1024,))), 0)
 
-    assert instructions(compiled(body, torch.zeros(1024)))["bar"] <= 8
+    function = compiled(body, torch.zeros(1024))
+    assert instructions(function)["bar"] <= 8
+    assert "by 200 shuffles" in str(function.explain())
 
 
 def test_joining_and_splitting(check):
@@ -202,7 +245,7 @@ def test_arithmetic(check):
     check(function, [x, big], expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@slow
 def test_inline_ptx(device):
     def body(x):
         text = "add.s32 {$w0}, {$r0}, {$r1}; setp.lt.s32 {$w1}, {$r0}, 0;"

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
 from typing import Any
 
 from cute.core.numeric import Int64, operate, select
 from cute.dialects.ir.vectors import TensorSSA, from_scalars
-from cute.tile.analysis.axis_layouts import axis_major, is_lane_bit, with_extent
+from cute.tile.analysis.axis_layouts import (
+    axis_major,
+    is_lane_bit,
+    span_in_warp,
+    with_extent,
+    within_each_warp,
+)
 from cute.tile.backends.cpu import sweeps
 from cute.tile.backends.cpu.loops import repeat, sweep
 from cute.tile.backends.cpu.values import Array, extents, spread, squeezed
@@ -21,25 +28,27 @@ from cute.tile.ops.reindex import reindexed
 
 _LANE_BIT, _WARP_BIT, _CONVERSION = 1, 3, 2
 """The relative costs of sorting across one more bit of each kind, and of converting the tile."""
+_FEW_VALUES = 4
 
 
 @define("tile.sort", {"x": "tile"}, "tile", {"axis": int}, pure=True)
 class Sort(TileOp):
     """The least integers along `axis`, in ascending order. Both extents are powers of two.
 
-    infer-layouts expands it into `tile.compare_exchange` ops. It sorts runs as long as the result,
-    and then keeps the lesser half of each two runs until one is left.
+    infer-layouts expands it into a `tile.sort_values` and `tile.compare_exchange` ops. They sort
+    runs as long as the result, and then keep the lesser half of each two runs until one is left.
     """
 
     def assign_layouts(self, node: Node, layouts: Any) -> None:
         at, axis = InsertionPoint.before(node), node["axis"]
         source, run = _layout_to_sort(layouts.current(node["x"]), axis), node.result.shape[axis]
         kind = registers(node.result.dtype, _renumbered(source, axis))
-        x = at.add("tile.renumber", kind, x=node["x"], layout=source).result
-        for half in (1 << bit for bit in range(run.bit_length() - 1)):
+        own = min(count(each for each in source.values if each.axis == axis), run)
+        x = at.add("tile.sort_values", kind, x=node["x"], layout=source, axis=axis, run=own).result
+        for half in (1 << bit for bit in range(own.bit_length() - 1, run.bit_length() - 1)):
             x = _merged(at, _exchanged(at, x, axis, half, 2 * half - 1), axis, half)
         while x.shape[axis] > run:
-            x = _merged(at, _lesser_halves(at, x, axis, run), axis, run)
+            x = _merged(at, _lesser_halves(at, _gathered(at, x, axis, run), axis, run), axis, run)
         redefine(node, "tile.convert_layout", x=x)
 
     def lower_on_cpu(self, node: Node, cpu: Any) -> Array:
@@ -102,6 +111,14 @@ def _merged(at: InsertionPoint, x: Var, axis: int, run: int) -> Var:
     return x
 
 
+def _gathered(at: InsertionPoint, x: Var, axis: int, run: int) -> Var:
+    """Once each warp is down to one run, all take the others' in one exchange, if they are few."""
+    whole = within_each_warp(x.layout, axis)
+    if span_in_warp(x.layout, axis) > run or whole.size > _FEW_VALUES:
+        return x
+    return at.add("tile.convert_layout", registers(x.dtype, whole), x=x).result
+
+
 def _lesser_halves(at: InsertionPoint, x: Var, axis: int, run: int) -> Var:
     """From each two sorted runs, one bitonic run of their least elements.
 
@@ -124,14 +141,43 @@ def _lesser_halves(at: InsertionPoint, x: Var, axis: int, run: int) -> Var:
     return at.add("tile.compare_exchange", kind, a=a, b=b, axis=axis, bit=0).result
 
 
-@define("tile.renumber", {"x": "tile"}, "tile", {"layout": RegisterLayout}, pure=True)
-class Renumber(TileOp):
-    """The registers that `x` has in `layout`, as a tile in the layout of the result's type."""
+def _ordered(a: Any, b: Any) -> tuple[Any, Any]:
+    """For 64 bits, a second comparison would cost more than the exclusive ors."""
+    least = operate("min", a, b)
+    return least, a ^ b ^ least if a.width > 32 else operate("max", a, b)
+
+
+def _odd_even_merge_sort(extent: int) -> Iterator[tuple[int, int]]:
+    """The pairs that Batcher's network orders, which are fewer than a bitonic one's."""
+    for level in range(extent.bit_length() - 1):
+        half = 1 << level
+        for gap in (half >> bit for bit in range(level + 1)):
+            for low in range(extent - gap):
+                if low & gap == gap % half and low // (2 * half) == (low + gap) // (2 * half):
+                    yield low, low + gap
+
+
+@define(
+    "tile.sort_values",
+    {"x": "tile"},
+    "tile",
+    {"layout": RegisterLayout, "axis": int, "run": int},
+    pure=True,
+)
+class SortValues(TileOp):
+    """Take the registers that `x` has in `layout` as the result's, and sort each `run` of those."""
 
     overlaps_mma = True
 
-    def lower(self, node: Node, gpu: Any) -> Any:
-        return gpu.read(node["x"], node["layout"])
+    def lower(self, node: Node, gpu: Any) -> TensorSSA:
+        layout, axis, run = node.result.layout, node["axis"], node["run"]
+        values, pairs = gpu.read(node["x"], node["layout"]).scalars(), [*_odd_even_merge_sort(run)]
+        for first in (at for at in map(layout.of_value, range(layout.size)) if at[axis] % run == 0):
+            places = ([*first[:axis], first[axis] + n, *first[axis + 1 :]] for n in range(run))
+            numbers = [layout.owner(at, 0)[1] for at in places]
+            for low, high in ((numbers[a], numbers[b]) for a, b in pairs):
+                values[low], values[high] = _ordered(values[low], values[high])
+        return from_scalars(values, layout.size)
 
 
 @define(
@@ -149,7 +195,7 @@ class CompareExchange(TileOp):
     def lower(self, node: Node, gpu: Any) -> TensorSSA:
         def kept(is_upper: Any, a: Any, b: Any) -> Any:
             if isinstance(is_upper, bool):
-                return operate("max" if is_upper else "min", a, b)
+                return _ordered(b, a)[1] if is_upper else operate("min", a, b)
             return select((b < a) ^ is_upper, b, a)
 
         layout = node.result.layout
