@@ -82,6 +82,12 @@ def _make_hinted_range(
     _make_range(self, *bounds, **rest)
 
 
+def _dtype_in_memory(tensor: Tensor) -> Any:
+    if not tensor.in_memory:
+        raise AttributeError("a tensor of coordinates has no `dtype`")
+    return tensor.element_type
+
+
 MEMBERS: dict[type, dict[str, Any]] = {
     NumericMeta: {
         "is_integer": property(lambda kind: issubclass(kind, Integer)),
@@ -99,7 +105,7 @@ MEMBERS: dict[type, dict[str, Any]] = {
     Shaped: {"type": property(str)},
     # Programs for the alias write `if bias:` to ask whether an optional tensor was passed.
     Tensor: {
-        "dtype": Tensor.element_type,
+        "dtype": property(_dtype_in_memory),
         "_dtype": Tensor.element_type,
         "__bool__": lambda self: True,
     },
