@@ -1,7 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The ends of the ranges in pyproject.toml, and the tests to run at each.
+NEWEST_PYTHON ?= python3.14
+OLDEST_TVM_FFI := 0.1.11
+WITHOUT_TORCH := tests/compiler/test_calls.py tests/compiler/test_definitions.py \
+	tests/compiler/test_control_flow.py tests/dialects/test_host_function.py
+THROUGH_TVM_FFI := tests/dialects/test_host_function.py tests/export/test_variants.py \
+	tests/runtime/test_frameworks.py tests/runtime/test_unloading.py
 
-.PHONY: demo test test-slow lint docs clean
+.PHONY: demo test test-slow test-newest test-oldest lint docs clean
 
 demo: .venv/.installed
 	$(BIN)/cute demo
@@ -14,6 +21,15 @@ test: .venv/.installed-test
 test-slow: .venv/.installed-test-slow
 	@# pytest exits with 5 if it selects no test.
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m slow || [ $$? -eq 5 ]
+
+test-newest:
+	$(NEWEST_PYTHON) -m venv build/newest
+	build/newest/bin/pip install -q --upgrade -e . numpy pytest
+	build/newest/bin/python -m pytest -q -m "not slow" $(WITHOUT_TORCH)
+
+test-oldest: .venv/.installed-test
+	$(BIN)/pip install -q --upgrade --no-deps --target build/oldest apache-tvm-ffi==$(OLDEST_TVM_FFI)
+	PYTHONPATH=$(CURDIR)/build/oldest $(BIN)/python -m pytest -q -m "not slow" $(THROUGH_TVM_FFI)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
