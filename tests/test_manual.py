@@ -113,7 +113,7 @@ def members(cls):
 
 
 def test_every_public_name_has_a_contract_and_an_example():
-    unlisted = {identity(*each): each[0] for each in public_names(cute)}
+    unlisted = {identity(*each): each[0] for x in (cute, cute.jax) for each in public_names(x)}
     faults = []
     for path, code, is_described in entries():
         module, _, name = path.rpartition(".")

@@ -1,5 +1,9 @@
 """`cute.jax.custom_op` on JAX's default platform. `test_jax.py` runs this file."""
 
+import doctest
+import re
+import runpy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +11,7 @@ import pytest
 
 import cute
 from cute.runtime import make_fake_compact_tensor
+from tests.export.support import ROOT
 from tests.helpers import refused
 
 equal = np.testing.assert_array_equal
@@ -90,6 +95,17 @@ def test_compiled_functions_and_bundles(tmp_path):
         equal(jax.jit(operation, static_argnums=0)(2.0, x), expected(2, x))
     with refused(cute.ArgumentError, "no variant", "Float16"):
         operation(2.0, jnp.arange(6))
+
+
+def test_the_manuals_example(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S)
+    example = next(each for each in blocks if "cute.jax" in each).replace(
+        "\njax.jit", "\ny = jax.jit"
+    )
+    (script := tmp_path / "example.py").write_text(
+        doctest.script_from_examples(blocks[0]) + example
+    )
+    equal(runpy.run_path(str(script))["y"], np.full((4, 100), 3))
 
 
 def test_mistakes():
