@@ -69,6 +69,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cutlass.utils": (
         "cute.utils",
         "cute.compat.block_copy",
+        "cute.compat.latex",
         "cute.compat.blackwell",
     ),
     "cutlass.utils.blackwell_helpers": _BLACKWELL,

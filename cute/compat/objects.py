@@ -14,6 +14,7 @@ import tvm_ffi
 
 from cute.compiler import CompiledFunction
 from cute.errors import ArgumentError
+from cute.executor import is_checking
 from cute.export import linker, manifest
 from cute.export.building import build
 from cute.export.loading import LoadedFunction, check_machine, from_library
@@ -80,6 +81,8 @@ def load_module(file_path: str | os.PathLike[str], *, enable_tvm_ffi: bool = Tru
     check_machine(described)
     if described["architectures"] and driver.is_hidden():
         raise ArgumentError(f"{path} is for a GPU", fix="export it again under `--cpu`.")
+    if is_checking() and not described["architectures"]:
+        raise ArgumentError(f"{path} cannot be checked", fix="compile the function again.")
     for parameter in described["signature"]["parameters"]:
         _allow_none_for_constants(parameter["form"])
     key = [versions.of_compiler(), digest]

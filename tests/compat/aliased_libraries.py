@@ -95,6 +95,8 @@ def test_an_object_file_serves_as_a_cache(tmp_path):
     for wrong in (Arguments(x, 3, None, 5), Arguments(x, None, x, 5)):
         with refused(cute.ArgumentError, "was compiled as"):
             module.func(wrong)
+    with cute.testing.checked(), refused(cute.ArgumentError, "cannot be checked"):
+        cute.runtime.load_module(file)
     whole = file.read_bytes()
     for damaged in (whole[:100], whole[:-9], whole[1:]):
         file.write_bytes(damaged)
@@ -124,3 +126,10 @@ def test_an_operator_for_the_gpu_runs():
 
     mark(x := torch.zeros(1, device="cuda"))
     assert x.item() == 1
+
+
+def test_a_layout_prints_as_latex(capsys):
+    cutlass.utils.print_latex(cute.make_layout((2, 3), stride=(3, 1)))
+    assert "at (1,2) {5};" in capsys.readouterr().out
+    cutlass.utils.print_latex_tv(cute.make_layout((2, 3)), (2, 3))
+    assert "at (1,2) {T1\\\\V2};" in capsys.readouterr().out
