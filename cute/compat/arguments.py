@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cute.core.conventions import Conventions
-from cute.core.numeric import Numeric
+from cute.core.leaves import SymInt
+from cute.core.numeric import DTYPES, Numeric
 from cute.errors import ArgumentError, is_library_module
 from cute.frontend import parameters
 from cute.frontend.annotations import resolved
@@ -88,6 +89,8 @@ def _classify_named(name: str, value: Any) -> Parameter:
 
 def classify(name: str, value: Any) -> Parameter | None:
     kind = type(value)
+    if isinstance(value, SymInt):  # It stands for any integer that a call passes.
+        return parameters.classify(name, DTYPES[f"i{value.width}"](0))
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return _classify_named(name, value)
     if is_library_module(kind.__module__) or isinstance(value, Numeric):

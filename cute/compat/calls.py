@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import chain, repeat
 from typing import Any
 
 from cute.compat.arguments import CONVENTIONS
+from cute.compat.experimental.arrays import Array
+from cute.core.tensor import Tensor
 from cute.compiler import decorators, launcher
 from cute.errors import ArgumentError
 
@@ -59,7 +62,14 @@ class KernelFunction(decorators.KernelFunction, _Named):
     conventions = CONVENTIONS
 
     def __call__(self, *args: Any, **kwargs: Any) -> KernelLauncher:
-        return KernelLauncher(self, args, kwargs)
+        parameters = self.signature.parameters
+
+        def adapted(name: str | None, value: Any) -> Any:
+            is_array = name in parameters and parameters[name].annotation is Array
+            return Array.of(value) if is_array and isinstance(value, Tensor) else value
+
+        given = tuple(map(adapted, chain(parameters, repeat(None)), args))
+        return KernelLauncher(self, given, {name: adapted(name, x) for name, x in kwargs.items()})
 
 
 def _decorator(kind: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from cute.compat import block_copy, dsl, element_type, out_of_bounds, patching, pipelines
+from cute.compat.experimental import arrays
 from cute.compat.members import MEMBERS
 from cute.compat.vectors import Vector
 from cute.core.layout import Layout
@@ -96,7 +97,14 @@ _ADDED: dict[type, dict[str, Any]] = {
 @cache
 def add_all() -> None:
     """Called when `cutlass` is first imported."""
-    for table in (_ADDED, MEMBERS, block_copy.MEMBERS, out_of_bounds.MEMBERS, pipelines.MEMBERS):
+    for table in (
+        _ADDED,
+        MEMBERS,
+        arrays.MEMBERS,
+        block_copy.MEMBERS,
+        out_of_bounds.MEMBERS,
+        pipelines.MEMBERS,
+    ):
         for kind, members in table.items():
             for name, member in members.items():
                 patching.extend(kind, name, member)

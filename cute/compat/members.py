@@ -68,10 +68,6 @@ def _address_of(tensor: TensorArgument) -> int:
     return address
 
 
-def _store(pointer: Pointer, value: Any) -> None:
-    make_tensor(pointer, 1)[0] = value
-
-
 _make_range = loops.Range.__init__
 
 
@@ -110,11 +106,7 @@ MEMBERS: dict[type, dict[str, Any]] = {
         "__bool__": lambda self: True,
     },
     Layout: {"max_alignment": property(_max_alignment)},
-    Pointer: {
-        "max_alignment": Pointer.alignment,
-        "load": lambda self: make_tensor(self, 1)[0],
-        "store": _store,
-    },
+    Pointer: {"max_alignment": Pointer.alignment},
     AddressSpace: {"__index__": lambda space: space.value},
     PointerType: {"swizzle_type": property(lambda kind: kind.swizzle or Swizzle(0, 4, 3))},
     TiledCopy: {"tiler_mn": property(lambda copy: _as_layouts(copy.tiling.tiler))},

@@ -55,8 +55,13 @@ _CUTE = {
     ".nvgpu.warpgroup": ("cute.nvgpu.warpgroup", "cute.compat.aliases"),
 }
 
+
+def _experimental(*names: str) -> tuple[str, ...]:
+    return tuple(f"cute.compat.experimental.{name}" for name in names)
+
+
 MODULES: dict[str, tuple[str, ...]] = {
-    "cutlass": ("cute.compat.toplevel", *_DSL),
+    "cutlass": ("cute.compat.toplevel", *_experimental("arrays"), *_DSL),
     "cutlass.cuda": ("cute.compat.cuda",),
     "cutlass.torch": ("cute.compat.torch",),
     "cutlass.utils.tensor_helpers": ("cute.compat.torch",),
@@ -87,7 +92,11 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cutlass.base_dsl.runtime": (),
     "cutlass.base_dsl.runtime.cuda": ("cute.compat.cuda", "cute.compat.cuda_errors"),
     "cutlass.experimental": (),
-    "cutlass.experimental.primitives": ("cute.compat.primitives",),
+    "cutlass.experimental.cuda": _experimental("tensor_maps"),
+    "cutlass.experimental.primitives": (
+        "cute.compat.primitives",
+        *_experimental("copies", "descriptors", "enums", "synchronization", "tcgen05"),
+    ),
     "cutlass._mlir_helpers": (),
     "cutlass._mlir_helpers.arith": ("cute.compat.internals",),
     "cutlass._mlir_helpers.math": _CUTE[".math"],
@@ -102,7 +111,11 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cutlass._mlir.dialects": (),
     **{f"cutlass._mlir.dialects.{name}": (f"mlir.dialects.{name}",) for name in _DIALECTS},
     "cutlass._mlir.dialects.llvm": ("cute.compat.llvm", "mlir.dialects.llvm"),
-    "cutlass._mlir.dialects.nvvm": ("cute.compat.nvvm", "mlir.dialects.nvvm"),
+    "cutlass._mlir.dialects.nvvm": (
+        "cute.compat.nvvm",
+        *_experimental("nvvm", "tcgen05"),
+        "mlir.dialects.nvvm",
+    ),
 }
 
 _PARTS = {

@@ -17,6 +17,7 @@ __all__ = [
     "Pointer",
     "Tensor",
     "from_dlpack",
+    "make_fake_compact_tensor",
     "make_ptr",
     "nullptr",
     "sym_int32",
@@ -27,6 +28,17 @@ FakeTensor = Tensor
 
 def sym_int32(divisibility: int = 1, *, symbol: str | None = None) -> SymInt:
     return arguments.sym_int(32, divisibility=divisibility, symbol=symbol)
+
+
+def make_fake_compact_tensor(dtype: Any, shape: Any, **options: Any) -> Tensor:
+    """With no `stride_order`, programs also pass tensors whose outer modes are permuted.
+
+    So the run-time strides of three or more modes are read from each call.
+    """
+    fake = arguments.make_fake_compact_tensor(dtype, shape, **options)
+    if options.get("stride_order") is None and len(shape) > 2:
+        fake._set(order=None)
+    return fake
 
 
 def from_dlpack(

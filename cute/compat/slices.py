@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import cute
 from cute.core import leaves
 from cute.core.layout import concatenate
 from cute.core.swizzle import ComposedLayout
-from cute.core.tensor import Tensor
+from cute.core.numeric import DTYPES
+from cute.core.tensor import AddressSpace, Tensor
 from cute.dialects.ir import raw
 from cute.dialects.ir.handles import Pointer
 from cute.errors import LayoutError
 
-__all__ = ["local_tile", "make_tensor"]
+__all__ = ["local_tile", "make_ptr", "make_tensor", "recast_ptr"]
+
+
+def make_ptr(dtype: Any, value: Any, *args: Any, **kwargs: Any) -> Pointer:
+    """`value` may also be a pointer, of which only the address is taken."""
+    address = value.toint() if isinstance(value, Pointer) else value
+    return cute.make_ptr(dtype, address, *args, **kwargs)
+
+
+def recast_ptr(ptr: Any, swizzle_: Any = None, dtype: Any = None) -> Pointer:
+    """A pointer into global memory is taken to be aligned for its new type, as a cast in C is."""
+    if isinstance(ptr, Pointer) and ptr.memspace is AddressSpace.gmem and dtype in DTYPES.values():
+        alignment = max(ptr.alignment, dtype.memory_bits // 8)
+        ptr = ptr.cast(replace(ptr.type, alignment=alignment))
+    return cute.recast_ptr(ptr, swizzle_, dtype)
 
 
 def make_tensor(iterator: Any, layout: Any) -> Tensor:

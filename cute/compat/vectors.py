@@ -38,6 +38,8 @@ class Vector:
         return static_size(self.values, "a Vector's")
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Vector.from_elements(self.to_elements()[index], self.dtype)
         return self.values[index]
 
     def to_elements(self) -> tuple[Any, ...]:

@@ -54,12 +54,18 @@ def complete_one(cluster: Cluster, only_if_awaited: Word) -> Word:
 
     Returns whether there was one.
     """
-    queue = cluster.async_ops
-    before, op = Pending(), AsyncOp(queue.first)
+    before, op = Pending(), AsyncOp(cluster.async_ops.first)
     while op.exists and only_if_awaited and not op.barrier.is_awaited:
         before, op = Pending(op), AsyncOp(op.next)
-    if not op.exists:
-        return False
+    if op.exists:
+        complete_op(cluster, before, op)
+    return op.exists
+
+
+@native
+def complete_op(cluster: Cluster, before: Pending, op: AsyncOp) -> None:
+    """`before` precedes it in the cluster's queue, unless it is the first."""
+    queue = cluster.async_ops
     if before.exists:
         before.next = op.next
     else:
@@ -72,7 +78,6 @@ def complete_one(cluster: Cluster, only_if_awaited: Word) -> Word:
         arrivals[op.engine] = max(arrivals[op.engine], op.epoch)
     module.get().call_at(op.complete, op.address)
     try_complete_phase(cluster, barrier)
-    return True
 
 
 @native

@@ -8,7 +8,7 @@ from cute.core.numeric import Int64, select
 from cute.dialects.targets.cpu.abi import UNINITIALIZED_BYTE
 from cute.executor import async_completion, barriers, clocks, fibers, tma
 from cute.executor.heap import out_of_memory
-from cute.executor.language import Word, clear, fill, libc, module, native, unravel
+from cute.executor.language import String, Word, clear, fill, libc, module, native, unravel
 from cute.executor.registers import REGISTER_BYTES, RegisterState
 from cute.executor.shadow import allocate_for_launch
 from cute.executor.shared_memory import check_remote_accesses
@@ -123,8 +123,15 @@ def set_up_cluster(cluster: Cluster, index: Word) -> None:
 
 @native
 def run_thread(thread: Thread) -> None:
+    launch = thread.cluster.launch
+    module.get().call_at(launch.kernel, thread.address, launch.parameters)
+    exit_thread(thread, 0)
+
+
+@native
+def exit_thread(thread: Thread, site: String) -> None:
+    """End the thread. This never returns."""
     cluster, block = thread.cluster, thread.block
-    module.get().call_at(cluster.launch.kernel, thread.address, cluster.launch.parameters)
     if thread.stores.first.exists:
         tma.finish_stores(thread)
     barriers.leave_barriers(thread)

@@ -96,10 +96,10 @@ def loaded_from(x: Numeric) -> Pointer | None:
 
 
 def is_from_integer(pointer: Pointer) -> bool:
-    return bool(_made_by(current().use(pointer.value), "cute.int_to_ptr"))
+    return bool(made_by(current().use(pointer.value), "cute.int_to_ptr"))
 
 
-def _made_by(value: Any, name: str) -> list[Any]:
+def made_by(value: Any, name: str) -> list[Any]:
     """The operands of the op that gave `value`, if it has that name."""
     op = getattr(value.owner, "operation", None)
     return list(op.operands) if getattr(op, "name", None) == name else []  # type: ignore[union-attr]
@@ -107,9 +107,9 @@ def _made_by(value: Any, name: str) -> list[Any]:
 
 def swizzle_behind(pointer: Pointer) -> Swizzle | None:
     """The swizzle of `p`, if `pointer` was made from ``p.toint() ^ bits``."""
-    for address in _made_by(current().use(pointer.value), "cute.int_to_ptr"):
-        for side in _made_by(address, "arith.xori"):
-            for source in _made_by(side, "cute.ptr_to_int"):
+    for address in made_by(current().use(pointer.value), "cute.int_to_ptr"):
+        for side in made_by(address, "arith.xori"):
+            for source in made_by(side, "cute.ptr_to_int"):
                 swizzle: Swizzle | None = from_text(str(source.type)).swizzle
                 return swizzle
     return None
@@ -168,7 +168,9 @@ def _admit(op: Any) -> None:
     except ir.MLIRError as error:
         problems = "; ".join(each.message for each in error.error_diagnostics)
         raise TraceError(problems, fix=f"see MLIR's documentation of `{op.name}`.") from None
-    has_pointer = any("ptr" in str(each.type) for each in (*op.operands, *op.results))
+    # A pointer into tensor memory is only ever an operand, which the CPU can take as a number.
+    types = (str(each.type) for each in (*op.operands, *op.results))
+    has_pointer = any("ptr" in each and each != "!llvm.ptr<6>" for each in types)
     if has_pointer or not op.name.startswith(_PORTABLE) or op.name.startswith(_NOT_PORTABLE):
         current().check_in_kernel(f"`{op.name}`")
         op.attributes[GPU_ONLY] = ir.UnitAttr.get()

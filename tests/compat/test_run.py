@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 
@@ -23,6 +25,13 @@ def run(folder, text, *arguments, flags=()):
 def test_with_the_alias():
     start = "import cute, pytest; cute.compat.install(cpu=True); exit(pytest.main())"
     done = python("-c", start, "-q", "-p", "no:cacheprovider", *sorted(HERE.glob("aliased_*.py")))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_the_blackwell_primitives():
+    start = "import cute, pytest; cute.compat.install(cpu=True); exit(pytest.main())"
+    done = python("-c", start, "-q", "-p", "no:cacheprovider", HERE / "blackwell_primitives.py")
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -13,6 +13,7 @@ from cute.dialects.lowering.floats import extreme
 from cute.dialects.targets.cpu.abi import code
 from cute.errors import BarrierError, MemoryAccessError
 from cute.executor import clocks
+from cute.executor.blackwell.pipeline import run_leading_copies
 from cute.executor.blackwell.tensor_memory import (
     CELL_LANES,
     QUADRANTS,
@@ -216,6 +217,7 @@ def tcgen05_use_loaded(thread: Thread, site: String) -> None:
 def tcgen05_wait(thread: Thread, site: String, stores: Word) -> None:
     if converge_full_warp(thread, site) and stores:
         cluster, queue = thread.cluster, warp_state(thread).stores
+        run_leading_copies(thread)
         while (move := Move(take_before(queue, 1))).exists:
             for index in range(WARP_SIZE):
                 move_registers(move, index, move.words.at(index * move.count), True)

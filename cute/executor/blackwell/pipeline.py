@@ -12,7 +12,7 @@ from cute.core.numeric import Int64, select
 from cute.dialects.targets.cpu.abi import ABSENT, code
 from cute.errors import MemoryAccessError, RaceError
 from cute.executor import clocks, races
-from cute.executor.async_completion import AsyncOp, start_async_op
+from cute.executor.async_completion import AsyncOp, complete_op, start_async_op
 from cute.executor.blackwell.shared_tiles import (
     SharedTile,
     check_descriptor,
@@ -35,11 +35,22 @@ from cute.executor.blackwell.tensor_memory import (
     warp_state,
 )
 from cute.executor.heap import allocate, deallocate, enqueue, take_before
-from cute.executor.language import Bytes, Field, Registers, String, Word, libc, module, native, pick
+from cute.executor.language import (
+    Bytes,
+    Field,
+    Registers,
+    String,
+    Word,
+    Words,
+    libc,
+    module,
+    native,
+    pick,
+)
 from cute.executor.mbarriers import take_arrival
 from cute.executor.reports import fault
 from cute.executor.shared_memory import block_of_rank
-from cute.executor.state import Block, Clock, Pending, Queue, Thread
+from cute.executor.state import Block, Clock, Cluster, Pending, Queue, Thread
 from cute.executor.tma import UNIT
 from cute.isa.instructions import CHOICES
 from cute.isa.nvidia.targets import TMEM_LANES, WARP_SIZE
@@ -199,11 +210,50 @@ def tcgen05_shift(thread: Thread, site: String, target: Word, cta_group: Word) -
 
 
 @native
+def complete_private_loads(cluster: Cluster, block: Block) -> None:
+    """Complete the loads into `block` that signal its own mbarriers.
+
+    The other block of a pair cannot wait on those, and some programs count on their being no later
+    than its own loads. The PTX ISA does not promise that, so the checker still reports them.
+    """
+    before, load = Pending(), AsyncOp(cluster.async_ops.first)
+    while load.exists:
+        following, barrier = AsyncOp(load.next), load.barrier
+        is_private = block.mbarriers[barrier.offset // Words.size] == barrier.address
+        if load.block.address == block.address and is_private:
+            complete_op(cluster, before, load)
+        else:
+            before = Pending(load)
+        load = following
+
+
+@native
+def run_operation(op: Operation) -> None:
+    if op.cta_group == 2:
+        complete_private_loads(op.thread.cluster, op.first.at(~op.thread.block.rank & 1))
+    module.get().call_at(op.run, op.address)
+    deallocate(op.thread.cluster, op, op.struct_bytes)
+
+
+@native
+def run_leading_copies(thread: Thread) -> None:
+    """Run the warp's copies that no other operation precedes.
+
+    A `tcgen05.wait::st` calls this, as some programs wait for a copy in that way. The PTX ISA does
+    not allow it, so the checker still reports them.
+    """
+    pipeline = tensor_memory_of(thread.cluster, thread.block).pipeline
+    while (op := Operation(pipeline.first)).exists and (
+        op.run == run_copy.address and op.thread.warp.address == thread.warp.address
+    ):
+        run_operation(take_before(pipeline, op.group + 1))
+
+
+@native
 def complete_commit(commit: Commit) -> None:
     cluster = commit.thread.cluster
-    while (op := Operation(take_before(commit.pipeline, commit.groups))).exists:
-        module.get().call_at(op.run, op.address)
-        deallocate(cluster, op, op.struct_bytes)
+    while (op := take_before(commit.pipeline, commit.groups)).exists:
+        run_operation(op)
     if commit.clock.exists:
         clocks.join(cluster.launch, clocks.arrivals_of(cluster, commit.barrier.sync), commit.clock)
         deallocate(cluster, commit.clock, clocks.clock_bytes(cluster.launch))

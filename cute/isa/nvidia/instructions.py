@@ -20,6 +20,7 @@ CHOICES.update(
     map_field=("global_address", "global_dim", "global_stride"),
 )
 
+register(Feature.PTX, exit_thread=Instruction("`exit`"))
 register(Feature.PTX, inline_ptx=Instruction("The user's own PTX.", _BY_WIDTH, "any", ("text",)))
 register(
     Feature.FP8,

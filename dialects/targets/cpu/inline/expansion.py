@@ -6,12 +6,14 @@ import re
 from functools import partial
 from typing import Any
 
-from cute.core.numeric import Boolean, Int32, Uint64, select
+from cute.core.numeric import Boolean, Int32, Int64, Uint32, Uint64, select
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import if_carrying, while_carrying
+from cute.dialects.ir.raw import made_by
 from cute.dialects.lowering.memory import allocate, bit_width, bitcast
 from cute.dialects.targets import native as c
+from cute.dialects.targets.cpu import abi
 from cute.dialects.targets.cpu.calls import Calls, as_integer
 from cute.dialects.targets.cpu.inline import blackwell, floats, integers, memory, threads  # noqa: F401  (they register their models)
 from cute.dialects.targets.cpu.inline.instruction import (
@@ -35,6 +37,7 @@ OPS = ("isa.inline_ptx", "llvm.inline_asm")
 _PLACEHOLDER = re.compile(r"\$(?:(\d+)|\{(\d+)(?::\w)?\}|\{:uid\}|(\$))")
 _WIDTHS = {"b": 1, "c": 16, "h": 16, "r": 32, "f": 32, "l": 64, "d": 64}
 """Register widths, by constraint letter."""
+_PEER_MASK = 0xFEFFFFFF
 _NEXT_BLOCK = Register("the block to run next", 32)
 
 
@@ -65,6 +68,8 @@ def expand(op: Any, of_kernel: KernelRegisters) -> Value | None:
     result = next(map(str, op.results.types), "")
     types = re.findall(r"vector<.*?>|!llvm.ptr(?:<\d>)?|b?[fi]\d+", result)
     text = op.attributes["text" if op.name == OPS[0] else "asm_string"].value
+    if "shared::cluster" in text:
+        inputs = [_with_peer_bit_cleared(each) for each in inputs]
     constraints = _constraints(op, len(types) + len(inputs))
     names, given = list[str](), dict[Register, Any]()
     for at, (constraint, kind) in enumerate(zip(constraints, [*types, *inputs], strict=True)):
@@ -93,6 +98,21 @@ def expand(op: Any, of_kernel: KernelRegisters) -> Value | None:
         if registers[each] is not before:
             of_kernel.store(each, registers[each])
     return _result(result, [_as(registers[x], kind) for x, kind in zip(given, types, strict=False)])
+
+
+def _with_peer_bit_cleared(value: Value) -> Value:
+    """Give ``address & 0xFEFFFFFF`` its meaning: that address in the even block of the pair.
+
+    A GPU keeps the block's rank from bit 24 of every shared address on, and the CPU does not.
+    """
+    masked = next(iter(made_by(value.ir, "arith.trunci")), value.ir)
+    owners = (getattr(each.owner, "operation", None) for each in made_by(masked, "arith.andi"))
+    masks = (op.attributes["value"].value for op in owners if op and op.name == "arith.constant")
+    if value.type not in ("i32", "i64") or not any(each % 2**32 == _PEER_MASK for each in masks):
+        return value
+    dtype = unsigned(bit_width(value.type))
+    address, rank = memory.in_cluster(Uint32(scalar(value, dtype)))
+    return as_value(dtype(Uint32(abi.mapped(Int64(address), Int64(rank) & -2))))
 
 
 def _constraints(op: Any, count: int) -> list[str]:

@@ -131,6 +131,11 @@ def _trap(inst: Instruction) -> None:
     emit_trap("the kernel executed `trap`", "see what leads it to this line.")
 
 
+@models(MODELS, "exit")
+def _exit(inst: Instruction) -> None:
+    emit("exit_thread")
+
+
 @models(MODELS, "griddepcontrol")
 def _grid_dependency(inst: Instruction) -> None:
     waits = inst.need(("wait", "launch_dependents")) == "wait"

@@ -109,6 +109,7 @@ _PLAIN = {
     "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [place], %value, [signal]; }",
     "cp_async_commit": "cp.async.commit_group;",
     "cp_async_arrive": "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%barrier];",
+    "exit_thread": "exit;",
     "sleep": "nanosleep.u32 %nanoseconds;",
     "launch_dependents": "griddepcontrol.launch_dependents;",
     "wait_for_prerequisites": "griddepcontrol.wait;",

@@ -1,0 +1,1 @@
+"""`cutlass.experimental`: instructions one at a time, on raw pointers and descriptors."""
