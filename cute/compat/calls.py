@@ -8,8 +8,8 @@ from typing import Any
 
 from cute.compat.arguments import CONVENTIONS
 from cute.compat.experimental.arrays import Array
-from cute.core.tensor import Tensor
 from cute.compiler import decorators, launcher
+from cute.core.tensor import Tensor
 from cute.errors import ArgumentError
 
 __all__ = ["jit", "kernel"]

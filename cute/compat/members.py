@@ -21,7 +21,6 @@ from cute.errors import DriverError
 from cute.frontend.control import loops
 from cute.runtime import dlpack
 from cute.runtime.arguments import HostPointer, TensorArgument
-from cute.tensor import make_tensor
 from cute.utils.structs import RangeView
 
 

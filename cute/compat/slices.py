@@ -8,8 +8,8 @@ from typing import Any
 import cute
 from cute.core import leaves
 from cute.core.layout import concatenate
-from cute.core.swizzle import ComposedLayout
 from cute.core.numeric import DTYPES
+from cute.core.swizzle import ComposedLayout
 from cute.core.tensor import AddressSpace, Tensor
 from cute.dialects.ir import raw
 from cute.dialects.ir.handles import Pointer

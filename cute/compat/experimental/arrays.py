@@ -14,9 +14,9 @@ from cute.core.numeric import DType, Int32
 from cute.core.swizzle import Swizzle
 from cute.core.tensor import AddressSpace, Tensor
 from cute.dialects.ir.handles import Pointer, from_address
+from cute.dialects.ir.printing import printf
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArgumentError
-from cute.dialects.ir.printing import printf
 from cute.tensor import make_ptr, make_rmem_tensor, make_tensor, recast_ptr
 from cute.utils import SmemAllocator
 

@@ -1,4 +1,4 @@
-"""Blackwell's NVVM ops that differ from the primitives. All become `isa` ops, which the CPU runs."""
+"""Blackwell's NVVM ops that differ from the primitives. As `isa` ops, they run on the CPU too."""
 
 from __future__ import annotations
 
