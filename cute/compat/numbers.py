@@ -7,9 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from cute import arch, math
-from cute.compat.functions import flushed
+from cute.compat.functions import RoundingMode, flushed
 from cute.compat.unsupported import UnsupportedError
 from cute.core.numeric import Float32, Int32, select
+from cute.dialects.ir.builder import current, is_building
+from cute.dialects.ir.types import VectorType, text_of
+from cute.dialects.ir.vectors import TensorSSA, from_scalars
+from cute.isa.target import Feature
 
 __all__ = [
     "abs",
@@ -49,10 +53,25 @@ def rcp(a: Any, fastmath: bool = False, *, approx: bool = False, ftz: bool = Fal
     return flushed(1 / flushed(a)) if ftz else 1 / a
 
 
-def _by_pairs(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
-    """Before Blackwell, each half takes an instruction."""
+def _in_one_instruction(name: str, pairs: Any, rounding: str, ftz: bool) -> tuple[Any, Any]:
+    a, b, c, *_ = (*(from_scalars([*map(Float32, pair)], 2).value for pair in pairs), None)
+    kind, how = VectorType(Float32, 2), {"arithmetic": name, "rounding": rounding, "ftz": ftz}
+    made = current().emit("isa.packed_f32", text_of(kind), a=a, b=b, c=c, **how)
+    low, high = TensorSSA(made, kind).scalars()
+    return low, high
+
+
+def _by_pairs(function: Callable[..., Any], name: str = "") -> Callable[..., tuple[Any, Any]]:
+    """Before Blackwell, and for a function with no `name` in PTX, each half is computed alone."""
 
     def packed(*pairs: tuple[Any, Any], rnd: Any = None, ftz: Any = None) -> tuple[Any, Any]:
+        if (
+            name
+            and is_building()
+            and current().scope.function.is_kernel
+            and current().target.has(Feature.PACKED_F32)
+        ):
+            return _in_one_instruction(name, pairs, RoundingMode(rnd or "rn").value, bool(ftz))
         if ftz or rnd not in (None, "rn"):
             raise UnsupportedError.of(f"packed arithmetic with rnd={rnd!r} and ftz={ftz}")
         low, high = (function(*map(Float32, halves)) for halves in zip(*pairs, strict=True))
@@ -61,8 +80,8 @@ def _by_pairs(function: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
     return packed
 
 
-add_packed_f32x2, sub_packed_f32x2 = _by_pairs(operator.add), _by_pairs(operator.sub)
-mul_packed_f32x2, fma_packed_f32x2 = _by_pairs(operator.mul), _by_pairs(math.fma)
+add_packed_f32x2, sub_packed_f32x2 = _by_pairs(operator.add, "add"), _by_pairs(operator.sub, "sub")
+mul_packed_f32x2, fma_packed_f32x2 = _by_pairs(operator.mul, "mul"), _by_pairs(math.fma, "fma")
 exp_packed_f32x2 = _by_pairs(lambda a: math.exp(a, fastmath=True))
 
 

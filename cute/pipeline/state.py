@@ -72,4 +72,4 @@ def make_pipeline_state(type: PipelineUserType, stages: int) -> PipelineState:
     is_producer = (
         expect(type, PipelineUserType, "PipelineUserType") is not PipelineUserType.Consumer
     )
-    return PipelineState(_checked_stages(stages), count=0, index=0, phase=is_producer)
+    return PipelineState(stages, count=0, index=0, phase=is_producer)
