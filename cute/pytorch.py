@@ -25,14 +25,14 @@ class _PrecompiledCalls:
     def __init__(self, callee: Precompiled) -> None:
         self._callee = callee
 
-    def _allocate(self, flat: list[Any]) -> Any:
-        return allocate(self._callee.outputs_for(flat), flat, self._callee.names)
-
     def fake(self, inputs: dict[str, Any]) -> Any:
-        return self._allocate(self._callee.flatten(list(inputs.values())))
+        flat = self._callee.flatten(list(inputs.values()))
+        results = [each for each in self._callee.outputs_for(flat) if not each.is_workspace]
+        return allocate(results, flat, self._callee.names)
 
     def run(self, inputs: dict[str, Any]) -> Any:
-        made = self._allocate(flat := self._callee.flatten(list(inputs.values())))
+        flat = self._callee.flatten(list(inputs.values()))
+        made = allocate(self._callee.outputs_for(flat), flat, self._callee.names)
         self._callee.function.run(*flat)
         return made
 
@@ -40,7 +40,11 @@ class _PrecompiledCalls:
 class _SpecializingCalls:
     def __init__(self, callee: Specializing) -> None:
         self._callee, self._checked = callee, set[Hashable]()
-        self._passed = [key for key, x in callee.signature.parameters.items() if x.annotation]
+        self._constants = [
+            name
+            for name, each in callee.signature.parameters.items()
+            if each.annotation and name in callee.constants
+        ]
 
     def _results(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if (like := next(iter(autograd.tensors_in(inputs.values())), None)) is None:
@@ -56,7 +60,8 @@ class _SpecializingCalls:
     def run(self, inputs: dict[str, Any]) -> Any:
         """The first call of each kind is checked. Later ones take the function's own fast path."""
         callee, results = self._callee, self._results(inputs)
-        if (kind := tuple(_kind_of(inputs[name]) for name in self._passed)) in self._checked:
+        kind = *map(_kind_of, inputs.values()), *map(inputs.get, self._constants)
+        if kind in self._checked:
             args, kwargs = callee.arguments(inputs | results)
             callee.function(*args, **kwargs)
         else:
@@ -69,12 +74,12 @@ class _SpecializingCalls:
 
 
 def _kind_of(value: Any) -> Hashable:
-    """What may decide which arguments a function writes. A float is taken not to."""
+    """What a function is compiled for, and so may decide which arguments it writes."""
     if isinstance(value, list):
         return tuple(map(_kind_of, value))
     if isinstance(value, sys.modules["torch"].Tensor):
         return value.dtype, value.shape, value.stride(), value.is_cuda
-    return float if type(value) is float else value
+    return value if isinstance(value, str | bool) else type(value)
 
 
 def _as_returned(results: dict[str, Any]) -> Any:

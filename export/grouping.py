@@ -12,6 +12,7 @@ from cute.dialects.targets.host.exported.signature import is_float
 from cute.errors import ArgumentError
 from cute.export.interface import interface_of, relations_of
 from cute.runtime.dlpack import DEVICE_TYPES
+from cute.runtime.outputs import with_largest_workspace
 from cute.runtime.variants import Description, specificity, summary
 
 
@@ -73,6 +74,16 @@ def _outline(interface: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _add_workspaces(interfaces: Sequence[dict[str, Any]]) -> None:
+    """If any function has a workspace, which is its last argument, give the others an empty one."""
+    lacking = [x for x in interfaces if not any(each["is_workspace"] for each in x["outputs"])]
+    if model := next((each for each in interfaces if each not in lacking), None):
+        for each in lacking:
+            empty = {"position": len(each["arguments"]), "shape": [0]}
+            each["outputs"].append(model["outputs"][-1] | empty)
+            each["arguments"].append(dict(model["arguments"][-1]))
+
+
 def _reconcile(interfaces: Sequence[dict[str, Any]]) -> None:
     """Make the interfaces agree where they may differ, or refuse them."""
     for arguments in zip(*(each["arguments"] for each in interfaces), strict=False):
@@ -108,10 +119,17 @@ def _selector(variant: Description) -> str:
     )
 
 
+def _without_workspace(variant: Description) -> Description:
+    return variant | {"outputs": [each for each in variant["outputs"] if not each["is_workspace"]]}
+
+
 def _add(group: Group, description: Description, function: CompiledFunction) -> None:
     is_for_cpu = description["device"] == "cpu"
     is_repeated = is_for_cpu or function.arch in [each.arch for each in group.functions]
-    if group.functions and (is_repeated or description != group.description):
+    alternatives = [group.description["outputs"], description["outputs"]]
+    group.description["outputs"] = with_largest_workspace(alternatives)
+    is_alike = _without_workspace(description) == _without_workspace(group.description)
+    if group.functions and (is_repeated or not is_alike):
         places = ["the CPU" if is_for_cpu else x.arch for x in (*group.functions, function)]
         raise ArgumentError(
             f"no call could choose among the functions for {', '.join(places)}, which take "
@@ -127,6 +145,7 @@ def variants_of(compiled: Any, device: str | None) -> tuple[dict[str, Any], list
     """The bundle's "signature", and its variants in the order in which a call tries them."""
     functions = _with_devices(compiled, device)
     interfaces, groups = [interface_of(each) for each, _ in functions], dict[str, Group]()
+    _add_workspaces(interfaces)
     _reconcile(interfaces)
     for (function, place), interface in zip(functions, interfaces, strict=True):
         description = {
@@ -138,7 +157,7 @@ def variants_of(compiled: Any, device: str | None) -> tuple[dict[str, Any], list
         _add(
             groups.setdefault(_selector(description), Group(description, [])), description, function
         )
-    common = interfaces[0]
+    common = interfaces[0] | {"outputs": next(iter(groups.values())).description["outputs"]}
     if len(groups) > 1:
         common = common | {"arguments": _outline(common)["arguments"]}
         if all(each["kind"] != "tensor" for each in common["arguments"]):

@@ -57,7 +57,7 @@ def _note(argument: dict[str, Any], parameter: CParameter) -> str:
     if argument["kind"] == "stream":
         return "a CUDA or HIP stream"
     if parameter.role == "tensor":
-        return "a DLTensor" + ", which is written" * argument["written"]
+        return "a DLTensor" + ", which is written" * bool(argument["written"])
     if parameter.role in ("shape", "strides"):
         leaf = argument[parameter.role][parameter.mode]
         multiple = leaf["multiple_of"]

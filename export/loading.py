@@ -64,7 +64,8 @@ class LoadedFunction:
             for at in self._inputs
         }
         chosen = variants.select(self.__name__, self._variants, inputs)
-        return [outputs.Output(**each) for each in chosen["outputs"]]
+        allocated = outputs.with_largest_workspace([each["outputs"] for each in chosen])
+        return [outputs.Output(**each) for each in allocated]
 
     def _allocate(self, arguments: list[Any]) -> Any:
         return outputs.allocate(self._outputs_for(arguments), arguments, self._names)

@@ -47,8 +47,8 @@ class TorchCalls:
         for at in self._tensors:
             if type(x := args[at]) not in self._classes:
                 if not self._classes and (torch := sys.modules.get("torch")):
-                    self._classes = torch.Tensor, torch.nn.Parameter
                     self._bump_versions = torch._C._increment_version
+                    self._classes = torch.Tensor, torch.nn.Parameter
                 return NotImplemented
             try:  # Native code refuses a null address, which a slice of freed storage lacks.
                 if x.is_neg() or (x.storage_offset() and not x.untyped_storage().data_ptr()):

@@ -37,7 +37,8 @@ def code_of(dtype: DType) -> int:
 def codes_for(dtype: DType) -> list[int]:
     """The types of the arrays that may be passed for `dtype`. No framework has packed integers."""
     is_bytes = dtype.memory_bits < 8 and issubclass(dtype, numeric.Integer)
-    return [code_of(each) for each in (dtype, *[numeric.Int8, numeric.Uint8] * is_bytes)]
+    others: list[DType] = [numeric.Int8, numeric.Uint8] if is_bytes else []
+    return [code_of(each) for each in (dtype, *others)]
 
 
 # Reversed, so that an f32 array holds Float32 and not TFloat32.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,15 +19,17 @@ from cute.runtime.arguments import TensorArgument
 _GPU_ALIGNMENT, TORCH_CPU_ALIGNMENT = 256, 64
 
 _OPERATIONS = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod")}
+_OPERATIONS["max"] = max
 
 
 class Output(NamedTuple):
     """A result to allocate as the native argument at `position`. Every field is JSON-serializable.
 
     An extent is a number; ``[position, mode, factor]`` for an input's extent times `factor`; or
-    ``[operation, extent, extent]``, with the name of a function in Python's `operator`.
+    ``[operation, extent, extent]``, with "max" or the name of a function in Python's `operator`.
     `steps` has ``[mode, stride, multiple]`` from the fastest mode on. A stride of None is the span
-    of the earlier modes, rounded up to `multiple`. A workspace is not returned.
+    of the earlier modes, rounded up to `multiple`. A workspace is a vector of bytes, of
+    at least its stated extent, and is not returned.
     """
 
     position: int
@@ -35,6 +38,13 @@ class Output(NamedTuple):
     steps: Sequence[Any]
     alignment: int
     is_workspace: bool = False
+
+
+def with_largest_workspace(alternatives: Sequence[Sequence[Any]]) -> list[Any]:
+    """The first of these "outputs" of a manifest, with a workspace that is enough for them all."""
+    sizes = [x["shape"][0] for each in alternatives for x in each if x.get("is_workspace")]
+    shape = [reduce(lambda a, b: a if a == b else ["max", a, b], sizes)] if sizes else None
+    return [x | {"shape": shape} if x.get("is_workspace") else x for x in alternatives[0]]
 
 
 def unwrapped(argument: Any) -> Any:

@@ -98,8 +98,8 @@ def listing(variants: Sequence[Description]) -> str:
 
 def select(
     bundle: str, variants: Sequence[Description], inputs: Mapping[int, dlpack.Array]
-) -> Description:
-    """The first variant that takes `inputs`, whatever their addresses.
+) -> list[Description]:
+    """The variants that take `inputs`, whatever their addresses and their GPU.
 
     Extents and strides count pairs of 4-bit elements, as the manifest's do.
     """
@@ -115,7 +115,7 @@ def select(
                 return False
         return all(conditions(variant, {at: (x.shape, x.strides) for at, x in inputs.items()}))
 
-    if chosen := next(filter(takes, variants), None):
+    if chosen := list(filter(takes, variants)):
         return chosen
     given = (
         f"{variants[0]['arguments'][at]['name']}: {x.dtype} "

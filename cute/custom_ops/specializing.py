@@ -58,7 +58,11 @@ class Specializing:
     ) -> None:
         self.function, self.name = function, function.__name__
         jit = function if isinstance(function, JitFunction) else function.function
-        self._declared = jit.signature if function is jit else function.__signature__
+        is_tuned = isinstance(function, TunedFunction)
+        self._declared = inspect.signature(function) if is_tuned else jit.signature
+        self.constants = {
+            n for n, x in jit.signature.parameters.items() if x.annotation is Constexpr
+        }
         self.mutates = [mutates] if isinstance(mutates, str) else list(mutates)
         self._check_names(outputs)
         written = inspect.signature(jit.__wrapped__).parameters

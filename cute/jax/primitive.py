@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -31,7 +31,7 @@ def bind(call: Call, vmap_method: str, *operands: Any) -> tuple[Any, ...]:
 
 
 @lru_cache(_MAX_EAGER_CALLS)
-def _jitted(**params: Any) -> Callable[..., Any]:
+def _jitted(**params: Any) -> Any:
     return jax.jit(partial(cute_call.bind, **params))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import starmap
+from itertools import accumulate, starmap
 from math import gcd, prod
 from operator import mul
 from typing import Any
@@ -29,6 +29,8 @@ from cute.runtime.arguments import TensorArgument
 from cute.runtime.dlpack import Array
 from cute.tracebacks import entry_point
 
+_SCRATCH_ALIGNMENT = 256
+
 
 def _stated(value: Any, name: str) -> TensorArgument:
     """A real array states its exact layout, and its alignment."""
@@ -39,6 +41,8 @@ def _stated(value: Any, name: str) -> TensorArgument:
 
 
 def _described(tensor: TensorArgument, device: tuple[int, int]) -> Array:
+    shape: list[Any]
+    strides: list[Any]
     shape, strides = (
         [Size(leaf) if isinstance(leaf, SymInt) else leaf for leaf in each]
         for each in (tensor.shape, tensor.stride)
@@ -49,19 +53,30 @@ def _described(tensor: TensorArgument, device: tuple[int, int]) -> Array:
     return Array(tensor.element_type, tuple(shape), tuple(strides), address, device)
 
 
-def _fake(array: Array) -> TensorArgument:
-    """For an array that a plan allocates, which has no gaps."""
-    modes = range(len(array.shape))[::-1]
-    if not Placeholder(array).is_row_major:
-        modes = sorted(modes, key=lambda mode: int(array.strides[mode]))  # type: ignore[assignment]
-    shape = [
-        reduce(mul, (*x.symbols, *[x.factor] * (x.factor > 1))) if isinstance(x, Size) else x
-        for x in array.shape
-    ]
-    ranks = [modes.index(mode) for mode in range(len(shape))]
+def _symbolic(size: Size | int) -> Any:
+    if not isinstance(size, Size):
+        return size
+    return reduce(mul, (*size.symbols, *[size.factor] * (size.factor > 1)))
+
+
+def _fake_result(array: Array) -> TensorArgument:
     return arguments.make_fake_compact_tensor(
-        array.dtype, shape, stride_order=ranks, assumed_align=VECTOR_BYTES
+        array.dtype,
+        list(map(_symbolic, array.shape)),
+        stride_order=range(len(array.shape))[::-1],
+        assumed_align=VECTOR_BYTES,
     )
+
+
+def _fake_workspace(size: Any) -> TensorArgument:
+    return arguments.make_fake_compact_tensor(cute.Uint8, (size,), assumed_align=VECTOR_BYTES)
+
+
+def _offsets(scratch: Sequence[Placeholder], evaluate: Callable[[Any], Any]) -> list[Any]:
+    """Where each array starts in the workspace, in bytes, and then where the last one ends."""
+    bits = (evaluate(prod(x.shape) * x.described.dtype.memory_bits) for x in scratch)
+    blocks = ((each + 8 * _SCRATCH_ALIGNMENT - 1) // (8 * _SCRATCH_ALIGNMENT) for each in bits)
+    return [each * _SCRATCH_ALIGNMENT for each in accumulate(blocks, initial=0)]
 
 
 def _as_run_time(value: Any, dtype: Any, divisor: int = 1) -> Any:
@@ -102,10 +117,14 @@ def _as_passed(parameter: Passed, value: Any) -> Any:
 
 
 class _Replay:
-    """The body of the compiled function. It is given a traced tensor for each of `tensors`."""
+    """The body of the compiled function.
+
+    It is given a traced tensor for each of `tensors`, and then a workspace if there is `scratch`.
+    """
 
     def __init__(self, recorded: Recording, tensors: dict[Placeholder, TensorArgument]) -> None:
         self._recorded, self._tensors = recorded, tensors
+        self.scratch = [each for each in recorded.allocated if each not in tensors]
 
     def _size(self, size: Size | int) -> Any:
         if not isinstance(size, Size):
@@ -123,6 +142,15 @@ class _Replay:
             value = self._size(size)
             numeric.require(value <= limit, cute.ArgumentError, message, value, limit, fix=fix)
 
+    def _divide(self, workspace: cute.Tensor) -> None:
+        *offsets, needed = _offsets(self.scratch, self._size)
+        message, fix = "the workspace has {} bytes, but needs {}", "pass a larger one."
+        size = workspace.shape[0]
+        numeric.require(size >= needed, cute.ArgumentError, message, size, needed, fix=fix)
+        for each, offset in zip(self.scratch, offsets, strict=True):
+            start = workspace.iterator + offset
+            self._starts[each] = cute.recast_ptr(start, dtype=each.described.dtype)
+
     def _value(self, argument: Any) -> Any:
         if not isinstance(argument, Placeholder):
             return self._size(argument)
@@ -131,12 +159,14 @@ class _Replay:
         return cute.Tensor(start + argument.offset if argument.offset else start, layout)
 
     def __call__(self, *traced: cute.Tensor) -> None:
-        self._starts = {each: x.iterator for each, x in zip(self._tensors, traced, strict=True)}
+        self._starts = {each: x.iterator for each, x in zip(self._tensors, traced, strict=False)}
         self._symbols: dict[object, Any] = {}
-        for stated, tensor in zip(self._tensors.values(), traced, strict=True):
+        for stated, tensor in zip(self._tensors.values(), traced, strict=False):
             pairs = zip(stated.shape + stated.stride, tensor.shape + tensor.stride, strict=True)
             self._symbols |= {x.key: cute.Int64(y) for x, y in pairs if isinstance(x, SymInt)}
         self._check_sizes()
+        if self.scratch:
+            self._divide(traced[-1])
         for call, given in self._recorded.launches:
             pairs = zip(call.passed, map(self._value, given), strict=True)
             values = starmap(_as_passed, pairs)
@@ -154,9 +184,11 @@ def _as_result(returned: Placeholder, recorded: Recording) -> Placeholder:
         and prod(base.shape) == prod(returned.shape)
     ):
         return returned
-    new = Result(returned.described.dtype, returned.shape).allocate(returned)
+    new: Placeholder = Result(returned.described.dtype, returned.shape).allocate(returned)
     source, target = (each[None, None] if each.ndim < 2 else each for each in (returned, new))
-    accesses = tuple(variants.access_of(x.described, whole_vectors=True) for x in (source, target))
+    accesses: Any = tuple(
+        variants.access_of(x.described, whole_vectors=True) for x in (source, target)
+    )
     copy = compile_copy(recorded.machine.arch, source.described.dtype, source.ndim, accesses)
     copy(source, target)
     return new
@@ -195,6 +227,41 @@ def _map_arrays(replace: Callable[[str, Any], Any], name: str, value: Any) -> An
     fields = getattr(value, "_fields", range(len(value)))
     items = [_map_arrays(replace, f"{name}_{key}", x) for key, x in zip(fields, value, strict=True)]
     return getattr(value, "_make", type(value))(items)
+
+
+def _compile(
+    name: str,
+    inputs: list[str],
+    recorded: Recording,
+    tensors: dict[Placeholder, TensorArgument],
+    cpu: tuple[int, int] | None,
+) -> cute.CompiledFunction:
+    """`tensors` has the `inputs`, and then the results."""
+    replay, fakes = _Replay(recorded, tensors), list(map(_without_array, tensors.values()))
+    made = [f"result{at}" for at in range(len(tensors) - len(inputs))]
+    made += ["workspace"] * bool(replay.scratch)
+    jit = _jit_function(name, [*inputs, *made], replay)
+
+    def call_with(workspace_size: Any) -> Call:
+        call = Call(jit, (*fakes, *[_fake_workspace(workspace_size)] * bool(replay.scratch)), {})
+        call.device = cpu
+        return call
+
+    # The code takes any workspace that is large enough, and a call allocates the least.
+    options = Options(None if cpu else recorded.machine.target)
+    trace = call_with(cute.sym_int64()).trace(options)
+    least = _offsets(replay.scratch, _symbolic)[-1]
+    compiled = call_with(least).compile(options, trace, out_idx=made)
+    if replay.scratch:
+        *results, workspace = compiled._outputs
+        compiled._outputs = [*results, workspace._replace(is_workspace=True)]
+    return compiled
+
+
+def _without_array(tensor: TensorArgument) -> TensorArgument:
+    fake = TensorArgument(tensor.iterator, tensor.layout)
+    fake._set(order=tensor.order)
+    return fake
 
 
 @entry_point
@@ -251,20 +318,7 @@ def compile(
     finally:
         recording.active.reset(token)
 
-    workspace = {each: each for each in recorded.allocated if each not in results}
     tensors = {inputs[name]: each for name, each in stated.items()}
-    tensors |= {base: _fake(each.described) for base, each in (results | workspace).items()}
-    made = [f"result{at}" for at in range(len(results))]
-    made += [f"workspace{at}" for at in range(len(workspace))]
+    tensors |= {base: _fake_result(each.described) for base, each in results.items()}
     name = getattr(function, "__name__", "operator")
-    jit = _jit_function(name, [*stated, *made], _Replay(recorded, tensors))
-    fakes = [TensorArgument(x.iterator, x.layout) for x in tensors.values()]
-    for fake, original in zip(fakes, tensors.values(), strict=True):
-        fake._set(order=original.order)
-    call = Call(jit, tuple(fakes), {})
-    call.device = place if is_cpu else None
-    compiled = call.compile(Options(None if is_cpu else machine.target), out_idx=made)
-    compiled._outputs = [
-        each._replace(is_workspace=at >= len(results)) for at, each in enumerate(compiled._outputs)
-    ]
-    return compiled
+    return _compile(name, list(stated), recorded, tensors, place if is_cpu else None)

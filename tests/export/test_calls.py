@@ -149,7 +149,7 @@ def test_running_needs_neither_mlir_nor_this_package(folder):
         cute.export.load(".", "by80")(x)
         print(x[4])
     """
-    said = "96.0 False fill takes 2 arguments (x, value), but was given 1\n80.0\n"
+    said = "96.0 False by48 takes 2 arguments (x, value), but was given 1\n80.0\n"
     assert python(script, cwd=folder) == said
 
 

@@ -101,13 +101,29 @@ def test_symbolic_rows_in_a_bundle(place, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("arch", "instruction"), [("sm_80", "mma.sync"), ("sm_90a", "wgmma")])
-def test_a_gemm_is_explained_and_exported_with_no_gpu(arch, instruction, tmp_path):
+def test_a_gemm_is_explained_and_exported_with_no_gpu(tmp_path):
     a, b = rows(cute.BFloat16, 256, 8192), rows(cute.BFloat16, 8192, 256)
-    compiled = kernels.compile(kernels.gemm, a, b, arch=arch)
-    assert instruction in compiled.ptx and compiled.explain().kernels[0].accesses
-    cute.export.save(compiled, tmp_path, "gemm", shared_library=False)
-    assert (tmp_path / "gemm.cubin").read_bytes() == compiled.cubin
+    builds = [kernels.compile(kernels.gemm, a, b, arch=arch) for arch in ("sm_80", "sm_90a")]
+    cute.export.save(builds, tmp_path, "gemm", shared_library=False)
+    for each, instruction in zip(builds, ("mma.sync", "wgmma"), strict=True):
+        assert instruction in each.ptx and each.explain().kernels[0].accesses
+        assert (tmp_path / f"gemm.{each.arch}.cubin").read_bytes() == each.cubin
+
+
+@needs_cc
+@pytest.mark.slow
+def test_variants_may_differ_in_their_workspace(place, tmp_path):
+    """Only the misaligned `a` is first copied, and its address alone tells it from the other."""
+    flat, b = half(20 * 64 + 1).to(place), half(64, 24).to(place)
+    operands = [flat[:-1].view(20, 64), flat[1:].view(20, 64)]
+    variants = [kernels.compile(kernels.gemm, a, b) for a in operands]
+    assert [len(each._outputs) for each in variants] == [1, 2]
+    cute.export.save(variants, tmp_path, "gemm")
+    gemm = cute.export.load(tmp_path, "gemm")
+    for a in operands * 2:
+        assert torch.equal(gemm(a, b), kernels.gemm(a, b))
+    with refused(cute.ArgumentError, "workspace has 16 bytes"):
+        gemm.tvm_ffi(a, b, a.new_empty(20, 24), a.new_empty(16, dtype=torch.uint8))
 
 
 def test_a_size_that_the_plan_reads_must_be_stated():

@@ -97,6 +97,13 @@ def test_compiled_functions_and_bundles(tmp_path):
         operation(2.0, jnp.arange(6))
 
 
+def test_a_library_function_with_a_workspace():
+    x, target = jnp.arange(12.0).reshape(3, 4) % 5, jnp.array([0, 3, 1])
+    loss = cute.jax.custom_op(cute.kernels.compile(cute.kernels.cross_entropy, x, target))
+    wanted = -jax.nn.log_softmax(x)[jnp.arange(3), target].mean()
+    np.testing.assert_allclose(jax.jit(loss)(x, target), wanted, rtol=1e-5)
+
+
 def test_the_manuals_example(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.S)
     example = next(each for each in blocks if "cute.jax" in each).replace(

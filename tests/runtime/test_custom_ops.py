@@ -75,6 +75,33 @@ def test_lists_of_tensors_optional_tensors_and_constants():
     assert operator([x], None, 2)[0].tolist() == [2, 2]
 
 
+@pytest.mark.slow
+def test_lists_are_differentiated_and_traced():
+    def reverse(ctx, gradients):
+        return [ctx.scalars[1] * sum(gradients[at:]) for at in range(len(gradients))], None, None
+
+    outputs = {"sums": lambda xs: xs}
+    operator = custom_op("ops::sums", running_sums, outputs=outputs, backward=reverse)
+    xs = [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(lambda *xs: tuple(operator(list(xs), None, 2)), xs)
+    torch.library.opcheck(operator, (xs, None, 2))
+    writing = custom_op("ops::writing", running_sums, mutates=["sums"])
+    torch.library.opcheck(writing, ([torch.ones(3)], [torch.zeros(3)], torch.ones(3), 1))
+
+
+def test_a_constant_may_decide_what_is_written():
+    @cute.jit
+    def update(x, y, momentum: cute.Constexpr = 0.0):
+        y[0] = x[0]
+        if momentum:
+            x[0] = x[0] * momentum
+
+    operator, x = custom_op("ops::update", update, outputs={"y": lambda x: x}), torch.ones(1)
+    assert operator(x).tolist() == [1]
+    with refused(cute.ArgumentError, "writes `x`"):
+        operator(x, 0.5)
+
+
 def test_what_is_written_must_be_stated():
     x, y = torch.ones(4), torch.zeros(2)
     with refused(cute.ArgumentError, "writes `y`", "mutates"):

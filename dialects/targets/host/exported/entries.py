@@ -22,7 +22,7 @@ from cute.dialects.targets.host.exported.signature import (
     role_of,
 )
 from cute.dialects.targets.host.exported.variants import Build
-from cute.errors import ArchitectureError
+from cute.errors import ArchitectureError, ArgumentError
 from cute.runtime import dlpack
 from cute.runtime.variants import Description
 
@@ -62,12 +62,11 @@ class _Entries:
         device = self.driver.current_device(self.native) if self.native.uses_driver else Int32(0)
         return select(device < 0, 0, device)
 
-    def _gpu_of_tensors(self, slots: Any, count: Any) -> Any:
+    def _gpu_of_tensors(self, slots: Any) -> Any:
         """The number of the first tensor's GPU, or -1."""
         kinds, place = [each["kind"] for each in self.signature.arguments], c.array([-1], Int32)
         if "tensor" in kinds:
-            with only_if(count == len(kinds)):
-                ffi.store_gpu_index(slots + kinds.index("tensor") * ffi.ANY_BYTES, place)
+            ffi.store_gpu_index(slots + kinds.index("tensor") * ffi.ANY_BYTES, place)
         return c.load(place, Int32)
 
     def _generation(self, gpu: Any) -> Any:
@@ -97,7 +96,9 @@ class _Entries:
                 with only_if(is_only or native.call(f"entry.test.{index}", given[0]) != 0):
                     for build in reversed(variant.builds):
                         with only_if(generation is None or _runs(build, generation)):
-                            native.leave(native.call(build.entry, Int64(0), *given))
+                            # A build that needs no workspace is not given the bundle's.
+                            passed = given[0], build.argument_count, given[2]
+                            native.leave(native.call(build.entry, Int64(0), *passed))
 
     def dispatch(self) -> None:
         native, descriptions = self.native, [each.description for each in self.variants]
@@ -108,12 +109,13 @@ class _Entries:
                 matching.define_test(native, f"entry.test.{index}", each)
         with native.function(_DISPATCH, ["i64", "i32", "i64"], "i32") as words:
             slots, count, _ = given = tuple(map(scalar, words, (Int64, Int32, Int64)))
-            if has_several:
-                with only_if(count != len(self.signature.arguments)):  # Any build reports this.
-                    native.leave(native.call(self.variants[0].builds[0].entry, Int64(0), *given))
+            names = [each["name"] for each in self.signature.arguments]
+            usage = c.literal(f"{self.name} takes {len(names)} arguments ({', '.join(names)})")
+            message = f"{usage}, but was given {{}}\nFix: pass all but the Constexpr ones."
+            native.check(count == len(names), ArgumentError, message, count)
             self._try_variants(given, None, on_gpu=False)
             if self.on_gpu:
-                gpu = self._gpu_of_tensors(slots, count)
+                gpu = self._gpu_of_tensors(slots)
                 with only_if(not has_cpu or gpu >= 0):
                     generation = self._generation(gpu) if native.uses_driver else None
                     self._try_variants(given, generation, on_gpu=True)

@@ -10,7 +10,7 @@ from cute.dialects.lowering.driver import lowering, operations
 from cute.dialects.targets import machine, portable
 from cute.dialects.targets.binary import Binary
 from cute.dialects.targets.host.exported.drivers import DRIVERS
-from cute.dialects.targets.host.function import CpuMaker, Host
+from cute.dialects.targets.host.function import CpuMaker, Host, parameters_of
 from cute.isa.target import Target
 
 DRIVER = "/"
@@ -33,6 +33,7 @@ class Build(NamedTuple):
     entry: str
     bitcode: bytes
     imports: dict[str, Import]
+    argument_count: int
 
 
 def _types(function_type: object) -> tuple[str, list[str]]:
@@ -45,6 +46,7 @@ def compile_variant(
 ) -> Build:
     with lowering(text, target) as (source, builder):
         host = Host(source, device_type, binary, entry=entry, cpu=cpu)
+        count = len(parameters_of(host.function))
         host.build()
         symbols = DRIVERS[target.vendor].symbols
         places = {name: (DRIVER, name) for name in host.native.imports if re.match(symbols, name)}
@@ -55,4 +57,6 @@ def compile_variant(
             for op in operations(builder.module.body)
             if (name := op.attributes["sym_name"].value) in places
         }
-        return Build(target, entry, portable.optimised(machine.llvm_text(), 1, entry), imports)
+        return Build(
+            target, entry, portable.optimised(machine.llvm_text(), 1, entry), imports, count
+        )
