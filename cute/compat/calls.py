@@ -64,11 +64,11 @@ class KernelFunction(decorators.KernelFunction, _Named):
     def __call__(self, *args: Any, **kwargs: Any) -> KernelLauncher:
         parameters = self.signature.parameters
 
-        def adapted(name: str | None, value: Any) -> Any:
+        def adapted(name: str, value: Any) -> Any:
             is_array = name in parameters and parameters[name].annotation is Array
             return Array.of(value) if is_array and isinstance(value, Tensor) else value
 
-        given = tuple(map(adapted, chain(parameters, repeat(None)), args))
+        given = tuple(map(adapted, chain(parameters, repeat("")), args))
         return KernelLauncher(self, given, {name: adapted(name, x) for name, x in kwargs.items()})
 
 

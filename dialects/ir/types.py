@@ -181,7 +181,9 @@ def from_text(text: str) -> Any:
             return parse_record(record)
         case "tensor_map", [described, row_bytes]:
             box, *form = described.split()
-            return TensorMapType(parse(box), row_bytes, *map(int, form[:1]), *form[1:])
+            if not form:
+                return TensorMapType(parse(box), row_bytes)
+            return TensorMapType(parse(box), row_bytes, int(form[0]), "".join(form[1:]))
         case "copy_atom", [record, element]:
             return CopyType(parse_record(record), DTYPES[element])
         case "tiled_copy", [atom, *tiling]:

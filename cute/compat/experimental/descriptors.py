@@ -61,7 +61,7 @@ class Tcgen05SmemDesc:
         return Tcgen05SmemDesc(self.bits + Int64(units))
 
     def advance_start_address(self, byte_offset: Any) -> Tcgen05SmemDesc:
-        return self + (byte_offset >> 4)
+        return self.__add__(byte_offset >> 4)
 
 
 def _code(dtype: DType, codes: dict[str, int]) -> int:

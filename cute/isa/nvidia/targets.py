@@ -5,6 +5,8 @@ The constants are for code that is only ever about NVIDIA's GPUs. Other code rea
 
 from __future__ import annotations
 
+from collections.abc import Container, Mapping
+
 from cute.core.tensor import AddressSpace
 from cute.isa.target import TARGETS, Feature, RegisterFile, Space, Target, named
 
@@ -86,6 +88,7 @@ _NEWER_PTX_VERSIONS = {88: 90, 107: 94, 110: 90}
 
 def _target(name: str, generation: int) -> Target:
     kibibytes, warps, blocks = _KIBIBYTES_WARPS_BLOCKS[generation]
+    specific: dict[str, Mapping[Feature, Container[int]]]
     specific = {"f": _FAMILY_SPECIFIC, "a": {**_FAMILY_SPECIFIC, **_ARCHITECTURE_SPECIFIC}}
     features = frozenset[Feature]().union(
         *(added for since, added in _FEATURES_SINCE.items() if since <= generation),
