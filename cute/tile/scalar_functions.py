@@ -19,6 +19,7 @@ from cute.dialects.lowering.driver import find_ops
 from cute.errors import ArgumentError, TraceError
 from cute.tile.analysis.axis_layouts import with_extent
 from cute.tile.ir.register_layout import Shape
+from cute.tile.operations import maximum, minimum
 from cute.tile.values import (
     Tile,
     as_sequence,
@@ -28,7 +29,6 @@ from cute.tile.values import (
     full,
     is_scalar,
     tile_type,
-    without_weak_type,
 )
 
 MAX_TILES = 8
@@ -44,7 +44,7 @@ def _operands(given: Sequence[Any]) -> list[Tile]:
             f"this takes from 1 to {MAX_TILES} tiles, not {len(given)}",
             fix="pass a tile, or a tuple of a few.",
         )
-    tiles = [without_weak_type(check_tile(x, "each operand")) for x in given]
+    tiles = [check_tile(x, "each operand") for x in given]
     return [x.broadcast_to(common_shape(tiles)) for x in tiles]
 
 
@@ -108,6 +108,7 @@ def _combining(
     name: str, combine: Callable[..., Any], x: Any, axis: int, **attributes: int
 ) -> tuple[list[Tile], int]:
     """The results of a scan or a reduction, and its axis counted from the first."""
+    combine = maximum if combine is max else minimum if combine is min else combine
     _check_function(combine, 2)
     tiles = _operands(as_sequence(x))
     axis, dtypes = axis_of(tiles[0], axis), [each.dtype for each in tiles]
@@ -243,7 +244,7 @@ def elementwise(function: Callable[..., Any], *operands: Tile | Numeric | float)
         nonlocal is_tuple
         is_tuple = isinstance(made := function(*scalars), tuple | list)
         _check_scalars(as_sequence(made))
-        return [numeric.without_weak_type(numeric.as_numeric(x)) for x in as_sequence(made)]
+        return list(map(numeric.as_numeric, as_sequence(made)))
 
     made = _emit("tile.map", traced, [x.dtype for x in tiles], tiles, tiles[0].shape)
     return tuple(made) if is_tuple else made[0]

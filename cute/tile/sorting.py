@@ -28,7 +28,6 @@ from cute.tile.values import (
     full,
     make,
     positions,
-    without_weak_type,
 )
 
 _MANTISSA_BITS: dict[DType, int] = {Float16: 10, BFloat16: 7, Float32: 23, Float64: 52}
@@ -47,7 +46,7 @@ class _Keys:
     def __init__(self, dtype: DType, descending: bool) -> None:
         self._dtype, self._descending, self.is_float = dtype, descending, issubclass(dtype, Float)
         if self.is_float:
-            self.wide = dtype if dtype in _MANTISSA_BITS else Float32
+            self.wide = dtype if dtype in _MANTISSA_BITS else Float64 if dtype.is_weak else Float32
         else:
             self.wide = dtype if dtype.width >= 16 else Int16
         self.dtype: Any = DTYPES[f"i{self.wide.width}"]
@@ -132,7 +131,7 @@ def sort(x: Tile, axis: int = -1, descending: bool = False) -> Tile:
     Returns:
         A tile with the shape and type of `x`.
     """
-    x = without_weak_type(check_tile(x, "`x`"))
+    check_tile(x, "`x`")
     axis, keys = axis_of(x, axis), _Keys(x.dtype, bool(descending))
     encoded, extent = keys.encode(_padded(x, axis)), x.shape[axis]
     encoded = encoded.to(Int32) if keys.dtype is Int16 else encoded
@@ -150,7 +149,7 @@ def argsort(x: Tile, axis: int = -1, descending: bool = False) -> Tile:
     Returns:
         An `Int32` tile with the shape of `x`.
     """
-    x = without_weak_type(check_tile(x, "`x`"))
+    check_tile(x, "`x`")
     axis = axis_of(x, axis)
     return _with_indices(x, axis, x.shape[axis], bool(descending))[1]
 
@@ -176,7 +175,7 @@ def topk(x: Tile, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tile
 
             weights, experts = tile.topk(logits, 2)
     """
-    x = without_weak_type(check_tile(x, "`x`"))
+    check_tile(x, "`x`")
     axis, k = axis_of(x, axis), as_int(k, "`k`")
     if not 1 <= k <= x.shape[axis]:
         raise ArgumentError(

@@ -123,10 +123,6 @@ def check_tile(x: Any, role: str) -> Tile:
     return x
 
 
-def without_weak_type(x: Tile) -> Tile:
-    return x.to(numeric.default_float()) if x.dtype.is_weak else x
-
-
 def axis_of(x: Tile, axis: Any) -> int:
     """One axis of `x`, counted from the first."""
     return x._axes(as_int(axis, "the axis"))[0]
@@ -374,7 +370,8 @@ class Tile(Handle, Operators, holds=TileType):
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Any:
         """The mean along some axes, or all. Integers and narrow floats give `Float32`."""
         count = prod(self.shape[each] for each in self._axes(axis))
-        return self.to(self.dtype if self.dtype is Float64 else Float32).sum(axis, keepdims) / count
+        wide = self if self.dtype in (Float64, WeakFloat) else self.to(Float32)
+        return wide.sum(axis, keepdims) / count
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Any:
         """The greatest element along some axes, or all. NaNs propagate."""

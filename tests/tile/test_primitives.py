@@ -136,6 +136,16 @@ def test_a_combine_may_branch_and_use_the_kernels_scalars(check):
     check(function, [x], [x.cumsum(0).clamp(max=120).int()])
 
 
+@slow
+def test_python_floats_stay_doubles_beside_a_float64_argument(check):
+    def function(x):
+        tenths = tile.iota(4) * -0.1 + 0.1
+        return tile.sort(tenths), tile.topk(tenths, 4)[0], tile.scan(max, x)
+
+    x, tenths = numbers(4, dtype=torch.float64), torch.arange(4).double() * -0.1 + 0.1
+    check(function, [x], [tenths.flip(0), tenths, x.cummax(0)[0]], atol=1e-15)
+
+
 def scans_in_a_pipeline(lengths, x, out):
     """Each iteration's address comes from a scan, and its tile is scanned from shared memory."""
     for step in tile.pipelined(3, stages=2):
