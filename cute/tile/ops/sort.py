@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from cute.core.numeric import Int64, operate, select
+from cute.core.numeric import operate, select
 from cute.dialects.ir.vectors import TensorSSA, from_scalars
 from cute.tile.analysis.axis_layouts import (
     axis_major,
@@ -16,7 +16,8 @@ from cute.tile.analysis.axis_layouts import (
     within_each_warp,
 )
 from cute.tile.backends.cpu import sweeps
-from cute.tile.backends.cpu.loops import repeat, sweep
+from cute.tile.backends.cpu.loops import sweep
+from cute.tile.backends.cpu.sorting import sort_row
 from cute.tile.backends.cpu.values import Array, extents, spread, squeezed
 from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.editing import InsertionPoint, redefine
@@ -55,26 +56,12 @@ class Sort(TileOp):
         whole, shape = node["x"].shape, extents(node["x"].shape)
         axis = len(extents(whole[: node["axis"]]))
         array = sweeps.stored(cpu.space, cpu.view(node["x"]), shape, axis)
-        bits = shape[axis].bit_length() - 1
 
         def row(at: Coordinates, _: int) -> None:
-            def step(level: Any, done: Any) -> None:
-                bit = Int64(1) << level - done
-                flip = select(done == 0, 2 * bit - 1, bit)
-
-                def exchange(pair: Any) -> None:
-                    low = pair + (pair & -bit)
-                    places = [array([*at[:axis], x, *at[axis:]]) for x in (low, low ^ flip)]
-                    values = [sweeps.read(place, array.dtype) for place in places]
-                    for place, function in zip(places, ("min", "max"), strict=True):
-                        sweeps.write(place, operate(function, *values))
-
-                repeat((0, shape[axis] // 2, 1), exchange)
-
-            repeat((0, bits, 1), lambda level: repeat((0, level + 1, 1), lambda x: step(level, x)))
+            sort_row(array([*at[:axis], 0, *at[axis:]]), array.dtype, shape[axis])
 
         sweep(shape[:axis] + shape[axis + 1 :], None, 1, row)
-        cpu.space.work += prod(shape) * bits * bits
+        cpu.space.work += prod(shape) * shape[axis].bit_length()
         strides = squeezed(spread(array.strides, whole), node.result.shape)
         return Array(array.dtype, array.start, strides, array.buffer)
 
