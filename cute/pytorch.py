@@ -73,7 +73,7 @@ class _SpecializingCalls:
         return _as_returned(results)
 
 
-def _kind_of(value: Any) -> Hashable:
+def _kind_of(value: Any) -> Any:
     """What a function is compiled for, and so may decide which arguments it writes."""
     if isinstance(value, list):
         return tuple(map(_kind_of, value))

@@ -15,7 +15,7 @@ def current() -> tuple[int, int] | None:
 
 
 def describe(gpu: tuple[int, int]) -> driver.Device:
-    return (hip if gpu[0] == dlpack.ROCM else driver).device(gpu[1])
+    return hip.device(gpu[1]) if gpu[0] == dlpack.ROCM else driver.device(gpu[1])
 
 
 def target_of(gpu: tuple[int, int]) -> Target:

@@ -24,7 +24,7 @@ from cute.kernels import recording, variants
 from cute.kernels.arrays import VECTOR_BYTES, Result
 from cute.kernels.realignment import compile_copy
 from cute.kernels.recording import Placeholder, Recording, Size
-from cute.runtime import arguments, dlpack, driver
+from cute.runtime import arguments, dlpack, gpus
 from cute.runtime.arguments import TensorArgument
 from cute.runtime.dlpack import Array
 from cute.tracebacks import entry_point
@@ -210,10 +210,8 @@ def _machine(arch: str | None, device: tuple[int, int] | None) -> tuple[variants
     if arch == "cpu" or (not arch and device and device[0] == dlpack.CPU):
         return variants.machine_of((dlpack.CPU, 0)), True
     here = variants.machine_of((dlpack.CPU, 0))._replace(runs_loops=False)
-    if device and device[0] != dlpack.CPU:
-        here = variants.machine_of(device)
-    elif driver.has_gpu():
-        here = variants.machine_of((dlpack.CUDA, driver.current_device()))
+    if gpu := device if device and device[0] != dlpack.CPU else gpus.current():
+        here = variants.machine_of(gpu)
     target = named(arch or here.arch)
     is_here = target.name == here.arch
     return here if is_here else variants.Machine(target.name, target.multiprocessors), False
