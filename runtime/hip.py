@@ -6,8 +6,8 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -95,6 +95,22 @@ def using_device(index: int) -> Iterator[None]:
         yield
     finally:
         call("hipSetDevice", earlier)
+
+
+def seconds_taken(stream: int, enqueue: Callable[[], None]) -> float:
+    """How long a stream takes over the work that `enqueue` gives it."""
+    handle, milliseconds = ctypes.c_void_p(stream), ctypes.c_float()
+    start, end = ctypes.c_void_p(), ctypes.c_void_p()
+    with ExitStack() as stack:
+        for event in (start, end):
+            call("hipEventCreate", ctypes.byref(event))
+            stack.callback(library().hipEventDestroy, event)
+        call("hipEventRecord", start, handle)
+        enqueue()
+        call("hipEventRecord", end, handle)
+        call("hipEventSynchronize", end)
+        call("hipEventElapsedTime", ctypes.byref(milliseconds), start, end)
+    return milliseconds.value / 1000
 
 
 def devices() -> list[driver.Device]:

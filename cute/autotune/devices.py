@@ -13,15 +13,16 @@ from typing import Any
 import numpy as np
 
 from cute.errors import ArgumentError
-from cute.runtime import buffer, dlpack, driver, streams
+from cute.runtime import buffer, dlpack, driver, gpus, hip, streams
 
 _TIMES_L2 = 6
 """Writing this multiple of L2's size flushes it, and keeps the GPU busy while the host queues the
 launch to be timed."""
+_IN_ANY_DIRECTION = 4  # hipMemcpyDefault
 
 
 def name_of(place: tuple[int, int]) -> str:
-    return driver.device(place[1]).name if place[0] == dlpack.CUDA else "the CPU"
+    return "the CPU" if place[0] == dlpack.CPU else gpus.describe(place).name
 
 
 class Cpu:
@@ -98,6 +99,41 @@ class Gpu(Cpu):
         return streams.seconds_taken(self._stream, run)
 
 
+class AmdGpu(Cpu):
+    min_rounds, warm_up_seconds = Gpu.min_rounds, Gpu.warm_up_seconds
+
+    def __init__(self, stack: ExitStack, index: int, stream: int) -> None:
+        super().__init__(stack)
+        self._stream, self._flushed_bytes = stream, _TIMES_L2 * hip.device(index).l2_bytes
+        self._flushed = self.allocate(self._flushed_bytes)
+
+    def allocate(self, size: int) -> int:
+        hip.call("hipMalloc", byref(address := c_void_p()), c_size_t(size))
+        self._stack.callback(hip.library().hipFree, address)
+        return address.value or 0
+
+    def read(self, address: int, size: int) -> Any:
+        self.copy((contents := np.empty(size, np.uint8)).ctypes.data, address, size)
+        self.wait()
+        return contents
+
+    def write(self, address: int, contents: Any) -> None:
+        self.copy(address, contents.ctypes.data, contents.nbytes)
+        self.wait()
+
+    def copy(self, address: int, source: int, size: int) -> None:
+        given = c_void_p(address), c_void_p(source), c_size_t(size)
+        hip.call("hipMemcpyAsync", *given, _IN_ANY_DIRECTION, c_void_p(self._stream))
+
+    def wait(self) -> None:
+        hip.synchronize()
+
+    def seconds(self, run: Callable[[], None]) -> float:
+        given = c_void_p(self._flushed), 0, c_size_t(self._flushed_bytes), c_void_p(self._stream)
+        hip.call("hipMemsetAsync", *given)
+        return hip.seconds_taken(self._stream, run)
+
+
 def _stream_for(index: int, arguments: Sequence[Any]) -> int:
     named = {streams.handle_of(each) for each in arguments if streams.is_stream(each)}
     if len(named) > 1:
@@ -111,18 +147,22 @@ def _stream_for(index: int, arguments: Sequence[Any]) -> int:
 @contextmanager
 def opened(place: tuple[int, int], arguments: Sequence[Any]) -> Iterator[Cpu]:
     with ExitStack() as stack:
-        if place[0] != dlpack.CUDA:
+        if place[0] == dlpack.CPU:
             yield Cpu(stack)
             return
-        stack.enter_context(driver.using_device(index := place[1]))
+        is_amd = place[0] == dlpack.ROCM
+        runtime, query = (
+            (hip, "hipStreamIsCapturing") if is_amd else (driver, "cuStreamIsCapturing")
+        )
+        stack.enter_context(runtime.using_device(index := place[1]))
         stream, is_capturing = _stream_for(index, arguments), c_int()
-        driver.call("cuStreamIsCapturing", c_void_p(stream), byref(is_capturing))
+        runtime.call(query, c_void_p(stream), byref(is_capturing))
         if is_capturing.value:
             raise ArgumentError(
                 "a function cannot be tuned while a CUDA graph is captured",
                 fix="call it once with arrays like these before the capture.",
             )
         stack.enter_context(streams.using(index, stream))
-        gpu = Gpu(stack, index, stream)
+        gpu = (AmdGpu if is_amd else Gpu)(stack, index, stream)
         gpu.wait()  # The arguments may have been filled on another stream.
         yield gpu

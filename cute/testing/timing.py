@@ -13,10 +13,11 @@ from typing import Any
 from cute.arch.operands import immediate
 from cute.atom.base import expect
 from cute.errors import ArgumentError
-from cute.runtime import dlpack, driver, streams
+from cute.runtime import dlpack, driver, gpus, hip, streams
 from cute.runtime.arguments import HostPointer, TensorArgument
 from cute.utils import HardwareInfo
 
+_GPU_TYPES = (dlpack.CUDA, dlpack.ROCM)
 _COUNTS = range(1 << 62)
 _TIMES_L2 = 3
 """A cache does not evict in order, so it takes more than its size to push a workspace out."""
@@ -39,7 +40,7 @@ def get_workspace_count(one_workspace_bytes: int, warmup_iterations: int, iterat
     """How many sets of arguments `benchmark` must rotate through, so that none is still in L2."""
     size = immediate(one_workspace_bytes, "one_workspace_bytes", _COUNTS[1:])
     calls = sum(_call_counts(warmup_iterations, iterations))
-    info = HardwareInfo(driver.current_device() if driver.has_gpu() else 0)
+    info = HardwareInfo(gpu[1] if (gpu := gpus.current()) else 0)
     return min(calls, _TIMES_L2 * info.get_l2_cache_size_in_bytes() // size + 1)
 
 
@@ -71,20 +72,21 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value.array if isinstance(value, TensorArgument) else value
 
 
-def _gpu_of(arguments: list[Any]) -> int | None:
+def _gpu_of(arguments: list[Any]) -> tuple[int, int] | None:
     """With no array to go by, a function runs on a GPU if there is one."""
     places = {each.__dlpack_device__() for each in arguments if dlpack.is_array(each)}
-    gpus = {int(index) for kind, index in places if kind == dlpack.CUDA}
-    if len(gpus) > 1:
+    found = {(int(kind), int(index)) for kind, index in places if kind in _GPU_TYPES}
+    if len(found) > 1:
         raise ArgumentError(
-            f"the arguments are on the GPUs {sorted(gpus)}", fix="time one GPU at a time."
+            f"the arguments are on the GPUs {sorted(index for _, index in found)}",
+            fix="time one GPU at a time.",
         )
     has_pointer = not driver.is_hidden() and any(
         isinstance(each, HostPointer) for each in arguments
     )
-    if not gpus and (has_pointer or (not places and driver.has_gpu())):
-        return driver.current_device()
-    return gpus.pop() if gpus else None
+    if not found and (has_pointer or not places):
+        return gpus.current() or ((dlpack.CUDA, driver.current_device()) if has_pointer else None)
+    return found.pop() if found else None
 
 
 def _named_stream(arguments: list[Any], stream: Any) -> int | None:
@@ -122,6 +124,24 @@ def _seconds_on_gpu(
         return streams.seconds_taken(
             stream, stack.enter_context(streams.captured(stream, work)) if use_graph else work
         )
+
+
+def _seconds_on_amd_gpu(
+    device: int,
+    stream: int | None,
+    use_graph: bool,
+    warm_up: Callable[[], None],
+    work: Callable[[], None],
+) -> float:
+    if use_graph:
+        raise ArgumentError(
+            "graphs cannot be timed on an AMD GPU", fix="pass use_cuda_graphs=False."
+        )
+    stream = streams.current(device) if stream is None else stream
+    with hip.using_device(device), streams.using(device, stream):
+        hip.synchronize()  # The arguments may have been filled on another stream.
+        warm_up()
+        return hip.seconds_taken(stream, work)
 
 
 def benchmark(
@@ -168,5 +188,6 @@ def benchmark(
             _named_stream(arguments, stream),
             (partial(run, warmups), partial(run, timed)),
         )
-        seconds = _seconds_on_gpu(device, named, use_cuda_graphs, *phases)
+        measure = _seconds_on_amd_gpu if device[0] == dlpack.ROCM else _seconds_on_gpu
+        seconds = measure(device[1], named, use_cuda_graphs, *phases)
     return seconds * 1e6 / timed

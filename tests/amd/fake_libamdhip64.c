@@ -4,6 +4,7 @@
 #include <string.h>
 
 static int current, last_error;
+static float milliseconds; /* A launch takes a microsecond for each block. */
 
 static int setting(const char *name, int otherwise) {
   return getenv(name) ? atoi(getenv(name)) : otherwise;
@@ -39,6 +40,7 @@ int hipModuleLaunchKernel(long function, int x, int y, int z, int threads, int t
                           int threads_z, int shared_bytes, long stream, float **parameters) {
   if (function != 100 + current) return last_error = 400; /* It is another device's. */
   if (setting("FAKE_STATUS", 0)) return last_error = setting("FAKE_STATUS", 0);
+  milliseconds += x / 1000.0;
   printf("GPU %d: %d x %d, %d bytes, stream %ld, value %g\n", current, x, threads, shared_bytes,
          stream, *parameters[0]);
   return fflush(stdout);
@@ -47,3 +49,16 @@ int hipModuleLaunchKernel(long function, int x, int y, int z, int threads, int t
 int hipModuleLaunchCooperativeKernel(long function, int x) {
   return printf("%d cooperative blocks\n", x), fflush(stdout);
 }
+
+int hipDeviceSynchronize(void) { return 0; }
+int hipStreamIsCapturing(long stream, int *status) { return *status = 0; }
+int hipMalloc(void **address, size_t size) { return *address = aligned_alloc(256, size), 0; }
+int hipFree(void *address) { return free(address), 0; }
+int hipMemcpyAsync(void *to, void *from, size_t size, int kind) { return memmove(to, from, size), kind != 4; }
+int hipMemsetAsync(void *to, int value, size_t size) { return memset(to, value, size), 0; }
+
+int hipEventCreate(float **event) { return *event = malloc(sizeof(float)), 0; }
+int hipEventDestroy(float *event) { return free(event), 0; }
+int hipEventRecord(float *event) { return *event = milliseconds, 0; }
+int hipEventSynchronize(float *event) { return 0; }
+int hipEventElapsedTime(float *time, float *start, float *end) { return *time = *end - *start, 0; }

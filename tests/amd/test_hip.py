@@ -123,6 +123,25 @@ def test_the_library_plans_for_the_gpu_of_its_arrays(calls):
     assert variants.machine_of((dlpack.ROCM, 1)) == variants.Machine("gfx942", 304)
 
 
+def test_benchmark_times_the_stream_with_events(calls):
+    given = cute.testing.JitArguments(array(1), 1.0, 7)
+    assert cute.testing.benchmark(for_fake_tensors(), kernel_arguments=given) == pytest.approx(
+        7, 1e-3
+    )
+
+
+def test_the_tuner_times_candidates_on_the_gpu(calls, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUTE_TUNING_DIR", str(tmp_path))
+
+    @cute.autotune({"blocks": [900, 500]})
+    @cute.jit
+    def tuned(x, blocks: cute.Constexpr):
+        fill_kernel(cute.Float32(1), x).launch(grid=blocks, block=64)
+
+    tuned(array(1))
+    assert calls()[-1] == "GPU 1: 500 x 64, 0 bytes, stream 0, value 1"
+
+
 _CALLER = """
 #include <stdio.h>
 #include "fill.h"

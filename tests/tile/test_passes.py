@@ -15,9 +15,10 @@ from cute.tile.compiler import pass_summaries, run_through
 from tests.tile.support import compiled, numbers
 
 FILES = sorted(Path(__file__).with_name("passes").glob("*.mlir"))
+AMD_FILES = sorted(Path(__file__).with_name("passes").glob("amd/*.mlir"))
 RUNS = [
     pytest.param(file, *found, id=f"{file.stem} {found[1].split()[-1]}")
-    for file in FILES
+    for file in FILES + AMD_FILES
     for found in re.findall(r"// RUN: cute (.*) \| FileCheck (.*)", file.read_text())
 ]
 
@@ -45,6 +46,8 @@ def test_a_pass_with_filecheck(capfd, file, command, options):
 def test_every_pass_is_listed_and_has_a_file(capfd):
     _, printed, _ = opt(capfd, "opt", "--list-passes")
     assert {x.split()[0] for x in printed.splitlines()} == {x.name.split(".")[0] for x in FILES}
+    of_amd = pass_summaries(named("gfx942")).keys() - pass_summaries(named("sm_90a")).keys()
+    assert of_amd == {x.stem for x in AMD_FILES}
 
 
 def attends(q, k, out):
