@@ -67,6 +67,6 @@ def test_it_runs_with_only_torch_and_tvm_ffi(wheel, device, tmp_path):
         wheel,
         PYTHONPATH="",
     )
-    check = shutil.copy(ROOT / "examples/wheel/check.py", tmp_path)
-    assert "are right" in run(python, "-I", check, device, cwd=tmp_path)
+    check = ROOT / "examples/wheel/check.py"
+    assert "are right" in run(python, check, device, cwd=tmp_path, PYTHONPATH="")
     assert subprocess.run([python, "-Ic", "import cute"]).returncode
