@@ -10,8 +10,8 @@ from cute.errors import MemoryAccessError, RaceError
 from cute.executor import clocks, races
 from cute.executor.heap import allocate
 from cute.executor.language import String, Word, as_word, native
-from cute.executor.reports import fault, log, log_allocation, log_element, stop
-from cute.executor.state import Block, Cluster, RemoteAccess, SharedArray, Thread
+from cute.executor.reports import array_at, fault, log, log_allocation, log_element, stop
+from cute.executor.state import Block, Cluster, Launch, RemoteAccess, SharedArray, Thread
 
 _EXIT_FIX = "end the kernel with a cluster barrier, or with the pipeline's producer_tail."
 
@@ -40,6 +40,15 @@ def report_outside(
 
 
 @native
+def end_of_barriers(launch: Launch, array: SharedArray, end: Word) -> Word:
+    """A pipeline's full and empty mbarriers may be declared as two equal, adjacent arrays."""
+    after = array_at(launch, end)
+    if after.exists and after.count == array.count and after.element_bytes == array.element_bytes:
+        return 2 * end - array.start
+    return end
+
+
+@native
 def check_inside(thread: Thread, site: String, address: Word, size: Word, use: Word) -> Word:
     """The offset of an access that stays in shared memory and, if checked, in its own array."""
     launch, offset, number = thread.cluster.launch, offset_of(address), address >> ARRAY_SHIFT
@@ -51,6 +60,8 @@ def check_inside(thread: Thread, site: String, address: Word, size: Word, use: W
     is_outside = offset < 0 or offset + size > launch.shared_bytes
     if launch.is_checked and array.exists:
         end = array.start + array.count * array.element_bytes
+        if use == races.MBARRIER or use == races.MBARRIER_SETUP:
+            end = end_of_barriers(launch, array, end)
         # The last array has whatever more the launch asked for.
         is_outside |= (offset < array.start) | (offset + size > end) & (
             end < launch.allocated_bytes

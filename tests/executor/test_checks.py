@@ -218,6 +218,17 @@ def test_every_instruction_has_a_model():
         assert hasattr(Calls, f"_isa_{name}") or cute.executor.address_of(f"cute_{name}").value
 
 
+def test_mbarriers_may_run_on_only_into_an_array_of_their_own_size(checked):
+    def body(x, index, count):
+        full, _, _ = (shared(each, cute.Int64) for each in (2, count, 2))
+        arch.mbarrier_init(full.iterator + index, 1)
+
+    run(lambda x: body(x, 3, 2), ints(1), threads=1)
+    for index, count in [(4, 2), (2, 3)]:
+        with refused(cute.MemoryAccessError, "out of bounds"):
+            run(lambda x: body(x, index, count), ints(1), threads=1)  # noqa: B023
+
+
 def test_an_access_may_not_stray_into_a_neighbouring_view(checked):
     def body(x, y, column):
         y[0, column] = 1

@@ -5,6 +5,8 @@ import pytest
 
 import cute
 from cute import arch
+from cute.export import load as load_bundle
+from cute.export import save
 from tests.executor.blackwell import support
 from tests.executor.blackwell.support import (
     alloc,
@@ -159,3 +161,10 @@ def test_a_pipeline_across_warps_needs_both_fences(checked, missing):
     else:
         support.run(body, out, block=64)
         assert (out == 16).all()
+
+
+def test_an_export_for_the_cpu_has_the_models(tmp_path):
+    out, compiled = gemm(None)
+    save(compiled, tmp_path, "gemm", device="cpu")
+    load_bundle(tmp_path, "gemm")(again := np.zeros_like(out))
+    assert np.array_equal(again, out)
