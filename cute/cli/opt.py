@@ -40,7 +40,7 @@ def run(options: Namespace) -> None:
     target = named(options.arch)
     if options.list_passes:
         for name, summary in pass_summaries(target).items():
-            print(f"{name:20}{summary}")
+            print(f"{name:23} {summary}")
         return
     emit = options.emit or ("ptx" if options.passes is None else "mlir")
     last = LAST_PASS if options.passes is None else _last_of(options.passes, target)

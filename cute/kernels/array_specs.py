@@ -41,8 +41,8 @@ class Argument(NamedTuple):
 
 def mainloop_operand(array: Array, machine: Machine, along: int | None = None) -> Argument:
     """An operand that the main loop loads in vectors, `along` a mode if that is given."""
-    # Only the wgmma kernels rely on TMA, which can load rows that end inside a vector.
-    has_tma, rank = machine.target.has(Feature.WGMMA), len(array.shape)
+    # TMA can load rows that end inside a vector.
+    has_tma, rank = machine.target.has(Feature.TMA), len(array.shape)
     leading, width = access = access_of(array, whole_vectors=not has_tma)
     modes = (rank - 2, rank - 1) if along is None else (along % rank,)
     steps = (

@@ -16,7 +16,7 @@ from cute.compiler.decorators import Compiler
 from cute.compiler.options import Options
 from cute.executor import is_checking
 from cute.isa.cpu import cpu_target
-from cute.isa.target import Target, named
+from cute.isa.target import Feature, Target, named
 from cute.kernels import recording
 from cute.kernels.arrays import VECTOR_BYTES
 from cute.runtime import dlpack
@@ -50,7 +50,7 @@ def clear_caches() -> None:
 
 
 class Machine(NamedTuple):
-    """Where a call runs. While it is checked, the CPU stands in for the GPU that `CUTE_ARCH` names."""
+    """Where a call runs. While it is checked, the CPU stands for the GPU that `CUTE_ARCH` names."""
 
     arch: str
     multiprocessors: int
@@ -59,6 +59,11 @@ class Machine(NamedTuple):
     @property
     def target(self) -> Target:
         return named(self.arch)
+
+    @property
+    def has_async_mma(self) -> bool:
+        """Whether the tensor cores read their operands from shared memory by themselves."""
+        return self.target.has(Feature.WGMMA) or self.target.has(Feature.TCGEN05)
 
 
 def machine_of(device: tuple[int, int]) -> Machine:

@@ -13,10 +13,11 @@ from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.lowering.driver import find_ops, lowering
 from cute.dialects.lowering.kernels import kernels_of
 from cute.errors import ArgumentError
-from cute.isa.target import Target
+from cute.isa.target import Feature, Target
 from cute.tile.backend import TileBackend
 from cute.tile.backends.amd import Amd
-from cute.tile.backends.nvidia import Nvidia
+from cute.tile.backends.nvidia.backend import Nvidia
+from cute.tile.backends.nvidia.blackwell import Blackwell
 from cute.tile.ir import text as ir_text
 from cute.tile.ir.graph import Kernel
 from cute.tile.lowering.emitter import lower_to_cute
@@ -28,7 +29,7 @@ _LAST_PASS_RUN = re.compile(r'tile\.last_pass = "([\w-]+)"')
 
 
 def backend_for(target: Target) -> TileBackend:
-    return _BACKENDS[target.vendor](target)
+    return (Blackwell if target.has(Feature.TCGEN05) else _BACKENDS[target.vendor])(target)
 
 
 def _name_of(run: Callable[..., Any]) -> str:

@@ -44,7 +44,9 @@ def test_a_pass_with_filecheck(capfd, file, command, options):
 
 
 def test_every_pass_is_listed_and_has_a_file(capfd):
-    _, printed, _ = opt(capfd, "opt", "--list-passes")
+    printed = "".join(
+        opt(capfd, "opt", "--list-passes", "--arch", x)[1] for x in ("sm_90a", "sm_100a")
+    )
     assert {x.split()[0] for x in printed.splitlines()} == {x.name.split(".")[0] for x in FILES}
     of_amd = pass_summaries(named("gfx942")).keys() - pass_summaries(named("sm_90a")).keys()
     assert of_amd == {x.stem for x in AMD_FILES}
@@ -59,7 +61,9 @@ def attends(q, k, out):
     tile.store(out, acc.to(cute.Float16), (cute.arch.block_idx()[0] * 128, 0))
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(
+    "arch", ["sm_80", "sm_90a", pytest.param("sm_100a", marks=pytest.mark.slow)]
+)
 def test_printing_and_parsing_after_every_pass_gives_the_same_ptx(capfd, tmp_path, arch):
     arrays = [numbers(256, 128) for _ in range(3)]
     function = compiled(attends, *arrays, arch=arch, block=256, grid=2, persistent=2)

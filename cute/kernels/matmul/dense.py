@@ -98,7 +98,10 @@ def _plan(
     if is_fp8:
         machine.target.check("a GEMM of fp8", FP8[a.dtype])
     dtype = cute.TFloat32 if is_fast and a.dtype is cute.Float32 else a.dtype
-    promotes = FP8.get(a.dtype) is Feature.FP8 and not is_fast  # An MFMA sums in float32.
+    # An MFMA sums in float32, and CUTLASS does not promote tcgen05's sums either.
+    promotes = FP8.get(a.dtype) is Feature.FP8 and not (
+        is_fast or machine.target.has(Feature.TCGEN05)
+    )
     loads_a_tile = any(x and len(x.shape) > 1 and 1 not in x.shape[-2:] for x in (bias, factor))
     kind = GemmKind(dtype, promotes, needs_registers=promotes or loads_a_tile)
     # The tensor cores can transpose only 16-bit operands.

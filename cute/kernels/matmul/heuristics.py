@@ -113,12 +113,12 @@ def with_hints(problem: Problem, config: Config) -> Config:
     return config if problem.density == 1 else config._replace(group_m=32, is_persistent=False)
 
 
-def _shapes(kind: GemmKind, has_wgmma: bool) -> list[tuple[int, int]]:
+def _shapes(kind: GemmKind, has_async_mma: bool) -> list[tuple[int, int]]:
     """Tile shapes as the MMA sees them: each warpgroup takes 64 rows, and all of the columns."""
     narrow = [(128, 64), (64, 64), (128, 32), (64, 32), (128, 16), (64, 16)]
     if kind.dtype is cute.Float32:
         return [(128, 128), (64, 64), (64, 16)]
-    if kind.is_packed or not has_wgmma:
+    if kind.is_packed or not has_async_mma:
         return [(128, 128), *narrow]
     widest = 192 if kind.needs_registers else 256
     wide = [(128, columns) for columns in range(widest, 64, -16)]
@@ -130,14 +130,14 @@ def _shapes(kind: GemmKind, has_wgmma: bool) -> list[tuple[int, int]]:
 def configs(kind: GemmKind, machine: Machine) -> list[Config]:
     if machine.target.has(Feature.MFMA):
         return _mfma_configs(kind, machine)
-    has_wgmma = machine.target.has(Feature.WGMMA)
+    has_async_mma = machine.has_async_mma
     found = []
-    for (rows, columns), is_transposed in product(_shapes(kind, has_wgmma), (False, True)):
+    for (rows, columns), is_transposed in product(_shapes(kind, has_async_mma), (False, True)):
         m, n = (columns, rows) if is_transposed else (rows, columns)
         if kind.block[0] % m or (kind.is_packed and not is_transposed):
             continue
         clusters = [(1, 1)]
-        if has_wgmma and rows >= 128 and columns >= 64 and not kind.is_packed:
+        if has_async_mma and rows >= 128 and columns >= 64 and not kind.is_packed:
             # Blocks share B only if they take the same steps, and the same matrix of it.
             clusters += [(1, 2), *[(2, 1)] * (not kind.block[0] and not kind.is_ragged_in_m)]
         found += [configured(kind, machine, (m, n), is_transposed, each) for each in clusters]
@@ -168,9 +168,9 @@ def configured(
 
     Small tiles are deeper along K, as each iteration has a fixed cost.
     """
-    (m, n), has_wgmma = shape, machine.target.has(Feature.WGMMA)
+    (m, n), has_async_mma = shape, machine.has_async_mma
     if kind.is_packed:
-        depth = depth or (256 if m <= (64 if has_wgmma else 32) else 128)
+        depth = depth or (256 if m <= (64 if has_async_mma else 32) else 128)
     else:
         is_small = m + n <= 128 and not kind.promotes and kind.dtype is not cute.Float32
         depth = depth or gcd(kind.block[1], (1 + is_small) * _ROW_BYTES * 8 // kind.dtype.width)
@@ -178,7 +178,7 @@ def configured(
     available = (
         machine.target.shared.capacity // blocks - _BARRIER_BYTES - min(_STORE_BYTES, 4 * m * n)
     )
-    limit = _MAX_STAGES if has_wgmma else _MAX_STAGES // 2
+    limit = _MAX_STAGES if has_async_mma else _MAX_STAGES // 2
     threads = 2 * (n if is_transposed else m)
     stages, multiprocessors = min(available // stage, limit), machine.multiprocessors
     return Config(

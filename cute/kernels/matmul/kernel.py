@@ -1,8 +1,9 @@
 """The tile kernel that every GEMM runs.
 
 On Hopper the compiler makes it a persistent kernel in which one warp loads with TMA, for all the
-blocks of its cluster, while warpgroups multiply with wgmma. On Ampere it uses cp.async and
-mma.sync. What differs between GEMMs is the body of the main loop, which their `Mainloop` gives.
+blocks of its cluster, while warpgroups multiply with wgmma. On Blackwell a second warp
+issues tcgen05 MMAs. On Ampere it uses cp.async and mma.sync. What differs between GEMMs is the
+body of the main loop, which their `Mainloop` gives.
 """
 
 from __future__ import annotations

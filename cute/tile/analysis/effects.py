@@ -124,7 +124,7 @@ def completions(kernel: Kernel) -> dict[Node, list[Node]]:
     names = ("tile.async_mma", "tile.async_copy", "tile.async_commit", "tile.async_wait")
     for node in kernel.ops(*names):
         if node.name == "tile.async_mma":
-            queues[MMA_QUEUE].append([node])
+            queues[MMA_QUEUE] += [] if node["state"] else [[node]]
         elif node.name == "tile.async_copy":
             uncommitted += [] if node["state"] else [node]  # Else a pipeline completes it.
         elif node.name == "tile.async_commit":

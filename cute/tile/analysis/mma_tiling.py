@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from cute.core.tensor import AddressSpace
 from cute.isa.mma import MmaRecord
 from cute.isa.record import parse_record
 from cute.tile.ir.graph import Node
@@ -29,6 +30,10 @@ class MmaTiling:
     @property
     def is_async(self) -> bool:
         return bool(self.atom and self.atom.is_async)
+
+    @property
+    def accumulates_in_registers(self) -> bool:
+        return not self.atom or self.atom.space_of("C") is AddressSpace.rmem
 
     @property
     def repeats(self) -> tuple[int, int, int]:

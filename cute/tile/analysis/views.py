@@ -31,6 +31,16 @@ def allocation_of(var: Var) -> Var:
     return root.node["buffer"] if root.node.name == "tile.subview" else root
 
 
+def stage_index(operand: Var) -> Var | None:
+    """If it is a stage of a pipeline between warp roles, what the wait for that gave."""
+    node = root_of(operand).node
+    return node["index"] if node.name == "tile.subview" else None
+
+
+def stage_views(index: Var) -> list[Var]:
+    return [user.result for user in index.users if user.name == "tile.subview"]
+
+
 def is_in_shared_memory(var: Var) -> bool:
     return var.is_tile and isinstance(root_of(var).kind, BufferType)
 
@@ -114,6 +124,14 @@ def unconverted(var: Var) -> Var:
     while var.node.name == "tile.convert_layout":
         var = var.node["x"]
     return var
+
+
+def is_zero(var: Var) -> bool:
+    """Whether it is known to be a tile of zeros."""
+    node = root_of(var).node
+    if node.name != "tile.full" or node["scalar"].node.name != "arith.constant":
+        return False
+    return repr(node["scalar"].node.attribute("value")) in ("0", "0.0")
 
 
 def varies(var: Var, axis: int) -> bool:

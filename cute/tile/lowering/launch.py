@@ -80,7 +80,8 @@ def _blocks_per_multiprocessor(kernel: Kernel) -> int:
     by_shared = shared.per_multiprocessor // (kernel["shared_bytes"] + shared.reserved)
     takes_all = any(role.get("registers") for role in kernel.ops("tile.role"))
     by_registers = 1 if takes_all else registers // _USUAL_REGISTERS // kernel.launched_threads
-    return int(min(by_shared, kernel.attribute("cute.min_blocks") or max(by_registers, 1)))
+    by_memory = min(by_shared, kernel.get("resident_blocks", by_shared))
+    return int(min(by_memory, kernel.attribute("cute.min_blocks") or max(by_registers, 1)))
 
 
 def _linearized(kernel: Kernel, grid: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -13,14 +13,9 @@ class AllGather(ReadsInCurrentLayout):
     result_is_buffer = True
 
 
-@define("tile.cluster_channel", {"barrier": "tile"}, "state")
-class ClusterChannel(TileOp):
-    """Initialize the barrier at which this block receives one `all_gather`."""
-
-
 @define(
     "tile.cluster_send",
-    {"x": "tile", "dst": "tile", "channel": "state"},
+    {"x": "tile", "dst": "tile", "mbarrier": "state"},
     attributes={"layout": RegisterLayout, "sync": str},
 )
 class ClusterSend(TileOp):
@@ -30,10 +25,3 @@ class ClusterSend(TileOp):
     """
 
     has_other_effects = True
-
-
-@define("tile.cluster_receive", {"channel": "state"})
-class ClusterReceive(TileOp):
-    """Wait until every block's tile has arrived."""
-
-    has_other_effects = overlaps_mma = True

@@ -1,4 +1,4 @@
-"""Asynchronous MMAs, and the mutable registers that they work on."""
+"""Asynchronous MMAs, and the fragments that they work on."""
 
 from __future__ import annotations
 
@@ -13,10 +13,20 @@ from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.graph import Node
 from cute.tile.ir.register_layout import RegisterLayout
 
+_OPTIONAL = {"accumulate_if": "i1?", "state": "state?", "completion": "state?"}
 
-@define("tile.alloc_fragment", {"x": "tile?"}, "tile")
+
+@define(
+    "tile.alloc_fragment",
+    {"x": "tile?", "base": "i32?"},
+    "tile",
+    decisions={"stages": int, "column": int},
+)
 class Fragment(TileOp):
-    """Registers for an asynchronous MMA, which start as `x` or else are undefined."""
+    """Mutable storage for an asynchronous MMA, which starts as `x` or else is undefined.
+
+    It is in registers; or in tensor memory, `column` columns from `base`, and can have `stages`.
+    """
 
     overlaps_mma = True
 
@@ -58,14 +68,17 @@ class FragmentStore(TileOp):
 
 @define(
     "tile.async_mma",
-    {"a": "tile", "b": "tile", "acc": "tile"},
+    {"a": "tile", "b": "tile", "acc": "tile"} | _OPTIONAL,
     attributes={"atom": str, "split": tuple, "accumulate": bool},
-    decisions={"stage": int, "ping_pong": bool, "delayed_wait": bool},
+    decisions={"stage": int, "ping_pong": bool, "delayed_wait": bool, "cta_group": int},
 )
 class AsyncMma(TileOp):
     """Start to compute `a @ b` in the fragment `acc`, or with `accumulate` to add it there.
 
-    It joins the MMA queue. With `delayed_wait`, it is waited for one iteration later. With
+    With `accumulate_if`, it adds only if that holds. With a pipeline's `state`, that pipeline's
+    commit covers it. Otherwise it joins the MMA queue, and may report to the mbarrier `completion`.
+
+    With `delayed_wait`, it is waited for one iteration later. With
     `ping_pong`, each warpgroup first waits for the `tile.ping_pong` of the one before it.
     """
 

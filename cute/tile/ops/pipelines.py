@@ -1,7 +1,7 @@
 """Pipelines between warp roles: a ring of stages that a producer fills and consumers empty.
 
 Each stage has a barrier that says that it is full, and one that says that it is empty. The back
-end lowers these ops.
+end lowers these ops. With an `engine`, that arrives at the barrier once its work so far is complete.
 """
 
 from __future__ import annotations
@@ -15,9 +15,18 @@ class PipelineOp(TileOp):
     has_other_effects = overlaps_mma = True
 
 
-@define("tile.make_pipeline", {"barriers": "tile"}, "pipeline", {"stages": int, "blocks": int})
+@define(
+    "tile.make_pipeline",
+    {"barriers": "tile"},
+    "pipeline",
+    {"stages": int, "blocks": int, "releases": int},
+    decisions={"cta_group": int},
+)
 class Pipeline(TileOp):
-    """A pipeline whose stages are released by the consumers of that many `blocks` of a cluster."""
+    """A pipeline whose stages are empty after that many `releases`, from that many `blocks`.
+
+    With a `cta_group` of 2, a pair of blocks shares it, and the first one runs its MMAs.
+    """
 
 
 @define("tile.init_pipelines", {"pipelines": "pipeline*", "descriptors": "state*"})

@@ -21,6 +21,18 @@ class Barrier(TileOp):
             gpu.barrier()
 
 
+@define("tile.mbarrier", {"memory": "tile"}, "state")
+class Mbarrier(TileOp):
+    """Initialize an mbarrier in `memory`, for one arrival in each phase."""
+
+
+@define("tile.mbarrier_wait", {"mbarrier": "state"})
+class MbarrierWait(TileOp):
+    """Wait for an mbarrier's next phase."""
+
+    has_other_effects = overlaps_mma = True
+
+
 @define("tile.async_commit")
 class AsyncCommit(TileOp):
     """Close a group of the copy queue."""

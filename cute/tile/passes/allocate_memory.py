@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from math import inf
 
 from cute.core.tuples import round_up
 from cute.dialects.ir.builder import current
 from cute.errors import ArchitectureError
-from cute.tile.analysis.effects import ByteRange, buffer_effects, completions
+from cute.tile.analysis.effects import ByteRange, Effect, buffer_effects, completions
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import arguments_of, erase, redefine
 from cute.tile.ir.graph import Kernel, Node, Var
@@ -19,7 +20,10 @@ _DOUBLE_BUFFERED = 2
 
 def allocate_memory(kernel: Kernel, backend: TileBackend) -> None:
     """Give each buffer an offset in shared memory. Those that are never live together share it."""
-    memory, ends = _SharedMemory(kernel.attribute("cute.shared_bytes")), _live_ends(kernel)
+    memory, ends = (
+        _SharedMemory(kernel.attribute("cute.shared_bytes")),
+        live_ends(kernel, buffer_effects),
+    )
     dropped = []
     for node in kernel.ops("tile.alloc"):
         memory.free_before(node.position)
@@ -41,13 +45,13 @@ def _end_of(node: Node) -> int:
     return _end_of(node.blocks[-1].nodes[-1]) if node.blocks else node.position
 
 
-def _live_ends(kernel: Kernel) -> dict[Var, float]:
-    """The position of the last op that may use each buffer."""
+def live_ends(kernel: Kernel, effects: Callable[[Node], list[Effect]]) -> dict[Var, float]:
+    """The position of the last op that may use each allocation that `effects` names."""
     waits = {op: wait for wait, ops in completions(kernel).items() for op in ops}
     ends, main = defaultdict[Var, float](int), kernel.main_block
     for node in kernel.ops():
-        for var in (each.through for each in buffer_effects(node)):
-            if node.get("state"):
+        for var in (each.through for each in effects(node)):
+            if node.name == "tile.async_copy" and node["state"]:
                 continue  # It fills a pipeline's stage before the consumers read that.
             is_concurrent = kernel.body is not main and not node.ancestor_in(main)
             home = var.block if var.node.ancestor_in(main) else main
@@ -71,6 +75,7 @@ def _purpose(node: Node) -> str:
     var, use = node.result, node.get("use")
     tile = next((user["x"] for user in var.users if user.get("x") not in (None, var)), var)
     return {
+        "address": "the address of tensor memory",
         "barriers": "a pipeline's barriers",
         "conversion": f"{tile}, as it moves between warps",
         "print": f"{tile}, to print it",

@@ -25,10 +25,12 @@ def canonicalize(kernel: Kernel, backend: TileBackend) -> None:
     for node in kernel.ops("tile.alloc_shared"):
         _forward_loads(node.result)
         kernel.reindex()
-    for node in kernel.ops("tile.alloc_shared"):
-        if all(user.name == "tile.store" for user in node.result.users):
-            erase(*node.result.users)
     erase_unused(kernel, _is_erasable)
+    for node in reversed(kernel.ops("tile.alloc_shared")):
+        kernel.reindex()
+        if node.result.users and all(user.name == "tile.store" for user in node.result.users):
+            erase(*node.result.users)
+            erase_unused(kernel, _is_erasable)
     for node in filter(_is_widened_again, kernel.ops("tile.pointwise")):
         node.named["keep_narrow"] = True
     _hoist_host_checks(kernel)

@@ -20,7 +20,7 @@ from cute.tile.ir.editing import InsertionPoint
 from cute.tile.ir.graph import Block, Kernel, Node, Var
 
 _WORK = ("tile.pointwise", "tile.reduce")
-_PREPARATIONS = ("tile.pipeline_wait", "tile.subview", "tile.fragment_load", "tile.cluster_receive")
+_PREPARATIONS = ("tile.pipeline_wait", "tile.subview", "tile.fragment_load", "tile.mbarrier_wait")
 """Ops that get the next op's operands ready. They share its wait."""
 
 
@@ -56,7 +56,7 @@ class _PendingMmas:
             self._has_overlapped_work |= bool(self._releases) and node.name in _WORK
         if self._preparations[-1:] != [node]:
             self._preparations = []
-        if node.name == "tile.async_mma" and not node.get("delayed_wait"):
+        if node.name == "tile.async_mma" and not (node.get("delayed_wait") or node["state"]):
             self._releases[node] = []
 
     def _needed_by(self, node: Node) -> int:

@@ -43,8 +43,10 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
             _delay_wait(mma)
         elif mma in overlapped:
             _overlap(mma, started[overlapped[mma]])
+        elif not tiling_of(mma).accumulates_in_registers and accumulator_chain(mma):
+            started[mma] = _keep_across_iterations(mma)
         else:
-            started[mma] = _start_in_place(mma)
+            started[mma] = _start_alone(mma)
         if mma in ping_pong:
             started[mma].named["ping_pong"] = True
             InsertionPoint.after(started[mma]).add("tile.ping_pong", step="next")
@@ -75,32 +77,15 @@ def _start(mma: Node, acc: Var, a: Var, *, accumulate: bool = True) -> Node:
     return InsertionPoint.before(mma).add("tile.async_mma", a=a, acc=acc, **given)
 
 
-def _is_zero(var: Var) -> bool:
-    node = views.root_of(var).node
-    if node.name != "tile.full" or node["scalar"].node.name != "arith.constant":
-        return False
-    return repr(node["scalar"].node.attribute("value")) in ("0", "0.0")
-
-
-def _start_in_place(mma: Node) -> Node:
+def _start_alone(mma: Node) -> Node:
     at, tiling, a = InsertionPoint.before(mma), tiling_of(mma), mma["a"]
-    accumulate = not _is_zero(mma["acc"])
+    accumulate = not views.is_zero(mma["acc"])
     acc = _fragment(at, mma.result, tiling.c, mma["acc"] if accumulate else None)
     a = _fragment(at, a, tiling.a, a) if mma.get("a_in_registers") else a
     started = _start(mma, acc, a, accumulate=accumulate)
     _read_from(acc, mma.result)
     erase(mma)
     return started
-
-
-def _stage_index(operand: Var) -> Var | None:
-    """If it is a stage of a pipeline between warp roles, what the wait for that gave."""
-    node = views.root_of(operand).node
-    return node["index"] if node.name == "tile.subview" else None
-
-
-def _stage_views(index: Var) -> list[Var]:
-    return [user.result for user in index.users if user.name == "tile.subview"]
 
 
 def _release_of(index: Var) -> Node:
@@ -112,43 +97,52 @@ def _can_hold(index: Var, mma: Node) -> bool:
 
     With one stage, the next iteration's copies would queue behind the one that it still holds.
     """
-    stages = _stage_views(index)
+    stages = views.stage_views(index)
     is_last = max(views.last_use(each).position for each in stages) == mma.position
     return is_last and stages[0].node["buffer"].kind.stages > 1
 
 
 def _chain_to_delay(mma: Node) -> list[CarriedValue]:
-    chain = [] if mma.get("a_in_registers") else accumulator_chain(mma)
+    can_delay = tiling_of(mma).accumulates_in_registers and not mma.get("a_in_registers")
+    chain = accumulator_chain(mma) if can_delay else []
     if not chain or sum(x.name == "tile.mma" for x in chain[-1].owner.walk()) > 1:
         return []
     for root in (views.root_of(mma["a"]), views.root_of(mma["b"])):
         if chain[-1].owner in root.node.ancestors():
-            if not ((index := _stage_index(root)) and _can_hold(index, mma)):
+            if not ((index := views.stage_index(root)) and _can_hold(index, mma)):
                 return []
         elif root.node.get("mutable"):
             return []
     return chain
 
 
-def _delay_wait(mma: Node) -> None:
-    chain = accumulator_chain(mma)
-    loop, result = chain[-1].owner, chain[-1].targets[0]
-    before, after = InsertionPoint.before(loop), InsertionPoint.after(loop)
-    acc = _fragment(before, result, tiling_of(mma).c, chain[-1].given[0])
-    # Else a loop of no iterations would set the registers on a path of its own, and for that ptxas
-    # would make each MMA wait for the one before.
-    before.add("tile.mma_fence")
-    _start(mma, acc, mma["a"]).named["delayed_wait"] = True
-    InsertionPoint.before(mma).add("tile.async_wait", queue=MMA_QUEUE, pending=1)
-    after.add("tile.async_wait", queue=MMA_QUEUE, pending=0)
-    for index in dict.fromkeys(filter(None, map(_stage_index, (mma["a"], mma["b"])))):
-        if loop in index.node.ancestors():
-            _release_of(index).named["distance"] = 1
-            after.add("tile.pipeline_release", state=index.node["state"], distance=1)
+def _keep_across_iterations(mma: Node) -> Node:
+    """Its accumulator stays in one fragment from before its loop until after it."""
+    chain, tiling, a = accumulator_chain(mma), tiling_of(mma), mma["a"]
+    result, before = chain[-1].targets[0], InsertionPoint.before(chain[-1].owner)
+    acc = _fragment(before, result, tiling.c, chain[-1].given[0])
+    a = _fragment(InsertionPoint.before(mma), a, tiling.a, a) if mma.get("a_in_registers") else a
+    started = _start(mma, acc, a)
     _read_from(acc, result)
     mma.kernel.reindex()
     remove_carried(accumulator_chain(mma))
     erase(mma)
+    return started
+
+
+def _delay_wait(mma: Node) -> None:
+    loop = accumulator_chain(mma)[-1].owner
+    started = _keep_across_iterations(mma)
+    started.named["delayed_wait"] = True
+    # Else a loop of no iterations would set the registers on a path of its own, and for that ptxas
+    # would make each MMA wait for the one before.
+    InsertionPoint.before(loop).add("tile.mma_fence")
+    InsertionPoint.after(started).add("tile.async_wait", queue=MMA_QUEUE, pending=1)
+    (after := InsertionPoint.after(loop)).add("tile.async_wait", queue=MMA_QUEUE, pending=0)
+    for index in dict.fromkeys(filter(None, map(views.stage_index, (started["a"], started["b"])))):
+        if loop in index.node.ancestors():
+            _release_of(index).named["distance"] = 1
+            after.add("tile.pipeline_release", state=index.node["state"], distance=1)
 
 
 def _carried_result(mma: Node) -> CarriedValue:
@@ -163,10 +157,10 @@ def _can_overlap(loop: Node, leader: Node, mma: Node) -> bool:
     streamed = ("b",) if mma.get("a_in_registers") else ("a", "b")
     if any(views.is_in_shared_memory(mma[x]) for x in ("a", "acc") if x not in streamed):
         return False
-    for index in (_stage_index(mma[name]) for name in streamed):
+    for index in (views.stage_index(mma[name]) for name in streamed):
         if not (index and index.block is body and _can_hold(index, mma)):
             return False
-        if any(views.first_use(each) is not mma for each in _stage_views(index)):
+        if any(views.first_use(each) is not mma for each in views.stage_views(index)):
             return False
     crossed = (x for x in body.nodes if not leader.position <= x.position <= mma.position)
     is_read_later = (
@@ -207,4 +201,4 @@ def _can_ping_pong(mma: Node) -> bool:
     assert tiling.atom
     groups, spare = divmod(kernel.threads, tiling.atom.threads)
     uses_barriers = any(node.name.startswith(_MAY_NAME_BARRIERS) for node in kernel.ops())
-    return groups > 1 and not spare and not uses_barriers
+    return tiling.accumulates_in_registers and groups > 1 and not (spare or uses_barriers)

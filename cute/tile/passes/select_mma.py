@@ -53,7 +53,8 @@ def _best_tiling(gemm: Node, backend: TileBackend, *, by_rows: bool) -> MmaTilin
         (m, n, _), (down, across) = each.shape, each.split
         shape = down if by_rows or each.is_async else -(m // down + n // across)
         busy_threads = down * across * each.atom.threads
-        return busy_threads, each.is_async == wants_async, shape, each.atom.n, each.atom.k
+        rows = each.atom.m if each.is_async else 0
+        return busy_threads, each.is_async == wants_async, rows, shape, each.atom.n, each.atom.k
 
     best = max(_tilings(gemm, backend), key=merit, default=None)
     if best is None and gemm["split"]:

@@ -21,6 +21,15 @@ from cute.tile.ir.shared_layout import SharedLayout
 from cute.tile.ir.types import PIPELINE, STATE, buffer
 
 
+def make_pipeline(at: InsertionPoint, stages: int, blocks: int) -> Var:
+    """One whose stages are released by each of the user's warps, in that many `blocks`."""
+    kind = buffer(Int64, SharedLayout.row_major((2 * stages,), 8))
+    barriers = at.add("tile.alloc", kind, use="barriers", permanent=True).result
+    releases = at.next.kernel.threads // current().target.warp_size * blocks
+    given = {"stages": stages, "blocks": blocks, "releases": releases}
+    return at.add("tile.make_pipeline", PIPELINE, barriers=barriers, **given).result
+
+
 class _Pipeline:
     """The copies that fill one stage together, and the ops between which the stage is read."""
 
@@ -38,14 +47,9 @@ class _Pipeline:
         ]
 
     def declare(self, setup: InsertionPoint) -> Var:
-        kind = buffer(Int64, SharedLayout.row_major((2 * self._stages,), 8))
-        barriers = setup.add("tile.alloc", kind, use="barriers", permanent=True).result
         blocks = prod(setup.next.kernel.cluster) if self.is_multicast else 1
-        made = setup.add(
-            "tile.make_pipeline", PIPELINE, barriers=barriers, stages=self._stages, blocks=blocks
-        )
-        self._pipeline = made.result
-        return made.result
+        self._pipeline = make_pipeline(setup, self._stages, blocks)
+        return self._pipeline
 
     def _state(self, at: InsertionPoint, *, is_producer: bool) -> Var:
         made = at.add(

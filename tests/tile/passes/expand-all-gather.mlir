@@ -2,11 +2,11 @@
 // RUN: cute opt %s --arch sm_90a --passes expand-all-gather | FileCheck %s --check-prefix CHECK
 
 // CHECK: [[TILES:%.+]] = "tile.alloc"() {permanent = true} : () -> !tile.buffer<"f32", "(2,8,32)"
-// CHECK: [[CHANNEL:%.+]] = "tile.cluster_channel"
+// CHECK: [[CHANNEL:%.+]] = "tile.mbarrier"
 // CHECK: "isa.cluster_arrive"
 // CHECK-NOT: "isa.cluster_wait"
 // CHECK: "tile.cluster_send"({{.*}}, [[TILES]], [[CHANNEL]]){{.*}}sync = "wait"
-// CHECK: "tile.cluster_receive"([[CHANNEL]])
+// CHECK: "tile.mbarrier_wait"([[CHANNEL]])
 // CHECK-NEXT: "tile.reduce"([[TILES]])
 
 !matrix = !cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>

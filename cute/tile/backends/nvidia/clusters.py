@@ -7,26 +7,22 @@ place would also wait for all the global writes of the block's threads.
 from __future__ import annotations
 
 from math import prod
-from typing import NamedTuple
 
 from cute import arch
-from cute.core.numeric import Int32, Int64
+from cute.core.numeric import Int32
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
-from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.vectors import regrouped
 from cute.tile.analysis import views
 from cute.tile.analysis.slices import program_of
 from cute.tile.analysis.vectorization import WORD
 from cute.tile.backend import Rules, TileBackend
-from cute.tile.backends.nvidia.mbarriers import MBARRIER_BYTES
+from cute.tile.backends.nvidia.mbarriers import add_mbarrier
 from cute.tile.ir.editing import InsertionPoint, redefine
 from cute.tile.ir.graph import Kernel, Node
-from cute.tile.ir.shared_layout import SharedLayout
-from cute.tile.ir.types import STATE, buffer
 from cute.tile.lowering.emitter import Emitter
-from cute.tile.lowering.helpers import MutableScalar, when
+from cute.tile.lowering.helpers import when
 
 
 def expand_all_gather(kernel: Kernel, backend: TileBackend) -> None:
@@ -42,36 +38,19 @@ def expand_all_gather(kernel: Kernel, backend: TileBackend) -> None:
     for node in gathers:
         kernel.reindex()
         first_use = views.first_use(node.result)
-        at, kind = (
-            InsertionPoint.before(start, node),
-            buffer(Int64, SharedLayout.row_major((1,), 8)),
-        )
-        barrier = at.add("tile.alloc", kind, use="barriers", permanent=True)
-        channel = at.add("tile.cluster_channel", STATE, barrier=barrier.result).result
+        mbarrier = add_mbarrier(InsertionPoint.before(start, node))
         # Where it can run again, all blocks must first have read what it brought before.
         sync = "wait" if waits_late and node is gathers[0] else "none"
         sync = "arrive_and_wait" if any(node.ancestors()) else sync
-        given = {"x": node["x"], "layout": node["layout"], "channel": channel, "sync": sync}
+        given = {"x": node["x"], "layout": node["layout"], "mbarrier": mbarrier, "sync": sync}
         InsertionPoint.after(node).add("tile.cluster_send", dst=node.result, **given)
-        InsertionPoint.before(first_use, node).add("tile.cluster_receive", channel=channel)
+        InsertionPoint.before(first_use, node).add("tile.mbarrier_wait", mbarrier=mbarrier)
         redefine(node, "tile.alloc", permanent=True)  # Other blocks write it at times of their own.
-        InsertionPoint.before(barrier).put(node)
-
-
-class _Channel(NamedTuple):
-    barrier: Pointer
-    phase: MutableScalar
-
-
-def _channel(node: Node, gpu: Emitter) -> _Channel:
-    barrier = gpu[node["barrier"]].pointer(0, MBARRIER_BYTES)
-    with only_if(gpu.thread == 0):
-        arch.mbarrier_init(barrier, 1)
-    return _Channel(barrier, MutableScalar(0))
+        InsertionPoint.before(mbarrier.node["memory"].node).put(node)
 
 
 def _send(node: Node, gpu: Emitter) -> None:
-    layout, array, barrier = node["layout"], gpu[node["dst"]], gpu[node["channel"]].barrier
+    layout, array, barrier = node["layout"], gpu[node["dst"]], gpu[node["mbarrier"]].pointer
     words, shared = regrouped(gpu.read(node["x"], layout), Int32), array.layout
     if node["sync"] == "arrive_and_wait":
         arch.cluster_arrive()
@@ -91,14 +70,4 @@ def _send(node: Node, gpu: Emitter) -> None:
                 current().emit("isa.store_async", **given, barrier=barrier.value, block=block)
 
 
-def _receive(node: Node, gpu: Emitter) -> None:
-    barrier, phase = gpu[node["channel"]]
-    arch.mbarrier_wait(barrier, parity := phase.value)
-    phase.value = parity ^ 1
-
-
-RULES: Rules = {
-    "tile.cluster_channel": _channel,
-    "tile.cluster_send": _send,
-    "tile.cluster_receive": _receive,
-}
+RULES: Rules = {"tile.cluster_send": _send}

@@ -44,8 +44,11 @@ def _fence_releases(kernel: Kernel) -> None:
     """Or TMA could refill a stage under a thread's pending load from it."""
     for release in kernel.ops("tile.pipeline_release"):
         waits = (x for x in release["state"].users if x.name == "tile.pipeline_wait")
-        stages = (x.result for wait in waits for x in wait.result.users if x.name == "tile.subview")
-        if any(x.name != "tile.async_mma" for stage in stages for x in views.readers(stage)):
+        stages = (each for wait in waits for each in views.stage_views(wait.result))
+        readers = (
+            x for each in filter(views.is_in_shared_memory, stages) for x in views.readers(each)
+        )
+        if any(each.name != "tile.async_mma" for each in readers):
             InsertionPoint.before(release).add("tile.proxy_fence")
 
 

@@ -1,4 +1,4 @@
-"""Pipelines on mbarriers. A full barrier counts the bytes that TMA brings."""
+"""Single mbarriers, and pipelines on them. A full barrier counts the bytes that TMA brings."""
 
 from __future__ import annotations
 
@@ -6,20 +6,42 @@ from math import prod
 from typing import Any, NamedTuple
 
 from cute import arch
-from cute.core.numeric import Int32, select
+from cute.core.numeric import Int32, Int64, select
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.handles import Pointer
 from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.backend import Rules
-from cute.tile.ir.graph import Node
+from cute.tile.ir.editing import InsertionPoint
+from cute.tile.ir.graph import Node, Var
+from cute.tile.ir.shared_layout import SharedLayout
+from cute.tile.ir.types import STATE, buffer
 from cute.tile.lowering.emitter import Emitter
-from cute.tile.lowering.helpers import MutableScalar
+from cute.tile.lowering.helpers import MutableScalar, when
 from cute.tile.lowering.shared_memory import SharedArray
 
 MBARRIER_BYTES = 8
 _NO_STAGE = -1
+
+
+def add_mbarrier(at: InsertionPoint) -> Var:
+    kind = buffer(Int64, SharedLayout.row_major((1,), MBARRIER_BYTES))
+    memory = at.add("tile.alloc", kind, use="barriers", permanent=True)
+    return at.add("tile.mbarrier", STATE, memory=memory.result).result
+
+
+class Mbarrier:
+    """What a `tile.mbarrier` is lowered to."""
+
+    def __init__(self, node: Node, gpu: Emitter) -> None:
+        self.pointer, self._phase = gpu[node["memory"]].pointer(0, MBARRIER_BYTES), MutableScalar(0)
+        with only_if(gpu.thread == 0):
+            arch.mbarrier_init(self.pointer, 1)
+
+    def wait(self) -> None:
+        arch.mbarrier_wait(self.pointer, phase := self._phase.value)
+        self._phase.value = phase ^ 1
 
 
 class Barriers(NamedTuple):
@@ -28,6 +50,7 @@ class Barriers(NamedTuple):
     array: SharedArray
     stages: int
     blocks: int
+    cta_group: int
 
     def full(self, stage: Any) -> Pointer:
         return self.array.pointer(MBARRIER_BYTES * stage, MBARRIER_BYTES)
@@ -58,12 +81,11 @@ class State:
 
 
 def _initialize(node: Node, gpu: Emitter) -> None:
-    warps = node.kernel.threads // WARP_SIZE
     with only_if(gpu.thread == 0):
-        for barriers in (gpu[each] for each in node["pipelines"]):
+        for barriers, releases in ((gpu[x], x.node["releases"]) for x in node["pipelines"]):
             for stage in range(barriers.stages):
                 arch.mbarrier_init(barriers.full(stage), 1)
-                arch.mbarrier_init(barriers.empty(stage), warps * barriers.blocks)
+                arch.mbarrier_init(barriers.empty(stage), releases)
         for each in node["descriptors"]:
             current().operation("isa.tma_prefetch_map", (), [gpu[each].map])
         current().operation("isa.mbarrier_init_fence")
@@ -75,8 +97,9 @@ def _acquire(node: Node, gpu: Emitter) -> Value:
     copies = (user for user in node["state"].users if user.name == "tile.async_copy")
     sizes = ((gpu[x["descriptor"]].has_elements, x["dst"].layout) for x in copies)
     total = sum(select(is_loaded, prod(x.shape) * x.item, 0) for is_loaded, x in sizes)
-    with arch.elect_one():
-        arch.mbarrier_arrive_and_expect_tx(state.barriers.full(state.stage), total)
+    group = state.barriers.cta_group  # In a pair, the first block's barrier counts for both.
+    with when(group == 1 or arch.block_idx_in_cluster() == 0), arch.elect_one():
+        arch.mbarrier_arrive_and_expect_tx(state.barriers.full(state.stage), total * group)
     return value_of(state.stage, Int32)
 
 
@@ -103,11 +126,16 @@ def _release(node: Node, gpu: Emitter) -> None:
     lane, blocks = gpu.thread % WARP_SIZE, state.barriers.blocks
     arch.sync_warp()
     with only_if((lane < blocks) & is_held):
-        arch.mbarrier_arrive(state.barriers.empty(stage), lane % blocks if blocks > 1 else None)
+        is_remote = blocks > 1 or state.barriers.cta_group > 1
+        arch.mbarrier_arrive(state.barriers.empty(stage), lane % blocks if is_remote else None)
 
 
 RULES: Rules = {
-    "tile.make_pipeline": lambda x, gpu: Barriers(gpu[x["barriers"]], x["stages"], x["blocks"]),
+    "tile.make_pipeline": lambda x, gpu: Barriers(
+        gpu[x["barriers"]], x["stages"], x["blocks"], x.get("cta_group", 1)
+    ),
+    "tile.mbarrier": Mbarrier,
+    "tile.mbarrier_wait": lambda node, gpu: gpu[node["mbarrier"]].wait(),
     "tile.init_pipelines": _initialize,
     "tile.pipeline_state": State,
     "tile.pipeline_acquire": _acquire,

@@ -10,6 +10,7 @@ from cute.tile.analysis.mma_tiling import tiling_of
 from cute.tile.backend import Rules, TileBackend
 from cute.tile.ir.graph import Kernel, Node
 from cute.tile.lowering.emitter import Emitter
+from cute.tile.lowering.helpers import when
 
 _FOR_PRODUCERS, _MOST = 32, 248
 _BESIDE_ACCUMULATOR = 26
@@ -33,14 +34,14 @@ def allocate_registers(kernel: Kernel, backend: TileBackend) -> None:
     """Pad the producers to a warpgroup if the others can use its registers, and check wgmmas."""
     wgmmas = [each for each in kernel.ops("tile.mma") if tiling_of(each).is_async]
     roles, threads = kernel.ops("tile.role"), kernel.threads + WARPGROUP_SIZE
-    if wgmmas and roles and kernel.threads % WARPGROUP_SIZE == 0:
+    if wgmmas and len(roles) == 2 and kernel.threads % WARPGROUP_SIZE == 0:
         even = _even_share(kernel, threads)
         spare = even * threads - _FOR_PRODUCERS * WARPGROUP_SIZE
         if _FOR_PRODUCERS < even < (most := min(_rounded(spare // kernel.threads), _MOST)):
             kernel.named["block_threads"] = threads
             for role in roles:
                 role.named["registers"] = _FOR_PRODUCERS if role["first_warp"] else most
-    for mma in wgmmas:
+    for mma in (each for each in wgmmas if tiling_of(each).accumulates_in_registers):
         _check_fits(mma, kernel)
 
 
@@ -65,7 +66,8 @@ def _role(node: Node, gpu: Emitter) -> None:
             arch.setmaxregister_decrease if node["first_warp"] else arch.setmaxregister_increase
         )
         change(count)
-    node.definition.lower(node, gpu)
+    with when(not node.get("first_block_only") or arch.block_idx_in_cluster() == 0):
+        node.definition.lower(node, gpu)
 
 
 RULES: Rules = {"tile.role": _role}

@@ -89,6 +89,11 @@ def _load(node: Node, gpu: Emitter) -> None:
     columns, rows = (*node["descriptor"].node["box"], 1)[:2]
     share, receivers = _multicast(cluster, axes) if axes else (0, None)
     height = shared.rows // prod(cluster[axis] for axis in axes)
+    name, given = "isa.tma_load", {}
+    if state.barriers.cta_group > 1:
+        name, given = "isa.tma_load_pair", {"block": value_of(0, Int32)}
+    if (axis := node.get("halved_axis")) is not None:
+        starts[node["axes"].index(axis)] += arch.block_idx_in_cluster() * shared.shape[axis]
     boxes = product(range(0, shared.shape[shared.axis], columns), range(0, height, rows))
     with when(gpu[node["descriptor"]].has_elements), arch.elect_one():
         for column, row in boxes:
@@ -97,7 +102,8 @@ def _load(node: Node, gpu: Emitter) -> None:
                 for x in range(len(shared.shape))
             ]
             current().emit(
-                "isa.tma_load",
+                name,
+                **given,
                 dst=array.pointer(shared.unswizzled(at), tma.SHARED_ALIGNMENT).value,
                 barrier=state.barriers.full(state.stage).value,
                 blocks=receivers,

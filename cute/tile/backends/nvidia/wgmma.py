@@ -21,10 +21,10 @@ from cute.dialects.ir.types import text_of
 from cute.isa.nvidia.shared_tiles import UNIT, matrix_format
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.nvgpu import warpgroup
-from cute.tile.analysis import views
 from cute.tile.analysis.effects import MMA_QUEUE
 from cute.tile.analysis.mma_tiling import K_AXES, tiling_of
 from cute.tile.backend import Rules
+from cute.tile.backends.nvidia.matrices import SharedMatrix
 from cute.tile.ir.graph import Node
 from cute.tile.ir.types import FragmentType
 from cute.tile.lowering.emitter import Emitter
@@ -40,26 +40,15 @@ def _warpgroup(gpu: Emitter) -> Any:
 
 def _descriptors(node: Node, gpu: Emitter, name: str, first_row: Any) -> tuple[str, _Operands]:
     """An operand's major mode, and its descriptors from `first_row` on."""
-    atom, window = tiling_of(node).atom, views.window_of(node[name])
-    assert atom and window
-    array, k_axis = gpu[window.root], K_AXES[name]
-    shared, rows = array.layout, atom.shape[1 - k_axis]
-    panel, next_panel = shared.panel, shared.panel * shared.rows
-    if window.axes[k_axis] == shared.axis:
-        inside = min(panel, atom.k)
-        major, tile = "K", Layout((rows, (inside, atom.k // inside)), (panel, (1, next_panel)))
-    else:
-        major, tile = "MN", Layout(((panel, rows // panel), atom.k), ((1, next_panel), panel))
-    form = matrix_format(tile, rows, array.dtype, major, shared.swizzle)
-
-    def offset(row: Any, k: int) -> Any:
-        return shared.unswizzled(window.source_of([row, k] if k_axis else [k, row]))
-
-    pointer = array.pointer(offset(first_row, 0), UNIT).value
+    atom = tiling_of(node).atom
+    assert atom
+    matrix = SharedMatrix(node, gpu, name, rows := atom.shape[1 - K_AXES[name]])
+    form = matrix_format(matrix.tile, rows, node[name].dtype, matrix.major, matrix.swizzle)
+    pointer = matrix.array.pointer(matrix.offset(first_row, 0), UNIT).value
     made = current().emit("cute.make_matrix_desc", text_of(form), pointer=pointer)
-    start, origin = MatrixDescriptor(made, form), offset(0, 0)
-    return major, lambda i, k: Tensor(
-        start + (offset(i * rows, k * atom.k) - origin) // UNIT, Layout(1)
+    start, origin = MatrixDescriptor(made, form), matrix.offset(0, 0)
+    return matrix.major, lambda i, k: Tensor(
+        start + (matrix.offset(i * rows, k) - origin) // UNIT, Layout(1)
     )
 
 
