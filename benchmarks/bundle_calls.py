@@ -1,9 +1,8 @@
 """The host's time for a call through a bundle of 16 variants, against `torch.add`.
 
-python benchmarks/bundle_calls.py [--device cpu]
+python benchmarks/bundle_calls.py
 """
 
-import argparse
 import tempfile
 import time
 from functools import partial
@@ -30,7 +29,7 @@ def add(x, y, z):
     add_kernel(x, y, z).launch(grid=cute.ceil_div(cute.size(z), 256), block=256)
 
 
-def bundle(device, out_idx):
+def bundle(out_idx):
     n, fake = cute.sym_int(), cute.runtime.make_fake_compact_tensor
     variants = [
         cute.compile(add, *[fake(dtype, (n,), assumed_align=alignment)] * 3, out_idx=out_idx)
@@ -38,13 +37,12 @@ def bundle(device, out_idx):
         for alignment in ALIGNMENTS
     ]
     with tempfile.TemporaryDirectory() as folder:
-        cute.export.save(variants, folder, "add", device=device)
+        cute.export.save(variants, folder, "add")
         return cute.export.load(folder, "add")
 
 
-def microseconds(call, device):
-    if device == "cuda":
-        torch.cuda.synchronize()  # A full launch queue would make the host wait.
+def microseconds(call):
+    torch.cuda.synchronize()  # A full launch queue would make the host wait.
     start = time.perf_counter()
     for _ in range(CALLS):
         call()
@@ -52,12 +50,9 @@ def microseconds(call, device):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    device = parser.parse_args().device
-    writing, allocating = bundle(device, None), bundle(device, "z")
+    writing, allocating = bundle(None), bundle("z")
     # Float32 that is aligned to only 4 bytes is the last variant that a call tries.
-    x, y, z = (torch.randn(257, device=device)[1:] for _ in range(3))
+    x, y, z = (torch.randn(257, device="cuda")[1:] for _ in range(3))
     writing(x, y, z)
     assert torch.equal(z, x + y) and torch.equal(allocating(x, y), z)
     calls = {
@@ -67,7 +62,7 @@ def main():
         "torch.add(x, y)": partial(torch.add, x, y),
         "bundle(x, y)": partial(allocating, x, y),
     }
-    rounds = [[microseconds(each, device) for each in calls.values()] for _ in range(ROUNDS)]
+    rounds = [[microseconds(each) for each in calls.values()] for _ in range(ROUNDS)]
     for name, samples in zip(calls, zip(*rounds, strict=True), strict=True):
         print(f"{name:26}{median(samples):6.2f} us")
 

@@ -53,7 +53,7 @@ class LoadedFunction:
             self._inputs.remove(each.position)
         # A call with this many arguments, and ordinary torch tensors, takes the fast path.
         self._fast = TorchCalls(function, manifest, self._allocate)
-        self._fast_count = self._fast.count if self._binder.is_flat and self._fast.suits else -1
+        self._fast_count = self._fast.count if self._binder.is_flat else -1
 
     def _outputs_for(self, arguments: Sequence[Any]) -> list[outputs.Output]:
         """What to allocate. The native code then selects a variant again, by the addresses too."""
@@ -81,9 +81,12 @@ class LoadedFunction:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            may_be_fast = len(args) == self._fast_count and not kwargs
-            if may_be_fast and (made := self._fast.call(args)) is not NotImplemented:
-                return made
+            if len(args) == self._fast_count and not kwargs:
+                try:
+                    if (made := self._fast.call(*args)) is not NotImplemented:
+                        return made
+                except calling.ARGUMENT_ERRORS as error:
+                    raise calling.as_cute_error(error) from None
             arguments, made = self._binder.native_arguments(args, kwargs), self._constant
             if self._outputs:
                 made = self._allocate(arguments)

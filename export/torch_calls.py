@@ -1,7 +1,7 @@
 """The fast path for calling a loaded bundle with ordinary torch tensors.
 
 A compiled function checks its tensors in native code that the compiler builds. `load` has no
-compiler, so this does the same in as few lines of Python as it can.
+compiler, so it generates a Python function without loops instead. Only positions go into its text.
 """
 
 from __future__ import annotations
@@ -10,88 +10,93 @@ import sys
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from cute.runtime import calling
 from cute.runtime.outputs import TORCH_CPU_ALIGNMENT
 
 _MAX_SHAPES = 1024
-_NUMBERS = (float, int, bool)
+# Native code refuses a null address, but a slice of freed storage has another.
+_IS_PLAIN = (
+    "type({0}) in tensors and {0}.layout is strided and not {0}.is_neg() "
+    "and (not {0}.storage_offset() or {0}.untyped_storage().data_ptr())"
+)
 
 
 class TorchCalls:
-    """`allocate` fills in the results among the flat arguments. `call` needs `suits` to be true."""
+    """`call` takes `count` arguments. It returns the result; or `NotImplemented`, with nothing run,
+    if they need the general path. `count` is -1 for a bundle that always does.
+
+    `allocate` fills in the results among the flat arguments.
+    """
 
     def __init__(
         self, function: Any, manifest: dict[str, Any], allocate: Callable[[list[Any]], Any]
     ) -> None:
         signature = manifest["signature"]
         self._function, self._allocate = function, allocate
-        self._results = [each["position"] for each in signature["outputs"]]
-        self._returned = [x["position"] for x in signature["outputs"] if not x.get("is_workspace")]
-        given = [x for at, x in enumerate(signature["arguments"]) if at not in self._results]
-        self._tensors = [at for at, each in enumerate(given) if each["kind"] == "tensor"]
-        self._numbers = [at for at, each in enumerate(given) if each["kind"] == "scalar"]
-        self._written = [at for at in self._tensors if given[at]["written"]]
+        self._arguments, self._outputs = signature["arguments"], signature["outputs"]
+        self._results = [int(each["position"]) for each in self._outputs]
+        self._given = [at for at in range(len(self._arguments)) if at not in self._results]
+        self._tensors = [at for at in self._given if self._arguments[at]["kind"] == "tensor"]
         self._allocations: dict[Hashable, list[tuple[Any, ...]]] = {}
-        self._classes: tuple[type, ...] = ()
-        self.count = len(given)
+        others = [self._arguments[at] for at in self._given if at not in self._tensors]
         results = [x for each in manifest.get("variants", [signature]) for x in each["outputs"]]
-        self.suits = (
-            0 < len(self._tensors) == self.count - len(self._numbers)
-            and all(given[at]["dtype"] != "u64" for at in self._numbers)
+        suits = (
+            self._tensors
+            and all(each["kind"] == "scalar" and each["dtype"] != "u64" for each in others)
             and (signature["result"], signature["constant_result"]) == (None, "None")
             and all(each["alignment"] <= TORCH_CPU_ALIGNMENT for each in results)
         )
+        self.count = len(self._given) if suits else -1
+        self.call: Callable[..., Any] = self._generate
 
-    def call(self, args: tuple[Any, ...]) -> Any:
-        """The result; or `NotImplemented`, with nothing run, if the general path is needed."""
-        for at in self._tensors:
-            if type(x := args[at]) not in self._classes:
-                if not self._classes and (torch := sys.modules.get("torch")):
-                    self._bump_versions = torch._C._increment_version
-                    self._classes = torch.Tensor, torch.nn.Parameter
-                return NotImplemented
-            try:  # Native code refuses a null address, which a slice of freed storage lacks.
-                if x.is_neg() or (x.storage_offset() and not x.untyped_storage().data_ptr()):
-                    return NotImplemented
-            except RuntimeError:  # It is sparse.
-                return NotImplemented
-        for at in self._numbers:
-            if type(args[at]) not in _NUMBERS:
-                return NotImplemented
-        try:
-            made = self._call_with_results(args) if self._results else self._function(*args)
-        except calling.ARGUMENT_ERRORS as error:
-            raise calling.as_cute_error(error) from None
-        if self._written:
-            self._bump_versions([args[at] for at in self._written])
-        return made
+    def _source(self) -> str:
+        def listed(positions: Any) -> str:
+            return "".join(f"x{at}, " for at in positions)
 
-    def _call_with_results(self, args: tuple[Any, ...]) -> Any:
-        like, flat = args[self._tensors[0]], list(args)
-        key = [like.is_cuda]
-        for at in self._tensors:
-            key += (x := args[at]).dtype, x.shape, x.stride()
-        if allocations := self._allocations.get(known := tuple(key)):
-            for at, shape, strides, options in allocations:
-                flat.insert(at, like.new_empty_strided(shape, strides, **options))
-        else:
-            for at in sorted(self._results):
-                flat.insert(at, None)
-            self._allocate(flat)
-            if len(self._allocations) >= _MAX_SHAPES:
-                self._allocations.clear()
-            self._allocations[known] = [
-                # PyTorch is slow to parse a keyword.
-                (
-                    at,
-                    tuple(x.shape),
-                    x.stride(),
-                    {} if x.dtype == like.dtype else {"dtype": x.dtype},
-                )
-                for at, x in enumerate(flat)
-                if at in self._results
-            ]
-        self._function(*flat)
-        if len(self._returned) == 1:
-            return flat[self._returned[0]]
-        return tuple(flat[at] for at in self._returned) or None
+        tests = [_IS_PLAIN.format(f"x{at}") for at in self._tensors]
+        tests += [f"type(x{at}) in numbers" for at in self._given if at not in self._tensors]
+        lines, like = [f"if not ({' and '.join(tests)}): return NotImplemented"], self._tensors[0]
+        if self._results:
+            key = "".join(f"x{at}.dtype, x{at}.shape, x{at}.stride(), " for at in self._tensors)
+            lines.append(f"key = {key}x{like}.is_cuda")
+            lines.append(f"known = allocations.get(key) or learn(key, {listed(self._given)})")
+        for index, at in enumerate(self._results):
+            lines.append(f"shape, strides, dtype = known[{index}]")
+            new = f"x{like}.new_empty_strided(shape, strides"  # A keyword is slow to parse.
+            lines.append(f"x{at} = {new}, dtype=dtype) if dtype else {new})")
+        lines.append(f"function({listed(range(len(self._arguments)))})")
+        if written := [at for at in self._tensors if self._arguments[at]["written"]]:
+            lines.append(f"bump_versions(({listed(written)}))")
+        pairs = zip(self._results, self._outputs, strict=True)
+        returned = [f"x{at}" for at, each in pairs if not each.get("is_workspace")]
+        lines.append(f"return {', '.join(returned)}")
+        return "\n    ".join([f"def call({listed(self._given)}):", *lines])
+
+    def _generate(self, *_: Any) -> Any:
+        """`call`, until torch has been imported."""
+        if torch := sys.modules.get("torch"):
+            names = {
+                "__name__": __name__,
+                "tensors": (torch.Tensor, torch.nn.Parameter),
+                "strided": torch.strided,
+                "numbers": (float, int, bool),
+                "function": self._function,
+                "bump_versions": torch._C._increment_version,
+                "allocations": self._allocations,
+                "learn": self._learn,
+            }
+            exec(compile(self._source(), "<cute>", "exec"), names)
+            self.call = names["call"]
+        return NotImplemented
+
+    def _learn(self, key: Hashable, *given: Any) -> list[tuple[Any, ...]]:
+        """Each result's shape and strides, and its dtype unless that is the first tensor's."""
+        flat = list(
+            map(dict(zip(self._given, given, strict=True)).get, range(len(self._arguments)))
+        )
+        self._allocate(flat)
+        if len(self._allocations) >= _MAX_SHAPES:
+            self._allocations.clear()
+        made: list[Any] = [flat[at] for at in (self._tensors[0], *self._results)]
+        usual = made[0].dtype
+        known = [(tuple(x.shape), x.stride(), x.dtype != usual and x.dtype) for x in made[1:]]
+        return self._allocations.setdefault(key, known)

@@ -91,6 +91,20 @@ def test_a_missing_variant_is_an_error_that_lists_those_present(folder):
         function.tvm_ffi(torch.zeros(4).double(), torch.zeros(9).int())
 
 
+def test_the_fast_path_checks_tensors_and_bumps_versions(tmp_path):
+    x, y = torch.zeros(4), torch.zeros(4)
+    save(cute.compile(mark, x, y, 7), tmp_path, "f")
+    function = load(tmp_path, "f")
+    for calls in (1, 2, 3):
+        assert function(x, y) is None and (x._version, y._version) == (0, calls)
+    (freed := torch.zeros(8)[4:]).untyped_storage().resize_(0)
+    for wrong, phrase in [(x._neg_view(), "negated"), (freed, "no memory"), (x.int(), "Int32")]:
+        with refused(cute.ArgumentError, phrase, at="function("):
+            function(wrong, y)
+    with refused(cute.ArgumentError):
+        function(x.to_sparse(), y)
+
+
 def test_c_passes_dltensors(folder, tmp_path):
     source = """
         #include <stdio.h>
