@@ -1,8 +1,10 @@
 """The CPU time of cold compiles to CUBIN, and of importing the algebra. It needs no GPU.
 
-    python benchmarks/compile_time.py [--runs 7]
+    python benchmarks/compile_time.py [--runs 7] [--beside CHECKOUT] [--examples FOLDER] [--gpu]
 
-Each run is a new process. A compile is timed after its imports, and includes ptxas.
+Each run is a new process. A compile includes ptxas and whatever the compile itself imports. With
+--beside, another checkout of this project takes turns with this one, and both compile its examples.
+FOLDER is examples/python/CuTeDSL in your own checkout of CUTLASS.
 """
 
 import argparse
@@ -13,9 +15,9 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean
 
-COLD = os.environ | {"CUTE_CACHE_MB": "0"}
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def cpu_seconds():
@@ -23,7 +25,7 @@ def cpu_seconds():
     return sum(usage.ru_utime + usage.ru_stime for usage in usages)
 
 
-def algebra():
+def algebra(options):
     def work():
         import cute
 
@@ -34,7 +36,7 @@ def algebra():
     return work
 
 
-def vector_add():
+def vector_add(options):
     import cute
 
     @cute.kernel
@@ -51,7 +53,7 @@ def vector_add():
     return lambda: cute.compile[cute.GPUArch("sm_90a")](host, x, x, x).cubin
 
 
-def gemm(arch):
+def gemm(arch, options):
     import cute
     from cute.kernels.thread_gemms import Access, Variant, compile_variant
 
@@ -59,18 +61,17 @@ def gemm(arch):
     return lambda: compile_variant(Variant(arch, cute.BFloat16, arch == "sm_90a", accesses)).cubin
 
 
-def tile_gemm():
+def tile_example(file, name, rank, tensors, constants, options):
     import cute
-    import cute.tile.compiler
 
-    example = Path(__file__).resolve().parents[1] / "examples/13_tile_gemm.py"
-    matmul = runpy.run_path(str(example))["matmul"]
-    shape, strides = (cute.sym_int(), cute.sym_int()), (cute.sym_int64(), 1)
-    x = cute.runtime.make_fake_tensor(cute.BFloat16, shape, strides)
-    return lambda: cute.compile[cute.GPUArch("sm_90a")](matmul, x, x, x).cubin
+    function = runpy.run_path(str((options.beside or ROOT) / "examples" / file))[name]
+    shape = tuple(cute.sym_int() for _ in range(rank))
+    strides = (*(cute.sym_int64() for _ in range(rank - 1)), 1)
+    arguments = [cute.runtime.make_fake_tensor(cute.BFloat16, shape, strides)] * tensors
+    return lambda: cute.compile[cute.GPUArch("sm_90a")](function, *arguments, *constants).cubin
 
 
-def on_the_cpu(name):
+def on_the_cpu(name, options):
     """A first call, on small float32 tensors. Another kernel has loaded the pool of threads."""
     import torch
     from loops import ROW_CASES
@@ -83,12 +84,16 @@ def on_the_cpu(name):
     return lambda: function(*map(torch.randn, shapes)).numel()
 
 
-JOBS = {
-    "`import cute` and a composition": algebra,
+GPU_JOBS = {
     "Vector add": vector_add,
-    "Hopper GEMM": lambda: gemm("sm_90a"),
-    "Ampere GEMM": lambda: gemm("sm_80"),
-    "Tile GEMM": tile_gemm,
+    "Hopper GEMM": partial(gemm, "sm_90a"),
+    "Ampere GEMM": partial(gemm, "sm_80"),
+    "Tile GEMM": partial(tile_example, "13_tile_gemm.py", "matmul", 2, 3, ()),
+    "Tile attention": partial(tile_example, "14_tile_attention.py", "attention", 4, 4, (128,)),
+}
+CUTLASS_JOBS = ("fmha", "flash_attention_v2")
+OTHER_JOBS = {
+    "`import cute` and a composition": algebra,
     **{
         f"For the CPU: {name}": partial(on_the_cpu, name)
         for name in ("softmax", "layernorm", "bias + GELU", "transpose", "gemm")
@@ -96,22 +101,47 @@ JOBS = {
 }
 
 
+def measure(job, tree, options):
+    """The CPU seconds of one job in a new process, which imports `cute` from `tree`."""
+    if job in CUTLASS_JOBS:
+        command = [ROOT / "benchmarks/compat.py", options.examples]
+    else:
+        command = [__file__, *(["--beside", options.beside] if options.beside else [])]
+    paths = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"CUTE_CACHE_MB": "0", "PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
+    output = subprocess.check_output([sys.executable, *command, "--job", job], env=environment)
+    return float(output.split()[-1])
+
+
 def main():
+    jobs = GPU_JOBS | OTHER_JOBS
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=7)
-    parser.add_argument("--job", choices=JOBS, help="time one job in this process")
+    parser.add_argument("--beside", type=lambda text: Path(text).resolve())
+    parser.add_argument("--examples", type=Path, help="also compile two of CUTLASS's examples")
+    parser.add_argument("--gpu", action="store_true", help="only the compiles for a GPU")
+    parser.add_argument("--job", choices=jobs, help="time one job in this process")
     options = parser.parse_args()
     if options.job:
-        work = JOBS[options.job]()
+        work = jobs[options.job](options)
         start = cpu_seconds()
         assert work()
         print(cpu_seconds() - start)
         return
-    print("| Job | CPU seconds | Range |\n|---|---|---|")
-    for job in JOBS:
-        command = [sys.executable, __file__, "--job", job]
-        times = [float(subprocess.check_output(command, env=COLD)) for _ in range(options.runs)]
-        print(f"| {job} | {median(times):.3f} | {min(times):.3f} to {max(times):.3f} |")
+    trees, speedups = [ROOT, *filter(None, [options.beside])], []
+    for_gpu = [*GPU_JOBS, *(CUTLASS_JOBS if options.examples else ())]
+    columns = ["Job", "CPU seconds", "Slowest run", *["Beside", "Speed-up"] * (len(trees) - 1)]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for job in for_gpu if options.gpu else [*for_gpu, *OTHER_JOBS]:
+        runs = [[measure(job, tree, options) for tree in trees] for _ in range(options.runs)]
+        own, *others = zip(*runs, strict=True)
+        row = f"| {job} | {min(own):.3f} | {max(own):.3f} |"
+        for other in others:
+            speedups += [min(other) / min(own)] * (job in for_gpu)
+            row += f" {min(other):.3f} | {min(other) / min(own):.2f} |"
+        print(row, flush=True)
+    if speedups:
+        print(f"\nThe geometric mean of the GPU's speed-ups is {geometric_mean(speedups):.2f}.")
 
 
 if __name__ == "__main__":
