@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cute.dialects.ir.builder import current
-from cute.dialects.lowering.driver import find_ops, operations
+from cute.dialects.lowering.driver import find_ops
 from cute.errors import TraceError
 from cute.isa.nvidia.mma import WarpgroupMma
 from cute.isa.record import parse_record
 
 _MOVES = ("llvm.inttoptr", "llvm.ptrtoint", "arith.addi", "arith.subi", "arith.andi", "arith.xori")
-_ACCESSES = ("llvm.load", "llvm.store", "isa.wgmma")
-"""Any other use lets the address escape, so later accesses may have no known origin."""
 _AMBIGUOUS = object()
 
 
@@ -87,38 +84,3 @@ def accumulators_of(
                     "branch.",
                 )
             yield origin, parse_record(op.attributes["atom"].value)
-
-
-def _op_groups(block: Any) -> Iterator[list[Any]]:
-    """The ops of `block` in order.
-
-    A whole loop forms one group, as any of its ops may follow any other.
-    """
-    for op in operations(block):
-        if op.name == "scf.if":
-            for inner in (each for region in op.regions for each in region.blocks):
-                yield from _op_groups(inner)
-        else:
-            yield find_ops(op, "") if len(op.regions) else [op]
-
-
-def live_allocations_at(
-    kernel: Any, origins: dict[Any, Any], prefix: tuple[str, ...]
-) -> dict[Any, set[Any]]:
-    """For each op whose name starts with `prefix`, the register allocations that are live at it."""
-    groups: list[list[Any]] = [[]]
-    spans: dict[Any, tuple[int, int]] = {}
-    for step in _op_groups(kernel.regions[0].blocks[0]):
-        if marked := [op for op in step if op.name.startswith(prefix)]:
-            groups.append(marked)
-        for op in (each for each in step if each.name != "llvm.getelementptr"):
-            for origin in map(origins.get, op.operands):
-                if isinstance(origin, InRegisters):
-                    first, end = spans.get(origin.allocation, (len(groups) - 1, 0))
-                    reach = len(groups) if op.name in _ACCESSES else sys.maxsize
-                    spans[origin.allocation] = (first, max(end, reach))
-    live: dict[Any, set[Any]] = {op: set() for group in groups for op in group}
-    for allocation, (first, end) in spans.items():
-        for op in (op for group in groups[first:end] for op in group):
-            live[op].add(allocation)
-    return live

@@ -16,14 +16,10 @@ from mlir import ir
 
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.lowering.driver import named_arguments, operations
-from cute.dialects.lowering.provenance import (
-    InRegisters,
-    accumulators_of,
-    live_allocations_at,
-    origins_in,
-)
+from cute.dialects.lowering.provenance import InRegisters, accumulators_of, origins_in
 from cute.dialects.lowering.views import POINTER
 from cute.dialects.targets.nvidia import ptx
+from cute.dialects.targets.nvidia.pins import needed_pins
 
 _PURE = ("arith.", "vector.", "llvm.bitcast", "llvm.getelementptr")
 _MAX_REGISTERS = 256
@@ -51,8 +47,8 @@ class Accumulators:
             for op, (at, record) in zip(wgmmas, accumulators_of(wgmmas, origins), strict=True)
         }
         self._all = dict.fromkeys(self._of.values())
-        marks = ("isa.wgmma_fence", "isa.wgmma_wait")
-        self._live = live_allocations_at(kernel, origins, marks) if wgmmas else {}
+        allocations = {each.allocation for each in self._all}
+        self._pins = needed_pins(kernel, origins, allocations) if wgmmas else set()
         blocks = dict.fromkeys(op.block for op in wgmmas)
         self._runs = {run[-1]: run for block in blocks for run in self._runs_in(block)}
         self._addresses: dict[tuple[Any, int], Any] = {}
@@ -124,7 +120,7 @@ class Accumulators:
         wgmma is asynchronous.
         """
         for each in self._all:
-            if each.allocation in self._live[at]:
+            if (at, each.allocation) in self._pins:
                 self._update([each], "", {})
 
     def lower(self, op: Any) -> list[Any]:
