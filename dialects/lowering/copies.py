@@ -66,6 +66,13 @@ class Access:
         tensor, indices = self._values()
         memory.write(tensor, values, indices, eviction)
 
+    def read_words(self) -> Value:
+        return memory.read_words(*self._values())
+
+    def write_words(self, words: Value) -> None:
+        tensor, indices = self._values()
+        memory.write_words(tensor, words, indices)
+
     def coordinates(self, rank: int) -> list[Value]:
         return box_corner(self.tensor, self.first, rank)
 
@@ -191,14 +198,14 @@ def _ldmatrix(
     words = current().emit(
         "isa.ldmatrix", result, src=src.address.swizzled, transpose=record.transpose
     )
-    dst.write(memory.bitcast(words, register_text(dst.tensor.element_type, dst.count)))
+    dst.write_words(words)
 
 
 @_issue.register
 def _stmatrix(
     record: MatrixStore, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
 ) -> None:
-    words = memory.as_words(src.read(), src.tensor.element_type)
+    words = src.read_words()
     current().emit(
         "isa.stmatrix", dst=dst.address.swizzled, words=words, transpose=record.transpose
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from math import gcd, prod
 from typing import Any
 
@@ -163,3 +164,32 @@ def bitcast(values: Value, text: str) -> Value:
 def as_words(values: Value, dtype: DType) -> Value:
     """Bitcast a vector to the 32-bit registers that instructions take."""
     return bitcast(values, register_text(Int32, (values.lanes or 1) * dtype.width // 32))
+
+
+def _word_addresses(tensor: Tensor, indices: range) -> list[Address] | None:
+    """Where the elements at `indices` are, if they fill whole registers of `tensor` in order."""
+    dtype = tensor.element_type
+    if tensor.memspace is not AddressSpace.rmem or dtype.width not in (8, 16):
+        return None
+    groups = _accesses(tensor, indices)
+    if len(groups[0]) * dtype.width != 32 or groups[0].step != 1:
+        return None
+    return [address_at(tensor, group[0]) for group in groups]
+
+
+def read_words(tensor: Tensor, indices: range | None = None) -> Value:
+    """`as_words` of `read`. Whole registers are not taken apart, which LLVM would have to undo."""
+    indices = range(modes.size(tensor)) if indices is None else indices
+    if (addresses := _word_addresses(tensor, indices)) is None:
+        return as_words(read(tensor, indices), tensor.element_type)
+    load_word = partial(current().value, "llvm.load", "i32", alignment="4")
+    return from_elements([load_word(_pointer(each, 1)) for each in addresses])
+
+
+def write_words(tensor: Tensor, words: Value, indices: range) -> None:
+    """The inverse of `read_words`."""
+    if (addresses := _word_addresses(tensor, indices)) is None:
+        write(tensor, bitcast(words, register_text(tensor.element_type, len(indices))), indices)
+        return
+    for address, word in zip(addresses, elements(words), strict=True):
+        current().operation("llvm.store", (), [word, _pointer(address, 1)], {"alignment": "4"})

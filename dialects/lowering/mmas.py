@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import product
 
 from cute.core import modes, tuples
-from cute.core.numeric import Boolean, DType
+from cute.core.numeric import Boolean
 from cute.core.tensor import Tensor
 from cute.dialects.ir import arithmetic
 from cute.dialects.ir.arithmetic import constant
@@ -46,12 +46,9 @@ def _gemm(atom: Atom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
                 _wgmma(record, *operands)
         return
     # Every operand is read before any result is written, so `d` may overlap them.
-    a_fragments = {
-        (m, k): memory.read(a[None, m, k]) for m, k in product(range(rows), range(depth))
-    }
-    b_fragments = {
-        (n, k): memory.read(b[None, n, k]) for n, k in product(range(columns), range(depth))
-    }
+    read = memory.read if isinstance(record, Fma | Mfma) else _read_registers
+    a_fragments = {(m, k): read(a[None, m, k]) for m, k in product(range(rows), range(depth))}
+    b_fragments = {(n, k): read(b[None, n, k]) for n, k in product(range(columns), range(depth))}
     accumulators = {
         (m, n): memory.read(c[None, m, n]) for m, n in product(range(rows), range(columns))
     }
@@ -70,8 +67,9 @@ def _gemm(atom: Atom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
         memory.write(d[None, m, n], values)
 
 
-def _registers(values: Value, dtype: DType) -> Value:
-    return values if dtype.width == 64 else memory.as_words(values, dtype)
+def _read_registers(fragment: Tensor) -> Value:
+    is_wide = fragment.element_type.width == 64
+    return memory.read(fragment) if is_wide else memory.read_words(fragment)
 
 
 def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value, fields: list[Value]) -> Value:
@@ -85,8 +83,8 @@ def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value, fields: list[
     result = current().emit(
         "isa.mma",
         addend.type,
-        a=_registers(a, record.a),
-        b=_registers(b, record.b),
+        a=a,
+        b=b,
         c=addend,
         atom=str(record),
     )
@@ -121,7 +119,7 @@ def _wgmma(record: WarpgroupMma, d: Tensor, a: Tensor, b: Tensor, accumulate: Va
     current().emit(
         "isa.wgmma",
         accumulator=d.iterator.value,
-        a=_registers(memory.read(a), record.a) if in_registers else descriptor(a.iterator),
+        a=_read_registers(a) if in_registers else descriptor(a.iterator),
         b=descriptor(b.iterator),
         accumulate=accumulate,
         atom=str(record),
