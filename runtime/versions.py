@@ -33,11 +33,13 @@ def of_compiler() -> str:
     """A fingerprint of this package's source, LLVM, MLIR and TVM-FFI."""
     package, digest = os.path.dirname(errors.__file__), sha256()
     for path in _sources(package):
-        with open(path, "rb", buffering=0) as file:
-            digest.update(os.fsencode(f"{path.removeprefix(package)}\0") + file.read())
-            # If the file changed after the import, this process may be running older code.
-            if os.fstat(file.fileno()).st_ctime > errors.IMPORTED_AT:
-                digest.update(secrets.token_bytes())
+        status = os.stat(path)  # Every write changes `st_ctime`, and nothing can set it back.
+        digest.update(
+            ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
+        )
+        # If the file changed after the import, this process may be running older code.
+        if status.st_ctime > errors.IMPORTED_AT:
+            digest.update(secrets.token_bytes())
     bindings = importlib.util.find_spec("mlir._mlir_libs._mlir")
     assert bindings and bindings.origin
     tools = (

@@ -13,7 +13,7 @@ from types import ModuleType
 from mlir import ir
 
 # The bindings import a dialect's module when they first wrap one of its ops: not in a compile.
-from mlir.dialects import arith, func, gpu, irdl, llvm, nvvm, scf, vector  # noqa: F401
+from mlir.dialects import arith, builtin, func, gpu, irdl, llvm, nvvm, scf, vector  # noqa: F401
 from mlir.passmanager import PassManager
 
 from cute.dialects.ir.definitions import OPS, SWIZZLE, irdl_text
@@ -38,16 +38,28 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+_MAX_USES = 8
+"""A context never frees a type, an attribute or a location, so it is dropped after a few uses."""
+_idle: list[tuple[ir.Context, int]] = []
+"""Contexts that nothing is using, each with its count of uses. Making one takes 3 ms."""
+
+
 @contextmanager
 def new_context() -> Iterator[None]:
-    """Enter a fresh MLIR context. It has no threads, which a forked child would wait for."""
-    context = ir.Context(load_on_create_dialects=[])
-    context.enable_multithreading(False)
-    for name in _UPSTREAM:  # This loads it without importing its Python module.
-        context.get_dialect_descriptor(name)
+    """Enter an MLIR context of this thread's own. It has no threads, for the sake of a fork."""
+    try:
+        context, uses = _idle.pop()
+    except IndexError:
+        context, uses = ir.Context(load_on_create_dialects=[]), 0
+        context.enable_multithreading(False)
+        for name in _UPSTREAM:  # This loads it without importing its Python module.
+            context.get_dialect_descriptor(name)
     with _collector_paused(), context, ir.Location.unknown():
-        _load("cute", "isa")
+        if not uses:
+            _load("cute", "isa")
         yield
+    if uses + 1 < _MAX_USES:
+        _idle.append((context, uses + 1))
 
 
 def _load(*dialects: str) -> None:

@@ -50,6 +50,9 @@ def _ptxas_for(major: int) -> str:
 
 @cache
 def major_version_of(ptxas: str) -> int:
+    for major, (_, path) in _WHEELS.items():
+        if ptxas.endswith(f"/nvidia/{path}"):  # Starting it would take 4 ms.
+            return major
     said = subprocess.run([ptxas, "--version"], capture_output=True, text=True, check=False)
     if not (release := re.search(r"release (\d+)\.", said.stdout)):
         raise ToolchainError(
