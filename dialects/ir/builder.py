@@ -180,6 +180,8 @@ class Builder(Static):
         """Slower checks, by the id of their object, which are made once at the end of the trace."""
         self.built: set[str] = set()
         """The names of the ops and attributes so far. What is not here need not be searched for."""
+        self.result_types: set[tuple[str, str]] = set()
+        """The name of each op so far that has results, with the type of its first."""
         self._types: dict[str, Any] = {}
         self._attributes: dict[str, Any] = {}
         self._locations: dict[tuple[int, int], tuple[Any, CodeType]] = {}
@@ -266,6 +268,8 @@ class Builder(Static):
         """Create any op. An attribute is an `ir.Attribute`, or the text of one."""
         self.budget.spend_operation()
         self.built.add(name)
+        if results:
+            self.result_types.add((name, results[0]))
         types, function = self._types, self.scope.function
         for value in operands:  # As `use` does. This is the compiler's innermost loop.
             if not value.scope.is_open or value.scope.function is not function:

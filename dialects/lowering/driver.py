@@ -28,6 +28,9 @@ from cute.isa.target import Target
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
+ENDS_CHAIN = "cute.ends_chain"
+"""The attribute of every `_MAX_CHAIN`th op in a chain of dependent integer arithmetic."""
+_MAX_CHAIN = 128
 
 
 def lowers(name: str) -> Callable[[_Rule], _Rule]:
@@ -62,14 +65,21 @@ def operations(block: Any) -> Iterator[Any]:
     return (view.operation for view in block)
 
 
+def attributes_of(op: Any) -> dict[str, Any]:
+    """Read by index, as the bindings end an iteration with a C++ exception, which is slow."""
+    attributes = op.attributes
+    named = map(attributes.__getitem__, range(len(attributes)))
+    return {each.name: each.attr for each in named}
+
+
 def find_ops(root: Any, prefix: str | tuple[str, ...]) -> list[Any]:
     """The ops inside `root` whose names start with `prefix`, in order."""
-    found = []
+    found, advance = [], ir.WalkResult.ADVANCE
 
     def visit(op: Any) -> Any:
         if op.name.startswith(prefix):
             found.append(op)
-        return ir.WalkResult.ADVANCE
+        return advance
 
     root.walk(visit, ir.WalkOrder.PRE_ORDER)
     return found
@@ -114,6 +124,7 @@ class Translator:
     def __init__(self, overrides: Mapping[str, Callable[[Any, list[Any]], Any]]) -> None:
         self.builder, self.overrides = current(), overrides
         self.views: dict[Any, Any] = {}
+        self._chain_lengths: dict[Value, int] = {}
         self._texts: dict[Any, str] = {}
 
     def text_of(self, value: Any) -> str:
@@ -128,7 +139,8 @@ class Translator:
     def bind(self, values: Iterable[Any], parts: Iterable[Value]) -> None:
         remaining = iter(parts)
         for value in values:
-            self.views[value] = views.assemble(from_text(self.text_of(value)), remaining)
+            kind = from_text(self.text_of(value))
+            self.views[value] = next(remaining) if kind is None else views.assemble(kind, remaining)
 
     def block(self, block: Any) -> None:
         for op in operations(block):
@@ -150,23 +162,39 @@ class Translator:
         return None
 
     def copy(self, op: Any, operands: list[Any]) -> None:
-        builder, types = self.builder, self.lowered_types(op.results)
+        builder, name, results = self.builder, op.name, list(op.results)
+        types = self.lowered_types(results)
         if (split := scalarize.scalarize_op(op, operands, types)) is not None:
-            return self.bind(op.results, [split])
+            return self.bind(results, [split])
         parts = [part for view in operands for part in views.parts_of(view)]
-        attributes = {name: op.attributes[name] for name in op.attributes}
-        if op.name.startswith("isa."):
-            builder.check_instruction(op.name)
-        new = builder.operation(op.name, types, parts, attributes, regions=len(op.regions))
-        for region, target in zip(op.regions, new.regions, strict=True):
-            for block in region.blocks:
-                inner_types = self.lowered_types(block.arguments)
-                places = [op.location] * len(inner_types)
-                copied = target.blocks.append(*map(builder.type, inner_types), arg_locs=places)
-                with builder.entering(builder.inner_scope(copied)) as scope:
-                    self.bind(block.arguments, arguments_of(scope, inner_types))
-                    self.block(block)
-        results = builder.results_of(new, types)
-        if op.name == "arith.constant" and types[0] in ("i1", "i32", "i64"):
-            results[0].facts = Facts.exactly(int(attributes["value"].value))
-        self.bind(op.results, results)
+        attributes, regions = attributes_of(op), len(op.regions)
+        if name.startswith("isa."):
+            builder.check_instruction(name)
+        new = builder.operation(name, types, parts, attributes, regions)
+        for index in range(regions):
+            self._copy_region(op.regions[index], new.regions[index], op.location)
+        made = builder.results_of(new, types)
+        if name == "arith.constant" and types[0] in ("i1", "i32", "i64"):
+            made[0].facts = Facts.exactly(int(attributes["value"].value))
+        if types in (["i32"], ["i64"]) and name.startswith("arith."):
+            self._note_chain(new, made[0], parts)
+        return self.bind(results, made)
+
+    def _note_chain(self, op: Any, result: Value, operands: list[Value]) -> None:
+        length = 1 + max([0, *(self._chain_lengths.get(each, 0) for each in operands)])
+        if length < _MAX_CHAIN:
+            self._chain_lengths[result] = length
+        else:
+            op.attributes[ENDS_CHAIN] = self.builder.attribute("unit")
+            self.builder.built.add(ENDS_CHAIN)
+
+    def _copy_region(self, region: Any, target: Any, location: Any) -> None:
+        builder = self.builder
+        for block in region.blocks:
+            types = self.lowered_types(block.arguments)
+            copied = target.blocks.append(
+                *map(builder.type, types), arg_locs=[location] * len(types)
+            )
+            with builder.entering(builder.inner_scope(copied)) as scope:
+                self.bind(block.arguments, arguments_of(scope, types))
+                self.block(block)

@@ -8,12 +8,13 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import gpu
 
-from cute.dialects.ir.builder import Function, Scope, Value, attribute_of, current
+from cute.dialects.ir.builder import Builder, Function, Scope, Value, attribute_of, current
 from cute.dialects.ir.context import line_of, run_passes
 from cute.dialects.ir.raw import GPU_ONLY
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.lowering.driver import (
+    ENDS_CHAIN,
     find_built,
     find_ops,
     lowering,
@@ -24,7 +25,7 @@ from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import EVICTION
 from cute.dialects.targets.assertions import lower_assertions
 from cute.dialects.targets.foreign import files_to_link
-from cute.dialects.targets.nvidia import ptx
+from cute.dialects.targets.nvidia import codegen, ptx
 from cute.dialects.targets.nvidia.accumulators import Accumulators
 from cute.dialects.targets.nvidia.ptx import side_effects
 from cute.dialects.targets.stages import run_in_subprocess
@@ -49,16 +50,19 @@ _IN_THE_DRIVER = ("vprintf", "malloc", "free", "__assertfail")
 _LINK_FIX = (
     "give cute.ffi a file of LLVM bitcode or text as its `source`; or name a `__nv_` function."
 )
+_ARITHMETIC = ("arith.", "math.", "llvm.intr.", "llvm.call_intrinsic")
+_NOT_ARITHMETIC = ("arith.constant", "arith.bitcast")
 _TO_PTX = "gpu-module-to-binary{format=isa}"
 
 
 @in_one_chunk
 def to_ptx(text: str, target: Target) -> str:
-    may_abort = '"cute.call"' in text or GPU_ONLY in text
-    return run_in_subprocess(_to_ptx, text, target) if may_abort else _to_ptx(text, target)
+    if '"cute.call"' in text or GPU_ONLY in text:
+        return run_in_subprocess(_to_ptx, text, target, True)
+    return _to_ptx(text, target, False)
 
 
-def _to_ptx(text: str, target: Target) -> str:
+def _to_ptx(text: str, target: Target, has_foreign_code: bool) -> str:
     with lowering(text, target) as (source, builder):
         kernels, settings = lower_kernels(source), Settings.of(source)
         lower_assertions(kernels, settings.assertions)
@@ -72,6 +76,7 @@ def _to_ptx(text: str, target: Target) -> str:
             _declare_entry(op)
             _lower_instructions(op)
             _lower_hinted_accesses(op)
+            _cut_chains(op)
         with builder.entering(builder.inner_scope(kernels.regions[0].blocks[0])):
             ptx.declare_symbols(formats)
             side_effects.declare_marker()
@@ -79,27 +84,46 @@ def _to_ptx(text: str, target: Target) -> str:
             _LLVM_FALLBACK_TARGETS.get(target.name, target.name),
             min(ptx_version(target), _LLVM_PTX_VERSION),
         )
-        options = f'O = {settings.opt_level:d}, chip = "{chip}", features = "+ptx{version}"'
-        options += f", link = [{linked}]" * bool(linked)
-        kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{options}>]")
         run_passes(builder.module, *_TO_NVVM, *_LINE_INFO * settings.line_info)
         # Not earlier: some of the NVVM ops that users can build have only now become assembly.
         for op in find_ops(builder.module.operation, "llvm.inline_asm"):
             builder.location = op.location
             side_effects.add_constraints(op)
-        try:
-            run_passes(builder.module, _TO_PTX, is_verified=True)
-        except ToolchainError as error:
-            error.fix = _LINK_FIX if linked else error.fix
-            raise
-        objects = builder.module.body.operations[0].attributes["objects"]
-        assembly = bytes(gpu.ObjectAttr(objects[0]).object).decode()
+        if has_foreign_code:
+            assembly = _serialized(kernels, chip, version, settings.opt_level, linked)
+        else:
+            packs = _can_pack(builder)
+            assembly = codegen.emit_ptx(kernels, chip, version, settings.opt_level, packs=packs)
     _check_linked(assembly, places)
     if chip != target.name:
         assembly = re.sub(r"\.version \S+\n\.target \w+", ptx_header(target), assembly, count=1)
     if ptx_version(target) < 91 and _NEEDS_PTX_9_1.search(assembly):
         assembly = re.sub(r"\.version \S+", ".version 9.1", assembly, count=1)
     return _with_plain_paths(assembly) if settings.line_info else assembly
+
+
+def _serialized(kernels: Any, chip: str, version: int, opt_level: int, linked: str) -> str:
+    """The PTX from MLIR's serializer, which links any file, and optimizes across functions."""
+    builder = current()
+    options = f'O = {opt_level:d}, chip = "{chip}", features = "+ptx{version}"'
+    options += f", link = [{linked}]" * bool(linked)
+    kernels.attributes["targets"] = builder.attribute(f"[#nvvm.target<{options}>]")
+    try:
+        run_passes(builder.module, _TO_PTX, is_verified=True)
+    except ToolchainError as error:
+        error.fix = _LINK_FIX if linked else error.fix
+        raise
+    objects = builder.module.body.operations[0].attributes["objects"]
+    return bytes(gpu.ObjectAttr(objects[0]).object).decode()
+
+
+def _can_pack(builder: Builder) -> bool:
+    """Whether there is scalar arithmetic for which the target has instructions on pairs."""
+    packed = {"f16", "bf16", "i16", "i8", *["f32"] * (builder.target.generation >= 100)}
+    return any(
+        kind in packed and name.startswith(_ARITHMETIC) and name not in _NOT_ARITHMETIC
+        for name, kind in builder.result_types
+    )
 
 
 def _with_plain_paths(assembly: str) -> str:
@@ -172,3 +196,16 @@ def _lower_hinted_accesses(kernel: Any) -> None:
                     loaded = ptx.hinted_load(eviction, str(op.result.type), *operands)
                     op.result.replace_all_uses_with(loaded.ir)
             op.erase()
+
+
+def _cut_chains(kernel: Any) -> None:
+    """Hide the end of each long chain behind a move, as scalar evolution is quadratic in one."""
+    builder = current()
+    for op in find_ops(kernel, "arith.") if ENDS_CHAIN in builder.built else ():
+        if ENDS_CHAIN in op.attributes:
+            builder.location, kind = op.location, str(op.result.type)
+            constraints = '"=r,0"' if kind == "i32" else '"=l,0"'
+            attributes = {"asm_string": '""', "constraints": constraints}
+            given, at = Value(op.result, kind, builder.scope), ir.InsertionPoint.after(op)
+            move = builder.operation("llvm.inline_asm", [kind], [given], attributes, at=at)
+            op.result.replace_all_uses_except(move.result, move.operation)
