@@ -13,6 +13,7 @@ import resource
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -117,6 +118,7 @@ def main():
     jobs = GPU_JOBS | OTHER_JOBS
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes run at once")
     parser.add_argument("--beside", type=lambda text: Path(text).resolve())
     parser.add_argument("--examples", type=Path, help="also compile two of CUTLASS's examples")
     parser.add_argument("--gpu", action="store_true", help="only the compiles for a GPU")
@@ -132,9 +134,13 @@ def main():
     for_gpu = [*GPU_JOBS, *(CUTLASS_JOBS if options.examples else ())]
     columns = ["Job", "CPU seconds", "Slowest run", *["Beside", "Speed-up"] * (len(trees) - 1)]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
-    for job in for_gpu if options.gpu else [*for_gpu, *OTHER_JOBS]:
-        runs = [[measure(job, tree, options) for tree in trees] for _ in range(options.runs)]
-        own, *others = zip(*runs, strict=True)
+    pool = ThreadPoolExecutor(options.jobs)
+    pending = {
+        job: [[pool.submit(measure, job, x, options) for x in trees] for _ in range(options.runs)]
+        for job in (for_gpu if options.gpu else [*for_gpu, *OTHER_JOBS])
+    }
+    for job, runs in pending.items():
+        own, *others = zip(*([each.result() for each in run] for run in runs), strict=True)
         row = f"| {job} | {min(own):.3f} | {max(own):.3f} |"
         for other in others:
             speedups += [min(other) / min(own)] * (job in for_gpu)
