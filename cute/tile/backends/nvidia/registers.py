@@ -6,6 +6,7 @@ from cute import arch
 from cute.dialects.ir.builder import current
 from cute.errors import ArchitectureError
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
+from cute.isa.target import Feature
 from cute.tile.analysis.mma_tiling import tiling_of
 from cute.tile.backend import Rules, TileBackend
 from cute.tile.ir.graph import Kernel, Node
@@ -34,7 +35,11 @@ def allocate_registers(kernel: Kernel, backend: TileBackend) -> None:
     """Pad the producers to a warpgroup if the others can use its registers, and check wgmmas."""
     wgmmas = [each for each in kernel.ops("tile.mma") if tiling_of(each).is_async]
     roles, threads = kernel.ops("tile.role"), kernel.threads + WARPGROUP_SIZE
-    if wgmmas and len(roles) == 2 and kernel.threads % WARPGROUP_SIZE == 0:
+    # On Hopper, a kernel with mma.sync alone has small tiles, and gains more from a second block.
+    target = current().target
+    has_large_tiles = wgmmas if target.has(Feature.WGMMA) else kernel.ops("tile.mma")
+    can_move = target.has(Feature.SETMAXNREG) and len(roles) == 2
+    if has_large_tiles and can_move and kernel.threads % WARPGROUP_SIZE == 0:
         even = _even_share(kernel, threads)
         spare = even * threads - _FOR_PRODUCERS * WARPGROUP_SIZE
         if _FOR_PRODUCERS < even < (most := min(_rounded(spare // kernel.threads), _MOST)):
