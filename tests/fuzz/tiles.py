@@ -44,6 +44,8 @@ PATHS = {
     "wgmma": r'mma_atom<"wgmma',
     "overlapped wgmma": r'isa\.wgmma_wait"\(\) [<{]*pending = [1-9]',
     "alternating warpgroups": r"isa\.barrier_arrive",
+    "tcgen05": r"isa\.tcgen05_mma",
+    "A in tensor memory": r'access_shape = "16x128b"',
     "mma.sync": r'mma_atom<"mma',
     "MFMA": r'mma_atom<"mfma',
     "interleaved MFMAs": r"_repeats=[2-9]",
