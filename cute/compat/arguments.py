@@ -106,5 +106,10 @@ def classify(name: str, value: Any) -> Parameter | None:
     )
 
 
-CONVENTIONS = Conventions(widens_integers=True, drops_mismatched_attributes=True, classify=classify)
+CONVENTIONS = Conventions(
+    widens_integers=True,
+    drops_mismatched_attributes=True,
+    barriers_span_fields=True,
+    classify=classify,
+)
 """What the alias's `jit`, `kernel` and `dsl_user_op` apply to the functions that they mark."""

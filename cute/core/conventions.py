@@ -21,6 +21,9 @@ class Conventions:
     drops_mismatched_attributes: bool = False
     """Whether any attribute that paths give different types becomes undefined, as variables do."""
 
+    barriers_span_fields: bool = False
+    """Whether a pipeline's barriers may run on from one field of a struct into the next."""
+
     classify: Callable[[str, Any], Any] = lambda name, value: None
     """Gives the `Parameter` for a further kind of argument, or None for any other value."""
 

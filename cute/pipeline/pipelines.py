@@ -11,6 +11,7 @@ from cute.arch.indices import linear_thread_idx
 from cute.arch.operands import immediate, register
 from cute.atom.base import expect
 from cute.core import modes
+from cute.core.conventions import NATIVE, current_conventions
 from cute.core.inverses import right_inverse
 from cute.core.layout import Layout, as_layout
 from cute.core.numeric import Boolean, Int32, Int64
@@ -35,7 +36,7 @@ from cute.pipeline.state import (
     make_pipeline_state,
 )
 from cute.tensor import check_pointer, recast_ptr
-from cute.utils import SmemAllocator
+from cute.utils.smem import SmemAllocator, lengthened
 
 
 def set_up_barriers(
@@ -45,6 +46,8 @@ def set_up_barriers(
     if storage is None:
         storage = SmemAllocator().allocate_array(Int64, len(arrivals))
     first = recast_ptr(check_pointer(storage, "`barrier_storage`", AddressSpace.smem), dtype=Int64)
+    if (current_conventions.get() or NATIVE).barriers_span_fields:
+        first = lengthened(first, len(arrivals))
     with only_if(linear_thread_idx() == 0):
         for index, count in enumerate(arrivals):
             arch.mbarrier_init(first + index, count)

@@ -49,6 +49,14 @@ def _array(dtype: DType, count: int, start: int, declared: SourceLine | None = N
     return Pointer(value, kind)
 
 
+def lengthened(array: Pointer, count: int) -> Pointer:
+    """If `array` starts an allocation of under `count` elements, one that runs on past its end."""
+    op = array.value.ir.owner
+    if getattr(op, "name", "") != "cute.alloc_smem" or op.attributes["count"].value >= count:
+        return array
+    return _array(array.dtype, count, op.attributes["start"].value)
+
+
 def start_of_pool(dtype: DType) -> Pointer:
     """For a kernel that lays out by hand the shared memory that its launch asks for."""
     check_dtype(dtype)
