@@ -9,6 +9,7 @@ import numpy as np
 
 from cute.core.swizzle import Swizzle
 from cute.explain.hardware import IDLE
+from cute.explain.instructions import DESCRIBED_OPERANDS
 from cute.explain.remedies import Pattern, find_remedy
 from cute.explain.report import Remedy
 from cute.explain.requests import Requests, Site
@@ -41,7 +42,11 @@ class Allocations:
             if site.space == "shared" and site.is_known
         }
         self._of_engines = {
-            int(self._start_of((x & _DESCRIPTOR_ADDRESS) * UNIT if node.name == "isa.wgmma" else x))
+            int(
+                self._start_of(
+                    (x & _DESCRIPTOR_ADDRESS) * UNIT if node.name in DESCRIBED_OPERANDS else x
+                )
+            )
             for node, seen in requests.engines.items()
             for operands in seen
             for x in operands

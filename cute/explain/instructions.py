@@ -19,7 +19,7 @@ from cute.tile.ir.graph import Node, Var
 _SPACES = {"i32": "shared", "!llvm.ptr<3>": "shared", "!llvm.ptr<1>": "global"}
 _AMDGCN_SPACES = {"shared": "ds", "global": "global", "generic": "flat"}
 _MATRIX_ROWS = 8
-_OPCODE = re.compile(r"\b(?:cp|ld|st|ldmatrix|stmatrix|atom|mma|wgmma)\.\S+")
+_OPCODE = re.compile(r"\b(?:cp|ld|st|ldmatrix|stmatrix|atom|mma|wgmma|tcgen05)\.\S+")
 ENGINE_COPIES = (
     "isa.tma_load",
     "isa.tma_load_pair",
@@ -27,6 +27,9 @@ ENGINE_COPIES = (
     "isa.bulk_load",
     "isa.bulk_store",
 )
+DESCRIBED_OPERANDS = {"isa.wgmma": "ab", "isa.tcgen05_mma": "ab", "isa.tcgen05_cp": ["source"]}
+"""The operands through which each op may read shared memory by a descriptor."""
+TMEM_COPIES = ("isa.tcgen05_ld", "isa.tcgen05_ld_reduce", "isa.tcgen05_st", "isa.tcgen05_cp")
 
 
 class MemoryOperand(NamedTuple):
@@ -66,7 +69,7 @@ def memory_operands(node: Node) -> list[MemoryOperand]:
         case "isa.atomic" | "isa.atomic_load" | "isa.atomic_store":
             moved = node.result if node.results else node.operands[1]
             return [MemoryOperand(node.operands[0], bit_width(moved.type) // 8)]
-        case "isa.ldmatrix" | "isa.stmatrix":
+        case "isa.ldmatrix" | "isa.stmatrix" | "isa.ldmatrix_bytes" | "isa.stmatrix_bytes":
             words = node.result if node.results else node.operands[1]
             return [MemoryOperand(node.operands[0], UNIT, _MATRIX_ROWS * (length_of(words) or 1))]
         case "isa.store_async":

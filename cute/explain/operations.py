@@ -30,7 +30,15 @@ _PREDICATES = [(name, True) for name in lanes.COMPARISONS]
 _PREDICATES += [(name, False) for name in lanes.COMPARISONS[2:]]
 RESIZES = ("arith.extsi", "arith.extui", "arith.trunci", "llvm.inttoptr", "llvm.ptrtoint")
 _CASTS = ("arith.bitcast", "llvm.bitcast", "llvm.addrspacecast")
-_READS = ("llvm.load", "isa.atomic", "isa.atomic_load", "isa.ldmatrix", "isa.buffer_load")
+_READS = (
+    "llvm.load",
+    "isa.atomic",
+    "isa.atomic_load",
+    "isa.ldmatrix",
+    "isa.ldmatrix_bytes",
+    "isa.tcgen05_ld",
+    "isa.buffer_load",
+)
 
 
 def length_of(var: Var) -> int | None:

@@ -17,6 +17,7 @@ from cute.errors import SourceLine
 from cute.explain import lanes
 from cute.explain.hardware import IDLE
 from cute.explain.instructions import (
+    DESCRIBED_OPERANDS,
     ENGINE_COPIES,
     MemoryOperand,
     OpcodeFinder,
@@ -90,13 +91,13 @@ class Site:
 
 
 def _engine_operands(node: Node) -> list[Var]:
-    """The shared addresses of a bulk copy, or the descriptors of a wgmma."""
-    if node.name not in (*ENGINE_COPIES, "isa.wgmma"):
+    """The shared addresses of a bulk copy, or the descriptors that an op reads through."""
+    if node.name not in (*ENGINE_COPIES, *DESCRIBED_OPERANDS):
         return []
     given = operands_of(node)
-    if node.name == "isa.wgmma":
-        return [given[role] for role in "ab" if given[role].type == "i64"]
-    return [given["dst" if node.name.endswith("load") else "src"]]
+    if roles := DESCRIBED_OPERANDS.get(node.name):
+        return [given[role] for role in roles if given[role] and given[role].type == "i64"]
+    return [given["dst" if "load" in node.name else "src"]]
 
 
 class Requests:

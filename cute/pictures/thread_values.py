@@ -9,7 +9,7 @@ from cute.errors import LayoutError
 from cute.pictures.panel import Cell, Figure, tint
 
 MAX_VALUES = 1 << 20
-_COLOURS = [tint(3 * thread % 8 / 8) for thread in range(8)]
+COLOURS = [tint(3 * thread % 8 / 8) for thread in range(8)]
 
 
 def draw_thread_values(
@@ -26,7 +26,7 @@ def draw_thread_values(
         thread, value = divmod(first[index], values)
         if more := "+" * (index in shared):
             figure.note("+ marks an element that has later holders too.")
-        return Cell(f"T{thread}", f"V{value}{more}", _COLOURS[thread % len(_COLOURS)])
+        return Cell(f"T{thread}", f"V{value}{more}", COLOURS[thread % len(COLOURS)])
 
     figure.note("T is the thread, and V the index among its values.")
     figure.add(tile, cell, caption, place)

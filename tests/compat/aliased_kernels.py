@@ -31,9 +31,9 @@ def run(body, x, threads=1):
 
 
 def test_an_unsupported_name_imports_and_fails_on_use():
-    assert not hasattr(cutlass.utils, "nothing") and not isinstance(1, tcgen05.MmaOp)
-    with refused(cute.TraceError, "cutlass.cute.nvgpu.tcgen05.CtaGroup"):
-        tcgen05.CtaGroup(1)
+    assert not hasattr(cutlass.utils, "nothing") and not isinstance(1, tcgen05.SM103MmaMXF4Op)
+    with refused(cute.TraceError, "cutlass.cute.nvgpu.tcgen05.SM103MmaMXF4Op"):
+        tcgen05.SM103MmaMXF4Op((128, 128, 96))
 
 
 def test_users_ops_and_generated_control_flow():
