@@ -137,7 +137,7 @@ IN_KERNELS = [
     (cute.LayoutError, "outside the shape", lambda x: registers(4)[4]),
     (cute.LayoutError, "from the end", lambda x: x[-1, 0]),
     (cute.LayoutError, "compile-time size", lambda x: registers(arch.block_idx()[0])),
-    (cute.LayoutError, "2048", lambda x: registers(10**9)),
+    (cute.LayoutError, "2048", lambda x: registers(10**9)[0]),
     (cute.LayoutError, "whole, contiguous", lambda x: cute.recast_tensor(registers(3), F32)),
     (cute.AlignmentError, "4-byte", lambda x: cute.recast_ptr(x.iterator + 1, dtype=F32)),
     (

@@ -279,7 +279,9 @@ def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
         yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         if not is_library_module(value.__globals__.get("__name__") or ""):
             yield "", Globals(value.__globals__, names_in(value.__code__))
-            yield "", (value.__defaults__, *(value.__kwdefaults__ or {}).values())
+            defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
+            if not _PLAIN.issuperset(map(type, defaults)):
+                yield "", (value.__defaults__, *(value.__kwdefaults__ or {}).values())
             if vars(value) or BODY_PREFIX not in value.__qualname__:
                 yield f"vars({value.__name__})", vars(value)
     else:
@@ -357,6 +359,8 @@ class Snapshot:
             self._seen[id(value)] = value
             if isinstance(value, Globals):
                 fresh = [n for n in value.names if (id(value.namespace), n) not in self._claimed]
+                if not fresh:
+                    continue
                 self._claimed.update((id(value.namespace), n) for n in fresh)
                 value = Globals(value.namespace, tuple(fresh))
             if form is Mutability.ATOM:
@@ -365,7 +369,9 @@ class Snapshot:
                 parts = parts_of(value)
                 if form is Mutability.MUTABLE:
                     self.owners.append((value, name, parts))
-                pending.extend((_label(value, name, key), part) for key, part in parts.items())
+                for key, part in parts.items():
+                    if type(part) not in _PLAIN and id(part) not in self._seen:
+                        pending.append((_label(value, name, key), part))
                 pending.append((name, type(value)))  # Its methods may change globals.
                 if isinstance(value, dict | set):
                     pending.extend((name, key) for key in parts if type(key) not in (str, int))
