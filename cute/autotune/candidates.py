@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -24,6 +24,7 @@ from cute.compiler.compiled import CompiledFunction
 from cute.compiler.decorators import Call
 from cute.compiler.options import Options
 from cute.compiler.program import Program, Runner
+from cute.compiler.variants import Variant
 from cute.dialects.lowering.argument_effects import read_arguments
 from cute.dialects.targets.host.function import HostObject
 from cute.frontend.dependencies.observation import Observation
@@ -58,6 +59,13 @@ class Candidate:
     built: Any = None
     trial: Trial | None = None
     has_effects: bool = False
+    builds: dict[CompiledFunction, Built] = field(default_factory=dict)
+    """What earlier searches have built for each variant."""
+
+    def for_call(self, call: Call) -> Candidate:
+        """A copy for one search, with the code that is specialized for this call's alignment."""
+        compiled = self.compiled and Variant(self.compiled, call.passed).compiled
+        return replace(self, compiled=compiled, built=self.builds.get(compiled))
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -138,7 +146,8 @@ def _build(program: Program, runner: Runner) -> Built:
 
 
 def _portable(program: Program) -> Program:
-    return Program(replace(program.trace, result=None, argument_changes=()), program.options)
+    trace = replace(program.trace, result=None, argument_changes=())
+    return Program(trace, program.options, specialized=program.specialized)
 
 
 def build(candidates: Sequence[Candidate], device_type: int, executor: Executor | None) -> None:

@@ -6,10 +6,10 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from numbers import Real
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from cute.autotune import devices, progress, storage
@@ -139,10 +139,10 @@ class TunedFunction(CachedCallable):
     def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, key = self._bind(args, kwargs), self._key(args, kwargs)
         _, compiled, guards = self._specialize(call, key)
-        result = call.run(compiled)
+        result, variant = call.run(compiled)
         if guards:
             signature = self.__signature__
-            self._call_cache.add(signature, args, kwargs, call.parameters, compiled, guards, key)
+            self._call_cache.add(signature, args, kwargs, call.parameters, variant, guards, key)
         return result
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -235,10 +235,10 @@ class TunedFunction(CachedCallable):
         function, _, tolerance, executor = self._settings
         reference = Reference(function, self.__signature__, call) if function else None
         # A trial's outcome holds for this problem only, but the machine code is reused.
-        candidates = [replace(each) for each in traced.candidates]
+        candidates = [each.for_call(call) for each in traced.candidates]
         report, is_verified = search(call, candidates, reference, tolerance, executor)
-        for kept, each in zip(traced.candidates, candidates, strict=True):
-            kept.built = each.built
+        for each in filter(attrgetter("built"), candidates):
+            each.builds[each.compiled] = each.built
         if is_verified:
             storage.save(key, report)
         return report

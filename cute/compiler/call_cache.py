@@ -13,9 +13,10 @@ from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from cute.compiler.compiled import CompiledFunction
+from cute.compiler.variants import ALIGNMENT, Variant
 from cute.dialects.ir.builder import is_building
 from cute.dialects.ir.types import StreamType
+from cute.executor import is_checking
 from cute.frontend.dependencies.guards import Guards
 from cute.frontend.parameters import Constant, Group, Parameter, Passed
 from cute.frontend.traceable import FunctionWrapper
@@ -35,6 +36,7 @@ _ARRAY_KEYS = {
     "cupy": "{0}.dtype, {0}.shape, {0}.strides, {0}.device.id",
 }
 _INT_KEY = "{0} >> 31 in (0, -1), {0} >> 63"
+_ADDRESSES = {"torch": "{0}.data_ptr()", "numpy": "{0}.ctypes.data", "cupy": "{0}.data.ptr"}
 
 
 def _key_template(parameter: Parameter, value: Any) -> str | None:
@@ -111,6 +113,15 @@ class _CallCode:
             self.constants.append(value)
         return True
 
+    def add_alignment(self) -> None:
+        """The rest of what chooses a `Variant`, shapes and strides, is in the key already."""
+        for path, value in self.passed:
+            if dlpack.is_array(value):
+                address = _ADDRESSES[dlpack.framework_of(value)].format(path)
+                self.keys.append(f"not {address} % {ALIGNMENT}")
+            elif type(value) is int:
+                self.keys.append(f"not {path} % {ALIGNMENT}")
+
     def _function(self, body: str) -> Callable[..., Any]:
         function: Callable[..., Any] = eval(_compiled_lambda(self.count, body), self.globals)
         return function
@@ -161,7 +172,7 @@ class CallCache:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         parameters: dict[str, Parameter],
-        compiled: CompiledFunction,
+        variant: Variant,
         guards: Guards,
         extra: Hashable = None,
     ) -> None:
@@ -169,7 +180,7 @@ class CallCache:
         values, declared = (*args, *kwargs.values()), signature.parameters
         names = [*list(declared)[: len(args)], *kwargs]
         is_variadic = any(x.kind in (x.VAR_POSITIONAL, x.VAR_KEYWORD) for x in declared.values())
-        if is_variadic or compiled._program.trace.argument_changes:
+        if is_variadic or variant.compiled._program.trace.argument_changes:
             return
         code = _CallCode(len(values))
         for name, each in declared.items():
@@ -179,11 +190,17 @@ class CallCache:
                 value, path = each.default, code.bind(each.default)
             if not code.add(parameters[name], value, path, is_default=name not in names):
                 return
+        if variant.depends_on_alignment:
+            code.add_alignment()
+        if variant.depends_on_checker:
+            guards, on_state = Guards(), guards
+            guards.extend(on_state)
+            guards.add(is_checking)
         selector: Hashable = (*map(type, values), *kwargs)
         entries, key = self._entries_for(
             (selector, extra) if self.extra_key else selector, code, values
         )
-        run = compiled.runner_for([value for _, value in code.passed])
+        run = variant.runner_for([value for _, value in code.passed])
         entries[key] = _Entry(guards, code.flatten_function(), run, code.constants)
 
     def _entries_for(

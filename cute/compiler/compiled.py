@@ -78,6 +78,11 @@ class CompiledFunction(Static):
         # A call with this many arguments goes straight to `_fast`, which is for `_device_type`.
         self._fast_count = -1
         self._fast: Any = None
+        self.variants: dict[Any, CompiledFunction | None] = {}
+        """The specialized code that plain calls have used, by their alignment; None for this code.
+
+        :meta private:
+        """
 
     @property
     def arch(self) -> str:
@@ -295,6 +300,16 @@ class CompiledFunction(Static):
         clone = object.__new__(type(self))
         vars(clone).update(vars(self), _program=copy(self._program))
         clone._program.trace = trace
+        return clone
+
+    def specialized_as(self, text: str) -> CompiledFunction:
+        """The same function, compiled from a module that is specialized for aligned arguments.
+
+        :meta private:
+        """
+        clone, generic = object.__new__(type(self)), self._program
+        program = Program(generic.trace, generic.options, specialized=text)
+        vars(clone).update(vars(self), _program=program, _hosts={}, _fast_count=-1, variants={})
         return clone
 
     def __copy__(self) -> CompiledFunction:

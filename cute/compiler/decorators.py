@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Hashable
+from copy import deepcopy
 from dataclasses import replace
+from inspect import BoundArguments, Signature
+from inspect import Parameter as Declared
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -14,6 +18,7 @@ from cute.compiler.compiled import CompiledFunction
 from cute.compiler.launcher import KernelLauncher
 from cute.compiler.options import Options, parse_options
 from cute.compiler.program import Program, Runner
+from cute.compiler.variants import Variant
 from cute.core.numeric import Integer
 from cute.dialects.ir.builder import Builder, is_building
 from cute.dialects.ir.functions import symbol
@@ -140,7 +145,9 @@ class Call:
         *,
         has_object: bool = False,
         out_idx: Any = None,
+        is_lazy: bool = False,
     ) -> CompiledFunction:
+        """If it `is_lazy`, tiles are lowered on first use, which may be of a `Variant` instead."""
         target = options.target or self._target()
         signature = self.function.signature
         visible = list(signature.parameters.values())[has_object:]
@@ -164,7 +171,7 @@ class Call:
         device_type = self._device_type(trace, target)
         for_gpu = bool(options.target) or (self._has_memory() and device_type != dlpack.CPU)
         program = Program(trace, replace(options, target=target), exports_for_gpu=for_gpu)
-        if not options.is_library_kernel:  # Report oversized tiles now, not in a call.
+        if not (is_lazy or options.is_library_kernel):  # Report oversized tiles now.
             gpu = Runner(program.backend.device_type)
             program.source_for(gpu if for_gpu else program.runner_for(device_type))
         return CompiledFunction(
@@ -177,9 +184,11 @@ class Call:
             outputs,
         )
 
-    def run(self, compiled: CompiledFunction) -> Any:
+    def run(self, compiled: CompiledFunction) -> tuple[Any, Variant]:
+        """Run the variant of `compiled` that suits the arguments. Return the result and that."""
+        variant = Variant(compiled, self.passed)
         argument_changes.apply(compiled._program.trace.argument_changes, self.bound.arguments)
-        return compiled.run(*(each.example for each in self.passed))
+        return variant.compiled.run(*(each.example for each in self.passed)), variant
 
 
 def _without_arrays(parameter: Parameter) -> Parameter:
@@ -227,9 +236,9 @@ class JitFunction(CachedCallable, Traceable):
         if is_building():
             return self.trace_body(self.bind_scalars(args, kwargs))
         call, compiled, guards = self.specialize(args, kwargs)
-        result = call.run(compiled)
+        result, variant = call.run(compiled)
         if guards:
-            self._call_cache.add(self.signature, args, kwargs, call.parameters, compiled, guards)
+            self._call_cache.add(self.signature, args, kwargs, call.parameters, variant, guards)
         return result
 
     def specialize(
@@ -270,10 +279,62 @@ class JitFunction(CachedCallable, Traceable):
         key = trace.mlir, linked, call.device, call._target().name, trace.result is None
         if earlier := self._by_module.get(key):
             return earlier.with_trace(trace)
-        compiled = self._by_module[key] = call.compile(Options(), trace)
+        compiled = self._by_module[key] = call.compile(Options(), trace, is_lazy=True)
         for oldest in list(self._by_module)[:-MAX_SPECIALIZATIONS]:
             self._by_module.pop(oldest, None)
         return compiled
+
+
+class _LaunchingFunction(JitFunction):
+    """The jit function that launches `kernel` with these options, for a launch from plain Python.
+
+    It takes the grid and the stream, which are run-time values, and then the kernel's arguments.
+    """
+
+    def __init__(self, kernel: KernelFunction, options: dict[str, Any]) -> None:
+        super().__init__(kernel.__wrapped__)
+        self.conventions, self._kernel, self._options = kernel.conventions, kernel, options
+
+    @property
+    def signature(self) -> Signature:
+        own, added = self._kernel.signature.parameters, []
+        for name in ("grid", "stream"):
+            while name in own:
+                name += "_"
+            added.append(Declared(name, Declared.POSITIONAL_ONLY))
+        return Signature([*added, *own.values()])
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BoundArguments:
+        self._kernel.bind(args[2:], kwargs)  # An error then lists only the kernel's parameters.
+        return super().bind(args, kwargs)
+
+    def trace_body(self, bound: BoundArguments) -> None:
+        grid, stream, *args = bound.args
+        self._kernel(*args, **bound.kwargs).launch(grid=grid, stream=stream, **self._options)
+
+
+class _PythonLauncher(KernelLauncher):
+    """What a kernel returns to plain Python. Its launch is the call of a jit function."""
+
+    kernel: KernelFunction
+    _is_launched = False
+
+    def __init__(self, kernel: KernelFunction, args: tuple[Any, ...], kwargs: Any) -> None:
+        self.kernel, self._args, self._kwargs = kernel, args, kwargs
+
+    def launch(self, *, grid: Any = 1, stream: Any = None, **options: Any) -> None:
+        self._is_launched, known = True, self.kernel._launching
+        if (function := known.get(key := repr(options))) is None:
+            function = known[key] = _LaunchingFunction(self.kernel, deepcopy(options))
+            for oldest in list(known)[:-MAX_SPECIALIZATIONS]:
+                known.pop(oldest, None)
+        function(grid, stream, *self._args, **self._kwargs)
+
+    def __del__(self) -> None:
+        if not self._is_launched:
+            name = self.kernel.__name__
+            text = f"the kernel {name} is called but never launched; add `.launch(grid=, block=)`"
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 class KernelFunction(Traceable):
@@ -282,14 +343,18 @@ class KernelFunction(Traceable):
         "`cute.compile` of that function has the `.ptx`."
     )
 
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._launching: dict[str, _LaunchingFunction] = {}
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> KernelLauncher:
-        return KernelLauncher(self, args, kwargs)
+        return (KernelLauncher if is_building() else _PythonLauncher)(self, args, kwargs)
 
     def __getitem__(self, grid: Any) -> NoReturn:
         """This is how Triton and Numba launch."""
         raise LaunchError(
             f"the kernel {self.__name__} takes no grid in brackets",
-            fix=f"write {self.__name__}(...).launch(grid=..., block=...) in a @cute.jit function.",
+            fix=f"write {self.__name__}(...).launch(grid=..., block=...).",
         )
 
 
@@ -303,7 +368,11 @@ def jit(function: Callable[..., Any] | None = None) -> Any:
 
 
 def kernel(function: Callable[..., Any] | None = None) -> Any:
-    """Mark a function as a GPU kernel. Host code runs it with ``f(*arguments).launch(...)``."""
+    """Mark a function as a GPU kernel, which ``f(*arguments).launch(...)`` runs.
+
+    That works in a jit function, and in plain Python. There it compiles and caches as a jit call
+    does: the grid and the stream are run-time values, and the launch's other options are constants.
+    """
     return KernelFunction if function is None else KernelFunction(function)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from cute.arch.operands import immediate
 from cute.core import tuples
 from cute.core.numeric import Int32, Integer, select
-from cute.dialects.ir.builder import Function, current, is_building
+from cute.dialects.ir.builder import Function, current
 from cute.dialects.ir.definitions import GRID_AXES, MULTIPROCESSORS, SWIZZLE
 from cute.dialects.ir.handles import Stream
 from cute.errors import LaunchError, TraceError, user_line
@@ -40,11 +40,6 @@ class KernelLauncher:
     """A kernel with its arguments: what calling a `@cute.kernel` function returns."""
 
     def __init__(self, kernel: Traceable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not is_building():
-            raise TraceError(
-                f"the kernel {kernel.__name__} is called from plain Python",
-                fix="launch it from a @cute.jit function, and call that.",
-            )
         current().check_on_host(f"launching {kernel.__name__}")
         self.kernel, self._bound = kernel, kernel.bind_scalars(args, kwargs)
         functions.unlaunched.get()[self] = kernel.__name__, user_line()

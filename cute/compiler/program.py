@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -64,9 +65,18 @@ class Runner(NamedTuple):
 
 
 class Program:
-    def __init__(self, trace: Trace, options: Options, *, exports_for_gpu: bool = False) -> None:
+    """`specialized` is the traced module for arguments that are more aligned than its types say."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        options: Options,
+        *,
+        exports_for_gpu: bool = False,
+        specialized: str | None = None,
+    ) -> None:
         assert options.target
-        self.exports_for_gpu = exports_for_gpu
+        self.exports_for_gpu, self.specialized = exports_for_gpu, specialized
         self.trace, self.target, self.options = trace, options.target, options
         self.backend = backend_for(self.target)
         self.host_objects: dict[Runner, HostObject] = {}
@@ -75,9 +85,8 @@ class Program:
 
     def _key(self) -> list[Any]:
         linked = [file for file in map(Path, self.trace.linked) if file.is_file()]
-        digests = [
-            sha256(x).hexdigest() for x in (self.trace.mlir.encode(), *map(Path.read_bytes, linked))
-        ]
+        texts = map(str.encode, filter(None, (self.trace.mlir, self.specialized)))
+        digests = [sha256(x).hexdigest() for x in (*texts, *map(Path.read_bytes, linked))]
         return [versions.of_compiler(), self.target.name, digests]
 
     def _assembler_key(self) -> list[Any]:
@@ -90,6 +99,10 @@ class Program:
         def lower() -> bytes:
             from cute.tile.compiler import lower_tiles
 
+            if self.specialized:
+                # TMA's buffers or its producer warp may not fit, where the generic code does.
+                with suppress(ArchitectureError):
+                    return lower_tiles(self.specialized, self.target, but_pure=but_pure).encode()
             return lower_tiles(self.trace.mlir, self.target, but_pure=but_pure).encode()
 
         return cached("tiles", [*self._key(), but_pure], lower).decode()

@@ -60,6 +60,9 @@ TILE_TYPES = {
 }
 
 GRID_AXES = "tile.grid_axes"
+OVERLAP_REFUSAL = (
+    "a pipelined loop loads ahead from a tensor that overlaps one which the kernel writes"
+)
 STAGES, SWIZZLE, MULTIPROCESSORS = "tile.stages", "tile.swizzle", "tile.multiprocessors"
 """The attribute of a pipelined loop, and the two of a kernel whose blocks have a schedule."""
 OVERLAP, ALTERNATE = "tile.overlap", "tile.alternate"

@@ -276,8 +276,6 @@ def test_instructions_that_the_target_lacks():
 
 
 def test_traced_things_outside_a_trace():
-    with refused(cute.TraceError, "plain Python"):
-        EMPTY()
     with refused(cute.TraceError, "no function is being compiled"):
         registers(4)
     with refused(cute.ArgumentError, "not a @cute.jit function"):

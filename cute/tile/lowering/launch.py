@@ -13,6 +13,7 @@ from cute.core.numeric import Int32, Int64, operate
 from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current, segment_sizes
+from cute.dialects.ir.definitions import OVERLAP_REFUSAL
 from cute.dialects.ir.packing import unpack
 from cute.dialects.lowering.driver import segments
 from cute.dialects.lowering.memory import offset_range
@@ -126,7 +127,7 @@ def rewrite_launch(launch: Any, kernel: Kernel, parameters: Parameters) -> None:
         numeric.require(
             _are_disjoint(host.tensor(check["read"]), host.tensor(check["written"])),
             ArgumentError,
-            "a pipelined loop loads ahead from a tensor that overlaps one which the kernel writes",
+            OVERLAP_REFUSAL,
             fix="pass separate arrays; or use stages=1, or one argument for both.",
         )
     builder.location = launch.location
