@@ -13,8 +13,7 @@ SCAN_WIDTH, THREADS = 128, 256
 
 def exclusive_sum(x: Tile) -> Any:
     """For each element of a vector, the sum of those before it."""
-    indices = tile.iota(x.shape[0])
-    return tile.where(indices < indices[:, None], x, 0).sum(1)
+    return tile.cumsum(x) - x
 
 
 @cute.jit

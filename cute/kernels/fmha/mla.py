@@ -158,7 +158,7 @@ def _results(q: Array, pages: Array, table: Array, lengths: Array, *_: Any) -> l
 def choose(machine: Machine, batch: int, heads: int, pages: int) -> tuple[TileConfig, int]:
     """The tile configuration and the number of workers, each with a block for every head group."""
     if machine.target.has(Feature.MFMA):  # Q stays in registers, and half a page fills the LDS.
-        shape = 64 if heads > 16 else 16, PAGE // 2, 256 if heads > 16 else 128, False
+        shape = 64 if heads > 16 else 16, PAGE // 2, 256, False
     elif not config.has_wgmma(machine):
         shape = 16, PAGE // 2, 128, False
     elif heads <= 32:

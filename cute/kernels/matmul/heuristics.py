@@ -149,7 +149,14 @@ def _mfma_configs(kind: GemmKind, machine: Machine) -> list[Config]:
     depth = _ROW_BYTES * 8 // kind.dtype.width
     k = 128 if kind.is_packed else gcd(kind.block[1], depth)
     return [
-        Config((m, n, k), 2, 256, machine.multiprocessors, is_transposed=kind.is_packed)
+        Config(
+            (m, n, k),
+            2,
+            256,
+            machine.multiprocessors,
+            is_transposed=kind.is_packed,
+            is_persistent=False,
+        )
         for m, n in _MFMA_TILES
         if kind.block[0] % m == 0
     ]

@@ -10,10 +10,13 @@ from mlir import ir
 from mlir.dialects import llvm
 
 from cute.core.facts import Facts
-from cute.dialects.ir.builder import Function, Scope, Value, current
+from cute.core.numeric import BFloat16, Float32, Int32, Uint16, Uint32, operate
+from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.builder import Function, Scope, Value, call_attributes, current
 from cute.dialects.ir.context import line_of, run_passes
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
+from cute.dialects.ir.vectors import elements, from_elements
 from cute.dialects.lowering.driver import find_ops, lowering, named_arguments, operations
 from cute.dialects.lowering.kernels import lower_kernels
 from cute.dialects.lowering.memory import EVICTION
@@ -35,6 +38,16 @@ _TO_LLVM = (
     "reconcile-unrealized-casts",
 )
 _LINE_INFO = ("ensure-debug-info-scope-on-llvm-func{emission-kind=LineTablesOnly}",)
+_INSPECTED = (
+    "isa.",
+    "math.",
+    "nvvm.",
+    "arith.truncf",
+    "llvm.alloca",
+    "llvm.call_intrinsic",
+    "llvm.inline_asm",
+)
+_QUIET = "llvm.canonicalize"
 _STREAMING = ("evict_first", "no_allocate")
 
 
@@ -108,11 +121,30 @@ def _math_function(op: Any, operands: list[Value]) -> Value:
     return library_calls.math_function(op.name, operands)
 
 
+def _to_bfloat16(op: Any, operands: list[Value]) -> Value:
+    """Round to nearest even. gfx942 has no instruction for it.
+
+    LLVM's own expansion compares each element with NaN, and each result holds two scalar registers.
+    Here a NaN is made quiet, and its payload is limited so that rounding cannot overflow.
+    """
+
+    def rounded(x: Value) -> Value:
+        quiet = current().value("llvm.call_intrinsic", "f32", x, **call_attributes(_QUIET, [x]))
+        signed = operate("min", scalar(quiet, Float32).bitcast(Int32), 0x7FFF7FFF)
+        bits = operate("min", Uint32(signed), Uint32(0xFFFF7FFF))
+        return value_of(Uint16(bits + 0x7FFF + (bits >> 16 & 1) >> 16).bitcast(BFloat16), BFloat16)
+
+    (x,) = operands
+    return from_elements(list(map(rounded, elements(x)))) if x.lanes else rounded(x)
+
+
 def _rule_for(op: Any) -> Callable[[Any, list[Value]], Value | None] | None:
     if op.name.startswith("isa."):
         return _instruction
     if op.name.startswith("math.") and library_calls.needs_library(op):
         return _math_function
+    if op.name == "arith.truncf" and "bf16" in str(op.result.type):
+        return _to_bfloat16 if "f32" in str(op.operands[0].type) else None
     return _private_array if op.name == "llvm.alloca" else None
 
 
@@ -128,8 +160,7 @@ def _refuse_nvidia_code(op: Any) -> None:
 
 def _lower_ops(kernel: Any) -> None:
     builder, function = current(), Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
-    names = ("isa.", "math.", "nvvm.", "llvm.alloca", "llvm.call_intrinsic", "llvm.inline_asm")
-    for op in find_ops(kernel, names):
+    for op in find_ops(kernel, _INSPECTED):
         builder.location = op.location
         _refuse_nvidia_code(op)
         if rule := _rule_for(op):

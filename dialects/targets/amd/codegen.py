@@ -102,6 +102,8 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     llvm.initialize_all_asmprinters()
     # It would put private arrays where a launch's dynamic shared memory is.
     llvm.set_option("opencute", "--disable-promote-alloca-to-lds")
+    # This order keeps a comparison beside its select, where the default one runs out of SGPRs.
+    llvm.set_option("opencute", "--pre-RA-sched=list-burr")
     level = source.settings.opt_level
     machine = llvm.Target.from_triple(_TRIPLE).create_target_machine(
         target.name, opt=level, reloc="pic", codemodel="small"

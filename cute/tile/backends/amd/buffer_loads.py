@@ -71,27 +71,38 @@ def _buffer_load(gpu: Emitter, region: MemoryRegion) -> TensorSSA:
     return assembled(pieces, range(layout.size))
 
 
+def _in_place(gpu: Emitter) -> Emitter:
+    """With a thread index that LLVM cannot see through, so that it hoists no address or predicate.
+
+    Each predicate that it keeps for later holds two of a wave's 102 scalar registers.
+    """
+    return replace(gpu, thread=leaves.with_facts(gpu.thread + hidden_zero(), facts_of(gpu.thread)))
+
+
 def _load(node: Node, gpu: Emitter) -> Any:
     region, layout, dtype = MemoryRegion(node), node.result.layout, node.result.dtype
     is_strided = region.pairs is not None and not node["indices"] and bool(node.result.shape)
-    if (
-        not is_strided
-        or dtype is Boolean
-        or region.memory.kind.iterator.space is not AddressSpace.gmem
-    ):
+    is_plain = is_strided and region.memory.kind.iterator.space is AddressSpace.gmem
+    fits = is_plain and dtype is not Boolean and _fits_buffer(gpu, region)
+    if truth(fits) is False:
         return global_memory.load(gpu, region, layout)
-    fits = _fits_buffer(gpu, region)
-    if (is_known := truth(fits)) is True or is_known is False:
-        return _buffer_load(gpu, region) if is_known else global_memory.load(gpu, region, layout)
 
-    def with_wide_addresses() -> None:
-        # Else LLVM would hoist this rare path's addresses out of loops, and keep them in registers.
-        thread = leaves.with_facts(gpu.thread + hidden_zero(), facts_of(gpu.thread))
-        result.store(global_memory.load(replace(gpu, thread=thread), region, layout))
+    def by_offset() -> TensorSSA:
+        is_prefetch = any(user.name == "tile.fragment_store" for user in node.result.users)
+        return _buffer_load(gpu if is_prefetch or not node.is_in_loop else _in_place(gpu), region)
 
+    def by_address() -> TensorSSA:
+        return global_memory.load(_in_place(gpu), region, layout)
+
+    if truth(fits) is True:
+        return by_offset()
     result = make_rmem_tensor(layout.size, dtype)
-    either(fits, lambda: result.store(_buffer_load(gpu, region)), with_wide_addresses)
+    either(fits, lambda: result.store(by_offset()), lambda: result.store(by_address()))
     return result.load()
 
 
-RULES: Rules = {"tile.load": _load}
+def _store(node: Node, gpu: Emitter) -> None:
+    node.definition.lower(node, _in_place(gpu) if MemoryRegion(node).is_global else gpu)
+
+
+RULES: Rules = {"tile.load": _load, "tile.store": _store}
