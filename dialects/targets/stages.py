@@ -29,6 +29,7 @@ def to_lowered(text: str, target: Target) -> str:
 
 def _answer(pipe: BinaryIO, stage: Callable[[], object]) -> NoReturn:
     """In the child: send the result or the exception, and exit without any cleanup."""
+    outcome: tuple[object, Exception | None]
     try:
         faulthandler.disable()
         try:

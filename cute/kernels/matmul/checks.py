@@ -13,7 +13,7 @@ from cute.kernels.matmul.launching import MAX_EXTENT
 from cute.runtime.dlpack import Array
 
 FLOATS = (*HALF_TYPES, cute.Float32)
-FP8 = {
+FP8: dict[type[cute.Numeric], Feature] = {
     **dict.fromkeys((cute.Float8E4M3FN, cute.Float8E5M2), Feature.FP8),
     **dict.fromkeys((cute.Float8E4M3FNUZ, cute.Float8E5M2FNUZ), Feature.FNUZ_FP8),
 }

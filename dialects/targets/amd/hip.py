@@ -115,13 +115,13 @@ class Hip(Device):
         kernel = self._kernel(name)
         dynamic = shared_bytes - usage_in(self.binary.report, name).group_segment_fixed_size
         stream = scalar(options.stream, Int64) if options.stream else self._current_stream()
-        given = [kernel, *map(Int32, sizes[:6]), dynamic, stream, table_of(parameters)]
+        given: list[Any] = [kernel, *map(Int32, sizes[:6]), dynamic, stream, table_of(parameters)]
         if options.cooperative:
-            start = ["hipModuleLaunchCooperativeKernel", *given]
+            start = "hipModuleLaunchCooperativeKernel"
         else:
-            start = ["hipModuleLaunchKernel", *given, Int64(0)]
+            start, given = "hipModuleLaunchKernel", [*given, Int64(0)]
         fix = f"check that the GPU is {current().target.name}, and no earlier kernel failed."
-        self._call(*start, action=f"launch {name}", fix=fix)
+        self._call(start, *given, action=f"launch {name}", fix=fix)
 
     def _current_stream(self) -> Any:
         return self.native.call(GET_STREAM, dlpack.ROCM, self.device, result="i64")

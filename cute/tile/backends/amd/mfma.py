@@ -67,8 +67,8 @@ def interleave_mfma(kernel: Kernel, backend: TileBackend) -> None:
         m = gcd(rows, across) if a_major is False and len(mmas) == 1 else 1
         n = gcd(columns, across) if b_major is False and mma not in feeding else 1
         k = gcd(steps, along) if not sources[mma] and (a_major is not False or b_major) else 1
-        shape = {"m": atom.m * m, "n": atom.n * n, "k": atom.k * k}
-        mma.named["atom"] = str(replace(atom, **shape, m_repeats=m, n_repeats=n, k_repeats=k))
+        shape = atom.m * m, atom.n * n, atom.k * k
+        mma.named["atom"] = str(Mfma(atom.a, atom.b, atom.c, *shape, atom.transposed, m, n, k))
     for node in kernel.ops("tile.alloc"):
         _swizzle_for_narrow_reads(node.result)
 
