@@ -130,15 +130,16 @@ def test_benchmark_times_the_stream_with_events(calls):
     )
 
 
+@pytest.mark.slow
 def test_the_tuner_times_candidates_on_the_gpu(calls, monkeypatch, tmp_path):
     monkeypatch.setenv("CUTE_TUNING_DIR", str(tmp_path))
 
     @cute.autotune({"blocks": [900, 500]})
     @cute.jit
-    def tuned(x, blocks: cute.Constexpr):
-        fill_kernel(cute.Float32(1), x).launch(grid=blocks, block=64)
+    def tuned(x, value: cute.Float32, blocks: cute.Constexpr):
+        fill_kernel(value, x).launch(grid=blocks, block=64)
 
-    tuned(array(1))
+    tuned(array(1), 1.0)
     assert calls()[-1] == "GPU 1: 500 x 64, 0 bytes, stream 0, value 1"
 
 

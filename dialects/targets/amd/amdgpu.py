@@ -11,7 +11,7 @@ from mlir.dialects import llvm
 
 from cute.core.facts import Facts
 from cute.core.numeric import BFloat16, Float32, Int32, Uint16, Uint32, operate
-from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.dialects.ir.arithmetic import convert, scalar, value_of
 from cute.dialects.ir.builder import Function, Scope, Value, call_attributes, current
 from cute.dialects.ir.context import line_of, run_passes
 from cute.dialects.ir.settings import Settings
@@ -42,6 +42,7 @@ _INSPECTED = (
     "isa.",
     "math.",
     "nvvm.",
+    "arith.remf",
     "arith.truncf",
     "llvm.alloca",
     "llvm.call_intrinsic",
@@ -138,6 +139,12 @@ def _to_bfloat16(op: Any, operands: list[Value]) -> Value:
     return from_elements(list(map(rounded, elements(x)))) if x.lanes else rounded(x)
 
 
+def _bfloat16_remainder(op: Any, operands: list[Value]) -> Value:
+    """LLVM expands it only for the other floats. A remainder is exact, so nothing rounds twice."""
+    wide = [convert(each, BFloat16, Float32) for each in operands]
+    return convert(current().value(op.name, wide[0].type, *wide), Float32, BFloat16)
+
+
 def _rule_for(op: Any) -> Callable[[Any, list[Value]], Value | None] | None:
     if op.name.startswith("isa."):
         return _instruction
@@ -145,6 +152,8 @@ def _rule_for(op: Any) -> Callable[[Any, list[Value]], Value | None] | None:
         return _math_function
     if op.name == "arith.truncf" and "bf16" in str(op.result.type):
         return _to_bfloat16 if "f32" in str(op.operands[0].type) else None
+    if op.name == "arith.remf" and "bf16" in str(op.result.type):
+        return _bfloat16_remainder
     return _private_array if op.name == "llvm.alloca" else None
 
 
