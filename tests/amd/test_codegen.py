@@ -101,7 +101,7 @@ def test_fnuz_and_fast_math_use_instructions():
 
 @pytest.mark.slow
 @needs_device_libraries
-@pytest.mark.parametrize("dtype", [cute.BFloat16, cute.Float32, cute.Float64])
+@pytest.mark.parametrize("dtype", [cute.Float16, cute.BFloat16, cute.Float32, cute.Float64])
 def test_every_math_function_links(dtype):
     def kernel(x):
         for at, name in enumerate(cute.math.__all__):

@@ -142,7 +142,7 @@ def _to_bfloat16(op: Any, operands: list[Value]) -> Value:
 def _bfloat16_remainder(op: Any, operands: list[Value]) -> Value:
     """LLVM expands it only for the other floats. A remainder is exact, so nothing rounds twice."""
     wide = [convert(each, BFloat16, Float32) for each in operands]
-    return convert(current().value(op.name, wide[0].type, *wide), Float32, BFloat16)
+    return _to_bfloat16(op, [current().value(op.name, wide[0].type, *wide)])
 
 
 def _rule_for(op: Any) -> Callable[[Any, list[Value]], Value | None] | None:
