@@ -35,7 +35,7 @@ from cute.dialects.ir.types import CopyType, text_of
 from cute.errors import ArgumentError, LayoutError
 from cute.frontend.control.loops import Range, for_loop
 from cute.isa.copy import CopyRecord
-from cute.isa.nvidia.copy import BulkCopy, BulkLoad, TmaCopy, TmaLoad
+from cute.isa.nvidia.copy import BulkCopy, BulkLoad, RemoteStore, TmaCopy, TmaLoad
 from cute.isa.nvidia.tma import EVICT_FIRST
 from cute.isa.nvidia.tmem import SharedToTmem
 from cute.nvgpu import CopyUniversalOp
@@ -172,7 +172,10 @@ def copy(
         kind, src, dst = _as_bytes(kind, src, dst)
     check_copy(kind, src, dst, pred, atom.tensor_map)
     record, barrier = kind.record, tma_bar_ptr or mbar_ptr
-    loads, multicasts = isinstance(record, TmaLoad | BulkLoad), getattr(record, "multicast", False)
+    loads, multicasts = (
+        isinstance(record, TmaLoad | BulkLoad | RemoteStore),
+        getattr(record, "multicast", False),
+    )
     if loads != (barrier is not None) or (multicasts and mcast_mask is None):
         raise ArgumentError(
             f"a `{record}` copy was given tma_bar_ptr={barrier} and mcast_mask={mcast_mask}",
@@ -186,7 +189,7 @@ def copy(
             "cute.make_copy_atom",
             text_of(kind),
             map=descriptor,
-            barrier=check_pointer(barrier, "the mbarrier", AddressSpace.smem).value
+            barrier=check_pointer(barrier, "the mbarrier", record.spaces[1][0]).value
             if loads
             else None,
             blocks=value_of(mcast_mask, Uint16) if multicasts else None,

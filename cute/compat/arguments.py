@@ -110,6 +110,7 @@ CONVENTIONS = Conventions(
     widens_integers=True,
     drops_mismatched_attributes=True,
     barriers_span_fields=True,
+    checks_alignment_for_tma=True,
     classify=classify,
 )
 """What the alias's `jit`, `kernel` and `dsl_user_op` apply to the functions that they mark."""

@@ -24,6 +24,9 @@ class Conventions:
     barriers_span_fields: bool = False
     """Whether a pipeline's barriers may run on from one field of a struct into the next."""
 
+    checks_alignment_for_tma: bool = False
+    """Whether TMA takes an address of unknown alignment, which the host function then checks."""
+
     classify: Callable[[str, Any], Any] = lambda name, value: None
     """Gives the `Parameter` for a further kind of argument, or None for any other value."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -13,6 +13,7 @@ from cute.atom.copy import CopyAtom, CopyOp
 from cute.atom.mma import TiledMma
 from cute.core import leaves, make_layout_image_mask, modes, tuples
 from cute.core.compose import composition
+from cute.core.conventions import NATIVE, current_conventions
 from cute.core.inverses import right_inverse
 from cute.core.layout import Layout, as_layout, make_identity_layout
 from cute.core.numeric import DType, Float32, TFloat32, Uint8, check_dtype, require
@@ -33,10 +34,12 @@ from cute.isa.nvidia.copy import (
     AsyncCopy,
     BulkLoad,
     BulkStore,
+    RemoteStore,
     TmaCopy,
     TmaLoad,
     TmaStore,
 )
+from cute.isa.nvidia.shared_tiles import UNIT
 from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
 from cute.isa.target import Feature
 from cute.nvgpu.common import CtaGroup
@@ -58,6 +61,7 @@ __all__ = [
     "CopyBulkTensorTileG2SMulticastOp",
     "CopyBulkTensorTileG2SOp",
     "CopyBulkTensorTileS2GOp",
+    "CopyDsmemStoreOp",
     "CopyG2SOp",
     "CopyReduceBulkS2GOp",
     "CopyReduceBulkTensorTileS2GOp",
@@ -173,6 +177,17 @@ class CopyReduceBulkS2GOp(CopyOp):
         return BulkStore(bits or 128, not bits, _operation(self.reduction_kind, dtype))
 
 
+@dataclass(frozen=True)
+class CopyDsmemStoreOp(CopyOp):
+    """st.async: store 32 bits at a time from registers to another block of the cluster.
+
+    The destination and `mbar_ptr`, which counts the bytes, are from `cute.arch.map_dsmem_ptr`.
+    """
+
+    def record(self, dtype: DType, bits: int | None) -> RemoteStore:
+        return RemoteStore(bits or 32)
+
+
 def _tma_record(op: CopyOp, dtype: DType, bits: int, blocks: int) -> TmaCopy:
     match op:
         case CopyBulkTensorTileG2SMulticastOp(group):
@@ -213,14 +228,16 @@ def _check_internal_type(op: CopyOp, dtype: DType, internal: DType) -> None:
         )
 
 
-def _unpacked(pointer: Pointer) -> Pointer:
+def _checked_alignment(pointer: Pointer, alignment: int) -> Pointer:
+    if pointer.alignment >= alignment:
+        return pointer
     require(
-        pointer.toint() % 32 == 0,
+        pointer.toint() % alignment == 0,
         AlignmentError,
-        "TMA unpacks only a tensor that starts on a 32-byte boundary",
+        f"this TMA copy needs a tensor that starts on a {alignment}-byte boundary",
         fix="allocate it with that alignment.",
     )
-    return recast_ptr(pointer, dtype=Uint8)
+    return pointer.cast(replace(pointer.type, alignment=alignment))
 
 
 @dataclass(frozen=True)
@@ -277,7 +294,9 @@ def make_tiled_tma_atom(
     )
     if plan.map_type.packing:
         builder.target.check("a TMA load that unpacks", Feature.NARROW_FLOATS)
-        pointer = _unpacked(pointer)
+        pointer = recast_ptr(_checked_alignment(pointer, 2 * UNIT), dtype=Uint8)
+    elif (current_conventions.get() or NATIVE).checks_alignment_for_tma:
+        pointer = _checked_alignment(pointer, UNIT)
     pointer, view = packed_pointer(pointer, plan.dimensions.pack), plan.dimensions.view(layout)
     tma.check_addressable(pointer.type, view)
     if any(type(d) is int and d < 0 and not leaves.same(s, 1) for s, d in layout.leaves()):

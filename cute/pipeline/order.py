@@ -51,17 +51,23 @@ class PipelineOrder:
         # Group 0 starts with phase 1, as a producer does, so that its first wait passes.
         return cls(barriers, depth, length, group, PipelineState(depth, 0, 0, group == 0))
 
-    def _barrier(self, group: Any) -> Pointer:
+    def _barrier(self, group: Any, state: PipelineState) -> Pointer:
         if self.group_id.is_constant:
             immediate(self.group_id, "the group_id of a participating thread", range(self.length))
-        barrier: Pointer = self.barriers + (self.state.index * self.length + group)
+        barrier: Pointer = self.barriers + (state.index * self.length + group)
         return barrier
 
-    def wait(self) -> None:
-        """Wait until the group before this one has left the next section."""
-        arch.mbarrier_wait(self._barrier(self.group_id), self.state.phase)
+    def wait(self, state: PipelineState | None = None) -> None:
+        """Wait until the group before this one has left the next section.
 
-    def arrive(self) -> None:
-        """Leave the section, and let the next group in."""
-        arch.mbarrier_arrive(self._barrier((self.group_id + 1) % self.length))
-        self.state.advance()
+        A thread that keeps its position in a variable, starting from `state`, passes that.
+        """
+        state = state or self.state
+        arch.mbarrier_wait(self._barrier(self.group_id, state), state.phase)
+
+    def arrive(self, state: PipelineState | None = None) -> PipelineState:
+        """Leave the section, and let the next group in. Advances the state, and returns it."""
+        state = state or self.state
+        arch.mbarrier_arrive(self._barrier((self.group_id + 1) % self.length, state))
+        state.advance()
+        return state

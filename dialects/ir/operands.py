@@ -26,7 +26,7 @@ from cute.errors import AlignmentError, ArgumentError, LayoutError
 from cute.isa.copy import CopyRecord, VectorCopy
 from cute.isa.mma import Fma, MmaRecord
 from cute.isa.nvidia import tma
-from cute.isa.nvidia.copy import BulkCopy, MatrixCopy, TmaCopy, TmaLoad
+from cute.isa.nvidia.copy import BulkCopy, MatrixCopy, RemoteStore, TmaCopy, TmaLoad
 from cute.isa.nvidia.mma import WarpgroupMma
 from cute.isa.nvidia.shared_tiles import (
     UNIT,
@@ -244,7 +244,7 @@ def _check_runs(record: BulkCopy, dtype: DType, src: Tensor, dst: Tensor) -> Non
 
 
 def _check_predicate(record: CopyRecord, pred: Tensor, src: Tensor, count: int) -> None:
-    if isinstance(record, MatrixCopy | TmaCopy | BulkCopy | TmemCopy):
+    if isinstance(record, MatrixCopy | TmaCopy | BulkCopy | TmemCopy | RemoteStore):
         raise ArgumentError(f"a `{record}` copy takes no predicate", fix="put it under an `if`.")
     accesses = leaves.floordiv(modes.size(src), count)
     numeric.require(

@@ -19,7 +19,8 @@ from cute.dialects.ir.vectors import elements, from_elements
 from cute.dialects.lowering import memory
 from cute.dialects.lowering.blackwell import descriptor
 from cute.dialects.lowering.driver import lowers
-from cute.dialects.lowering.views import Atom, address_at
+from cute.dialects.lowering.views import Address, Atom, address_at, displaced
+from cute.errors import ArgumentError
 from cute.isa.copy import CopyRecord, OrderedCopy, VectorCopy
 from cute.isa.nvidia.copy import (
     AsyncCopy,
@@ -30,6 +31,7 @@ from cute.isa.nvidia.copy import (
     ByteMatrixStore,
     MatrixLoad,
     MatrixStore,
+    RemoteStore,
     TmaLoad,
     TmaStore,
 )
@@ -347,3 +349,25 @@ def _shared_to_tmem(
         copy_shape=record.shape,
         warps=record.warps,
     )
+
+
+def _unmapped(address: Address) -> tuple[Value, Value]:
+    """The address in this block, and the other block's rank, that gave a mapped pointer."""
+    mapping, scope = address.base.ir.owner, address.base.scope
+    if getattr(mapping, "name", "") != "isa.map_shared":
+        raise ArgumentError(
+            "st.async takes pointers that are a constant offset from what map_dsmem_ptr returned",
+            fix="add run-time offsets first, and map the result just before the copy.",
+        )
+    own, block = (Value(each, "i32", scope) for each in mapping.operands)
+    return displaced(own, address.steps, address.step_bytes), block
+
+
+@_issue.register
+def _store_async(
+    record: RemoteStore, src: Access, dst: Access, predicate: Any, state: dict[str, Any]
+) -> None:
+    (place, block), (barrier, _) = _unmapped(dst.address), _unmapped(state["barrier"])
+    for index, word in enumerate(elements(memory.as_words(src.read(), src.tensor.element_type))):
+        at = displaced(place, index, 4)
+        current().emit("isa.store_async", dst=at, value=word, barrier=barrier, block=block)

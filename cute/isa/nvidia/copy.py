@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from cute.core.layout import Layout, concatenate, from_leaves
+from cute.core.tensor import AddressSpace
 from cute.isa.copy import GLOBAL, REGISTERS, SHARED, CopyRecord, Spaces, ThreadCopy
 from cute.isa.instructions import WORD_TYPES
 from cute.isa.target import Feature
@@ -251,6 +252,24 @@ class BulkStore(BulkCopy):
     @property
     def spaces(self) -> tuple[Spaces, Spaces]:
         return SHARED, GLOBAL
+
+
+@dataclass(frozen=True)
+class RemoteStore(ThreadCopy):
+    """st.async to the shared memory of another block, whose mbarrier counts the bytes."""
+
+    family = "st_async"
+
+    def __post_init__(self) -> None:
+        self.check_supported(self.bits in (32, 64, 128), "copy 32, 64 or 128 bits.")
+
+    @property
+    def needs(self) -> Feature:
+        return Feature.CLUSTERS
+
+    @property
+    def spaces(self) -> tuple[Spaces, Spaces]:
+        return REGISTERS, (AddressSpace.generic,)
 
 
 _ADD_TYPES = ("i32", "u32", "u64", "f16", "bf16", "f32")
