@@ -7,6 +7,7 @@ from math import gcd
 from typing import Any
 
 from cute.atom.copy import TiledCopy
+from cute.atom.mma import TiledMma
 from cute.compat import arguments, cuda_errors, objects
 from cute.compiler import CompiledFunction
 from cute.core import leaves
@@ -17,6 +18,7 @@ from cute.core.swizzle import Swizzle
 from cute.core.tensor import AddressSpace, PointerType, Tensor
 from cute.dialects.ir import raw
 from cute.dialects.ir.handles import Pointer
+from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import DriverError
 from cute.frontend.control import loops
 from cute.runtime import dlpack
@@ -108,6 +110,11 @@ MEMBERS: dict[type, dict[str, Any]] = {
     Pointer: {"max_alignment": Pointer.alignment},
     AddressSpace: {"__index__": lambda space: space.value},
     PointerType: {"swizzle_type": property(lambda kind: kind.swizzle or Swizzle(0, 4, 3))},
+    TiledMma: {
+        f"_thrfrg_{x}": lambda mma, layout, x=x: mma.tiling.thread_fragments(x, layout)
+        for x in "ABC"
+    },
+    TensorSSA: {"maybe_downcast": lambda self: self},
     TiledCopy: {"tiler_mn": property(lambda copy: _as_layouts(copy.tiling.tiler))},
     HostPointer: {
         **arguments.PROTOCOL,

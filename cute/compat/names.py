@@ -20,6 +20,7 @@ _DIALECTS = ("arith", "builtin", "llvm", "math", "nvvm", "scf", "ub", "vector")
 _CUTE = {
     "": (
         "cute.compat.calls",
+        "cute.compat.copies",
         "cute.compat.slices",
         "cute.compat.functions",
         "cute",
@@ -80,6 +81,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cutlass.utils.blackwell_helpers": _BLACKWELL,
     "cutlass.utils.sm100": _BLACKWELL,
     "cutlass.utils.blockscaled_layout": ("cute.utils.blockscaled_layout",),
+    "cutlass.utils.mixed_input_helpers": ("cute.compat.mixed_input",),
     "cutlass.utils.gemm": (),
     "cutlass.utils.gemm.sm100": ("cute.compat.epilogues",),
     "cutlass.utils.hopper_helpers": ("cute.utils.hopper_helpers",),

@@ -164,6 +164,8 @@ def matrix(
     if init_type is TensorInitType.RANDOM and init_config is None and is_unsigned:
         init_config = RandomInitConfig(0, 4)
     storage_dtype = dtype(cutlass_dtype) if cutlass_dtype.memory_bits >= 8 else torch.float32
+    if is_fp8_dtype(cutlass_dtype) and init_type is TensorInitType.RANDOM:
+        storage_dtype = torch.int8  # Programs compute their references with these small integers.
     shape, order = ((mode1, mode0), (2, 1, 0)) if is_mode0_major else ((mode0, mode1), (1, 2, 0))
     return create_and_permute_torch_tensor(
         (l, *shape), storage_dtype, order, init_type, init_config, device

@@ -219,7 +219,7 @@ class MmaTiling(Static):
         threads: Layout = tiled_product(Layout(self.atom_threads), self.atom_layout)
         return threads
 
-    def _thread_fragments(self, operand: str, tensor: Shaped) -> Any:
+    def thread_fragments(self, operand: str, tensor: Shaped) -> Any:
         """((thread of an atom, (atom row, atom column)), (value, (rest row, rest column, ...)))."""
         _check_rank(tensor, 2, "an MMA")
         spanned = OPERAND_MODES[operand]
@@ -234,14 +234,14 @@ class MmaTiling(Static):
 
     def partition(self, operand: str, tensor: Shaped, thread: Leaf) -> Any:
         """(values, repeats in the first mode, repeats in the second, ...) of one thread."""
-        fragments = self._thread_fragments(operand, tensor)
+        fragments = self.thread_fragments(operand, tensor)
         lane, *atom = self.threads_vmnk.get_flat_coord(tuples.as_int_tuple(thread, "thread index"))
         position = tuple(atom[mode] for mode in OPERAND_MODES[operand])
         return slice_(fragments, ((lane, position), (None, repeat(None, rank(fragments, (1, 1))))))
 
     def tv(self, operand: str) -> Layout:
         """The TV layout of all the threads over one tile of `operand`."""
-        (lanes, atoms), values = self._thread_fragments(operand, Layout(self.tile_shape(operand)))
+        (lanes, atoms), values = self.thread_fragments(operand, Layout(self.tile_shape(operand)))
         along = dict(zip(OPERAND_MODES[operand], atoms, strict=True))
         every_atom = [along.get(m, Layout(size(self.atom_layout, m), 0)) for m in range(3)]
         vmnk = self.threads_vmnk

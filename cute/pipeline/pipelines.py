@@ -20,6 +20,7 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if, unless
 from cute.dialects.ir.handles import Pointer
 from cute.errors import ArgumentError, LayoutError
+from cute.isa.target import Feature
 from cute.pipeline.agents import (
     CooperativeGroup,
     counts_warps,
@@ -249,11 +250,12 @@ class PipelineTmaAsync(MbarrierPipeline):
         """
         blocks = as_layout((1, 1, 1, 1) if cta_layout_vmnk is None else cta_layout_vmnk)
         launched = modes.size(arch.block_in_cluster_dim())
-        # With a block in V or K, or two of one number, a barrier would get the wrong arrivals.
+        # With two blocks of one number, a barrier would get the wrong arrivals.
         if (
             modes.rank(blocks) != 4
             or modes.size(modes.static(blocks)) not in (1, launched)
-            or modes.size(modes.select(blocks, (0, 3))) != 1
+            or modes.size(blocks, 3) != 1
+            or (modes.size(blocks, 0) != 1 and not current().target.has(Feature.TCGEN05))
             or modes.size(right_inverse(blocks)) != modes.size(blocks)
         ):
             raise LayoutError(
@@ -277,10 +279,12 @@ class PipelineTmaAsync(MbarrierPipeline):
         if modes.size(blocks) == 1:
             return cls(*barriers, tx_count, lane == 0, None)
         # Lane i signals block i.
-        (_, row, column, _), (_, other_row, other_column, _) = map(
+        (half, row, column, _), (other_half, other_row, other_column, _) = map(
             blocks.get_flat_coord, (arch.block_idx_in_cluster(), lane)
         )
-        is_launched = lane < launched
+        is_launched = (lane < launched) & (
+            half == other_half
+        )  # The blocks of a pair share nothing.
         in_row, in_column = row == other_row, column == other_column
         shares = in_row | in_column if shares_a and shares_b else in_row if shares_a else in_column
         return cls(*barriers, tx_count, is_launched & shares, lane)
