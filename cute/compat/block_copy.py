@@ -9,7 +9,6 @@ from typing import Any
 from cute import arch
 from cute.algorithm import copy
 from cute.atom.copy import CopyAtom
-from cute.compat.unsupported import UnsupportedError
 from cute.core.layout import Layout
 from cute.core.tensor import Tensor, check_tensor
 from cute.dialects.ir.builder import current
@@ -29,9 +28,8 @@ def block_copy(
 
     With `tma_multicast`, the blocks of the cluster that have the same coordinate in its
     `multicast_dim` share the tile. The atom's box covers the tile, so the first block loads it all.
+    With `use_2cta_mma_inst`, each block of a pair has a tile of its own.
     """
-    if tma_multicast and tma_multicast.get("use_2cta_mma_inst"):
-        raise UnsupportedError.of("block_copy for an MMA of two blocks")
     step = 1 if check_tensor(src, "`src`").in_memory else -1
     tiles = tma_partition(atom, 0, Layout(1), *(src, dst)[::step])
     record = atom.type.record
@@ -53,11 +51,13 @@ def _peers(multicast: dict[str, Any]) -> tuple[Any, Any] | None:
             fix='give a `cluster_shape` of (M, N), and a `multicast_dim` of "M" or "N".',
         )
     along, cluster = int(fixed == "M"), current().scope.function.cluster or (1, 1, 1)
+    blocks = 2 if multicast.get("use_2cta_mma_inst") else 1
+    pairs = Layout((blocks, max(cluster[0] // blocks, 1), *cluster[1:]))
     # If the launch has another cluster shape, each block loads its own copy, which is always safe.
-    if cluster[:2] != shape or shape[along] == 1:
+    if cluster[:2] != shape or pairs.shape[1 + along] == 1:
         return None
-    coord = arch.block_in_cluster_idx()
-    return coord[along] == 0, create_tma_multicast_mask(Layout(cluster), coord, along)
+    coord = pairs.get_flat_coord(arch.block_idx_in_cluster())
+    return coord[1 + along] == 0, create_tma_multicast_mask(pairs, coord, 1 + along)
 
 
 class SmemPartition(Enum):

@@ -10,15 +10,16 @@ from cute.algorithm import autovec_copy
 from cute.atom.copy import CacheEvictionPriority
 from cute.compat.nvvm import pointer_of
 from cute.compat.vectors import Vector, as_tensor
-from cute.core.numeric import DTYPES, DType, Numeric
+from cute.core.numeric import DTYPES, DType, Float32, Int32, Numeric, Uint32
 from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.raw import Raw
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArgumentError
+from cute.frontend.control.branches import choose
 from cute.tensor import make_rmem_tensor, make_tensor, recast_ptr
 
 _ATOMICS = [name for name in arch.__all__ if name.startswith("atomic_")]
-__all__ = ["inline_ptx", "load", "red", "store"]
+__all__ = ["atomic_fmax", "atomic_fmin", "inline_ptx", "load", "red", "store"]
 __all__ += _ATOMICS
 
 _NORMAL, _FIRST = CacheEvictionPriority.EVICT_NORMAL, CacheEvictionPriority.EVICT_FIRST
@@ -104,3 +105,26 @@ def _atomic(name: str) -> Callable[..., Any]:
 
 
 globals().update({name: _atomic(name) for name in _ATOMICS})
+
+
+def _atomic_extreme(if_positive: Callable[..., Any], if_negative: Callable[..., Any]) -> Any:
+    def atomic(ptr: Any, val: Any, *, sign_bit: bool | None = None, **order: Any) -> Any:
+        """Positive floats are ordered as signed integers, negative ones as unsigned reversed."""
+        bits, pointer = Float32(val).bitcast(Int32), pointer_of(ptr)
+
+        def update(function: Callable[..., Any], dtype: Any) -> list[Any]:
+            return [
+                function(recast_ptr(pointer, dtype=dtype), dtype(bits), **order).bitcast(Float32)
+            ]
+
+        is_negative = bits < 0 if sign_bit is None else sign_bit
+        (old,) = choose(
+            is_negative, lambda: update(if_negative, Uint32), lambda: update(if_positive, Int32)
+        )
+        return old
+
+    return atomic
+
+
+atomic_fmax = _atomic_extreme(arch.atomic_max, arch.atomic_min)
+atomic_fmin = _atomic_extreme(arch.atomic_min, arch.atomic_max)

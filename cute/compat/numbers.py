@@ -8,22 +8,17 @@ from typing import Any
 
 from cute import arch, math
 from cute.compat.functions import RoundingMode, flushed
-from cute.compat.nvvm import pointer_of
 from cute.compat.unsupported import UnsupportedError
 from cute.compat.vectors import as_tensor
-from cute.core.numeric import Float32, Int8, Int32, Uint32, select
+from cute.core.numeric import Float32, Int8, Int32, select
 from cute.dialects.ir.builder import current, is_building
 from cute.dialects.ir.types import VectorType, text_of
 from cute.dialects.ir.vectors import TensorSSA, from_scalars
-from cute.frontend.control.branches import choose
 from cute.isa.target import Feature
-from cute.tensor import recast_ptr
 
 __all__ = [
     "abs",
     "add_packed_f32x2",
-    "atomic_fmax",
-    "atomic_fmin",
     "calc_packed_f32x2_op",
     "exp_packed_f32x2",
     "fma_packed_f32x2",
@@ -116,29 +111,6 @@ def warp_redux_sync(
     limit = Int32.limits.high if nan == (kind == "fmax") else Int32.limits.low
     key = Int32(select(x != x, limit, _ordered(x.bitcast(Int32))))
     return _ordered(arch.warp_redux_sync(key, kind[1:], mask_and_clamp)).bitcast(Float32)
-
-
-def _atomic_extreme(if_positive: Callable[..., Any], if_negative: Callable[..., Any]) -> Any:
-    def atomic(ptr: Any, val: Any, *, sign_bit: bool | None = None, **order: Any) -> Any:
-        """Positive floats are ordered as signed integers, negative ones as unsigned reversed."""
-        bits, pointer = Float32(val).bitcast(Int32), pointer_of(ptr)
-
-        def update(function: Callable[..., Any], dtype: Any) -> list[Any]:
-            return [
-                function(recast_ptr(pointer, dtype=dtype), dtype(bits), **order).bitcast(Float32)
-            ]
-
-        is_negative = bits < 0 if sign_bit is None else sign_bit
-        (old,) = choose(
-            is_negative, lambda: update(if_negative, Uint32), lambda: update(if_positive, Int32)
-        )
-        return old
-
-    return atomic
-
-
-atomic_fmax = _atomic_extreme(arch.atomic_max, arch.atomic_min)
-atomic_fmin = _atomic_extreme(arch.atomic_min, arch.atomic_max)
 
 
 def sext_unpacked_i4_i8_intrinsic(src_vec: Any, length: int) -> Any:
