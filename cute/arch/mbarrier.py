@@ -23,6 +23,7 @@ _COUNTS = range(1 << 20)
 
 
 def barrier_address(pointer: Pointer) -> Value:
+    pointer = getattr(pointer, "ptr", pointer)  # Under the alias, a struct's field is its value.
     if check_pointer(pointer, "an mbarrier", AddressSpace.smem).alignment % 8:
         raise AlignmentError(
             f"an mbarrier needs 8-byte alignment, unlike {pointer}",

@@ -6,7 +6,15 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from cute.compat import block_copy, dsl, element_type, out_of_bounds, patching, pipelines
+from cute.compat import (
+    block_copy,
+    cute_nvgpu,
+    dsl,
+    element_type,
+    out_of_bounds,
+    patching,
+    pipelines,
+)
 from cute.compat.experimental import arrays
 from cute.compat.members import MEMBERS
 from cute.compat.vectors import Vector
@@ -102,6 +110,7 @@ def add_all() -> None:
         MEMBERS,
         arrays.MEMBERS,
         block_copy.MEMBERS,
+        cute_nvgpu.MEMBERS,
         out_of_bounds.MEMBERS,
         pipelines.MEMBERS,
     ):

@@ -50,7 +50,7 @@ _CUTE = {
         "cute.compat.targets",
     ),
     ".nvgpu.common": ("cute.nvgpu", "cute.compat.aliases"),
-    ".nvgpu.cpasync": ("cute.nvgpu.cpasync", "cute.compat.aliases"),
+    ".nvgpu.cpasync": ("cute.nvgpu.cpasync", "cute.compat.cute_nvgpu", "cute.compat.aliases"),
     ".nvgpu.tcgen05": ("cute.nvgpu.tcgen05",),
     ".nvgpu.warp": ("cute.nvgpu.warp", "cute.compat.blackwell", "cute.compat.aliases"),
     ".nvgpu.warpgroup": ("cute.nvgpu.warpgroup", "cute.compat.aliases"),
@@ -111,6 +111,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "cutlass._mlir._mlir_libs._cutlass_ir._mlir": (),
     "cutlass._mlir._mlir_libs._cutlass_ir._mlir.ir": ("cute.compat.ir", "mlir.ir"),
     "cutlass._mlir.dialects": (),
+    "cutlass._mlir.dialects.cute_nvgpu": ("cute.compat.cute_nvgpu",),
     **{f"cutlass._mlir.dialects.{name}": (f"mlir.dialects.{name}",) for name in _DIALECTS},
     "cutlass._mlir.dialects.llvm": ("cute.compat.llvm", "mlir.dialects.llvm"),
     "cutlass._mlir.dialects.nvvm": (

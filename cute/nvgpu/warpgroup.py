@@ -39,6 +39,10 @@ class OperandMajorMode(Enum):
     K = "K"
     MN = "MN"
 
+    @classmethod
+    def _missing_(cls, value: object) -> OperandMajorMode | None:
+        return cls.__members__.get(str(value).upper())
+
 
 class OperandSource(Enum):
     """Where A is."""

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from cute.core.numeric import Float8E8M0FNU, Int32, Uint8, Uint32, Uint64
+from cute.core.numeric import Float8E8M0FNU, Int32, Uint32, Uint64
 from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.lowering import memory
 from cute.dialects.lowering.views import Address
 from cute.isa.nvidia import tcgen05
 from cute.isa.nvidia.mma import NarrowWarpMma
@@ -54,14 +53,14 @@ def tcgen05_mma(
 
 
 def narrow_mma(record: NarrowWarpMma, a: Value, b: Value, c: Value, fields: list[Value]) -> Value:
-    """`c` is in 32-bit registers. `fields` is the registers that hold any scale factors."""
+    """The operands are in 32-bit registers. So are `fields`, which are any scale factors."""
     scale_a, scale_b = fields or (None, None)
     scale_format = "" if not record.scale else "ue8m0" if record.scale is Float8E8M0FNU else "ue4m3"
     result: Value = current().emit(
         "isa.mma_narrow",
         c.type,
-        a=memory.as_words(a, Uint8),
-        b=memory.as_words(b, Uint8),
+        a=a,
+        b=b,
         c=c,
         scale_a=scale_a,
         scale_b=scale_b,

@@ -239,3 +239,35 @@ def test_other_targets_have_no_tcgen05():
 
     with refused(cute.ArchitectureError, "sm_100a", "sm_120a"):
         compile_kernel(multiplies, arch="sm_120a")
+
+
+@pytest.mark.parametrize(
+    ("gemm", "opcode", "instruction", "descriptors", "steps"),
+    [
+        (
+            Gemm(BF16, BF16, tile=(256, 128, 64), blocks=2, majors=("K", "MN")),
+            "tcgen05.mma.cta_group::2.kind::f16",
+            270599312,
+            [0x4000404000010000, 0x4000404000000000],
+            [2, 128],
+        ),
+        (
+            Gemm(TF32, TF32, tile=(128, 64, 32), majors=("MN", "K")),
+            "tcgen05.mma.cta_group::1.kind::tf32",
+            135301392,
+            [0x2000402001000000, 0x4000404000010000],
+            [64, 2],
+        ),
+    ],
+)
+def test_the_main_loop_is_what_nvcc_makes_of_cute(gemm, opcode, instruction, descriptors, steps):
+    """The figures are from the PTX that nvcc 13.0 gives for the same loop in CuTe's C++."""
+
+    def multiplies():
+        mma, d, *operands = operands_of(gemm)
+        assert [each.iterator.type.descriptor for each in operands] == descriptors
+        assert [each.stride[2] for each in operands] == steps
+        cute.gemm(mma, d, *operands, d)
+
+    ptx = compile_kernel(multiplies, arch="sm_100a", cluster=gemm.blocks, grid=2).ptx
+    assert ptx.count(opcode) == 4 and f" {instruction};" in ptx
