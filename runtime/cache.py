@@ -87,13 +87,31 @@ def write_atomically(file: Path, contents: bytes) -> None:
             draft.unlink()
 
 
-def _store(file: Path, contents: bytes) -> None:
+def _file_of(kind: str, key: Sequence[object]) -> Path:
+    digest = sha256(ascii(tuple(key)).encode()).hexdigest()
+    return folder() / digest[0] / f"{digest[:40]}.{kind}"
+
+
+def store(kind: str, key: Sequence[object], contents: bytes) -> None:
+    file = _file_of(kind, key)
     try:
         write_atomically(file, _checksum(file, contents) + contents)
         _evict(file.parent.name)
     except OSError as error:
         text = f"compiled code cannot be kept in {folder()}: {error.strerror}; set CUTE_CACHE_DIR"
         warnings.warn(text, stacklevel=1)
+
+
+def load(kind: str, key: Sequence[object]) -> bytes | None:
+    """What was stored, unless it is missing or damaged."""
+    file = _file_of(kind, key)
+    with suppress(OSError):
+        stored = file.read_bytes()
+        if _checksum(file, stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]:
+            with suppress(OSError):
+                file.touch()
+            return stored[_DIGEST_BYTES:]
+    return None
 
 
 def cached(kind: str, key: Sequence[object], build: Callable[[], bytes]) -> bytes:
@@ -103,13 +121,6 @@ def cached(kind: str, key: Sequence[object], build: Callable[[], bytes]) -> byte
     """
     if not max_bytes():
         return build()
-    digest = sha256(ascii(tuple(key)).encode()).hexdigest()
-    file = folder() / digest[0] / f"{digest[:40]}.{kind}"
-    with suppress(OSError):
-        stored = file.read_bytes()
-        if _checksum(file, stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]:
-            with suppress(OSError):
-                file.touch()
-            return stored[_DIGEST_BYTES:]
-    _store(file, contents := build())
+    if (contents := load(kind, key)) is None:
+        store(kind, key, contents := build())
     return contents

@@ -14,6 +14,7 @@ from cute.core.numeric import Operators
 from cute.core.swizzle import Static
 from cute.core.tensor import AddressSpace, Tensor
 from cute.core.tuples import is_inside
+from cute.dialects.ir.builder import current
 from cute.errors import LayoutError, user_frame
 
 _get, _set = Tensor.__getitem__, Tensor.__setitem__
@@ -49,6 +50,7 @@ def _read(self: Tensor, coord: Any) -> Any:
 def _write(self: Tensor, coord: Any, value: Any) -> None:
     if type(value) is not ReadPastTheEnd:
         return _set(self, coord, value)
+    current().is_repeatable = False
     return warnings.warn(
         "the value is from past the end of a register tensor, so nothing is stored",
         RuntimeWarning,

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from inspect import BoundArguments, Signature
 from inspect import Parameter as Declared
 from types import FunctionType, MethodType
@@ -18,6 +19,7 @@ from cute.compiler.compiled import CompiledFunction
 from cute.compiler.launcher import KernelLauncher
 from cute.compiler.options import Options, parse_options
 from cute.compiler.program import Program, Runner
+from cute.compiler.stored_traces import checks_of, stored_trace
 from cute.compiler.variants import Variant
 from cute.core.numeric import Integer
 from cute.dialects.ir.builder import Builder, is_building
@@ -25,6 +27,7 @@ from cute.dialects.ir.functions import symbol
 from cute.dialects.targets.backend import backend_for
 from cute.errors import ArgumentError, LaunchError
 from cute.frontend import argument_changes, tracing
+from cute.frontend.dependencies.digest import PortableFingerprint
 from cute.frontend.dependencies.fingerprint import Fingerprint
 from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.observation import Observation, TraceCache
@@ -44,7 +47,7 @@ from cute.isa.cpu import cpu_target
 from cute.isa.target import Target
 from cute.runtime import dlpack, gpus, versions
 from cute.runtime.arguments import FakeStream, HostPointer, TensorArgument
-from cute.runtime.cache import cached
+from cute.runtime.cache import cached, max_bytes
 from cute.tracebacks import entry_point
 from cute.typing import Constexpr
 from cute.utils.hardware import tracing_for
@@ -72,7 +75,9 @@ class Call:
         ]
         self.device = _common_device(self.passed)
 
-    def fingerprint(self, *others: tuple[str, Any]) -> Fingerprint:
+    def fingerprint(
+        self, *others: tuple[str, Any], kind: type[Fingerprint] = Fingerprint
+    ) -> Fingerprint:
         """Fingerprint the argument types, and the state that the call and `others` can reach."""
         constants: dict[str, list[Any]] = {name: [] for name in self.parameters}
 
@@ -96,7 +101,7 @@ class Call:
         sharing = tuple(map(symbols.index, symbols))
         kinds = tuple(map(outline, self.parameters.values(), constants.values()))
         named = tuple((name, x) for name, found in constants.items() for x in found)
-        state = Fingerprint(self.function, (*named, *others), (kinds, sharing, self.device))
+        state = kind(self.function, (*named, *others), (kinds, sharing, self.device))
         state.guards.add(count_adapters)
         return state
 
@@ -133,9 +138,12 @@ class Call:
                     annotate=_mark_pure_kernels,
                 )
 
-        if options.trace_key is None:
+        if not max_bytes() or (options.is_library_kernel and options.trace_key is None):
             return trace()
         key = [versions.of_compiler(), options.trace_key, target.name, options.settings]
+        if options.trace_key is None:
+            key += [cpu_target().name, checks_of(self.passed)]
+            return stored_trace(trace, partial(self.fingerprint, kind=PortableFingerprint), key)
         return tracing.Trace(cached("trace", key, lambda: trace().mlir.encode()).decode(), True)
 
     def compile(

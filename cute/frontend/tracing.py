@@ -54,6 +54,7 @@ class Trace:
     result: Any = None
     linked: Sequence[str] = ()
     argument_changes: Sequence[Change] = ()
+    is_repeatable: bool = True
 
 
 @in_one_chunk
@@ -113,7 +114,7 @@ def trace(
             build_host(function.__name__, described, body)
             if checks_overflow:
                 add_overflow_checks()
-        builder.entry_frame = None
+        builder.entry_frame, outcome.is_repeatable = None, builder.is_repeatable
         outcome.has_kernels = len(kernel_block(builder).operations) > 0
         if settings.contract:
             with builder.active():

@@ -164,6 +164,8 @@ class Builder(Static):
         """The frames that this one has called are those of the traced program."""
         self.contracts = True
         """False for a module that is compiled with ``ContractFMA(False)``."""
+        self.is_repeatable = True
+        """False once the trace has asked about the machine, or has warned."""
         self.loops: list[Loop] = []
         self.undefined_variables: dict[str, str] = {}
         """Why each variable that control flow left without a value has none."""

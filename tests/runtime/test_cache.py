@@ -94,7 +94,7 @@ def test_whatever_changes_builds_again(builds, monkeypatch, tmp_path):
 def test_host_code_is_for_one_processor(folder, monkeypatch):
     def hosts():
         assert cute.compile(cute.jit(lambda n: n + 1), 1)(2) == 3
-        return [entry.kind for entry in cache.entries()]
+        return [entry.kind for entry in cache.entries() if entry.kind != "trace"]
 
     assert hosts() == hosts() == ["host"]
     monkeypatch.setattr(objects, "processor", lambda: "another")
@@ -151,7 +151,7 @@ def test_a_second_process_is_served_from_disk_unless_a_callees_global_changed(st
     assert results(start(48, 80)) == [96, 160]
     files = {entry.file.stat().st_ino for entry in cache.entries()}
     assert results(start(80, 48, 80)) == [160, 96, 160]
-    assert len(files) == 2 and files == {entry.file.stat().st_ino for entry in cache.entries()}
+    assert len(files) == 4 and files == {entry.file.stat().st_ino for entry in cache.entries()}
     (tmp_path / "gain.py").write_text("GAIN = 5\ndef gain(): return GAIN")
     assert results(start(48)) == [240]
 
