@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from math import gcd, prod
 from typing import Any
 
 from mlir import ir
 
 from cute.core import leaves, modes, tuples
+from cute.core.layout import Layout, unchecked_layout
 from cute.core.numeric import Boolean, DType, Int32, Int64, Uint8, operate
 from cute.core.simplify import merged
-from cute.core.tensor import AddressSpace, Tensor
+from cute.core.tensor import AddressSpace, PointerType, Tensor
 from cute.dialects.ir import arithmetic
 from cute.dialects.ir.builder import Value, attribute_of, current
 from cute.dialects.ir.operands import aligned_run
@@ -107,7 +108,7 @@ def store(address: Address, value: Value, eviction: str = NORMAL) -> None:
     )
 
 
-def _accesses(tensor: Tensor, indices: range) -> list[range]:
+def _groups(tensor: Tensor, indices: range) -> list[range]:
     """Split `indices` into groups that are contiguous in memory, and can use one vector access."""
     pairs = merged(tensor.domain.leaves())
     position = next((i for i, (_, stride) in enumerate(pairs) if leaves.same(stride, 1)), None)
@@ -122,12 +123,35 @@ def _accesses(tensor: Tensor, indices: range) -> list[range]:
     return [range(i, i + run * step, step) for i in indices if i // step % run == 0]
 
 
+@lru_cache(maxsize=4096)
+def _static_accesses(
+    kind: PointerType, shape: Any, stride: Any, indices: range
+) -> list[tuple[range, PointerType, int]]:
+    """`_accesses` without a base. A kernel accesses many fragments that have one layout."""
+    tensor = Tensor(Address(kind, None), unchecked_layout(shape, stride))  # type: ignore[arg-type]
+    addresses = ((group, address_at(tensor, group[0])) for group in _groups(tensor, indices))
+    return [(group, address.type, address.steps) for group, address in addresses]
+
+
+def _accesses(tensor: Tensor, indices: range) -> Iterator[tuple[range, Address]]:
+    """Each of the `_groups`, with its address."""
+    layout, start = tensor.layout, tensor.iterator
+    if type(layout) is Layout and _has_only_ints((layout.shape, layout.stride)):
+        found = _static_accesses(start.type, layout.shape, layout.stride, indices)
+        return ((x, Address(kind, start.base, start.steps + steps)) for x, kind, steps in found)
+    return ((group, address_at(tensor, group[0])) for group in _groups(tensor, indices))
+
+
+def _has_only_ints(tree: Any) -> bool:
+    return type(tree) is int or (type(tree) is tuple and all(map(_has_only_ints, tree)))
+
+
 def read(tensor: Tensor, indices: range | None = None, eviction: str = NORMAL) -> Value:
     """The elements at `indices`, or all of them, as a vector."""
     indices = range(modes.size(tensor)) if indices is None else indices
     found: dict[int, Value] = {}
-    for group in _accesses(tensor, indices):
-        value = load(address_at(tensor, group[0]), len(group) if len(group) > 1 else None, eviction)
+    for group, address in _accesses(tensor, indices):
+        value = load(address, len(group) if len(group) > 1 else None, eviction)
         if len(group) == len(indices) > 1:
             return value
         found.update(zip(group, elements(value) if value.lanes else [value], strict=True))
@@ -138,17 +162,13 @@ def write(
     tensor: Tensor, values: Value, indices: range | None = None, eviction: str = NORMAL
 ) -> None:
     indices = range(modes.size(tensor)) if indices is None else indices
-    groups = _accesses(tensor, indices)
-    if len(groups) == 1 and len(indices) > 1:
-        return store(address_at(tensor, indices[0]), values, eviction)
-    given = dict(zip(indices, elements(values), strict=True))
-    for group in groups:
+    given: dict[int, Value] = {}
+    for group, address in _accesses(tensor, indices):
+        if len(group) == len(indices) > 1:
+            return store(address, values, eviction)
+        given = given or dict(zip(indices, elements(values), strict=True))
         parts = [given[index] for index in group]
-        store(
-            address_at(tensor, group[0]),
-            from_elements(parts) if len(parts) > 1 else parts[0],
-            eviction,
-        )
+        store(address, from_elements(parts) if len(parts) > 1 else parts[0], eviction)
     return None
 
 
@@ -171,10 +191,10 @@ def _word_addresses(tensor: Tensor, indices: range) -> list[Address] | None:
     dtype = tensor.element_type
     if tensor.memspace is not AddressSpace.rmem or dtype.width not in (8, 16):
         return None
-    groups = _accesses(tensor, indices)
+    groups, addresses = zip(*_accesses(tensor, indices), strict=True)
     if len(groups[0]) * dtype.width != 32 or groups[0].step != 1:
         return None
-    return [address_at(tensor, group[0]) for group in groups]
+    return list(addresses)
 
 
 def read_words(tensor: Tensor, indices: range | None = None) -> Value:

@@ -76,7 +76,10 @@ class Address(MemoryIterator):
     steps: int
 
     def __init__(self, type: Any, base: Value, steps: int = 0) -> None:
-        self._set(type=type, base=base, steps=steps)
+        set_slot = object.__setattr__  # Quicker than `_set`, and there is one for each access.
+        set_slot(self, "type", type)
+        set_slot(self, "base", base)
+        set_slot(self, "steps", steps)
 
     @property
     def step_bytes(self) -> int:
@@ -100,11 +103,21 @@ class Address(MemoryIterator):
     @property
     def swizzled(self) -> Value:
         """The address that is accessed."""
+        builder, kind = current(), self.type
+        key = ("address", self.base.identity, self.steps, kind.dtype, kind.space, kind.swizzle)
+        if (found := builder.find_available(key)) is None:
+            found = builder.scope.pure_results[key] = self._swizzled()
+        return found
+
+    def _swizzled(self) -> Value:
         if not (swizzle := self.type.swizzle):
             return self.value
         periods, within = divmod(self.steps * self.step_bytes, swizzle.period)
-        moved = swizzle(scalar(displaced(self.base, within), Uint32))
-        return displaced(value_of(moved, Uint32), periods * swizzle.period)
+        builder, key = current(), ("swizzled", self.base.identity, within, swizzle)
+        if (moved := builder.find_available(key)) is None:
+            address = swizzle(scalar(displaced(self.base, within), Uint32))
+            moved = builder.scope.pure_results[key] = value_of(address, Uint32)
+        return displaced(moved, periods * swizzle.period)
 
 
 def address_at(tensor: Tensor, coord: Any) -> Address:

@@ -293,6 +293,8 @@ def python_number(x: object) -> bool | int | float | None:
     """`x` as one of Python's own numbers, if it is one of those or of NumPy's."""
     if type(x) in (bool, int, float):
         return x  # type: ignore[return-value]
+    if isinstance(x, RunTime):
+        return None
     if getattr(getattr(x, "dtype", None), "kind", None) == "b" and not getattr(x, "ndim", 1):
         return bool(x)
     return int(x) if isinstance(x, Integral) else float(x) if isinstance(x, Real) else None
