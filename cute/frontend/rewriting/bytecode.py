@@ -6,9 +6,14 @@ import ast
 import dis
 from bisect import bisect_left
 from collections.abc import Hashable
+from operator import attrgetter
 from types import CodeType
+from typing import Any
 
 _BOOKKEEPING = ("COPY_FREE_VARS", "EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL")
+_FIELDS = attrgetter(
+    *"co_code co_names co_varnames co_cellvars co_freevars co_argcount co_kwonlyargcount".split()  # noqa: SIM905
+)
 _JUMPS = frozenset(dis.hasjrel)
 _WITH_OPERANDS = ("BINARY_OP", "COMPARE_OP", "LOAD_", "STORE_")
 
@@ -57,8 +62,21 @@ def _outline(code: CodeType, skipped: set[int]) -> Hashable:
     )
 
 
+def _is_identical(a: Any, b: Any) -> bool:
+    """Whether two constants, such as code, are the same. It is much quicker than `_outline`."""
+    if not (isinstance(a, CodeType) and isinstance(b, CodeType)):
+        return repr(a) == repr(b)
+    return (
+        _FIELDS(a) == _FIELDS(b)
+        and len(a.co_consts) == len(b.co_consts)
+        and all(map(_is_identical, a.co_consts, b.co_consts))
+    )
+
+
 def is_same_code(original: CodeType, compiled: CodeType, node: ast.FunctionDef) -> bool:
     """Whether `compiled`, which was just made from `node`, does what `original` does."""
+    if _is_identical(original, compiled):
+        return True
     skipped: set[int] = set()
     if _has_pytest_assertions(original):
         for each in ast.walk(node):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ast
+from collections import deque
 from collections.abc import Iterable
 
-from cute.frontend.rewriting.scopes import bound_names
+from cute.frontend.rewriting.scopes import bound_names, children
 
 
 def is_endless(loop: ast.For | ast.While) -> bool:
@@ -15,13 +16,15 @@ def is_endless(loop: ast.For | ast.While) -> bool:
 
 def names_read(nodes: Iterable[ast.AST]) -> list[str]:
     """The names that `nodes` read, once for each read, including those in inner scopes."""
-    parts = (part for node in nodes for part in ast.walk(node))
-    return [
-        name.id
-        for part in parts
-        if isinstance(name := part.target if isinstance(part, ast.AugAssign) else part, ast.Name)
-        and (name is not part or not isinstance(name.ctx, ast.Store))
-    ]
+    names, pending = [], deque(nodes)
+    while pending:
+        if isinstance(node := pending.popleft(), ast.Name):
+            names += [node.id] * (not isinstance(node.ctx, ast.Store))
+            continue
+        if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+            names.append(node.target.id)
+        pending += children(node)
+    return names
 
 
 def _assigned(targets: Iterable[ast.expr]) -> set[str]:

@@ -33,6 +33,11 @@ class Expressions(ast.NodeTransformer):
         self.bound: set[str] = set()
         """The variables that ``:=`` sets."""
 
+    def visit_Name(self, node: ast.expr) -> ast.expr:
+        return node  # The default, which looks for children, is slow.
+
+    visit_Constant = visit_Name
+
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         if not contains([node.body, node.args], ast.NamedExpr):  # Its variables cannot be shared.
             self.generic_visit(node)

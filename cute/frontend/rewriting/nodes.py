@@ -5,6 +5,8 @@ from __future__ import annotations
 import ast
 from typing import Any, TypeVar
 
+from cute.frontend.rewriting.scopes import children
+
 CONSTRUCTS = "_cute_"
 """The name under which rewritten code finds the module `constructs`."""
 
@@ -38,10 +40,23 @@ def assign(name: str, value: ast.expr | bool) -> ast.stmt:
     )
 
 
-def located(node: _Node, like: ast.AST) -> _Node:
+def located(node: _Node, like: Any) -> _Node:
     """Give each new node the source position of `like`, for tracebacks and locations."""
     pending: list[ast.AST] = [node]
     while pending:
         if not hasattr(part := pending.pop(), "lineno"):
-            pending += ast.iter_child_nodes(ast.copy_location(part, like))
+            pending += children(ast.copy_location(part, like))
     return node
+
+
+def fill_positions(root: ast.AST) -> None:
+    """A quicker `ast.fix_missing_locations`: a node without a position gets its parent's."""
+    pending: list[tuple[Any, Any]] = [(each, root) for each in children(root)]
+    while pending:
+        node, parent = pending.pop()
+        if node._attributes:
+            if not hasattr(node, "lineno"):
+                ast.copy_location(node, parent)
+            parent = node
+        if type(node) not in (ast.Name, ast.Constant):
+            pending += [(each, parent) for each in children(node)]

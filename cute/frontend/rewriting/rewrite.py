@@ -99,13 +99,13 @@ class _Function:
             name for name in bound_names(body) if not name.startswith(BODY_PREFIX)
         } - self.globals
         self.shared |= names
-        function: Any = ast.parse(
-            f"def {BODY_PREFIX}_{next(self.numbers)}({', '.join(parameters)}): 0"
-        ).body[0]
-        for part in ast.walk(function):
-            for position in part._attributes:
-                delattr(part, position)
-        function.body = self._declare(self.globals, names) + body
+        function: Any = ast.FunctionDef(  # type: ignore[call-overload]
+            f"{BODY_PREFIX}_{next(self.numbers)}",
+            thunk(ast.Constant(None), *parameters).args,
+            self._declare(self.globals, names) + body,
+            [],
+        )
+        function.type_params = []
         into.append(function)
         return load(function.name)
 

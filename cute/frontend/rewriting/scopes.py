@@ -6,6 +6,18 @@ import ast
 from collections.abc import Iterable, Iterator
 
 _NEW_SCOPE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+_HAS_NO_OWN_CHILDREN = (ast.Name, ast.Constant, *_NEW_SCOPE)
+
+
+def children(node: ast.AST) -> list[ast.AST]:
+    """As `ast.iter_child_nodes`, in a third of the time, and without contexts such as `Load`."""
+    found = []
+    for name in node._fields:
+        if type(value := getattr(node, name, None)) is list:
+            found += [each for each in value if isinstance(each, ast.AST)]
+        elif name != "ctx" and isinstance(value, ast.AST):
+            found.append(value)
+    return found
 
 
 def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
@@ -15,8 +27,8 @@ def own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
         yield (node := pending.pop())
         if isinstance(node, ast.comprehension):
             pending += [node.iter, *node.ifs]
-        elif not isinstance(node, _NEW_SCOPE):
-            pending += ast.iter_child_nodes(node)
+        elif not isinstance(node, _HAS_NO_OWN_CHILDREN):
+            pending += children(node)
 
 
 def bound_names(statements: Iterable[ast.AST]) -> set[str]:
@@ -25,6 +37,8 @@ def bound_names(statements: Iterable[ast.AST]) -> set[str]:
         match node:
             case ast.Name(name, ast.Store() | ast.Del()):
                 names.add(name)
+            case ast.expr():
+                pass
             case ast.alias(name, renamed):
                 names.add(renamed or name.partition(".")[0])
             case ast.MatchMapping(rest=str(name)):

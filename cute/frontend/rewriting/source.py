@@ -7,17 +7,19 @@ import ast
 import inspect
 import linecache
 import os
+import re
 import tokenize
 from functools import lru_cache
 from importlib.machinery import SourceFileLoader
 from itertools import pairwise
+from keyword import iskeyword
 from types import CellType, CodeType, FunctionType, NoneType
 from zipimport import zipimporter
 
 from cute.errors import BODY_PREFIX, IMPORTED_AT, is_library_module, lines_of
 from cute.frontend.rewriting import constructs
 from cute.frontend.rewriting.bytecode import is_same_code
-from cute.frontend.rewriting.nodes import CONSTRUCTS
+from cute.frontend.rewriting.nodes import CONSTRUCTS, fill_positions
 from cute.frontend.rewriting.rewrite import rewrite_function
 
 _CONSTRUCTS_CELL = CellType(constructs)
@@ -121,28 +123,38 @@ def _rewritten_code(
         # Python has evaluated these, and the type parameters that the body uses are in its closure.
         vars(node).update(type_params=[], returns=None)
         node.args.defaults, node.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
-        if checks and not is_same_code(code, _compiled(node, code, file), node):
+        if checks and not is_same_code(code, _compiled(node, code, file, _imported(lines)), node):
             return None
     except (SyntaxError, ValueError, IndexError, tokenize.TokenError):  # The file was edited.
         return None
     rewrite_function(node)
+    fill_positions(node)
     return _with_bodies_named(_compiled(node, code, file), node.name)
 
 
-def _compiled(node: ast.FunctionDef, code: CodeType, file: str) -> CodeType:
+@lru_cache(maxsize=16)
+def _imported(lines: tuple[str, ...]) -> str:
+    """An import of about the names that the file imports, as Python calls their methods otherwise.
+
+    It only lets `is_same_code` take its fast path.
+    """
+    statements = re.findall(r"^(?:from \S+ )?import (\([^)]*|.*)", "".join(lines), re.MULTILINE)
+    names = {x for each in statements for x in re.findall(r"(?<![.\w])[A-Za-z]\w*", each, re.ASCII)}
+    return f"import {', '.join(['_', *(x for x in names if not iskeyword(x))])}\n"
+
+
+def _compiled(node: ast.FunctionDef, code: CodeType, file: str, imports: str = "") -> CodeType:
     """The code of `node`, in surroundings like those of `code`."""
     # An outer function stands in for the closure, and a class for the mangling of private names.
     owner = next((part for part in _classes_around(code)), "_")
     shell = ast.parse(
-        f"class {owner}:\n def outer({', '.join([CONSTRUCTS, *code.co_freevars])}): 0"
+        f"{imports}class {owner}:\n def outer({', '.join([CONSTRUCTS, *code.co_freevars])}): 0"
     )
-    outer = shell.body[0].body[0]  # type: ignore[attr-defined]
+    outer = shell.body[-1].body[0]  # type: ignore[attr-defined]
     is_global = node.name not in code.co_freevars
-    outer.body = [ast.Global([node.name])] * is_global + [node]
+    outer.body = [ast.copy_location(ast.Global([node.name]), outer)] * is_global + [node]
     flags = code.co_flags & __future__.annotations.compiler_flag
-    found: CodeType = compile(
-        ast.fix_missing_locations(shell), file, "exec", flags, dont_inherit=True
-    )
+    found: CodeType = compile(shell, file, "exec", flags, dont_inherit=True)
     for name in (owner, "outer", node.name):
         found = _inner_code(found, name)
     return found
