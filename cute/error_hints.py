@@ -17,6 +17,9 @@ from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
 
 _SEARCHED = ("arch", "kernels", "tile", "runtime", "utils", "pipeline", "nvgpu", "testing")
 _MAX_LISTED = 12
+_FORMAT = re.compile(r"([BT]?Float|U?[Ii]nt)\d+(E\d+M\d+\w*)?")
+_FORMAT_PARTS = re.compile(r"\d+|[bt]f(?=\d|loat)|u(?=\d|int)|fnuz")
+"""What tells number formats apart in a name, such as `cvt_f32_bf16` or `MmaF8Op`."""
 _HINTS = {
     tuple: "index it or unpack it, as in `x, y, z = cute.arch.thread_idx()`.",
     FunctionType: "call it, and use what it returns.",
@@ -91,9 +94,18 @@ def _guess(names: Iterable[str]) -> str:
     return listed and f"did you mean {listed}?"
 
 
-def _attribute_fix(owner: Any, name: str) -> str:
+def _misspellings(name: str, among: list[str]) -> list[str]:
+    """The similar names, but none for another number format: that would change the results."""
     from difflib import get_close_matches
 
+    if _FORMAT.fullmatch(name):
+        return []
+    parts = _FORMAT_PARTS.findall(name.lower())
+    alike = [each for each in among if not parts or _FORMAT_PARTS.findall(each.lower()) == parts]
+    return get_close_matches(name, alike, 2, 0.8)
+
+
+def _attribute_fix(owner: Any, name: str) -> str:
     own = [each for each in dir(owner) if not each.startswith("_") and each != name]
     if isinstance(owner, ModuleType):
         own, named = vars(owner).get("__all__", own), [path for path, _ in _public(name)]
@@ -102,13 +114,15 @@ def _attribute_fix(owner: Any, name: str) -> str:
     else:
         functions = (path for path, each in _public(name, ()) if isinstance(each, FunctionType))
         named = _alike(name, own) or [f"{path}(...)" for path in functions]
-    guess = _guess(named or get_close_matches(name, own, 2, 0.8))
+    guess = _guess(named or _misspellings(name, own))
     hint = getattr(type(owner), "_hint", None) or _HINTS.get(type(owner))
     if guess or hint:
         return f"{guess} Otherwise, {hint}" if guess and hint else guess or str(hint)
     if 0 < len(own) <= _MAX_LISTED:
         return f"use one of {', '.join(own)}."
-    return "look the name up in the reference."
+    if _FORMAT.fullmatch(name):
+        return "opencute does not have this number format. The reference lists those that it has."
+    return "opencute does not have this name. The reference lists those that it has."
 
 
 def no_attribute(owner: Any, name: str, where: SourceLine | None = None) -> NoAttributeError:

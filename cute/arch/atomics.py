@@ -12,11 +12,13 @@ from dataclasses import replace
 from typing import Any
 
 from cute.arch.operands import register
-from cute.core.numeric import DTYPES, BFloat16, DType
+from cute.core.numeric import DTYPES, BFloat16, DType, Float
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import current
+from cute.dialects.ir.control import while_carrying
 from cute.dialects.ir.handles import Pointer
+from cute.dialects.ir.reductions import ReductionOp, combine
 from cute.dialects.ir.types import register_text, text_of
 from cute.errors import ArgumentError
 from cute.isa.instructions import ATOMIC_TYPES, CHOICES, WORD_TYPES
@@ -24,8 +26,8 @@ from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
 from cute.isa.target import Feature
 from cute.tensor import check_pointer, recast_ptr
 
-_TYPES = {"add": ATOMIC_TYPES, "cas": ATOMIC_TYPES, "exch": (*WORD_TYPES, "f32", "f64")}
-_TYPES |= dict.fromkeys(("inc", "dec"), ("u32",))
+_TYPES = dict.fromkeys(("add", "cas", "max", "min"), ATOMIC_TYPES)
+_TYPES |= {"exch": (*WORD_TYPES, "f32", "f64"), "inc": ("u32",), "dec": ("u32",)}
 
 
 def _choice(given: str | None, role: str, default: str, options: tuple[str, ...]) -> str:
@@ -75,6 +77,8 @@ def _update(
 ) -> Any:
     access = _access(ptr, sem, scope, CHOICES["order"])
     check_atomic(operation, ptr.dtype)
+    if operation in ("max", "min") and issubclass(ptr.dtype, Float):
+        return _float_extreme(ReductionOp(operation), ptr, ptr.dtype(val), sem, scope)
     old = current().emit(
         "isa.atomic",
         register_text(ptr.dtype),
@@ -84,6 +88,28 @@ def _update(
         **access,
     )
     return scalar(old, ptr.dtype)
+
+
+def _float_extreme(
+    op: ReductionOp, ptr: Pointer, val: Any, sem: str | None, scope: str | None
+) -> Any:
+    """A compare-and-swap loop. NaNs propagate. If relaxed, it writes only a new extreme."""
+    bits, first = DTYPES[f"u{ptr.dtype.width}"], load(ptr, ptr.dtype, scope=scope)
+
+    def must_write(old: Any) -> Any:
+        changes = combine(op, old, val).bitcast(bits) != old.bitcast(bits)
+        return changes | (sem not in (None, "relaxed"))
+
+    state = {"old": first, "is_due": must_write(first)}
+
+    def attempt() -> None:
+        seen = state["old"]
+        state["old"] = _update("cas", ptr, combine(op, seen, val), seen, sem, scope)
+        has_failed = state["old"].bitcast(bits) != seen.bitcast(bits)
+        state["is_due"] = has_failed & must_write(state["old"])
+
+    while_carrying(lambda: state["is_due"], attempt, state)
+    return state["old"]
 
 
 def _atomic(operation: str, meaning: str) -> Callable[..., Any]:

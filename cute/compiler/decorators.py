@@ -330,10 +330,12 @@ class _PythonLauncher(KernelLauncher):
     def __init__(self, kernel: KernelFunction, args: tuple[Any, ...], kwargs: Any) -> None:
         self.kernel, self._args, self._kwargs = kernel, args, kwargs
 
-    def launch(self, *, grid: Any = 1, stream: Any = None, **options: Any) -> None:
+    def launch(self, *, grid: Any = 1, block: Any = 1, stream: Any = None, **options: Any) -> None:
         self._is_launched, known = True, self.kernel._launching
-        if (function := known.get(key := repr(options))) is None:
-            function = known[key] = _LaunchingFunction(self.kernel, deepcopy(options))
+        key = block if type(block) is int and not options else repr((block, options))
+        if (function := known.get(key)) is None:
+            constants = deepcopy({"block": block, **options})
+            function = known[key] = _LaunchingFunction(self.kernel, constants)
             for oldest in list(known)[:-MAX_SPECIALIZATIONS]:
                 known.pop(oldest, None)
         function(grid, stream, *self._args, **self._kwargs)
@@ -353,7 +355,7 @@ class KernelFunction(Traceable):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self._launching: dict[str, _LaunchingFunction] = {}
+        self._launching: dict[int | str, _LaunchingFunction] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> KernelLauncher:
         return (KernelLauncher if is_building() else _PythonLauncher)(self, args, kwargs)

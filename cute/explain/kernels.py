@@ -11,7 +11,7 @@ from cute.dialects.ir.context import line_of
 from cute.dialects.lowering.driver import find_ops, lowering, operations
 from cute.dialects.lowering.kernels import kernels_of, lower_kernels
 from cute.errors import SourceLine
-from cute.explain import accesses, engines, lanes, resources
+from cute.explain import accesses, engines, lanes, resources, slowdowns
 from cute.explain.allocations import Allocations
 from cute.explain.instructions import OpcodeFinder
 from cute.explain.launches import Launch, first_launches, launch_of
@@ -62,9 +62,16 @@ def _kernel(
     asked = launch.shared_bytes.number
     shared = None if asked is None else asked + usage.static_shared_bytes
     limits = (x.attribute("count") for x in lowered.walk() if x.name == "isa.set_max_registers")
+    place, missed = Place.of(line_of(source.location)), decided.slowdowns
+    if usage.spill_store_bytes or usage.spill_load_bytes:
+        threads, min_blocks = (
+            decided.threads or launch.threads or 1,
+            source.attributes["cute.min_blocks"].value,
+        )
+        missed += (slowdowns.of_spills(place, decided.tiles, threads, min_blocks, target),)
     return Kernel(
         name=name,
-        place=Place.of(line_of(source.location)),
+        place=place,
         grid=tuple(each.number for each in launch.grid),
         block=tuple(each.number for each in launch.block),
         cluster=launch.cluster,
@@ -84,6 +91,7 @@ def _kernel(
         accumulator_registers=usage.accumulator_registers,
         scalar_registers=usage.scalar_registers,
         scalar_spills=usage.scalar_spills,
+        slowdowns=missed,
     )
 
 

@@ -10,9 +10,12 @@ from cute.errors import SourceLine
 FORMAT = 1
 """Fields may be added within a version; none is removed or changes its meaning."""
 
+ALIGN_TENSOR = (
+    "a plain call finds that out by itself; for cute.compile, pass the tensor through tile.aligned"
+)
 UNALIGNED = (
-    "it is narrow, as the tile's rows are not known to start and end on 16-byte boundaries: "
-    "pass the tensor through tile.aligned, and start tiles at multiples of 16 bytes"
+    "it is narrow, as the tensor's rows are not known to start and end on 16-byte boundaries: "
+    + ALIGN_TENSOR
 )
 """The one note that marks a cost which no figure shows."""
 
@@ -114,6 +117,15 @@ class LayoutChange:
 
 
 @dataclass(frozen=True)
+class Slowdown:
+    """A missed fast path: the tensor cores, TMA, vector accesses, or registers without spills."""
+
+    place: Place
+    cause: str
+    fix: str
+
+
+@dataclass(frozen=True)
 class Occupancy:
     """The occupancy of one multiprocessor."""
 
@@ -147,6 +159,7 @@ class Kernel:
     """On an AMD GPU: the SGPRs of a wave."""
     scalar_spills: int = 0
     """On an AMD GPU: how many more scalars it keeps in the lanes of VGPRs. They use no memory."""
+    slowdowns: tuple[Slowdown, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)

@@ -130,6 +130,8 @@ def _kernel(kernel: Kernel) -> Iterator[str]:
     yield f"\n{kernel.name}, launched at {_where(kernel.place)}"
     yield from _resources(kernel)
     findings = defaultdict[Place, list[str]](list)
+    for each in kernel.slowdowns:
+        findings[each.place] += [_finding(each.cause, costs=True), *_notes(f"Fix: {each.fix}")]
     for tile in kernel.tiles:
         findings[tile.place] += _tile(tile)
     for change in kernel.layout_changes:

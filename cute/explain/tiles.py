@@ -7,10 +7,12 @@ from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
+from cute.core import leaves
 from cute.dialects.ir.context import has_tiles, line_of
 from cute.dialects.lowering.driver import lowering
 from cute.errors import SourceLine
-from cute.explain.report import LayoutChange, Place, Tile
+from cute.explain import slowdowns
+from cute.explain.report import LayoutChange, Place, Slowdown, Tile
 from cute.isa.target import Target
 from cute.tile.analysis import views
 from cute.tile.analysis.conversions import within_warps
@@ -24,13 +26,17 @@ from cute.tile.ir.types import BufferType
 class Decisions(NamedTuple):
     """`own_bytes` is the shared memory that the kernel's author allocated.
 
-    `unaligned` has the loads and stores that are narrow only because their alignment is unknown.
+    `threads` is the size of the block without a producer warp.
+
+    `unaligned` has the accesses that are narrow because their tensor's alignment is unknown.
     """
 
     tiles: tuple[Tile, ...] = ()
     changes: tuple[LayoutChange, ...] = ()
     own_bytes: int | None = None
     unaligned: frozenset[SourceLine | None] = frozenset()
+    threads: int | None = None
+    slowdowns: tuple[Slowdown, ...] = ()
 
 
 def _is_partial_result(var: Var) -> bool:
@@ -56,12 +62,23 @@ def _tiles(kernel: Kernel) -> Iterator[Tile]:
             yield Tile(place, kind, "registers", str(layout.as_layout()), registers, 0)
 
 
+def _tensor_alignment(region: MemoryRegion) -> int:
+    """A number of elements that the start and the end of each row are known to be multiples of."""
+    assert region.pairs
+    pairs = enumerate(region.pairs)
+    steps = [
+        e if at == region.mode else s
+        for at, (e, s) in pairs
+        if at == region.mode or not leaves.same(e, 1)
+    ]
+    return gcd(region.memory.kind.iterator.alignment // region.item, leaves.common_divisor(*steps))
+
+
 def _unaligned(kernel: Kernel, target: Target) -> Iterator[SourceLine | None]:
     for region in map(MemoryRegion, kernel.ops("tile.load", "tile.async_copy", "tile.store")):
-        if region.is_global and not region.is_masked_or_gathered and region.axis is not None:
-            widest = gcd(region.tile.shape[region.axis], target.vector_bytes // region.item)
-            if region.vector_size < widest:
-                yield line_of(region.node.location)
+        widest = slowdowns.widest_vector(region, target)
+        if widest > 1 and _tensor_alignment(region) % widest:
+            yield line_of(region.node.location)
 
 
 def _change(node: Node, target: Target) -> LayoutChange:
@@ -90,11 +107,14 @@ def _summed(changes: Iterable[LayoutChange]) -> tuple[LayoutChange, ...]:
 
 
 def _decisions(kernel: Kernel, target: Target) -> Decisions:
-    found = Decisions(own_bytes=kernel.attribute("cute.shared_bytes"))
-    for name in run_passes(kernel, backend_for(target)):
+    found = Decisions(own_bytes=kernel.attribute("cute.shared_bytes"), threads=kernel.threads)
+    for name in run_passes(kernel, backend := backend_for(target)):
         if name == "infer-layouts":
             tiles, unaligned = dict.fromkeys(_tiles(kernel)), frozenset(_unaligned(kernel, target))
             found = found._replace(tiles=tuple(tiles), unaligned=unaligned)
+        elif name == "select-copies":
+            missed = dict.fromkeys(slowdowns.in_tile_kernel(kernel, backend, target))
+            found = found._replace(slowdowns=tuple(missed))
         elif name == "insert-conversions":
             break
     conversions = (node for node in kernel.ops("tile.convert_layout") if node.get("method"))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cute.dialects.ir.builder import Builder, Function, Scope
+from cute.dialects.ir.builder import Builder, Function, Scope, current
 from cute.dialects.ir.context import print_module
 from cute.dialects.ir.definitions import PURE, SWIZZLE
 from cute.dialects.ir.stack import in_one_chunk
@@ -46,6 +46,11 @@ def run_passes(kernel: Kernel, backend: TileBackend) -> Iterator[str]:
     """Run the passes that `kernel` has not been through, and yield the name of each after it."""
     passes, done = backend.passes(), kernel.get("last_pass")
     names = list(map(_name_of, passes))
+    if (arch := kernel.get("arch")) not in (None, wanted := current().target.name):
+        raise ArgumentError(
+            f"the module has been through passes for {arch!r:.80}, so it cannot go on for {wanted}",
+            fix="give the same --arch as when it was printed, or start from `compiled.tile_mlir`.",
+        )
     if done not in (None, *names):
         raise ArgumentError(
             f"the module has been through {done!r:.80}, which is no pass of this target",
@@ -55,7 +60,7 @@ def run_passes(kernel: Kernel, backend: TileBackend) -> Iterator[str]:
         kernel.set_location()
         run(kernel, backend)
         kernel.reindex()
-        kernel.named["last_pass"] = _name_of(run)
+        kernel.named |= {"last_pass": _name_of(run), "arch": wanted}
         yield kernel["last_pass"]
 
 

@@ -280,8 +280,9 @@ atomic_min = _atomic("min", "the lesser of it and that of `x`")
 def aligned(tensor: Tensor) -> Tensor:
     """`tensor`, with the promise that its rows start and end on 16-byte boundaries.
 
-    Rows are along its mode of stride 1. Vector accesses and TMA need this to be known. Call it in
-    host code, where each call checks it.
+    Rows are along its mode of stride 1. Vector accesses and TMA need this to be known. A plain call
+    finds it out by itself, so this is for `cute.compile`. Call it in host code, where each call
+    checks it.
     """
     current().check_on_host("tile.aligned")
     pointer = check_pointer(getattr(tensor, "iterator", None), "the iterator of `tensor`")

@@ -29,6 +29,7 @@ from cute.runtime.dlpack import NAMES
 from tests.fuzz import tile_model, workers
 from tests.fuzz.semantics import run_cell
 from tests.fuzz.tile_chains import Chain
+from tests.fuzz.tile_extents import AnyExtents, AnyExtentsWithPrimitives
 from tests.fuzz.tile_model import LIMITS, STORAGE
 from tests.fuzz.tile_primitives import WithPrimitives
 from tests.fuzz.tile_programs import Program
@@ -36,7 +37,7 @@ from tests.fuzz.tile_programs import Program
 ASSEMBLE_EVERY = 8
 """On the CPU, one program in so many is also compiled to a binary."""
 
-CHAIN_EVERY, PRIMITIVES_EVERY = 5, 7
+CHAIN_EVERY, PRIMITIVES_EVERY, ANY_EXTENTS_EVERY = 5, 7, 11
 
 DOCUMENTED_REFUSALS = ("shared memory has no room", "registers in each thread")
 
@@ -69,6 +70,8 @@ class Result(NamedTuple):
 def program_for(seed, device, target=None):
     kind = Chain if seed % CHAIN_EVERY == CHAIN_EVERY - 1 else Program
     kind = WithPrimitives if seed % PRIMITIVES_EVERY == PRIMITIVES_EVERY - 1 else kind
+    if seed % ANY_EXTENTS_EVERY >= ANY_EXTENTS_EVERY - 2:
+        kind = AnyExtents if seed % 2 else AnyExtentsWithPrimitives
     return kind(seed, is_pure=device == "loops", target=target)
 
 

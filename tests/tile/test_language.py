@@ -339,7 +339,7 @@ def test_what_does_not_fit_names_the_tile(body, kind, phrases, at):
             "does not distribute",
         ),
         (lambda x, t: tile.pipelined(4, stages=0), "stages"),
-        (lambda x, t: tile.atomic_max(x, 1.0, (0, 0)), "no atomic_max"),
+        (lambda x, t: tile.atomic_max(tile.shared(4, cute.Int8), 1, 0), "no atomic_max"),
     ],
 )
 def test_mistakes(mistake, phrase):

@@ -88,6 +88,16 @@ def test_bad_pass_lists_are_refused(capfd, passes, message):
     assert status and message in errors
 
 
+@pytest.mark.parametrize(("first", "second"), [("gfx942", "sm_90a"), ("sm_90a", "gfx942")])
+def test_a_module_that_was_printed_for_another_target_is_refused(capfd, tmp_path, first, second):
+    text = run_through(
+        FILES[0].with_name("select-mma.mlir").read_text(), named(first), "insert-conversions"
+    )
+    (file := tmp_path / "printed.mlir").write_text(text)
+    status, _, errors = opt(capfd, "opt", file, "--arch", second)
+    assert status and f"passes for '{first}'" in errors and "the same --arch" in errors
+
+
 def test_a_pass_does_not_run_twice():
     text = run_through(FILES[0].read_text(), target := named("sm_90a"), "select-mma")
     with pytest.raises(cute.ArgumentError, match="through canonicalize already"):

@@ -36,6 +36,12 @@ class MmaTiling:
         return not self.atom or self.atom.space_of("C") is AddressSpace.rmem
 
     @property
+    def busy_threads(self) -> int:
+        """How many threads do not repeat the work of others."""
+        assert self.atom
+        return self.split[0] * self.split[1] * self.atom.threads
+
+    @property
     def repeats(self) -> tuple[int, int, int]:
         """How many instructions a group issues along M, N and K."""
         assert self.atom

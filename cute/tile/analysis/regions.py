@@ -14,12 +14,14 @@ from cute.dialects.ir.types import pattern_of
 from cute.tile.analysis import vectorization
 from cute.tile.analysis.views import varies
 from cute.tile.ir.graph import Node, Var
-from cute.tile.ir.register_layout import RegisterLayout
+from cute.tile.ir.register_layout import RegisterLayout, Shape
 
 OPERANDS = {"memory": "any", "at": "coord", "indices": "tile*", "mask": "tile?"}
 ATTRIBUTES = {"axes": tuple, "gathered": tuple}
 """How an op names a region. `axes` has, for each of the tensor's modes, the tile's axis along it
 or -1. `gathered` lists the modes whose coordinates are `indices`."""
+PADDING: dict[str, type] = {"extents": tuple, "zeroed": tuple}
+"""What pad-extents adds: the tile's true `extents`, and the axes whose padding must be zeros."""
 
 
 class MemoryRegion:
@@ -30,6 +32,7 @@ class MemoryRegion:
         self.tile: Var = node.get("x") or node.get("dst") or node.result
         self.item: int = self.tile.dtype.memory_bits // 8
         self.starts = pattern_of(node["at"].kind)
+        self.extents: Shape = node.get("extents", self.tile.shape)
         self.is_masked_or_gathered = bool(node["indices"] or node["mask"])
 
     @property
@@ -42,9 +45,13 @@ class MemoryRegion:
         return (
             self.memory.is_tile
             and not self.is_masked_or_gathered
-            and self.tile.shape == self.memory.shape
+            and self.tile.shape == self.extents == self.memory.shape
             and set(self.starts) == {0}
         )
+
+    @property
+    def padded_axes(self) -> list[int]:
+        return [axis for axis, extent in enumerate(self.extents) if extent < self.tile.shape[axis]]
 
     @cached_property
     def pairs(self) -> list[tuple[Any, Any]] | None:
@@ -95,7 +102,7 @@ class MemoryRegion:
         if self.mode is None or any(varies(each, self.axes[self.mode]) for each in choosers):
             return 1
         extent = self.pairs[self.mode][0] if self.pairs else self.memory.shape[self.mode]
-        length = self.tile.shape[self.axes[self.mode]]
+        length = gcd(*(x[self.axes[self.mode]] for x in (self.tile.shape, self.extents)))
         return gcd(self.row_alignment, leaves.divisor(extent), length)
 
     def coalesced(self) -> RegisterLayout:

@@ -13,6 +13,7 @@ from cute.tile.ir.register_layout import CoordinateMap, RegisterLayout
 
 if TYPE_CHECKING:
     from cute.tile.ir.graph import Node, Var
+    from cute.tile.ir.padding import AxisGroup, Padding
 
 
 class Priority(IntEnum):
@@ -69,6 +70,21 @@ class TileOp:
     def view(self, node: Node) -> CoordinateMap | None:
         """For a view: the map from its coordinates to those of its operand `x`."""
         return None
+
+    # Padding
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup] | None:
+        """The axes of its tiles along which it accepts padding, in groups that have one extent.
+
+        None prevents the padding of all its tiles.
+        """
+        return None
+
+    def apply_padding(self, node: Node, padding: Padding) -> None:
+        """Keep the padding out of memory and results. The types have their padded shapes by now.
+
+        By default, views remove the padding along each axis that `paddable_axes` does not list.
+        """
+        padding.hide_from(node, but=self.paddable_axes(node) or ())
 
     # Layouts
     result_is_buffer = False

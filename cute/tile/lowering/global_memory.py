@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
+from operator import gt
 from typing import Any
 
 from cute.core import leaves, tuples
@@ -19,6 +20,7 @@ from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.ir.register_layout import RegisterLayout
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import assembled, when
+from cute.tile.lowering.positions import by_position
 from cute.tile.lowering.shared_memory import SharedArray
 
 
@@ -35,6 +37,10 @@ class ThreadAccesses:
         self._mask = node["mask"] and gpu.read(node["mask"], layout).scalars()
         self._memory = gpu[memory] if memory.is_tile else gpu.unpacked(memory)
         self._extents = memory.shape if memory.is_tile else tuples.product_each(self._memory.shape)
+        self._is_true = [
+            by_position(layout, axis, gpu.thread, partial(gt, region.extents[axis]))
+            for axis in region.padded_axes
+        ]
         own, self._starts = layout.of_thread(gpu.thread), []
         for mode, start in enumerate(gpu.unpacked(node["at"])):
             is_spanned = region.axes[mode] >= 0 and mode not in self._indices
@@ -62,6 +68,8 @@ class ThreadAccesses:
                 steps[mode] = indices[first]
             at = [start + step for start, step in zip(self._starts, steps, strict=True)]
             predicate = self._mask[first] if self._mask else Boolean(True)
+            for is_true in self._is_true:
+                predicate = both(predicate, Boolean(is_true[first]))
             for x, extent in zip(at, self._extents, strict=True):
                 unsigned = Uint32 if x.width == 32 else Uint64
                 predicate = both(predicate, unsigned(x) < unsigned(extent))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from cute.tile.backends.cpu.values import Array, extents, spread, squeezed
 from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.editing import InsertionPoint, redefine
 from cute.tile.ir.graph import Node
+from cute.tile.ir.padding import Axis, AxisGroup, elementwise, tiles_of
 from cute.tile.ir.register_layout import RegisterLayout
 from cute.tile.lowering.positions import by_position
 from cute.tile.ops.reindex import reindexed
@@ -22,6 +24,9 @@ _OPERANDS = {"a": "tile", "b": "tile"}
 @define("tile.concatenate", _OPERANDS, "tile", {"axis": int}, pure=True)
 class Concatenate(TileOp):
     """`a` and then `b` along `axis`. infer-layouts makes it a `tile.splice` of two views."""
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return *elementwise(tiles_of(node), but=node["axis"]), [Axis(node.result, node["axis"])]
 
     def forward(self, node: Node, layout: RegisterLayout) -> RegisterLayout | None:
         times, rest = divmod(node.result.shape[axis := node["axis"]], layout.shape[axis])

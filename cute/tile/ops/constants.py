@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from cute.dialects.ir.vectors import TensorSSA, from_scalars
 from cute.tile.backends.cpu.values import Ramp, Splat, extents
 from cute.tile.ir.definition import ReadsInCurrentLayout, TileOp, define
 from cute.tile.ir.graph import Node
+from cute.tile.ir.padding import AxisGroup, elementwise
 from cute.tile.ir.register_layout import CoordinateMap, RegisterLayout
 
 
@@ -20,6 +22,9 @@ class Full(TileOp):
     """A scalar in every element."""
 
     overlaps_mma = True
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return elementwise(node.results)
 
     def is_cheap(self, node: Node) -> bool:
         return True
@@ -36,6 +41,9 @@ class Iota(TileOp):
     """0, 1, 2, ..."""
 
     overlaps_mma = True
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return elementwise(node.results)
 
     def is_cheap(self, node: Node) -> bool:
         return True

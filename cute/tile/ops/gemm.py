@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import gcd, prod
 from typing import Any
 
@@ -18,7 +18,9 @@ from cute.tile.backends.cpu import sweeps
 from cute.tile.backends.cpu.gemm import accumulate, converted
 from cute.tile.backends.cpu.values import Array, View, extents
 from cute.tile.ir.definition import Anchor, Priority, TileOp, define
-from cute.tile.ir.graph import Node
+from cute.tile.ir.editing import InsertionPoint, update
+from cute.tile.ir.graph import Node, Var
+from cute.tile.ir.padding import Axis, AxisGroup, Padding
 from cute.tile.ir.register_layout import CoordinateMap, RegisterLayout
 from cute.tile.lowering import conversions, shared_memory
 from cute.tile.lowering.helpers import for_range
@@ -27,9 +29,33 @@ OPERANDS = dict.fromkeys(("a", "b", "acc"), "tile")
 _SWIZZLE_ROWS, _LONGEST_READ = 8, 4
 
 
+def _load_with_zeros(x: Var, axis: int) -> bool:
+    """If `x` is a load that can give zeros as its padding along `axis`, make it do so."""
+    while x.node.name == "tile.transpose":
+        x, axis = x.node["x"], x.node["order"][axis]
+    if x.node.name != "tile.load" or x.node["fill"]:
+        return False
+    x.node.named["zeroed"] = tuple(sorted({*x.node.get("zeroed", ()), axis}))
+    return True
+
+
 @define("tile.gemm", OPERANDS, "tile", {"split": tuple}, pure=True)
 class Gemm(TileOp):
     """`a @ b + acc`; `split` may say how many warps share the rows, and the columns."""
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        (a, b, acc), result = node.operands, node.result
+        return (
+            [Axis(a, 0), Axis(acc, 0), Axis(result, 0)],
+            [Axis(b, 1), Axis(acc, 1), Axis(result, 1)],
+            [Axis(a, 1), Axis(b, 0)],
+        )
+
+    def apply_padding(self, node: Node, padding: Padding) -> None:
+        """Both operands need zeros along K, since the other's padding may hold a NaN."""
+        for name, axis in K_AXES.items():
+            if padding.is_padded(x := node[name], axis) and not _load_with_zeros(x, axis):
+                update(node, **{name: padding.filled(InsertionPoint.before(node), x, axis, "gemm")})
 
     def lower_on_cpu(self, node: Node, cpu: Any) -> View:
         (a, b, acc), dtype, shape = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -10,8 +11,9 @@ from cute import arch
 from cute.tile.analysis import axis_layouts
 from cute.tile.backends.cpu.values import Array, spread, squeezed
 from cute.tile.ir.definition import define
-from cute.tile.ir.editing import erase, replace_uses
+from cute.tile.ir.editing import arguments_of, erase, redefine, replace_uses
 from cute.tile.ir.graph import Node
+from cute.tile.ir.padding import Axis, AxisGroup, Padding, elementwise, tiles_of
 from cute.tile.ir.register_layout import RegisterLayout
 from cute.tile.ops import map as functions
 from cute.tile.ops.map import OPERANDS, RESULTS, Element, WithFunction, with_same_function
@@ -33,6 +35,21 @@ class GenericReduce(WithFunction):
     Once it has a `layout`, it gives one total for each run of elements that one warp holds, and a
     second reduction combines those.
     """
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        along = [Axis(x, node["axis"]) for x in node.operands]
+        return *elementwise(tiles_of(node), but=node["axis"]), along
+
+    def apply_padding(self, node: Node, padding: Padding) -> None:
+        """The function has no known identity, so the result is the last true element of a scan."""
+        super().apply_padding(node, padding)
+        x, axis = node["x"], node["axis"]
+        if not padding.is_padded(x, axis):
+            padding.hide_from(node, but=self.paddable_axes(node))
+            return
+        redefine(node, "tile.scan", **arguments_of(node), reverse=False)
+        for result in node.results:
+            padding.extend_result(result, x.shape, {axis: range(padding.true_shape(x)[axis])[-1:]})
 
     def forward(self, node: Node, layout: RegisterLayout) -> RegisterLayout:
         return layout.projected(node.result.shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from cute.dialects.ir.arithmetic import scalar, value_of
@@ -11,8 +11,9 @@ from cute.tile.backends.cpu import sweeps
 from cute.tile.backends.cpu.loops import sweep
 from cute.tile.backends.cpu.values import Array, extents
 from cute.tile.ir.definition import TileOp, define
-from cute.tile.ir.editing import InsertionPoint, redefine
+from cute.tile.ir.editing import InsertionPoint, redefine, replace_operand
 from cute.tile.ir.graph import Node, Var
+from cute.tile.ir.padding import AxisGroup, Padding, elementwise, tiles_of
 from cute.tile.ir.register_layout import Coordinates, RegisterLayout
 from cute.tile.ir.types import registers
 
@@ -29,6 +30,18 @@ class WithFunction(TileOp):
     """An op over tiles of one shape, whose region is a function of scalars."""
 
     overlaps_mma = True
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return elementwise(tiles_of(node))
+
+    def apply_padding(self, node: Node, padding: Padding) -> None:
+        """A function that loops or checks its arguments is given only true elements."""
+        if all(x.is_pure or x.name in ("scf.if", "scf.yield", "gpu.yield") for x in node.walk()):
+            return
+        at = InsertionPoint.before(node)
+        for x in dict.fromkeys(node.operands):
+            true = padding.cropped(at, x, range(len(x.shape)))
+            replace_operand(node, x, padding.extended(at, true, like=x))
 
     def forward(self, node: Node, layout: RegisterLayout) -> RegisterLayout | None:
         return layout

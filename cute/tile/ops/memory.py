@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ from cute.core.tensor import Tensor
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.vectors import TensorSSA, full
-from cute.tile.analysis.regions import ATTRIBUTES, OPERANDS, MemoryRegion
+from cute.tile.analysis.regions import ATTRIBUTES, OPERANDS, PADDING, MemoryRegion
 from cute.tile.backends.cpu import memory as cpu_memory
 from cute.tile.ir.definition import Anchor, Priority, TileOp, define
 from cute.tile.ir.editing import InsertionPoint, replace_uses
 from cute.tile.ir.graph import Node
+from cute.tile.ir.padding import AxisGroup, Padding, elementwise, tiles_of
 from cute.tile.ir.register_layout import RegisterLayout
 from cute.tile.ir.types import registers
 from cute.tile.lowering import global_memory, shared_memory
@@ -27,6 +28,12 @@ _WITH_HINT = {**ATTRIBUTES, "evict_first": bool}
 
 class RegionAccess(TileOp):
     """An op that names a `MemoryRegion`. It records its `vector_size` with its layout."""
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return elementwise([each for each in tiles_of(node) if each is not node["memory"]])
+
+    def apply_padding(self, node: Node, padding: Padding) -> None:
+        node.named["extents"] = padding.true_shape(MemoryRegion(node).tile)
 
     def anchors(self, node: Node) -> Iterator[Anchor]:
         region = MemoryRegion(node)
@@ -44,7 +51,7 @@ def _follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None
     replace_uses(node.result, copy.result)
 
 
-@define("tile.load", {**OPERANDS, "fill": "any?"}, "tile", _WITH_HINT)
+@define("tile.load", {**OPERANDS, "fill": "any?"}, "tile", _WITH_HINT, decisions=PADDING)
 class Load(RegionAccess):
     """Read a tile, with `fill` for what is outside or masked."""
 
@@ -69,7 +76,14 @@ class Load(RegionAccess):
     "tile.async_copy",
     {**OPERANDS, "fill": "any?", "dst": "tile", "state": "state?", "descriptor": "state?"},
     attributes=_WITH_HINT,
-    decisions={"engine": str, "role": str, "pipeline": int, "multicast": tuple, "stage": int},
+    decisions={
+        **PADDING,
+        "engine": str,
+        "role": str,
+        "pipeline": int,
+        "multicast": tuple,
+        "stage": int,
+    },
 )
 class AsyncCopy(RegionAccess):
     """Start to load a tile into the buffer `dst`, by `engine`.
@@ -94,7 +108,7 @@ class AsyncCopy(RegionAccess):
     "tile.store",
     {**OPERANDS, "x": "tile"},
     attributes=_WITH_HINT,
-    decisions={"layout": RegisterLayout},
+    decisions={**PADDING, "layout": RegisterLayout},
 )
 class Store(RegionAccess):
     """Write a tile, but for what is outside or masked."""
@@ -125,6 +139,7 @@ class Store(RegionAccess):
     "tile.staged_store",
     {**OPERANDS, "x": "tile", "staging": "tile", "descriptor": "state?", "deferred": "state?"},
     attributes={**_WITH_HINT, "engine": str, "layout": RegisterLayout},
+    decisions=PADDING,
 )
 class StagedStore(RegionAccess):
     """A store that each warp writes to its own part of `staging`, from where `engine` sends it."""
@@ -140,6 +155,7 @@ class StagedStore(RegionAccess):
     {**OPERANDS, "x": "tile"},
     "tile",
     {**ATTRIBUTES, "function": str},
+    decisions=PADDING,
 )
 class Atomic(RegionAccess):
     """Combine a tile with memory, and give what was there."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from cute.core.numeric import Int32, Integer, Uint16
@@ -11,6 +12,7 @@ from cute.tile.backends.cpu import sweeps
 from cute.tile.backends.cpu.values import Expression, View, extents
 from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.graph import Node, Var
+from cute.tile.ir.padding import AxisGroup, elementwise, tiles_of
 from cute.tile.ir.register_layout import CoordinateMap, RegisterLayout, identity
 from cute.tile.lowering import pointwise
 
@@ -38,6 +40,9 @@ class Pointwise(TileOp):
     """
 
     overlaps_mma = True
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return elementwise(tiles_of(node))
 
     def is_cheap(self, node: Node) -> bool:
         return issubclass(node.result.dtype, Integer)

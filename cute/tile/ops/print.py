@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from cute.core.layout import Layout
@@ -12,6 +13,7 @@ from cute.frontend.printing import print_elements
 from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.editing import InsertionPoint, update
 from cute.tile.ir.graph import Node
+from cute.tile.ir.padding import AxisGroup
 from cute.tile.ir.shared_layout import SharedLayout
 
 
@@ -20,6 +22,9 @@ class Print(TileOp):
     """Print a tile, once for each block."""
 
     has_other_effects = True
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return ()
 
     def assign_layouts(self, node: Node, layouts: Any) -> None:
         """One thread prints it, from a copy in shared memory."""

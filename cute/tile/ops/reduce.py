@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from typing import Any
 
@@ -19,6 +19,7 @@ from cute.tile.backends.cpu.values import extents
 from cute.tile.ir.definition import Anchor, Priority, TileOp, define
 from cute.tile.ir.editing import InsertionPoint, arguments_of, update
 from cute.tile.ir.graph import Node
+from cute.tile.ir.padding import Axis, AxisGroup, Padding, elementwise, tiles_of
 from cute.tile.ir.register_layout import Digit, RegisterLayout, count, weighted
 from cute.tile.ir.types import registers
 from cute.tile.lowering import pointwise
@@ -68,6 +69,14 @@ class Reduce(TileOp):
     """
 
     overlaps_mma = True
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return *elementwise(tiles_of(node), but=node["axis"]), [Axis(node["x"], node["axis"])]
+
+    def apply_padding(self, node: Node, padding: Padding) -> None:
+        super().apply_padding(node, padding)
+        at = InsertionPoint.before(node)
+        update(node, x=padding.filled(at, node["x"], node["axis"], node["function"]))
 
     def anchors(self, node: Node) -> Iterator[Anchor]:
         layout = default_layout(x := node["x"])

@@ -16,8 +16,9 @@ from cute.tile.backends.cpu.loops import Vectors, fold, sweep
 from cute.tile.backends.cpu.sweeps import as_vector
 from cute.tile.backends.cpu.values import Array, extents
 from cute.tile.ir.definition import define
-from cute.tile.ir.editing import InsertionPoint, erase, replace_uses
+from cute.tile.ir.editing import InsertionPoint, erase, replace_operand, replace_uses
 from cute.tile.ir.graph import Node, Var
+from cute.tile.ir.padding import Padding
 from cute.tile.ir.register_layout import Coordinates, RegisterLayout
 from cute.tile.ir.types import registers
 from cute.tile.ops import map as functions
@@ -46,6 +47,25 @@ class Scan(WithFunction):
     Once it has a `layout`, it scans only each run of elements that one warp holds. Further ops
     scan the totals of those segments, and combine each segment with the total before it.
     """
+
+    def apply_padding(self, node: Node, padding: Padding) -> None:
+        """Padding that comes last changes no result, so a reverse scan becomes a forward one."""
+        axis = node["axis"]
+        if not (node["reverse"] and padding.is_padded(node["x"], axis)):
+            super().apply_padding(node, padding)
+            return
+        at, backwards = (
+            InsertionPoint.before(node),
+            range(padding.true_shape(node["x"])[axis])[::-1],
+        )
+        for x in dict.fromkeys(node.operands):
+            replace_operand(
+                node, x, padding.extended(at, padding.sliced(at, x, {axis: backwards}), x)
+            )
+        node.named["reverse"] = False
+        super().apply_padding(node, padding)
+        for result in node.results:
+            padding.extend_result(result, result.shape, {axis: backwards})
 
     def assign_layouts(self, node: Node, layouts: Any) -> None:
         at, axis = InsertionPoint.before(node), node["axis"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import prod
 from typing import Any
 
@@ -22,6 +22,7 @@ from cute.tile.backends.cpu.values import Array, extents, spread, squeezed
 from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.editing import InsertionPoint, redefine
 from cute.tile.ir.graph import Node, Var
+from cute.tile.ir.padding import AxisGroup, elementwise, tiles_of
 from cute.tile.ir.register_layout import Coordinates, Digit, RegisterLayout, count, weighted
 from cute.tile.ir.types import registers
 from cute.tile.lowering.positions import by_position
@@ -39,6 +40,9 @@ class Sort(TileOp):
     infer-layouts expands it into a `tile.sort_values` and `tile.compare_exchange` ops. They sort
     runs as long as the result, and then keep the lesser half of each two runs until one is left.
     """
+
+    def paddable_axes(self, node: Node) -> Iterable[AxisGroup]:
+        return elementwise(tiles_of(node), but=node["axis"])
 
     def assign_layouts(self, node: Node, layouts: Any) -> None:
         at, axis = InsertionPoint.before(node), node["axis"]

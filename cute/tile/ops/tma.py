@@ -10,10 +10,14 @@ from cute.tile.ir.definition import TileOp, define
     {"tensor": "tensor"},
     "state",
     {"order": tuple, "box": tuple, "row_bytes": int},
+    decisions={"limits": tuple},
     pure=True,
 )
 class TensorMap(TileOp):
-    """A TMA descriptor of a tensor with its modes in `order`. The host encodes it."""
+    """A TMA descriptor of a tensor with its modes in `order`. The host encodes it.
+
+    If it has `limits`, each that is not 0 cuts that mode of the tensor short.
+    """
 
 
 @define("tile.clear_if_empty", {"dst": "tile", "descriptor": "state"})

@@ -51,8 +51,7 @@ def _check_fits(var: Var) -> None:
     if (needed := var.layout.size * max(var.dtype.width, 8) // 32) > available + 1:
         raise ArchitectureError(
             f"{var} would take {needed} registers in each thread, which has {available}",
-            fix="use a smaller tile or a larger block. Extents that are multiples of a large power "
-            "of two spread best; a tile may reach past its tensor's edges.",
+            fix="use a smaller tile or a larger block.",
         )
 
 

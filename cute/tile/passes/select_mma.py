@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
+from cute.core.numeric import DType
 from cute.dialects.ir.builder import current
 from cute.errors import LayoutError
 from cute.tile.analysis import views
@@ -12,6 +13,7 @@ from cute.tile.analysis.mma_tiling import MmaTiling
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import arguments_of, redefine
 from cute.tile.ir.graph import Kernel, Node
+from cute.tile.ir.register_layout import Shape
 
 _ALONG_AN_AXIS = ("tile.reduce", "tile.generic_reduce", "tile.scan", "tile.sort")
 _NARROW = 16
@@ -30,8 +32,14 @@ def select_mma(kernel: Kernel, backend: TileBackend) -> None:
         redefine(gemm, "tile.mma", **{**arguments_of(gemm), "atom": "", **chosen})
 
 
-def _tilings(gemm: Node, backend: TileBackend) -> Iterator[MmaTiling]:
-    (m, k), n, threads = gemm["a"].shape, gemm["b"].shape[1], gemm.kernel.threads
+def has_tensor_cores(backend: TileBackend, a: DType, b: DType, c: DType) -> bool:
+    """Whether the target has an MMA for these types."""
+    return any(backend.mma_candidates(a, b, c, _NARROW))
+
+
+def tilings(gemm: Node, backend: TileBackend, shape: Shape) -> Iterator[MmaTiling]:
+    """The ways to run `gemm` on the tensor cores, if its M, N and K were `shape`."""
+    (m, n, k), threads = shape, gemm.kernel.threads
     (a, b, c), warp_size = (each.dtype for each in gemm.operands), current().target.warp_size
     warps = threads // warp_size
     counts = [count for count in range(1, warps + 1) if warps % count == 0]
@@ -52,14 +60,21 @@ def _best_tiling(gemm: Node, backend: TileBackend, *, by_rows: bool) -> MmaTilin
         assert each.atom
         (m, n, _), (down, across) = each.shape, each.split
         shape = down if by_rows or each.is_async else -(m // down + n // across)
-        busy_threads = down * across * each.atom.threads
         rows = each.atom.m if each.is_async else 0
-        return busy_threads, each.is_async == wants_async, rows, shape, each.atom.n, each.atom.k
+        return (
+            each.busy_threads,
+            each.is_async == wants_async,
+            rows,
+            shape,
+            each.atom.n,
+            each.atom.k,
+        )
 
-    best = max(_tilings(gemm, backend), key=merit, default=None)
+    whole = (*gemm.result.shape, gemm["a"].shape[1])
+    best = max(tilings(gemm, backend, whole), key=merit, default=None)
     if best is None and gemm["split"]:
         raise LayoutError(
             f"the tensor cores cannot split {gemm.result} among {gemm['split']} warps",
-            fix="give each warp a multiple of 16 rows and 8 columns, or leave `warps` out.",
+            fix="leave `warps` out; it is only for types that the tensor cores multiply.",
         )
     return best

@@ -23,6 +23,7 @@ from cute.tile.passes.canonicalize import canonicalize
 from cute.tile.passes.infer_layouts import infer_layouts
 from cute.tile.passes.insert_barriers import insert_barriers
 from cute.tile.passes.insert_conversions import insert_conversions
+from cute.tile.passes.pad_extents import pad_extents
 from cute.tile.passes.schedule_grid import schedule_grid
 from cute.tile.passes.schedule_loops import schedule_loops
 from cute.tile.passes.select_copies import select_copies
@@ -30,6 +31,7 @@ from cute.tile.passes.select_mma import select_mma
 
 _PASSES = (
     canonicalize,
+    pad_extents,
     select_mma,
     keep_a_in_registers,
     assign_memory,

@@ -35,6 +35,7 @@ from cute.tile.passes.infer_layouts import infer_layouts
 from cute.tile.passes.insert_barriers import insert_barriers
 from cute.tile.passes.insert_conversions import insert_conversions
 from cute.tile.passes.insert_waits import insert_waits
+from cute.tile.passes.pad_extents import pad_extents
 from cute.tile.passes.schedule_grid import schedule_grid
 from cute.tile.passes.schedule_loops import schedule_loops
 from cute.tile.passes.schedule_mma import schedule_mma
@@ -44,6 +45,7 @@ from cute.tile.passes.specialize_warps import specialize_warps
 
 _PASSES = (
     canonicalize,
+    pad_extents,
     select_mma,
     assign_memory,
     infer_layouts,

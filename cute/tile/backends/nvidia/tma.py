@@ -14,6 +14,7 @@ from cute.isa.nvidia import tma
 from cute.isa.nvidia.shared_tiles import ROW_BYTES, UNIT
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.tile.analysis import vectorization, views
+from cute.tile.analysis.effects import effects_of, global_writes
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.slices import copy_host_value, program_of
 from cute.tile.backend import CopyEngine, TileBackend
@@ -40,6 +41,34 @@ def _can_describe(region: MemoryRegion) -> bool:
         and len(region.tile.shape) <= 2
         and not any(type(step) is int and step < 0 for _, step in region.pairs)
     )
+
+
+def _limits(region: MemoryRegion) -> Shape:
+    """For each mode, where a descriptor ends the tensor so that TMA leaves out the tile's padding.
+
+    It is 0 if the mode has no padding, or if the tile's start is not known.
+    """
+    return tuple(
+        start + region.extents[axis]
+        if axis in region.padded_axes and type(start) is int and start >= 0
+        else 0
+        for start, axis in zip(region.starts, region.axes, strict=True)
+    )
+
+
+def _unlimited_axes(region: MemoryRegion) -> set[int]:
+    """The padded axes along which TMA would access the tensor beyond the tile's true extent."""
+    pairs = zip(region.axes, _limits(region), strict=True)
+    return {axis for axis, limit in pairs if axis in region.padded_axes and not limit}
+
+
+def can_pad(load: MemoryRegion) -> bool:
+    """Padding may hold more of the tensor, unless it must be zeros or the kernel writes there."""
+    if not (axes := _unlimited_axes(load)):
+        return True
+    written = {x.argument for node in load.node.kernel.ops() for x in global_writes(node)}
+    is_read_only = written.isdisjoint([None, effects_of(load.node)[0].argument])
+    return is_read_only and axes.isdisjoint(load.node.get("zeroed", ()))
 
 
 def _box_to_load(shared: SharedLayout, blocks: int) -> tuple[int, int] | None:
@@ -78,7 +107,7 @@ class Tma(CopyEngine):
         self._backend = backend
 
     def can_load(self, region: MemoryRegion, blocks: int = 1) -> bool:
-        is_plain = _can_describe(region) and not region.node["fill"]
+        is_plain = _can_describe(region) and not region.node["fill"] and can_pad(region)
         return is_plain and _box_to_load(region.tile.layout, blocks) is not None
 
     def staging_for(self, store: MemoryRegion) -> tuple[BufferType, Shape] | None:
@@ -87,6 +116,8 @@ class Tma(CopyEngine):
         is_matrix = len(tile.shape) == 2 and tile.dtype is not Boolean
         # TMA clips in units of 16 bytes, so rows must also end on one.
         if not (is_matrix and _can_describe(store) and store.vector_size * store.item == UNIT):
+            return None
+        if _unlimited_axes(store):
             return None
         vector = vectorization.along(layout, axis, store.item, UNIT, WARP_SIZE)[1].groups[0]
         if len(vector) == store.vector_size or not (box := box_to_store(store)):
@@ -124,6 +155,7 @@ def create_descriptors(kernel: Kernel, backend: TileBackend) -> None:
             "order": order,
             "box": (*box, *[1] * len(order))[: len(order)],
             "row_bytes": shared.row_bytes if shared.swizzle else UNIT,
+            "limits": _limits(region) if any(_limits(region)) else None,
         }
         if (key := tuple(arguments.values())) not in made:
             made[key] = at.add("tile.tensor_map", STATE, **arguments).result

@@ -47,6 +47,9 @@ def _tensor_map(node: Node, gpu: Emitter) -> Descriptor:
         # TMA cannot describe an extent of 0, and even an unused descriptor is prefetched.
         tensor = host.tensor(var)
         pairs = [(leaves.at_least_one(extent), step) for extent, step in tensor.domain.leaves()]
+        for mode, limit in enumerate(node.get("limits", ())):
+            extent, step = pairs[mode]
+            pairs[mode] = leaves.minimum(extent, limit) if limit else extent, step
         view = Tensor(
             tensor.iterator, concatenate(unchecked_layout(*pairs[mode]) for mode in node["order"])
         )
