@@ -302,6 +302,7 @@ class _LaunchingFunction(JitFunction):
     def __init__(self, kernel: KernelFunction, options: dict[str, Any]) -> None:
         super().__init__(kernel.__wrapped__)
         self.conventions, self._kernel, self._options = kernel.conventions, kernel, options
+        self.launch_options = repr(options)  # Public attributes are part of a stored trace's key.
 
     @property
     def signature(self) -> Signature:

@@ -43,6 +43,16 @@ def test_a_kernel_is_launched_from_python_and_a_new_grid_is_not_traced(capsys):
     assert x.tolist() == [23, 22, 2, 1]
 
 
+def test_launches_with_other_options_do_not_share_a_stored_trace():
+    @cute.kernel
+    def measures(x):
+        x[cute.arch.thread_idx()[0]] = cute.arch.block_dim()[0]
+
+    for block in (1, 2, (3, 1)):
+        measures(x := np.zeros(3, np.int32)).launch(block=block)
+        assert x[0] == np.count_nonzero(x) == np.prod(block)
+
+
 def test_a_repeated_launch_takes_the_call_cache(ran):
     kernel, x, y = cute.kernel(scales), numbers(3, 256), numbers(3, 256)
     for rows in (1, 2, 3):
