@@ -63,6 +63,9 @@ def entries(shards: str = _SHARDS) -> list[Entry]:
 
 
 def _evict(shard: str) -> None:
+    with suppress(OSError), os.scandir(folder() / shard) as files:  # Far quicker than `entries`.
+        if sum(each.stat().st_size for each in files) <= max_bytes() // len(_SHARDS):
+            return
     cached_entries = entries(shard)
     excess = sum(entry.size for entry in cached_entries) - max_bytes() // len(_SHARDS)
     for entry in cached_entries:
