@@ -29,24 +29,33 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
     if not mmas:
         return
     delayed = {mma: chain for mma in mmas if (chain := _chain_to_delay(mma))}
+    is_async = set(mmas)
     overlapped, ping_pong = dict[Node, Node](), set[Node]()
     for loop in kernel.ops("scf.for"):
-        own = [mma for mma in mmas if mma.block is loop.blocks[0]]
+        own = [mma for mma in loop.blocks[0].nodes if mma in is_async]
         if len(own) > 1 and loop.get("overlap") and _can_overlap(loop, own[0], own[-1]):
             overlapped[own[-1]] = own[0]
         if len(own) > 1 and loop.get("alternate") and _can_ping_pong(own[0]):
             ping_pong.add(own[0])
     started: dict[Node, Node] = {}
     for mma in mmas:
-        kernel.reindex()
+        # An MMA that starts alone edits only ops that no later MMA asks about. So straight code
+        # is not indexed again for each.
+        is_alone = tiling_of(mma).accumulates_in_registers and not (
+            mma in delayed or mma in overlapped
+        )
+        if not is_alone:
+            kernel.reindex()
         if mma in delayed:
             _delay_wait(mma)
         elif mma in overlapped:
             _overlap(mma, started[overlapped[mma]])
-        elif not tiling_of(mma).accumulates_in_registers and accumulator_chain(mma):
+        elif not is_alone and accumulator_chain(mma):
             started[mma] = _keep_across_iterations(mma)
         else:
             started[mma] = _start_alone(mma)
+        if not is_alone:
+            kernel.reindex()
         if mma in ping_pong:
             started[mma].named["ping_pong"] = True
             InsertionPoint.after(started[mma]).add("tile.ping_pong", step="next")
@@ -62,7 +71,6 @@ def _fragment(at: InsertionPoint, like: Var, layout: RegisterLayout, x: Var | No
 
 def _read_from(fragment: Var, old: Var) -> None:
     """Replace a tile by the contents of a fragment, which are read just before its first use."""
-    old.node.kernel.reindex()
     if any(views.readers(old)):
         at, kind = (
             InsertionPoint.before(views.first_use(old)),
@@ -123,6 +131,7 @@ def _keep_across_iterations(mma: Node) -> Node:
     acc = _fragment(before, result, tiling.c, chain[-1].given[0])
     a = _fragment(InsertionPoint.before(mma), a, tiling.a, a) if mma.get("a_in_registers") else a
     started = _start(mma, acc, a)
+    mma.kernel.reindex()
     _read_from(acc, result)
     mma.kernel.reindex()
     remove_carried(accumulator_chain(mma))
@@ -187,9 +196,11 @@ def _overlap(mma: Node, leader: Node) -> None:
     for node in moved:
         node.named["stage"] = 1
     InsertionPoint.after(leader).put(*moved)
+    mma.kernel.reindex()
     _read_from(acc, result)
     mma.operands = []
     mma.kernel.is_edited = True
+    mma.kernel.reindex()
     _read_from(acc, argument)
     mma.kernel.reindex()
     remove_carried([_carried_result(mma)])
