@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from pkgutil import resolve_name
 from typing import Any
 
 from cute.dialects.ir.builder import Builder, Function, Scope, current
@@ -15,21 +16,21 @@ from cute.dialects.lowering.kernels import kernels_of
 from cute.errors import ArgumentError
 from cute.isa.target import Feature, Target
 from cute.tile.backend import TileBackend
-from cute.tile.backends.amd import Amd
-from cute.tile.backends.nvidia.backend import Nvidia
-from cute.tile.backends.nvidia.blackwell import Blackwell
 from cute.tile.ir import text as ir_text
 from cute.tile.ir.graph import Kernel
 from cute.tile.lowering.emitter import lower_to_cute
 from cute.tile.lowering.launch import rewrite_launch
 
 LAST_PASS = "lower-to-cute"
-_BACKENDS: dict[str, Callable[[Target], TileBackend]] = {"amd": Amd, "nvidia": Nvidia}
+_BACKENDS = {"amd": "amd:Amd", "nvidia": "nvidia.backend:Nvidia"}
+"""Each vendor's class in `cute.tile.backends`. Only the one that a compile needs is imported."""
 _LAST_PASS_RUN = re.compile(r'tile\.last_pass = "([\w-]+)"')
 
 
 def backend_for(target: Target) -> TileBackend:
-    return (Blackwell if target.has(Feature.TCGEN05) else _BACKENDS[target.vendor])(target)
+    name = "nvidia.blackwell:Blackwell" if target.has(Feature.TCGEN05) else _BACKENDS[target.vendor]
+    backend: TileBackend = resolve_name(f"cute.tile.backends.{name}")(target)
+    return backend
 
 
 def _name_of(run: Callable[..., Any]) -> str:
