@@ -292,6 +292,14 @@ def test_random_numbers_have_the_same_bits_everywhere(results):
     assert int(found.view(torch.int32).long().sum()) == -21688730281
 
 
+def test_randn_compiles_to_no_approximate_instruction():
+    def body(x):
+        tile.store(x, tile.randn(1, tile.iota(128)), 0)
+
+    ptx = compiled(body, torch.zeros(128)).ptx
+    assert "sqrt.rn.f32" in ptx and "approx" not in ptx.replace("no_approximate", "")
+
+
 def _reads_memory(x, memory):
     return tile.scan(lambda a, b: a + memory[0, 0], x)
 

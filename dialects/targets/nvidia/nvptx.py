@@ -8,7 +8,15 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import gpu
 
-from cute.dialects.ir.builder import Builder, Function, Scope, Value, attribute_of, current
+from cute.dialects.ir.builder import (
+    Builder,
+    Function,
+    Scope,
+    Value,
+    attribute_of,
+    call_attributes,
+    current,
+)
 from cute.dialects.ir.context import line_of, run_passes
 from cute.dialects.ir.raw import GPU_ONLY
 from cute.dialects.ir.settings import Settings
@@ -76,6 +84,7 @@ def _to_ptx(text: str, target: Target, has_foreign_code: bool) -> str:
             _declare_entry(op)
             _lower_instructions(op)
             _lower_hinted_accesses(op)
+            _lower_square_roots(op)
             _cut_chains(op)
         with builder.entering(builder.inner_scope(kernels.regions[0].blocks[0])):
             ptx.declare_symbols(formats)
@@ -196,6 +205,18 @@ def _lower_hinted_accesses(kernel: Any) -> None:
                     loaded = ptx.hinted_load(eviction, str(op.result.type), *operands)
                     op.result.replace_all_uses_with(loaded.ir)
             op.erase()
+
+
+def _lower_square_roots(kernel: Any) -> None:
+    """LLVM's intrinsic is correctly rounded. libdevice's function would be `sqrt.approx`."""
+    builder = current()
+    for op in find_built(kernel, "math.sqrt"):
+        builder.location, kind = op.location, str(op.result.type)
+        given, at = Value(op.operands[0], kind, builder.scope), ir.InsertionPoint(op)
+        attributes = call_attributes("llvm.sqrt", [given])
+        exact = builder.operation("llvm.call_intrinsic", [kind], [given], attributes, at=at)
+        op.result.replace_all_uses_with(exact.result)
+        op.erase()
 
 
 def _cut_chains(kernel: Any) -> None:
