@@ -141,6 +141,13 @@ def test_a_missing_linker_or_package(monkeypatch, tmp_path):
         _ = compiled(fill).assembly
 
 
+def test_the_linker_does_not_load_libraries_from_ld_library_path(monkeypatch, tmp_path):
+    (tmp_path / "libstdc++.so.6").write_text("not a library")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.setenv("CUTE_CACHE_MB", "0")
+    assert compiled(fill).binary.startswith(b"\x7fELF")
+
+
 def test_a_users_function_is_linked(tmp_path):
     (file := tmp_path / "triple.ll").write_text(
         "define float @triple(float %x) {\n  %y = fmul float %x, 3.0\n  ret float %y\n}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import struct
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +45,7 @@ def link(object_file: bytes) -> Binary:
     command = [toolkit.find_linker(), "-shared", "--no-undefined", "kernels.o", "-o", "kernels.so"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels.o").write_bytes(object_file)
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        done = toolkit.run_linker(*command, folder=folder)
         if done.returncode:
             raise ToolchainError(
                 f"ld.lld could not link the kernels\n{done.stderr.strip():.2000}",

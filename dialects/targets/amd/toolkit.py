@@ -31,10 +31,17 @@ def package(name: str) -> Any:
         ) from None
 
 
+def run_linker(*command: str, folder: str | None = None) -> subprocess.CompletedProcess[str]:
+    """LD_LIBRARY_PATH is left out: it may lead to ROCm's libLLVM, which breaks another's lld."""
+    variables = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
+    return subprocess.run(
+        command, cwd=folder, env=variables, capture_output=True, text=True, check=False
+    )
+
+
 @cache
 def _lld_version(path: str) -> int:
-    banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=False)
-    found = re.search(r"LLD (\d+)", banner.stdout)
+    found = re.search(r"LLD (\d+)", run_linker(path, "--version").stdout)
     return int(found[1]) if found else 0
 
 
