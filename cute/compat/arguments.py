@@ -110,6 +110,7 @@ CONVENTIONS = Conventions(
     widens_integers=True,
     drops_mismatched_attributes=True,
     barriers_span_fields=True,
+    converts_only_numbers=True,
     checks_alignment_for_tma=True,
     classify=classify,
 )

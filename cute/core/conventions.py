@@ -27,6 +27,9 @@ class Conventions:
     checks_alignment_for_tma: bool = False
     """Whether TMA takes an address of unknown alignment, which the host function then checks."""
 
+    converts_only_numbers: bool = False
+    """Whether an inlined function's scalar annotation lets a pointer through unchanged."""
+
     classify: Callable[[str, Any], Any] = lambda name, value: None
     """Gives the `Parameter` for a further kind of argument, or None for any other value."""
 

@@ -14,6 +14,7 @@ from cute import typing
 from cute.core.conventions import NATIVE
 from cute.core.numeric import DTYPES, Numeric, python_number
 from cute.core.swizzle import Static
+from cute.core.tensor import MemoryIterator
 from cute.error_hints import AttributeHints
 from cute.errors import ArgumentError
 from cute.frontend import pickling
@@ -132,8 +133,10 @@ class Traceable(FunctionWrapper):
         for name, value in bound.arguments.items():
             dtype = self.signature.parameters[name].annotation
             if isinstance(dtype, type) and dtype in DTYPES.values() and value is not None:
-                is_variadic = isinstance(value, tuple | dict)
-                bound.arguments[name] = value if is_variadic else as_annotated(value, dtype, name)
+                is_kept = isinstance(value, tuple | dict) or (
+                    isinstance(value, MemoryIterator) and self.conventions.converts_only_numbers
+                )
+                bound.arguments[name] = value if is_kept else as_annotated(value, dtype, name)
         return bound
 
 

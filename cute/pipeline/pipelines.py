@@ -77,6 +77,11 @@ def set_up_stages(
     return full, full + stages, stages
 
 
+def _parity(state: Any) -> Any:
+    """A program's own class of state may count its phases on past 1."""
+    return state.phase if isinstance(state, PipelineState) else state.phase & 1
+
+
 @dataclass(frozen=True)
 class MbarrierPipeline:
     full: Pointer
@@ -84,10 +89,9 @@ class MbarrierPipeline:
     num_stages: int
 
     def _barrier(self, barriers: Pointer, state: PipelineState) -> Pointer:
-        if expect(state, PipelineState, "make_pipeline_state").stages not in (
-            ANY_STAGES,
-            self.num_stages,
-        ):
+        if not all(hasattr(state, name) for name in ("stages", "index", "phase")):
+            expect(state, PipelineState, "make_pipeline_state")  # A class like it will also do.
+        if state.stages not in (ANY_STAGES, self.num_stages):
             raise LayoutError(
                 f"the state counts {state.stages} stages, but the pipeline has {self.num_stages}",
                 fix="make both with the same number of stages.",
@@ -96,15 +100,15 @@ class MbarrierPipeline:
 
     def _wait(self, barriers: Pointer, state: PipelineState, token: Any) -> None:
         with nullcontext() if token is None else unless(token):
-            arch.mbarrier_wait(self._barrier(barriers, state), state.phase)
+            arch.mbarrier_wait(self._barrier(barriers, state), _parity(state))
 
     def producer_try_acquire(self, state: PipelineState) -> Boolean:
         """Whether the stage is empty now: a token that lets `producer_acquire` skip its wait."""
-        return arch.mbarrier_try_wait(self._barrier(self.empty, state), state.phase)
+        return arch.mbarrier_try_wait(self._barrier(self.empty, state), _parity(state))
 
     def consumer_try_wait(self, state: PipelineState) -> Boolean:
         """Whether the stage is full now: a token that lets `consumer_wait` skip its wait."""
-        return arch.mbarrier_try_wait(self._barrier(self.full, state), state.phase)
+        return arch.mbarrier_try_wait(self._barrier(self.full, state), _parity(state))
 
     def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
         """Wait until the stage is empty."""

@@ -175,8 +175,9 @@ def _operand_layout(
     record = expect(mma, TiledMma, "cute.make_tiled_mma").type.record
     if not isinstance(record, Tcgen05Mma):
         raise ArgumentError(f"`{record}` is not a tcgen05 MMA", fix="use hopper_helpers for it.")
-    m, n, k = extents_of(tiler, 3, "`mma_tiler_mnk`")
-    is_a = operand == "A"
+    is_a, given = operand == "A", list(tuples.modes(tiler))
+    given[is_a : is_a + 1] = [1]  # The other operand's extent may be left as None.
+    m, n, k = extents_of(tuple(given), 3, "`mma_tiler_mnk`")
     shape = mma.partition_shape_A((m, k)) if is_a else mma.partition_shape_B((n, k))
     if is_k_major is None:
         is_k_major = (record.a_major if is_a else record.b_major) == "K"
