@@ -200,9 +200,14 @@ def copy(
     return None
 
 
-def copy_atom_call(atom: CopyAtom, src: Tensor, dst: Tensor, **options: Any) -> None:
+def copy_atom_call(
+    atom: CopyAtom, src: Tensor, dst: Tensor | tuple[Tensor, Tensor], **options: Any
+) -> None:
     """`copy`, for tensors that hold the values of a single instruction."""
-    copy(atom, modes.group_modes(src, 0), modes.group_modes(dst, 0), **options)
+    if isinstance(dst, tuple):
+        first, second = (modes.group_modes(each, 0) for each in dst)
+        return copy(atom, modes.group_modes(src, 0), (first, second), **options)
+    return copy(atom, modes.group_modes(src, 0), modes.group_modes(dst, 0), **options)
 
 
 def prefetch(atom: CopyAtom, src: Tensor) -> None:

@@ -122,9 +122,9 @@ def test_a_kernel_takes_a_prefix():
 
 
 def test_an_unsupported_name_is_not_compared_with_a_number():
-    assert cutlass.Float8E8M0FNU not in (Float32, None)
-    with refused(cute.TraceError, "Float8E8M0FNU.width"):
-        assert cutlass.Float8E8M0FNU.width != 8
+    assert cutlass.Float8E4M3B11FNUZ not in (Float32, None)
+    with refused(cute.TraceError, "Float8E4M3B11FNUZ.width"):
+        assert cutlass.Float8E4M3B11FNUZ.width != 8
 
 
 def test_a_name_imports_from_its_packages_modules():

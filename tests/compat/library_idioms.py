@@ -60,7 +60,7 @@ def the_target_is_that_of_the_compile():
 def internals_import_and_refuse_use():
     from cutlass.cute import _tvm_ffi_args_spec_converter as converter
 
-    for unsupported in (converter._convert_single_arg, primitives.tcgen05_alloc):
+    for unsupported in (converter._convert_single_arg, primitives.no_such_instruction):
         with pytest.raises(cute.TraceError, match="does not have"):
             unsupported()
 
