@@ -39,6 +39,15 @@ def test_a_ragged_gemm_with_any_strides(checked, change):
     assert "isa.buffer_load" in function.mlir and np.array_equal(c, a @ b)
 
 
+def test_a_persistent_kernel_that_needs_no_lds(checked):
+    def double(x):
+        at = (cute.arch.block_idx()[0] * 128,)
+        tile.store(x, 2 * tile.load(x, at, (128,)), at)
+
+    compiled(double, x := np.ones(1000, np.float32), arch="gfx942", grid=8, persistent=1)(x)
+    assert (x == 2).all()
+
+
 def test_rows_too_far_apart_for_a_buffer(checked):
     """Only the pages that are touched take memory."""
     far = np.zeros((3, 2**30 + 16), np.uint8)[:, :16]

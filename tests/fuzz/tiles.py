@@ -39,7 +39,11 @@ ASSEMBLE_EVERY = 8
 
 CHAIN_EVERY, PRIMITIVES_EVERY, ANY_EXTENTS_EVERY = 5, 7, 11
 
-DOCUMENTED_REFUSALS = ("shared memory has no room", "registers in each thread")
+DOCUMENTED_REFUSALS = (
+    "shared memory has no room",
+    "registers in each thread",
+    "bytes of shared memory, but a block",
+)
 
 PATHS = {
     "wgmma": r'mma_atom<"wgmma',

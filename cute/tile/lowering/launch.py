@@ -78,7 +78,7 @@ def outputs_alias(gpu: Emitter) -> Any:
 
 def _blocks_per_multiprocessor(kernel: Kernel) -> int:
     shared, registers = current().target.shared, current().target.registers.per_multiprocessor
-    by_shared = shared.per_multiprocessor // (kernel["shared_bytes"] + shared.reserved)
+    by_shared = shared.per_multiprocessor // max(kernel["shared_bytes"] + shared.reserved, 1)
     takes_all = any(role.get("registers") for role in kernel.ops("tile.role"))
     by_registers = 1 if takes_all else registers // _USUAL_REGISTERS // kernel.launched_threads
     by_memory = min(by_shared, kernel.get("resident_blocks", by_shared))
