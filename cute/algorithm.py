@@ -153,8 +153,9 @@ def copy(
     kind, builder = expect(atom, CopyAtom, "cute.make_copy_atom").type, current()
     if getattr(kind.record, "reduction", ""):
         return _load_and_reduce(kind, check_tensor(src, "`src`"), dst)
-    for role, tensor in {"src": src, "dst": dst, "pred": src if pred is None else pred}.items():
-        check_tensor(tensor, f"`{role}`")
+    src, dst = check_tensor(src, "`src`"), check_tensor(dst, "`dst`")
+    if pred is not None:
+        check_tensor(pred, "`pred`")
     src, dst = (
         tensor if modes.rank(tensor) else modes.append_ones(tensor) for tensor in (src, dst)
     )

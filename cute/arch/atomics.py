@@ -26,7 +26,7 @@ from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
 from cute.isa.target import Feature
 from cute.tensor import check_pointer, recast_ptr
 
-_TYPES = dict.fromkeys(("add", "cas", "max", "min"), ATOMIC_TYPES)
+_TYPES: dict[str, tuple[str, ...]] = dict.fromkeys(("add", "cas", "max", "min"), ATOMIC_TYPES)
 _TYPES |= {"exch": (*WORD_TYPES, "f32", "f64"), "inc": ("u32",), "dec": ("u32",)}
 
 

@@ -139,7 +139,7 @@ class MmaAtom(Atom):
         if start.memspace is AddressSpace.tmem:
             return Int32(start.toint())
         factors = range(record.k // record.scale_block)
-        return reduce(or_, (Int32(start.read(i).bitcast(Uint8)) << 8 * i for i in factors))
+        return Int32(reduce(or_, (Int32(start.read(i).bitcast(Uint8)) << 8 * i for i in factors)))
 
     def operands(self) -> list[Numeric]:
         """The run-time state other than `ACCUMULATE`, as `cute.make_mma_atom` takes it.

@@ -16,8 +16,8 @@ __all__ = ["copy"]
 
 def copy(atom: Any, src: Any, dst: Any, **options: Any) -> None:
     record = atom.type.record if isinstance(atom, CopyAtom) else None
-    is_plain = isinstance(record, VectorCopy) and record.widen and options.get("pred") is None
-    if is_plain and isinstance(src, Tensor) and src.in_memory:
+    is_plain = isinstance(src, Tensor) and src.in_memory and options.get("pred") is None
+    if is_plain and isinstance(record, VectorCopy) and record.widen:
         dtype = src.element_type
         atom = CopyAtom(atom.op, CopyType(replace(record, bits=max(dtype.memory_bits, 8)), dtype))
     algorithm.copy(atom, src, dst, **options)

@@ -109,7 +109,7 @@ def is_valid_tensor_alignment(
     if not scale_granularity_m:
         return True
     own = mma_tiler_mnk[0] // (1 + use_2cta_instrs) // scale_granularity_m // cluster_shape_mn[1]
-    bits = scale_dtype.width
+    bits: int = scale_dtype.width
     return m // scale_granularity_m * bits % 128 == own * bits % (8 * SHARED_ALIGNMENT) == 0
 
 
@@ -167,7 +167,8 @@ def get_smem_layout_scale(
     )
     step = cute.round_up(cute.cosize(one), 8 * SHARED_ALIGNMENT // dtype.width)
     unswizzled, staged = cute.make_swizzle(0, 4, 3), concatenate([*one, Layout(stages, step)])
-    return (m, k), *(cute.make_composed_layout(unswizzled, 0, each) for each in (one, staged))
+    one, staged = (cute.make_composed_layout(unswizzled, 0, each) for each in (one, staged))
+    return (m, k), one, staged
 
 
 def scale_tma_partition(
@@ -218,7 +219,7 @@ def transform_partition(
         store = cute.make_cotiled_copy(
             copy_atom_a_transform, Layout((_THREADS, 8), (8, 1)), stage.layout
         )
-    own = store.get_slice(tidx)
+    own: Any = store.get_slice(tidx)
     own.repeats_rows = cute.size(stage, mode=[0]) > cute.size(sA_input, mode=[0])
     return own, store, _partition_input(own, sA_input), own.partition_D(A_transform)
 

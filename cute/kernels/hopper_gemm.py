@@ -55,7 +55,8 @@ def describe(
     op: Any, matrix: cute.Tensor, tile: tuple[int, int], stages: int, blocks: int = 1
 ) -> Operand:
     layout = staged_layout(matrix, tile, stages)
-    return Operand(*cpasync.make_tiled_tma_atom(op, matrix, layout, tile, blocks), layout)
+    atom, coordinates = cpasync.make_tiled_tma_atom(op, matrix, layout, tile, blocks)
+    return Operand(atom, coordinates, layout)
 
 
 @cute.jit

@@ -63,7 +63,7 @@ class _Cluster:
         is_pair = self.group is CtaGroup.TWO
         self.leader = self.rank & -2 if is_pair else None
         self.is_leader = self.rank % 2 == 0 if is_pair else Boolean(True)
-        self.pair_mask = Uint16(3 << self.leader) if is_pair else None
+        self.pair_mask = None if self.leader is None else Uint16(3 << self.leader)
 
     def sharing(self, mcast_mode_mn: tuple[int, int]) -> tuple[Any, int]:
         """The blocks that load for this pair's MMA, and how many MMAs this block loads for."""

@@ -99,8 +99,8 @@ def make_trivial_tiled_mma(
     """
     check_dtype(a_dtype)
     a, b = (TFloat32 if dtype is Float32 else dtype for dtype in (a_dtype, b_dtype))
-    shape = (*extents_of(mma_tiler_mn, 2, "`mma_tiler_mn`"), 256 // max(a.width, 8))
-    rest = (shape, cta_group, a_source, a_leading_mode, b_leading_mode)
+    m, n = extents_of(mma_tiler_mn, 2, "`mma_tiler_mn`")
+    rest = ((m, n, 256 // max(a.width, 8)), cta_group, a_source, a_leading_mode, b_leading_mode)
     return make_tiled_mma(_named(tcgen05.MmaOp(a, b, acc_dtype, *rest)))
 
 
@@ -120,8 +120,8 @@ def make_blockscaled_trivial_tiled_mma(
     It accumulates in `Float32`. Two 4-bit operands are packed; others have a byte per element.
     """
     depth = 64 if a_dtype is b_dtype is Float4E2M1FN else 32
-    shape = (*extents_of(mma_tiler_mn, 2, "`mma_tiler_mn`"), depth)
-    rest = (shape, cta_group, a_source, a_leading_mode, b_leading_mode)
+    m, n = extents_of(mma_tiler_mn, 2, "`mma_tiler_mn`")
+    rest = ((m, n, depth), cta_group, a_source, a_leading_mode, b_leading_mode)
     op = tcgen05.BlockScaledMmaOp(a_dtype, b_dtype, Float32, sf_dtype, sf_vec_size, *rest)
     return make_tiled_mma(_named(op))
 
@@ -350,6 +350,7 @@ def get_tmem_load_op(
         )
     bits, packs = elem_ty_d.width, elem_ty_acc.width == 16
     # Each choice is an op, the bits of a lane that one repeat loads, and the most repeats.
+    op: Any
     if lanes == 32 and not (by_column and bits == 16):
         op, unit, most = tcgen05.Ld32x32bOp, 32, 128
     elif packs or (bits == 32 and not by_column):

@@ -74,7 +74,8 @@ class ClcDynamicPersistentTileScheduler:
 
     def initial_work_tile_info(self) -> WorkTileInfo:
         """The tile that this block was launched for."""
-        return self._tile_of(*self._block_idx, Boolean(True))
+        x, y, z = self._block_idx
+        return self._tile_of(x, y, z, Boolean(True))
 
     def advance_to_next_work(self, mbarrier_addr: Pointer) -> None:
         """Ask for another cluster's tiles. A warp calls this, with the stage's full barrier."""

@@ -273,8 +273,8 @@ def convert(value: Value, source: DType, target: DType) -> Value:
         widened: Value = builder.emit("cute.widen", result, values=value, element=source.short_name)
         return widened
     if source is Float8E8M0FNU:  # Its range is wider than that of Float16.
-        wide = register_text(Float32, value.lanes)
-        scales = builder.emit("cute.decode_float", wide, values=value, element=source.short_name)
+        floats = register_text(Float32, value.lanes)
+        scales = builder.emit("cute.decode_float", floats, values=value, element=source.short_name)
         return convert(scales, Float32, target)
     if not source.has_arithmetic:
         if source.width == 6:  # It is decoded from a byte, and encoded to one.

@@ -60,11 +60,11 @@ def write_one(pointer: Any, offset: Leaf, value: Any) -> None:
         wide = current().pure("arith.extui", "i32", value_of(value, pointer.dtype))
         both = both & ~(Uint32(0x3F) << at) | scalar(wide, Uint32) << at
         byte_pointer(pointer).write(Uint8(both >> 8), last)
-        return byte_pointer(pointer).write(Uint8(both), first)
+        byte_pointer(pointer).write(Uint8(both), first)
+        return
     bytes, shift = byte_pointer(pointer), Uint8(offset & 1) * 4
     kept = bytes.read(offset >> 1) & Uint8(0xF0) >> shift
     bytes.write(kept | Uint8(value.bitcast(Uint4)) << shift, offset >> 1)
-    return None
 
 
 def pair_step(tensor: Tensor) -> Any:

@@ -332,7 +332,8 @@ def _check_fragment(record: Any, role: str, tensor: Tensor, values: int) -> None
     if space is AddressSpace.tmem:
         tile = record.tmem_layout(operand, (values, 1, 1))[0]
         values = modes.size(tile)
-        if merged(tensor.domain[0].leaves()) != merged(tile.leaves()) or kind.alignment % 4:
+        is_aligned = kind is not None and kind.alignment % 4 == 0
+        if merged(tensor.domain[0].leaves()) != merged(tile.leaves()) or not is_aligned:
             raise LayoutError(
                 f"`{record}` needs `{role}` at the start of a column with the layout {tile}, "
                 f"unlike {tensor}",

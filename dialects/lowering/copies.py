@@ -297,7 +297,7 @@ def _ldmatrix_bytes(
 
 def _swap_middle_halves(words: Value) -> Value:
     """Turn each pair of registers from the order of ldmatrix.m16n16 into that of its atom."""
-    halves = elements(memory.bitcast(words, register_text(Uint16, 2 * words.lanes)))
+    halves = elements(memory.bitcast(words, register_text(Uint16, 2 * (words.lanes or 1))))
     order = (at + i for at in range(0, len(halves), 4) for i in (0, 2, 1, 3))
     return from_elements([halves[index] for index in order])
 

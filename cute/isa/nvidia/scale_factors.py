@@ -16,6 +16,7 @@ from cute.core.tuples import Tree
 from cute.errors import LayoutError
 from cute.isa.mma import MmaRecord
 from cute.isa.nvidia import tmem
+from cute.isa.nvidia.targets import TMEM_LANES
 
 CHUNK_ROWS, CHUNK_FACTORS = 128, 4
 CHUNK_BYTES = CHUNK_ROWS * CHUNK_FACTORS
@@ -87,7 +88,7 @@ def tmem_layout(shared_shape: Any, *, split_rows: bool = False) -> Layout:
     M = 128, two warps hold the first half of the rows and two the second.
     """
     (rows, (block, per_mma)), *repeats = shared_shape
-    count, lanes = int(tuples.product(rows)), tmem.LANES
+    count, lanes = int(tuples.product(rows)), TMEM_LANES
     if split_rows:
         along = Layout(((32, count // 64), 2, 2), ((1, 4 * lanes), 64, 32))
     else:

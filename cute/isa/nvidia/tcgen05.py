@@ -28,9 +28,16 @@ from cute.core.tuples import Tree
 from cute.isa.mma import Completion, MmaRecord
 from cute.isa.nvidia import tmem
 from cute.isa.nvidia.scale_factors import scaled_kind
+from cute.isa.nvidia.targets import TMEM_LANES
 from cute.isa.target import Feature
 
-_NARROW = {Float8E4M3FN: 0, Float8E5M2: 1, Float6E2M3FN: 3, Float6E3M2FN: 4, Float4E2M1FN: 5}
+_NARROW: dict[DType, int] = {
+    Float8E4M3FN: 0,
+    Float8E5M2: 1,
+    Float6E2M3FN: 3,
+    Float6E3M2FN: 4,
+    Float4E2M1FN: 5,
+}
 FORMATS: dict[str, dict[DType, int]] = {
     "f16": {Float16: 0, BFloat16: 1},
     "tf32": {TFloat32: 2},
@@ -161,7 +168,7 @@ class Tcgen05Mma(MmaRecord):
         An accumulator takes a whole column for each value, and A is packed.
         """
         rows, columns = self.m // self.cta_group, self.n if operand == "C" else self.k
-        lanes, spacing = tmem.LANES, 1
+        lanes, spacing = TMEM_LANES, 1
         if rows == lanes or (operand == "A" and self.cta_group == 2):  # Such an A is held twice.
             atom = Layout((lanes, columns), (1, lanes))
         elif self.cta_group == 2:

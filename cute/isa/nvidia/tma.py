@@ -194,7 +194,8 @@ def plan(
             "are not contiguous along the same mode",
             fix="lay out shared memory in the tensor's order; mark its leading_dim if dynamic.",
         )
-    groups = [(leaf,) for leaf in (*box, *(i for i in range(len(pairs)) if i not in box))]
+    rest = (leaf for leaf in range(len(pairs)) if leaf not in box)
+    groups: list[tuple[int, ...]] = [(leaf,) for leaf in (*box, *rest)]
     is_broadcast = size(shared_layout) > size(filter_zeros(shared_layout))
     if is_broadcast or (len(groups) > MAX_RANK and box[first] * element_bits < 8 * UNIT):
         pack = max(internal_bits // element_bits, pack)

@@ -18,8 +18,7 @@ from cute.core.tiling import tiled_product
 from cute.core.tuples import Tree
 from cute.isa.copy import REGISTERS, SHARED, CopyRecord, Spaces
 from cute.isa.nvidia.blackwell import REGISTERS_PER_REPEAT
-from cute.isa.nvidia.targets import TMEM_LANES as LANES
-from cute.isa.nvidia.targets import WARP_SIZE
+from cute.isa.nvidia.targets import TMEM_LANES, WARP_SIZE
 from cute.isa.target import Feature
 
 LANE_BITS = 32 << 16
@@ -39,7 +38,7 @@ def tiled(atom: Layout, repeats: Tree, dtype: DType, step: int = 1, spacing: int
     spaced = tuples.transform_leaf(lambda stride: stride * spacing, compact.stride)
     places = tiled_product(atom, unchecked_layout(compact.shape, spaced))
     offsets: Layout = composition(
-        Layout((LANES, 1 << 14), (LANE_BITS // dtype.width, step)), places
+        Layout((TMEM_LANES, 1 << 14), (LANE_BITS // dtype.width, step)), places
     )
     return offsets
 
@@ -223,8 +222,8 @@ class SharedToTmem(TmemCopy):
         if self.warps == "warpx2::01_23":
             return Layout((32, bits, 2, 2), (LANE_BITS, 1, 64 * LANE_BITS, 32 * LANE_BITS))
         if self.warps:
-            return Layout((rows, bits, LANES // rows), (LANE_BITS, 1, rows * LANE_BITS))
-        return Layout((LANES, bits), (LANE_BITS, 1))
+            return Layout((rows, bits, TMEM_LANES // rows), (LANE_BITS, 1, rows * LANE_BITS))
+        return Layout((TMEM_LANES, bits), (LANE_BITS, 1))
 
     @property
     def reference(self) -> Layout:
@@ -233,11 +232,11 @@ class SharedToTmem(TmemCopy):
     @cached_property
     def layouts(self) -> tuple[Layout, Layout]:
         (rows, bits), blocks = self.tile, Layout(self.cta_group, 0)
-        read = written = Layout(LANES * bits)
+        read = written = Layout(TMEM_LANES * bits)
         if self.warps == "warpx2::01_23":
             read = Layout((32, bits, 2, 2), (1, 32, 32 * bits, 0))
         elif self.warps:
-            read = Layout((rows, bits, LANES // rows), (1, rows, 0))
-        elif rows < LANES:
-            read = written = Layout((rows, bits), (LANES // rows, LANES))
+            read = Layout((rows, bits, TMEM_LANES // rows), (1, rows, 0))
+        elif rows < TMEM_LANES:
+            read = written = Layout((rows, bits), (TMEM_LANES // rows, TMEM_LANES))
         return concatenate([blocks, read]), concatenate([blocks, written])
