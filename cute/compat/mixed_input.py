@@ -108,7 +108,8 @@ def is_valid_tensor_alignment(
         return False
     if not scale_granularity_m:
         return True
-    own = mma_tiler_mnk[0] // (1 + use_2cta_instrs) // scale_granularity_m // cluster_shape_mn[1]
+    rows: int = mma_tiler_mnk[0] // (1 + use_2cta_instrs)
+    own: int = rows // scale_granularity_m // cluster_shape_mn[1]
     bits: int = scale_dtype.width
     return m // scale_granularity_m * bits % 128 == own * bits % (8 * SHARED_ALIGNMENT) == 0
 
@@ -167,8 +168,8 @@ def get_smem_layout_scale(
     )
     step = cute.round_up(cute.cosize(one), 8 * SHARED_ALIGNMENT // dtype.width)
     unswizzled, staged = cute.make_swizzle(0, 4, 3), concatenate([*one, Layout(stages, step)])
-    one, staged = (cute.make_composed_layout(unswizzled, 0, each) for each in (one, staged))
-    return (m, k), one, staged
+    single, whole = (cute.make_composed_layout(unswizzled, 0, each) for each in (one, staged))
+    return (m, k), single, whole
 
 
 def scale_tma_partition(
