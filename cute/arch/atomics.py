@@ -30,7 +30,7 @@ _TYPES: dict[str, tuple[str, ...]] = dict.fromkeys(("add", "cas", "max", "min"),
 _TYPES |= {"exch": (*WORD_TYPES, "f32", "f64"), "inc": ("u32",), "dec": ("u32",)}
 
 
-def _choice(given: str | None, role: str, default: str, options: tuple[str, ...]) -> str:
+def check_choice(given: str | None, role: str, default: str, options: tuple[str, ...]) -> str:
     if given not in (None, *options):
         raise ArgumentError(f"{role} cannot be {given!r} here", fix=f"use one of {options}.")
     if given == "cluster":
@@ -58,8 +58,8 @@ def _access(
     return {
         "address": pointer.value,
         "element": pointer.dtype.short_name,
-        "order": _choice(sem, "`sem`", "relaxed", orders),
-        "scope": _choice(scope, "`scope`", "gpu", CHOICES["scope"]),
+        "order": check_choice(sem, "`sem`", "relaxed", orders),
+        "scope": check_choice(scope, "`scope`", "gpu", CHOICES["scope"]),
     }
 
 
@@ -153,7 +153,7 @@ def store(ptr: Pointer, val: Any, *, sem: str | None = None, scope: str | None =
 
 def _fence(scope: str, whom: str) -> Callable[[], None]:
     def fence() -> None:
-        current().emit("isa.fence", scope=_choice(scope, "`scope`", scope, CHOICES["scope"]))
+        current().emit("isa.fence", scope=check_choice(scope, "`scope`", scope, CHOICES["scope"]))
 
     fence.__name__ = fence.__qualname__ = f"fence_acq_rel_{scope}"
     fence.__doc__ = f"Order this thread's earlier accesses before its later ones, for {whom}."

@@ -34,6 +34,8 @@ class Feature(Enum):
     WARP_REDUCE = auto()
     ELECT = auto()
     BF16_ATOMICS = auto()
+    VECTOR_ATOMICS = auto()
+    """`atom` and `red` of up to 16 bytes of floats."""
     FP8 = auto()
     """Conversions and MMAs of E4M3 and E5M2."""
     LDMATRIX = auto()

@@ -2,13 +2,21 @@
 
 from cute.dialects.ir.vectors import where
 from cute.tile.arithmetic import mean, mul_hi, sigmoid
+from cute.tile.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_cas,
+    atomic_exch,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_xor,
+)
 from cute.tile.joining import concatenate, flip, histogram, split, stack, take_along_axis
+from cute.tile.matmul import gemm
 from cute.tile.memory import (
     SharedTile,
     aligned,
-    atomic_add,
-    atomic_max,
-    atomic_min,
     load,
     shared,
     store,
@@ -16,7 +24,6 @@ from cute.tile.memory import (
 from cute.tile.operations import (
     all_gather,
     from_threads,
-    gemm,
     iota,
     maximum,
     minimum,
@@ -38,8 +45,13 @@ __all__ = [
     "all_gather",
     "argsort",
     "atomic_add",
+    "atomic_and",
+    "atomic_cas",
+    "atomic_exch",
     "atomic_max",
     "atomic_min",
+    "atomic_or",
+    "atomic_xor",
     "concatenate",
     "cumprod",
     "cumsum",

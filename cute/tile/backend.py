@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from cute.core.numeric import DType
 from cute.isa.mma import MmaRecord
+from cute.tile.analysis.mma_tiling import MmaTiling
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.ir.graph import Kernel, Node
 from cute.tile.ir.register_layout import Shape
@@ -18,6 +19,9 @@ Pass = Callable[[Kernel, "TileBackend"], None]
 
 Rules = Mapping[str | tuple[str, str], Callable[[Node, Any], Any]]
 """Lowering rules, by an op's name. That of an op with an `engine` or a `queue` has that too."""
+
+ScaledFormats = tuple[DType, DType, DType, int]
+"""The types of A, B and their scale factors, and how many elements along K share a factor."""
 
 
 class CopyEngine:
@@ -32,7 +36,7 @@ class CopyEngine:
         return blocks == 1
 
     def staging_for(self, store: MemoryRegion) -> tuple[BufferType, Shape] | None:
-        """The buffer through which it would store a tile, and the depths that it accepts for it."""
+        """The buffer through which it would store or reduce a tile, and the depths it accepts."""
         return None
 
 
@@ -46,6 +50,11 @@ class TileBackend(Protocol):
 
     def mma_candidates(self, a: DType, b: DType, c: DType, columns: int) -> Iterable[MmaRecord]:
         """The target's instructions for these types whose width divides `columns`."""
+
+    def scaled_tiling(
+        self, formats: ScaledFormats, shape: Shape, threads: int, split: Shape
+    ) -> MmaTiling | None:
+        """How block-scaled MMAs compute (M, N, the bytes along K), if the target has any."""
 
     def copy_engines(self) -> Sequence[CopyEngine]:
         """The target's, from the best. The last can load any tile."""

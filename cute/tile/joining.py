@@ -8,7 +8,8 @@ from itertools import pairwise
 from cute.core.numeric import Boolean, Int32, Integer, Numeric
 from cute.errors import ArgumentError, LayoutError
 from cute.tile.analysis.axis_layouts import with_extent
-from cute.tile.memory import atomic_add, load, shared
+from cute.tile.atomics import atomic_add
+from cute.tile.memory import load, shared
 from cute.tile.values import (
     Axes,
     Tile,

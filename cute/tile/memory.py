@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from cute.arch.atomics import check_atomic
 from cute.core import leaves, modes, numeric, tuples
 from cute.core.layout import Layout, unchecked_layout
-from cute.core.numeric import Boolean, DType, Int32, Int64, Integer, Numeric, Operators, adapts_to
+from cute.core.numeric import (
+    Boolean,
+    DType,
+    Int32,
+    Int64,
+    Integer,
+    Numeric,
+    Operators,
+    Uint4,
+    Uint8,
+    adapts_to,
+)
 from cute.core.tensor import AddressSpace, Tensor
 from cute.core.tuples import pretty_str
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import current
+from cute.dialects.ir.nibbles import as_bytes
 from cute.dialects.ir.packing import Handle, pack
 from cute.dialects.ir.types import CoordType, SharedTileType, text_of
 from cute.errors import AlignmentError, ArgumentError, LayoutError, TraceError
-from cute.tensor import check_pointer
+from cute.tensor import check_pointer, recast_tensor
 from cute.tile.ir.register_layout import Shape
+from cute.tile.packed import packed
 from cute.tile.values import (
     Tile,
     as_sequence,
@@ -129,7 +140,33 @@ def _check_coordinate(start: Any) -> None:
     raise ArgumentError(f"the coordinate {start!r:.80} is no integer, nor a tile of them", fix=fix)
 
 
-def _region(memory: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape, dict[str, Any]]:
+def _ends(memory: Any, starts: list[Any], end: Any) -> Any:
+    """The operand `end`: each bound clamped to its mode's extent, and -1 where there is none."""
+    given, extents = as_sequence(end), _extents_of(memory)
+    if isinstance(memory, SharedTile) or len(given) != len(extents):
+        raise LayoutError(
+            f"`end` cannot be {end!r:.80} for {memory!r}",
+            fix="give a tensor an integer or None for each of its modes; use `mask` for a shared "
+            "tile.",
+        )
+
+    def clamped(bound: Any, start: Any, extent: Any) -> Any:
+        if bound is None:
+            return -1
+        if (leaf := None if isinstance(bound, Tile) else leaves.as_leaf(bound)) is None:
+            raise ArgumentError(
+                f"the bound {bound!r:.80} is no integer", fix="give a scalar integer, or a `mask`."
+            )
+        leaf = leaves.minimum(leaves.maximum(leaf, 0), extent)
+        if numeric.facts_of(start).low >= 0:
+            return leaf
+        return leaves.natural(leaves.as_leaf(numeric.select(start < 0, 0, leaf)))
+
+    ends = tuple(map(clamped, given, starts, extents))
+    return pack(ends, CoordType(pretty_str(ends)))
+
+
+def _region(memory: Any, at: Any, shape: Any, mask: Any, end: Any) -> tuple[Shape, dict[str, Any]]:
     """A tile's shape, and the arguments of an op that say where it lies in `memory`."""
     extents = _extents_of(memory)
     starts = [0] * len(extents) if at is None else list(as_sequence(at))
@@ -173,6 +210,7 @@ def _region(memory: Any, at: Any, shape: Any, mask: Any) -> tuple[Shape, dict[st
             for each in indices.values()
         ],
         "mask": None if mask is None else as_tile(mask, Boolean, dimensions).value,
+        "end": None if end is None else _ends(memory, starts, end),
         "axes": pretty_str(tuple(axes)),
         "gathered": pretty_str(tuple(indices)),
     }
@@ -184,12 +222,47 @@ def _with_modes(tensor: Tensor) -> Tensor:
     return tensor.with_domain(unchecked_layout((tensor.shape,), (tensor.stride,)))
 
 
+def _is_packed(memory: Any) -> bool:
+    return isinstance(memory, Tensor) and memory.in_memory and memory.element_type.width == 4
+
+
+def _in_bytes(memory: Tensor, at: Any, shape: Any, mask: Any, end: Any) -> tuple[Any, ...]:
+    """The same region of a 4-bit tensor seen as bytes, and the tile's axis that is packed."""
+    memory, rank = _with_modes(memory), len(_extents_of(memory))
+    data = as_bytes(memory)
+    pairs = memory.domain.leaves()
+    mode = next(m for m, (e, step) in enumerate(pairs) if leaves.same(step, 1) and not leaves.same(e, 1))
+    starts = [0] * rank if at is None else [*as_sequence(at)]
+    spans = [*as_sequence(_extents_of(memory) if shape is None else shape)]
+    ends = [None] * rank if end is None else [*as_sequence(end)]
+    spans = [None] * (rank - len(spans)) + spans
+    if {len(pairs), len(starts), len(spans), len(ends)} != {rank} or spans[mode] is None:
+        raise LayoutError(
+            f"a tile of {shape} at {at} is no region of {memory!r}",
+            fix="give a coordinate for each mode, and an extent for the mode of stride 1.",
+        )
+    later = sum(each is not None for each in spans[mode + 1 :])
+    masked = mask.shape[::-1] if isinstance(mask, Tile) else ()
+    for items in (starts, spans, ends):
+        leaf = None if isinstance(items[mode], Tile) else leaves.as_leaf(items[mode])
+        is_even = leaf is not None and leaves.divisor(leaf) % 2 == 0
+        if not (is_even or items[mode] is None) or masked[later : later + 1] > (1,):
+            raise AlignmentError(
+                f"this access may take half of a byte of {memory!r}",
+                fix="along the mode of stride 1, use an even start, extent and end, and no mask or "
+                "indices; promise that a run-time number is even with cute.assume.",
+            )
+        items[mode] = leaf if leaf is None else leaves.floordiv(leaf, 2)
+    return data, starts, spans, None if end is None else ends, -1 - later
+
+
 def load(
     source: Any,
     at: Any = None,
     shape: Any = None,
     *,
     mask: Any = None,
+    end: Any = None,
     fill: Any = 0,
     evict_first: bool = False,
 ) -> Any:
@@ -204,18 +277,28 @@ def load(
     result, which may then have more axes than `source` has modes. Where they give every axis,
     `shape` is by default theirs.
 
+    `end` has an integer or None for each mode. The tensor is taken to end there, as at the end of
+    one sequence in a packed batch. Unlike a mask, this keeps TMA and vector accesses. In a mode
+    that has a bound, a tile that starts below 0 is wholly outside.
+
     `evict_first` says that the data is not needed again, so that TMA lets it leave L2 first.
     """
     check_scalar(fill, "`fill`", "choose afterwards with tile.where; or leave it out, for 0.")
-    dimensions, region = _region(source, at, shape, mask)
+    if _is_packed(source):
+        data, at, shape, end, axis = _in_bytes(source, at, shape, mask, end)
+        code = Uint8(source.element_type(fill).bitcast(Uint4))
+        byte = int(code) * 0x11 if code.is_constant else code * 0x11
+        loaded = load(data, at, shape, mask=mask, end=end, fill=byte, evict_first=evict_first)
+        return packed(loaded, source.element_type, axis)
+    dimensions, region = _region(source, at, shape, mask, end)
     is_zero = repr(numeric.python_number(fill)) in ("0", "0.0", "False")
     other = None if is_zero else value_of(fill, source.element_type)
     region |= {"fill": other, "evict_first": bool(evict_first)}
     return make("load", source.element_type, dimensions, **region).or_scalar()
 
 
-def _store_operands(
-    target: Any, x: Any, at: Any, shape: Any, mask: Any
+def store_operands(
+    target: Any, x: Any, at: Any, shape: Any, mask: Any, end: Any
 ) -> tuple[Shape, dict[str, Any]]:
     x = x.load() if isinstance(x, SharedTile) else x
     if not (isinstance(x, Tile) or is_scalar(x)):
@@ -227,13 +310,19 @@ def _store_operands(
         shape = x.shape
     elif shape is None and at is not None:
         shape = _gathered_shape(at) or ()
-    dimensions, region = _region(target, at, shape, mask)
+    _extents_of(target)
     dtype = target.element_type
     if isinstance(x, Tile) and not adapts_to(x.dtype, dtype):
         raise ArgumentError(
             f"cannot write the {x!r} into elements of {dtype}",
             fix=f"convert it with `.to(cute.{dtype})`.",
         )
+    if _is_packed(target):
+        target, at, shape, end, axis = _in_bytes(target, at, shape, mask, end)
+        whole = [each for each in shape if each is not None]
+        whole[axis] *= 2
+        x, dtype = as_tile(x, dtype, tuple(whole)).bitcast(Uint8, axis), Uint8
+    dimensions, region = _region(target, at, shape, mask, end)
     tile = as_tile(x, dtype, dimensions)
     return dimensions, {**region, "x": tile.value}
 
@@ -245,36 +334,17 @@ def store(
     shape: Any = None,
     *,
     mask: Any = None,
+    end: Any = None,
     evict_first: bool = False,
 ) -> None:
     """Write a tile or a scalar where `load` would read. `shape` is by default that of `x`.
 
-    Elements outside `target`, or where `mask` is false, are dropped. See `load` for the rest.
+    Elements outside `target`, past `end` or where `mask` is false are dropped. See `load` for the
+    rest.
     """
     block_threads()
-    region = _store_operands(target, x, at, shape, mask)[1]
+    region = store_operands(target, x, at, shape, mask, end)[1]
     current().emit("tile.store", **region, evict_first=bool(evict_first))
-
-
-def _atomic(function: str, meaning: str) -> Callable[..., Any]:
-    def atomic(target: Any, x: Any, at: Any = None, shape: Any = None, *, mask: Any = None) -> Any:
-        dimensions, region = _store_operands(target, x, at, shape, mask)
-        check_atomic(function, target.element_type)
-        return make(
-            "atomic", target.element_type, dimensions, **region, function=function
-        ).or_scalar()
-
-    atomic.__name__ = atomic.__qualname__ = f"atomic_{function}"
-    atomic.__doc__ = (
-        f"As `store`, but each element atomically becomes {meaning}.\n\n"
-        "It returns the old values, and 0 for elements that are dropped."
-    )
-    return atomic
-
-
-atomic_add = _atomic("add", "its sum with that of `x`")
-atomic_max = _atomic("max", "the greater of it and that of `x`")
-atomic_min = _atomic("min", "the lesser of it and that of `x`")
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -286,6 +356,8 @@ def aligned(tensor: Tensor) -> Tensor:
     """
     current().check_on_host("tile.aligned")
     pointer = check_pointer(getattr(tensor, "iterator", None), "the iterator of `tensor`")
+    if _is_packed(tensor):
+        return recast_tensor(aligned(as_bytes(tensor)), pointer.dtype)
     width = current().target.vector_bytes
     layout, unit = tensor.layout, width // pointer.type.element_bytes
     pairs = layout.leaves() if isinstance(layout, Layout) else []

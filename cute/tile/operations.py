@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import dis
-import sys
 from math import prod
-from types import FrameType
 from typing import Any
 
 from cute.arch.operands import immediate
@@ -13,21 +10,19 @@ from cute.atom.copy import TiledCopy
 from cute.atom.mma import TiledMma
 from cute.core import modes, numeric
 from cute.core.layout import Layout, concatenate, from_leaves
-from cute.core.numeric import Boolean, DType, Float32, Int32, Integer, Numeric
+from cute.core.numeric import Boolean, DType, Int32, Numeric
 from cute.core.tensor import Tensor
-from cute.core.tuples import pretty_str
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.definitions import ALTERNATE, OVERLAP, STAGES
 from cute.dialects.ir.reductions import ReductionOp, combine
 from cute.dialects.ir.types import VectorType, text_of
 from cute.dialects.ir.vectors import TensorSSA
-from cute.errors import ArgumentError, LayoutError, TraceError
+from cute.errors import ArgumentError, LayoutError
 from cute.frontend.control.loops import Range
 from cute.tile.ir.register_layout import RegisterLayout, Shape, digits, weighted
 from cute.tile.memory import SharedTile
 from cute.tile.values import (
     Tile,
-    as_sequence,
     block_threads,
     check_tile,
     common_type,
@@ -71,62 +66,6 @@ def minimum(a: Any, b: Any) -> Any:
 
 def _value(x: Any, role: str) -> Tile:
     return x.load() if isinstance(x, SharedTile) else check_tile(x, role)
-
-
-def _drops_result(caller: FrameType) -> bool:
-    """Whether the call that `caller` is making is a statement, whose result is discarded."""
-    following = filter(None, caller.f_code.co_code[caller.f_lasti + 2 :: 2])  # Caches are zeros.
-    return next(following, None) == dis.opmap["POP_TOP"]
-
-
-def gemm(a: Any, b: Any, acc: Any = None, *, warps: tuple[int, int] | None = None) -> Tile:
-    """``a @ b + acc``, for tiles of (M, K), (K, N) and (M, N). Write ``b.T`` to transpose one.
-
-    Without `acc` it accumulates in `Float32`, `Int32` or `Float64`. `warps` says among how many
-    warps to split the rows, and among how many the columns.
-    """
-    if acc is not None and _drops_result(sys._getframe(1)):
-        raise TraceError(
-            f"the result of this gemm is dropped, and the {acc!r:.80} stays as it was",
-            fix="write `acc = tile.gemm(a, b, acc)`.",
-        )
-    a, b = _value(a, "`a`"), _value(b, "`b`")
-    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[1] != b.shape[0]:
-        raise LayoutError(
-            f"cannot multiply the {a!r} by the {b!r}",
-            fix="pass (M, K) and (K, N); transpose one with `.T`.",
-        )
-    if a.dtype is not b.dtype and numeric.adapts_to(a.dtype, b.dtype):
-        a, b = (each.to(numeric.promote(a.dtype, b.dtype)) for each in (a, b))
-    is_integer = issubclass(a.dtype, Integer)
-    if a.dtype is not b.dtype and not (
-        a.dtype.width == b.dtype.width == 8 and issubclass(b.dtype, Integer) == is_integer
-    ):
-        raise ArgumentError(
-            f"cannot multiply {a.dtype} by {b.dtype}", fix="convert one with `.to`."
-        )
-    shape = (a.shape[0], b.shape[1])
-    widest = a.dtype if a.dtype.width == 64 else Int32 if is_integer else Float32
-    acc = zeros(shape, widest) if acc is None else _value(acc, "`acc`").broadcast_to(shape)
-    acc = acc.to(widest) if numeric.adapts_to(acc.dtype, widest) and acc.dtype.is_weak else acc
-    if (
-        issubclass(acc.dtype, Integer) != is_integer
-        or not acc.dtype.has_arithmetic
-        or (acc.dtype.width < max(a.dtype.width, 16))
-    ):
-        raise ArgumentError(
-            f"a gemm of {a.dtype} cannot accumulate in {acc.dtype}", fix=f"make `acc` of {widest}."
-        )
-    split = tuple(
-        immediate(each, "a count of warps", range(1, 33)) for each in as_sequence(warps or ())
-    )
-    in_block = block_threads() // current().target.warp_size
-    if split and (len(split) != 2 or prod(split) != in_block):
-        raise LayoutError(
-            f"the block has {in_block} warps, which cannot be split as {warps}",
-            fix="give two counts with that product, or leave `warps` out.",
-        )
-    return make("gemm", acc.dtype, shape, a=a, b=b, acc=acc, split=pretty_str(split))
 
 
 def all_gather(x: Tile) -> Tile:

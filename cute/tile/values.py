@@ -27,7 +27,7 @@ from cute.core.tuples import pretty_str
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.packing import Handle
-from cute.dialects.ir.types import TileType, register_text, text_of
+from cute.dialects.ir.types import PackedTileType, TileType, register_text, text_of
 from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArchitectureError, ArgumentError, LayoutError, TraceError
 from cute.math import KEEP_INTEGERS
@@ -75,8 +75,9 @@ def tile_type(dtype: DType, shape: Any) -> TileType:
         )
     if dtype.memory_bits < 8:
         raise ArgumentError(
-            f"a tile cannot hold {dtype}",
-            fix="load the bytes, from cute.recast_tensor(x, cute.Uint8); then shift and mask them.",
+            f"this cannot take or make a tile of {dtype}",
+            fix="convert it with `.to`. A 4-bit tile can only be loaded, stored, rearranged, "
+            "converted and multiplied; load 6-bit elements as bytes.",
         )
     return TileType(dtype, extents)
 
@@ -84,6 +85,9 @@ def tile_type(dtype: DType, shape: Any) -> TileType:
 def make(name: str, dtype: DType, shape: Any, /, **arguments: Any) -> Tile:
     block_threads()
     kind = tile_type(dtype, shape)
+    for x in arguments.values():
+        if isinstance(x, Tile) and isinstance(x.type, PackedTileType):
+            x._operate("")
     given = {key: x.value if isinstance(x, Handle) else x for key, x in arguments.items()}
     return Tile(current().emit(f"tile.{name}", text_of(kind), **given), kind)
 
@@ -107,6 +111,8 @@ def full(shape: Any, value: Any, dtype: DType | None = None) -> Tile:
     check_scalar(value, "the value for every element", "use `x.broadcast_to(shape)` for a tile.")
     dtype = dtype or _default_type(value)
     numeric.check_dtype(dtype)
+    if dtype.width == 4:
+        return full(shape, dtype(value).to(Float32)).to(dtype)
     return make("full", dtype, shape, scalar=value_of(value, dtype))
 
 
@@ -120,6 +126,8 @@ def check_tile(x: Any, role: str) -> Tile:
             f"{role} must be a tile, not the {type(x).__name__} {x!r:.80}",
             fix="make one with tile.load, tile.full or tile.from_threads.",
         )
+    if isinstance(x.type, PackedTileType):
+        x._operate("")
     return x
 
 
@@ -193,19 +201,37 @@ class Tile(Handle, Operators, holds=TileType):
         """Convert each element.
 
         16-bit floats that are widened again after a reduction stay narrow meanwhile, in half the
-        registers.
+        registers. A result of 4 bits is packed along the last axis whose extent is even.
         """
+        if getattr(dtype, "width", None) == 4:
+            from cute.tile.packed import narrowed
+
+            return narrowed(self, dtype)
         if {dtype, self.dtype} == {Float64, WeakFloat}:
             return Tile(self.value, TileType(dtype, self.shape))
         if dtype is Float32 and self.dtype in (Float16, BFloat16):
             return make("pointwise", dtype, self.shape, function="convert", a=self, may_reuse=False)
         return self if dtype is self.dtype else pointwise("convert", dtype, (self, self.dtype))
 
-    def bitcast(self, dtype: DType) -> Tile:
-        """The bits of each element, read as another type that is as wide."""
-        if self.dtype.is_weak and getattr(dtype, "width", None) == 32:
-            return self.to(Float32).bitcast(dtype)
-        numeric.check_same_width(self.dtype, dtype)
+    def bitcast(self, dtype: DType, axis: int | None = None) -> Tile:
+        """Read the same bits as another type.
+
+        Args:
+            dtype: The result's type. If its width differs, one extent grows or shrinks to match,
+                and the first of several narrow elements is the low bits of a wide one.
+            axis: The axis of that extent. By default it is the last, or the one along which a
+                4-bit tile is packed.
+
+        Raises:
+            LayoutError: If the axis does not hold a whole number of the new elements.
+        """
+        numeric.check_dtype(dtype)
+        if self.dtype.is_weak and dtype.width < 64:
+            return self.to(Float32).bitcast(dtype, axis)
+        if dtype.width != self.dtype.width or dtype.width == 4:
+            from cute.tile.packed import bitcast
+
+            return bitcast(self, dtype, axis)
         return pointwise("bitcast", dtype, (self, self.dtype))
 
     def _operate(self, operator: str, *operands: Any) -> Any:
@@ -237,7 +263,7 @@ class Tile(Handle, Operators, holds=TileType):
         return pointwise(function, dtype, *((x, dtype) for x in operands))
 
     def __matmul__(self, other: Any) -> Any:
-        from cute.tile.operations import gemm
+        from cute.tile.matmul import gemm
 
         return gemm(self, other)
 

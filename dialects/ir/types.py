@@ -74,6 +74,21 @@ class SharedTileType(TileType):
 
 
 @dataclass(frozen=True)
+class PackedTileType(TileType):
+    """A tile of 4-bit elements. In the dialect it is `bytes` that hold pairs along `axis`."""
+
+    axis: int
+
+    @property
+    def bytes(self) -> TileType:
+        shape = (x // 2 if at == self.axis else x for at, x in enumerate(self.shape))
+        return TileType(DTYPES["u8"], tuple(shape))
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, packed along axis {self.axis}"
+
+
+@dataclass(frozen=True)
 class StreamType(Static):
     pass
 
@@ -152,6 +167,8 @@ def text_of(kind: Any) -> str:
             return _dialect_text("tiled_mma", MmaType(record), *tiling)
         case StreamType():
             return "!cute.stream"
+        case PackedTileType():
+            return text_of(kind.bytes)
         case TileType(dtype, shape):
             name = "shared" if isinstance(kind, SharedTileType) else "value"
             return f'!tile.{name}<"{dtype.short_name}", "{pretty_str(shape)}">'

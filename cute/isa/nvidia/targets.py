@@ -54,6 +54,7 @@ _FEATURES_SINCE = {
         Feature.MBARRIER_TRY_WAIT,
         Feature.ELECT,
         Feature.BF16_ATOMICS,
+        Feature.VECTOR_ATOMICS,
         Feature.STMATRIX,
         Feature.TMA,
         Feature.CLUSTERS,

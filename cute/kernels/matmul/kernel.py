@@ -69,13 +69,9 @@ class Epilogue(NamedTuple):
         x = x if self.bias is None else x + _load_broadcast(x, self.bias, coord)
         x = x if self.activation is None else self.activation(x)
         x = x if self.factor is None else x * _load_broadcast(x, self.factor, coord)
-        is_in_group = (
-            None if coord.end is None else tile.iota(x.shape[0])[:, None] < coord.end - coord.row
-        )
+        end = None if coord.end is None else (coord.end, None)
         at = coord.at(self.out, coord.row, coord.column)
-        tile.store(
-            self.out, x.to(self.out.element_type), at, mask=is_in_group, evict_first=evict_first
-        )
+        tile.store(self.out, x.to(self.out.element_type), at, end=end, evict_first=evict_first)
 
 
 def _load_broadcast(x: Tile, tensor: cute.Tensor, coord: TileCoord) -> Any:

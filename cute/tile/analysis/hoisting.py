@@ -30,7 +30,10 @@ def _may_wait(node: Node) -> bool:
     if node.name == "isa.inline_ptx":
         return bool(_WAITING_PTX.search(node.attribute("text")))
     if node.name in ("isa.atomic", "tile.atomic"):
-        return bool(node.result.users) and any(not x.is_shared for x in effects_of(node))
+        acquires = node.is_tile_op and node.get("sem") in ("acquire", "acq_rel")
+        return bool(node.result.users or acquires) and any(
+            not x.is_shared for x in effects_of(node)
+        )
     return node.name in _WAITS
 
 

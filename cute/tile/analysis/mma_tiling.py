@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from typing import Any
 
 from cute.core.tensor import AddressSpace
 from cute.isa.mma import MmaRecord
@@ -13,6 +14,8 @@ from cute.tile.ir.register_layout import Digit, RegisterLayout, digits
 
 K_AXES = {"a": 1, "b": 0}
 """The axis of each operand that is summed over."""
+SCALED_MODES = {"scale_a": 0, "scale_b": 1}
+"""The mode of (M, N, K) that the rows of each tile of scale factors lie along."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,12 @@ class MmaTiling:
     @cached_property
     def a(self) -> RegisterLayout:
         return self.a_step.repeated(1, self.repeats[2])
+
+    def scales(self, name: str, factors: int) -> RegisterLayout:
+        """For a block-scaled `atom`: the layout of a tile with that many `factors` in each row."""
+        atom: Any = self.atom
+        layout: RegisterLayout = atom.scale_layout(self, SCALED_MODES[name], factors)
+        return layout
 
     @cached_property
     def b_step(self) -> RegisterLayout:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import gcd, prod
 from typing import Any
@@ -16,10 +17,11 @@ from cute.tile.analysis.views import varies
 from cute.tile.ir.graph import Node, Var
 from cute.tile.ir.register_layout import RegisterLayout, Shape
 
-OPERANDS = {"memory": "any", "at": "coord", "indices": "tile*", "mask": "tile?"}
+OPERANDS = {"memory": "any", "at": "coord", "indices": "tile*", "mask": "tile?", "end": "coord?"}
 ATTRIBUTES = {"axes": tuple, "gathered": tuple}
 """How an op names a region. `axes` has, for each of the tensor's modes, the tile's axis along it
-or -1. `gathered` lists the modes whose coordinates are `indices`."""
+or -1. `gathered` lists the modes whose coordinates are `indices`. `end` has, for each mode,
+the extent to use in place of the tensor's, or -1."""
 PADDING: dict[str, type] = {"extents": tuple, "zeroed": tuple}
 """What pad-extents adds: the tile's true `extents`, and the axes whose padding must be zeros."""
 
@@ -34,6 +36,13 @@ class MemoryRegion:
         self.starts = pattern_of(node["at"].kind)
         self.extents: Shape = node.get("extents", self.tile.shape)
         self.is_masked_or_gathered = bool(node["indices"] or node["mask"])
+        ends = enumerate(pattern_of(node["end"].kind) if node["end"] else ())
+        self.ends = {mode: end for mode, end in ends if not leaves.same(end, -1)}
+
+    def bounded(self, extents: Sequence[Any], unpack: Callable[[Var], Any]) -> list[Any]:
+        """`extents`, with the value of its bound for each mode that has one."""
+        ends = unpack(self.node["end"]) if self.ends else ()
+        return [ends[mode] if mode in self.ends else x for mode, x in enumerate(extents)]
 
     @property
     def is_global(self) -> bool:
@@ -103,7 +112,7 @@ class MemoryRegion:
             return 1
         extent = self.pairs[self.mode][0] if self.pairs else self.memory.shape[self.mode]
         length = gcd(*(x[self.axes[self.mode]] for x in (self.tile.shape, self.extents)))
-        return gcd(self.row_alignment, leaves.divisor(extent), length)
+        return gcd(self.row_alignment, leaves.divisor(self.ends.get(self.mode, extent)), length)
 
     def coalesced(self) -> RegisterLayout:
         """The layout in which consecutive threads access consecutive vectors."""

@@ -36,7 +36,8 @@ class ThreadAccesses:
         self._indices = dict(zip(node["gathered"], indices, strict=True))
         self._mask = node["mask"] and gpu.read(node["mask"], layout).scalars()
         self._memory = gpu[memory] if memory.is_tile else gpu.unpacked(memory)
-        self._extents = memory.shape if memory.is_tile else tuples.product_each(self._memory.shape)
+        extents = memory.shape if memory.is_tile else tuples.product_each(self._memory.shape)
+        self._extents = region.bounded(extents, gpu.unpacked)
         self._is_true = [
             by_position(layout, axis, gpu.thread, partial(gt, region.extents[axis]))
             for axis in region.padded_axes

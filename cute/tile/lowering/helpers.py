@@ -81,3 +81,14 @@ def either(condition: Any, then: Callable[[], None], otherwise: Callable[[], Non
         with builder.entering(builder.inner_scope(region.blocks.append())):
             body()
             builder.operation("scf.yield")
+
+
+def do_while(body: Callable[[], Any]) -> None:
+    """Run `body` until it returns false. As in a traced loop, the condition is carried."""
+    builder = current()
+    loop = builder.operation("scf.while", (), [value_of(True, Boolean)], regions=2)
+    test = loop.regions[0].blocks.append(builder.type("i1"), arg_locs=[builder.here()])
+    with builder.entering(builder.inner_scope(test)) as scope:
+        builder.operation("scf.condition", (), arguments_of(scope, ["i1"]))
+    with builder.entering(builder.inner_scope(loop.regions[1].blocks.append())):
+        builder.operation("scf.yield", (), [value_of(body(), Boolean)])

@@ -12,6 +12,7 @@ from cute.tensor import make_rmem_tensor
 from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.graph import Node
 from cute.tile.ir.register_layout import RegisterLayout
+from cute.tile.ops.gemm import SCALES
 
 _OPTIONAL = {"accumulate_if": "i1?", "state": "state?", "completion": "state?"}
 
@@ -20,7 +21,7 @@ _OPTIONAL = {"accumulate_if": "i1?", "state": "state?", "completion": "state?"}
     "tile.alloc_fragment",
     {"x": "tile?", "base": "i32?"},
     "tile",
-    decisions={"stages": int, "column": int},
+    decisions={"stages": int, "column": int, "holds_scales": bool},
 )
 class Fragment(TileOp):
     """Mutable storage for an asynchronous MMA, which starts as `x` or else is undefined.
@@ -68,7 +69,7 @@ class FragmentStore(TileOp):
 
 @define(
     "tile.async_mma",
-    {"a": "tile", "b": "tile", "acc": "tile"} | _OPTIONAL,
+    {"a": "tile", "b": "tile", "acc": "tile"} | SCALES | _OPTIONAL,
     attributes={"atom": str, "split": tuple, "accumulate": bool},
     decisions={"stage": int, "ping_pong": bool, "delayed_wait": bool, "cta_group": int},
 )

@@ -13,7 +13,7 @@ from cute.core.tensor import Tensor
 from cute.dialects.ir.vectors import TensorSSA, multiply_add
 from cute.tensor import make_rmem_tensor
 from cute.tile.analysis import views
-from cute.tile.analysis.mma_tiling import K_AXES, MmaTiling, tiling_of
+from cute.tile.analysis.mma_tiling import K_AXES, SCALED_MODES, MmaTiling, tiling_of
 from cute.tile.backends.cpu import sweeps
 from cute.tile.backends.cpu.gemm import accumulate, converted
 from cute.tile.backends.cpu.values import Array, View, extents
@@ -26,6 +26,7 @@ from cute.tile.lowering import conversions, shared_memory
 from cute.tile.lowering.helpers import for_range
 
 OPERANDS = dict.fromkeys(("a", "b", "acc"), "tile")
+SCALES = dict.fromkeys(SCALED_MODES, "any?")
 _SWIZZLE_ROWS, _LONGEST_READ = 8, 4
 
 
@@ -73,7 +74,7 @@ class Gemm(TileOp):
 
 @define(
     "tile.mma",
-    OPERANDS,
+    OPERANDS | SCALES,
     "tile",
     {"atom": str, "split": tuple},
     decisions={"a_in_registers": bool},
@@ -82,7 +83,8 @@ class Gemm(TileOp):
 class Mma(TileOp):
     """`a @ b + acc` by the instruction `atom`, whose groups of threads are `split` over M and N.
 
-    With an empty `atom`, each thread multiplies and adds by itself.
+    With an empty `atom`, each thread multiplies and adds by itself. A block-scaled `atom` takes
+    `scale_a` and `scale_b`, which have a row for each row of `a` and for each column of `b`.
     """
 
     def anchors(self, node: Node) -> Iterator[Anchor]:
@@ -91,8 +93,12 @@ class Mma(TileOp):
         yield Anchor(Priority.ACCUMULATOR_INPUT, node["acc"], tiling.c)
         if tiling.atom:
             yield Anchor(Priority.MMA_OPERAND, node["a"], tiling.a)
+        for name in filter(node.get, SCALES):
+            yield Anchor(Priority.MMA_OPERAND, node[name], self.operand_layout(node, name))
 
     def operand_layout(self, node: Node, name: str) -> RegisterLayout:
+        if name in SCALES:
+            return tiling_of(node).scales(name, node[name].shape[1])
         return tiling_of(node).c if name == "acc" else tiling_of(node).a
 
     def lower(self, node: Node, gpu: Any) -> Any:

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import partial
 from typing import Any
 
-from cute import arch
-from cute.core.tensor import Tensor
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
-from cute.dialects.ir.vectors import TensorSSA, full
+from cute.dialects.ir.vectors import TensorSSA
 from cute.tile.analysis.regions import ATTRIBUTES, OPERANDS, PADDING, MemoryRegion
 from cute.tile.backends.cpu import memory as cpu_memory
 from cute.tile.ir.definition import Anchor, Priority, TileOp, define
@@ -20,8 +17,8 @@ from cute.tile.ir.padding import AxisGroup, Padding, elementwise, tiles_of
 from cute.tile.ir.register_layout import RegisterLayout
 from cute.tile.ir.types import registers
 from cute.tile.lowering import global_memory, shared_memory
-from cute.tile.lowering.global_memory import ThreadAccesses, both, predicated
-from cute.tile.lowering.helpers import assembled, picker, when
+from cute.tile.lowering.global_memory import ThreadAccesses
+from cute.tile.lowering.helpers import picker, when
 
 _WITH_HINT = {**ATTRIBUTES, "evict_first": bool}
 
@@ -44,7 +41,7 @@ class RegionAccess(TileOp):
         node.named["vector_size"] = MemoryRegion(node).vector_size
 
 
-def _follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None = None) -> None:
+def follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None = None) -> None:
     """Make the users of an op's result read a copy of it in `layout`."""
     kind = registers(node.result.dtype, layout)
     copy = InsertionPoint.after(node).add("tile.convert_layout", kind, x=node.result, method=method)
@@ -63,7 +60,7 @@ class Load(RegionAccess):
         wanted = node.result.layout
         if (loaded := MemoryRegion(node).layout_to_access(wanted)) != wanted:
             node.result.set_kind(registers(node.result.dtype, loaded))
-            _follow_by_conversion(node, wanted)
+            follow_by_conversion(node, wanted)
 
     def lower(self, node: Node, gpu: Any) -> TensorSSA:
         return global_memory.load(gpu, MemoryRegion(node), node.result.layout)
@@ -139,56 +136,18 @@ class Store(RegionAccess):
     "tile.staged_store",
     {**OPERANDS, "x": "tile", "staging": "tile", "descriptor": "state?", "deferred": "state?"},
     attributes={**_WITH_HINT, "engine": str, "layout": RegisterLayout},
-    decisions=PADDING,
+    decisions={**PADDING, "function": str},
 )
 class StagedStore(RegionAccess):
-    """A store that each warp writes to its own part of `staging`, from where `engine` sends it."""
+    """A store that each warp writes to its own part of `staging`, from where `engine` sends it.
+
+    With a `function`, it is a reduction: each element is atomically combined with memory.
+    """
 
     writes = ("memory", "staging")
 
     def write_kind(self, node: Node, name: str) -> str:
-        return "private" if name == "staging" else "write"
-
-
-@define(
-    "tile.atomic",
-    {**OPERANDS, "x": "tile"},
-    "tile",
-    {**ATTRIBUTES, "function": str},
-    decisions=PADDING,
-)
-class Atomic(RegionAccess):
-    """Combine a tile with memory, and give what was there."""
-
-    writes = ("memory",)
-
-    def write_kind(self, node: Node, name: str) -> str:
-        return "fetch" if node.result.users else str(node["function"])
-
-    def assign_layouts(self, node: Node, layouts: Any) -> None:
-        super().assign_layouts(node, layouts)
-        layout = MemoryRegion(node).layout_to_access(layouts.current(node["x"]))
-        node.result.set_kind(registers(node.result.dtype, layout))
-        if layout.is_replicated and node.result.users:  # Only an element's first thread has it.
-            _follow_by_conversion(node, layout, "shared")
-
-    def lower(self, node: Node, gpu: Any) -> TensorSSA:
-        layout, dtype = node.result.layout, node.result.dtype
-        scalars = gpu.read(node["x"], layout).scalars()
-        accesses = ThreadAccesses(gpu, MemoryRegion(node), layout, 1)
-        update, is_first = getattr(arch, f"atomic_{node['function']}"), layout.is_first(gpu.thread)
-
-        def fetch(value: int, target: Tensor) -> Any:
-            return full(1, update(target.iterator, scalars[value]), dtype)
-
-        pieces = (
-            (at, predicated(both(is_first, on), full(1, 0, dtype), partial(fetch, at[0], target)))
-            for at, target, on in accesses
-        )
-        return assembled(pieces, range(layout.size))
-
-    def lower_on_cpu(self, node: Node, cpu: Any) -> Any:
-        return cpu_memory.atomic(cpu, node)
+        return "private" if name == "staging" else str(node.get("function", "write"))
 
 
 @define("tile.store_scalar", {"pointer": "ptr", "value": "any"})

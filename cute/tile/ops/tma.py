@@ -10,13 +10,16 @@ from cute.tile.ir.definition import TileOp, define
     {"tensor": "tensor"},
     "state",
     {"order": tuple, "box": tuple, "row_bytes": int},
-    decisions={"limits": tuple},
+    decisions={"limits": tuple, "bounded": tuple},
     pure=True,
 )
 class TensorMap(TileOp):
     """A TMA descriptor of a tensor with its modes in `order`. The host encodes it.
 
     If it has `limits`, each that is not 0 cuts that mode of the tensor short.
+
+    Each of the `bounded` modes adds two more after the tensor's own, so that a copy can choose
+    where that mode ends.
     """
 
 

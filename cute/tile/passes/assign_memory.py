@@ -21,6 +21,7 @@ def assign_memory(kernel: Kernel, backend: TileBackend) -> None:
     addressing = _address_tiles(kernel)
     for node in kernel.ops("tile.alloc_shared", "tile.load"):
         is_pipelined = _is_global_load(node.result) and stages_of(node) > 1
+        is_pipelined = is_pipelined and not _is_left_to_threads(node.result, backend)
         if node.name == "tile.alloc_shared" or (is_pipelined and node.result not in addressing):
             buffers.panel_units[node.result] = 0
     for mma in kernel.ops("tile.mma"):
@@ -42,6 +43,17 @@ def _item(var: Var) -> int:
 
 def _is_global_load(var: Var) -> bool:
     return var.node.name == "tile.load" and MemoryRegion(var.node).is_global and bool(var.shape)
+
+
+def _is_left_to_threads(var: Var, backend: TileBackend) -> bool:
+    """Whether it is one row or column, such as of scale factors, beside a producer warp's loads.
+
+    The threads would have to stage it themselves, which takes a barrier in each iteration.
+    """
+    kernel = var.node.kernel
+    is_small = len(var.shape) == 2 and 1 in var.shape and max(var.shape) <= kernel.threads
+    has_mma = any(x.name == "tile.mma" and tiling_of(x).is_async for x in var.block.nodes)
+    return is_small and has_mma and any(each.producer_threads for each in backend.copy_engines())
 
 
 def _address_tiles(kernel: Kernel) -> set[Var]:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from cute.tile.analysis import views
 from cute.tile.analysis.effects import MMA_QUEUE, can_overlap_mma
-from cute.tile.analysis.mma_tiling import tiling_of
+from cute.tile.analysis.mma_tiling import SCALED_MODES, tiling_of
 from cute.tile.analysis.slices import accumulator_chain, backward_slice, ops_of
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import InsertionPoint, erase, erase_unused, remove_carried
@@ -82,6 +82,10 @@ def _read_from(fragment: Var, old: Var) -> None:
 
 def _start(mma: Node, acc: Var, a: Var, *, accumulate: bool = True) -> Node:
     given = {"b": mma["b"], "atom": mma["atom"], "split": mma["split"], "accumulate": accumulate}
+    for name in filter(mma.get, SCALED_MODES):
+        layout = tiling_of(mma).scales(name, mma[name].shape[1])
+        given[name] = _fragment(InsertionPoint.before(mma), mma[name], layout, mma[name])
+        given[name].node.named["holds_scales"] = True
     return InsertionPoint.before(mma).add("tile.async_mma", a=a, acc=acc, **given)
 
 
@@ -162,6 +166,8 @@ def _carried_result(mma: Node) -> CarriedValue:
 def _can_overlap(loop: Node, leader: Node, mma: Node) -> bool:
     body = loop.blocks[0]
     if mma.result.users != body.nodes[-1:] or any(x.get("stage") for x in loop.walk()):
+        return False
+    if mma["scale_a"]:
         return False
     streamed = ("b",) if mma.get("a_in_registers") else ("a", "b")
     if any(views.is_in_shared_memory(mma[x]) for x in ("a", "acc") if x not in streamed):

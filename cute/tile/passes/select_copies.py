@@ -9,8 +9,8 @@ from cute.tile.analysis.hoisting import Disjoint, Hoisting, require_disjoint
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.slices import backward_slice, is_known_on_host, ops_of, stages_of
 from cute.tile.backend import CopyEngine, TileBackend
-from cute.tile.ir.editing import InsertionPoint, arguments_of, redefine
-from cute.tile.ir.graph import CarriedValue, Kernel, Node
+from cute.tile.ir.editing import InsertionPoint, arguments_of, redefine, update
+from cute.tile.ir.graph import LOOPS, CarriedValue, Kernel, Node
 
 _FOR_ALL_THREADS = (
     "isa.cluster_arrive",
@@ -18,6 +18,8 @@ _FOR_ALL_THREADS = (
     "isa.set_max_registers",
     "tile.all_gather",
 )
+
+_MAY_RELEASE = ("isa.atomic", "isa.cluster_arrive", "isa.fence", "isa.inline_ptx", "isa.mbarrier")
 
 
 def select_copies(kernel: Kernel, backend: TileBackend) -> None:
@@ -27,11 +29,13 @@ def select_copies(kernel: Kernel, backend: TileBackend) -> None:
         able = [x for x in copies if not x.get("engine") and engine.can_load(MemoryRegion(x))]
         for copy in _for_producer(kernel, able, engine) if engine.producer_threads else able:
             copy.named["engine"] = engine.name
-    stores = kernel.ops("tile.store")
-    last = set(filter(_is_last_access, stores))
-    for store in stores:
+    stores = [x for x in kernel.ops("tile.store", "tile.atomic") if not _is_read(x)]
+    needs = {store: _to_finish_late(store) for store in stores}
+    for store, pairs in needs.items():
         region = MemoryRegion(store)
-        if not (store in last and any(_stage(region, each) for each in backend.copy_engines())):
+        if pairs is not None and any(_stage(region, each) for each in backend.copy_engines()):
+            require_disjoint(store, pairs)
+        else:
             store.named["layout"] = region.layout_to_access(store["layout"])
 
 
@@ -74,6 +78,33 @@ def _is_load(copy: Node) -> bool:
     return not copy["dst"].node.get("mutable")
 
 
+def _is_read(node: Node) -> bool:
+    return any(each.users for each in node.results)
+
+
+def _to_finish_late(store: Node) -> Disjoint | None:
+    """What it takes for a store or a reduction to finish as late as the block does; or None."""
+    if store.name == "tile.store":
+        return [] if _is_last_access(store) else None
+    own, *_ = effects_of(store) or [None]
+    if not (own and own.argument) or own.is_shared or own.kind == "fetch" or store.get("scope"):
+        return None
+    loops = {each for each in store.ancestors() if each.name in LOOPS}
+    later = [
+        node
+        for node in store.kernel.ops()
+        if node.position > store.position or not loops.isdisjoint(node.ancestors())
+    ]
+    if any(x.name.startswith(_MAY_RELEASE) or x.get("sem") for x in later):
+        return None
+    effects = (x for node in later for x in effects_of(node) if not x.is_shared)
+    others = [x.argument for x in effects if (x.argument, x.kind) != (own.argument, own.kind)]
+    pairs = [(each, own.argument) for each in others if each not in (None, own.argument) and each]
+    # Only a pipelined loop may require its arguments to be disjoint.
+    is_allowed = len(pairs) == len(others) and (not pairs or stages_of(store) > 1)
+    return pairs if is_allowed else None
+
+
 def _is_last_access(store: Node) -> bool:
     """Whether it is to global memory, and nothing later could see that it has not finished."""
     if store.is_in_loop or not MemoryRegion(store).is_global:
@@ -91,9 +122,12 @@ def _stage(region: MemoryRegion, engine: CopyEngine) -> bool:
     found = is_known_on_host(region.memory) and engine.staging_for(region)
     if found:
         store, (kind, depths) = region.node, found
-        staging = InsertionPoint.before(store).add(
+        loops = [each for each in store.ancestors() if each.name in LOOPS]
+        staging = InsertionPoint.before([store, *loops][-1], store).add(
             "tile.alloc", kind, use="store", permanent=True, depths=depths
         )
         arguments = {**arguments_of(store), "staging": staging.result, "engine": engine.name}
-        redefine(store, "tile.staged_store", **arguments)
+        store.results = []
+        redefine(store, "tile.staged_store", **{"evict_first": False, **arguments})
+        update(store, sem=None, scope=None)
     return bool(found)

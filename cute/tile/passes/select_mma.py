@@ -53,7 +53,7 @@ def tilings(gemm: Node, backend: TileBackend, shape: Shape) -> Iterator[MmaTilin
 
 def _best_tiling(gemm: Node, backend: TileBackend, *, by_rows: bool) -> MmaTiling | None:
     """With `by_rows`, whole rows stay in a warp if they can, for a reduction or another GEMM."""
-    is_computed = views.root_of(gemm["a"]).node.name == "tile.pointwise"
+    is_computed = views.root_of(gemm["a"]).node.name in ("tile.pointwise", "tile.regroup")
     wants_async = not (is_computed and gemm.result.shape[1] <= _NARROW)
 
     def merit(each: MmaTiling) -> tuple[int, ...]:

@@ -63,6 +63,9 @@ class Amd:
             if (each.a, each.b, each.c, each.m, each.blocks) == (b, a, c, _SIDE, 1):
                 yield Mfma(a, b, c, _SIDE, _SIDE, each.k, transposed=True)
 
+    def scaled_tiling(self, *_: object) -> None:
+        return None
+
     def copy_engines(self) -> Sequence[CopyEngine]:
         return [CopyEngine()]
 

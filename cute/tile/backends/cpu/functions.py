@@ -148,7 +148,8 @@ def is_scalarized(function: str, result: DType) -> bool:
     """Whether its code grows with the length of the vector."""
     is_library = "." in function and not _vectorized_function(function, result)
     is_float_division = function in ("pow", "mod", "floordiv") and issubclass(result, Float)
-    return is_library or is_float_division or not result.has_arithmetic
+    is_encoded = not result.has_arithmetic or function.endswith(":e2m1")
+    return is_library or is_float_division or is_encoded
 
 
 def extreme(function: str, a: Any, b: Any) -> Any:
@@ -176,6 +177,8 @@ def apply(function: str, result: DType, operands: list[Any]) -> TensorSSA:
     made: TensorSSA
     if function == "convert":
         made = convert(operands[0], result)
+    elif function.startswith("convert:"):
+        made = pointwise.convert_pairs(function, result, operands[0], convert)
     elif function in ("max", "min"):
         made = extreme(function, *operands)
     elif vectorized := _vectorized_function(function, result):

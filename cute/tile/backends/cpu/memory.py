@@ -15,7 +15,6 @@ from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import truth
-from cute.dialects.ir.reductions import ReductionOp, combine
 from cute.dialects.ir.vectors import TensorSSA, full
 from cute.dialects.lowering.memory import offset_range
 from cute.dialects.targets import native as c
@@ -48,6 +47,7 @@ from cute.tile.backends.cpu.values import (
 from cute.tile.ir.graph import Node, Var
 from cute.tile.ir.register_layout import Coordinates
 from cute.tile.lowering.helpers import either, when
+from cute.tile.lowering.pointwise import atomically_combined
 
 if TYPE_CHECKING:
     from cute.tile.backends.cpu.kernel import BlockEmitter
@@ -147,7 +147,8 @@ class Access:
             self._whole = replace(memory, strides=tuple(spread(memory.strides, tuple(self._sizes))))
             self.is_in_bounds = Boolean(True)
             return
-        self._sizes = list(map(_wide, tuples.product_each(memory.shape)))
+        sizes = self._region.bounded(tuples.product_each(memory.shape), self._block.view)
+        self._sizes = list(map(_wide, sizes))
         if self._region.pairs is not None:
             steps = (_wide(step) * bytes_of(self.dtype) for _, step in memory.layout.leaves())
             self._whole = Array(self.dtype, c.as_address(memory.iterator.value), tuple(steps))
@@ -376,13 +377,13 @@ def store(block: BlockEmitter, node: Node) -> None:
         sweep(access.shape, access.axis, reader.lanes, store_vector, access.ends())
 
 
-def _update(address: Any, op: ReductionOp, x: Any, old: Any) -> None:
+def _update(address: Any, function: str, old: Any, x: Any, expected: Any = None) -> None:
     """A compare-and-swap loop. The previous value is left at the address `old`."""
     builder, bits = current(), DTYPES[f"u{x.width}"]
     loop = builder.operation("scf.while", regions=2)
     with builder.entering(builder.inner_scope(loop.regions[0].blocks.append())):
         c.store(old, seen := c.load(address, bits))
-        new = combine(op, seen.bitcast(x.dtype), x).bitcast(bits)
+        new = atomically_combined(function, seen, x, expected)
         has_failed = c.compare_and_swap(address, seen, new) != seen
         builder.operation("scf.condition", (), [value_of(has_failed, Boolean)])
     with builder.entering(builder.inner_scope(loop.regions[1].blocks.append())):
@@ -391,16 +392,14 @@ def _update(address: Any, op: ReductionOp, x: Any, old: Any) -> None:
 
 def atomic(block: BlockEmitter, node: Node) -> Array:
     access = Access(block, node)
-    reader, old = (
-        access.reader(block.view(node["x"]), None),
-        block.space.array(access.dtype, access.shape),
-    )
+    readers = [access.reader(block.view(x), None) for x in (node["x"], node["expected"]) if x]
+    old = block.space.array(access.dtype, access.shape)
 
     def one(at: Coordinates, _: int) -> None:
         address, coordinates = access.locate(at)
         write(old(at), access.dtype(0))
         with when(_all([access.is_inside(coordinates), access.wanted(at, 1) != 0])):
-            _update(address, ReductionOp(node["function"]), reader(at, 1)[0], old(at))
+            _update(address, node["function"], old(at), *(each(at, 1)[0] for each in readers))
 
     sweep(access.shape, None, 1, one)
     return old

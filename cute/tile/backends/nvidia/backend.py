@@ -12,14 +12,17 @@ from cute.isa.mma import MmaRecord
 from cute.isa.nvidia.mma import WarpgroupMma, WarpMma
 from cute.isa.nvidia.shared_tiles import ROW_BYTES, UNIT, swizzle_for
 from cute.isa.target import Feature, Target
-from cute.tile.backend import CopyEngine, Pass, Rules
+from cute.tile.analysis.mma_tiling import MmaTiling
+from cute.tile.backend import CopyEngine, Pass, Rules, ScaledFormats
 from cute.tile.backends.nvidia import (
     clusters,
     cp_async,
     deferred_stores,
     fences,
     mbarriers,
+    reductions,
     registers,
+    scaled_mma,
     tma_loads,
     tma_stores,
     wgmma,
@@ -65,7 +68,18 @@ _PASSES = (
     fences.insert_fences,
     insert_barriers,
 )
-_WITH_RULES = (clusters, cp_async, fences, mbarriers, registers, tma_loads, tma_stores, wgmma)
+_WITH_RULES = (
+    clusters,
+    cp_async,
+    fences,
+    mbarriers,
+    reductions,
+    registers,
+    scaled_mma,
+    tma_loads,
+    tma_stores,
+    wgmma,
+)
 _WIDEST_WGMMA = 256
 
 
@@ -86,6 +100,12 @@ class Nvidia:
             with suppress(CuteError):
                 if self.target.has((record := family(a, b, c, *fields)).needs):
                     yield record
+
+    def scaled_tiling(
+        self, formats: ScaledFormats, shape: Shape, threads: int, split: Shape
+    ) -> MmaTiling | None:
+        has_them = self.target.has(Feature.MMA_SYNC_F8F6F4)
+        return scaled_mma.scaled_tiling(formats, shape, threads, split) if has_them else None
 
     def copy_engines(self) -> Sequence[CopyEngine]:
         return [*[Tma(self)] * self.target.has(Feature.TMA), cp_async.CpAsync(), CopyEngine()]

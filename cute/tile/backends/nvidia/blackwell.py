@@ -6,15 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 
-from cute.core.numeric import DType
+from cute.core.numeric import DType, Float32
 from cute.errors import CuteError
 from cute.isa.mma import MmaRecord
+from cute.isa.nvidia.targets import WARPGROUP_SIZE
 from cute.isa.target import Target
-from cute.tile.backend import Pass
+from cute.tile.analysis.mma_tiling import MmaTiling
+from cute.tile.backend import Pass, ScaledFormats
 from cute.tile.backends.nvidia import tcgen05, tensor_memory
 from cute.tile.backends.nvidia.backend import Nvidia
 from cute.tile.backends.nvidia.deferred_stores import defer_stores
 from cute.tile.backends.nvidia.mma_role import pair_ctas, specialize_mma
+from cute.tile.backends.nvidia.scaled_mma import STEP_BYTES, containers
+from cute.tile.backends.nvidia.tensor_memory import COLUMNS, LANES, scale_columns
+from cute.tile.ir.register_layout import Shape
 from cute.tile.passes.insert_waits import insert_waits
 from cute.tile.passes.specialize_warps import specialize_warps
 
@@ -43,3 +48,21 @@ class Blackwell(Nvidia):
                 if self.target.has(record.needs):
                     yield record
         yield from super().mma_candidates(a, b, c, columns)
+
+    def scaled_tiling(
+        self, formats: ScaledFormats, shape: Shape, threads: int, split: Shape
+    ) -> MmaTiling | None:
+        (a, b, scale, block), (m, n, k) = formats, shape
+        factors, (warpgroups, spare) = k * 8 // a.width // block, divmod(threads, WARPGROUP_SIZE)
+        columns = m // LANES * n + scale_columns(m, factors) + scale_columns(n, factors)
+        is_whole = m % LANES == n % 32 == factors % 4 == spare == 0 and warpgroups <= 2
+        if not (types := containers(a, b)) or not is_whole or split or columns > COLUMNS:
+            return None
+        width = n if n <= _WIDEST else LANES
+        try:
+            atom = tcgen05.TileMma(
+                *types, Float32, LANES, width, STEP_BYTES, warpgroups, scale, block
+            )
+        except CuteError:
+            return None
+        return None if n % width else MmaTiling((m, n, k), threads, atom)

@@ -41,7 +41,11 @@ def defer_stores(kernel: Kernel, backend: TileBackend) -> None:
         return
     at = InsertionPoint.at_start(main, store)
     at.put(store["staging"].node)
-    given = {"first_box": first_box, "words": words, "modes": len(store["axes"])}
+    given = {
+        "first_box": first_box,
+        "words": words,
+        "modes": len(store["descriptor"].node["order"]),
+    }
     update(store, deferred=(deferred := at.add("tile.deferred_store", STATE, **given).result))
     assert loop.block
     following = loop.block.nodes[loop.block.nodes.index(loop) + 1 :]

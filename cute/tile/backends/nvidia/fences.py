@@ -56,9 +56,11 @@ def _fence_stores(kernel: Kernel) -> None:
     """From the first TMA store on, each global write follows those that it may overlap."""
     if not (staged := kernel.ops("tile.staged_store")):
         return
-    earlier = set[Var | None]()
+    earlier, kinds = set[Var | None](), set[tuple[Var | None, str]]()
     for write in [each for node in kernel.ops() for each in global_writes(node)]:
-        if earlier and write.node.position >= staged[0].position:
+        kinds.add((write.argument, write.kind))
+        commutes = len(kinds) == 1 and write.kind not in ("write", "fetch")
+        if earlier and not commutes and write.node.position >= staged[0].position:
             is_certain = write.argument is None or not earlier.isdisjoint([None, write.argument])
             after_last_global_write(write.node).add(
                 "tile.store_fence", if_aliased=not is_certain or None

@@ -50,7 +50,7 @@ def specialize_mma(kernel: Kernel, backend: TileBackend) -> None:
 
 def _needs_no_threads(mma: Node) -> bool:
     """Whether it adds, from zero, the products of stages that nothing else reads."""
-    chain = [] if mma.get("a_in_registers") else accumulator_chain(mma)
+    chain = [] if mma.get("a_in_registers") or mma["scale_a"] else accumulator_chain(mma)
     if not chain or not views.is_zero(views.unconverted(chain[-1].given[0])):
         return False
     for index in map(views.stage_index, (mma["a"], mma["b"])):

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 from cute import arch
 from cute.core.layout import Layout, concatenate, from_leaves
-from cute.core.numeric import Boolean, Int32, Uint16, Uint32, Uint64
+from cute.core.numeric import Boolean, DType, Int32, Uint16, Uint32, Uint64
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.handles import Pointer
 from cute.isa.mma import MmaRecord
 from cute.isa.nvidia.shared_tiles import UNIT, tcgen05_format
-from cute.isa.nvidia.targets import WARPGROUP_SIZE
-from cute.isa.nvidia.tcgen05 import Tcgen05Mma, instruction_descriptor
+from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
+from cute.isa.nvidia.tcgen05 import SCALE_A_SHIFT, SCALE_B_SHIFT, Tcgen05Mma, instruction_descriptor
 from cute.isa.target import Feature
 from cute.tile.analysis import views
 from cute.tile.analysis.effects import MMA_QUEUE, completions
-from cute.tile.analysis.mma_tiling import tiling_of
+from cute.tile.analysis.mma_tiling import MmaTiling, tiling_of
 from cute.tile.backend import Rules, TileBackend
 from cute.tile.backends.nvidia.matrices import SharedMatrix
 from cute.tile.backends.nvidia.mbarriers import add_mbarrier
+from cute.tile.backends.nvidia.scaled_mma import instruction_fields
 from cute.tile.backends.nvidia.tensor_memory import fence_after_sync
 from cute.tile.ir.editing import InsertionPoint, erase, update
 from cute.tile.ir.graph import Kernel, Node
+from cute.tile.ir.register_layout import RegisterLayout, digits
 from cute.tile.ir.types import FragmentType
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import when
@@ -46,13 +49,22 @@ class TileMma(MmaRecord):
 
     family, is_async = "tcgen05_tile", True
     warpgroups: int = 1
+    scale: DType | None = field(default=None, repr=False)
+    scale_block: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
-        Tcgen05Mma(self.a, self.b, self.c, self.m, self.n, self.k)
+        assert self.instruction
+
+    def scale_layout(self, tiling: MmaTiling, mode: int, factors: int) -> RegisterLayout:
+        """Every warp holds them all, with a row in each lane and four factors in each word."""
+        words = RegisterLayout((WARP_SIZE, 1), digits(WARP_SIZE, 0, 1), ()).repeated(1, 4)
+        rows = words.repeated(0, tiling.shape[mode] // WARP_SIZE)
+        return rows.repeated(1, factors // 4).replicated(tiling.threads // WARP_SIZE)
 
     @cached_property
     def instruction(self) -> Tcgen05Mma:
-        return Tcgen05Mma(self.a, self.b, self.c, self.m, self.n, self.k)
+        fields = instruction_fields(self) if self.scale else (self.a, self.b, self.c, *self.shape)
+        return Tcgen05Mma(*fields, scale=self.scale, scale_block=self.scale_block)  # type: ignore[misc]
 
     @property
     def threads(self) -> int:  # type: ignore[override]
@@ -124,6 +136,19 @@ def _commit(barrier: Pointer, blocks: int = 1, cta_group: int = 1) -> None:
     current().emit("isa.tcgen05_commit", barrier=barrier.value, blocks=mask, cta_group=cta_group)
 
 
+def _scales(
+    node: Node, gpu: Emitter, atom: TileMma, step: int, corner: tuple[int, int]
+) -> tuple[int, dict[str, Any]]:
+    """The bits of the descriptor, and the operands, that select one instruction's scale factors."""
+    if not atom.scale:
+        return 0, {}
+    word, byte = divmod(step * atom.instruction.k // atom.scale_block, 4)
+    pairs = zip(("scale_a", "scale_b"), corner, strict=True)
+    addresses = {name: gpu[node[name]].address(row, word) for name, row in pairs}
+    bits = byte << SCALE_A_SHIFT | byte << SCALE_B_SHIFT
+    return bits, {**addresses, "scale_block": atom.scale_block}
+
+
 def _async_mma(node: Node, gpu: Emitter) -> None:
     (m, n, k), atom, group = tiling_of(node).shape, tiling_of(node).atom, node.get("cta_group", 1)
     assert isinstance(atom, TileMma)
@@ -131,20 +156,23 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
     if not isinstance(node["a"].kind, FragmentType):
         a_major, a = _descriptors(node, gpu, "a", atom.m)
     b_major, b = _descriptors(node, gpu, "b", atom.n // group)
-    kind, types = atom.instruction.kind, (atom.a, atom.b, atom.c)
-    fields = instruction_descriptor(kind, types, (atom.m * group, atom.n), (a_major, b_major))
+    kind, types = atom.instruction.kind, (atom.instruction.a, atom.instruction.b, atom.c)
+    shape, majors = (atom.m * group, atom.n), (a_major, b_major)
+    fields = instruction_descriptor(kind, types, shape, majors, scale=atom.scale)
     accumulate = gpu.number(node["accumulate_if"], Boolean) if node["accumulate_if"] else True
     with when(gpu.warp == 0):
         fence_after_sync()
         with arch.elect_one():
             for step, i, j in product(*map(range, (k // atom.k, m // atom.m, n // atom.n))):
+                first_bytes, scales = _scales(node, gpu, atom, step, (i * atom.m, j * atom.n))
                 current().emit(
                     "isa.tcgen05_mma",
+                    **scales,
                     d=acc.address(i * atom.m, j * atom.n),
                     a=a and a(i, step),
                     a_tmem=None if a else gpu[node["a"]].address(i * atom.m, step * atom.k),
                     b=b(j, step),
-                    descriptor=value_of(fields, Uint32),
+                    descriptor=value_of(fields | first_bytes, Uint32),
                     accumulate=value_of(step > 0 or (node["accumulate"] and accumulate), Boolean),
                     kind=kind,
                     cta_group=group,

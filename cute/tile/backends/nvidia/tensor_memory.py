@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from cute import arch
@@ -37,8 +38,15 @@ _STRIP, _MOST_REGISTERS = 16, 64
 """One load or store moves a strip of 16 rows, and at most this many registers of each thread."""
 
 
+def scale_columns(rows: int, factors: int) -> int:
+    """A column has four factors of 32 rows, and MMAs address groups of four columns."""
+    return -(-rows // LANES) * factors
+
+
 def columns_of(tile: Var) -> int:
     """Those that a tile takes. Each 128 of its rows lie side by side."""
+    if tile.node.get("holds_scales"):
+        return scale_columns(*tile.shape)
     return -(-tile.shape[0] // LANES) * tile.shape[1] * tile.dtype.width // 32
 
 
@@ -66,7 +74,8 @@ def allocate_tensor_memory(kernel: Kernel, backend: TileBackend) -> None:
         update(node, base=base, column=found.start)
         # Two warpgroups reach the same lanes, so one's write must follow the other's reads.
         is_reused = sum(map(found.overlaps, taken.values())) > 1
-        if kernel.threads > WARPGROUP_SIZE and (is_reused or node.result.layout.is_replicated):
+        is_shared = node.result.layout.is_replicated and not node.get("holds_scales")
+        if kernel.threads > WARPGROUP_SIZE and (is_reused or is_shared):
             stores = [x for x in node.result.users if x.name == "tile.fragment_store"]
             for store in [node] * bool(node["x"]) + stores:
                 InsertionPoint.before(store).add("tile.barrier")
@@ -161,6 +170,34 @@ class _Fragment:
                 yield own, self.address(top + row, left + column), shape
 
 
+@dataclass(frozen=True)
+class _Scales:
+    """What a fragment of scale factors is lowered to. Each warp's lanes hold a copy of them all."""
+
+    rows: int
+    start: Any
+
+    def address(self, row: int, word: int, lane: Any = 0) -> Value:
+        column = word * scale_columns(self.rows, 4) + row // WARP_SIZE
+        return value_of(self.start + (lane << 16) + column, Int32)
+
+
+def _write_scales(node: Node, gpu: Emitter, start: Any) -> _Scales:
+    (rows, factors), layout = node.result.shape, node.result.layout
+    made, pick = _Scales(rows, start), picker(regrouped(gpu.read(node["x"], layout), Int32))
+    count = rows // WARP_SIZE
+    run = count & -count
+    with when(gpu.warp < LANES // WARP_SIZE):
+        fence_after_sync()
+        for word, first in product(range(factors // 4), range(0, count, run)):
+            words = pick(range(word * count + first, word * count + first + run)).value
+            address = made.address(first * WARP_SIZE, word, gpu.warp * WARP_SIZE)
+            current().emit("isa.tcgen05_st", address=address, words=words, access_shape="32x32b")
+        current().emit("isa.tcgen05_wait", stores=True)
+        _fence_before_sync()
+    return made
+
+
 def _write(fragment: _Fragment, x: Var, gpu: Emitter) -> None:
     pick = picker(gpu.read(x, layout := fragment.tile.layout))
     with when(layout.is_first(gpu.warp * WARP_SIZE)):
@@ -172,15 +209,17 @@ def _write(fragment: _Fragment, x: Var, gpu: Emitter) -> None:
         _fence_before_sync()
 
 
-def _alloc_fragment(node: Node, gpu: Emitter) -> _Fragment:
-    var = node.result
+def _alloc_fragment(node: Node, gpu: Emitter) -> _Fragment | _Scales:
+    var, start = node.result, gpu.number(node["base"], Int32) + node["column"]
+    if node.get("holds_scales"):
+        return _write_scales(node, gpu, start)
     mma = next(
         x
         for x in node.kernel.ops("tile.async_mma")
         for y in fragment_effects(x)
         if y.through is var
     )
-    atom, start = tiling_of(mma).atom, gpu.number(node["base"], Int32) + node["column"]
+    atom = tiling_of(mma).atom
     assert atom
     made = _Fragment(var, start, atom.m, views.allocation_of(mma["acc"]) is var)
     if node["x"]:

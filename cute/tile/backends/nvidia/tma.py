@@ -28,6 +28,12 @@ from cute.tile.lowering.emitter import Emitter
 SWIZZLE_ROWS = 8
 _MOST_STORED_ROWS = 16
 _OUTSIDE = -(1 << 30)
+WINDOW_END, WRAP_BYTES = 1 << 30, 1 << 34
+"""TMA clips only at a descriptor's extents. So a mode with a bound gets the extent `WINDOW_END`,
+and its coordinate is shifted so that the bound falls there. Two more modes move the address back:
+one by the bound, and one by `WINDOW_END` steps of `WRAP_BYTES` less the stride, modulo 2^64."""
+_SUMMED = ("f16", "bf16", "f32", "i32", "u32", "u64")
+_WORDS = ("i32", "u32", "i64", "u64")
 
 
 def _can_describe(region: MemoryRegion) -> bool:
@@ -37,7 +43,8 @@ def _can_describe(region: MemoryRegion) -> bool:
         and region.memory.kind.iterator.space is AddressSpace.gmem
         and region.mode is not None
         and region.row_alignment * region.item == UNIT
-        and len(region.axes) <= tma.MAX_RANK
+        and len(region.axes) + 2 * len(region.ends) <= tma.MAX_RANK
+        and region.mode not in region.ends
         and len(region.tile.shape) <= 2
         and not any(type(step) is int and step < 0 for _, step in region.pairs)
     )
@@ -114,6 +121,8 @@ class Tma(CopyEngine):
         """None if the threads' own stores are as good."""
         layout, tile, axis = store.node["layout"], store.tile, store.axis or 0
         is_matrix = len(tile.shape) == 2 and tile.dtype is not Boolean
+        if function := store.node.get("function"):
+            is_matrix &= tile.dtype.short_name in (_SUMMED if function == "add" else _WORDS)
         # TMA clips in units of 16 bytes, so rows must also end on one.
         if not (is_matrix and _can_describe(store) and store.vector_size * store.item == UNIT):
             return None
@@ -123,9 +132,8 @@ class Tma(CopyEngine):
         if len(vector) == store.vector_size or not (box := box_to_store(store)):
             return None
         # A box must not straddle the start of the tensor, which TMA cannot clip.
-        starts = (
-            (x, box.shape[a]) for x, a in zip(store.starts, store.axes, strict=True) if a >= 0
-        )
+        modes = enumerate(zip(store.starts, store.axes, strict=True))
+        starts = ((x, box.shape[a]) for mode, (x, a) in modes if a >= 0 and mode not in store.ends)
         if any(not (type(x) is int and x >= 0) and leaves.divisor(x) % size for x, size in starts):
             return None
         shared = self._backend.shared_layout(box.shape, store.item, axis)
@@ -150,7 +158,9 @@ def create_descriptors(kernel: Kernel, backend: TileBackend) -> None:
         box = _box_to_load(shared, blocks) if node.get("dst") else (shared.panel, shared.rows)
         assert box
         order = tuple(sorted(range(len(axes)), key=lambda m: (m != region.mode, axes[m] < 0, -m)))
+        order += tuple(range(len(axes), len(axes) + 2 * len(region.ends)))
         arguments = {
+            "bounded": tuple(region.ends) or None,
             "tensor": copy_host_value(region.memory, at, copies),
             "order": order,
             "box": (*box, *[1] * len(order))[: len(order)],
@@ -172,18 +182,30 @@ def create_descriptors(kernel: Kernel, backend: TileBackend) -> None:
 
 
 def starts_of(node: Node, gpu: Emitter) -> list[Any]:
-    """Where a region starts in each mode of its tensor, in the 32 bits that TMA takes."""
+    """Where a region starts in each mode of its descriptor, in the 32 bits that TMA takes."""
+    starts, region = list(gpu.unpacked(node["at"])), MemoryRegion(node)
+    for mode, end in enumerate(region.bounded(starts, gpu.unpacked)):
+        if mode in region.ends:
+            start, axis = starts[mode], region.axes[mode]
+            span = region.tile.shape[axis] if axis >= 0 else 1
+            span *= 2 if node.get("halved_axis") == axis else 1
+            span = node["extents"][axis] if axis in region.padded_axes else span
+            left = leaves.minimum(leaves.add(end, leaves.mul(start, -1)), span)
+            rows = Int32(select((start < 0) | (left < 0), 0, left))
+            starts[mode] = WINDOW_END - rows
+            starts += [Int32(select(rows == 0, 0, Int32(start) + rows)), WINDOW_END]
     return [
         Int32(x)
         if facts_of(x).within(Int32.limits)
         else select(Int64(Int32(x)) == x, Int32(x), _OUTSIDE)
-        for x in gpu.unpacked(node["at"])
+        for x in starts
     ]
 
 
 def corner_of(node: Node, starts: list[Any], at: Coordinates) -> list[Any]:
     """The descriptor's coordinates of the element `at` of the tile that begins at `starts`."""
-    modes = ((starts[mode], node["axes"][mode]) for mode in node["descriptor"].node["order"])
+    axes = (*node["axes"], *[-1] * len(starts))
+    modes = ((starts[mode], axes[mode]) for mode in node["descriptor"].node["order"])
     return [start + at[axis] if axis >= 0 else start for start, axis in modes]
 
 

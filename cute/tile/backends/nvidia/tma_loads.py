@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cute import arch
 from cute.core import leaves
 from cute.core.layout import Layout, concatenate, unchecked_layout
-from cute.core.numeric import Int32, Uint16
+from cute.core.numeric import Int32, Uint16, select
 from cute.core.tensor import Tensor
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Value, current
@@ -22,7 +22,14 @@ from cute.dialects.ir.types import text_of
 from cute.isa.nvidia import tma
 from cute.tile.analysis.vectorization import WORD
 from cute.tile.backend import Rules
-from cute.tile.backends.nvidia.tma import Tma, box_operands, corner_of, starts_of
+from cute.tile.backends.nvidia.tma import (
+    WINDOW_END,
+    WRAP_BYTES,
+    Tma,
+    box_operands,
+    corner_of,
+    starts_of,
+)
 from cute.tile.ir.graph import Node
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import for_range, when
@@ -50,6 +57,12 @@ def _tensor_map(node: Node, gpu: Emitter) -> Descriptor:
         for mode, limit in enumerate(node.get("limits", ())):
             extent, step = pairs[mode]
             pairs[mode] = leaves.minimum(extent, limit) if limit else extent, step
+        for mode in node.get("bounded", ()):
+            (extent, step), wrap = pairs[mode], WRAP_BYTES // tensor.iterator.type.element_bytes
+            step = leaves.natural(leaves.as_leaf(select(extent == 1, 0, step)))
+            pairs[mode] = WINDOW_END, step
+            back = leaves.add(wrap, leaves.mul(step, -1))
+            pairs += [(leaves.add(extent, 1), step), (WINDOW_END + 1, back)]
         view = Tensor(
             tensor.iterator, concatenate(unchecked_layout(*pairs[mode]) for mode in node["order"])
         )

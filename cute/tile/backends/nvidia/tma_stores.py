@@ -69,7 +69,10 @@ class Boxes:
             with arch.elect_one():
                 with when(is_inside):
                     source = stage.pointer(0, tma.SHARED_ALIGNMENT).value
-                    given = {"operation": "exch", "element": stage.dtype.short_name}
+                    given = {
+                        "operation": store.get("function", "exch"),
+                        "element": stage.dtype.short_name,
+                    }
                     current().emit(
                         "isa.tma_store", src=source, **box_operands(store, gpu, corner), **given
                     )
