@@ -231,7 +231,9 @@ def _in_bytes(memory: Tensor, at: Any, shape: Any, mask: Any, end: Any) -> tuple
     memory, rank = _with_modes(memory), len(_extents_of(memory))
     data = as_bytes(memory)
     pairs = memory.domain.leaves()
-    mode = next(m for m, (e, step) in enumerate(pairs) if leaves.same(step, 1) and not leaves.same(e, 1))
+    mode = next(
+        m for m, (e, step) in enumerate(pairs) if leaves.same(step, 1) and not leaves.same(e, 1)
+    )
     starts = [0] * rank if at is None else [*as_sequence(at)]
     spans = [*as_sequence(_extents_of(memory) if shape is None else shape)]
     ends = [None] * rank if end is None else [*as_sequence(end)]

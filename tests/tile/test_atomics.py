@@ -34,7 +34,11 @@ def launch(request):
 
 @pytest.mark.parametrize(
     "dtype",
-    [torch.float16, *(pytest.param(x, marks=slow) for x in (torch.bfloat16, torch.int16)), pytest.param(torch.float32, marks=slow)],
+    [
+        torch.float16,
+        *(pytest.param(x, marks=slow) for x in (torch.bfloat16, torch.int16)),
+        pytest.param(torch.float32, marks=slow),
+    ],
 )
 def test_blocks_combine_their_tiles(launch, dtype):
     def kernel(x, total, greatest, least):

@@ -7,10 +7,8 @@ from typing import Any
 
 from cute import arch
 from cute.arch.atomics import check_atomic
-from cute.core.numeric import DTYPES, Boolean, Float16
+from cute.core.numeric import DTYPES, Float16
 from cute.core.tensor import Tensor
-from cute.dialects.ir.arithmetic import value_of
-from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import TensorSSA, full
 from cute.errors import CuteError
 from cute.tensor import make_rmem_tensor, recast_ptr

@@ -5,7 +5,7 @@
 // HOPPER-NOT: "tile.gemm"
 // HOPPER: "tile.mma"({{.*}}atom = "wgmma a=f16 b=f16 c=f32 m=64 n=64 k=16{{.*}}split = "(1,1)"
 
-// AMPERE: "tile.mma"({{.*}}atom = "mma a=f16 b=f16 c=f32 m=16 n=8 k=16", split = "(2,2)"
+// AMPERE: "tile.mma"({{.*}}atom = "mma a=f16 b=f16 c=f32 m=16 n=8 k=16"{{.*}}split = "(2,2)"
 
 !matrix = !cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>
 module attributes {gpu.container_module} {

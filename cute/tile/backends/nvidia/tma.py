@@ -65,7 +65,8 @@ def _limits(region: MemoryRegion) -> Shape:
 
 def _unlimited_axes(region: MemoryRegion) -> set[int]:
     """The padded axes along which TMA would access the tensor beyond the tile's true extent."""
-    pairs = zip(region.axes, _limits(region), strict=True)
+    modes = enumerate(zip(region.axes, _limits(region), strict=True))
+    pairs = (pair for mode, pair in modes if mode not in region.ends)  # A bound can end it earlier.
     return {axis for axis, limit in pairs if axis in region.padded_axes and not limit}
 
 
