@@ -56,6 +56,7 @@ class Atom(Struct):
     k = Field()
     a_is_mn_major = Field()
     b_is_mn_major = Field()
+    is_sparse = Field()
 
 
 def bytes_of(element: Any) -> Any:
@@ -81,12 +82,29 @@ def gather_a(cluster: Cluster, atom: Atom, lane: Word, registers: Word) -> None:
     """One lane's part of A. Its registers go down eight rows, and then further along K."""
     size = bytes_of(atom.a_type)
     run = 4 // size
-    for register in range(atom.k * size // 8):
+    for register in range(atom.k * size // 8 >> atom.is_sparse):
         row, first = lane // 4 + register % 2 * 8, (lane % 4 + register // 2 * 4) * run
         for part in range(run):
             cluster.mma_a[row * atom.k + first + part] = bits_at(
                 registers + 4 * register + part * size
             )
+
+
+@native
+def expand_sparse_a(cluster: Cluster, atom: Atom, metadata: Registers) -> None:
+    """Spread the stored half of each row of `mma_a`. `metadata` has a word for each lane.
+
+    With the selector 0, lanes ``4 * g`` and ``4 * g + 1`` describe 16 columns each of row `g`, in
+    the low half of their words, and of row ``g + 8`` in the high half.
+    """
+    for row in range(MMA_ROWS):
+        values = cluster.mma_a.at(row * atom.k)
+        for chunk in range(atom.k // 4 - 1, -1, -1):
+            places = metadata[row % 8 * 4 + chunk // 4] >> row // 8 * 16 + chunk % 4 * 4
+            first, second = values[2 * chunk], values[2 * chunk + 1]
+            values[4 * chunk] = full(4, 0, Uint32)
+            values[4 * chunk + (places & 3)] = first
+            values[4 * chunk + (places >> 2 & 3)] = second
 
 
 @native
@@ -162,11 +180,12 @@ def mma(
     b_count: Word,
     addend: Word,
     addend_count: Word,
+    metadata: Word,
     atom: Atom,
     result: Word,
     result_count: Word,
 ) -> None:
-    for index, operand in enumerate((a, b, addend, result)):
+    for index, operand in enumerate((a, b, addend, result, metadata)):
         thread.operands[index] = operand
     cluster, lanes = thread.cluster, thread.warp.lanes
     if not converge_full_warp(thread, site):
@@ -177,6 +196,11 @@ def mma(
     for lane in range(WARP_SIZE):
         gather_a(cluster, atom, lane, lanes.at(lane).operands[0])
         gather_b(cluster, atom, lane, lanes.at(lane).operands[1])
+    if atom.is_sparse:
+        words = Registers(c.stack(WARP_SIZE * Registers.size))
+        for lane in range(WARP_SIZE):
+            words[lane] = lanes.at(lane).operands[4]
+        expand_sparse_a(cluster, atom, words)
     multiply(cluster, atom)
     for lane in range(WARP_SIZE):
         operands = lanes.at(lane).operands

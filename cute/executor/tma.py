@@ -75,6 +75,16 @@ class TensorMap(Struct):
     box = Embedded(Registers, _MAX_RANK)
     strides = Embedded(Words, _MAX_RANK - 1)
 
+    @property
+    def is_im2col(self) -> Any:
+        return self.box[2] >> 16 != 0
+
+    def window(self, mode: Any) -> tuple[Any, Any, Any]:
+        """For im2col: the lower corner, the stride and the count of positions in a spatial mode."""
+        word = Int64(self.box[mode + 1])
+        lower, upper, stride = word << 56 >> 56, word << 48 >> 56, word >> 16
+        return lower, stride, (self.extents[mode] + upper - lower - 1) // stride + 1
+
     def set_sizes(self, *sizes: Any) -> None:
         for index, size in enumerate(sizes):
             self.sizes[index] = size
@@ -98,6 +108,7 @@ class Transfer(AsyncOp):
 
     map = Embedded(TensorMap)
     corner = Embedded(Words, _MAX_RANK)
+    tap = Embedded(Words, _MAX_RANK)
     offset = Field()
     bytes = Field()
     buffer = Field()
@@ -131,6 +142,7 @@ def encode_tensor_map(
     map.magic, map.awaited_release = MAP_MAGIC, 0
     map.first, map.rank, map.element_bytes = first, rank, element_bytes
     map.set_sizes(row_bytes, swizzle_atom, packed_bytes)
+    map.box[2] = 0
     for mode in range(rank):
         map.extents[mode], map.box[mode] = extents[mode], box[mode]
     for mode in range(rank - 1):
@@ -189,7 +201,16 @@ def walk_box(transfer: Transfer, step: Word) -> None:
     for row in range(transfer.bytes // width):
         start, rest, is_inside = map.first, row, True
         for mode in range(1, map.rank):
-            index, rest = transfer.corner[mode] + rest % map.box[mode], rest // map.box[mode]
+            index = transfer.corner[mode] + rest
+            if not map.is_im2col:
+                index, rest = transfer.corner[mode] + rest % map.box[mode], rest // map.box[mode]
+            elif mode < map.rank - 1:  # Pixels run on from the end of one row into the next.
+                lower, stride, count = map.window(mode)
+                position = (transfer.corner[mode] - lower) // stride + rest
+                index, rest = (
+                    lower + position % count * stride + transfer.tap[mode],
+                    position // count,
+                )
             is_inside &= (index >= 0) & (index < map.extents[mode])
             start += index * map.strides[mode - 1]
         for column in range(0, width, UNIT):
@@ -204,7 +225,7 @@ def describe_box(
     transfer: Transfer, address: Word, map: TensorMap, corner: Registers, rank: Word, use: Word
 ) -> None:
     thread, site, size = transfer.thread, transfer.site, map.element_bytes
-    if rank != map.rank:
+    if rank != select(map.is_im2col, 2 * map.rank - 2, map.rank):
         text = "gives TMA {} coordinates, but its descriptor has {} dimensions"
         fix = "use a descriptor that was copied from this atom."
         fault(thread, site, MemoryAccessError, text, rank, map.rank, fix=fix)
@@ -215,7 +236,19 @@ def describe_box(
         text, fix = "stores padded 4-bit elements with TMA", "pack them, and store them as bytes."
         fault(thread, site, MemoryAccessError, text, fix=fix)
     for mode in range(map.rank):
-        transfer.corner[mode], size = Int32(corner[mode]), size * map.box[mode]
+        transfer.corner[mode] = Int32(corner[mode])
+        size *= select(map.is_im2col & (mode > 1), 1, map.box[mode])
+        if map.is_im2col and 0 < mode < map.rank - 1:
+            transfer.tap[mode], (lower, stride, count) = (
+                corner[map.rank + mode - 1],
+                map.window(mode),
+            )
+            if not 0 <= transfer.corner[mode] - lower < count * stride:
+                text, fix = (
+                    "puts a filter at {}, outside its bounding box",
+                    "start at an output pixel.",
+                )
+                fault(thread, site, MemoryAccessError, text, transfer.corner[mode], fix=fix)
         if transfer.corner[mode] < 0 and not use & Use.WRITES:
             text, fix = "starts a TMA store at the coordinate {}", "keep its coordinates from 0 up."
             fault(thread, site, MemoryAccessError, text, transfer.corner[mode], fix=fix)
@@ -230,7 +263,7 @@ def describe_box(
 @native
 def describe_run(transfer: Transfer, address: Word, first: Word, size: Word, use: Word) -> None:
     thread, site, map = transfer.thread, transfer.site, transfer.map
-    map.first, map.rank, map.element_bytes = first, 1, 1
+    map.first, map.rank, map.element_bytes, map.box[2] = first, 1, 1, 0
     map.set_sizes(UNIT, UNIT, UNIT)
     map.extents[0] = map.box[0] = transfer.bytes = size
     transfer.offset = check_inside(thread, site, address, size, use)
@@ -285,6 +318,7 @@ def tma_load(
     map: TensorMap,
     corner: Registers,
     rank: Word,
+    is_im2col: Word,
 ) -> None:
     _start_loads(
         thread,

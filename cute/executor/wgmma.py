@@ -11,7 +11,15 @@ from cute.executor import clocks, races
 from cute.executor.fibers import suspend
 from cute.executor.heap import deallocate, enqueue, take_before
 from cute.executor.language import Embedded, Field, Registers, String, Word, Words, native, pick
-from cute.executor.mma import Atom, accumulate, bits_at, bytes_of, gather_a, multiply
+from cute.executor.mma import (
+    Atom,
+    accumulate,
+    bits_at,
+    bytes_of,
+    expand_sparse_a,
+    gather_a,
+    multiply,
+)
 from cute.executor.registers import REGISTER_BYTES, start_accumulating
 from cute.executor.reports import fault
 from cute.executor.shared_memory import check_inside
@@ -34,14 +42,18 @@ class Wgmma(Pending):
     accumulates = Field()
     has_a_registers = Field()
     a_registers = Embedded(Registers, WARP_SIZE * _A_REGISTERS)
+    metadata = Embedded(Registers, WARP_SIZE)
     accumulators = Embedded(Words, WARP_SIZE)
 
 
-def _corner(unit: Any, is_mn_major: Any) -> tuple[Any, Any]:
-    """A tile is 32 bytes deep. The row, and the byte of K, where one of its units starts."""
+def _corner(unit: Any, is_mn_major: Any, is_deep: Any) -> tuple[Any, Any]:
+    """The row, and the byte of K, where one of a tile's units starts.
+
+    A tile is 32 bytes deep, or 64 if it `is_deep`, as the B of a sparse MMA is.
+    """
     return (
-        select(is_mn_major, unit // 16 * 8, unit // 2),
-        select(is_mn_major, unit % 16 * 2, unit % 2 * UNIT),
+        select(is_mn_major, (unit >> 4 + is_deep) * 8, unit >> 1 + is_deep),
+        select(is_mn_major, (unit & (16 << is_deep) - 1) * 2, (unit & (2 << is_deep) - 1) * UNIT),
     )
 
 
@@ -72,9 +84,10 @@ def check_tile(
     is_mn_major: Word,
     top: Word,
     rows: Word,
+    is_deep: Word,
 ) -> None:
-    for unit in range(2 * rows):
-        row, depth = _corner(unit, is_mn_major)
+    for unit in range(2 * rows << is_deep):
+        row, depth = _corner(unit, is_mn_major, is_deep)
         offset = locate(op, descriptor, is_mn_major, top + row, depth)
         races.check_bytes(now, clock, op.thread.block, offset, UNIT)
 
@@ -89,11 +102,12 @@ def gather_tile(
     into: Registers,
     row_step: Word,
     k_step: Word,
+    is_deep: Word,
 ) -> None:
     size, shared = bytes_of(op.atom.a_type), op.thread.block.shared
     step, count = select(is_mn_major, row_step, k_step), UNIT // size
-    for unit in range(2 * rows):
-        row, depth = _corner(unit, is_mn_major)
+    for unit in range(2 * rows << is_deep):
+        row, depth = _corner(unit, is_mn_major, is_deep)
         source = shared + locate(op, descriptor, is_mn_major, top + row, depth)
         target = into.at(row * row_step + depth * count // UNIT * k_step)
         for index in range(count):
@@ -115,8 +129,8 @@ def check_wgmma(op: Wgmma, group: Word) -> None:
         clock = clocks.common_clock(thread.cluster, thread.warp)
         now = races.access_by(thread, op.site, races.WGMMA, clocks.wgmma_engine(thread), group + 1)
         if not op.has_a_registers:
-            check_tile(op, now, clock, op.a, atom.a_is_mn_major, _top_row(thread), MMA_ROWS)
-        check_tile(op, now, clock, op.b, atom.b_is_mn_major, 0, atom.n)
+            check_tile(op, now, clock, op.a, atom.a_is_mn_major, _top_row(thread), MMA_ROWS, 0)
+        check_tile(op, now, clock, op.b, atom.b_is_mn_major, 0, atom.n, atom.is_sparse)
 
 
 @native
@@ -128,10 +142,11 @@ def wgmma(
     a_count: Word,
     b: Word,
     accumulates: Word,
+    metadata: Word,
     atom: Atom,
 ) -> None:
     launch, warp = thread.cluster.launch, thread.warp
-    for index, operand in enumerate((accumulator, a, b, accumulates)):
+    for index, operand in enumerate((accumulator, a, b, accumulates, metadata)):
         thread.operands[index] = operand
     if not converge_full_warp(thread, site):
         return
@@ -143,7 +158,7 @@ def wgmma(
     op.has_a_registers = a_count
     for lane in range(WARP_SIZE):
         operands = warp.lanes.at(lane).operands
-        op.accumulators[lane] = operands[0]
+        op.accumulators[lane], op.metadata[lane] = operands[0], operands[4]
         if a_count:
             op.a_registers[lane * _A_REGISTERS] = Registers(operands[1]).vector(0, _A_REGISTERS)
         if operands[2] != b or operands[3] != accumulates or (not a_count and operands[1] != a):
@@ -161,8 +176,10 @@ def complete_wgmma(op: Wgmma) -> None:
             gather_a(cluster, atom, lane, op.a_registers.at(lane * _A_REGISTERS))
     else:
         top = _top_row(op.thread)
-        gather_tile(op, op.a, atom.a_is_mn_major, top, MMA_ROWS, cluster.mma_a, atom.k, 1)
-    gather_tile(op, op.b, atom.b_is_mn_major, 0, atom.n, cluster.mma_b, 1, atom.n)
+        gather_tile(op, op.a, atom.a_is_mn_major, top, MMA_ROWS, cluster.mma_a, atom.k, 1, 0)
+    if atom.is_sparse:
+        expand_sparse_a(cluster, atom, op.metadata)
+    gather_tile(op, op.b, atom.b_is_mn_major, 0, atom.n, cluster.mma_b, 1, atom.n, atom.is_sparse)
     multiply(cluster, atom)
     for lane in range(WARP_SIZE):
         ptr = op.accumulators[lane]

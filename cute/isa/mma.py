@@ -35,6 +35,8 @@ class MmaRecord(Record):
     is_async: ClassVar[bool] = False
     """Whether the result arrives later, so that a wait must come before it is read."""
     completion: ClassVar[Completion] = Completion.IN_ORDER
+    is_sparse: ClassVar[bool] = False
+    """Whether A has only two of each four elements along K, and metadata gives their places."""
     is_elected: ClassVar[bool] = False
     """Whether one thread issues it for all. If not, its `threads` issue it together."""
     a: DType
@@ -47,6 +49,11 @@ class MmaRecord(Record):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.m, self.n, self.k
+
+    @property
+    def depth_of_a(self) -> int:
+        """The columns of A that are stored."""
+        return self.k // 2 if self.is_sparse else self.k
 
     @property
     def layouts(self) -> tuple[Layout, Layout, Layout]:

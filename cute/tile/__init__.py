@@ -12,6 +12,7 @@ from cute.tile.atomics import (
     atomic_or,
     atomic_xor,
 )
+from cute.tile.convolution import im2col
 from cute.tile.joining import concatenate, flip, histogram, split, stack, take_along_axis
 from cute.tile.matmul import gemm
 from cute.tile.memory import (
@@ -61,6 +62,7 @@ __all__ = [
     "full",
     "gemm",
     "histogram",
+    "im2col",
     "inline_ptx",
     "iota",
     "load",

@@ -56,6 +56,11 @@ class TileBackend(Protocol):
     ) -> MmaTiling | None:
         """How block-scaled MMAs compute (M, N, the bytes along K), if the target has any."""
 
+    def sparse_tiling(
+        self, dtype: DType, shape: Shape, threads: int, split: Shape
+    ) -> MmaTiling | None:
+        """How 2:4 sparse MMAs compute (M, N, K) in `Float32`, if the target has any."""
+
     def copy_engines(self) -> Sequence[CopyEngine]:
         """The target's, from the best. The last can load any tile."""
 

@@ -21,6 +21,7 @@ from cute.tile.joining import stack
 from cute.tile.memory import SharedTile
 from cute.tile.operations import zeros
 from cute.tile.packed import PackedTile
+from cute.tile.sparsity import sparse_gemm
 from cute.tile.values import Tile, as_sequence, block_threads, check_tile, common_shape, make
 
 
@@ -43,6 +44,7 @@ def gemm(
     *,
     scale_a: Tile | SharedTile | None = None,
     scale_b: Tile | SharedTile | None = None,
+    metadata: Tile | SharedTile | None = None,
     warps: tuple[int, int] | None = None,
 ) -> Tile:
     """Compute ``a @ b + acc``, on the tensor cores where the types allow it.
@@ -56,6 +58,9 @@ def gemm(
             formats it is (M, K / 32). It can have any type of float.
         scale_b: The same for `b`: (K / 32, N) for MX formats, and (K / 128, N / 128) for blocks of
             128 by 128.
+        metadata: With this, `a` is 2:4 sparse, and has only its K / 2 stored columns. Each 16-bit
+            integer of this (M, K / 16) tile has the places of eight, in two bits each, low bits
+            first. A place counts within a group of four columns, and the two of a group increase.
         warps: Among how many warps to split the rows, and among how many the columns.
 
     Returns:
@@ -74,12 +79,19 @@ def gemm(
             fix="write `acc = tile.gemm(a, b, acc)`.",
         )
     a, b = _operand(a, "`a`"), _operand(b, "`b`")
-    if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
+    if (
+        min(len(a.shape), len(b.shape)) < 2
+        or a.shape[-1] * (1 if metadata is None else 2) != b.shape[-2]
+    ):
         raise LayoutError(
             f"cannot multiply the {a!r} by the {b!r}",
-            fix="pass (M, K) and (K, N); transpose one with `.T`.",
+            fix="pass (M, K) and (K, N), or a sparse (M, K / 2); transpose one with `.T`.",
         )
-    given = {"`acc`": acc, "`scale_a`": scale_a, "`scale_b`": scale_b}
+    if metadata is not None and not (scale_a is scale_b is None):
+        raise ArgumentError(
+            "a gemm cannot be both sparse and block-scaled", fix="multiply by the factors yourself."
+        )
+    given = {"`acc`": acc, "`scale_a`": scale_a, "`scale_b`": scale_b, "`metadata`": metadata}
     others = [x if x is None else check_tile(_operand(x, role), role) for role, x in given.items()]
     return _batched(_split(warps), a, b, *others)
 
@@ -99,16 +111,18 @@ def _split(warps: Any) -> tuple[int, ...]:
 
 def _batched(split: tuple[int, ...], a: Tile, b: Tile, *others: Any) -> Tile:
     """One GEMM for each matrix of the batch; or one for all, if they share `b`."""
-    acc, scale_a, scale_b = others
+    acc, scale_a, scale_b, metadata = others
     batch = common_shape([zeros(x.shape[:-2]) for x in (a, b) if len(x.shape) > 2] or [zeros(())])
     shape, multiply = (*batch, a.shape[-2], b.shape[-1]), partial(_plain, split)
     acc = acc if acc is None else acc.broadcast_to(shape)
     is_scaled = scale_a is not None or scale_b is not None
     if not batch:
+        if metadata is not None:
+            return sparse_gemm(a, b, acc, metadata, split, multiply)
         if is_scaled:
             return scaled_gemm(a, b, acc, (scale_a, scale_b), split, multiply)
         return multiply(*unpacked(a, b), acc)
-    if len(b.shape) == 2 and not is_scaled:
+    if len(b.shape) == 2 and not is_scaled and metadata is None:
         rows = acc if acc is None else acc.reshape(-1, shape[-1])
         return multiply(*unpacked(a.reshape(-1, a.shape[-1]), b), rows).reshape(shape)
 
@@ -120,7 +134,7 @@ def _batched(split: tuple[int, ...], a: Tile, b: Tile, *others: Any) -> Tile:
         return x[tuple(index % extent for index, extent in own)]
 
     products = [
-        _batched(split, *(matrix(x, at) for x in (a, b, acc, scale_a, scale_b)))
+        _batched(split, *(matrix(x, at) for x in (a, b, acc, *others[1:])))
         for at in product(*map(range, batch))
     ]
     return stack(products).reshape(shape)

@@ -166,7 +166,9 @@ def _ends(memory: Any, starts: list[Any], end: Any) -> Any:
     return pack(ends, CoordType(pretty_str(ends)))
 
 
-def _region(memory: Any, at: Any, shape: Any, mask: Any, end: Any) -> tuple[Shape, dict[str, Any]]:
+def region_operands(
+    memory: Any, at: Any, shape: Any, mask: Any, end: Any
+) -> tuple[Shape, dict[str, Any]]:
     """A tile's shape, and the arguments of an op that say where it lies in `memory`."""
     extents = _extents_of(memory)
     starts = [0] * len(extents) if at is None else list(as_sequence(at))
@@ -292,7 +294,7 @@ def load(
         byte = int(code) * 0x11 if code.is_constant else code * 0x11
         loaded = load(data, at, shape, mask=mask, end=end, fill=byte, evict_first=evict_first)
         return packed(loaded, source.element_type, axis)
-    dimensions, region = _region(source, at, shape, mask, end)
+    dimensions, region = region_operands(source, at, shape, mask, end)
     is_zero = repr(numeric.python_number(fill)) in ("0", "0.0", "False")
     other = None if is_zero else value_of(fill, source.element_type)
     region |= {"fill": other, "evict_first": bool(evict_first)}
@@ -324,7 +326,7 @@ def store_operands(
         whole = [each for each in shape if each is not None]
         whole[axis] *= 2
         x, dtype = as_tile(x, dtype, tuple(whole)).bitcast(Uint8, axis), Uint8
-    dimensions, region = _region(target, at, shape, mask, end)
+    dimensions, region = region_operands(target, at, shape, mask, end)
     tile = as_tile(x, dtype, dimensions)
     return dimensions, {**region, "x": tile.value}
 

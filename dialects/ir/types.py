@@ -154,6 +154,10 @@ def text_of(kind: Any) -> str:
             return _dialect_text("tensor", iterator, layout)
         case MatrixFormat():
             return _dialect_text("matrix_desc", str(kind))
+        case TensorMapType(box, row_bytes, corners=corners) if corners:
+            return _dialect_text(
+                "tensor_map", f"{pretty_str(box)} {pretty_str(corners)}", row_bytes
+            )
         case TensorMapType(box, row_bytes, atom, packing):
             form = "" if kind == TensorMapType(box, row_bytes) else f" {atom} {packing}".rstrip()
             return _dialect_text("tensor_map", pretty_str(box) + form, row_bytes)
@@ -200,6 +204,8 @@ def from_text(text: str) -> Any:
             box, *form = described.split()
             if not form:
                 return TensorMapType(parse(box), row_bytes)
+            if form[0].startswith("("):
+                return TensorMapType(parse(box), row_bytes, corners=parse(form[0]))
             return TensorMapType(parse(box), row_bytes, int(form[0]), "".join(form[1:]))
         case "copy_atom", [record, element]:
             return CopyType(parse_record(record), DTYPES[element])

@@ -43,7 +43,7 @@ def _gemm(atom: Atom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
             if isinstance(record, Tcgen05Mma):
                 tcgen05_mma(record, *operands, fields)
             else:
-                _wgmma(record, *operands)
+                _wgmma(record, *operands, fields)
         return
     # Every operand is read before any result is written, so `d` may overlap them.
     read = memory.read if isinstance(record, Fma | Mfma) else _read_registers
@@ -86,6 +86,7 @@ def _multiply_add(record: MmaRecord, a: Value, b: Value, c: Value, fields: list[
         a=a,
         b=b,
         c=addend,
+        metadata=fields[0] if record.is_sparse else None,
         atom=str(record),
     )
     return memory.bitcast(result, register_text(record.c, c.lanes))
@@ -114,7 +115,9 @@ def _mfma(record: Mfma, a: Value, b: Value, c: Value) -> Value:
     return from_elements([each for piece in sums for each in elements(piece)])
 
 
-def _wgmma(record: WarpgroupMma, d: Tensor, a: Tensor, b: Tensor, accumulate: Value) -> None:
+def _wgmma(
+    record: WarpgroupMma, d: Tensor, a: Tensor, b: Tensor, accumulate: Value, fields: list[Value]
+) -> None:
     in_registers = record.a_in_registers
     current().emit(
         "isa.wgmma",
@@ -122,5 +125,6 @@ def _wgmma(record: WarpgroupMma, d: Tensor, a: Tensor, b: Tensor, accumulate: Va
         a=_read_registers(a) if in_registers else descriptor(a.iterator),
         b=descriptor(b.iterator),
         accumulate=accumulate,
+        metadata=fields[0] if record.is_sparse else None,
         atom=str(record),
     )

@@ -1,7 +1,7 @@
 """A stream-K GEMM: every block takes an equal share of all the tiles' steps along K.
 
 A tile belongs to the block that has its first step. Any other block that works on it publishes a
-partial sum, which the owner adds. All the blocks must be resident, so launch one per multiprocessor.
+partial sum, which the owner adds. The blocks must all be resident: launch one per multiprocessor.
 """
 
 import torch

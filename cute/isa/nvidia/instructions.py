@@ -108,7 +108,11 @@ register(
         _STORE,
     ),
     tma_load=Instruction(
-        "`cp.async.bulk.tensor` to shared memory.", {"dst": "smem", **_LOAD, **_BOX}
+        "`cp.async.bulk.tensor` to shared memory. With `im2col`, `coord` ends in the tap's offsets.",
+        {"dst": "smem", **_LOAD, **_BOX},
+        None,
+        ("im2col",),
+        defaults={"im2col": False},
     ),
     tma_store=Instruction(
         "`cp.async.bulk.tensor` to global memory.", {"src": "smem", **_POLICY, **_BOX}, None, _STORE
@@ -138,15 +142,18 @@ register(
 register(
     Feature.MMA_SYNC,
     mma=Instruction(
-        "`mma.sync`", {"a": "vector", "b": "vector", "c": "vector"}, "vector", ("atom",)
+        "`mma.sync`, or `mma.sp`.",
+        {"a": "vector", "b": "vector", "c": "vector", "metadata": "i32?"},
+        "vector",
+        ("atom",),
     ),
 )
 # A wgmma's accumulator stays in memory, as it changes after the instruction.
 register(
     Feature.WGMMA,
     wgmma=Instruction(
-        "`wgmma.mma_async`",
-        {"accumulator": "rmem", "a": "any", "b": "i64", "accumulate": "i1"},
+        "`wgmma.mma_async`, also `.sp`.",
+        {"accumulator": "rmem", "a": "any", "b": "i64", "accumulate": "i1", "metadata": "i32?"},
         modifiers=("atom",),
     ),
     wgmma_fence=Instruction("`wgmma.fence`"),

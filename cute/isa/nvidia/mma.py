@@ -28,6 +28,7 @@ from cute.isa.nvidia.scale_factors import scaled_kind
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.isa.target import Feature
 
+SPARSE_K = 32
 _FP8 = (Float8E4M3FN, Float8E5M2)
 _ACCUMULATORS: dict[tuple[DType, ...], tuple[DType, ...]] = {
     (Float16,): (Float32, Float16),
@@ -154,7 +155,8 @@ class WarpgroupMma(MmaRecord):
     def __post_init__(self) -> None:
         _check_types(self)
         self.check_supported(self.a is not Float64, "use mma.sync for Float64.")
-        depth, step = 256 // self.a.width, 16 if self.c is Int32 and self.n > 24 else 8
+        depth = 256 // self.a.width * (1 + self.is_sparse)
+        step = 16 if self.c is Int32 and self.n > 24 else 8
         self.check_supported(
             (self.m, self.k) == (64, depth) and self.n in range(step, 257, step),
             f"for {self.a}, use the shape (64, N, {depth}) with N a multiple of {step} up to 256.",
@@ -175,8 +177,55 @@ class WarpgroupMma(MmaRecord):
 
     @cached_property
     def layouts(self) -> tuple[Layout, Layout, Layout]:
-        a, b = (Layout((128, (rows, self.k)), (0, (1, rows))) for rows in (self.m, self.n))
+        shapes = (self.m, self.depth_of_a), (self.n, self.k)
+        a, b = (Layout((128, shape), (0, (1, shape[0]))) for shape in shapes)
         if self.a_in_registers:
-            a = _registers(self.m, self.k, _per_register(self.a), warps=4)
+            a = _registers(self.m, self.depth_of_a, _per_register(self.a), warps=4)
         threads, values = _fragment(self.m, self.n, 2, warps=4)
         return a, b, concatenate([threads, concatenate(values)])
+
+
+def _metadata_layout(mma: MmaRecord) -> Layout:
+    """(thread, value) -> column-major index into a sparse MMA's (M, 2) 16-bit words of metadata.
+
+    Two of each four lanes supply them, for rows that are eight apart. The other two hold copies.
+    """
+    threads = [(2, mma.m), (2, 0), (8, 1), (mma.m // 16, 16)]
+    return concatenate([from_leaves(threads), Layout(2, 8)])
+
+
+@dataclass(frozen=True)
+class SparseWarpMma(WarpMma):
+    """mma.sp of 16-bit floats."""
+
+    family, is_sparse = "sparse_mma", True
+
+    def __post_init__(self) -> None:
+        _check_types(self)
+        is_known = (self.a.width, *self.shape) == (16, 16, 8, SPARSE_K)
+        self.check_supported(is_known, f"use 16-bit floats, and the shape (16, 8, {SPARSE_K}).")
+
+    @cached_property
+    def layouts(self) -> tuple[Layout, Layout, Layout]:
+        shapes = (self.m, self.depth_of_a), (self.n, self.k), (self.m, self.n)
+        a, b, c = (_registers(*shape, 2) for shape in shapes)
+        return a, b, c
+
+    @property
+    def metadata(self) -> Layout:
+        return _metadata_layout(self)
+
+
+@dataclass(frozen=True)
+class SparseWarpgroupMma(WarpgroupMma):
+    """wgmma.sp of 16-bit floats."""
+
+    family, is_sparse = "sparse_wgmma", True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_supported(self.a.width == 16, "use 16-bit floats.")
+
+    @property
+    def metadata(self) -> Layout:
+        return _metadata_layout(self)

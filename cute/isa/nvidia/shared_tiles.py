@@ -144,10 +144,15 @@ def _refuse(
 
 
 def matrix_format(
-    tile: Layout, rows: int, dtype: DType, major: str, swizzle: Swizzle | None
+    tile: Layout,
+    rows: int,
+    dtype: DType,
+    major: str,
+    swizzle: Swizzle | None,
+    k_bytes: int = MMA_K_BYTES,
 ) -> MatrixFormat:
     """The format under which wgmma reads `tile`, a layout of (`rows`, K) in column-major order."""
-    offsets = _byte_offsets(tile, rows, dtype, major, swizzle, MMA_K_BYTES)
+    offsets = _byte_offsets(tile, rows, dtype, major, swizzle, k_bytes)
     if offsets is None or swizzle == WIDE_UNITS:
         _refuse("wgmma", tile, rows, dtype, major, swizzle)
     return MatrixFormat(dtype, major, rows, row_bytes_of(swizzle), *offsets)

@@ -43,12 +43,15 @@ class TensorMapType(Static):
         packing: A key of `PACKED_BYTES`. If it is not empty, elements of 4 or 6 bits are packed in
             global memory, and each 16 are padded to 16 bytes in shared memory. The tensor is then
             described as bytes, but its first extent, box and coordinate count those elements.
+        corners: For im2col: the lower corner, the upper corner and the stride of each spatial
+            dimension. The box then has only its channels and its pixels.
     """
 
     box: tuple[int, ...]
     row_bytes: int
     swizzle_atom: int = UNIT
     packing: str = ""
+    corners: tuple[tuple[int, int, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+from cute.core.layout import Layout
 from cute.core.tensor import AddressSpace
 from cute.isa.mma import MmaRecord
 from cute.isa.record import parse_record
@@ -52,11 +53,11 @@ class MmaTiling:
         m, n, k = (a // b // c for a, b, c in parts)
         return m, n, k
 
-    def _spread(self, operand: int, modes: tuple[int, int]) -> RegisterLayout:
+    def _spread(self, own: Layout, modes: tuple[int, int], depth: int = 0) -> RegisterLayout:
         """One step along K of an operand, whose axes are those `modes` of (M, N, K)."""
         assert self.atom
-        shape = tuple(self.atom.shape[mode] for mode in modes)
-        layout = RegisterLayout.parse(self.atom.layouts[operand], shape)
+        shape = tuple((self.atom.m, self.atom.n, depth or self.atom.k)[mode] for mode in modes)
+        layout = RegisterLayout.parse(own, shape)
         for mode in (0, 1):
             if mode in modes:
                 layout = layout.repeated(modes.index(mode), self.repeats[mode])
@@ -69,11 +70,22 @@ class MmaTiling:
 
     @cached_property
     def c(self) -> RegisterLayout:
-        return self._spread(2, (0, 1)) if self.atom else _squares(self.shape[:2], self.threads)
+        return (
+            self._spread(self.atom.layouts[2], (0, 1))
+            if self.atom
+            else _squares(self.shape[:2], self.threads)
+        )
 
     @cached_property
     def a_step(self) -> RegisterLayout:
-        return self._spread(0, (0, 2))
+        assert self.atom
+        return self._spread(self.atom.layouts[0], (0, 2), self.atom.depth_of_a)
+
+    @cached_property
+    def metadata(self) -> RegisterLayout:
+        """For a sparse `atom`, which takes a 16-bit word for each 16 of K."""
+        atom: Any = self.atom
+        return self._spread(atom.metadata, (0, 2), atom.k // 16).repeated(1, self.repeats[2])
 
     @cached_property
     def a(self) -> RegisterLayout:
@@ -87,7 +99,8 @@ class MmaTiling:
 
     @cached_property
     def b_step(self) -> RegisterLayout:
-        return self._spread(1, (1, 2)).transposed((1, 0))
+        assert self.atom
+        return self._spread(self.atom.layouts[1], (1, 2)).transposed((1, 0))
 
 
 def _squares(shape: tuple[int, ...], threads: int) -> RegisterLayout:
@@ -117,5 +130,5 @@ def _tiling(
 
 def tiling_of(mma: Node) -> MmaTiling:
     """That of a `tile.mma` or a `tile.async_mma`."""
-    shape = (*mma["acc"].shape, mma["a"].shape[1])
+    shape = (*mma["acc"].shape, mma["b"].shape[0])
     return _tiling(shape, mma.kernel.threads, mma["atom"], mma["split"])

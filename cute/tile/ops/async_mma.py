@@ -12,7 +12,7 @@ from cute.tensor import make_rmem_tensor
 from cute.tile.ir.definition import TileOp, define
 from cute.tile.ir.graph import Node
 from cute.tile.ir.register_layout import RegisterLayout
-from cute.tile.ops.gemm import SCALES
+from cute.tile.ops.gemm import EXTRAS
 
 _OPTIONAL = {"accumulate_if": "i1?", "state": "state?", "completion": "state?"}
 
@@ -69,7 +69,7 @@ class FragmentStore(TileOp):
 
 @define(
     "tile.async_mma",
-    {"a": "tile", "b": "tile", "acc": "tile"} | SCALES | _OPTIONAL,
+    {"a": "tile", "b": "tile", "acc": "tile"} | EXTRAS | _OPTIONAL,
     attributes={"atom": str, "split": tuple, "accumulate": bool},
     decisions={"stage": int, "ping_pong": bool, "delayed_wait": bool, "cta_group": int},
 )

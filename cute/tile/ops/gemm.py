@@ -26,7 +26,7 @@ from cute.tile.lowering import conversions, shared_memory
 from cute.tile.lowering.helpers import for_range
 
 OPERANDS = dict.fromkeys(("a", "b", "acc"), "tile")
-SCALES = dict.fromkeys(SCALED_MODES, "any?")
+EXTRAS = dict.fromkeys((*SCALED_MODES, "metadata"), "any?")
 _SWIZZLE_ROWS, _LONGEST_READ = 8, 4
 
 
@@ -74,7 +74,7 @@ class Gemm(TileOp):
 
 @define(
     "tile.mma",
-    OPERANDS | SCALES,
+    OPERANDS | EXTRAS,
     "tile",
     {"atom": str, "split": tuple},
     decisions={"a_in_registers": bool},
@@ -85,6 +85,7 @@ class Mma(TileOp):
 
     With an empty `atom`, each thread multiplies and adds by itself. A block-scaled `atom` takes
     `scale_a` and `scale_b`, which have a row for each row of `a` and for each column of `b`.
+    A sparse one takes `metadata`, and half of the columns of `a`.
     """
 
     def anchors(self, node: Node) -> Iterator[Anchor]:
@@ -93,11 +94,13 @@ class Mma(TileOp):
         yield Anchor(Priority.ACCUMULATOR_INPUT, node["acc"], tiling.c)
         if tiling.atom:
             yield Anchor(Priority.MMA_OPERAND, node["a"], tiling.a)
-        for name in filter(node.get, SCALES):
+        for name in filter(node.get, EXTRAS):
             yield Anchor(Priority.MMA_OPERAND, node[name], self.operand_layout(node, name))
 
     def operand_layout(self, node: Node, name: str) -> RegisterLayout:
-        if name in SCALES:
+        if name == "metadata":
+            return tiling_of(node).metadata
+        if name in SCALED_MODES:
             return tiling_of(node).scales(name, node[name].shape[1])
         return tiling_of(node).c if name == "acc" else tiling_of(node).a
 
@@ -108,7 +111,7 @@ class Mma(TileOp):
         return acc.load().reshape(tiling.c.size)
 
 
-def _in_registers(values: TensorSSA, *repeats: int) -> Tensor:
+def in_registers(values: TensorSSA, *repeats: int) -> Tensor:
     """As (the values of one instruction, *repeats)."""
     made = make_rmem_tensor((values.shape // prod(repeats), *repeats), values.dtype)
     made.store(values)
@@ -119,7 +122,7 @@ def _with_axis(axis: int, change: Callable[[Any], Any]) -> CoordinateMap:
     return lambda at: [change(x) if each == axis else x for each, x in enumerate(at)]
 
 
-def _shifted(axis: int, by: int) -> CoordinateMap:
+def shifted(axis: int, by: int) -> CoordinateMap:
     return _with_axis(axis, lambda x: x + by)
 
 
@@ -127,16 +130,16 @@ def _on_tensor_cores(node: Node, gpu: Any, tiling: MmaTiling) -> Tensor:
     """Operands in shared memory are read one step of K at a time, which takes few registers."""
     assert tiling.atom
     (rows, columns, steps), atom = tiling.repeats, MmaAtom(MmaOp(tiling.atom))
-    acc, whole = _in_registers(gpu.read(node["acc"], tiling.c), rows, columns), None
+    acc, whole = in_registers(gpu.read(node["acc"], tiling.c), rows, columns), None
     if node.get("a_in_registers"):
-        whole = _in_registers(gpu.read(node["a"], tiling.a), rows, steps)
+        whole = in_registers(gpu.read(node["a"], tiling.a), rows, steps)
     for k in range(steps):
-        in_a, in_b = (_shifted(axis, k * tiling.atom.k) for axis in K_AXES.values())
+        in_a, in_b = (shifted(axis, k * tiling.atom.k) for axis in K_AXES.values())
         if whole is not None:
             a = whole[None, None, k]
         else:
-            a = _in_registers(gpu.read(node["a"], tiling.a_step, in_a), rows)
-        gemm(atom, acc, a, _in_registers(gpu.read(node["b"], tiling.b_step, in_b), columns), acc)
+            a = in_registers(gpu.read(node["a"], tiling.a_step, in_a), rows)
+        gemm(atom, acc, a, in_registers(gpu.read(node["b"], tiling.b_step, in_b), columns), acc)
     return acc
 
 
@@ -148,14 +151,14 @@ def _by_each_thread(node: Node, gpu: Any, tiling: MmaTiling) -> Tensor:
         shared = window.root.layout
         if window.axes[K_AXES[name]] == shared.axis and shared.swizzle:
             step = max(step, shared.panel)
-    acc = _in_registers(gpu.read(node["acc"], tiling.c))
+    acc = in_registers(gpu.read(node["acc"], tiling.c))
 
     def factors(name: str, start: Any, first: int, count: int) -> Callable[[int], TensorSSA]:
         """Read `count` columns of A or rows of B. The result spreads one over the accumulator."""
         axis, window = K_AXES[name], windows[name]
         layout = tiling.c.projected((m, 1) if axis else (1, n)).repeated(axis, count)
         moved = window.root.layout.unswizzled([start if x == axis else 0 for x in window.axes])
-        at = views.ViewChain((_shifted(axis, first), window.source_of))
+        at = views.ViewChain((shifted(axis, first), window.source_of))
         values = shared_memory.read(gpu[window.root].shifted(moved), layout, at, gpu.thread)
         wide = values.to(node.result.dtype)
         return lambda k: conversions.convert(

@@ -48,9 +48,19 @@ def follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None 
     replace_uses(node.result, copy.result)
 
 
-@define("tile.load", {**OPERANDS, "fill": "any?"}, "tile", _WITH_HINT, decisions=PADDING)
+@define(
+    "tile.load",
+    {**OPERANDS, "fill": "any?", "window": "coord?"},
+    "tile",
+    _WITH_HINT,
+    decisions=PADDING,
+)
 class Load(RegionAccess):
-    """Read a tile, with `fill` for what is outside or masked."""
+    """Read a tile, with `fill` for what is outside or masked.
+
+    A `window` says that its indices are those of `tile.im2col`, which an engine may not need. It
+    has the first pixel, and then the geometry of each spatial axis from the last.
+    """
 
     reads = ("memory",)
     overlaps_mma = True
@@ -71,7 +81,14 @@ class Load(RegionAccess):
 
 @define(
     "tile.async_copy",
-    {**OPERANDS, "fill": "any?", "dst": "tile", "state": "state?", "descriptor": "state?"},
+    {
+        **OPERANDS,
+        "fill": "any?",
+        "dst": "tile",
+        "state": "state?",
+        "descriptor": "state?",
+        "window": "coord?",
+    },
     attributes=_WITH_HINT,
     decisions={
         **PADDING,

@@ -10,7 +10,7 @@ from cute.tile.ir.definition import TileOp, define
     {"tensor": "tensor"},
     "state",
     {"order": tuple, "box": tuple, "row_bytes": int},
-    decisions={"limits": tuple, "bounded": tuple},
+    decisions={"limits": tuple, "bounded": tuple, "corners": tuple},
     pure=True,
 )
 class TensorMap(TileOp):
@@ -19,7 +19,7 @@ class TensorMap(TileOp):
     If it has `limits`, each that is not 0 cuts that mode of the tensor short.
 
     Each of the `bounded` modes adds two more after the tensor's own, so that a copy can choose
-    where that mode ends.
+    where that mode ends. With `corners` it is for im2col, as a `TensorMapType` is.
     """
 
 

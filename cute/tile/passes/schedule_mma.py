@@ -86,6 +86,9 @@ def _start(mma: Node, acc: Var, a: Var, *, accumulate: bool = True) -> Node:
         layout = tiling_of(mma).scales(name, mma[name].shape[1])
         given[name] = _fragment(InsertionPoint.before(mma), mma[name], layout, mma[name])
         given[name].node.named["holds_scales"] = True
+    if x := mma["metadata"]:
+        kind = registers(x.dtype, tiling_of(mma).metadata)
+        given["metadata"] = InsertionPoint.before(mma).add("tile.convert_layout", kind, x=x).result
     return InsertionPoint.before(mma).add("tile.async_mma", a=a, acc=acc, **given)
 
 
@@ -115,7 +118,8 @@ def _can_hold(index: Var, mma: Node) -> bool:
 
 
 def _chain_to_delay(mma: Node) -> list[CarriedValue]:
-    can_delay = tiling_of(mma).accumulates_in_registers and not mma.get("a_in_registers")
+    reads_registers = mma.get("a_in_registers") or mma["metadata"]
+    can_delay = tiling_of(mma).accumulates_in_registers and not reads_registers
     chain = accumulator_chain(mma) if can_delay else []
     if not chain or sum(x.name == "tile.mma" for x in chain[-1].owner.walk()) > 1:
         return []
@@ -167,7 +171,7 @@ def _can_overlap(loop: Node, leader: Node, mma: Node) -> bool:
     body = loop.blocks[0]
     if mma.result.users != body.nodes[-1:] or any(x.get("stage") for x in loop.walk()):
         return False
-    if mma["scale_a"]:
+    if mma["scale_a"] or mma["metadata"]:
         return False
     streamed = ("b",) if mma.get("a_in_registers") else ("a", "b")
     if any(views.is_in_shared_memory(mma[x]) for x in ("a", "acc") if x not in streamed):

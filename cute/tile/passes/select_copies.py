@@ -54,6 +54,9 @@ def _for_producer(kernel: Kernel, copies: list[Node], engine: CopyEngine) -> lis
     hoisting, chosen = Hoisting(kernel), dict[Node, Disjoint]()
     is_pipelined = any(stages_of(x) > 1 for x in kernel.ops("tile.async_copy") if _is_load(x))
     for copy in filter(_is_load, copies):
+        indices = copy["indices"]
+        if copy["window"]:  # The engine finds them by itself.
+            update(copy, indices=[])
         part = backward_slice([copy], kernel)
         feeds_pipeline = max(stages_of(copy), views.first_use(copy["dst"]).get("stages", 1)) > 1
         if (
@@ -66,9 +69,12 @@ def _for_producer(kernel: Kernel, copies: list[Node], engine: CopyEngine) -> lis
             and (is_pipelined or not later)
         ):
             chosen[copy] = earlier + later
+        if copy["window"]:
+            update(copy, indices=indices)
     if not any(copy.is_in_loop for copy in chosen):
         return []
     for copy, pairs in chosen.items():
+        update(copy, indices=[])
         require_disjoint(copy, pairs)
     return list(chosen)
 

@@ -30,6 +30,17 @@ def select_mma(kernel: Kernel, backend: TileBackend) -> None:
         best = _best_tiling(gemm, backend, by_rows=by_rows)
         chosen = {"atom": str(best.atom), "split": best.split} if best else {"split": (1, 1)}
         redefine(gemm, "tile.mma", **{**arguments_of(gemm), "atom": "", **chosen})
+    for gemm in kernel.ops("tile.sparse_gemm"):
+        shape = (*gemm.result.shape, gemm["b"].shape[0])
+        if not (
+            best := backend.sparse_tiling(gemm["a"].dtype, shape, kernel.threads, gemm["split"])
+        ):
+            gemm.set_location()
+            raise LayoutError(
+                f"this target has no sparse MMA for {gemm.result}", fix="trace the kernel for it."
+            )
+        chosen = {"atom": str(best.atom), "split": best.split}
+        redefine(gemm, "tile.mma", **arguments_of(gemm) | chosen)
 
 
 def has_tensor_cores(backend: TileBackend, a: DType, b: DType, c: DType) -> bool:

@@ -111,7 +111,7 @@ def mfma_words(opcode: MfmaOpcode) -> list[int]:
 
 
 def atom_words(record: MmaRecord) -> list[int]:
-    """The types of A, B and C; M, N and K; and whether A, and B, is MN-major."""
+    """The types of A, B and C; M, N and K; whether A, and B, is MN-major; and if A is sparse."""
     types = [code("element", dtype.short_name) for dtype in (record.a, record.b, record.c)]
     majors = [getattr(record, name, "K") == "MN" for name in ("a_major", "b_major")]
-    return [*types, *record.shape, *map(int, majors)]
+    return [*types, *record.shape, *map(int, majors), int(record.is_sparse)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from cute.core.numeric import Int64
@@ -32,6 +33,9 @@ class Cpu(Device):
     def _encode(self, descriptor: Any, contents: TensorMap) -> None:
         kind, element_bytes = contents.kind, contents.dtype.memory_bits // 8
         sizes = element_bytes, kind.row_bytes, kind.swizzle_atom, PACKED_BYTES[kind.packing]
+        # Past the channels and the pixels, an im2col box has a word for each spatial dimension.
+        words = (low & 0xFF | (high & 0xFF) << 8 | step << 16 for low, high, step in kind.corners)
+        contents = contents._replace(kind=replace(kind, box=(*kind.box, *words)))
         self._call("encode_tensor_map", descriptor, *sizes, *contents.as_c())
 
     def _start(

@@ -148,6 +148,9 @@ class Cuda(Device):
             self.native.call("cuCtxPopCurrent_v2", stack(8))
 
     def _encode(self, descriptor: Any, contents: TensorMap) -> None:
+        if contents.kind.corners:
+            self._encode_im2col(descriptor, contents)
+            return
         codes = tensor_map_codes(contents)
         self._call(
             "cuTensorMapEncodeTiled",
@@ -159,6 +162,29 @@ class Cuda(Device):
             action="describe a tensor to TMA",
             fix="check the tensor's strides and alignment.",
         )
+
+    def _encode_im2col(self, descriptor: Any, contents: TensorMap) -> None:
+        codes = tensor_map_codes(contents)
+        lower, upper, steps = zip(*contents.kind.corners, strict=True)
+        self._call(
+            "cuTensorMapEncodeIm2col",
+            descriptor,
+            codes.pop("data_type"),
+            *contents.as_c()[:-1],
+            *(array([*each], Int32) for each in (lower, upper)),
+            *contents.kind.box,
+            array([1, *steps, 1], Uint32),
+            *codes.values(),
+            action="describe images to TMA",
+            fix="check the tensor's strides and alignment.",
+        )
+        # Drivers up to CUDA 13.1 set a bit that is wrong for a small tensor. CUTLASS clears it too.
+        self.native.call("cuDriverGetVersion", version := array([0], Int32))
+        pairs = zip(contents.extents[1:], contents.strides, strict=True)
+        span = sum((extent - 1) * step for extent, step in pairs)
+        span += contents.extents[0] * (contents.dtype.memory_bits // 8)
+        with only_if((load(version, Int32) <= 13010) & (span < 128 << 10)):
+            store(descriptor + 8, load(descriptor + 8, Int64) & ~(1 << 21))
 
     def _kernel(self, name: str, shared_bytes: Any) -> Any:
         """The kernel's handle, loaded on first use. Threads that race load it twice, harmlessly."""

@@ -66,6 +66,8 @@ class Amd:
     def scaled_tiling(self, *_: object) -> None:
         return None
 
+    sparse_tiling = scaled_tiling
+
     def copy_engines(self) -> Sequence[CopyEngine]:
         return [CopyEngine()]
 

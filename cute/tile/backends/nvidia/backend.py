@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import gcd, prod
+from typing import Any
 
 from cute.core.numeric import DType, Float64
 from cute.errors import CuteError
@@ -23,13 +24,16 @@ from cute.tile.backends.nvidia import (
     reductions,
     registers,
     scaled_mma,
+    sparse_mma,
     tma_loads,
     tma_stores,
     wgmma,
 )
 from cute.tile.backends.nvidia.tma import SWIZZLE_ROWS, Tma, create_descriptors
+from cute.tile.ir.graph import Node
 from cute.tile.ir.register_layout import Shape
 from cute.tile.ir.shared_layout import SharedLayout
+from cute.tile.lowering.emitter import Emitter
 from cute.tile.passes.allocate_memory import allocate_memory
 from cute.tile.passes.assign_memory import assign_memory
 from cute.tile.passes.canonicalize import canonicalize
@@ -75,7 +79,6 @@ _WITH_RULES = (
     mbarriers,
     reductions,
     registers,
-    scaled_mma,
     tma_loads,
     tma_stores,
     wgmma,
@@ -83,10 +86,17 @@ _WITH_RULES = (
 _WIDEST_WGMMA = 256
 
 
+def _lower_mma(node: Node, gpu: Emitter) -> Any:
+    if node["scale_a"]:
+        return scaled_mma.lower_mma(node, gpu)
+    return sparse_mma.lower_mma(node, gpu) if node["metadata"] else node.definition.lower(node, gpu)
+
+
 class Nvidia:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.rules: Rules = {key: rule for each in _WITH_RULES for key, rule in each.RULES.items()}
+        self.rules = {**self.rules, "tile.mma": _lower_mma}
 
     def passes(self) -> Sequence[Pass]:
         return _PASSES
@@ -106,6 +116,11 @@ class Nvidia:
     ) -> MmaTiling | None:
         has_them = self.target.has(Feature.MMA_SYNC_F8F6F4)
         return scaled_mma.scaled_tiling(formats, shape, threads, split) if has_them else None
+
+    def sparse_tiling(
+        self, dtype: DType, shape: Shape, threads: int, split: Shape
+    ) -> MmaTiling | None:
+        return sparse_mma.sparse_tiling(self.target, dtype, shape, threads, split)
 
     def copy_engines(self) -> Sequence[CopyEngine]:
         return [*[Tma(self)] * self.target.has(Feature.TMA), cp_async.CpAsync(), CopyEngine()]

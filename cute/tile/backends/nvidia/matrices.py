@@ -21,9 +21,10 @@ class SharedMatrix:
             gpu[window.root],
             window,
             K_AXES[name],
-            atom.k,
+            atom.depth_of_a if name == "a" else atom.k,
         )
-        shared, k = self.array.layout, atom.k
+        shared, k = self.array.layout, self._k
+        self.k_bytes = k * shared.item
         self.swizzle, panel, next_panel = shared.swizzle, shared.panel, shared.panel * shared.rows
         self.major = "K" if window.axes[self._k_axis] == shared.axis else "MN"
         if self.major == "K":

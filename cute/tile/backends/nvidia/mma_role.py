@@ -162,7 +162,7 @@ def _can_pair(mma: Node) -> bool:
     assert atom
     return (
         bool(b.get("multicast"))
-        and not a.get("multicast")
+        and not (a.get("multicast") or a["window"] or b["window"])
         and a["state"] is b["state"]
         and sorted(mma["b"].shape) == sorted(b["dst"].shape)
         and (atom.m, atom.n, atom.n % 32) == (LANES, mma["acc"].shape[1], 0)

@@ -18,11 +18,12 @@ from cute.isa.nvidia.mma import NarrowWarpMma, WarpMma
 from cute.isa.nvidia.targets import WARP_SIZE
 from cute.isa.target import Feature
 from cute.tile.analysis.mma_tiling import MmaTiling, tiling_of
-from cute.tile.backend import Rules, ScaledFormats
+from cute.tile.backend import ScaledFormats
 from cute.tile.ir.graph import Node
 from cute.tile.ir.register_layout import Digit, RegisterLayout, Shape, digits
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import assembled, picker
+from cute.tile.ops.gemm import shifted
 
 STEP_BYTES = 32
 """How much of K one instruction takes."""
@@ -108,21 +109,17 @@ def _scale_words(node: Node, gpu: Emitter, name: str, count: int, steps: int) ->
     ]
 
 
-def _mma(node: Node, gpu: Emitter) -> Any:
+def lower_mma(node: Node, gpu: Emitter) -> Any:
     tiling = tiling_of(node)
-    if not isinstance(atom := tiling.atom, ScaledWarpMma):
-        return node.definition.lower(node, gpu)
+    atom = tiling.atom
+    assert isinstance(atom, ScaledWarpMma)
     rows, columns, steps = tiling.repeats
     acc = _parts(gpu.read(node["acc"], tiling.c), rows * columns)
     scale_a = _scale_words(node, gpu, "scale_a", rows, steps)
     scale_b = _scale_words(node, gpu, "scale_b", columns, steps)
     whole = node.get("a_in_registers") and _parts(gpu.read(node["a"], tiling.a), steps)
     for k in range(steps):
-        shift = k * atom.k
-        in_a, in_b = (
-            (lambda x, by=shift: [x[0], x[1] + by]),
-            (lambda x, by=shift: [x[0] + by, x[1]]),
-        )
+        in_a, in_b = shifted(1, k * atom.k), shifted(0, k * atom.k)
         a = _parts(whole[k] if whole else gpu.read(node["a"], tiling.a_step, in_a), rows)
         b = _parts(gpu.read(node["b"], tiling.b_step, in_b), columns)
         for j, i in product(range(columns), range(rows)):
@@ -132,6 +129,3 @@ def _mma(node: Node, gpu: Emitter) -> Any:
             acc[j * rows + i] = TensorSSA(total, VectorType(Float32, total.lanes))
     pieces = (([*range(at * x.shape, (at + 1) * x.shape)], x) for at, x in enumerate(acc))
     return assembled(pieces, range(tiling.c.size))
-
-
-RULES: Rules = {"tile.mma": _mma}

@@ -18,6 +18,7 @@ from cute.tile.analysis.effects import effects_of, global_writes
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.slices import copy_host_value, program_of
 from cute.tile.backend import CopyEngine, TileBackend
+from cute.tile.backends.nvidia import im2col
 from cute.tile.ir.editing import InsertionPoint, update
 from cute.tile.ir.graph import Kernel, Node, Var
 from cute.tile.ir.register_layout import Coordinates, Digit, RegisterLayout, Shape, count, weighted
@@ -38,7 +39,7 @@ _WORDS = ("i32", "u32", "i64", "u64")
 
 def _can_describe(region: MemoryRegion) -> bool:
     return (
-        not region.is_masked_or_gathered
+        (im2col.can_load(region) if region.node.get("window") else not region.is_masked_or_gathered)
         and region.pairs is not None
         and region.memory.kind.iterator.space is AddressSpace.gmem
         and region.mode is not None
@@ -164,7 +165,8 @@ def create_descriptors(kernel: Kernel, backend: TileBackend) -> None:
             "bounded": tuple(region.ends) or None,
             "tensor": copy_host_value(region.memory, at, copies),
             "order": order,
-            "box": (*box, *[1] * len(order))[: len(order)],
+            "corners": im2col.corners(node) if node.get("window") else None,
+            "box": box if node.get("window") else (*box, *[1] * len(order))[: len(order)],
             "row_bytes": shared.row_bytes if shared.swizzle else UNIT,
             "limits": _limits(region) if any(_limits(region)) else None,
         }

@@ -22,6 +22,7 @@ from cute.dialects.ir.types import text_of
 from cute.isa.nvidia import tma
 from cute.tile.analysis.vectorization import WORD
 from cute.tile.backend import Rules
+from cute.tile.backends.nvidia import im2col
 from cute.tile.backends.nvidia.tma import (
     WINDOW_END,
     WRAP_BYTES,
@@ -48,7 +49,8 @@ class Descriptor(NamedTuple):
 
 
 def _tensor_map(node: Node, gpu: Emitter) -> Descriptor:
-    var, kind = node["tensor"], text_of(tma.TensorMapType(node["box"], node["row_bytes"]))
+    form = tma.TensorMapType(node["box"], node["row_bytes"], corners=node.get("corners", ()))
+    var, kind = node["tensor"], text_of(form)
 
     def encode(host: Host) -> Any:
         # TMA cannot describe an extent of 0, and even an unused descriptor is prefetched.
@@ -105,7 +107,7 @@ def _load(node: Node, gpu: Emitter) -> None:
     columns, rows = (*node["descriptor"].node["box"], 1)[:2]
     share, receivers = _multicast(cluster, axes) if axes else (0, None)
     height = shared.rows // prod(cluster[axis] for axis in axes)
-    name, given = "isa.tma_load", {}
+    name, given = "isa.tma_load", dict[str, Any](im2col=bool(node["window"]))
     if state.barriers.cta_group > 1:
         name, given = "isa.tma_load_pair", {"block": value_of(0, Int32)}
     if (axis := node.get("halved_axis")) is not None:
@@ -117,13 +119,17 @@ def _load(node: Node, gpu: Emitter) -> None:
                 column if x == shared.axis else share * height + row
                 for x in range(len(shared.shape))
             ]
+            if node["window"]:
+                corner = im2col.coordinates(node, gpu, starts[-1] + column, at[0])
+            else:
+                corner = corner_of(node, starts, at)
             current().emit(
                 name,
                 **given,
                 dst=array.pointer(shared.unswizzled(at), tma.SHARED_ALIGNMENT).value,
                 barrier=state.barriers.full(state.stage).value,
                 blocks=receivers,
-                **box_operands(node, gpu, corner_of(node, starts, at)),
+                **box_operands(node, gpu, corner),
             )
 
 

@@ -25,6 +25,7 @@ from cute.tile.analysis.effects import MMA_QUEUE
 from cute.tile.analysis.mma_tiling import K_AXES, tiling_of
 from cute.tile.backend import Rules
 from cute.tile.backends.nvidia.matrices import SharedMatrix
+from cute.tile.backends.nvidia.sparse_mma import SparseAtom, metadata_words
 from cute.tile.ir.graph import Node
 from cute.tile.ir.types import FragmentType
 from cute.tile.lowering.emitter import Emitter
@@ -43,7 +44,8 @@ def _descriptors(node: Node, gpu: Emitter, name: str, first_row: Any) -> tuple[s
     atom = tiling_of(node).atom
     assert atom
     matrix = SharedMatrix(node, gpu, name, rows := atom.shape[1 - K_AXES[name]])
-    form = matrix_format(matrix.tile, rows, node[name].dtype, matrix.major, matrix.swizzle)
+    dtype = node[name].dtype
+    form = matrix_format(matrix.tile, rows, dtype, matrix.major, matrix.swizzle, matrix.k_bytes)
     pointer = matrix.array.pointer(matrix.offset(first_row, 0), UNIT).value
     made = current().emit("cute.make_matrix_desc", text_of(form), pointer=pointer)
     start, origin = MatrixDescriptor(made, form), matrix.offset(0, 0)
@@ -67,7 +69,9 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
     b_major, b = _descriptors(node, gpu, "b", group // down % across * (n // across))
     record: Any = tiling.atom
     record = replace(record, a_in_registers=in_registers, a_major=a_major, b_major=b_major)
-    atom, acc = MmaAtom(MmaOp(record)), _parts(gpu[node["acc"]], rows, columns)
+    atom: Any = (SparseAtom if record.is_sparse else MmaAtom)(MmaOp(record))
+    acc = _parts(gpu[node["acc"]], rows, columns)
+    words = metadata_words(node, gpu) if record.is_sparse else None
     # It is part of this op, so that no barrier of the whole block can come after it: the other
     # warpgroups could not reach that.
     if node.get("ping_pong"):
@@ -75,6 +79,8 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
     warpgroup.fence()
     for k, i, j in product(range(steps), range(rows), range(columns)):
         atom.set(Field.ACCUMULATE, node["accumulate"] or k > 0)
+        if words:
+            atom.metadata = words[k][i]
         gemm(atom, acc(i, j), a(i, k), b(j, k), acc(i, j))
     warpgroup.commit_group()
 

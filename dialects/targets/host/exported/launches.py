@@ -86,6 +86,8 @@ class _Recorder(Device):
         self._markers.is_unpacking = False
 
     def _encode(self, descriptor: Any, contents: TensorMap) -> None:
+        if contents.kind.corners:
+            raise NotDescribable("it uses TMA's im2col mode")
         address, codes = _word(contents.address), tensor_map_codes(contents)
         extents, strides = (list(map(_word, each)) for each in (contents.extents, contents.strides))
         self._last_map = lambda steps: {

@@ -105,7 +105,14 @@ def bulk_store(operation: str, element: str, **operands: Any) -> None:
 
 
 @lowers
-def tma_load(coord: list[Value], **operands: Any) -> None:
+def tma_load(coord: list[Value], im2col: bool, **operands: Any) -> None:
+    if im2col:
+        rank, places = len(coord) // 2 + 1, "[%dst], [%map, {%coord}], [%barrier], {%offsets}"
+        offsets = [current().pure("arith.trunci", "i16", each) for each in coord[rank:]]
+        mode = _loads(operands).replace(".global", ".global.im2col")
+        instruction = f"cp.async.bulk.tensor.{rank}d.{mode}"
+        _bulk(instruction, places, coord=coord[:rank], offsets=offsets, **operands)
+        return
     instruction = f"cp.async.bulk.tensor.{len(coord)}d.{_loads(operands)}"
     _bulk(instruction, "[%dst], [%map, {%coord}], [%barrier]", coord=coord, **operands)
 

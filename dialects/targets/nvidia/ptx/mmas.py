@@ -25,13 +25,18 @@ def _ptx_type(dtype: DType) -> str:
 
 
 @lowers
-def mma(result: str, a: Value, b: Value, c: Value, atom: str) -> Value:
+def mma(result: str, a: Value, b: Value, c: Value, metadata: Value | None, atom: str) -> Value:
     record: WarpMma = parse_record(atom)
     types = ".".join(map(_ptx_type, (record.c, record.a, record.b, record.c)))
-    text = f"mma.sync.aligned.m{record.m}n{record.n}k{record.k}.row.col.{types}"
+    opcode, last = ("mma.sp::ordered_metadata", ", %metadata, 0") if metadata else ("mma", "")
+    text = f"{opcode}.sync.aligned.m{record.m}n{record.n}k{record.k}.row.col.{types}"
     registers = {"a": elements(a), "b": elements(b), "c": elements(c)}
     return vector_assembly(
-        f"{text} {{%out}}, {{%a}}, {{%b}}, {{%c}};", result, pure=True, **registers
+        f"{text} {{%out}}, {{%a}}, {{%b}}, {{%c}}{last};",
+        result,
+        pure=True,
+        metadata=metadata,
+        **registers,
     )
 
 
@@ -48,11 +53,13 @@ def wgmma(first: int, tag: str, given: dict[str, Any]) -> tuple[str, dict[str, A
     a, types = given["a"], ".".join(map(_ptx_type, (record.c, record.a, record.b)))
     results = ", ".join(f"${first + index}" for index in range(len(accumulator_registers(record))))
     settings = [f"%accumulate{tag}"] + ["1", "1"] * (record.c is not Int32)
+    settings = [f"%metadata{tag}", "0"] * record.is_sparse + settings
     if record.a.width == 16:
         majors = [record.a_major] * (not record.a_in_registers) + [record.b_major]
         settings += [str(int(major == "MN")) for major in majors]
     text = (
-        f"wgmma.mma_async.sync.aligned.m{record.m}n{record.n}k{record.k}.{types} "
+        f"wgmma.mma_async{'.sp' * record.is_sparse}.sync.aligned"
+        f".m{record.m}n{record.n}k{record.k}.{types} "
         f"{{{results}}}, {f'{{%a{tag}}}' if a.lanes else f'%a{tag}'}, %b{tag}, "
         f"{', '.join(settings)};"
     )
@@ -60,5 +67,6 @@ def wgmma(first: int, tag: str, given: dict[str, Any]) -> tuple[str, dict[str, A
         "a": elements(a) if a.lanes else a,
         "b": given["b"],
         "accumulate": given["accumulate"],
+        "metadata": given["metadata"],
     }
     return text, {name + tag: value for name, value in operands.items()}
