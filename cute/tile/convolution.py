@@ -39,7 +39,7 @@ def im2col(
 ) -> Tile:
     """Load the inputs that one tap of a convolution's filter multiplies, for a run of its outputs.
 
-    In a pipelined loop this uses TMA's im2col mode where there is one, and otherwise it is a gather.
+    In a pipelined loop this uses TMA's im2col mode, if the target has it. Otherwise it is a gather.
 
     Args:
         source: Images with their channels last: (N, W, C), (N, H, W, C) or (N, D, H, W, C).

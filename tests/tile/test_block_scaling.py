@@ -113,7 +113,7 @@ def case(name, arch, opcode, n=64, threads=128, device="cpu", marks=slow):
 @pytest.mark.parametrize(
     ("name", "arch", "opcode", "n", "threads", "device"),
     [
-        case("mxfp4", "sm_100a", "kind::mxf4.block_scale", marks=()),
+        case("mxfp4", "sm_100a", "kind::mxf4.block_scale"),
         case("mxfp8", "sm_100a", "kind::mxf8f6f4.block_scale", 256, 256),
         case("nvfp4", "sm_100a", "kind::mxf4nvf4.block_scale", 96),
         case("mxfp8", "sm_120a", "kind::mxf8f6f4.block_scale", 32),

@@ -108,7 +108,7 @@ register(
         _STORE,
     ),
     tma_load=Instruction(
-        "`cp.async.bulk.tensor` to shared memory. With `im2col`, `coord` ends in the tap's offsets.",
+        "`cp.async.bulk.tensor` to shared memory. With `im2col`, `coord` ends in a tap's offsets.",
         {"dst": "smem", **_LOAD, **_BOX},
         None,
         ("im2col",),

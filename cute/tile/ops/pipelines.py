@@ -1,7 +1,7 @@
 """Pipelines between warp roles: a ring of stages that a producer fills and consumers empty.
 
 Each stage has a barrier that says that it is full, and one that says that it is empty. The back
-end lowers these ops. With an `engine`, that arrives at the barrier once its work so far is complete.
+end lowers these ops. An op's `engine` arrives at the barrier once its work so far is complete.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from cute.tile.ops.gemm import OPERANDS
 
 @define("tile.sparse_gemm", OPERANDS | {"metadata": "tile"}, "tile", {"split": tuple}, pure=True)
 class SparseGemm(TileOp):
-    """`a @ b + acc`, where `a` has the two stored elements of each four and `metadata` their places."""
+    """`a @ b + acc`, where `a` has two elements of each four, and `metadata` their positions."""
 
     def lower_on_cpu(self, node: Node, cpu: Any) -> Array:
         (m, n), k, space = node.result.shape, node["b"].shape[0], cpu.space

@@ -49,7 +49,7 @@ def can_load(region: MemoryRegion) -> bool:
 
 
 def coordinates(node: Node, gpu: Emitter, channel: Any, row: Any) -> list[Any]:
-    """Of the box that starts at a `row` of the tile: its channel, corner and image, then the tap."""
+    """The channel, corner, image and tap of the box that starts at a `row` of the tile."""
     window = gpu.unpacked(node["window"])
     rest, corner = Int32(window[0]) + row, []
     for axis in (axes := _axes(window)):

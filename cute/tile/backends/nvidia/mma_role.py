@@ -94,6 +94,7 @@ def _move(mma: Node, role: Node, most_stages: int) -> list[Node]:
     acquire = before.add("tile.pipeline_acquire", "i32", state=producer, engine=ENGINE)
     acc = before.add("tile.subview", fragment, buffer=whole, index=acquire.result)
     given = {name: mma[name] for name in ("a", "b", "atom", "split")}
+    replace_uses(mma.result, here.constant(1, "i1"))
     issue = here.add(
         "tile.async_mma",
         **given,
@@ -102,7 +103,6 @@ def _move(mma: Node, role: Node, most_stages: int) -> list[Node]:
         accumulate=True,
         accumulate_if=mma["acc"],
     )
-    replace_uses(mma.result, here.constant(1, "i1"))
     moved = [acquire, acc, issue, after.add("tile.pipeline_commit", state=producer, engine=ENGINE)]
     for index in dict.fromkeys(filter(None, map(views.stage_index, (mma["a"], mma["b"])))):
         state = index.node["state"]

@@ -64,9 +64,10 @@ def allocate_tensor_memory(kernel: Kernel, backend: TileBackend) -> None:
         )
         if (found := taken.setdefault(node, next(free))).end > COLUMNS:
             node.set_location()
+            held = sum(x.end - x.start for x in live)
             raise ArchitectureError(
                 f"tensor memory has no room for the {size} columns of {node.result}\n"
-                f"A block can have {COLUMNS}, and other MMAs hold {sum(x.end - x.start for x in live)}.",
+                f"A block can have {COLUMNS}, and other MMAs hold {held}.",
                 fix="use fewer columns, and a multiple of 128 rows.",
             )
     base = _allocate(kernel, max(each.end for each in taken.values()))
