@@ -1,7 +1,7 @@
 """From a module of the LLVM dialect to PTX, through LLVM's C API.
 
-It is MLIR's serializer without two costs that most kernels need not pay: reading libdevice, and
-the SLP vectorizer, which is slow on the long vectors of a tile.
+It is MLIR's serializer without the costs that most kernels need not pay: reading libdevice, and
+the passes that `llvm_passes` leaves out.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import Any
 
 from mlir import _mlir_libs
 
+from cute.dialects.targets.nvidia.llvm_passes import pipeline
 from cute.errors import ToolchainError
 
 _TRIPLE = b"nvptx64-nvidia-cuda"
@@ -46,7 +47,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "LLVMGetErrorMessage": (c_char_p, _P),
     "LLVMCreatePassBuilderOptions": (_P,),
     "LLVMDisposePassBuilderOptions": (None, _P),
-    "LLVMPassBuilderOptionsSetSLPVectorization": (None, _P, c_int),
     "LLVMRunPasses": (_P, _P, c_char_p, _P, _P),
     "LLVMTargetMachineEmitToMemoryBuffer": (c_int, _P, _P, c_int, POINTER(c_char_p), POINTER(_P)),
     "LLVMGetBufferStart": (_P, _P),
@@ -126,9 +126,8 @@ def emit_ptx(kernels: Any, chip: str, version: int, opt_level: int, *, packs: bo
         llvm.LLVMSetModuleDataLayout(module, layout)
         if any(llvm.LLVMGetValueName(x).startswith(b"__nv_") for x in _functions(module)):
             _link_libdevice(module, context)
-        passes = f"default<O{opt_level:d}>".encode()
+        passes = pipeline(opt_level, packs=packs).encode()
         options = owned(llvm.LLVMCreatePassBuilderOptions(), "PassBuilderOptions")
-        llvm.LLVMPassBuilderOptionsSetSLPVectorization(options, packs)
         if error := llvm.LLVMRunPasses(module, passes, machine, options):
             raise ToolchainError(llvm.LLVMGetErrorMessage(error).decode(), fix=_REPORT)
         message, text = c_char_p(), c_void_p()
