@@ -29,6 +29,16 @@ def _sources(folder: str) -> Iterator[str]:
 
 
 @cache
+def of_source() -> str:
+    """A digest of this package's source text, which is the same wherever it is installed."""
+    digest = sha256()
+    for path in _sources(os.path.dirname(errors.__file__)):
+        with open(path, "rb") as file:
+            digest.update(file.read())
+    return digest.hexdigest()
+
+
+@cache
 def of_compiler() -> str:
     """A fingerprint of this package's source, LLVM, MLIR and TVM-FFI."""
     package, digest = os.path.dirname(errors.__file__), sha256()

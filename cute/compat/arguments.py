@@ -112,6 +112,7 @@ CONVENTIONS = Conventions(
     barriers_span_fields=True,
     converts_only_numbers=True,
     checks_alignment_for_tma=True,
+    tma_ignores_broadcasts=True,
     classify=classify,
 )
 """What the alias's `jit`, `kernel` and `dsl_user_op` apply to the functions that they mark."""

@@ -10,7 +10,6 @@ from cute.compat import (
     block_copy,
     cute_nvgpu,
     dsl,
-    element_type,
     out_of_bounds,
     patching,
     pipelines,
@@ -97,7 +96,7 @@ _ADDED: dict[type, dict[str, Any]] = {
         "to_llvm_ptr": raw.llvm_pointer,
         "value_type": Pointer.dtype,
     },
-    Tensor: {**_PROTOCOL, "__setattr__": element_type.set_attribute},
+    Tensor: _PROTOCOL,
     Layout: _PROTOCOL,
 }
 

@@ -17,7 +17,7 @@ from typing import Any
 from cute.compat import extensions
 from cute.compat.names import MODULES, UNSUPPORTED
 from cute.compat.patching import ignoring_location
-from cute.compat.toplevel import __version__
+from cute.compat.toplevel import version
 from cute.compat.unsupported import Unsupported, UnsupportedError
 from cute.dialects.ir import raw
 
@@ -64,7 +64,7 @@ class View(ModuleType):
 
 class _Release(Distribution):
     def read_text(self, filename: str) -> str | None:
-        return f"Name: opencute\nVersion: {__version__}\n" if filename == "METADATA" else None
+        return f"Name: opencute\nVersion: {version()}\n" if filename == "METADATA" else None
 
     def locate_file(self, path: Any) -> Any:
         return Path(__file__).parent / path

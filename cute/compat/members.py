@@ -11,7 +11,7 @@ from cute.atom.mma import TiledMma
 from cute.compat import arguments, cuda_errors, objects
 from cute.compiler import CompiledFunction
 from cute.core import leaves
-from cute.core.layout import Layout, Shaped, as_layout
+from cute.core.layout import Immutable, Layout, Shaped, as_layout
 from cute.core.numeric import DType, Float, Float32, Int32, Integer, Numeric, NumericMeta
 from cute.core.simplify import coalesce_static
 from cute.core.swizzle import Swizzle
@@ -62,13 +62,6 @@ def _field_pointer_getter(field: Numeric) -> Callable[[], Pointer]:
     return lambda: pointer
 
 
-def _address_of(tensor: TensorArgument) -> int:
-    if tensor.array is None:
-        raise AttributeError("a fake tensor has no `data_ptr`")
-    address: int = tensor.iterator.address
-    return address
-
-
 _make_range = loops.Range.__init__
 
 
@@ -83,6 +76,12 @@ def _dtype_in_memory(tensor: Tensor) -> Any:
     if not tensor.in_memory:
         raise AttributeError("a tensor of coordinates has no `dtype`")
     return tensor.element_type
+
+
+def _set_attribute(self: Tensor, name: str, value: Any) -> None:
+    """CuTe DSL forgets a program's own types, so programs assign them again."""
+    if name != "_dtype" or value is not self.element_type:
+        Immutable.__setattr__(self, name, value)
 
 
 MEMBERS: dict[type, dict[str, Any]] = {
@@ -105,6 +104,7 @@ MEMBERS: dict[type, dict[str, Any]] = {
         "dtype": property(_dtype_in_memory),
         "_dtype": Tensor.element_type,
         "__bool__": lambda self: True,
+        "__setattr__": _set_attribute,
     },
     Layout: {"max_alignment": property(_max_alignment)},
     Pointer: {"max_alignment": Pointer.alignment},
@@ -124,14 +124,7 @@ MEMBERS: dict[type, dict[str, Any]] = {
         "_pointer": property(lambda self: self.address),
         "memspace": property(lambda self: self.type.space),
     },
-    TensorArgument: {
-        **arguments.PROTOCOL,
-        "data_ptr": property(_address_of),
-        # The array's own extents, even those that are marked dynamic.
-        "shape": property(lambda self: (self.description or self.layout).shape),
-        "_assumed_align": property(lambda self: self.iterator.type.alignment),
-        "__cache_key__": property(lambda self: (self.iterator.type, str(self.layout))),
-    },
+    TensorArgument: arguments.PROTOCOL,
     # A swizzle acts on whole addresses, so any start is safe that keeps its rows whole.
     RangeView: {"_alignment_for": lambda self, period: min(period, 128)},
     DriverError: {"error_code": property(cuda_errors.error_code)},

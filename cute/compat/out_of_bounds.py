@@ -9,7 +9,6 @@ import sys
 import warnings
 from typing import Any, NoReturn
 
-from cute.core.conventions import current_conventions
 from cute.core.numeric import Operators
 from cute.core.swizzle import Static
 from cute.core.tensor import AddressSpace, Tensor
@@ -39,9 +38,7 @@ def _read(self: Tensor, coord: Any) -> Any:
     try:
         return _get(self, coord)
     except LayoutError as error:
-        in_registers = (
-            current_conventions.get() and self.in_memory and self.memspace is AddressSpace.rmem
-        )
+        in_registers = self.in_memory and self.memspace is AddressSpace.rmem
         if in_registers and type(coord) is int and coord >= 0 and not is_inside(coord, self.shape):
             return ReadPastTheEnd(error)
         raise

@@ -43,9 +43,11 @@ class _AddedProperty(_Added):
 
 
 def _either(native: Callable[..., Any], aliased: Callable[..., Any]) -> Any:
+    """Code outside any trace may be a native program's, so it gets the native member too."""
+
     @wraps(native, updated=())
     def method(*args: Any, **kwargs: Any) -> Any:
-        return (native if _is_native() else aliased)(*args, **kwargs)
+        return (aliased if current_conventions.get() is CONVENTIONS else native)(*args, **kwargs)
 
     return method
 
@@ -73,7 +75,7 @@ def _ignoring_location_unless_native(function: Callable[..., Any]) -> Any:
 
 
 def extend(kind: type, name: str, member: Any) -> None:
-    """Add a member to `kind`. If it has one of that name, native functions still get that."""
+    """Add a member to `kind`. If it has one of that name, only the alias's functions get this."""
     native = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     if isinstance(native, property):
         setattr(kind, name, property(_either(native.__get__, member.__get__)))

@@ -129,7 +129,12 @@ def _umma_members(commits: str) -> dict[str, Any]:
 
 MEMBERS: dict[type, dict[str, Any]] = {
     PipelineAsync: _PIPELINE_MEMBERS,
-    PipelineTmaAsync: {**_PIPELINE_MEMBERS, "producer_mask": None},
+    PipelineTmaAsync: {
+        **_PIPELINE_MEMBERS,
+        "producer_mask": None,
+        "consumer_mask": property(lambda self: self.signalled_block),
+        "is_signalling_thread": property(lambda self: self.signals),
+    },
     PipelineTmaUmma: _umma_members(commits="empty"),
     PipelineAsyncUmma: _umma_members(commits="empty"),
     PipelineUmmaAsync: _umma_members(commits="full"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
+from cute.compat.tensor_arguments import TensorArgument
 from cute.core.leaves import SymInt
 from cute.core.tensor import AddressSpace
 from cute.errors import ArgumentError
@@ -18,6 +19,7 @@ __all__ = [
     "Tensor",
     "from_dlpack",
     "make_fake_compact_tensor",
+    "make_fake_tensor",
     "make_ptr",
     "nullptr",
     "sym_int32",
@@ -38,7 +40,11 @@ def make_fake_compact_tensor(dtype: Any, shape: Any, **options: Any) -> Tensor:
     fake = arguments.make_fake_compact_tensor(dtype, shape, **options)
     if options.get("stride_order") is None and len(shape) > 2:
         fake._set(order=None)
-    return fake
+    return TensorArgument.of(fake)
+
+
+def make_fake_tensor(*args: Any, **kwargs: Any) -> Tensor:
+    return TensorArgument.of(arguments.make_fake_tensor(*args, **kwargs))
 
 
 def from_dlpack(
@@ -49,7 +55,7 @@ def from_dlpack(
 ) -> Tensor:
     """A tensor of torch's FakeTensorMode can be compiled for, though not called with."""
     if type(x := tensor_dlpack).__name__ != "FakeTensor":
-        return arguments.from_dlpack(x, assumed_align, use_32bit_stride, **rest)
+        return TensorArgument.of(arguments.from_dlpack(x, assumed_align, use_32bit_stride, **rest))
     dtypes = {f"torch.{name}": dtype for dtype, name in reversed(dlpack.NAMES.items())}
     if str(x.dtype) not in dtypes or any(type(n) is not int for n in (*x.shape, *x.stride())):
         raise ArgumentError(
@@ -58,7 +64,8 @@ def from_dlpack(
         )
     place = (Pointer.device_type() if x.device.type == "cuda" else dlpack.CPU, x.device.index or 0)
     array = dlpack.Array(dtypes[str(x.dtype)], tuple(x.shape), x.stride(), 0, place)
-    return arguments.wrap(None, array, assumed_align, 32 if use_32bit_stride else 64)
+    stride_width = 32 if use_32bit_stride else 64
+    return TensorArgument.of(arguments.wrap(None, array, assumed_align, stride_width))
 
 
 def make_ptr(dtype: Any, value: Any, *args: Any, **kwargs: Any) -> Pointer:

@@ -9,11 +9,17 @@ from typing import Any, NamedTuple
 from cute.core.numeric import DTYPES, DType
 from cute.dialects.targets.nvidia.toolkit import find_ptxas
 from cute.errors import ArgumentError
+from cute.runtime import versions
 
 __all__ = ["CUDA_VERSION", "__version__", "dtype", "dynamic_expr"]  # noqa: F822
 
-__version__ = "4.9.0+opencute"
+_RELEASE = "4.9.0"
 """The release of CuTe DSL whose documentation this follows. Programs choose APIs by it."""
+
+
+def version() -> str:
+    """Libraries key their caches of compiled code by it, so it changes with our source."""
+    return f"{_RELEASE}+opencute.{versions.of_source():.12}"
 
 
 class Version(NamedTuple):
@@ -38,6 +44,8 @@ def dynamic_expr(expr: Any) -> Any:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return version()
     if name != "CUDA_VERSION":
         raise AttributeError(name)
     output = subprocess.run([find_ptxas(), "--version"], capture_output=True, text=True, check=True)

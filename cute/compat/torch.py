@@ -14,10 +14,11 @@ import torch
 
 from cute import testing
 from cute.compat.cuda import as_stream
+from cute.compat.runtime import from_dlpack
 from cute.core.numeric import DType, Float, Float8E4M3FN, Float8E5M2, Integer, check_dtype
 from cute.errors import ArgumentError
 from cute.runtime import dlpack, driver
-from cute.runtime.arguments import TensorArgument, from_dlpack
+from cute.runtime.arguments import TensorArgument
 
 __all__ = [
     "GaussianInitConfig",
@@ -215,7 +216,7 @@ def cute_tensor_like(
         _fill(made, data_ref)
     else:
         owner.copy_(data_ref)
-    return made.mark_layout_dynamic() if is_dynamic_layout else made, owner
+    return TensorArgument.mark_layout_dynamic(made) if is_dynamic_layout else made, owner
 
 
 def create_cute_tensor_for_fp8(

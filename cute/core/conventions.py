@@ -27,6 +27,9 @@ class Conventions:
     checks_alignment_for_tma: bool = False
     """Whether TMA takes an address of unknown alignment, which the host function then checks."""
 
+    tma_ignores_broadcasts: bool = False
+    """Whether TMA takes any coordinate in a mode of stride 0 for 0, even one past its extent."""
+
     converts_only_numbers: bool = False
     """Whether an inlined function's scalar annotation lets a pointer through unchanged."""
 

@@ -29,7 +29,7 @@ from cute.dialects.ir.types import ScalarType, run_time_leaves, text_of
 from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import find_ops
 from cute.dialects.lowering.overflow.checks import add_overflow_checks
-from cute.errors import ArgumentError, CuteError, SourceLine, TraceError
+from cute.errors import ArgumentError, SourceLine, TraceError
 from cute.frontend.argument_changes import ArgumentCopies, Change, is_compile_time
 from cute.frontend.functions import build_host, check_all_launched
 from cute.frontend.parameters import Parameter, Passed, passed_in, substitute
@@ -217,9 +217,4 @@ def _explaining_errors() -> Iterator[None]:
                 fix=GIVE_A_VALUE,
                 where=last_user_line(error),
             ) from None
-        if error is current().escaped and not isinstance(error, CuteError):
-            error.add_note(
-                "Both sides of a run-time branch are traced, so this was raised whatever the "
-                "condition. To fail only when the program runs, use `assert`."
-            )
         raise

@@ -292,10 +292,11 @@ def make_tiled_tma_atom(
     plan = tma.plan(
         layout, tile, cta_tiler, stored.memory_bits, swizzle, blocks, internal.memory_bits
     )
+    conventions = current_conventions.get() or NATIVE
     if plan.map_type.packing:
         builder.target.check("a TMA load that unpacks", Feature.NARROW_FLOATS)
         pointer = recast_ptr(_checked_alignment(pointer, 2 * UNIT), dtype=Uint8)
-    elif (current_conventions.get() or NATIVE).checks_alignment_for_tma:
+    elif conventions.checks_alignment_for_tma:
         pointer = _checked_alignment(pointer, UNIT)
     pointer, view = packed_pointer(pointer, plan.dimensions.pack), plan.dimensions.view(layout)
     tma.check_addressable(pointer.type, view)
@@ -311,7 +312,9 @@ def make_tiled_tma_atom(
     descriptor = builder.emit("cute.make_tensor_map", text_of(plan.map_type), tensor=described)
     tensor_map = TensorMap(descriptor, plan.map_type)
     atom = CopyAtom(op, CopyType(record, dtype), tensor_map, plan.dimensions)
-    coordinates = Tensor((0,) * len(plan.map_type.box), plan.dimensions.coordinates(layout))
+    ignored = tma.broadcast_leaves(layout, cta_tiler) if conventions.tma_ignores_broadcasts else ()
+    steps = plan.dimensions.coordinates(layout, ignored)
+    coordinates = Tensor((0,) * len(plan.map_type.box), steps)
     return TmaInfo(atom, coordinates, smem_layout)
 
 

@@ -1,18 +1,22 @@
 """What libraries rely on: their own types, caches and operators. test_run.py runs this."""
 
 import struct
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import cuda.bindings.driver as cuda
 import cutlass
+import pytest
 import torch
-from cutlass import Float32, Float64, Int32, cute
+from cutlass import Float32, Float64, Int32, cute, pipeline
 from cutlass._mlir import ir
 from cutlass._mlir.extras import types
 from cutlass.base_dsl.typing import FloatMeta
+from cutlass.cute.nvgpu import cpasync
 from cutlass.experimental import primitives
 
+from cute.runtime import versions
 from tests.helpers import refused
 
 
@@ -133,3 +137,92 @@ def test_a_layout_prints_as_latex(capsys):
     assert "at (1,2) {5};" in capsys.readouterr().out
     cutlass.utils.print_latex_tv(cute.make_layout((2, 3)), (2, 3))
     assert "at (1,2) {T1\\\\V2};" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("shape", "leading"), [((1, 4), 1), ((4, 1), 0), ((1, 1), None), ((2, 2), None)]
+)
+def test_the_leading_mode_is_not_guessed(shape, leading):
+    x = cute.runtime.from_dlpack(torch.empty_strided(shape, (1, 1)))
+    if leading is None:
+        with refused(RuntimeError, "deduce the leading dimension"):
+            x.mark_layout_dynamic()
+    else:
+        assert x.mark_layout_dynamic().leading_dim == leading
+
+
+@pytest.mark.parametrize("rows", [2, 1])
+def test_tma_gives_every_batch_a_matrix_of_stride_0_and_zeros_past_its_rows(rows):
+    """The consumer also releases the stage as a subclass of the pipeline would."""
+    tile = cute.make_layout((2, 4), stride=(4, 1))
+
+    @cute.kernel
+    def kernel(atom, coordinates, out):
+        batch, group = (
+            cute.arch.block_idx()[0],
+            partial(pipeline.CooperativeGroup, pipeline.Agent.Thread),
+        )
+        shared = cutlass.utils.SmemAllocator().allocate_tensor(Float32, tile, 128)
+        stages = pipeline.PipelineTmaAsync.create(
+            num_stages=1, producer_group=group(1), consumer_group=group(32), tx_count=32
+        )
+        filling = pipeline.make_pipeline_state(pipeline.PipelineUserType.Producer, 1)
+        draining = pipeline.make_pipeline_state(pipeline.PipelineUserType.Consumer, 1)
+        source = cute.local_tile(coordinates[None, None, batch], (2, 4), (0, 0))
+        grouped = (cute.group_modes(x, 0, 2) for x in (shared, source))
+        to, source = cpasync.tma_partition(atom, 0, cute.make_layout(1), *grouped)
+        stages.producer_acquire(filling)
+        cute.copy(atom, source, to, tma_bar_ptr=stages.producer_get_barrier(filling))
+        stages.consumer_wait(draining)
+        if stages.is_signalling_thread:
+            out[batch, None, None].store(shared.load())
+        stages.sync_object_empty.arrive(draining.index, stages.consumer_mask)
+        filling.advance()
+        stages.producer_tail(filling)
+
+    @cute.jit
+    def host(x, out):
+        batched = cute.make_layout((rows, 4, 1), stride=(4 * (rows - 1), 1, 0))
+        made = cpasync.make_tiled_tma_atom(
+            cpasync.CopyBulkTensorTileG2SOp(), cute.make_tensor(x.iterator, batched), tile, (2, 4)
+        )
+        kernel(*made, out).launch(grid=3, block=32)
+
+    x, out = torch.arange(1.0, 9).cuda(), torch.zeros(3, 2, 4).cuda()
+    host(*map(cute.runtime.from_dlpack, (x, out)))
+    assert out.tolist() == [[[1, 2, 3, 4], [5, 6, 7, 8] if rows == 2 else [0] * 4]] * 3
+
+
+def test_an_mbarrier_passes_data_to_another_block():
+    @cute.kernel
+    def kernel(x):
+        barrier, rank = cute.arch.alloc_smem(cutlass.Int64, 1), cute.arch.block_idx_in_cluster()
+        primitives.mbarrier_init(barrier, 1)
+        primitives.fence_mbarrier_init()
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+        x[rank] = rank + 5
+        primitives.fence_sync_restrict(primitives.MemOrder.RELEASE)
+        primitives.mbarrier_arrive(
+            primitives.mapa(barrier, 1 - rank), scope="cluster", relaxed=True
+        )
+        scope, order = primitives.MBarrierScope.CLUSTER, primitives.MemOrder.ACQUIRE
+        while not primitives.mbarrier_wait_parity(barrier, 0, "test", scope=scope, order=order):
+            pass
+        x[2 + rank] = x[1 - rank]
+
+    x = torch.zeros(4, dtype=torch.int32).cuda()
+    with cute.testing.checked():
+        cute.jit(lambda x: kernel(x).launch(grid=2, cluster=(2, 1, 1)))(cute.runtime.from_dlpack(x))
+    assert x.tolist() == [5, 6, 6, 5]
+
+
+def test_the_version_follows_the_source(tmp_path, monkeypatch):
+    """Else a library's cache would keep an older opencute's kernels after an upgrade."""
+    assert cutlass.__version__ == f"4.9.0+opencute.{versions.of_source()[:12]}"
+    monkeypatch.setattr(versions.errors, "__file__", str(source := tmp_path / "errors.py"))
+    digests = []
+    for text in ("a", "b", "a"):
+        source.write_text(text)
+        digests.append(versions.of_source.__wrapped__())
+    assert digests[0] == digests[2] != digests[1]

@@ -1,6 +1,7 @@
 """The alias's meaning is confined to functions that its own decorators mark."""
 
 import cutlass
+import numpy as np
 import pytest
 
 import cute
@@ -72,3 +73,14 @@ def test_a_native_kernel_that_an_aliased_function_launches_is_native():
 
     with pytest.raises(cute.TraceError, match="does not fit in Int32"):
         host(3)
+
+
+def test_code_outside_any_trace_keeps_the_native_members():
+    array = np.zeros((4, 2), np.int32)
+    native = cute.runtime.from_dlpack(array).mark_layout_dynamic()
+    aliased = cutlass.cute.runtime.from_dlpack(array).mark_layout_dynamic()
+    assert native.shape == native.layout.shape != aliased.shape == (4, 2)
+    aliased.element_type = cute.Float32
+    assert aliased.element_type is cute.Float32
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        native.element_type = cute.Float32

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 
 _MEMBERS = {
     "CTAGroup": "CTA_1 CTA_2",
+    "MBarrierScope": "CTA CLUSTER",
     "MBarrierWait": "TRY TEST",
     "MMABlockScaleKind": "MXF8F6F4 MXF4 MXF4NVF4",
     "MMALayout": "ROW COL",
+    "MemOrder": "RELAXED ACQUIRE RELEASE",
     "MemScope": "CTA CLUSTER GPU SYS",
     "Proxy": "ASYNC ASYNC_GLOBAL ASYNC_SHARED",
     "SetMaxRegisterAction": "INCREASE DECREASE",

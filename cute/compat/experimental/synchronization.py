@@ -23,6 +23,7 @@ __all__ = [
     "exit",
     "fence_mbarrier_init",
     "fence_proxy",
+    "fence_sync_restrict",
     "mapa",
     "mbarrier_arrive",
     "mbarrier_arrive_expect_tx",
@@ -58,6 +59,12 @@ def fence_proxy(kind: Any, *, space: Any = None) -> None:
     arch.fence_proxy(name.replace("_", "."), space=window and window.removeprefix("shared_"))
 
 
+def fence_sync_restrict(order: Any) -> None:
+    """A full fence for the cluster, which orders more than its shared memory."""
+    choice(order, ("acquire", "release"), "order of this fence")
+    arch.fence_acq_rel_cluster()
+
+
 def mapa(address: Any, rank: Any) -> RemotePointer:
     return RemotePointer(shared_pointer(address), Int32(rank))
 
@@ -73,10 +80,16 @@ def mbarrier_init(barrier: Any, count: Any) -> None:
     arch.mbarrier_init(shared_pointer(barrier), count)
 
 
-def mbarrier_arrive(barrier: Any, *, count: Any = 1, scope: Any = None) -> None:
-    """A `scope` wider than the block also releases this thread's writes to the cluster."""
-    if (name := choice(scope or "cta", ("cta", "cluster"), "scope of an arrival")) != "cta":
-        current().emit("isa.fence", scope=name)
+def _is_cluster_wide(scope: Any) -> bool:
+    return choice(scope or "cta", ("cta", "cluster"), "scope of an mbarrier") == "cluster"
+
+
+def mbarrier_arrive(
+    barrier: Any, *, count: Any = 1, scope: Any = None, relaxed: bool = False
+) -> None:
+    """A `scope` wider than the block releases this thread's writes there, unless `relaxed`."""
+    if _is_cluster_wide(scope) and not relaxed:
+        arch.fence_acq_rel_cluster()
     with for_range(count):
         arch.mbarrier_arrive(*_located(barrier))
 
@@ -91,6 +104,13 @@ def mbarrier_try_wait_parity(barrier: Any, phase: Any, *, time_limit: Any = None
     return arch.mbarrier_try_wait(shared_pointer(barrier), phase)
 
 
-def mbarrier_wait_parity(barrier: Any, phase: Any, kind: Any) -> Boolean:
+def mbarrier_wait_parity(
+    barrier: Any, phase: Any, kind: Any, *, scope: Any = None, order: Any = None
+) -> Boolean:
+    """A `scope` wider than the block acquires the writes of the cluster, unless it is relaxed."""
     choice(kind, ("try", "test"), "kind of wait")
-    return mbarrier_try_wait_parity(barrier, phase)
+    acquires = choice(order or "acquire", ("acquire", "relaxed"), "order of a wait") == "acquire"
+    has_ended = mbarrier_try_wait_parity(barrier, phase)
+    if _is_cluster_wide(scope) and acquires:
+        arch.fence_acq_rel_cluster()
+    return has_ended

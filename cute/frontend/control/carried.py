@@ -12,7 +12,7 @@ from cute.dialects.ir.builder import (
     current,
 )
 from cute.dialects.ir.types import text_of
-from cute.errors import TraceError, user_line
+from cute.errors import CuteError, TraceError, user_line
 from cute.frontend.state import merging
 from cute.frontend.state.merging import Fixed, MismatchError, Rebuilder, Rebuilt, Template, capture
 from cute.frontend.state.snapshot import ABSENT, Place, Undefined
@@ -34,6 +34,12 @@ def _may_be_left_undefined(old: Template, new: Fixed) -> bool:
         return True
     first = old.sources[0] if isinstance(old, Rebuilt) else getattr(old, "value", None)
     return isinstance(first, Tensor) and isinstance(new.value, Tensor)
+
+
+_NOTE = (
+    "Both sides of a run-time branch are traced, so this was raised whatever the condition. "
+    "To fail only when the program runs, use `assert`."
+)
 
 
 class Carried:
@@ -63,6 +69,9 @@ class Carried:
             return changes
         except Exception as error:
             current().escaped = current().escaped or error
+            is_explained = isinstance(error, CuteError) or _NOTE in getattr(error, "__notes__", ())
+            if self.construct != "launch" and not is_explained:
+                error.add_note(_NOTE)
             raise
         finally:
             for check in current().final_checks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import gcd, prod
@@ -96,8 +97,11 @@ class Dimensions(Static):
             others = [(n, leaves.floordiv(d, self.pack)) for n, d in others]
         return concatenate(unchecked_layout(*pair) for pair in [(row, step), *others])
 
-    def coordinates(self, layout: Layout) -> Layout:
-        """A coordinate of `layout` -> TMA's coordinate, with its first dimension in elements."""
+    def coordinates(self, layout: Layout, ignored: Sequence[int] = ()) -> Layout:
+        """A coordinate of `layout` -> TMA's coordinate, with its first dimension in elements.
+
+        A step along one of the `ignored` leaves changes nothing.
+        """
         pairs = layout.leaves()
         steps: list[Any] = [0] * len(pairs)
         for dimension, group in enumerate(self.groups):
@@ -106,6 +110,8 @@ class Dimensions(Static):
                 steps[leaf] = ScaledBasis(inner, dimension)
         for leaf in self.dropped:  # A step passes the end of the last dimension.
             steps[leaf] = ScaledBasis(pairs[self.groups[-1][0]][0], len(self.groups) - 1)
+        for leaf in ignored:
+            steps[leaf] = 0
         return unchecked_layout(layout.shape, tuples.unflatten(steps, layout.shape))
 
 
@@ -118,14 +124,29 @@ class TmaPlan:
     values: int
 
 
-def _box(global_layout: Layout, shared_layout: Layout, tiler: Any, pack: int) -> dict[int, int]:
-    """The longest prefix of shared memory that is a box: its extent along each global leaf."""
-    identity = make_identity_layout(tuples.modes(global_layout.shape))
+def _tile_of(identity: Layout, tiler: Any) -> Layout:
     is_cut = isinstance(tiler, Layout) and any(
         isinstance(d, ScaledBasis) for _, d in tiler.leaves()
     )
-    tile = tiler if is_cut else composition(identity, tuples.modes(tiler))
-    order = right_inverse(shared_layout)
+    return tiler if is_cut else composition(identity, tuples.modes(tiler))
+
+
+def broadcast_leaves(global_layout: Layout, tiler: Any) -> list[int]:
+    """The leaves of stride 0 that the tile does not span, such as a batch that shares a matrix."""
+    identity = make_identity_layout(tuples.modes(global_layout.shape))
+    spanned = {d.path for _, d in _tile_of(identity, tiler).leaves() if isinstance(d, ScaledBasis)}
+    pairs = zip(global_layout.leaves(), flatten_to_tuple(identity.stride), strict=True)
+    return [
+        leaf
+        for leaf, ((_, stride), basis) in enumerate(pairs)
+        if leaves.same(stride, 0) and basis.path not in spanned
+    ]
+
+
+def _box(global_layout: Layout, shared_layout: Layout, tiler: Any, pack: int) -> dict[int, int]:
+    """The longest prefix of shared memory that is a box: its extent along each global leaf."""
+    identity = make_identity_layout(tuples.modes(global_layout.shape))
+    tile, order = _tile_of(identity, tiler), right_inverse(shared_layout)
     if (
         not is_static((tile, shared_layout))
         or size(tile) != size(shared_layout)
