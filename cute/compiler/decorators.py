@@ -173,8 +173,12 @@ class Call:
             if isinstance(self.parameters[each.name], Constant)
             and (each.annotation is Constexpr or self.bound.arguments[each.name] is not None)
         }
-        # Keep no array alive.
-        parameters = {name: _without_arrays(each) for name, each in self.parameters.items()}
+        # Keep no array alive. No call repeats a method's object, so it needs no fingerprint.
+        owner = next(iter(self.parameters)) if has_object else None
+        parameters = {
+            name: each if name == owner and isinstance(each, Constant) else _without_arrays(each)
+            for name, each in self.parameters.items()
+        }
         name, signature = self.function.__name__, signature.replace(parameters=visible)
         device_type = self._device_type(trace, target)
         for_gpu = bool(options.target) or (self._has_memory() and device_type != dlpack.CPU)

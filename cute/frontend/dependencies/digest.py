@@ -67,6 +67,8 @@ class PortableFingerprint(Fingerprint):
         super().__init__(*arguments)
 
     def _contents(self, value: Any, names: tuple[str, ...]) -> Hashable:
+        if self.opaque or self.packages:
+            return None  # There can be no digest, and a library's walk would take seconds.
         if isinstance(value, FunctionType) and value.__globals__.get("__name__") in _WRITE_METHODS:
             return value.__qualname__, self._of(getattr(value, "__wrapped__", None))
         return super()._contents(value, names), self._definition(value)

@@ -101,21 +101,27 @@ class Fingerprint:
 
     def _of_namespaces(self) -> Hashable:
         """Any function may be passed a module, so look up every mentioned name in every module."""
-        done: set[tuple[int, str]] = set()
         found = []
-        while unread := [
-            (owner, name)
-            for owner, (namespace, _) in self._namespaces.items()
-            for name in self._mentioned
-            if name in namespace and (owner, name) not in done
-        ]:
-            done.update(unread)
+        searched: dict[int, int] = {}
+        while unread := self._unread_names(searched):
             for owner, name in unread:
                 namespace, is_own = self._namespaces[owner]
                 self.guards.add(namespace.get, name, ABSENT)
                 read = self._of if is_own else self._of_installed
                 found.append((name, read(namespace[name], (name,), name)))
         return tuple(found)
+
+    def _unread_names(self, searched: dict[int, int]) -> list[tuple[int, str]]:
+        """`searched` counts, for each namespace, the mentioned names that it was searched for."""
+        order = {name: at for at, name in enumerate(self._mentioned)}
+        unread = []
+        for owner, (namespace, _) in self._namespaces.items():
+            start, searched[owner] = searched.get(owner, 0), len(order)
+            new = sorted(
+                (order[x], x) for x in order.keys() & namespace.keys() if order[x] >= start
+            )
+            unread += [(owner, name) for _, name in new]
+        return unread
 
     def _of_installed(self, value: Any, names: _Names, name: str) -> Hashable:
         """The objects of an installed package can reach most of the process, so stop at them."""
