@@ -39,11 +39,12 @@ def _live_ranges(copies: list[Node]) -> dict[Node, tuple[Node, Node]]:
 
     Where stages are plentiful, the copies that are all issued before any is used take one range.
     But an MMA whose result is only carried on may run into the next iteration, and then it must
-    hold no more than its own operands.
+    hold no more than its own operands, unless all of the loop's MMAs do so together.
     """
     ranges = {x: (views.first_use(x["dst"]), views.last_use(x["dst"])) for x in copies}
     for block in {copy["dst"].block for copy in copies if stages_of(copy) >= _PLENTY_OF_STAGES}:
-        if any(x.name == "tile.mma" and x.result.users == block.nodes[-1:] for x in block.nodes):
+        carried = [x.result.users == block.nodes[-1:] for x in block.nodes if x.name == "tile.mma"]
+        if any(carried) and (len(carried) == 1 or not all(carried)):
             continue
         own = [copy for copy in copies if copy.block is block]
         first = min((ranges[copy][0] for copy in own), key=position_of)

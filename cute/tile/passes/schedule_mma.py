@@ -2,7 +2,7 @@
 
 An asynchronous MMA accumulates in a fragment. Three schedules keep the tensor cores busier:
 
-- If a loop has a single MMA, the wait for it is delayed by one iteration.
+- If a loop only accumulates its MMAs, the wait for them is delayed by one iteration.
 - With ``overlap=True``, a loop's last MMA moves to stage 1. It then starts right after the first
   MMA of the next iteration, and runs beside that iteration's pointwise work.
 - With ``alternate=True``, the warpgroups start their first MMA one after another (ping-pong).
@@ -28,7 +28,7 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
     mmas = [each for each in kernel.ops("tile.mma") if tiling_of(each).is_async]
     if not mmas:
         return
-    delayed = {mma: chain for mma in mmas if (chain := _chain_to_delay(mma))}
+    delayed = {mma: group for mma in mmas if (group := _group_to_delay(mma))}
     is_async = set(mmas)
     overlapped, ping_pong = dict[Node, Node](), set[Node]()
     for loop in kernel.ops("scf.for"):
@@ -47,7 +47,7 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
         if not is_alone:
             kernel.reindex()
         if mma in delayed:
-            _delay_wait(mma)
+            _delay_wait(mma, delayed[mma], started)
         elif mma in overlapped:
             _overlap(mma, started[overlapped[mma]])
         elif not is_alone and accumulator_chain(mma):
@@ -117,19 +117,29 @@ def _can_hold(index: Var, mma: Node) -> bool:
     return is_last and stages[0].node["buffer"].kind.stages > 1
 
 
-def _chain_to_delay(mma: Node) -> list[CarriedValue]:
-    reads_registers = mma.get("a_in_registers") or mma["metadata"]
-    can_delay = tiling_of(mma).accumulates_in_registers and not reads_registers
-    chain = accumulator_chain(mma) if can_delay else []
-    if not chain or sum(x.name == "tile.mma" for x in chain[-1].owner.walk()) > 1:
+def _group_to_delay(mma: Node) -> list[Node]:
+    """All the MMAs of its loop, if one wait for them can be delayed."""
+    if not (chain := accumulator_chain(mma)):
         return []
+    loop = chain[-1].owner
+    group = [x for x in loop.walk() if x.name == "tile.mma"]
+    can_delay = all(x.block is mma.block and _can_delay(x, loop, group[-1]) for x in group)
+    return group if can_delay else []
+
+
+def _can_delay(mma: Node, loop: Node, last: Node) -> bool:
+    tiling = tiling_of(mma)
+    is_in_place = tiling.is_async and tiling.accumulates_in_registers
+    reads_registers = mma.get("a_in_registers") or mma["metadata"]
+    if not is_in_place or reads_registers or not accumulator_chain(mma):
+        return False
     for root in (views.root_of(mma["a"]), views.root_of(mma["b"])):
-        if chain[-1].owner in root.node.ancestors():
-            if not ((index := views.stage_index(root)) and _can_hold(index, mma)):
-                return []
+        if loop in root.node.ancestors():
+            if not ((index := views.stage_index(root)) and _can_hold(index, last)):
+                return False
         elif root.node.get("mutable"):
-            return []
-    return chain
+            return False
+    return True
 
 
 def _keep_across_iterations(mma: Node) -> Node:
@@ -147,16 +157,19 @@ def _keep_across_iterations(mma: Node) -> Node:
     return started
 
 
-def _delay_wait(mma: Node) -> None:
+def _delay_wait(mma: Node, group: list[Node], started: dict[Node, Node]) -> None:
     loop = accumulator_chain(mma)[-1].owner
-    started = _keep_across_iterations(mma)
-    started.named["delayed_wait"] = True
+    started[mma] = _keep_across_iterations(mma)
+    started[mma].named["delayed_wait"] = True
+    if mma is not group[-1]:
+        return
     # Else a loop of no iterations would set the registers on a path of its own, and for that ptxas
     # would make each MMA wait for the one before.
     InsertionPoint.before(loop).add("tile.mma_fence")
-    InsertionPoint.after(started).add("tile.async_wait", queue=MMA_QUEUE, pending=1)
+    InsertionPoint.after(started[mma]).add("tile.async_wait", queue=MMA_QUEUE, pending=len(group))
     (after := InsertionPoint.after(loop)).add("tile.async_wait", queue=MMA_QUEUE, pending=0)
-    for index in dict.fromkeys(filter(None, map(views.stage_index, (started["a"], started["b"])))):
+    operands = (started[each][name] for each in group for name in "ab")
+    for index in dict.fromkeys(filter(None, map(views.stage_index, operands))):
         if loop in index.node.ancestors():
             _release_of(index).named["distance"] = 1
             after.add("tile.pipeline_release", state=index.node["state"], distance=1)

@@ -28,10 +28,12 @@ def defer_stores(kernel: Kernel, backend: TileBackend) -> None:
         kernel.main_block,
         [x for x in kernel.ops("tile.async_mma") if x.get("delayed_wait")],
     )
-    if not (kernel.get("multiprocessors") and main.owner.get("registers") and len(mmas) == 1):
+    is_one_loop = len({each.block for each in mmas}) == 1
+    if not (kernel.get("multiprocessors") and main.owner.get("registers") and is_one_loop):
         return
-    acc, loop = mmas[0]["acc"], next(x for x in mmas[0].ancestors() if x.name == "scf.for")
-    words = main.owner["registers"] - _FOR_SCALARS - acc.layout.size * acc.dtype.width // 32
+    loop = next(x for x in mmas[0].ancestors() if x.name == "scf.for")
+    taken = sum(x["acc"].layout.size * x["acc"].dtype.width // 32 for x in mmas)
+    words = main.owner["registers"] - _FOR_SCALARS - taken
     store = next(filter(global_writes, reversed(kernel.ops())), None)
     if not (store and words >= _FEWEST_WORDS and _can_defer(store, loop)):
         return
