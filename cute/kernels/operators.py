@@ -14,6 +14,7 @@ from cute.executor import is_checking
 from cute.kernels import recording, torch_operators
 from cute.kernels.arrays import VECTOR_BYTES, Result, as_returned
 from cute.kernels.call_cache import CachedCall, CallCache, picker
+from cute.kernels.torch_rules import RULES, Rules
 from cute.kernels.variants import on_clear
 from cute.runtime import autograd, dlpack, outputs
 from cute.runtime.dlpack import Array
@@ -26,6 +27,17 @@ _MAX_PLANS = 1024
 def _allocation_arguments(new: Any, like: Any) -> tuple[Any, Any, Any]:
     """The arguments that allocate another tensor like `new`. PyTorch is slow to parse a keyword."""
     return tuple(new.shape), new.stride(), {} if new.dtype == like.dtype else {"dtype": new.dtype}
+
+
+def check_torch_tensors(function: str, **arrays: Any) -> None:
+    """For a function that also calls PyTorch's operators. A bias may be None."""
+    for name, array in arrays.items():
+        is_optional = array is None and name.endswith("bias")
+        if not is_optional and not hasattr(array, "requires_grad"):
+            raise cute.ArgumentError(
+                f"`{name}` is a {type(array).__name__}, but {function} takes only torch tensors",
+                fix="pass `torch.from_dlpack(array)`.",
+            )
 
 
 class Operator:
@@ -44,7 +56,7 @@ class Operator:
       method ``on_tensors(arguments)``, which returns a faster function of only the torch tensors.
 
     `backward` and `setup_context` are as for `torch.library.register_autograd`. PyTorch knows the
-    operator as ``torch.ops.cute.<name>``.
+    operator as ``torch.ops.cute.<name>``. Its entry in `torch_rules.RULES` is optional.
     """
 
     def __init__(
@@ -64,6 +76,8 @@ class Operator:
         self._optional = {at for at in self._arrays if "?" in parameters[at][0]}
         self._written = [at for at in self._arrays if "!" in parameters[at][0]]
         self._has_backward = backward is not None
+        self._narrowed = [self._names.index(each) for each in RULES.get(name, Rules()).narrowed]
+        self._autograd_apply: Any = None
         self._planned = lru_cache(_MAX_PLANS)(self._make_plan)
         # One cache for calls that bypass PyTorch's dispatcher, and one for those that come from it.
         self._direct, self._dispatched = (
@@ -73,7 +87,7 @@ class Operator:
             on_clear(each)
         written = [self._names[at] for at in self._written]
         torch_operators.DEFINITIONS[name] = torch_operators.Definition(
-            schema, written, self._run_for_torch, results, backward, setup_context
+            schema, self._names, written, self._run_for_torch, results, backward, setup_context
         )
 
     def __call__(self, *arguments: Any) -> Any:
@@ -81,16 +95,28 @@ class Operator:
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(arguments[self._arrays[0]], torch.Tensor):
             return self._run(arguments)[0]
+        if self._narrowed and torch._C._is_any_autocast_enabled():
+            arguments = torch_operators.autocast(torch, arguments, self._narrowed)
+        is_compiling = torch.compiler.is_compiling()
+        is_transformed = not is_compiling and torch._C._are_functorch_transforms_active()
         is_traced = (
-            torch.compiler.is_compiling()
+            is_compiling
+            or is_transformed
             or torch._C._len_torch_dispatch_stack()
             or torch._C._is_tracing()
+            or (
+                torch.autograd.profiler._is_profiler_enabled and self._are_tensors(torch, arguments)
+            )
         )
         if not is_traced and torch.autograd.forward_ad._current_level < 0:
             cached, tensors, _ = self._direct.find(arguments)
             if cached and not is_building():
                 return cached(arguments, tensors)
-        if not (self._needs_dispatcher(torch, arguments) or is_traced):
+        autograd.refuse_tangents(self.name, self._names, arguments)
+        if is_transformed and not self._written:
+            return torch_operators.transformable_function(self.name).apply(*arguments)
+        needs_gradient, is_special = self._inspect(torch, arguments)
+        if not (needs_gradient or is_special or is_traced):
             return self._run_and_cache(torch, arguments, self._direct)
         for at in self._given_arrays(arguments):
             if not isinstance(arguments[at], torch.Tensor):
@@ -99,7 +125,20 @@ class Operator:
                     "but PyTorch differentiates or traces this call",
                     fix="pass a torch tensor.",
                 )
-        return torch_operators.call(self.name, arguments)
+        if is_special or is_traced:
+            return torch_operators.call(self.name, arguments)
+        return self._differentiate_and_cache(torch, arguments)
+
+    def _differentiate_and_cache(self, torch: Any, arguments: Sequence[Any]) -> Any:
+        if self._autograd_apply is None:
+            self._autograd_apply = torch_operators.autograd_apply(self.name, self._run_for_torch)
+        apply = self._autograd_apply
+        returned = apply(*arguments)
+        self._direct.add(torch, arguments, lambda arguments, _: apply(*arguments))
+        return returned
+
+    def _are_tensors(self, torch: Any, arguments: Sequence[Any]) -> bool:
+        return all(isinstance(arguments[at], torch.Tensor) for at in self._given_arrays(arguments))
 
     def _given_arrays(self, arguments: Sequence[Any]) -> list[int]:
         """The positions of the array arguments.
@@ -108,10 +147,9 @@ class Operator:
         """
         return [at for at in self._arrays if arguments[at] is not None or at not in self._optional]
 
-    def _needs_dispatcher(self, torch: Any, arguments: Sequence[Any]) -> bool:
-        """Whether autograd or a subclass of tensors has to see the call, or it is on `meta`."""
-        needs_dispatcher = False
-        autograd.refuse_tangents(self.name, self._names, arguments)
+    def _inspect(self, torch: Any, arguments: Sequence[Any]) -> tuple[bool, bool]:
+        """Whether a tensor needs a gradient, and whether one is of a subclass or on `meta`."""
+        needs_gradient = is_special = False
         for at in self._arrays:
             if (array := arguments[at]) is None or not isinstance(array, torch.Tensor):
                 continue
@@ -122,12 +160,12 @@ class Operator:
                         f"but {self.name} has no backward pass",
                         fix="call it under torch.no_grad(), or pass `.detach()`.",
                     )
-                needs_dispatcher = True
-            elif array.is_meta or (
+                needs_gradient = True
+            if array.is_meta or (
                 type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter
             ):
-                needs_dispatcher = True
-        return needs_dispatcher
+                is_special = True
+        return needs_gradient, is_special
 
     def _run_for_torch(self, *arguments: Any) -> Any:
         cached, tensors, _ = self._dispatched.find(arguments)
@@ -149,7 +187,7 @@ class Operator:
 
     def _run_and_cache(self, torch: Any, arguments: Sequence[Any], cache: CallCache) -> Any:
         returned, launch, allocated = self._run(arguments)
-        if all(isinstance(arguments[at], torch.Tensor) for at in self._given_arrays(arguments)):
+        if self._are_tensors(torch, arguments):
             cache.add(torch, arguments, self._cached_call(torch, arguments, launch, allocated))
         return returned
 

@@ -21,3 +21,9 @@ def launch_dependents() -> None:
 def wait_for_previous_kernel() -> None:
     if has_pdl():
         arch.griddepcontrol_wait()
+
+
+def overlap_launches() -> None:
+    """For a kernel's first line: the next may be launched meanwhile, and the last must end."""
+    launch_dependents()
+    wait_for_previous_kernel()

@@ -131,6 +131,11 @@ class Placeholder:
                 offset += stride * range(extent)[item]
         return self._view([x for x, _ in kept], [x for _, x in kept], offset)
 
+    @property
+    def mT(self) -> Placeholder:
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, self.described.strides))
+        return self._view(shape, strides)
+
     def reshape(self, *shape: Any) -> Placeholder:
         extents = list(
             shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape

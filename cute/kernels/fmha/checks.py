@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import cute
 from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
 from cute.kernels.fmha.config import MAX_HEAD_DIM
 from cute.kernels.fmha.masks import MAX_LENGTH
+from cute.kernels.options import is_symbolic
 from cute.runtime.dlpack import Array
 
 INDICES = (cute.Int32, cute.Int64)
@@ -85,6 +87,8 @@ def number(name: str, x: Any) -> float | None:
 
 def integer(name: str, x: Any, minimum: int, otherwise: str = "") -> int:
     """`otherwise` is appended to the error's fix, and says what else the argument may be."""
+    if is_symbolic(x) and x >= minimum:
+        return sys.modules["torch"].sym_min(x, MAX_LENGTH)  # type: ignore[no-any-return]
     if isinstance(x := _scalar(x), bool) or not isinstance(x, int) or x < minimum:
         raise cute.ArgumentError(
             f"`{name}` cannot be {x!r:.80}", fix=f"pass an int of {minimum} or more{otherwise}."

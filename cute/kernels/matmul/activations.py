@@ -46,7 +46,7 @@ def _gelu_derivative(x: Tile) -> Any:
     return _normal_cdf(x) + x * cute.exp(-0.5 * x * x, fastmath=True) * (2 * math.pi) ** -0.5
 
 
-_WITH_DERIVATIVES: dict[str, tuple[Callable[[Tile], Any], Callable[[Tile], Any]]] = {
+WITH_DERIVATIVES: dict[str, tuple[Callable[[Tile], Any], Callable[[Tile], Any]]] = {
     "relu": (lambda x: tile.maximum(x, 0), lambda x: x > 0),
     "gelu": (lambda x: x * _normal_cdf(x), _gelu_derivative),
     "gelu_tanh": (lambda x: x * _approximate_normal_cdf(x), _gelu_tanh_derivative),
@@ -74,7 +74,7 @@ class Activation:
 
 _BY_NAME = {
     name + mark: Activation(name + mark, function)
-    for name, functions in _WITH_DERIVATIVES.items()
+    for name, functions in WITH_DERIVATIVES.items()
     for mark, function in zip(("", "'"), functions, strict=True)
 }
 _names_by_state = TraceCache[str](4 * MAX_SPECIALIZATIONS)
@@ -99,7 +99,7 @@ def register_activation(function: Callable[[Tile], Any]) -> str:
 
 def derivative_of(name: str) -> str | None:
     """The name of the derivative, if it is known."""
-    return f"{name}'" if name in _WITH_DERIVATIVES else None
+    return f"{name}'" if name in WITH_DERIVATIVES else None
 
 
 def name_of(activation: Any) -> str | None:
@@ -109,12 +109,12 @@ def name_of(activation: Any) -> str | None:
         return name
     if activation is None or (
         isinstance(activation, str)
-        and (activation in _WITH_DERIVATIVES or activation in _registered)
+        and (activation in WITH_DERIVATIVES or activation in _registered)
     ):
         return activation
     raise cute.ArgumentError(
         f"there is no activation {activation!r:.80}",
-        fix=f"pass a function of a tile, or one of {', '.join(_WITH_DERIVATIVES)}.",
+        fix=f"pass a function of a tile, or one of {', '.join(WITH_DERIVATIVES)}.",
     )
 
 

@@ -41,7 +41,8 @@ def dense_gemm(
 ) -> None:
     if kind.dtype is cute.TFloat32:
         a, b = (cute.recast_tensor(each, cute.TFloat32) for each in (a, b))
-    epilogue = Epilogue(out, bias, scale_a, scale_b, factor, activation)
+    addend = out if kind.accumulates else None
+    epilogue = Epilogue(out, bias, scale_a, scale_b, factor, activation, addend)
     launch_gemm(Mainloop(a, b, config, kind.promotes), epilogue, partials)
 
 
@@ -90,6 +91,8 @@ def _plan(
     is_fast: bool,
     out_dtype: str | None,
     out: Array,
+    *,
+    accumulates: bool = False,
 ) -> Any:
     checks.check_extents(a=a, b=b)
     if 0 in out.shape:
@@ -103,7 +106,8 @@ def _plan(
         is_fast or machine.target.has(Feature.TCGEN05)
     )
     loads_a_tile = any(x and len(x.shape) > 1 and 1 not in x.shape[-2:] for x in (bias, factor))
-    kind = GemmKind(dtype, promotes, needs_registers=promotes or loads_a_tile)
+    needs_registers = promotes or loads_a_tile
+    kind = GemmKind(dtype, promotes, needs_registers, accumulates=accumulates)
     # The tensor cores can transpose only 16-bit operands.
     along_k = (-1, -2) if is_fp8 or dtype is cute.TFloat32 else (None, None)
     arguments = [
@@ -145,11 +149,18 @@ def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         gradient = _GEMM(a, b, bias, None, None, gradient, derivative, ctx.is_fast, None)
     narrow = gradient.to(a.dtype)
     return (
-        _summed_gemm(narrow, b.mT, a.shape, ctx.is_fast) if for_a else None,
-        _summed_gemm(a.mT, narrow, b.shape, ctx.is_fast) if for_b else None,
-        _summed(gradient, bias) if for_bias else None,
+        operand_gradient(narrow, b.mT, a, ctx.is_fast) if for_a else None,
+        operand_gradient(a.mT, narrow, b, ctx.is_fast) if for_b else None,
+        bias_gradient(gradient, bias) if for_bias else None,
         *[None] * 6,
     )
+
+
+def operand_gradient(left: Any, right: Any, operand: Any, is_fast: bool) -> Any:
+    """``left @ right`` in the operand's layout, so that autograd need not copy it to `.grad`."""
+    if operand.stride(-2) == 1 and operand.stride(-1) != 1:
+        return _summed_gemm(right.mT, left.mT, operand.mT.shape, is_fast).mT
+    return _summed_gemm(left, right, operand.shape, is_fast)
 
 
 def _broadcast_modes(shape: Sequence[Any], whole: Sequence[Any]) -> tuple[list[int], list[int]]:
@@ -175,7 +186,7 @@ def _summed_gemm(left: Any, right: Any, shape: Sequence[Any], is_fast: bool) -> 
     return gemm(left, right, tf32=is_fast).reshape(shape)
 
 
-def _summed(gradient: Any, bias: Any) -> Any:
+def bias_gradient(gradient: Any, bias: Any) -> Any:
     summed, kept = _broadcast_modes(bias.shape, gradient.shape)
     if not summed:
         return gradient.to(bias.dtype).reshape(bias.shape)
@@ -192,6 +203,12 @@ _GEMM = Operator(
     "gemm", f"({_PARAMETERS}) -> Tensor", _results, _plan, backward=_backward, setup_context=_save
 )
 _GEMM_INTO = Operator("gemm_into", f"({_PARAMETERS}, Tensor(a!) out) -> ()", _no_results, _plan)
+_GEMM_ACCUMULATE = Operator(
+    "gemm_accumulate",
+    f"({_PARAMETERS}, Tensor(a!) out) -> ()",
+    _no_results,
+    partial(_plan, accumulates=True),
+)
 
 
 def _name_of_type(dtype: Any) -> str:
@@ -218,6 +235,7 @@ def _is_one_matrix(a: Any, b: Any, out: Any, bias: Any, scale_a: Any, scale_b: A
     return (
         getattr(b, "ndim", 0) == 2
         and _is_contiguous(a)
+        and not hasattr(a, "placements")  # A DTensor cannot merge every sharded axis.
         and _is_same_for_every_row(bias, b.shape[1])
         and _is_same_for_every_row(scale_a, 1)
         and _is_same_for_every_row(scale_b, b.shape[1])
@@ -238,13 +256,14 @@ def gemm(
     out_dtype: Any = None,
     tf32: bool = False,
     fast_accumulation: bool = False,
+    accumulate: bool = False,
 ) -> Any:
     """``activation(scale_a * scale_b * (a @ b) + bias)``, computed in float32 and rounded once.
 
     `a` is (..., M, K) and `b` is (..., K, N), of bfloat16, float16, float32 or fp8, with any
     strides. Batches, `bias` and the scales broadcast as in NumPy; `scale_a` has one column, and
     `scale_b` one row. The result is `out`, or a new row-major array of `out_dtype`: by default the
-    operands' type, or bfloat16 for fp8.
+    operands' type, or bfloat16 for fp8. With `accumulate`, it is added to what `out` holds.
 
     `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh"; or a function that
     maps each element of a `cute.tile.Tile`, and is traced into the kernel. See also
@@ -254,7 +273,9 @@ def gemm(
     `fast_accumulation`, a sum of fp8 products stays in the tensor cores' accumulator, which keeps
     about 14 bits.
     """
-    is_fast = False
+    if accumulate and out is None:
+        raise cute.ArgumentError("there is no `out` to accumulate into", fix="pass one.")
+    is_fast, into = False, _GEMM_ACCUMULATE if accumulate else _GEMM_INTO
     if tf32 or fast_accumulation:
         is_fast = bool(
             tf32 if getattr(getattr(a, "dtype", None), "itemsize", 4) == 4 else fast_accumulation
@@ -272,9 +293,9 @@ def gemm(
         rows, (depth, columns) = prod(a.shape[:-1]), b.shape
         if out is None:
             return _GEMM(a.reshape(rows, depth), b, *options).reshape(*a.shape[:-1], columns)
-        _GEMM_INTO(a.reshape(rows, depth), b, *options, out.reshape(rows, columns))
+        into(a.reshape(rows, depth), b, *options, out.reshape(rows, columns))
     elif out is None:
         return _GEMM(a, b, *options)
     else:
-        _GEMM_INTO(a, b, *options, out)
+        into(a, b, *options, out)
     return out

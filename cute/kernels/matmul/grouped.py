@@ -12,6 +12,7 @@ from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainlo
 from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
+from cute.kernels.matmul.grouped_gradient import transposed_grouped_gemm
 from cute.kernels.matmul.heuristics import GemmKind, Problem
 from cute.kernels.matmul.kernel import Epilogue, Mainloop, launch_gemm
 from cute.kernels.matmul.launching import Launch
@@ -52,7 +53,6 @@ def list_tiles_kernel(sizes: cute.Tensor, table: cute.Tensor, rows: Any, height:
 @dataclass(frozen=True, kw_only=True)
 class GroupedMainloop(Mainloop):
     table: cute.Tensor
-    has_work_list: bool = True
 
     def work(self, scheduler: TileScheduler) -> Work:
         coord, _, steps, *_ = super().work(scheduler)
@@ -111,8 +111,23 @@ def _plan(a: Array, b: Array, sizes: Array, out: Array) -> Any:
     return lambda a, b, sizes, out: launch(a, b, sizes, table.scratch(a), out)
 
 
+def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+    (a, b, sizes), (for_a, for_b, _) = ctx.saved_tensors, ctx.needs_input_grad
+    da, db = grouped_gemm(gradient, b.mT, sizes) if for_a else None, None
+    if for_b and b.stride(1) < b.stride(2):
+        db = transposed_grouped_gemm(gradient, a, sizes.cumsum(0)).mT
+    elif for_b:
+        db = transposed_grouped_gemm(a, gradient, sizes.cumsum(0))
+    return da, db, None
+
+
 _OPERATOR = Operator(
-    "grouped_gemm", "(Tensor a, Tensor b, Tensor group_sizes) -> Tensor", _results, _plan
+    "grouped_gemm",
+    "(Tensor a, Tensor b, Tensor group_sizes) -> Tensor",
+    _results,
+    _plan,
+    backward=_backward,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
 )
 
 

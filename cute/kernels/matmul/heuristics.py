@@ -32,7 +32,9 @@ class GemmKind(NamedTuple):
 
     `dtype` is the type that is multiplied. With `is_packed`, B has 4 bits. Along M and K, a tile
     divides `block`. If `is_ragged_in_m`, only the GPU knows which rows belong together. If it
-    `needs_registers`, a second tile is live beside the accumulator.
+    `needs_registers`, a second tile is live beside the accumulator. If it `accumulates`, the
+    result is added to what the output holds. If it `is_gated`, half of a tile's columns come from
+    each of two matrices. It stores that many `results`, each through shared memory of its own.
     """
 
     dtype: type[cute.Numeric]
@@ -41,6 +43,9 @@ class GemmKind(NamedTuple):
     is_packed: bool = False
     block: tuple[int, int] = (0, 0)
     is_ragged_in_m: bool = False
+    accumulates: bool = False
+    is_gated: bool = False
+    results: int = 1
 
 
 class Problem(NamedTuple):
@@ -118,6 +123,8 @@ def _shapes(kind: GemmKind, has_async_mma: bool) -> list[tuple[int, int]]:
     narrow = [(128, 64), (64, 64), (128, 32), (64, 32), (128, 16), (64, 16)]
     if kind.dtype is cute.Float32:
         return [(128, 128), (64, 64), (64, 16)]
+    if kind.is_gated:
+        return [(128, 256), (128, 128), (128, 64), (128, 32), (128, 16)][not has_async_mma :]
     if kind.is_packed or not has_async_mma:
         return [(128, 128), *narrow]
     widest = 192 if kind.needs_registers else 256
@@ -135,6 +142,8 @@ def configs(kind: GemmKind, machine: Machine) -> list[Config]:
     for (rows, columns), is_transposed in product(_shapes(kind, has_async_mma), (False, True)):
         m, n = (columns, rows) if is_transposed else (rows, columns)
         if kind.block[0] % m or (kind.is_packed and not is_transposed):
+            continue
+        if kind.is_gated and is_transposed != (columns < 128):
             continue
         clusters = [(1, 1)]
         if has_async_mma and rows >= 128 and columns >= 64 and not kind.is_packed:
@@ -158,7 +167,7 @@ def _mfma_configs(kind: GemmKind, machine: Machine) -> list[Config]:
             is_persistent=False,
         )
         for m, n in _MFMA_TILES
-        if kind.block[0] % m == 0
+        if kind.block[0] % m == 0 and n >> kind.is_gated >= 16
     ]
 
 
@@ -182,11 +191,10 @@ def configured(
         is_small = m + n <= 128 and not kind.promotes and kind.dtype is not cute.Float32
         depth = depth or gcd(kind.block[1], (1 + is_small) * _ROW_BYTES * 8 // kind.dtype.width)
     stage = sum(_step_bytes(kind, (m, n, depth))) + 16 * n * kind.is_packed
-    available = (
-        machine.target.shared.capacity // blocks - _BARRIER_BYTES - min(_STORE_BYTES, 4 * m * n)
-    )
+    staging = kind.results * min(_STORE_BYTES, 4 * m * n)
+    available = machine.target.shared.capacity // blocks - _BARRIER_BYTES - staging
     limit = _MAX_STAGES if has_async_mma else _MAX_STAGES // 2
-    threads = 2 * (n if is_transposed else m)
+    threads = 2 * (n >> kind.is_gated if is_transposed else m)
     stages, multiprocessors = min(available // stage, limit), machine.multiprocessors
     return Config(
         (m, n, depth), stages, threads, multiprocessors, cluster, is_transposed, blocks=blocks
@@ -210,7 +218,8 @@ def splits(problem: Problem, config: Config) -> Iterator[SplitK | None]:
     yield None
     cluster_tiles, per_wave = _cluster_tiles(problem, config)
     left, steps = cluster_tiles % per_wave, ceil_div(problem.shape[2], config.tile[2])
-    for parts in _SPLIT_COUNTS if left and not problem.kind.is_ragged_in_m else ():
+    can_split = left and not (problem.kind.is_ragged_in_m or problem.kind.is_gated)
+    for parts in _SPLIT_COUNTS if can_split else ():
         if left * parts <= 2 * per_wave and parts <= steps:
             yield SplitK(left * prod(config.cluster), parts)
 

@@ -16,7 +16,7 @@ import cute
 from cute import arch, tile
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.scheduler import TileCoord, TileScheduler, Work
-from cute.kernels.pdl import has_pdl, launch_dependents, wait_for_previous_kernel
+from cute.kernels.pdl import has_pdl, overlap_launches
 from cute.tile import Tile
 
 _REDUCTION_THREADS, _REDUCTION_ROWS, _REDUCTION_PARTS = 128, 4, 8
@@ -27,15 +27,13 @@ class Mainloop:
     """The main loop for dense matrices, or batches of them.
 
     With `promotes`, each iteration's MMA result is added to a float32 accumulator, as the tensor
-    cores keep only about 14 bits of a sum of fp8. If it `has_work_list`, the kernel that is
-    launched just before this one lists its work.
+    cores keep only about 14 bits of a sum of fp8.
     """
 
     a: cute.Tensor
     b: cute.Tensor
     config: Config
     promotes: bool = False
-    has_work_list: bool = False
 
     def steps(self, coord: TileCoord) -> Any:
         return cute.ceil_div(self.a.shape[-1], self.config.tile[2])
@@ -54,7 +52,10 @@ class Mainloop:
 
 
 class Epilogue(NamedTuple):
-    """Writes ``activation(acc * scale_a * scale_b + bias) * factor``. The arrays broadcast."""
+    """Writes ``activation(acc * scale_a * scale_b + bias) * factor + addend``.
+
+    All the arrays but `addend` broadcast.
+    """
 
     out: cute.Tensor
     bias: cute.Tensor | None = None
@@ -62,6 +63,7 @@ class Epilogue(NamedTuple):
     scale_b: cute.Tensor | None = None
     factor: cute.Tensor | None = None
     activation: Callable[[Tile], Tile] | None = None
+    addend: cute.Tensor | None = None
 
     def finish(self, x: Tile, coord: TileCoord, *, evict_first: bool = False) -> None:
         for scale in (self.scale_a, self.scale_b):
@@ -71,6 +73,8 @@ class Epilogue(NamedTuple):
         x = x if self.factor is None else x * _load_broadcast(x, self.factor, coord)
         end = None if coord.end is None else (coord.end, None)
         at = coord.at(self.out, coord.row, coord.column)
+        if self.addend is not None:
+            x = x + tile.load(self.addend, at, x.shape).to(cute.Float32)
         tile.store(self.out, x.to(self.out.element_type), at, end=end, evict_first=evict_first)
 
 
@@ -89,11 +93,8 @@ def _load_broadcast(x: Tile, tensor: cute.Tensor, coord: TileCoord) -> Any:
 def gemm_kernel(
     mainloop: Mainloop, epilogue: Epilogue, partials: cute.Tensor | None, scheduler: TileScheduler
 ) -> None:
-    if mainloop.has_work_list:
-        wait_for_previous_kernel()
+    overlap_launches()
     config, work = mainloop.config, mainloop.work(scheduler)
-    if partials is not None:
-        launch_dependents()
     m, n, _ = config.tile
     acc = tile.zeros((n, m) if config.is_transposed else (m, n))
     for step in tile.pipelined(work.first_step, work.end_step, stages=config.stages):
@@ -112,7 +113,7 @@ def split_k_reduce_kernel(
     """The split-K reduction and epilogue for some rows of a tile. The sum is deterministic."""
     (number, strip, _), n = arch.block_idx(), scheduler.config.tile[1]
     coord, first = scheduler.coord_of_split(number), strip * _REDUCTION_ROWS
-    wait_for_previous_kernel()
+    overlap_launches()
     acc = tile.zeros((_REDUCTION_ROWS, n))
     for part in range(0, partials.shape[0], _REDUCTION_PARTS):
         shape = (_REDUCTION_PARTS, None, *acc.shape)
@@ -126,14 +127,7 @@ def launch_gemm(
     """Launch the kernels, for tiles that cover `shape`; by default, that of the result."""
     config = mainloop.config
     scheduler = TileScheduler(shape or epilogue.out.shape, partials, config)
-    gemm_kernel(mainloop, epilogue, partials, scheduler).launch(
-        grid=scheduler.grid,
-        block=config.threads,
-        cluster=config.cluster,
-        min_blocks_per_mp=config.blocks,
-        persistent=config.multiprocessors * config.is_persistent,
-        use_pdl=mainloop.has_work_list and has_pdl(),
-    )
+    scheduler.launch(gemm_kernel(mainloop, epilogue, partials, scheduler))
     if partials is not None:
         split_k_reduce_kernel(epilogue, partials, scheduler).launch(
             grid=(partials.shape[1], config.tile[0] // _REDUCTION_ROWS),

@@ -11,6 +11,7 @@ import cute
 from cute import FastDivmodDivisor as Divisor
 from cute import arch, tile
 from cute.kernels.matmul.config import Config
+from cute.kernels.pdl import has_pdl
 
 
 class TileCoord(NamedTuple):
@@ -72,6 +73,18 @@ class TileScheduler:
         down, across = self.config.cluster
         pieces = self.split.divisor * self.parts.divisor if self.split and self.parts else 0
         return (self.unsplit + pieces) * down, across
+
+    def launch(self, kernel: Any) -> None:
+        """Launch a kernel that has been given its arguments, and starts with `overlap_launches`."""
+        config = self.config
+        kernel.launch(
+            grid=self.grid,
+            block=config.threads,
+            cluster=config.cluster,
+            min_blocks_per_mp=config.blocks,
+            persistent=config.multiprocessors * config.is_persistent,
+            use_pdl=has_pdl(),
+        )
 
     def coord(self, cluster_tile: Any, member: tuple[Any, ...]) -> TileCoord:
         (m, n, _), (down, across) = self.config.tile, self.config.cluster

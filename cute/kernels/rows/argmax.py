@@ -21,13 +21,13 @@ from cute.kernels.rows.launching import (
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
-_NO_COLUMN = 2**31 - 1
+NO_COLUMN = 2**31 - 1
 
 
-def _first_max(x: Tile, columns: Tile) -> Summary:
+def first_max(x: Tile, columns: Tile) -> Summary:
     row_max = x.max(1, keepdims=True)
     wins = (x == row_max) | (x != x)
-    return row_max, tile.where(wins, columns, _NO_COLUMN).min(1, keepdims=True)
+    return row_max, tile.where(wins, columns, NO_COLUMN).min(1, keepdims=True)
 
 
 @cute.kernel
@@ -36,9 +36,9 @@ def argmax_kernel(config: RowConfig, x: cute.Tensor, positions: cute.Tensor) -> 
     lowest = dtype(dtype.limits.low if issubclass(dtype, cute.Integer) else -math.inf)
     read = rows.reader(x, fill=lowest)
     _, column = rows.reduce(
-        lambda chunk: _first_max(read(chunk), chunk.columns),
-        _first_max,
-        (lowest, cute.Int32(_NO_COLUMN)),
+        lambda chunk: first_max(read(chunk), chunk.columns),
+        first_max,
+        (lowest, cute.Int32(NO_COLUMN)),
     )
     rows.write_per_row(positions, column)
 
@@ -54,7 +54,9 @@ def _results(x: Array) -> list[Result]:
 
 
 def _plan(x: Array, positions: Array) -> Launch | None:
-    return row_launcher(x, argmax_kernel, spec_of(x), spec_of(positions, kept=0), keeps=0)
+    return row_launcher(
+        x, argmax_kernel, spec_of(x), spec_of(positions, kept=0), keeps=0, may_peel=[x]
+    )
 
 
 _forward = Operator("argmax", "(Tensor x) -> Tensor", _results, _plan)

@@ -7,12 +7,15 @@ one block's registers, are split over a cluster, or are processed in a loop.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any, TypeVar
 
 import cute
 from cute import tile
+from cute.kernels.arrays import VECTOR_BYTES
+from cute.kernels.pdl import overlap_launches
 from cute.kernels.rows.config import RowConfig
 from cute.tile import Tile
 
@@ -72,6 +75,51 @@ class Chunk:
         numbers: Tile = (self.column + tile.iota(self.shape[1]))[None]
         return numbers
 
+    def is_before(self, end: Any) -> Any:
+        """Which of its columns are."""
+        unit = gcd(cute.get_divisibility(end), self.shape[1])  # So many share one comparison.
+        return tile.iota(self.shape[1]) // unit * unit < end - self.column
+
+
+@dataclass(frozen=True)
+class Body(Chunk):
+    """A chunk of the `length` elements of one row that lie in whole vectors, after its `head`."""
+
+    head: Any
+    length: Any
+
+    def _view(self, x: cute.Tensor) -> cute.Tensor:
+        start = (x[self.row, None].iterator + self.head).align(VECTOR_BYTES)
+        return cute.make_tensor(start, cute.make_layout(self.length))
+
+    def load(self, x: cute.Tensor, fill: Any = 0) -> Tile:
+        loaded: Tile = tile.load(self._view(x), self.column, self.shape[1], fill=fill)[None]
+        return loaded
+
+    def store(self, y: cute.Tensor, values: Tile) -> None:
+        tile.store(self._view(y), values.to(y.element_type)[0], self.column)
+
+    @property
+    def columns(self) -> Tile:
+        numbers: Tile = self.head + super().columns
+        return numbers
+
+    def is_before(self, end: Any) -> Any:
+        return super().is_before(self.length)
+
+
+@dataclass(frozen=True)
+class Edges(Chunk):
+    """The elements before and after a `Body`. `column` is a tile, with the length for none."""
+
+    @property
+    def columns(self) -> Tile:
+        numbers: Tile = self.column
+        return numbers
+
+    def is_before(self, end: Any) -> Any:
+        return self.column < end
+
 
 def stage_in_shared(loaded: Tile) -> Callable[[Chunk], Tile]:
     """Start copying the tile to shared memory, so that it takes no registers until it is read."""
@@ -84,12 +132,33 @@ class Rows:
     """This block's rows, of tensors that are as wide as `like`. Floats are summed in `dtype`."""
 
     def __init__(self, config: RowConfig, like: cute.Tensor) -> None:
+        overlap_launches()
         number, rank, _ = cute.arch.block_idx()
         self._config, self._rank = config, rank if config.cluster > 1 else 0
         self.length, self.dtype = like.shape[-1], wide_type(like.element_type)
         self.is_looped = config.is_looped
         self._inverse_length = 1 / self.dtype(self.length)
         self.first = Chunk(cute.Int64(number) * config.rows, self._rank * config.width, config[:2])
+        self._edges: list[Chunk] = []
+        if config.is_peeled:
+            self._peel(like)
+
+    def _peel(self, like: cute.Tensor) -> None:
+        item = like.element_type.width // 8
+        start, vector = like[self.first.row, None].iterator.toint(), VECTOR_BYTES // item
+        head = cute.Int32(-start % VECTOR_BYTES // item)
+        body = (self.length - head) // vector * vector
+        places = tile.iota(2 * vector)[None]
+        columns = tile.where(places < head, places, places + body)
+        columns = tile.where(self._rank == 0, tile.minimum(columns, self.length), self.length)
+        self._edges = [Edges(self.first.row, columns, columns.shape)]
+        self.first = Body(self.first.row, self.first.column, self.first.shape, head, body)
+
+    def at(self, number: Any) -> Rows:
+        """The rows that the block with this number would have."""
+        moved = copy(self)
+        moved.first = replace(self.first, row=cute.Int64(number) * self._config.rows)
+        return moved
 
     def _columns(self) -> Any:
         """Where each of the block's chunks starts."""
@@ -99,14 +168,11 @@ class Rows:
         return cute.range(self.first.column, self.length, step, unroll=1)
 
     def _part(self, column: Any) -> Chunk:
-        return Chunk(self.first.row, column, self.first.shape)
+        return replace(self.first, column=column)
 
     def in_bounds(self, chunk: Chunk) -> Any:
         """Which of its columns are inside the rows."""
-        unit = gcd(
-            cute.get_divisibility(self.length), chunk.shape[1]
-        )  # This many columns share one comparison.
-        return tile.iota(chunk.shape[1]) // unit * unit < self.length - chunk.column
+        return chunk.is_before(self.length)
 
     def count(self, chunk: Chunk) -> Any:
         """How many of its columns are inside the rows, as a float."""
@@ -121,8 +187,8 @@ class Rows:
         """`step`, cached: if the block has only one chunk, it is evaluated once, now."""
         if self.is_looped:
             return step
-        result = step(self.first)
-        return lambda _: result
+        results = {type(chunk): step(chunk) for chunk in (self.first, *self._edges)}
+        return lambda chunk: results[type(chunk)]
 
     def reader(self, x: cute.Tensor, fill: Any = 0) -> Callable[[Chunk], Tile]:
         if self._config.is_staged:
@@ -147,6 +213,8 @@ class Rows:
                 summary = merge(*map(_side_by_side, summary, summarize(self._part(column))))
         else:
             summary = summarize(self.first)
+        for chunk in self._edges:
+            summary = merge(*map(_side_by_side, summary, summarize(chunk)))
         if self._config.cluster > 1:
             summary = merge(*[tile.all_gather(each[:, 0]).T for each in summary])
         return summary
@@ -162,10 +230,14 @@ class Rows:
         return tuple(each * self._inverse_length for each in self.sums(terms))
 
     @cute.jit
-    def write(self, y: cute.Tensor, compute: Callable[[Chunk], Tile]) -> None:
+    def for_each(self, step: Callable[[Chunk], None]) -> None:
         for column in self._columns():
-            chunk = self._part(column)
-            chunk.store(y, compute(chunk))
+            step(self._part(column))
+        for chunk in self._edges:
+            step(chunk)
+
+    def write(self, y: cute.Tensor, compute: Callable[[Chunk], Tile]) -> None:
+        self.for_each(lambda chunk: chunk.store(y, compute(chunk)))
 
     @cute.jit
     def write_per_row(self, y: cute.Tensor, values: Tile) -> None:

@@ -1,101 +1,67 @@
 """The gradients of a norm's weight and bias, which are sums down the columns.
 
-Each block sums a range of columns over some of the rows, and a second launch adds up the partial
-sums. So the result is deterministic, as it would not be with atomics.
+Each block sums the rows that it takes, and a second launch adds up the partial sums. So the result
+is deterministic, as it would not be with atomics.
 """
 
 from __future__ import annotations
 
-from math import prod
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import Result
-from cute.kernels.operators import Launch, Operator
-from cute.kernels.rows.blocks import Chunk, widened
-from cute.kernels.rows.config import ColumnSumConfig, choose_column_sum_config
-from cute.kernels.rows.launching import launcher, spec_of
-from cute.kernels.variants import machine_of
-from cute.runtime.dlpack import Array
+from cute.kernels.pdl import overlap_launches
+from cute.kernels.rows.blocks import Chunk, Rows
+from cute.kernels.rows.config import ColumnSumConfig
+from cute.tile import Tile
 
-_BLOCKS_PER_MULTIPROCESSOR = 8
+
+class ColumnSums:
+    """A block's `count` sums, which end in its matrix of `partials`.
+
+    They are kept in registers, unless the rows are too long for that.
+    """
+
+    def __init__(self, rows: Rows, partials: cute.Tensor, count: int) -> None:
+        self._rows, self._partials = rows, partials
+        self._sums = [tile.zeros(rows.first.shape, rows.dtype) for _ in range(count)]
+        if rows.is_looped:
+            rows.for_each(lambda chunk: self._store(chunk, self._sums))
+
+    def _at(self, chunk: Chunk, which: int) -> tuple[Any, ...]:
+        return cute.arch.block_idx()[0], which, chunk.column
+
+    def _store(self, chunk: Chunk, sums: Sequence[Tile]) -> None:
+        for which, each in enumerate(sums):
+            tile.store(self._partials, each.sum(0), self._at(chunk, which))
+
+    def add(self, terms: Callable[[Chunk], Sequence[Tile]]) -> None:
+        def added(chunk: Chunk, sums: Sequence[Tile]) -> list[Tile]:
+            return [total + each for total, each in zip(sums, terms(chunk), strict=False)]
+
+        def add_in_memory(chunk: Chunk) -> None:
+            places = [self._at(chunk, which) for which in range(len(self._sums))]
+            sums = [tile.load(self._partials, at, chunk.shape[1]) for at in places]
+            self._store(chunk, added(chunk, sums))
+
+        if self._rows.is_looped:
+            self._rows.for_each(add_in_memory)
+        else:
+            self._sums = added(self._rows.first, self._sums)
+
+    def finish(self) -> None:
+        if not self._rows.is_looped:
+            self._store(self._rows.first, self._sums)
 
 
 @cute.kernel
-def parameter_gradients_kernel(
-    config: ColumnSumConfig,
-    sums: cute.Tensor,
-    x: cute.Tensor,
-    dy: cute.Tensor,
-    means: cute.Tensor,
-    scales: cute.Tensor,
+def add_partials_kernel(
+    config: ColumnSumConfig, result: cute.Tensor, partials: cute.Tensor, which: cute.Int32
 ) -> None:
-    """Each row of `sums` gets a partial sum of the weight's gradient, then one of the bias's."""
-    column_block, split, _ = cute.arch.block_idx()
-    column, shape, step = (
-        column_block * config.width,
-        config[:2],
-        cute.arch.grid_dim()[1] * config.rows,
-    )
-    dweight = dbias = tile.zeros(shape, sums.element_type)
-    for row in range(cute.Int64(split) * config.rows, cute.size(means), step):
-        chunk = Chunk(row, column, shape)
-        gradient, values = widened(chunk.load(dy)), widened(chunk.load(x))
-        dweight += gradient * ((values - chunk.for_rows(means)) * chunk.for_rows(scales))
-        dbias += gradient
-    tile.store(sums, dweight.sum(0), (split, 0, column))
-    tile.store(sums, dbias.sum(0), (split, 1, column))
-
-
-@cute.kernel
-def reduce_partials_kernel(
-    config: ColumnSumConfig, result: cute.Tensor, sums: cute.Tensor, which: cute.Int32
-) -> None:
+    overlap_launches()
     column = cute.arch.block_idx()[0] * config.width
-    total = tile.zeros(config[:2], sums.element_type)
-    for split in range(0, sums.shape[0], config.rows):
-        total += tile.load(sums, (split, which, column), (config.rows, None, config.width))
+    total = tile.zeros(tuple(config), partials.element_type)
+    for first in range(0, partials.shape[0], config.rows):
+        total += tile.load(partials, (first, which, column), (config.rows, None, config.width))
     tile.store(result, total.sum(0).to(result.element_type), (0, column))
-
-
-def _results(x: Array, dy: Array, means: Array, scales: Array, *like: Array | None) -> list[Result]:
-    return [
-        Result(x.dtype, (0,)) if each is None else Result(each.dtype, each.shape) for each in like
-    ]
-
-
-def _plan(x: Array, dy: Array, means: Array, scales: Array, *rest: Any) -> Launch | None:
-    rows, columns, machine = prod(x.shape[:-1]), x.shape[-1], machine_of(x.device)
-    if not columns:
-        return None
-    config = choose_column_sum_config(machine)
-    enough = machine.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // -(-columns // config.width)
-    sums = Result(means.dtype, (max(min(-(-rows // config.rows), enough), 1), 2, columns))
-    partials = spec_of(sums.described(x.device), kept=2)
-    specs = map(spec_of, (x, dy, means, scales), (1, 1, 0, 0))
-    sum_partials = launcher(machine, parameter_gradients_kernel, config, partials, *specs)
-    adders = {
-        which: launcher(
-            machine, reduce_partials_kernel, config, spec_of(result), partials, cute.Int32
-        )
-        for which, result in enumerate(rest[2:])
-        if rest[which] is not None
-    }
-
-    def launch(*arrays: Any) -> None:
-        sum_partials(scratch := sums.scratch(arrays[0]), *arrays[:4])
-        for which, add in adders.items():
-            add(arrays[-2 + which], scratch, which)
-
-    return launch
-
-
-parameter_gradients = Operator(
-    "norm_parameter_gradients",
-    "(Tensor x, Tensor dy, Tensor means, Tensor scales, Tensor? weight, Tensor? bias)"
-    " -> (Tensor, Tensor)",
-    _results,
-    _plan,
-)
-"""The gradient for an absent `weight` or `bias` is empty."""

@@ -7,12 +7,16 @@ from math import prod
 from typing import Any, NamedTuple
 
 import cute
+from cute import tile
 from cute.isa.target import Feature
+from cute.kernels.pdl import has_pdl
 from cute.kernels.variants import Machine
 
 _KEPT_BYTES = 128
 """The bytes that a thread holds in registers. With more, occupancy is too low to fill DRAM."""
 _MIN_THREADS, _DEFAULT_THREADS, _MAX_THREADS = 128, 256, 512
+_RESIDENT_THREADS = 512
+"""The threads of a persistent kernel on a multiprocessor, so each may have 128 registers."""
 _SHARED_BYTES = 32 << 10
 """With no more than this for each block, registers limit how many run, not shared memory."""
 _STAGED_REGISTERS = 80
@@ -35,7 +39,9 @@ class RowConfig(NamedTuple):
     """A block holds `rows` by `width` elements at a time, and `cluster` blocks share those rows.
 
     Unless it `is_looped`, these tiles cover the rows, which are then read only once. A block
-    may keep up to `shared_bytes` in shared memory. If it `is_staged`, the rows are kept there.
+    may keep up to `shared_bytes` in shared memory. If it `is_staged`, the rows are kept there. If
+    it `is_peeled`, the elements before a row's first aligned vector and after its last are handled
+    apart. With a `grid`, only that many clusters start, and the kernel loops over the rows.
     """
 
     rows: int
@@ -46,6 +52,8 @@ class RowConfig(NamedTuple):
     min_blocks: int = 0
     shared_bytes: int = 0
     is_staged: bool = False
+    is_peeled: bool = False
+    grid: int = 0
 
     def within(self, machine: Machine, registers: int) -> RowConfig:
         """Limit each thread to `registers`, unless it has several rows or chunks to sum.
@@ -64,12 +72,19 @@ class RowConfig(NamedTuple):
         halved = self._replace(is_staged=True, threads=self.threads // 2)
         return halved.within(machine, _STAGED_REGISTERS)
 
+    def count(self, x: Any) -> Any:
+        """How many times `rows` rows it takes to cover `x`."""
+        return cute.ceil_div(cute.size(x.shape[:-1]), self.rows)
+
     def launch(self, kernel: Any, x: cute.Tensor, *others: Any) -> None:
+        """The kernel must make its `Rows` first, which waits for the previous kernel."""
+        count = self.count(x)
         kernel(self, x, *others).launch(
-            grid=(cute.ceil_div(cute.size(x.shape[:-1]), self.rows), self.cluster),
+            grid=(tile.minimum(count, self.grid) if self.grid else count, self.cluster),
             cluster=(1, self.cluster) if self.cluster > 1 else None,
             block=self.threads,
             min_blocks_per_mp=self.min_blocks,
+            use_pdl=has_pdl(),
         )
 
 
@@ -118,17 +133,18 @@ def choose_config(machine: Machine, columns: int, kept_bytes: int) -> RowConfig:
 class ColumnSumConfig(NamedTuple):
     """For sums down the columns: a block takes `width` of them, `rows` at a time."""
 
-    rows: int
-    width: int
-    threads: int
+    rows: int = 256
+    width: int = 32
 
-    def launch(self, kernel: Any, sums: cute.Tensor, *others: Any) -> None:
-        grid = cute.ceil_div(sums.shape[-1], self.width), sums.shape[0]
-        kernel(self, sums, *others).launch(grid=grid, block=self.threads)
+    def launch(self, kernel: Any, result: cute.Tensor, *others: Any) -> None:
+        grid = cute.ceil_div(result.shape[-1], self.width)
+        kernel(self, result, *others).launch(grid=grid, block=_DEFAULT_THREADS, use_pdl=has_pdl())
 
 
-def choose_column_sum_config(machine: Machine) -> ColumnSumConfig:
-    return ColumnSumConfig(16, 256, _DEFAULT_THREADS)
+def persistent(config: RowConfig, machine: Machine) -> RowConfig:
+    """With as many blocks as run at once."""
+    blocks = max(_RESIDENT_THREADS // config.threads, 1)
+    return config._replace(grid=max(machine.multiprocessors * blocks // config.cluster, 1))
 
 
 class TotalConfig(NamedTuple):

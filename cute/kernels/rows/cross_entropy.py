@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from numbers import Integral
 from typing import Any
 
 import cute
 from cute import tile
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
+from cute.kernels.options import integer, real
 from cute.kernels.rows.blocks import Chunk, Rows, wide_type, widened
 from cute.kernels.rows.config import RowConfig, TotalConfig, choose_total_config
 from cute.kernels.rows.launching import INTEGERS, check_rows, launcher, row_launcher, spec_of
@@ -27,6 +27,7 @@ def cross_entropy_kernel(
     logits: cute.Tensor,
     target: cute.Tensor,
     ignored: cute.Int64,
+    smoothing: Any,
     loss: cute.Tensor,
 ) -> None:
     rows = Rows(config, logits)
@@ -34,7 +35,13 @@ def cross_entropy_kernel(
     labels = rows.first.for_rows(target).to(cute.Int64)
     chosen = rows.first.for_rows(logits, labels)
     row_max, total = max_and_sum(rows, lambda chunk: exponentials(read(chunk)))
-    losses = (row_max - widened(chosen)) + cute.log(total)
+    gap = row_max - widened(chosen)
+    if smoothing is not None:
+        (mean_gap,) = rows.means(
+            lambda chunk: [tile.where(rows.in_bounds(chunk), row_max - widened(read(chunk)), 0)]
+        )
+        gap = (1 - smoothing) * gap + smoothing * mean_gap
+    losses = gap + cute.log(total)
     rows.write_per_row(loss, tile.where(labels == ignored, 0, losses))
     is_valid = (labels == ignored) | ((labels >= 0) & (labels < rows.length))
     assert_(
@@ -49,6 +56,7 @@ def cross_entropy_backward_kernel(
     logits: cute.Tensor,
     target: cute.Tensor,
     ignored: cute.Int64,
+    smoothing: Any,
     dloss: cute.Tensor,
     dlogits: cute.Tensor,
 ) -> None:
@@ -57,7 +65,14 @@ def cross_entropy_backward_kernel(
     labels, factor = rows.first.for_rows(target).to(cute.Int64), rows.first.for_rows(dloss)
     factor = tile.where(labels == ignored, 0, factor)
     predicted, classes = probabilities(rows, read), labels.to(cute.Int32)
-    rows.write(dlogits, lambda chunk: (predicted(chunk) - (chunk.columns == classes)) * factor)
+
+    def wanted(chunk: Chunk) -> Any:
+        is_target = chunk.columns == classes
+        if smoothing is None:
+            return is_target
+        return tile.where(is_target, 1 - smoothing, 0) + smoothing / rows.dtype(rows.length)
+
+    rows.write(dlogits, lambda chunk: (predicted(chunk) - wanted(chunk)) * factor)
 
 
 @cute.kernel
@@ -83,7 +98,9 @@ def total_loss_kernel(
         tile.store(result, total / count if is_mean else total, (0, 0))
 
 
-def _results(logits: Array, target: Array, ignore_index: int, reduction: str) -> list[Result]:
+def _results(
+    logits: Array, target: Array, ignore_index: int, smoothing: float, reduction: str
+) -> list[Result]:
     check_rows("logits", logits)
     check_type("target", target, INTEGERS)
     fix = "give a class number for each row of `logits`, whose last axis has the classes."
@@ -93,56 +110,66 @@ def _results(logits: Array, target: Array, ignore_index: int, reduction: str) ->
     return [Result(wide_type(logits.dtype), target.shape if reduction == "none" else ())]
 
 
+def _smoothing_type(logits: Array, smoothing: float) -> type[cute.Numeric] | None:
+    return wide_type(logits.dtype) if smoothing else None
+
+
 def _plan(
-    logits: Array, target: Array, ignore_index: int, reduction: str, result: Array
+    logits: Array, target: Array, ignore_index: int, smoothing: float, reduction: str, result: Array
 ) -> Launch | None:
     losses, labels = Result(result.dtype, target.shape), spec_of(target, kept=0)
     loss = spec_of(losses.described(logits.device), kept=0)
-    specs = spec_of(logits), labels, cute.Int64, loss
-    each = row_launcher(logits, cross_entropy_kernel, *specs, keeps=0)
+    specs = spec_of(logits), labels, cute.Int64, _smoothing_type(logits, smoothing), loss
+    each = row_launcher(logits, cross_entropy_kernel, *specs, keeps=0, may_peel=[logits])
     if reduction == "none":
-        return each and (lambda x, target, ignored, _, loss: each(x, target, ignored, loss))
+        return each and (lambda *given: each(*given[:4], given[-1]))
     parameters = loss, labels, cute.Int64, reduction == "mean", spec_of(result, kept=0)
     machine = machine_of(logits.device)
     add_up = launcher(machine, total_loss_kernel, choose_total_config(machine), *parameters)
 
-    def launch(logits: Any, target: Any, ignored: int, reduction: str, result: Any) -> None:
+    def launch(
+        logits: Any, target: Any, ignored: int, smoothing: float, reduction: str, result: Any
+    ) -> None:
         loss = losses.scratch(logits)
         if each:
-            each(logits, target, ignored, loss)
+            each(logits, target, ignored, smoothing, loss)
         add_up(loss, target, ignored, reduction, result)
 
     return launch
 
 
 def _plan_backward(
-    logits: Array, target: Array, ignore_index: int, dloss: Array, dlogits: Array
+    logits: Array, target: Array, ignore_index: int, smoothing: float, dloss: Array, dlogits: Array
 ) -> Launch | None:
-    specs = spec_of(logits), spec_of(target, kept=0), cute.Int64, spec_of(dloss, kept=0)
-    return row_launcher(logits, cross_entropy_backward_kernel, *specs, spec_of(dlogits))
+    specs = spec_of(logits), spec_of(target, kept=0), cute.Int64, _smoothing_type(logits, smoothing)
+    gradients = spec_of(dloss, kept=0), spec_of(dlogits)
+    return row_launcher(
+        logits, cross_entropy_backward_kernel, *specs, *gradients, may_peel=(logits, dlogits)
+    )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.ignored, ctx.reduction = inputs[2:]
+    ctx.ignored, ctx.smoothing, ctx.reduction = inputs[2:]
 
 
 def _differentiate(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     logits, target = ctx.saved_tensors
     if ctx.reduction == "mean":
         gradient = gradient / (target.long() != ctx.ignored).sum()
-    return _backward(logits, target, ctx.ignored, gradient.expand(target.shape)), None, None, None
+    dloss = gradient.expand(target.shape)
+    return logits_gradient(logits, target, ctx.ignored, ctx.smoothing, dloss), *[None] * 4
 
 
-_backward = Operator(
+logits_gradient = Operator(
     "cross_entropy_backward",
-    "(Tensor logits, Tensor target, SymInt ignore_index, Tensor dloss) -> Tensor",
+    "(Tensor logits, Tensor target, SymInt ignore_index, float smoothing, Tensor dloss) -> Tensor",
     lambda logits, *_: [Result(logits.dtype, logits.shape)],
     _plan_backward,
 )
 _forward = Operator(
     "cross_entropy",
-    "(Tensor logits, Tensor target, SymInt ignore_index, str reduction) -> Tensor",
+    "(Tensor logits, Tensor target, SymInt ignore_index, float smoothing, str reduction) -> Tensor",
     _results,
     _plan,
     backward=_differentiate,
@@ -150,20 +177,28 @@ _forward = Operator(
 )
 
 
+def checked_options(ignore_index: Any, reduction: Any, smoothing: Any) -> tuple[int, float]:
+    if reduction not in _REDUCTIONS:
+        raise cute.ArgumentError(
+            f"cannot take reduction={reduction!r:.80}", fix=f"pass one of {_REDUCTIONS}."
+        )
+    return integer("ignore_index", ignore_index), real("label_smoothing", smoothing, 0, 1)
+
+
 def cross_entropy(
-    logits: Any, target: Any, *, ignore_index: int = -100, reduction: str = "mean"
+    logits: Any,
+    target: Any,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
 ) -> Any:
     """``-log(softmax(logits))`` at the class that `target` gives for each row.
 
     The classes lie along the last axis. A row whose target is `ignore_index` has the loss 0 and
     does not count towards a mean. Any other target that is not a class fails an assertion in the
     kernel. `reduction` is "mean", "sum" or "none". The result is float32, or float64 if the logits
-    are.
+    are. `label_smoothing` is the share of each target that is spread evenly over all the classes.
     """
-    is_index = isinstance(ignore_index, (int, Integral)) and -(2**63) <= ignore_index < 2**63
-    if reduction not in _REDUCTIONS or not is_index:
-        raise cute.ArgumentError(
-            f"cannot take reduction={reduction!r:.80} with ignore_index={ignore_index!r:.80}",
-            fix=f"pass one of {_REDUCTIONS}, and an int of 64 bits.",
-        )
-    return _forward(logits, target, int(ignore_index), reduction)
+    options = checked_options(ignore_index, reduction, label_smoothing)
+    return _forward(logits, target, *options, reduction)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ from cute.runtime.dlpack import Array
 
 MAX_COLUMNS = 1 << 30
 _REGISTER_BYTES = 4
+_MIN_PEELED_COLUMNS = 4096
+"""With this many, a block has only one row."""
 FLOATS = (cute.Float32, cute.Float16, cute.BFloat16, cute.Float64)
 INTEGERS = (cute.Int64, cute.Int32, cute.Int16, cute.Int8, cute.Uint8)
 
@@ -77,7 +79,7 @@ def spec_of(array: Array | None, kept: int = 1) -> ArraySpec | None:
     return ArraySpec(array.dtype, (0, *gaps, count), kept, access)
 
 
-Parameter = ArraySpec | type[cute.Numeric] | bool | None
+Parameter = ArraySpec | type[cute.Numeric] | int | str | None
 """An array, the type of a number, or a compile-time constant."""
 
 
@@ -130,6 +132,15 @@ def has_narrow_vectors(array: Array | None) -> bool:
     return 2 * access_of(array, whole_vectors=True).width == VECTOR_BYTES
 
 
+def _can_peel(arrays: Sequence[Array]) -> bool:
+    """Whether the rows are long, and each is misaligned alike in all the arrays."""
+    if not arrays or arrays[0].shape[-1] < _MIN_PEELED_COLUMNS:
+        return False
+    starts = {(x.dtype, x.address, x.strides) for x in arrays}
+    is_matrix = (spec := spec_of(arrays[0])) is not None and len(spec.bounds) == 2
+    return len(starts) == 1 and is_matrix and arrays[0].strides[-1] == 1
+
+
 def row_launcher(
     x: Array,
     kernel: Any,
@@ -137,20 +148,23 @@ def row_launcher(
     keeps: int = 1,
     registers: int = 0,
     may_stage: bool = False,
+    may_peel: Sequence[Array] = (),
 ) -> Launch | None:
     """The launcher of a kernel over the rows of `x`.
 
     The kernel holds `keeps` wide floats for each element, or 0 if it only reads. `registers` limits
     a thread that loads vectors of 16-bit elements. With that limit, `may_stage` allows the rows to
-    be staged in shared memory.
+    be staged in shared memory. A kernel that loads nothing by column may have its rows peeled, if
+    `may_peel` lists all of its arrays that are as wide as `x`.
     """
     if 0 in x.shape:
         return None
     item, machine = x.dtype.memory_bits // 8, machine_of(x.device)
     width = access_of(x, whole_vectors=True).width
-    is_packed = width * item >= _REGISTER_BYTES
+    is_peeled = width * item < VECTOR_BYTES and not machine.runs_loops and _can_peel(may_peel)
+    is_packed = is_peeled or width * item >= _REGISTER_BYTES
     kept_bytes = max(item, _REGISTER_BYTES) * (keeps or 1) if keeps or not is_packed else item
-    config = choose_config(machine, x.shape[-1], kept_bytes)
+    config = choose_config(machine, x.shape[-1], kept_bytes)._replace(is_peeled=is_peeled)
     if registers and has_narrow_vectors(x):
         config = config.within(machine, registers)
         config = config.staged(machine) if may_stage else config

@@ -12,15 +12,17 @@ from cute import tile
 from cute.kernels.arrays import Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import Chunk, Rows, Summary, stage_in_shared, wide_type, widened
-from cute.kernels.rows.columns import parameter_gradients
-from cute.kernels.rows.config import RowConfig
+from cute.kernels.rows.columns import ColumnSums, add_partials_kernel
+from cute.kernels.rows.config import ColumnSumConfig, RowConfig, choose_config, persistent
 from cute.kernels.rows.launching import (
     FLOATS,
     check_rows,
     has_narrow_vectors,
+    launcher,
     row_launcher,
     spec_of,
 )
+from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
@@ -41,7 +43,7 @@ class Normalized(NamedTuple):
     scale: Tile
 
 
-def _by_root_mean_square(rows: Rows, read: Callable[[Chunk], Tile], eps: Any) -> Normalized:
+def by_root_mean_square(rows: Rows, read: Callable[[Chunk], Tile], eps: Any) -> Normalized:
     (square,) = rows.means(lambda chunk: [(values := widened(read(chunk))) * values])
     scale = cute.rsqrt(square + eps)
     return Normalized(lambda chunk: widened(read(chunk)) * scale, None, scale)
@@ -128,14 +130,14 @@ def _normalized(
     rows: Rows, read: Callable[[Chunk], Tile], x: cute.Tensor, eps: Any, is_centred: bool
 ) -> Normalized:
     if not is_centred:
-        return _by_root_mean_square(rows, read, eps)
+        return by_root_mean_square(rows, read, eps)
     # Only rows of more than `_SAMPLE` columns are given a wider tile than that.
     if x.element_type.width == 16 and not rows.is_looped and rows.first.shape[1] > _SAMPLE:
         return _around_a_sample(rows, read, x, eps)
     return _by_chunks(rows, read, x, eps)
 
 
-def _parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Chunk], Any]:
+def parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Chunk], Any]:
     if vector is None:
         return lambda _: absent
     read = rows.cached(lambda chunk: chunk.for_columns(vector))
@@ -166,10 +168,45 @@ def norm_kernel(
         is_wide = bias.element_type.width > x.element_type.width
         offset = _stage_in_shared(rows, bias) if config.cluster > 2 or is_wide else None
     is_early = not is_centred or (offset and config.cluster > 1)
-    gain = _parameter(rows, weight, 1) if is_early else None
+    gain = parameter(rows, weight, 1) if is_early else None
     normalized = _normalized(rows, read, x, eps, is_centred)
-    gain, offset = gain or _parameter(rows, weight, 1), offset or _parameter(rows, bias, -0.0)
+    gain, offset = gain or parameter(rows, weight, 1), offset or parameter(rows, bias, -0.0)
     rows.write(y, lambda chunk: normalized.read(chunk) * gain(chunk) + offset(chunk))
+
+
+def _differentiate_rows(
+    rows: Rows, inputs: tuple[Any, ...], gain: Callable[[Chunk], Any], dx: cute.Tensor
+) -> Callable[[Chunk], list[Tile]]:
+    """Write `dx`. The result gives the terms of the weight's gradient, and of the bias's."""
+    x, dy, addend, eps, is_centred = inputs
+    read, read_dy = rows.reader(x), rows.reader(dy)
+    read_addend = None if addend is None else rows.reader(addend)
+    normalized = _normalized(rows, read, x, eps, is_centred)
+
+    def gradient(chunk: Chunk) -> Any:
+        return widened(read_dy(chunk)) * gain(chunk)
+
+    slope, *offset = rows.means(
+        lambda chunk: [(values := gradient(chunk)) * normalized.read(chunk), values][
+            : 1 + is_centred
+        ]
+    )
+
+    def result(chunk: Chunk) -> Any:
+        values = gradient(chunk) - normalized.read(chunk) * slope
+        values = (values - offset[0] if is_centred else values) * normalized.scale
+        return values if read_addend is None else values + widened(read_addend(chunk))
+
+    def terms(chunk: Chunk) -> list[Tile]:
+        values = widened(read_dy(chunk))
+        products = values * normalized.read(chunk)
+        if chunk.shape[0] > 1:  # Without `eps`, rows past the last are normalized to NaNs.
+            is_row = tile.iota(chunk.shape[0])[:, None] < cute.size(x.shape[:-1]) - chunk.row
+            products = tile.where(is_row, products, 0)
+        return [products, values]
+
+    rows.write(dx, result)
+    return terms
 
 
 @cute.kernel
@@ -178,33 +215,26 @@ def norm_backward_kernel(
     x: cute.Tensor,
     weight: cute.Tensor | None,
     dy: cute.Tensor,
+    addend: cute.Tensor | None,
     eps: Any,
     is_centred: bool,
     dx: cute.Tensor,
-    means: cute.Tensor,
-    scales: cute.Tensor,
+    partials: cute.Tensor | None,
+    count: cute.Constexpr[int],
 ) -> None:
-    rows = Rows(config, x)
-    read, read_dy, gain = rows.reader(x), rows.reader(dy), _parameter(rows, weight, 1)
-    normalized = _normalized(rows, read, x, eps, is_centred)
-
-    def gradient(chunk: Chunk) -> Any:
-        return widened(read_dy(chunk)) * gain(chunk)
-
-    slope, offset = rows.means(
-        lambda chunk: [(values := gradient(chunk)) * normalized.read(chunk), values]
-    )
-
-    def result(chunk: Chunk) -> Any:
-        values = gradient(chunk) - normalized.read(chunk) * slope
-        return (values - offset if is_centred else values) * normalized.scale
-
-    rows.write(dx, result)
-    rows.write_per_row(means, normalized.mean if is_centred else tile.zeros(slope.shape, eps.dtype))
-    rows.write_per_row(scales, normalized.scale)
+    """With `partials`, a block takes many rows, and sums the gradients of `count` parameters."""
+    own, inputs = Rows(config, x), (x, dy, addend, eps, is_centred)
+    gain = parameter(own, weight, 1)
+    if partials is None:
+        _differentiate_rows(own, inputs, gain, dx)
+    else:
+        sums = ColumnSums(own, partials, count)
+        for number in range(cute.arch.block_idx()[0], config.count(x), cute.arch.grid_dim()[0]):
+            sums.add(_differentiate_rows(own.at(number), inputs, gain, dx))
+        sums.finish()
 
 
-def _results(x: Array, weight: Array | None, bias: Array | None, *_: Any) -> list[Result]:
+def results(x: Array, weight: Array | None, bias: Array | None, *_: Any) -> list[Result]:
     check_rows("x", x)
     for name, vector in {"weight": weight, "bias": bias}.items():
         if vector is not None:
@@ -224,17 +254,54 @@ def _plan(
     return row_launcher(x, norm_kernel, *parameters, registers=registers, may_stage=may_stage)
 
 
-def _backward_results(x: Array, *_: Any) -> list[Result]:
-    return [Result(x.dtype, x.shape), *[Result(wide_type(x.dtype), x.shape[:-1])] * 2]
+def _backward_results(
+    x: Array, weight: Array | None, bias: Array | None, *rest: Any
+) -> list[Result]:
+    """A parameter's gradient is empty if it is absent, or if no parameter's is wanted."""
+    parameters = (each if rest[-1] and each else Result(x.dtype, (0,)) for each in (weight, bias))
+    return [Result(each.dtype, each.shape) for each in (x, *parameters)]
 
 
 def _plan_backward(
-    x: Array, weight: Array | None, dy: Array, eps: float, is_centred: bool, *results: Array
+    x: Array,
+    weight: Array | None,
+    bias: Array | None,
+    dy: Array,
+    addend: Array | None,
+    eps: float,
+    is_centred: bool,
+    for_parameters: bool,
+    dx: Array,
+    *targets: Array,
 ) -> Launch | None:
-    inputs, outputs = map(spec_of, (x, weight, dy)), map(spec_of, results, (1, 0, 0))
-    return row_launcher(
-        x, norm_backward_kernel, *inputs, wide_type(x.dtype), is_centred, *outputs, keeps=2
-    )
+    if not x.shape[-1]:
+        return None
+    machine, wide = machine_of(x.device), wide_type(x.dtype)
+    config = choose_config(machine, x.shape[-1], 2 * wide.width // 8)
+    specs = *map(spec_of, (x, weight, dy, addend)), wide, is_centred, spec_of(dx)
+    if not for_parameters:
+        alone = launcher(machine, norm_backward_kernel, config, *specs, None, 0)
+        return None if 0 in x.shape else lambda *given: alone(*given[:2], *given[3:7], given[8])
+    config, count = persistent(config, machine), 1 if bias is None else 2
+    partials = Result(wide, (min(config.count(x), config.grid), count, x.shape[-1]))
+    in_partials = spec_of(partials.described(x.device), kept=2)
+    first = launcher(machine, norm_backward_kernel, config, *specs, in_partials, count)
+    adders = {
+        which: launcher(
+            machine, add_partials_kernel, ColumnSumConfig(), spec_of(each), in_partials, cute.Int32
+        )
+        for which, each in enumerate(targets)
+        if each.shape[0]
+    }
+
+    def launch(*given: Any) -> None:
+        scratch = partials.scratch(given[0])
+        if partials.shape[0]:
+            first(*given[:2], *given[3:7], given[8], scratch)
+        for which, add in adders.items():
+            add(given[9 + which], scratch, which)
+
+    return launch
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -243,27 +310,27 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _differentiate(ctx: Any, dy: Any) -> tuple[Any, ...]:
-    x, *parameters = ctx.saved_tensors
-    dx, means, scales = _backward(x, parameters[0], dy, *ctx.options)
-    needs = ctx.needs_input_grad[1:3]
-    wanted = [
-        each if is_needed else None for each, is_needed in zip(parameters, needs, strict=True)
-    ]
-    found = parameter_gradients(x, dy, means, scales, *wanted) if any(needs) else wanted
-    gradients = [each if is_needed else None for each, is_needed in zip(found, needs, strict=True)]
-    return dx, *gradients, None, None
+    needs = ctx.needs_input_grad[:3]
+    found = gradients(*ctx.saved_tensors, dy, None, *ctx.options, any(needs[1:]))
+    return (
+        *(x if is_needed else None for x, is_needed in zip(found, needs, strict=True)),
+        None,
+        None,
+    )
 
 
-_backward = Operator(
+gradients = Operator(
     "norm_backward",
-    "(Tensor x, Tensor? weight, Tensor dy, float eps, bool is_centred) -> (Tensor, Tensor, Tensor)",
+    "(Tensor x, Tensor? weight, Tensor? bias, Tensor dy, Tensor? addend, float eps, "
+    "bool is_centred, bool for_parameters) -> (Tensor, Tensor, Tensor)",
     _backward_results,
     _plan_backward,
 )
+"""Those of `x`, plus `addend`, of the weight and of the bias."""
 _forward = Operator(
     "norm",
     "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool is_centred) -> Tensor",
-    _results,
+    results,
     _plan,
     backward=_differentiate,
     setup_context=_save,

@@ -81,11 +81,12 @@ def _results(x: Array, *_: Array) -> list[Result]:
 
 
 def _plan(x: Array, y: Array) -> Launch | None:
-    return row_launcher(x, softmax_kernel, spec_of(x), spec_of(y))
+    return row_launcher(x, softmax_kernel, spec_of(x), spec_of(y), may_peel=(x, y))
 
 
 def _plan_backward(y: Array, dy: Array, dx: Array) -> Launch | None:
-    return row_launcher(y, softmax_backward_kernel, *map(spec_of, (y, dy, dx)), keeps=2)
+    arrays = y, dy, dx
+    return row_launcher(y, softmax_backward_kernel, *map(spec_of, arrays), keeps=2, may_peel=arrays)
 
 
 _backward = Operator(

@@ -1,0 +1,148 @@
+"""`linear_cross_entropy`: a language model's head and loss, a chunk of tokens at a time."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import cute
+from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.layers.tiling import FLOATS
+from cute.kernels.matmul.dense import gemm
+from cute.kernels.operators import Launch, Operator, check_torch_tensors
+from cute.kernels.rows.cross_entropy import checked_options, cross_entropy, logits_gradient
+from cute.kernels.rows.launching import INTEGERS
+from cute.runtime.dlpack import Array
+
+_CHUNK_LOGITS, _CHUNK_UNIT = 1 << 28, 128
+
+
+def _results(x: Array, weight: Array, target: Array, *options: Any) -> list[Result]:
+    """Each token's loss, and the gradients. One that is not wanted is empty."""
+    check_type("x", x, FLOATS)
+    check_type("weight", weight, [x.dtype])
+    check_type("target", target, INTEGERS)
+    check_rank("weight", weight, [2], "(classes, features)")
+    fix = "give it a column for each feature of `x`."
+    check_shape("weight", weight, (weight.shape[0], x.shape[1]), fix=fix)
+    *_, is_summed, for_x, for_weight = options
+    return [
+        Result(cute.Float32, () if is_summed else target.shape),
+        Result(x.dtype, x.shape if for_x else (0,)),
+        Result(cute.Float32, weight.shape if for_weight else (0,)),
+    ]
+
+
+def _launch(
+    x: Any,
+    weight: Any,
+    target: Any,
+    dloss: Any,
+    ignore_index: int,
+    smoothing: float,
+    is_summed: bool,
+    for_x: bool,
+    for_weight: bool,
+    loss: Any,
+    dx: Any,
+    dweight: Any,
+) -> None:
+    x, weight, tokens = x.detach(), weight.detach(), len(x)
+    step = max(_CHUNK_LOGITS // max(len(weight), 1) // _CHUNK_UNIT, 1) * _CHUNK_UNIT
+    losses = loss.new_empty(tokens) if is_summed else loss
+    dloss = loss.new_ones(()).expand(tokens) if dloss is None else dloss.detach()
+    options: Any = {"ignore_index": ignore_index, "label_smoothing": smoothing, "reduction": "none"}
+    for start in range(0, max(tokens, 1), step):
+        rows = slice(start, start + step)
+        logits = x.new_empty(len(x[rows]), len(weight))
+        gemm(x[rows], weight.mT, logits)
+        losses[rows] = cross_entropy(logits, target[rows], **options)
+        if for_x or for_weight:
+            logits = logits_gradient(logits, target[rows], ignore_index, smoothing, dloss[rows])
+        if for_x:
+            gemm(logits, weight, dx[rows])
+        if for_weight:
+            gemm(logits.mT, x[rows], dweight, accumulate=start > 0)
+        del logits
+    if is_summed:
+        loss.copy_(losses.sum())
+
+
+def _plan(*_: Any) -> Launch:
+    return _launch
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    ctx.options, ctx.has_gradients = inputs[4:6], inputs[7:]
+    ctx.save_for_backward(*inputs[:3], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dloss: Any, *_: Any) -> tuple[Any, ...]:
+    (x, weight, target, dx, dweight), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
+    if all(has or not is_needed for has, is_needed in zip(ctx.has_gradients, needs, strict=True)):
+        dx, dweight = dx * dloss, dweight * dloss
+    else:
+        dloss = dloss.expand(target.shape)
+        _, dx, dweight = _head(x, weight, target, dloss, *ctx.options, False, *needs)
+    return dx if needs[0] else None, dweight.to(weight.dtype) if needs[1] else None, *[None] * 7
+
+
+_head: Operator = Operator(
+    "linear_cross_entropy",
+    "(Tensor x, Tensor weight, Tensor target, Tensor? dloss, SymInt ignore_index, "
+    "float smoothing, bool is_summed, bool for_x, bool for_weight) -> (Tensor, Tensor, Tensor)",
+    _results,
+    _plan,
+    backward=_differentiate,
+    setup_context=_save,
+)
+
+
+def linear_cross_entropy(
+    x: Any,
+    weight: Any,
+    target: Any,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Any:
+    """Compute ``cross_entropy(linear(x, weight), target)`` without holding all the logits.
+
+    It takes chunks of tokens with about 2**28 logits each. For a sum or a mean, each chunk's
+    gradients are computed along with its loss, so that no GEMM is repeated. For "none", and for
+    float16, whose gradients need the loss scale first, the backward pass recomputes the logits.
+
+    Args:
+        x: A torch tensor of (..., features), in bfloat16, float16 or float32.
+        weight: A tensor of (classes, features). Its gradient is summed in float32.
+        target: The class of each row of `x`.
+        ignore_index: A row with this target has no loss, and does not count towards a mean.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of each target that is spread evenly over all the classes.
+
+    Returns:
+        The loss, in float32.
+
+    Raises:
+        ArgumentError: The shapes or types do not fit, or an option is out of range.
+    """
+    check_torch_tensors("linear_cross_entropy", x=x, weight=weight, target=target)
+    ignore_index, smoothing = checked_options(ignore_index, reduction, label_smoothing)
+    if x.ndim < 1 or target.shape != x.shape[:-1]:
+        raise cute.ArgumentError(
+            f"`target` of {tuple(target.shape)} does not fit `x` of {tuple(x.shape)}",
+            fix="give a class number for each row of `x`.",
+        )
+    torch, is_summed, kind = sys.modules["torch"], reduction != "none", x.device.type
+    is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind) if is_cast else x.dtype
+    is_early = is_summed and torch.is_grad_enabled() and dtype != torch.float16
+    wanted = is_early and x.requires_grad, is_early and weight.requires_grad
+    rows, labels = x.reshape(target.numel(), x.shape[-1]), target.flatten()
+    loss = _head(rows, weight, labels, None, ignore_index, smoothing, is_summed, *wanted)[0]
+    if reduction == "mean":
+        return loss / (labels.long() != ignore_index).sum()
+    return loss if is_summed else loss.view(target.shape)
