@@ -155,7 +155,8 @@ else:
         _publish(_name, globals()[_name], LayoutError)  # noqa: F405
 
     def __getattr__(name: str) -> object:
-        if name in _PACKAGES or name == "jax":  # `from cute import *` must not hide JAX itself.
+        # `from cute import *` must not hide the packages that these two are named after.
+        if name in _PACKAGES or name in ("jax", "transformers"):
             return _import_module(f"cute.{name}")
         if name not in _MODULE_OF:
             raise _no_attribute(_import_module(__name__), name)

@@ -1,0 +1,182 @@
+"""The replacements for an attention module, and for the attention function that it calls."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+from transformers.cache_utils import StaticLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from cute import kernels
+from cute.kernels.fmha.config import MAX_HEAD_DIM
+from cute.kernels.matmul.dense import bias_gradient
+from cute.kernels.matmul.linear import weight_gradient
+from cute.transformers.layers import norm_options, normalized, project
+from cute.transformers.masks import CausalMask
+from cute.transformers.modules import (
+    can_fuse,
+    compute_type,
+    is_decoding,
+    is_plain,
+    multiplies_halves,
+    stock,
+)
+
+NAME = "cute"
+"""The attention implementation, as a model's configuration names it."""
+
+
+def attend(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> tuple[Any, Any]:
+    """The result is (batch, length, heads, head_dim). The weights come only on request."""
+    if isinstance(mask, CausalMask) and options.get("cu_seq_lens_q") is not None:
+        offsets, longest = options["cu_seq_lens_q"].to(q.device), int(options["max_length_q"])
+        mask = CausalMask(mask.window, offsets=offsets, longest=longest)
+    gives_weights = options.get("output_attentions", module.config.output_attentions)
+    is_supported = multiplies_halves(q, k, v) and q.shape[3] <= MAX_HEAD_DIM
+    if gives_weights or options.get("dropout") or not (is_supported and type(mask) is CausalMask):
+        return _attend_in_pytorch(module, q, k, v, mask, gives_weights, options)
+    shared = {"scale": options.get("scaling"), "window": mask.window}
+    shared |= {"softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+    shared = {key: x for key, x in shared.items() if x is not None}
+    if mask.offsets is not None:
+        tokens = [each.transpose(1, 2).flatten(0, 1) for each in (q, k, v)]
+        out = kernels.attention_varlen(*tokens, mask.offsets, mask.offsets, causal=True, **shared)
+        return out.unflatten(0, (q.shape[0], q.shape[2])), None
+    bounds = {"key_starts": mask.starts, "key_lengths": mask.ends}
+    shared |= {key: x.to(q.device) for key, x in bounds.items() if x is not None}
+    out = kernels.attention(q, k, v, causal=True, align_ends=mask.aligns_ends, **shared)
+    return out.transpose(1, 2), None
+
+
+def _attend_in_pytorch(
+    module: Any, q: Any, k: Any, v: Any, mask: Any, gives_weights: bool, options: dict[str, Any]
+) -> Any:
+    is_eager = gives_weights or any(options.get(x) is not None for x in ("softcap", "s_aux"))
+    if isinstance(mask, CausalMask):
+        is_square = q.shape[2] == k.shape[2] and mask.window is None
+        is_simple = is_square and mask.starts is mask.ends is mask.offsets is None
+        mask = None if is_simple and not is_eager else mask.dense(q, k)
+    if not is_eager:
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, q.new_zeros(()), torch.finfo(q.dtype).min)
+    family = sys.modules[type(module).forward.__module__]
+    return family.eager_attention_forward(module, q, k, v, mask, **options)
+
+
+class _Projections(torch.autograd.Function):  # type: ignore[misc]
+    """Three linear layers of one input, whose gradient is summed in the GEMMs' epilogues."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Any, wq: Any, wk: Any, wv: Any, bq: Any, bk: Any, bv: Any) -> tuple[Any, ...]:
+        return kernels.linear(x, wq, bq), kernels.linear(x, wk, bk), kernels.linear(x, wv, bv)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        (x, *parameters), (for_x, *needs) = ctx.saved_tensors, ctx.needs_input_grad
+        dx, found = None, [None] * 6
+        for at, dy in enumerate(gradients):
+            weight, bias = parameters[at::3]
+            dx = kernels.linear(dy, weight.mT, residual=dx) if for_x else None
+            found[at] = weight_gradient(dy, x, weight) if needs[at] else None
+            found[at + 3] = bias_gradient(dy, bias) if needs[at + 3] else None
+        return dx, *found
+
+
+def _heads(module: Any, x: Any) -> list[Any]:
+    """The queries, keys and values, each (batch, length, heads, head_dim)."""
+    linears = module.q_proj, module.k_proj, module.v_proj
+    if torch.is_grad_enabled() and can_fuse(x, *linears):
+        inputs = [each.to(compute_type(x)) for each in (x, *[each.weight for each in linears])]
+        found = _Projections.apply(inputs[0].flatten(0, 1), *inputs[1:], *[y.bias for y in linears])
+    else:
+        found = [each(x) for each in linears]
+    return [each.view(*x.shape[:2], -1, module.head_dim) for each in found]
+
+
+def _static_layer(cache: Any, index: int) -> Any:
+    """The cache's layer, if a kernel can append to it."""
+    if cache is None or torch.is_grad_enabled() or getattr(cache, "offloading", True):
+        return None
+    layer = cache.layers[index] if index < len(cache.layers) else None
+    return layer if type(layer) is StaticLayer and layer.is_initialized else None
+
+
+def _cached(cache: Any, index: int, k: Any, v: Any) -> Any:
+    if (layer := _static_layer(cache, index)) is None or not multiplies_halves(k, v):
+        return (k, v) if cache is None else cache.update(k, v, index)
+    kernels.append_kv(k, v, layer.keys, layer.values, layer.cumulative_length)
+    return _advanced(layer, k.shape[2])
+
+
+def _advanced(layer: Any, count: int) -> tuple[Any, Any]:
+    layer.cumulative_length.add_(count)
+    return layer.keys, layer.values
+
+
+def _rotated(module: Any, q: Any, k: Any, v: Any, cos: Any, sin: Any, cache: Any) -> Any:
+    """From (batch, length, heads, head_dim) to the operands of the attention function."""
+    if hasattr(module, "q_norm"):
+        q, k = module.q_norm(q), module.k_norm(k)
+    q, k = (kernels.rope(each, cos[:, :, None], sin[:, :, None]).transpose(1, 2) for each in (q, k))
+    return q, *_cached(cache, module.layer_idx, k, v.transpose(1, 2))
+
+
+def _decoded(module: Any, x: Any, norm: Any, cos: Any, sin: Any, cache: Any) -> Any:
+    """The operands of the attention function, for one token of each of a few sequences."""
+    linears, head_dim = (module.q_proj, module.k_proj, module.v_proj), module.head_dim
+    weights, rotates = [each.weight for each in linears], not hasattr(module, "q_norm")
+    options = {} if norm is None else norm_options(norm)
+    options |= {"cos": cos[:, 0], "sin": sin[:, 0]} if rotates else {}
+    out = [x.new_empty(x.shape[0], each.shape[0] // head_dim, 1, head_dim) for each in weights]
+    if rotates and (layer := _static_layer(cache, module.layer_idx)) is not None:
+        out[1:], options["lengths"] = (layer.keys, layer.values), layer.cumulative_length
+    kernels.qkv_gemv(x[:, 0], weights, out, biases=[each.bias for each in linears], **options)
+    if "lengths" in options:
+        return out[0], *_advanced(layer, 1)
+    if rotates:
+        return out[0], *_cached(cache, module.layer_idx, out[1], out[2])
+    q, k, v = (each.transpose(1, 2) for each in out)
+    return _rotated(module, q, k, v, cos, sin, cache)
+
+
+def attention(
+    module: Any,
+    hidden_states: Any,
+    position_embeddings: Any = None,
+    attention_mask: Any = None,
+    past_key_values: Any = None,
+    *,
+    norm: Any = None,
+    residual: Any = None,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """`norm` and `residual` are as in `layers`."""
+    x, cache = hidden_states, past_key_values
+    is_ours = module.config._attn_implementation == NAME and is_plain(x)
+    if not is_ours or x.dtype == torch.float64:
+        x, residual = normalized(norm, x, residual)
+        y, weights = stock(module, x, position_embeddings, attention_mask, cache, **options)
+        return y if residual is None else residual + y, weights
+    cos, sin = (each[..., : module.head_dim // 2] for each in position_embeddings)
+    is_step = x.shape[1] == 1 and is_decoding(x)
+    if is_step and can_fuse(x, module.q_proj, module.k_proj, module.v_proj):
+        q, k, v = _decoded(module, x, norm, cos, sin, cache)
+    else:
+        x, residual = normalized(norm, x, residual)
+        q, k, v = _heads(module, x)
+        q, k, v = _rotated(module, q, k, v, cos, sin, cache)
+    options |= {"scaling": module.scaling, "s_aux": getattr(module, "sinks", None)}
+    options["dropout"] = module.attention_dropout if module.training else 0.0
+    if module.config.model_type == "gemma2":  # Gemma 3 has the attribute, and ignores it.
+        options["softcap"] = module.attn_logit_softcapping
+    out, weights = attend(module, q, k, v, attention_mask, **options)
+    return project(module.o_proj, out.flatten(2), residual), weights

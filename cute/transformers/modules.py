@@ -1,0 +1,67 @@
+"""Replacing a module's `forward`, and finding at each call what may be fused or must stay stock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.modules import module as hooks
+
+from cute.kernels.layers.gemv import MAX_FEATURES, MAX_TOKENS
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
+    """A `partial`, unlike a bound method, survives both `deepcopy` and `pickle`."""
+    module.forward = partial(forward, module)
+    module._cute_forward = module.forward
+
+
+def is_patched(module: Any) -> bool:
+    return module.forward is getattr(module, "_cute_forward", None)
+
+
+def stock(module: Any, *arguments: Any, **options: Any) -> Any:
+    return type(module).forward(module, *arguments, **options)
+
+
+def can_bypass(*modules: Any) -> bool:
+    """Whether a fused kernel may do their work: nothing wraps them, and no hook watches them."""
+    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+        return False
+    for module in modules:
+        has_hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+        if has_hooks or module._backward_pre_hooks or not is_patched(module):
+            return False
+    return True
+
+
+def is_plain(x: Any) -> bool:
+    """Whether the kernels can read it. A subclass, such as a quantized weight, has its own ways."""
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and (x.is_cuda or x.is_cpu)
+
+
+def compute_type(x: Any) -> Any:
+    """The type in which a matrix multiplication takes `x`."""
+    is_cast = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+
+
+def multiplies_halves(x: Any, *weights: Any) -> bool:
+    if not is_plain(x) or (dtype := compute_type(x)) not in HALVES:
+        return False
+    return all(is_plain(each) and compute_type(each) == dtype for each in weights)
+
+
+def can_fuse(x: Any, *linears: Any) -> bool:
+    return can_bypass(*linears) and multiplies_halves(x, *[each.weight for each in linears])
+
+
+def is_decoding(x: Any) -> bool:
+    """Whether `gemv` can take `x`."""
+    if torch.is_grad_enabled() or x.dtype != compute_type(x):
+        return False
+    return bool(0 < x.numel() <= MAX_TOKENS * x.shape[-1] and x.shape[-1] <= MAX_FEATURES)
