@@ -24,6 +24,8 @@ from cute.core.tuples import pretty_str
 from cute.dialects.ir.builder import current
 from cute.errors import ArgumentError, LayoutError
 from cute.tile.compiler import backend_for
+from cute.tile.joining import concatenate
+from cute.tile.joining import split as split_tile
 from cute.tile.operations import zeros
 from cute.tile.packed import PackedTile
 from cute.tile.values import Tile, block_threads, make
@@ -32,6 +34,7 @@ _Multiply = Callable[[Tile, Tile, Tile | None], Tile]
 _Scales = tuple[Tile | None, Tile | None]
 _SHORTEST_PRODUCT, _LONG_BLOCK = 16, 128
 """A block's product is scaled only from the first length along K, and always from the second."""
+_SLICE, _MOST_VALUES = 64, 128
 
 
 def unpacked(a: Tile, b: Tile) -> tuple[Tile, Tile]:
@@ -87,10 +90,28 @@ def scaled_gemm(
     is_exact = _fits_bfloat16(a, scale_a) and _fits_bfloat16(b, scale_b)
     if block < min(depth, _SHORTEST_PRODUCT) or (is_exact and block < _LONG_BLOCK):
         dtype = BFloat16 if is_exact and acc.dtype is Float32 else acc.dtype
-        return multiply(_dequantized(a, scale_a, dtype), _dequantized(b, scale_b, dtype), acc)
+        if scale_a is None and scale_b is not None and n % _SLICE == 0 and not split:
+            # Only the first operand can stay in registers, so this computes the transpose.
+            return _dequantizing(b.T, a.T, acc.T, (scale_b.T, None), dtype, multiply).T
+        return _dequantizing(a, b, acc, scales, dtype, multiply)
     a, b = unpacked(a, b)
+    columns = 1 if scale_b is None else scale_b.shape[1]
+    if m * n < _MOST_VALUES * block_threads() or n % 32 or (columns > 1 and columns % 2):
+        return _scaling_products(a, b, acc, scales, block, multiply)
+    # A product beside the accumulator would not fit the registers, but half of one does.
+    factors = [scale_b] * 2 if scale_b is None or columns == 1 else split_tile(scale_b, 2, 1)
+    halves = zip(split_tile(b, 2, 1), split_tile(acc, 2, 1), factors, strict=True)
+    return concatenate(
+        [_scaling_products(a, x, sums, (scale_a, own), block, multiply) for x, sums, own in halves],
+        1,
+    )
+
+
+def _scaling_products(
+    a: Tile, b: Tile, acc: Tile, scales: _Scales, block: int, multiply: _Multiply
+) -> Tile:
+    (scale_a, scale_b), (m, n), depth = scales, acc.shape, a.shape[1]
     for k in range(0, depth, block):
-        part = multiply(a[:, k : k + block], b[k : k + block], None).to(acc.dtype)
         rows, columns = (
             None if x is None else _factors(x.to(acc.dtype), k * x.shape[1] // depth, extent)
             for x, extent in ((scale_a, m), (scale_b if scale_b is None else scale_b.T, n))
@@ -98,9 +119,25 @@ def scaled_gemm(
         factors = [x for x in (rows, columns if columns is None else columns.T) if x is not None]
         if len(factors) == 2 and (1, 1) in (x.shape for x in factors):
             factors = [factors[0] * factors[1]]
+        part = multiply(a[:, k : k + block], b[k : k + block], None).to(acc.dtype)
         for each in factors:
             part = part * each
         acc = acc + part
+    return acc
+
+
+def _dequantizing(
+    a: Tile, b: Tile, acc: Tile, scales: _Scales, dtype: DType, multiply: _Multiply
+) -> Tile:
+    """In slices of K if only `a` needs it, so that one is dequantized beside the last one's MMA."""
+    (scale_a, scale_b), depth = scales, a.shape[1]
+    if scale_a is None or scale_b is not None or b.dtype is not dtype:
+        return multiply(_dequantized(a, scale_a, dtype), _dequantized(b, scale_b, dtype), acc)
+    block, factors = depth // scale_a.shape[1], scale_a.to(dtype)
+    step = _SLICE if depth % _SLICE == _SLICE % block == 0 else depth
+    for k in range(0, depth, step):
+        own = factors[:, k // block : (k + step) // block]
+        acc = multiply(_dequantized(a[:, k : k + step], own, dtype), b[k : k + step], acc)
     return acc
 
 

@@ -268,6 +268,7 @@ def convert(value: Value, source: DType, target: DType) -> Value:
     if (source.storage or source) is (target.storage or target):
         return value
     is_packed = source.width == 4 or (source.width == 8 and source.has_arithmetic)
+    is_packed |= source is Float8E8M0FNU and target is BFloat16
     to_halves = target in (Float16, BFloat16) and builder.scope.function.is_kernel
     if is_packed and to_halves and (value.lanes or 1) * source.width % 32 == 0:
         widened: Value = builder.emit("cute.widen", result, values=value, element=source.short_name)

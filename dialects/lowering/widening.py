@@ -8,11 +8,22 @@ exponent bias.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-from cute.core.numeric import DTYPES, BFloat16, DType, Float, Float16, Float32, Integer, Uint32
-from cute.dialects.ir.arithmetic import scalar, value_of
+from cute.core.numeric import (
+    DTYPES,
+    BFloat16,
+    DType,
+    Float,
+    Float8E8M0FNU,
+    Float16,
+    Float32,
+    Integer,
+    Uint8,
+    Uint16,
+    Uint32,
+)
+from cute.dialects.ir.arithmetic import apply, scalar, value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA, from_scalars, regrouped
@@ -49,10 +60,23 @@ def _nibble_pairs(words: list[Any]) -> list[Any]:
     ]
 
 
-def _small_floats(words: list[Any], target: type[Float]) -> Any:
+def _small_floats(data: TensorSSA, target: type[Float]) -> Any:
+    """Each byte is converted alone, as it may have been loaded alone: an MMA's operand is."""
     shift = target.mantissa_width - 1
-    pairs = [(x & 0x00070007) << shift | (x & 0x00080008) << 12 for x in _nibble_pairs(words)]
+    pairs = [Uint32(byte) * 0x1001 & 0x000F000F for byte in regrouped(data, Uint8).scalars()]
+    if target is BFloat16:  # One multiplication makes both shifts, as their bits do not overlap.
+        pairs = [x * (1 << shift | 1 << 12) & (7 << shift | 8 << 12) * 0x10001 for x in pairs]
+    else:
+        pairs = [(x & 0x00070007) << shift | (x & 0x00080008) << 12 for x in pairs]
     return _as_vector(pairs, target) * 2.0 ** (2 ** (target.exponent_width - 1) - 2)
+
+
+def _powers_of_two(words: list[Any]) -> Any:
+    """E8M0 is a bfloat16's exponent, but for its 0, which is subnormal, and its NaN."""
+    pairs = [_permute(word, 0, selector) << 7 for word in words for selector in (0x4140, 0x4342)]
+    value = apply("max", Uint16, _as_vector(pairs, Uint16).value, 0x40)
+    x = TensorSSA(value, VectorType(Uint16, value.lanes)).bitcast(BFloat16)
+    return TensorSSA(apply("fma", BFloat16, x.value, 0.0, x.value), x.type)  # inf * 0 is NaN.
 
 
 def _through_float32(word: Any, bias: int) -> list[Any]:
@@ -82,7 +106,12 @@ def _integers(source: type[Integer], words: list[Any], target: type[Float]) -> A
 def _widen(kind: str, values: Value, element: str) -> Value:
     source: Any = DTYPES[element]
     target = BFloat16 if "bf16" in kind else Float16
-    words = regrouped(TensorSSA(values, VectorType(source, values.lanes)), Uint32).scalars()
-    convert = _small_floats if issubclass(source, Float) else partial(_integers, source)
-    result: Value = convert(words, target).value
+    data = TensorSSA(values, VectorType(source, values.lanes))
+    if source is Float8E8M0FNU:
+        wide = _powers_of_two(regrouped(data, Uint32).scalars())
+    elif issubclass(source, Float):
+        wide = _small_floats(data, target)
+    else:
+        wide = _integers(source, regrouped(data, Uint32).scalars(), target)
+    result: Value = wide.value
     return result

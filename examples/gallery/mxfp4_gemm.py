@@ -25,11 +25,19 @@ def mxfp4_kernel(x, weights, scales, y, shape: cute.Constexpr, stages: cute.Cons
 
 
 @cute.jit
-def mxfp4_gemm(x, weights, scales, y, shape: cute.Constexpr, stages: cute.Constexpr = 3):
+def mxfp4_gemm(
+    x,
+    weights,
+    scales,
+    y,
+    shape: cute.Constexpr,
+    stages: cute.Constexpr = 3,
+    options: cute.Constexpr = (),
+):
     """``y = x @ weights.T``. The weights and their scale factors are given as bytes."""
     grid = cute.ceil_div(y.shape[1], shape[1]), cute.ceil_div(y.shape[0], shape[0])
-    arrays = map(tile.aligned, (x, weights, scales, y))
-    mxfp4_kernel(*arrays, shape, stages).launch(grid=grid, block=2 * shape[1])
+    kernel = mxfp4_kernel(x, weights, scales, y, shape, stages)
+    kernel.launch(grid=grid, block=2 * shape[1], **dict(options))
 
 
 def dequantized(weights, scales):

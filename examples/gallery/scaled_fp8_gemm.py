@@ -9,16 +9,16 @@ BLOCK = 128
 
 
 @cute.kernel
-def scaled_gemm_kernel(a, b, scale_a, scale_b, c, rows: cute.Constexpr, stages: cute.Constexpr):
-    i, j, _ = cute.arch.block_idx()
-    acc = tile.zeros((rows, BLOCK))
+def scaled_gemm_kernel(a, b, scale_a, scale_b, c, shape: cute.Constexpr, stages: cute.Constexpr):
+    (m, n), (i, j, _) = shape, cute.arch.block_idx()
+    acc = tile.zeros((m, n))
     for k in tile.pipelined(scale_a.shape[1], stages=stages):
-        left = tile.load(a, (i * rows, k * BLOCK), (rows, BLOCK))
-        right = tile.load(b, (j * BLOCK, k * BLOCK), (BLOCK, BLOCK))
-        of_rows = tile.load(scale_a, (i * rows, k), (rows, 1))
-        of_block = tile.load(scale_b, (j, k), (1, 1))
-        acc = tile.gemm(left, right.T, acc, scale_a=of_rows, scale_b=of_block)
-    tile.store(c, acc.to(c.element_type), (i * rows, j * BLOCK))
+        left = tile.load(a, (i * m, k * BLOCK), (m, BLOCK))
+        right = tile.load(b, (j * n, k * BLOCK), (n, BLOCK))
+        of_rows = tile.load(scale_a, (i * m, k), (m, 1))
+        of_blocks = tile.load(scale_b, (j * (n // BLOCK), k), (n // BLOCK, 1))
+        acc = tile.gemm(left, right.T, acc, scale_a=of_rows, scale_b=of_blocks.T)
+    tile.store(c, acc.to(c.element_type), (i * m, j * n))
 
 
 @cute.jit
@@ -28,15 +28,14 @@ def scaled_gemm(
     scale_a,
     scale_b,
     c,
-    rows: cute.Constexpr = 128,
+    shape: cute.Constexpr = (128, 128),
     stages: cute.Constexpr = 4,
     options: cute.Constexpr = (),
 ):
     """``c = a @ b.T``. `options` has pairs of a launch option and its value."""
     a, b, c = map(tile.aligned, (a, b, c))
-    grid = cute.ceil_div(c.shape[0], rows), cute.ceil_div(c.shape[1], BLOCK)
-    kernel = scaled_gemm_kernel(a, b, scale_a, scale_b, c, rows, stages)
-    kernel.launch(grid=grid, block=2 * rows, **dict(options))
+    kernel = scaled_gemm_kernel(a, b, scale_a, scale_b, c, shape, stages)
+    kernel.launch(grid=cute.ceil_div(c.shape, shape), block=256, **dict(options))
 
 
 def dequantized(x, scale):

@@ -1,7 +1,10 @@
 """A stream-K GEMM: every block takes an equal share of all the tiles' steps along K.
 
-A tile belongs to the block that has its first step. Any other block that works on it publishes a
+A tile belongs to the block that has its last step. Any other block that works on it publishes a
 partial sum, which the owner adds. The blocks must all be resident: launch one per multiprocessor.
+
+A block takes its tiles from the last, and rotates the steps of a share that lies inside one tile.
+All blocks then read the same few ranges of K at any time, which stay in L2.
 """
 
 import torch
@@ -17,24 +20,26 @@ def stream_k_kernel(a, b, c, partials, done, shape: cute.Constexpr, stages: cute
     total = rows * cute.ceil_div(c.shape[1], n) * steps
     share = cute.ceil_div(total, partials.shape[0])
     start, end = min(block * share, total), min((block + 1) * share, total)
-    acc, last = tile.zeros((m, n)), (end - 1) // steps
-    for number in range(start // steps, cute.ceil_div(end, steps)):
-        row, column, first = number % rows * m, number // rows * n, number * steps
-        acc = tile.zeros((m, n))
-        for step in tile.pipelined(max(start - first, 0), min(end - first, steps), stages=stages):
+    acc, first = tile.zeros((m, n)), start // steps
+    for number in range(cute.ceil_div(end, steps) - 1, first - 1, -1):
+        row, column, acc = number % rows * m, number // rows * n, tile.zeros((m, n))
+        low, high = max(start - number * steps, 0), min(end - number * steps, steps)
+        rotation = -low % share if high - low == share else 0
+        for count in tile.pipelined(high - low, stages=stages):
+            step = low + (count + rotation) % (high - low)
             left = tile.load(a, (row, step * k), (m, k))
             acc = tile.gemm(left, tile.load(b, (column, step * k), (n, k)).T, acc)
-        if start > first:
+        if high < steps:
             tile.store(partials, acc, (block, 0, 0))
             tile.atomic_exch(done, 1, (block,), sem="release")
-        elif number < last:
+        elif number > first:
             tile.store(c, acc.to(c.element_type), (row, column))
-    if start <= last * steps < end:
-        for peer in range(block + 1, cute.ceil_div((last + 1) * steps, share)):
+    if (first + 1) * steps <= end:
+        for peer in range(first * steps // share, block):
             while tile.atomic_exch(done, 0, (peer,), sem="acquire") == 0:  # This also resets it.
                 pass
             acc += tile.load(partials, (peer, 0, 0), (m, n))
-        tile.store(c, acc.to(c.element_type), (last % rows * m, last // rows * n))
+        tile.store(c, acc.to(c.element_type), (first % rows * m, first // rows * n))
 
 
 @cute.jit

@@ -35,6 +35,11 @@ STORAGE = {name: name.lower() for name in LIMITS} | {
     "Float8E4M3FN": "float8_e4m3fn",
 }
 MARGIN = 64
+NIBBLE_VALUES = {
+    "Int4": np.array([*range(8), *range(-8, 0)]),
+    "Uint4": np.arange(16),
+    "Float4E2M1FN": np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel(),
+}
 
 
 def item_bytes(dtype):
@@ -72,6 +77,19 @@ class Tile(np.ndarray):
             return self.astype(dtype)
         return as_tile(self != 0 if dtype is bool else self.astype(np.int64))
 
+    def bitcast(self, dtype, axis=-1):
+        """From `Uint16` to `Uint8`, and from `Uint8` to the other types."""
+        x = np.moveaxis(np.asarray(self), axis, -1)
+        if dtype == "Float8E8M0FNU":
+            x = 2 ** (x - 127)
+        elif dtype == "Uint16":
+            x = x[..., ::2] + 256 * x[..., 1::2]
+        else:
+            parts = divmod(x, 256 if dtype == "Uint8" else 16)[::-1]
+            x = np.stack(parts, -1).reshape(*x.shape[:-1], -1)
+            x = NIBBLE_VALUES[dtype][x] if dtype in NIBBLE_VALUES else x
+        return as_tile(np.moveaxis(x, -1, axis))
+
     def broadcast_to(self, shape):
         return as_tile(np.broadcast_to(self, shape))
 
@@ -86,7 +104,7 @@ def as_tile(x):
     return np.asarray(x).view(Tile)
 
 
-def _coordinates(memory, at, spans, mask):
+def _coordinates(memory, at, spans, mask, end=None):
     """The coordinates of the elements that are accessed, and which of the tile's those are."""
     spans = (None,) * (memory.ndim - len(spans)) + tuple(spans)
     shape = tuple(each for each in spans if each is not None)
@@ -99,22 +117,26 @@ def _coordinates(memory, at, spans, mask):
     wanted = np.broadcast_to(True if mask is None else mask, shape).astype(bool)
     for coordinate, extent in zip(coordinates, memory.shape, strict=True):
         wanted = wanted & (coordinate >= 0) & (coordinate < extent)
+    for coordinate, start, bound in zip(coordinates, at, end or (), strict=False):
+        if bound is not None:
+            wanted = wanted & (coordinate < bound) & (np.ndim(start) > 0 or start >= 0)
     return tuple(coordinate[wanted] for coordinate in coordinates), wanted
 
 
-def load(memory, at, spans, mask=None, fill=0):
-    coordinates, wanted = _coordinates(memory, at, spans, mask)
+def load(memory, at, spans, mask=None, fill=0, end=None):
+    coordinates, wanted = _coordinates(memory, at, spans, mask, end)
     found = np.full(wanted.shape, fill, np.int64)
     found[wanted] = memory[coordinates]
     return as_tile(found)
 
 
-def store(memory, x, at, spans, mask=None):
-    coordinates, wanted = _coordinates(memory, at, spans, mask)
+def store(memory, x, at, spans, mask=None, end=None):
+    coordinates, wanted = _coordinates(memory, at, spans, mask, end)
     memory[coordinates] = np.broadcast_to(x, wanted.shape)[wanted]
 
 
-def _atomic(function, memory, x, at, spans, mask=None):
+def _atomic(function, memory, x, at, spans=None, mask=None, **_):
+    spans = x.shape if spans is None else spans
     old, (coordinates, wanted) = (
         load(memory, at, spans, mask),
         _coordinates(memory, at, spans, mask),
@@ -123,8 +145,35 @@ def _atomic(function, memory, x, at, spans, mask=None):
     return old
 
 
-def _gemm(a, b, acc=0, warps=None):
-    return as_tile((a.astype(float) @ b.astype(float)).astype(np.int64) + acc)
+def _swap(memory, expected, x, at, mask=None, **_):
+    old = load(memory, at, x.shape, mask)
+    store(memory, x if expected is None else np.where(old == expected, x, old), at, x.shape, mask)
+    return old
+
+
+def _scaled(x, factors):
+    if factors is None:
+        return x.astype(float)
+    return x * np.kron(factors, np.ones(np.floor_divide(x.shape, factors.shape)))
+
+
+def _gemm(a, b, acc=None, warps=None, scale_a=None, scale_b=None, metadata=None):
+    if metadata is not None:
+        stored = np.arange(a.shape[1])
+        positions = metadata[:, stored // 8] >> stored % 8 * 2 & 3
+        dense = np.zeros((len(a), len(b)))
+        np.put_along_axis(dense, stored // 2 * 4 + positions, a, 1)
+        a = dense
+    product = (_scaled(a, scale_a) @ _scaled(b, scale_b)).astype(np.int64)
+    return as_tile(product + (0 if acc is None else acc))
+
+
+def _im2col(images, at, shape, filter, stride, padding, dilation):
+    padded = np.pad(images, [(0, 0), *((each, each) for each in padding), (0, 0)])
+    taps = np.unravel_index(at[1], filter)
+    axes = zip(taps, padded.shape[1:-1], filter, stride, dilation, strict=True)
+    parts = (slice(t * gap, n - (size - 1 - t) * gap, step) for t, n, size, step, gap in axes)
+    return load(padded[(slice(None), *parts)].reshape(-1, images.shape[-1]), at[::2], shape)
 
 
 def _indices(layout):
@@ -211,7 +260,13 @@ TILE = SimpleNamespace(
     atomic_add=partial(_atomic, np.add),
     atomic_max=partial(_atomic, np.maximum),
     atomic_min=partial(_atomic, np.minimum),
+    atomic_and=partial(_atomic, np.bitwise_and),
+    atomic_or=partial(_atomic, np.bitwise_or),
+    atomic_xor=partial(_atomic, np.bitwise_xor),
+    atomic_cas=_swap,
+    atomic_exch=lambda memory, *rest, **options: _swap(memory, None, *rest, **options),
     gemm=_gemm,
+    im2col=_im2col,
     full=_full,
     shared=lambda shape, dtype: _full(shape, -99),
     iota=lambda extent: as_tile(np.arange(extent)),
@@ -233,7 +288,8 @@ def namespace(threads, block):
     allocator = SimpleNamespace(allocate_tensor=lambda _, layout, **more: _full(layout[0], -99))
     cute = SimpleNamespace(
         arch=arch,
-        Float32=np.float32,
+        **dict.fromkeys(("Float16", "BFloat16", "Float32"), np.float32),
+        **{name: name for name in (*NIBBLE_VALUES, "Uint8", "Uint16", "Float8E8M0FNU")},
         floor=np.floor,
         kernel=lambda f: f,
         jit=lambda f: f,

@@ -30,6 +30,7 @@ from tests.fuzz import tile_model, workers
 from tests.fuzz.semantics import run_cell
 from tests.fuzz.tile_chains import Chain
 from tests.fuzz.tile_extents import AnyExtents, AnyExtentsWithPrimitives
+from tests.fuzz.tile_formats import WithFormats
 from tests.fuzz.tile_model import LIMITS, STORAGE
 from tests.fuzz.tile_primitives import WithPrimitives
 from tests.fuzz.tile_programs import Program
@@ -37,7 +38,7 @@ from tests.fuzz.tile_programs import Program
 ASSEMBLE_EVERY = 8
 """On the CPU, one program in so many is also compiled to a binary."""
 
-CHAIN_EVERY, PRIMITIVES_EVERY, ANY_EXTENTS_EVERY = 5, 7, 11
+CHAIN_EVERY, PRIMITIVES_EVERY, ANY_EXTENTS_EVERY, FORMATS_EVERY = 5, 7, 11, 6
 
 DOCUMENTED_REFUSALS = (
     "shared memory has no room",
@@ -51,6 +52,8 @@ PATHS = {
     "alternating warpgroups": r"isa\.barrier_arrive",
     "tcgen05": r"isa\.tcgen05_mma",
     "A in tensor memory": r'access_shape = "16x128b"',
+    "sparse MMA": r'mma_atom<"sparse',
+    "im2col": r"im2col = true",
     "mma.sync": r'mma_atom<"mma',
     "MFMA": r'mma_atom<"mfma',
     "interleaved MFMAs": r"_repeats=[2-9]",
@@ -76,6 +79,7 @@ def program_for(seed, device, target=None):
     kind = WithPrimitives if seed % PRIMITIVES_EVERY == PRIMITIVES_EVERY - 1 else kind
     if seed % ANY_EXTENTS_EVERY >= ANY_EXTENTS_EVERY - 2:
         kind = AnyExtents if seed % 2 else AnyExtentsWithPrimitives
+    kind = WithFormats if kind is Program and seed % FORMATS_EVERY == 2 else kind
     return kind(seed, is_pure=device == "loops", target=target)
 
 

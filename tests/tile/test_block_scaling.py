@@ -188,3 +188,37 @@ def test_mistakes_are_refused(mistake, message):
     with pytest.raises(cute.CuteError, match=message) as raised:
         compiled(kernel, random_bytes(16, 16))
     assert "test_block_scaling.py" in str(raised.value)
+
+
+def test_every_e8m0_code_becomes_its_bfloat16(results):  # noqa: F811
+    codes = torch.arange(256).to(torch.uint8).repeat(8)
+    expected = codes.view(torch.float8_e8m0fnu).to(torch.bfloat16)
+    (found,) = results(
+        lambda x: x.bitcast(cute.Float8E8M0FNU).to(cute.BFloat16), codes, like=[expected]
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=slow), pytest.param("cuda", marks=gpu)]
+)
+@pytest.mark.parametrize("steps", [0, 3])
+def test_weights_on_the_right_are_dequantized_in_registers(checked, steps, device):
+    def kernel(x, weights, scales, count, y):
+        acc = tile.zeros((16, 64))
+        for k in tile.pipelined(count[0], stages=2):
+            rows = tile.load(x, (0, k * 128), (16, 128))
+            w = tile.load(weights, (0, k * 64), (64, 64)).bitcast(cute.Float4E2M1FN)
+            factors = tile.load(scales, (0, k * 4), (64, 4)).bitcast(cute.Float8E8M0FNU)
+            acc = tile.gemm(rows, w.T, acc, scale_b=factors.T)
+        tile.store(y, acc, (0, 0))
+
+    x, (weights, scales, w) = (
+        numbers(16, 512, dtype=torch.bfloat16),
+        quantized("mxfp4", 64, 512, 1, 0),
+    )
+    y, count = torch.ones(16, 64), torch.full((4,), steps, dtype=torch.int32)
+    found = instructions(run(kernel, x, weights, scales, count, y, device=device))
+    assert torch.equal(y, x[:, : 128 * steps].float() @ w[:, : 128 * steps].T)
+    assert found["mma.sync"]  # Its 16 rows have become the columns.
+    assert not (found["wgmma"] or found["stmatrix"] or found["shfl"] or found["cp.async.ca"])

@@ -82,8 +82,9 @@ class Hoisting:
         None if it must stay in its place.
         """
         crossed: list[tuple[Effect, Effect]] = []
+        own = (copy, copy["dst"].node) if copy.get("dst") else (copy,)
         for node in ops_of(part):
-            if node not in (copy, copy["dst"].node) and not _can_run_twice(node, part):
+            if node not in own and not _can_run_twice(node, part):
                 return None
             if reads := effects_of(node):
                 if any(_may_precede(each, node, inside) for each in self._waits):

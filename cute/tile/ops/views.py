@@ -166,6 +166,14 @@ class Transpose(View):
         return x.start, [strides[axis] for axis in node["order"]]
 
 
+def _is_part(node: Node, shape: Shape) -> bool:
+    """Whether it takes one of the contiguous blocks of `shape` that its operand divides into."""
+    if node.name != "tile.slice" or node.result.shape != shape or set(node["steps"]) != {1}:
+        return False
+    axes = zip(node["starts"], node["x"].shape, shape, strict=True)
+    return all(start % part == whole % part == 0 for start, whole, part in axes)
+
+
 @define("tile.slice", {"x": "tile"}, "tile", {"starts": tuple, "steps": tuple}, pure=True)
 class Slice(View):
     """Evenly spaced elements along each axis."""
@@ -194,8 +202,19 @@ class Slice(View):
         return layout.cut(node.result.shape) if set(node["steps"]) <= {1, -1} else None
 
     def backward(self, node: Node, layout: RegisterLayout) -> RegisterLayout | None:
-        """In one layout, a flip only exchanges values between the threads that share the axis."""
-        return layout if node["x"].shape == node.result.shape else None
+        """In one layout, a flip only exchanges values between the threads that share the axis.
+
+        A tile that is only split into equal parts is held as those parts, side by side.
+        """
+        x, shape = node["x"], node.result.shape
+        if x.shape == shape:
+            return layout
+        parts = {each["starts"] for each in x.users if _is_part(each, shape)}
+        if len(parts) != len(x.users) or len(parts) * prod(shape) != prod(x.shape):
+            return None
+        for axis, extent in enumerate(x.shape):
+            layout = layout.repeated(axis, extent // shape[axis])
+        return layout
 
     def on_strides(self, node: Node, x: Ramp, strides: list[Any]) -> tuple[Any, list[Any]]:
         return x(squeezed(node["starts"], node["x"].shape)), list(map(mul, strides, node["steps"]))

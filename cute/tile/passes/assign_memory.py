@@ -14,6 +14,9 @@ from cute.tile.ir.graph import Kernel, Node, Var
 from cute.tile.ir.shared_layout import SharedLayout
 from cute.tile.ir.types import buffer
 
+_VECTOR = 16
+"""A copy engine moves rows of at least so many bytes."""
+
 
 def assign_memory(kernel: Kernel, backend: TileBackend) -> None:
     """Put MMA operands and pipelined loads into buffers in shared memory, and lay those out."""
@@ -46,12 +49,14 @@ def _is_global_load(var: Var) -> bool:
 
 
 def _is_left_to_threads(var: Var, backend: TileBackend) -> bool:
-    """Whether it is one row or column, such as of scale factors, beside a producer warp's loads.
+    """Whether it is a few rows or columns, such as of scale factors, beside a producer's loads.
 
     The threads would have to stage it themselves, which takes a barrier in each iteration.
     """
-    kernel = var.node.kernel
-    is_small = len(var.shape) == 2 and 1 in var.shape and max(var.shape) <= kernel.threads
+    if len(var.shape) != 2:
+        return False
+    is_thin = 1 in var.shape or var.shape[MemoryRegion(var.node).axis or 0] * _item(var) < _VECTOR
+    is_small = is_thin and max(var.shape) <= 2 * var.node.kernel.threads
     has_mma = any(x.name == "tile.mma" and tiling_of(x).is_async for x in var.block.nodes)
     return is_small and has_mma and any(each.producer_threads for each in backend.copy_engines())
 

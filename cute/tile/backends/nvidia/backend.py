@@ -43,6 +43,7 @@ from cute.tile.passes.insert_barriers import insert_barriers
 from cute.tile.passes.insert_conversions import insert_conversions
 from cute.tile.passes.insert_waits import insert_waits
 from cute.tile.passes.pad_extents import pad_extents
+from cute.tile.passes.prefetch_registers import prefetch_registers
 from cute.tile.passes.schedule_grid import schedule_grid
 from cute.tile.passes.schedule_loops import schedule_loops
 from cute.tile.passes.schedule_mma import schedule_mma
@@ -58,6 +59,7 @@ _PASSES = (
     infer_layouts,
     select_copies,
     schedule_loops,
+    prefetch_registers,
     schedule_grid,
     clusters.expand_all_gather,
     specialize_warps,

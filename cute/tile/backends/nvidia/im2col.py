@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cute.core.numeric import Int32, facts_of
+from cute.core.numeric import Float64, Int32, facts_of
 from cute.dialects.ir.types import pattern_of
+from cute.math import floor
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.ir.graph import Node
 from cute.tile.lowering.emitter import Emitter
@@ -48,11 +49,19 @@ def can_load(region: MemoryRegion) -> bool:
     return in_range and is_narrow and region.mode == len(axes) + 1 and not region.padded_axes
 
 
+def _divmod(x: Any, divisor: Any) -> tuple[Any, Any]:
+    """Exact for 32-bit integers. LLVM hoists this out of a loop, but no integer division."""
+    if divisor.is_constant:
+        return divmod(x, divisor)
+    quotient = Int32(floor((Float64(x) + 0.5) * (1 / Float64(divisor))))
+    return quotient, x - quotient * divisor
+
+
 def coordinates(node: Node, gpu: Emitter, channel: Any, row: Any) -> list[Any]:
     """The channel, corner, image and tap of the box that starts at a `row` of the tile."""
     window = gpu.unpacked(node["window"])
     rest, corner = Int32(window[0]) + row, []
     for axis in (axes := _axes(window)):
-        rest, position = divmod(rest, Int32(axis.outputs))
+        rest, position = _divmod(rest, Int32(axis.outputs))
         corner.append(position * axis.stride + axis.lower)
     return [channel, *corner, rest, *(Int32(each.offset) for each in axes)]
