@@ -1,4 +1,4 @@
-"""The alias's `jit` and `kernel`. Only functions that they mark follow CuTe DSL's conventions."""
+"""The alias's `jit`, `kernel` and `compile`. Only marked functions follow its conventions."""
 
 from __future__ import annotations
 
@@ -8,11 +8,13 @@ from typing import Any
 
 from cute.compat.arguments import CONVENTIONS
 from cute.compat.experimental.arrays import Array
-from cute.compiler import decorators, launcher
+from cute.compat.targets import chosen_arch
+from cute.compiler import CompiledFunction, GPUArch, decorators, launcher
+from cute.compiler.options import Options
 from cute.core.tensor import Tensor
 from cute.errors import ArgumentError
 
-__all__ = ["jit", "kernel"]
+__all__ = ["compile", "jit", "kernel"]
 
 _LAUNCH_HINTS = (
     "fallback_cluster",
@@ -72,6 +74,15 @@ class KernelFunction(decorators.KernelFunction, _Named):
         return KernelLauncher(self, given, {name: adapted(name, x) for name, x in kwargs.items()})
 
 
+class Compiler(decorators.Compiler):
+    def __call__(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CompiledFunction:
+        """Compile for `CUTE_DSL_ARCH`, if it is set and no option names a target."""
+        arch = None if self._options.target else chosen_arch()
+        options = self._options.updated([GPUArch(arch)] if arch else [])
+        made: CompiledFunction = decorators.Compiler(options)(func, *args, **kwargs)
+        return made
+
+
 def _decorator(kind: Callable[..., Any]) -> Callable[..., Any]:
     def decorate(function: Any = None, *, preprocessor: bool = True) -> Any:
         if not preprocessor:
@@ -85,3 +96,4 @@ def _decorator(kind: Callable[..., Any]) -> Callable[..., Any]:
 
 
 jit, kernel = _decorator(JitFunction), _decorator(KernelFunction)
+compile = Compiler(Options())

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from enum import Enum
 from functools import total_ordering
 
 from cute.compat import toplevel
 from cute.dialects.ir.builder import current, is_building
 from cute.errors import ArgumentError
+from cute.runtime import driver
 from cute.utils import HardwareInfo
 
 __all__ = ["Arch", "BaseDSL", "CuTeDSL", "target_version"]
@@ -46,8 +48,29 @@ Arch = _Target(  # type: ignore[call-arg]
 )
 
 
+class _Environment:
+    """Workers that compile without seeing the GPU set `arch`, or its variable."""
+
+    _arch: str | None = None
+
+    @property
+    def arch(self) -> str | None:
+        return self._arch or os.environ.get("CUTE_DSL_ARCH") or None
+
+    @arch.setter
+    def arch(self, name: str | None) -> None:
+        self._arch = name
+
+
+def chosen_arch() -> str | None:
+    """The target that the program has set. With `--cpu`, the executor's is kept."""
+    return None if driver.is_hidden() else BaseDSL.envar.arch
+
+
 class BaseDSL:
-    """A stub of CuTe DSL's compiler object, which only reports the target."""
+    """Stands for CuTe DSL's compiler object, of which programs only ask and set the target."""
+
+    envar = _Environment()
 
     @classmethod
     def _get_dsl(cls) -> BaseDSL:
@@ -55,7 +78,7 @@ class BaseDSL:
 
     def get_arch_enum(self) -> _Target:
         return Arch.from_string(
-            current().target.name if is_building() else HardwareInfo().get_arch()
+            current().target.name if is_building() else chosen_arch() or HardwareInfo().get_arch()
         )
 
 

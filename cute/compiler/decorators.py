@@ -407,7 +407,8 @@ class Compiler:
         self._options = options
 
     def __getitem__(self, options: Any) -> Compiler:
-        return Compiler(self._options.updated(options if isinstance(options, tuple) else [options]))
+        given = options if isinstance(options, tuple) else [options]
+        return type(self)(self._options.updated(given))
 
     @entry_point
     def __call__(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CompiledFunction:

@@ -16,8 +16,8 @@ from cutlass.base_dsl.typing import FloatMeta
 from cutlass.cute.nvgpu import cpasync
 from cutlass.experimental import primitives
 
-from cute.runtime import versions
-from tests.helpers import refused
+from cute.runtime import driver, versions
+from tests.helpers import fake, refused
 
 
 def run(body, x):
@@ -226,3 +226,18 @@ def test_the_version_follows_the_source(tmp_path, monkeypatch):
         source.write_text(text)
         digests.append(versions.of_source.__wrapped__())
     assert digests[0] == digests[2] != digests[1]
+
+
+def test_a_worker_that_sees_no_gpu_compiles_for_the_chosen_one(monkeypatch):
+    def arch(compile=cute.compile, **options):
+        return compile(cute.jit(lambda x: None), fake((4,)), **options).arch
+
+    monkeypatch.setenv("CUTE_DSL_ARCH", "sm_80")
+    assert arch() == "sm_90a"
+    monkeypatch.setattr(driver, "_hidden", False)
+    assert arch() == arch(cute.compile[cute.OptLevel(1)]) == "sm_80"
+    assert arch(cute.compile[cute.GPUArch("sm_89")]) == arch(options="--gpu-arch sm_89") == "sm_89"
+    dsl = cutlass.CuTeDSL._get_dsl()
+    monkeypatch.setattr(dsl.envar, "_arch", None)
+    dsl.envar.arch = "sm_100a"
+    assert arch() == dsl.get_arch_enum().name == "sm_100a"
