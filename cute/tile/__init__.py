@@ -35,6 +35,7 @@ from cute.tile.operations import (
     zeros,
 )
 from cute.tile.random import philox, rand, randint, randn
+from cute.tile.roles import role
 from cute.tile.scalar_functions import cumprod, cumsum, elementwise, inline_ptx, reduce, scan
 from cute.tile.sorting import argsort, sort, topk
 from cute.tile.values import Tile, full
@@ -78,6 +79,7 @@ __all__ = [
     "randint",
     "randn",
     "reduce",
+    "role",
     "scan",
     "shared",
     "sigmoid",

@@ -184,6 +184,8 @@ class Builder(Static):
         """The names of the ops and attributes so far. What is not here need not be searched for."""
         self.result_types: set[tuple[str, str]] = set()
         """The name of each op so far that has results, with the type of its first."""
+        self.tile_attributes: dict[str, str] = {}
+        """Attributes that each new op of the `tile` dialect gets."""
         self._types: dict[str, Any] = {}
         self._attributes: dict[str, Any] = {}
         self._locations: dict[tuple[int, int], tuple[Any, CodeType]] = {}
@@ -333,6 +335,8 @@ class Builder(Static):
         groups = [arguments.get(operand) for operand in definition.operands]
         lists = [[] if g is None else g if isinstance(g, list) else [g] for g in groups]
         attributes = {key: attribute_of(arguments[key]) for key in definition.attributes}
+        if self.tile_attributes and name.startswith("tile."):
+            attributes |= {key: attribute_of(each) for key, each in self.tile_attributes.items()}
         if definition.has_segments:
             attributes["operandSegmentSizes"] = segment_sizes(lists)
         operands = [value for group in lists for value in group]

@@ -34,16 +34,18 @@ from tests.fuzz.tile_formats import WithFormats
 from tests.fuzz.tile_model import LIMITS, STORAGE
 from tests.fuzz.tile_primitives import WithPrimitives
 from tests.fuzz.tile_programs import Program
+from tests.fuzz.tile_roles import ROLE_REFUSALS, with_roles
 
 ASSEMBLE_EVERY = 8
 """On the CPU, one program in so many is also compiled to a binary."""
 
-CHAIN_EVERY, PRIMITIVES_EVERY, ANY_EXTENTS_EVERY, FORMATS_EVERY = 5, 7, 11, 6
+CHAIN_EVERY, PRIMITIVES_EVERY, ANY_EXTENTS_EVERY, FORMATS_EVERY, ROLES_EVERY = 5, 7, 11, 6, 13
 
 DOCUMENTED_REFUSALS = (
     "shared memory has no room",
     "registers in each thread",
     "bytes of shared memory, but a block",
+    *ROLE_REFUSALS,
 )
 
 PATHS = {
@@ -80,7 +82,14 @@ def program_for(seed, device, target=None):
     if seed % ANY_EXTENTS_EVERY >= ANY_EXTENTS_EVERY - 2:
         kind = AnyExtents if seed % 2 else AnyExtentsWithPrimitives
     kind = WithFormats if kind is Program and seed % FORMATS_EVERY == 2 else kind
-    return kind(seed, is_pure=device == "loops", target=target)
+    program = kind(seed, is_pure=device == "loops", target=target)
+    program.role_seed = seed if seed % ROLES_EVERY == ROLES_EVERY - 1 else None
+    return program
+
+
+def source_of(program):
+    has_roles = program.role_seed is not None and program.threads in (128, 256)
+    return with_roles(program.source(), program.role_seed) if has_roles else program.source()
 
 
 def expected(program, buffers):
@@ -111,7 +120,7 @@ def compiled_for(program, buffers, target):
     names = {name: getattr(cute, name) for name in LIMITS}
     names |= {name: getattr(cute, other) for name, other in _fp8_types(program).items()}
     names |= {"cute": cute, "tile": tile, "__name__": __name__}
-    host = run_cell(program.source(), "<program>", names)["host"]
+    host = run_cell(source_of(program), "<program>", names)["host"]
     arguments = list(map(_passed, program.arguments, buffers))
     compiler = cute.compile[cute.GPUArch(target)] if target else cute.compile
     return compiler(host, *arguments), arguments
@@ -175,7 +184,7 @@ def run(seed, device="cpu", target=None, *, assembles=True):
 def listing(seed, device, target=None):
     program = program_for(seed, device, target)
     return "\n".join(
-        [f"# for {program.target}", *(f"# {x}" for x in program.arguments), program.source()]
+        [f"# for {program.target}", *(f"# {x}" for x in program.arguments), source_of(program)]
     )
 
 

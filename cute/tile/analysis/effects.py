@@ -75,6 +75,15 @@ def _effect(node: Node, name: str, through: Var) -> Effect:
     return Effect(node, through, kind)
 
 
+def has_effects(node: Node) -> bool:
+    """Whether it must run even if nothing uses its results. For loops and branches, False."""
+    if node.is_tile_op:
+        return bool(node.definition.writes or node.definition.has_other_effects)
+    assert node.block
+    is_control_flow = node.blocks or node is node.block.nodes[-1]
+    return not (is_control_flow or node.is_pure or node.name in ("cute.load", "cute.load_vector"))
+
+
 def global_writes(node: Node) -> list[Effect]:
     return [each for each in effects_of(node) if each.writes and not each.is_shared]
 

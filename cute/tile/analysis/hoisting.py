@@ -25,7 +25,7 @@ _WAITS = ("isa.atomic_load", "isa.cluster_wait", "isa.fence", "isa.mbarrier_wait
 _WAITING_PTX = re.compile(r"acquire|atom\.|barrier|fence|griddepcontrol|membar|relaxed|volatile")
 
 
-def _may_wait(node: Node) -> bool:
+def may_wait(node: Node) -> bool:
     """Whether what other blocks or kernels write may be ready only after it."""
     if node.name == "isa.inline_ptx":
         return bool(_WAITING_PTX.search(node.attribute("text")))
@@ -35,6 +35,13 @@ def _may_wait(node: Node) -> bool:
             not x.is_shared for x in effects_of(node)
         )
     return node.name in _WAITS
+
+
+def is_scalar_op(node: Node) -> bool:
+    """Whether any one warp can run it. Of tile ops, only those that load a scalar are such."""
+    if node.name in ("tile.full", "tile.item", "tile.load"):
+        return not any(x.is_tile and x.shape for x in (*node.operands, *node.results))
+    return not node.is_tile_op
 
 
 def waits_of_every_role(kernel: Kernel) -> list[Node]:
@@ -74,7 +81,7 @@ class Hoisting:
     def __init__(self, kernel: Kernel) -> None:
         repeated = waits_of_every_role(kernel)
         self._writes = [each for node in kernel.ops() for each in global_writes(node)]
-        self._waits = [node for node in kernel.ops() if _may_wait(node) and node not in repeated]
+        self._waits = [node for node in kernel.ops() if may_wait(node) and node not in repeated]
 
     def to_run_early(self, copy: Node, part: Slice, inside: Node) -> Disjoint | None:
         """What it takes for the slice `part` of `copy` to run early in a loop or the kernel.

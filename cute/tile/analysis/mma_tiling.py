@@ -131,4 +131,4 @@ def _tiling(
 def tiling_of(mma: Node) -> MmaTiling:
     """That of a `tile.mma` or a `tile.async_mma`."""
     shape = (*mma["acc"].shape, mma["b"].shape[0])
-    return _tiling(shape, mma.kernel.threads, mma["atom"], mma["split"])
+    return _tiling(shape, mma.threads, mma["atom"], mma["split"])

@@ -116,7 +116,7 @@ class MemoryRegion:
 
     def coalesced(self) -> RegisterLayout:
         """The layout in which consecutive threads access consecutive vectors."""
-        threads = self.node.kernel.threads
+        threads = self.node.threads
         return RegisterLayout.blocked(self.tile.shape, threads, self.axis, self.vector_size)
 
     def layout_to_access(self, layout: RegisterLayout) -> RegisterLayout:
@@ -139,4 +139,4 @@ class MemoryRegion:
 def default_layout(var: Var) -> RegisterLayout:
     """For a tile that nothing has a reason to lay out otherwise."""
     vector_size = current().target.vector_bytes * 8 // var.dtype.memory_bits
-    return RegisterLayout.blocked(var.shape, var.node.kernel.threads, None, vector_size)
+    return RegisterLayout.blocked(var.shape, var.origin.threads, None, vector_size)

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from cute.tile.ir.editing import InsertionPoint, Slice
 from cute.tile.ir.graph import LOOPS, CarriedValue, Kernel, Node, Var, position_of
 
+_MOST_REMATERIALIZED_OPS = 48
 
-def backward_slice(roots: Iterable[Node | Var], inside: Node) -> Slice:
-    """The ops and carried values within `inside` that it takes to run `roots`, and those too."""
+
+def backward_slice(
+    roots: Iterable[Node | Var], inside: Node, given: Collection[Var] = frozenset()
+) -> Slice:
+    """The ops and carried values within `inside` that it takes to run `roots`, and those too.
+
+    The values in `given` need not be computed.
+    """
     found: Slice = set()
     pending: list[Node | CarriedValue | Var] = list(roots)
     while pending:
         item = pending.pop()
         if isinstance(item, Var):
             owner = item.block.owner
-            if not inside.block or owner is inside or inside in owner.ancestors():
+            is_inside = not inside.block or owner is inside or inside in owner.ancestors()
+            if is_inside and item not in given:
                 pending.append(item.carried or item.node)
         elif item is not inside and item not in found:
             found.add(item)
@@ -32,6 +40,17 @@ def backward_slice(roots: Iterable[Node | Var], inside: Node) -> Slice:
 
 def ops_of(part: Slice) -> list[Node]:
     return sorted((each for each in part if isinstance(each, Node)), key=position_of)
+
+
+def rematerializable(nodes: list[Node]) -> set[Var]:
+    """The tiles that are cheaper to compute again, in any layout, than to convert."""
+    sizes: dict[Var, int] = {}
+    for node in (each for each in nodes if each.definition.is_cheap(each)):
+        operands = [each for each in node.operands if each.is_tile]
+        if all(each in sizes for each in operands):
+            size = 1 + sum(sizes[each] for each in operands)
+            sizes |= {node.result: size} if size <= _MOST_REMATERIALIZED_OPS else {}
+    return set(sizes)
 
 
 def _host_ops(var: Var) -> set[Node] | None:

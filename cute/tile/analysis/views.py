@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -97,9 +97,9 @@ def readers(var: Var) -> Iterator[Node]:
                 yield user
 
 
-def redirect_readers(old: Var, new: Var) -> None:
+def redirect_readers(old: Var, new: Var, among: Iterable[Node] | None = None) -> None:
     """Make the readers of `old` read `new`, which need be defined only just before the first."""
-    for reader in dict.fromkeys(readers(old)):
+    for reader in dict.fromkeys(readers(old) if among is None else among):
         for operand in dict.fromkeys(reader.operands):
             if operand.is_tile and root_of(operand) is old:
                 view = same_view_of(operand, new, InsertionPoint.before(reader))

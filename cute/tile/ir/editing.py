@@ -29,27 +29,32 @@ def new_var(kind: Any, node: Node, block: Block) -> Var:
 
 @dataclass
 class InsertionPoint:
-    """New ops go just before `next`, and take the source line `location`."""
+    """New ops go just before `next`, and take the source line `location` and the warp `role`."""
 
     next: Node
     location: Any
+    role: str | None = None
+
+    @classmethod
+    def _like(cls, following: Node, model: Node) -> InsertionPoint:
+        return cls(following, model.location, model.named.get("role"))
 
     @classmethod
     def before(cls, node: Node, like: Node | None = None) -> InsertionPoint:
-        return cls(node, (like or node).location)
+        return cls._like(node, like or node)
 
     @classmethod
     def after(cls, node: Node, like: Node | None = None) -> InsertionPoint:
         assert node.block
-        return cls(node.block.nodes[node.block.nodes.index(node) + 1], (like or node).location)
+        return cls._like(node.block.nodes[node.block.nodes.index(node) + 1], like or node)
 
     @classmethod
     def at_start(cls, block: Block, like: Node | None = None) -> InsertionPoint:
-        return cls(block.nodes[0], (like or block.owner).location)
+        return cls._like(block.nodes[0], like or block.owner)
 
     @classmethod
     def at_end(cls, block: Block, like: Node | None = None) -> InsertionPoint:
-        return cls(block.nodes[-1], (like or block.owner).location)
+        return cls._like(block.nodes[-1], like or block.owner)
 
     @property
     def block(self) -> Block:
@@ -83,7 +88,7 @@ class InsertionPoint:
         `result` is the type of its result, or a list of several.
         """
         node = Node(name, self.location, None)
-        redefine(node, name, **arguments)
+        redefine(node, name, **{"role": self.role, **arguments})
         self._add(node, result if isinstance(result, list) else [result] if result else [])
         for _ in range(OPS[name].regions):
             add_block(node, "gpu.yield")
@@ -166,7 +171,8 @@ def add_block(node: Node, terminator: str) -> Block:
 
 
 def redefine(node: Node, name: str, /, **arguments: Any) -> None:
-    """Turn `node` into a tile op with these operands and attributes. It keeps its results."""
+    """Turn `node` into a tile op with these operands and attributes. It keeps results and role."""
+    arguments.setdefault("role", node.named.get("role"))
     node.name, node.operands, node.operand_names, node.attributes = name, [], [], {}
     for key in OPS[name].operands:
         given = arguments.pop(key, None)
@@ -230,6 +236,16 @@ def remove_carried(removed: Collection[CarriedValue]) -> None:
         for block in owner.blocks:
             block.arguments = [x for x in block.arguments if x.carried not in removed]
         owner.kernel.is_edited = True
+
+
+def keep_only(part: Slice, inside: Node) -> None:
+    """Erase the ops and carried values within `inside` that are not in a slice."""
+    owners = [inside, *(node for node in inside.walk() if node.blocks and node in part)]
+    carried = {each for node in owners for each in node.blocks[-1].nodes[-1].carries.values()}
+    remove_carried(carried - part)
+    for block in (block for node in owners for block in node.blocks):
+        block.nodes = [*(node for node in block.nodes[:-1] if node in part), block.nodes[-1]]
+    inside.kernel.is_edited = True
 
 
 def add_carried(loop: Node, initial: Var) -> Var:

@@ -67,6 +67,14 @@ class Var:
         """The register layout or shared layout in its type; None if it has no storage."""
         return getattr(self.kind, "layout", None)
 
+    @property
+    def origin(self) -> Node:
+        """The op that computes it; or, if it is carried, the first value that it has."""
+        var = self
+        while var.carried:
+            var = var.carried.given[0]
+        return var.node
+
     def __str__(self) -> str:
         """A tile as its author knows it."""
         line = line_of(self.node.location)
@@ -169,6 +177,20 @@ class Node:
             node = node.block.owner
         assert isinstance(node, Kernel)
         return node
+
+    @property
+    def role(self) -> str | None:
+        """The name of the warp role that runs it, if there is one."""
+        around = (self, *self.ancestors())
+        names = (x.named.get("name" if x.name == "tile.role" else "role") for x in around)
+        return next(filter(None, names), None)
+
+    @property
+    def threads(self) -> int:
+        """How many threads hold its tiles: those of the user's role, or else of the block."""
+        kernel = self.kernel
+        own = "roles" in kernel.named and kernel.get(f"threads.{self.role}")
+        return int(own or kernel.threads)
 
     def ancestors(self) -> Iterator[Node]:
         """The loops, branches and other ops around it inside the kernel, from the innermost."""

@@ -45,7 +45,7 @@ class Emitter:
 
     A tile in registers becomes a `TensorSSA` of this thread's values, a fragment a register tensor,
     and a buffer a `SharedArray`. A scalar stays a `Value`. Inside a warp role, `barrier_threads`
-    is the count of threads that meet at a barrier.
+    is the count of threads that meet at a barrier, and `barrier_id` is its number.
     """
 
     backend: TileBackend
@@ -54,6 +54,7 @@ class Emitter:
     warp: Any
     values: dict[Var, Any]
     barrier_threads: int | None = None
+    barrier_id: int = 0
 
     def __getitem__(self, var: Var) -> Any:
         return self.values[var]
@@ -82,7 +83,7 @@ class Emitter:
         return conversions.convert(self.values[root], root.layout, layout, at, self.thread)
 
     def barrier(self) -> None:
-        arch.barrier(number_of_threads=self.barrier_threads)
+        arch.barrier(barrier_id=self.barrier_id, number_of_threads=self.barrier_threads)
 
     def emit_ops(self, block: Block) -> None:
         """All of a block but its terminator."""

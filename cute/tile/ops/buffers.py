@@ -40,6 +40,8 @@ class Alloc(TileOp):
     `depths`, allocate-memory multiplies its stages by the first of them that fits.
     """
 
+    overlaps_mma = True
+
     def lower(self, node: Node, gpu: Any) -> SharedArray:
         """The CPU's checker keeps accesses inside the buffer, and quotes this line for it."""
         var, start = node.result, node["offset"]
@@ -66,6 +68,7 @@ class BufferStore(ReadsInCurrentLayout):
     """Fill a buffer from the threads' registers."""
 
     writes = ("dst",)
+    overlaps_mma = True
 
     def lower(self, node: Node, gpu: Any) -> None:
         values = gpu.read(node["x"], node["layout"])

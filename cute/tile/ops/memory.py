@@ -162,6 +162,7 @@ class StagedStore(RegionAccess):
     """
 
     writes = ("memory", "staging")
+    overlaps_mma = True
 
     def write_kind(self, node: Node, name: str) -> str:
         return "private" if name == "staging" else str(node.get("function", "write"))

@@ -44,11 +44,14 @@ class WarpSpecialize(TileOp):
 @define(
     "tile.role",
     attributes={"name": str, "first_warp": int, "warps": int},
-    decisions={"registers": int},
+    decisions={"registers": int, "barrier": int},
     regions=1,
 )
 class Role(TileOp):
-    """The program of `warps` warps from `first_warp` on, whose threads each have `registers`."""
+    """The program of `warps` warps from `first_warp` on, whose threads each have `registers`.
+
+    They synchronize at the named `barrier`, or else at the first.
+    """
 
     has_other_effects = True
 
@@ -58,4 +61,5 @@ class Role(TileOp):
             thread = leaves.with_facts(gpu.thread - first * size, Facts(0, warps * size - 1))
             warp = leaves.with_facts(gpu.warp - first, Facts(0, warps - 1))
             own = replace(gpu, thread=thread, warp=warp, barrier_threads=warps * size)
+            own.barrier_id = node.get("barrier", 0)
             own.emit_ops(node.blocks[0])

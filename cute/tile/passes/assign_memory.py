@@ -7,6 +7,7 @@ from math import gcd
 from cute.tile.analysis import views
 from cute.tile.analysis.mma_tiling import K_AXES, MmaTiling, tiling_of
 from cute.tile.analysis.regions import MemoryRegion
+from cute.tile.analysis.roles import crosses_roles, readers_by_role, role_of
 from cute.tile.analysis.slices import stages_of
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import InsertionPoint, arguments_of, erase, redefine, update
@@ -22,6 +23,8 @@ def assign_memory(kernel: Kernel, backend: TileBackend) -> None:
     """Put MMA operands and pipelined loads into buffers in shared memory, and lay those out."""
     buffers = _Buffers(backend)
     addressing = _address_tiles(kernel)
+    for var in _passed_tiles(kernel):
+        buffers.pass_on(var)
     for node in kernel.ops("tile.alloc_shared", "tile.load"):
         is_pipelined = _is_global_load(node.result) and stages_of(node) > 1
         is_pipelined = is_pipelined and not _is_left_to_threads(node.result, backend)
@@ -40,6 +43,12 @@ def assign_memory(kernel: Kernel, backend: TileBackend) -> None:
         var.set_kind(buffer(var.dtype, SharedLayout.row_major(var.shape, _item(var))))
 
 
+def _passed_tiles(kernel: Kernel) -> list[Var]:
+    """Those that go from one of the user's warp roles to another."""
+    reads = (x for node in kernel.ops() if kernel.get("roles") for x in node.operands if x.is_tile)
+    return list(filter(crosses_roles, dict.fromkeys(map(views.root_of, reads))))
+
+
 def _item(var: Var) -> int:
     return var.dtype.memory_bits // 8
 
@@ -56,7 +65,7 @@ def _is_left_to_threads(var: Var, backend: TileBackend) -> bool:
     if len(var.shape) != 2:
         return False
     is_thin = 1 in var.shape or var.shape[MemoryRegion(var.node).axis or 0] * _item(var) < _VECTOR
-    is_small = is_thin and max(var.shape) <= 2 * var.node.kernel.threads
+    is_small = is_thin and max(var.shape) <= 2 * var.node.threads
     has_mma = any(x.name == "tile.mma" and tiling_of(x).is_async for x in var.block.nodes)
     return is_small and has_mma and any(each.producer_threads for each in backend.copy_engines())
 
@@ -117,13 +126,24 @@ class _Buffers:
         layout = self._layout(root)
         return self._backend.can_read_in_place(layout, window.axes[k_axis] == layout.axis)
 
-    def _copy_of(self, var: Var, k_axis: int) -> Var:
+    def _copy_of(self, var: Var, axis: int) -> Var:
         """It is made as soon as the tile is, and so not in each iteration of an inner loop."""
         is_result = var.node.block is var.block
         at = InsertionPoint.after(var.node) if is_result else InsertionPoint.at_start(var.block)
+        at.role = var.origin.role
         copy = at.to_buffer(var, SharedLayout.row_major(var.shape, _item(var)))
-        self._axes[copy] = k_axis
+        self._axes[copy] = axis
         return copy
+
+    def pass_on(self, var: Var) -> None:
+        """Other roles read a load where it arrives, and any other tile from a copy."""
+        readers = readers_by_role(var)
+        if not _is_global_load(var):
+            others = [x for role, own in readers.items() if role != role_of(var) for x in own]
+            views.redirect_readers(var, copy := self._copy_of(var, len(var.shape) - 1), others)
+            copy.node.kernel.reindex()
+            var = copy
+        self.panel_units[var] = 0
 
     def place_operands(self, mma: Node) -> None:
         tiling = tiling_of(mma)

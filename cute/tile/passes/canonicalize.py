@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from cute.errors import TraceError
 from cute.tile.analysis import views
+from cute.tile.analysis.effects import has_effects
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.slices import copy_host_value, is_host_check, stages_of
 from cute.tile.analysis.uniformity import divergent_values
@@ -37,7 +38,7 @@ def canonicalize(kernel: Kernel, backend: TileBackend) -> None:
 
 
 def _is_erasable(node: Node) -> bool:
-    return node.is_tile_op and not (node.definition.writes or node.definition.has_other_effects)
+    return node.is_tile_op and not has_effects(node)
 
 
 def simplify_carried_tiles(kernel: Kernel) -> None:

@@ -15,14 +15,13 @@ from cute.dialects.ir.builder import current
 from cute.errors import ArchitectureError
 from cute.tile.analysis import views
 from cute.tile.analysis.regions import default_layout
+from cute.tile.analysis.slices import rematerializable
 from cute.tile.backend import TileBackend
 from cute.tile.ir.definition import Anchor, Priority
 from cute.tile.ir.editing import InsertionPoint
 from cute.tile.ir.graph import Kernel, Node, Var
 from cute.tile.ir.register_layout import RegisterLayout
 from cute.tile.ir.types import RegistersType, registers
-
-_MOST_REMATERIALIZED_OPS = 48
 
 _Proposal = tuple[Var, RegisterLayout | None]
 
@@ -42,7 +41,8 @@ def infer_layouts(kernel: Kernel, backend: TileBackend) -> None:
         for at, carried in node.carries.items():
             given, kind = node.operands[at], carried.targets[0].kind
             if given.is_tile and given.kind != kind:
-                copy = InsertionPoint.before(node).add("tile.convert_layout", kind, x=given)
+                at_end = InsertionPoint(node, node.location, given.origin.role)
+                copy = at_end.add("tile.convert_layout", kind, x=given)
                 node.operands[at] = copy.result
 
 
@@ -53,17 +53,6 @@ def _check_fits(var: Var) -> None:
             f"{var} would take {needed} registers in each thread, which has {available}",
             fix="use a smaller tile or a larger block.",
         )
-
-
-def _rematerialized(nodes: list[Node]) -> set[Var]:
-    """The tiles that are cheaper to compute again, in any layout, than to convert."""
-    sizes: dict[Var, int] = {}
-    for node in (each for each in nodes if each.definition.is_cheap(each)):
-        operands = [each for each in node.operands if each.is_tile]
-        if all(each in sizes for each in operands):
-            size = 1 + sum(sizes[each] for each in operands)
-            sizes |= {node.result: size} if size <= _MOST_REMATERIALIZED_OPS else {}
-    return set(sizes)
 
 
 def _neighbours(var: Var, layout: RegisterLayout) -> Iterator[_Proposal]:
@@ -84,7 +73,7 @@ class LayoutAssignment:
     """The result of propagating the anchors of `nodes`."""
 
     def __init__(self, nodes: list[Node]) -> None:
-        self._rematerialized, self._found = _rematerialized(nodes), dict[Var, RegisterLayout]()
+        self._rematerialized, self._found = rematerializable(nodes), dict[Var, RegisterLayout]()
         anchors = [each for node in nodes for each in node.definition.anchors(node)]
         made = (var for node in nodes for var in node.results if self.takes_registers(var))
         anchors += [Anchor(Priority.DEFAULT, var, default_layout(var)) for var in made]

@@ -17,6 +17,7 @@ from cute.tile.analysis.effects import (
     completions,
     effects_of,
 )
+from cute.tile.analysis.roles import user_programs
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import InsertionPoint
 from cute.tile.ir.graph import LOOPS, Block, Kernel, Node, Var
@@ -28,7 +29,8 @@ _THREAD_LEVEL_WAITS = ("isa.bulk_wait", "isa.cp_async_wait", "isa.wgmma_wait")
 
 def insert_barriers(kernel: Kernel, backend: TileBackend) -> None:
     """Put a barrier between any two accesses by different threads that could race."""
-    _Analysis(kernel).visit(kernel.main_block)
+    for block in user_programs(kernel):
+        _Analysis(kernel).visit(block)
 
 
 class _Access(NamedTuple):
@@ -90,6 +92,10 @@ class _Analysis:
                 self._pending.update(
                     x for op in self._completions[node] for x in self._accesses(op)
                 )
+            elif node.name == "tile.buffer_store" and node["dst"].node.name == "tile.subview":
+                operands = [each for each in self._accesses(node) if each.kind == "read"]
+                self._order(node, operands)  # Its pipeline orders the write.
+                self._pending.update(operands)
             elif node.name == "tile.async_copy":
                 # A stage is ordered by its pipeline. Any other buffer's write lands at the wait.
                 is_staged, accesses = (

@@ -35,7 +35,7 @@ def pad_extents(kernel: Kernel, backend: TileBackend) -> None:
     """Pad extents that spread badly over the block, or keep a GEMM off the tensor cores."""
     nodes = list(kernel.ops())
     tiles = list(dict.fromkeys(var for node in nodes for var in tiles_of(node)))
-    sizes = {kernel.threads, *(extent for var in tiles for extent in var.shape)}
+    sizes = {*(x.origin.threads for x in tiles), *(extent for var in tiles for extent in var.shape)}
     gemms = [
         x
         for x in kernel.ops("tile.gemm")
@@ -89,7 +89,7 @@ def _for_tensor_cores(
     gemm: Node, backend: TileBackend, groups: AxisGroups, extents: Extents
 ) -> Extents:
     """The padding that leaves each thread the least work. An asynchronous MMA counts half."""
-    axes, warps = _mnk(gemm, groups), gemm.kernel.threads // current().target.warp_size
+    axes, warps = _mnk(gemm, groups), gemm.threads // current().target.warp_size
     counts = {1, warps // (warps & -warps), *gemm["split"]}
     multiples = {count * each for count in counts for each in _MMA_MULTIPLES}
 
@@ -128,7 +128,7 @@ def _held_tiles(nodes: list[Node], groups: AxisGroups) -> dict[_Tiles, int]:
     def add(var: Var, axis: int | None, run: int) -> None:
         own = groups.of(var)
         key = frozenset(each for each, extent in zip(own, var.shape, strict=True) if extent > 1)
-        kind = kinds.setdefault(key, _Tiles(own, axis, run, var.node.kernel.threads))
+        kind = kinds.setdefault(key, _Tiles(own, axis, run, var.origin.threads))
         held[kind] = max(held.get(kind, 0), layouts.wanted(var).size)
 
     for region in (MemoryRegion(node) for node in nodes if node.get("memory")):

@@ -11,6 +11,7 @@ from math import prod
 from cute.tile.analysis import views
 from cute.tile.analysis.hoisting import Hoisting, require_disjoint, waits_of_every_role
 from cute.tile.analysis.regions import MemoryRegion
+from cute.tile.analysis.roles import EVERY_ROLE, LOAD, crosses_roles, user_roles
 from cute.tile.analysis.slices import backward_slice, ops_of, stages_of
 from cute.tile.backend import CopyEngine, TileBackend
 from cute.tile.ir.graph import LOOPS, CarriedValue, Kernel, Node, position_of
@@ -25,12 +26,13 @@ def schedule_loops(kernel: Kernel, backend: TileBackend) -> None:
     produced = [copy for copy in copies if copy["engine"] in producers]
     pipelines: dict[tuple[Node, Node], int] = {}
     for copy, live_range in _live_ranges(produced).items():
-        copy.named |= {"role": "load", "pipeline": pipelines.setdefault(live_range, len(pipelines))}
+        copy.named |= {"role": LOAD, "pipeline": pipelines.setdefault(live_range, len(pipelines))}
         if axes := _multicast_axes(copy, producers[copy["engine"]]):
             copy.named["multicast"] = axes
-    for wait in waits_of_every_role(kernel) if produced else ():
-        wait.named["role"] = "all"
+    for wait in waits_of_every_role(kernel) if produced or user_roles(kernel) else ():
+        wait.named["role"] = EVERY_ROLE
     others = [copy for copy in copies if copy not in produced and stages_of(copy) > 1]
+    others = [copy for copy in others if not crosses_roles(copy["dst"])]
     _prefetch(others, Hoisting(kernel)) if others else None
 
 

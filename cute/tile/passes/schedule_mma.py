@@ -235,4 +235,7 @@ def _can_ping_pong(mma: Node) -> bool:
     assert tiling.atom
     groups, spare = divmod(kernel.threads, tiling.atom.threads)
     uses_barriers = any(node.name.startswith(_MAY_NAME_BARRIERS) for node in kernel.ops())
-    return tiling.accumulates_in_registers and groups > 1 and not (spare or uses_barriers)
+    is_main = mma.ancestor_in(kernel.main_block) is not None
+    return (
+        is_main and tiling.accumulates_in_registers and groups > 1 and not (spare or uses_barriers)
+    )

@@ -5,8 +5,9 @@ from __future__ import annotations
 from cute.dialects.ir.builder import current
 from cute.tile.analysis import views
 from cute.tile.analysis.effects import effects_of
-from cute.tile.analysis.hoisting import Disjoint, Hoisting, require_disjoint
+from cute.tile.analysis.hoisting import Disjoint, Hoisting, is_scalar_op, require_disjoint
 from cute.tile.analysis.regions import MemoryRegion
+from cute.tile.analysis.roles import crosses_roles
 from cute.tile.analysis.slices import backward_slice, is_known_on_host, ops_of, stages_of
 from cute.tile.backend import CopyEngine, TileBackend
 from cute.tile.ir.editing import InsertionPoint, arguments_of, redefine, update
@@ -27,7 +28,11 @@ def select_copies(kernel: Kernel, backend: TileBackend) -> None:
     copies = kernel.ops("tile.async_copy")
     for engine in backend.copy_engines():
         able = [x for x in copies if not x.get("engine") and engine.can_load(MemoryRegion(x))]
-        for copy in _for_producer(kernel, able, engine) if engine.producer_threads else able:
+        if engine.producer_threads:
+            able = _for_producer(kernel, able, engine)
+        elif engine.name != CopyEngine.name:  # A role passes on only what is complete.
+            able = [each for each in able if not crosses_roles(each["dst"])]
+        for copy in able:
             copy.named["engine"] = engine.name
     stores = [x for x in kernel.ops("tile.store", "tile.atomic") if not _is_read(x)]
     needs = {store: _to_finish_late(store) for store in stores}
@@ -39,16 +44,9 @@ def select_copies(kernel: Kernel, backend: TileBackend) -> None:
             store.named["layout"] = region.layout_to_access(store["layout"])
 
 
-def _needs_one_warp(node: Node) -> bool:
-    """Of tile ops, only those that load a scalar can run in a producer warp."""
-    if node.name in ("tile.full", "tile.item", "tile.load"):
-        return not any(x.is_tile and x.shape for x in (*node.operands, *node.results))
-    return not node.is_tile_op
-
-
 def _for_producer(kernel: Kernel, copies: list[Node], engine: CopyEngine) -> list[Node]:
     """Those that a producer warp can issue, ahead of the others. It must be worth a loop."""
-    is_full = kernel.threads + engine.producer_threads > current().target.max_block_threads
+    is_full = kernel.launched_threads + engine.producer_threads > current().target.max_block_threads
     if not copies or is_full or kernel.ops(*_FOR_ALL_THREADS):
         return []
     hoisting, chosen = Hoisting(kernel), dict[Node, Disjoint]()
@@ -61,7 +59,7 @@ def _for_producer(kernel: Kernel, copies: list[Node], engine: CopyEngine) -> lis
         feeds_pipeline = max(stages_of(copy), views.first_use(copy["dst"]).get("stages", 1)) > 1
         if (
             is_known_on_host(copy["memory"])
-            and all(_needs_one_warp(x) for x in ops_of(part) if x not in (copy, copy["dst"].node))
+            and all(is_scalar_op(x) for x in ops_of(part) if x not in (copy, copy["dst"].node))
             and not any(isinstance(x, CarriedValue) and x.targets[0].is_tile for x in part)
             and (earlier := hoisting.to_run_early(copy, part, kernel)) is not None
             and (feeds_pipeline or not earlier)

@@ -32,9 +32,7 @@ def select_mma(kernel: Kernel, backend: TileBackend) -> None:
         redefine(gemm, "tile.mma", **{**arguments_of(gemm), "atom": "", **chosen})
     for gemm in kernel.ops("tile.sparse_gemm"):
         shape = (*gemm.result.shape, gemm["b"].shape[0])
-        if not (
-            best := backend.sparse_tiling(gemm["a"].dtype, shape, kernel.threads, gemm["split"])
-        ):
+        if not (best := backend.sparse_tiling(gemm["a"].dtype, shape, gemm.threads, gemm["split"])):
             gemm.set_location()
             raise LayoutError(
                 f"this target has no sparse MMA for {gemm.result}", fix="trace the kernel for it."
@@ -50,7 +48,7 @@ def has_tensor_cores(backend: TileBackend, a: DType, b: DType, c: DType) -> bool
 
 def tilings(gemm: Node, backend: TileBackend, shape: Shape) -> Iterator[MmaTiling]:
     """The ways to run `gemm` on the tensor cores, if its M, N and K were `shape`."""
-    (m, n, k), threads = shape, gemm.kernel.threads
+    (m, n, k), threads = shape, gemm.threads
     (a, b, c), warp_size = (each.dtype for each in gemm.operands), current().target.warp_size
     warps = threads // warp_size
     counts = [count for count in range(1, warps + 1) if warps % count == 0]

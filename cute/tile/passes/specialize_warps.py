@@ -1,8 +1,9 @@
 """The specialize-warps pass.
 
-Each role that copies name gets a warp of its own. Its program is those copies and their backward
-slice, which finds their addresses and conditions. The user's threads keep everything else, and
-wait for each pipeline's stage where they first use it.
+Each role that ops name gets warps of its own. Its program is those ops and their backward slice,
+which finds their addresses and conditions. The block's own threads keep everything else. A buffer
+that one role fills for others becomes a pipeline, and each reader waits for its stage where it
+first uses it. Every role keeps the order of the sequential program, so they cannot deadlock.
 """
 
 from __future__ import annotations
@@ -13,115 +14,153 @@ from math import prod
 from cute.core.numeric import Int64
 from cute.dialects.ir.builder import current
 from cute.tile.analysis import views
+from cute.tile.analysis.effects import has_effects
+from cute.tile.analysis.roles import (
+    COMPUTE,
+    EVERY_ROLE,
+    LOAD,
+    crosses_roles,
+    readers_by_role,
+    role_of,
+    user_roles,
+)
 from cute.tile.analysis.slices import backward_slice, program_of, stages_of
 from cute.tile.backend import TileBackend
-from cute.tile.ir.editing import InsertionPoint, erase, erase_unused, update
+from cute.tile.ir.editing import InsertionPoint, Slice, keep_only, update
 from cute.tile.ir.graph import Kernel, Node, Var, position_of
 from cute.tile.ir.shared_layout import SharedLayout
 from cute.tile.ir.types import PIPELINE, STATE, buffer
 
+_LAST_BARRIER = 15
+"""The user's roles take named barriers from here down. Ping-pong takes them from 1 up."""
 
-def make_pipeline(at: InsertionPoint, stages: int, blocks: int) -> Var:
-    """One whose stages are released by each of the user's warps, in that many `blocks`."""
+
+def make_pipeline(at: InsertionPoint, stages: int, blocks: int, warps: int) -> Var:
+    """One whose stages are released by that many `warps`, in each of that many `blocks`."""
     kind = buffer(Int64, SharedLayout.row_major((2 * stages,), 8))
     barriers = at.add("tile.alloc", kind, use="barriers", permanent=True).result
-    releases = at.next.kernel.threads // current().target.warp_size * blocks
-    given = {"stages": stages, "blocks": blocks, "releases": releases}
+    given = {"stages": stages, "blocks": blocks, "releases": warps * blocks}
     return at.add("tile.make_pipeline", PIPELINE, barriers=barriers, **given).result
 
 
-class _Pipeline:
-    """The copies that fill one stage together, and the ops between which the stage is read."""
+def _warps_of(kernel: Kernel) -> dict[str, int]:
+    own = {name: each.warps for name, each in user_roles(kernel).items()}
+    return {COMPUTE: kernel.threads // current().target.warp_size, **own, LOAD: 1}
 
-    def __init__(self, copies: list[Node], setup: InsertionPoint) -> None:
-        self.copies, self._stages = copies, stages_of(copies[0])
-        self._tiles = tiles = [copy["dst"] for copy in copies]
-        self._first = min(map(views.first_use, tiles), key=position_of)
-        self._last = max(map(views.last_use, tiles), key=position_of)
-        self.is_multicast = any(copy.get("multicast") for copy in copies)
+
+class _Pipeline:
+    """The ops that fill one stage together, and for each role the ops that read the stage."""
+
+    def __init__(self, writers: list[Node], setup: InsertionPoint) -> None:
+        self._writers, self.role = writers, role_of(writers[0])
+        request = user_roles(setup.next.kernel).get(self.role)
+        self._stages = (
+            stages_of(writers[0]) if self.role == LOAD else request.stages if request else 1
+        )
+        self._tiles = [each["dst"] for each in writers]
+        self._readers = [readers_by_role(each) for each in self._tiles]
+        self._spans = {role: self._span(role) for each in self._readers for role in each}
+        self.is_multicast = any(each.get("multicast") for each in writers)
         self._buffers = [
-            InsertionPoint.before(setup.next, x.node)
+            InsertionPoint(setup.next, x.node.location)
             .add("tile.alloc", buffer(x.dtype, x.layout, self._stages))
             .result
-            for x in tiles
+            for x in self._tiles
         ]
+
+    def _span(self, role: str) -> tuple[Node, Node]:
+        """The first and the last op of the writers' block in which `role` reads the stage."""
+        readers = (each for found in self._readers for each in found.get(role, ()))
+        tops = [top for each in readers if (top := each.ancestor_in(self._tiles[0].block))]
+        return min(tops, key=position_of), max(tops, key=position_of)
 
     def declare(self, setup: InsertionPoint) -> Var:
-        blocks = prod(setup.next.kernel.cluster) if self.is_multicast else 1
-        self._pipeline = make_pipeline(setup, self._stages, blocks)
+        kernel = setup.next.kernel
+        blocks, warps = prod(kernel.cluster) if self.is_multicast else 1, _warps_of(kernel)
+        self._pipeline = make_pipeline(
+            setup, self._stages, blocks, sum(warps[x] for x in self._spans)
+        )
+        if self.role != LOAD:
+            self._pipeline.node.named["commits"] = warps[self.role]
         return self._pipeline
 
-    def _state(self, at: InsertionPoint, *, is_producer: bool) -> Var:
-        made = at.add(
-            "tile.pipeline_state", STATE, pipeline=self._pipeline, is_producer=is_producer
-        )
-        return made.result
+    def _state(self, start: InsertionPoint, role: str, *, is_producer: bool) -> Var:
+        given = {"pipeline": self._pipeline, "is_producer": is_producer, "role": role}
+        return start.add("tile.pipeline_state", STATE, **given).result
 
-    def add_consumer(self, start: InsertionPoint) -> None:
-        state, at = self._state(start, is_producer=False), InsertionPoint.before(self._first)
-        index = at.add("tile.pipeline_wait", "i32", state=state).result
-        for old, whole in zip(self._tiles, self._buffers, strict=True):
-            at.location = old.node.location
-            views.redirect_readers(
-                old, at.add("tile.subview", old.kind, buffer=whole, index=index).result
-            )
-        at = InsertionPoint.after(self._last)
-        at.add("tile.pipeline_release", state=state, index=index)
-        at.add("tile.pipeline_advance", state=state)
+    def add_producer(self, start: InsertionPoint) -> None:
+        state = self._state(start, self.role, is_producer=True)
+        at = InsertionPoint.before(self._writers[0])
+        index = at.add("tile.pipeline_acquire", "i32", state=state).result
+        for writer, whole in zip(self._writers, self._buffers, strict=True):
+            at = InsertionPoint.before(writer)
+            stage = at.add("tile.subview", writer["dst"].kind, buffer=whole, index=index).result
+            is_copy = writer.name == "tile.async_copy"
+            update(writer, dst=stage, state=state if is_copy else None, pipeline=None)
+        InsertionPoint.after(self._writers[-1]).add("tile.pipeline_commit", state=state)
+        if self.is_multicast:
+            at = InsertionPoint.at_end(start.block, start.block.owner)
+            at.add("tile.pipeline_drain", state=state, role=self.role)
 
-    def add_producer(self, start: InsertionPoint) -> list[Node]:
-        """The ops are added around the copies, and returned with them, for the caller to move."""
-        self.producer = state = self._state(start, is_producer=True)
-        acquire = InsertionPoint.before(self.copies[0]).add(
-            "tile.pipeline_acquire", "i32", state=state
-        )
-        stages = [
-            InsertionPoint.before(copy).add(
-                "tile.subview", copy["dst"].kind, buffer=x, index=acquire.result
-            )
-            for copy, x in zip(self.copies, self._buffers, strict=True)
-        ]
-        for copy, stage in zip(self.copies, stages, strict=True):
-            update(copy, dst=stage.result, state=state, role=None, pipeline=None)
-        commit = InsertionPoint.after(self.copies[-1]).add("tile.pipeline_commit", state=state)
-        return [acquire, *stages, *self.copies, commit]
+    def add_consumers(self, start: InsertionPoint) -> None:
+        for role, (first, last) in self._spans.items():
+            state = self._state(start, role, is_producer=False)
+            at = InsertionPoint(first, first.location, role)
+            index = at.add("tile.pipeline_wait", "i32", state=state).result
+            for old, whole, readers in zip(self._tiles, self._buffers, self._readers, strict=True):
+                at.location = old.node.location
+                stage = at.add("tile.subview", old.kind, buffer=whole, index=index).result
+                views.redirect_readers(old, stage, readers.get(role, ()))
+            (at := InsertionPoint.after(last)).role = role
+            at.add("tile.pipeline_release", state=state, index=index)
+            at.add("tile.pipeline_advance", state=state)
+
+
+def _writers_of_pipelines(kernel: Kernel) -> list[list[Node]]:
+    grouped: dict[int | Node, list[Node]] = defaultdict(list)
+    for node in kernel.ops("tile.async_copy", "tile.buffer_store"):
+        if node.get("role") == LOAD or crosses_roles(node["dst"]):
+            grouped[node.get("pipeline", node)].append(node)
+    return list(grouped.values())
 
 
 def specialize_warps(kernel: Kernel, backend: TileBackend) -> None:
-    """Move the copies that have a role into producer warps, which feed the others by pipelines."""
-    grouped: dict[tuple[str, int], list[Node]] = defaultdict(list)
-    for copy in (each for each in kernel.ops("tile.async_copy") if each.get("role")):
-        grouped[copy["role"], copy["pipeline"]].append(copy)
-    if not grouped:
+    """Move the ops that have a role into warps of their own, and join the roles by pipelines."""
+    if not ((writers := _writers_of_pipelines(kernel)) or user_roles(kernel)):
         return
     *program, _ = program_of(kernel)
-    setup, warp_size = InsertionPoint.at_end(kernel.body), current().target.warp_size
-    pipelines = {key: _Pipeline(copies, setup) for key, copies in grouped.items()}
-    setup.add("tile.init_pipelines", pipelines=[x.declare(setup) for x in pipelines.values()])
-    is_multicast = any(each.is_multicast for each in pipelines.values())
+    setup, warps = InsertionPoint.at_end(kernel.body), _warps_of(kernel)
+    pipelines = [_Pipeline(each, setup) for each in writers]
+    setup.add("tile.init_pipelines", pipelines=[each.declare(setup) for each in pipelines])
+    is_multicast = any(each.is_multicast for each in pipelines)
     roles = setup.add("tile.warp_specialize", sync_cluster=is_multicast).blocks[0]
-    warps = kernel.threads // warp_size
-    main = InsertionPoint.at_end(roles).add("tile.role", name="compute", first_warp=0, warps=warps)
+    total = warps.pop(COMPUTE)
+    main = InsertionPoint.at_end(roles).add("tile.role", name=COMPUTE, first_warp=0, warps=total)
     InsertionPoint.at_end(main.blocks[0]).put(*program)
     start = InsertionPoint.at_start(main.blocks[0])
-    for each in pipelines.values():
-        each.add_consumer(start)
-    for name in dict.fromkeys(role for role, _ in pipelines):
-        role = InsertionPoint.at_start(roles).add("tile.role", name=name, first_warp=warps, warps=1)
-        _fill_role(role, main, [each for (own, _), each in pipelines.items() if own == name])
-        warps += 1
-    kernel.named["block_threads"] = warps * warp_size
-    erase_unused(kernel, lambda node: node.is_pure or node.name == "tile.alloc")
-    for node in kernel.ops("isa.barrier_sync"):  # `sync_threads` is for the user's threads alone.
+    for each in pipelines:
+        each.add_consumers(start)
+    for each in pipelines:
+        each.add_producer(start)
+    if all(each.role != LOAD for each in pipelines):
+        del warps[LOAD]
+    for number, (name, count) in enumerate(warps.items()):
+        given = {"name": name, "first_warp": total, "warps": count}
+        barrier = None if name == LOAD else _LAST_BARRIER - number
+        role = InsertionPoint.at_start(roles).add("tile.role", **given, barrier=barrier)
+        at = InsertionPoint.at_end(role.blocks[0])
+        at.clone(main.blocks[0].nodes[:-1], {}, only=_program_of(name, main))
+        total += count
+    keep_only(_program_of(COMPUTE, main), main)
+    kernel.named["block_threads"] = total * current().target.warp_size
+    for node in (each for each in kernel.ops() if each.is_tile_op):
+        node.named.pop("role", None)
+    for node in kernel.ops("isa.barrier_sync"):  # `sync_threads` is for the block's own threads.
         if len(node.operands) == 1:
             node.operands.append(InsertionPoint.before(node).constant(kernel.threads))
 
 
-def _fill_role(role: Node, main: Node, pipelines: list[_Pipeline]) -> None:
-    at = InsertionPoint.at_end(role.blocks[0])
-    moved = [node for each in pipelines for node in each.add_producer(at)]
-    shared = [node for node in role.kernel.ops() if node.get("role") == "all"]
-    at.clone(main.blocks[0].nodes[:-1], {}, only=backward_slice([*moved, *shared], main))
-    erase(*moved)
-    for each in (each for each in pipelines if each.is_multicast):
-        at.add("tile.pipeline_drain", state=each.producer)
+def _program_of(role: str, main: Node) -> Slice:
+    main.kernel.reindex()
+    own = (each for each in main.walk() if role_of(each) in (role, EVERY_ROLE))
+    return backward_slice(filter(has_effects, own), main)

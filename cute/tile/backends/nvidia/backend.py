@@ -36,6 +36,7 @@ from cute.tile.ir.shared_layout import SharedLayout
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.passes.allocate_memory import allocate_memory
 from cute.tile.passes.assign_memory import assign_memory
+from cute.tile.passes.assign_roles import assign_roles
 from cute.tile.passes.canonicalize import canonicalize
 from cute.tile.passes.expand_pipelines import expand_pipelines
 from cute.tile.passes.infer_layouts import infer_layouts
@@ -53,6 +54,7 @@ from cute.tile.passes.specialize_warps import specialize_warps
 
 _PASSES = (
     canonicalize,
+    assign_roles,
     pad_extents,
     select_mma,
     assign_memory,
@@ -101,7 +103,7 @@ class Nvidia:
         self.rules = {**self.rules, "tile.mma": _lower_mma}
 
     def passes(self) -> Sequence[Pass]:
-        return _PASSES
+        return [x for x in _PASSES if x is not assign_roles or self.target.has(Feature.TMA)]
 
     def mma_candidates(self, a: DType, b: DType, c: DType, columns: int) -> Iterator[MmaRecord]:
         k = 256 // a.width

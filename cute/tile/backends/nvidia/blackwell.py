@@ -20,6 +20,7 @@ from cute.tile.backends.nvidia.mma_role import pair_ctas, specialize_mma
 from cute.tile.backends.nvidia.scaled_mma import STEP_BYTES, containers
 from cute.tile.backends.nvidia.tensor_memory import COLUMNS, LANES, scale_columns
 from cute.tile.ir.register_layout import Shape
+from cute.tile.passes.assign_roles import assign_roles
 from cute.tile.passes.insert_waits import insert_waits
 from cute.tile.passes.specialize_warps import specialize_warps
 
@@ -36,8 +37,8 @@ class Blackwell(Nvidia):
             specialize_warps: [specialize_mma, pair_ctas],
             insert_waits: [tcgen05.track_mmas, tensor_memory.allocate_tensor_memory],
         }
-        # The epilogue already runs beside the next tile's MMAs, so no store is deferred.
-        shared = (each for each in super().passes() if each is not defer_stores)
+        # The MMAs get a role of their own, and the epilogue already runs beside the next tile's.
+        shared = (each for each in super().passes() if each not in (assign_roles, defer_stores))
         return [each for first in shared for each in (first, *added.get(first, ()))]
 
     def mma_candidates(self, a: DType, b: DType, c: DType, columns: int) -> Iterator[MmaRecord]:

@@ -28,7 +28,7 @@ def defer_stores(kernel: Kernel, backend: TileBackend) -> None:
         kernel.main_block,
         [x for x in kernel.ops("tile.async_mma") if x.get("delayed_wait")],
     )
-    is_one_loop = len({each.block for each in mmas}) == 1
+    is_one_loop = len({each.block for each in mmas}) == 1 and not kernel.get("roles")
     if not (kernel.get("multiprocessors") and main.owner.get("registers") and is_one_loop):
         return
     loop = next(x for x in mmas[0].ancestors() if x.name == "scf.for")

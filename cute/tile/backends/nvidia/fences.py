@@ -16,9 +16,10 @@ from cute.tile.analysis.effects import (
     completions,
     global_writes,
 )
+from cute.tile.analysis.roles import user_programs
 from cute.tile.backend import Rules, TileBackend
 from cute.tile.ir.editing import InsertionPoint
-from cute.tile.ir.graph import Kernel, Node, Var
+from cute.tile.ir.graph import Block, Kernel, Node, Var
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.launch import outputs_alias
 
@@ -27,22 +28,31 @@ def insert_fences(kernel: Kernel, backend: TileBackend) -> None:
     """Put a proxy fence wherever threads and an asynchronous engine share memory."""
     _fence_wgmma_operands(kernel)
     _fence_releases(kernel)
-    _fence_stores(kernel)
+    for block in user_programs(kernel):
+        _fence_stores(block)
 
 
 def _fence_wgmma_operands(kernel: Kernel) -> None:
     """After the threads' writes to what a wgmma reads, and before the barrier that follows."""
     operands = {x.through for mma in kernel.ops("tile.async_mma") for x in buffer_effects(mma)}
     completed = completions(kernel)
-    for node in [x for x in kernel.ops() if x.name != "tile.async_copy"] if operands else ():
+    writers = [x for x in kernel.ops() if x.name != "tile.async_copy" or _is_passed_on(x)]
+    for node in writers if operands else ():
         effects = (x for op in completed.get(node, [node]) for x in buffer_effects(op))
         if any(each.writes and each.through in operands for each in effects):
             InsertionPoint.after(node).add("tile.proxy_fence")
 
 
+def _is_passed_on(copy: Node) -> bool:
+    """Whether one role's threads make it for the others, so that no wait completes it."""
+    return bool(copy["state"] and copy["state"].node["pipeline"].node.get("commits"))
+
+
 def _fence_releases(kernel: Kernel) -> None:
     """Or TMA could refill a stage under a thread's pending load from it."""
     for release in kernel.ops("tile.pipeline_release"):
+        if release["state"].node["pipeline"].node.get("commits"):
+            continue
         waits = (x for x in release["state"].users if x.name == "tile.pipeline_wait")
         stages = (each for wait in waits for each in views.stage_views(wait.result))
         readers = (
@@ -52,12 +62,13 @@ def _fence_releases(kernel: Kernel) -> None:
             InsertionPoint.before(release).add("tile.proxy_fence")
 
 
-def _fence_stores(kernel: Kernel) -> None:
+def _fence_stores(program: Block) -> None:
     """From the first TMA store on, each global write follows those that it may overlap."""
-    if not (staged := kernel.ops("tile.staged_store")):
+    nodes = list(program.owner.walk())
+    if not (staged := [each for each in nodes if each.name == "tile.staged_store"]):
         return
     earlier, kinds = set[Var | None](), set[tuple[Var | None, str]]()
-    for write in [each for node in kernel.ops() for each in global_writes(node)]:
+    for write in [each for node in nodes for each in global_writes(node)]:
         kinds.add((write.argument, write.kind))
         commutes = len(kinds) == 1 and write.kind not in ("write", "fetch")
         if earlier and not commutes and write.node.position >= staged[0].position:
@@ -66,7 +77,7 @@ def _fence_stores(kernel: Kernel) -> None:
                 "tile.store_fence", if_aliased=not is_certain or None
             )
         earlier.add(write.argument)
-    InsertionPoint.at_end(kernel.main_block, staged[-1]).add("tile.store_wait")
+    InsertionPoint.at_end(program, staged[-1]).add("tile.store_wait")
 
 
 def _store_fence(node: Node, gpu: Emitter) -> None:

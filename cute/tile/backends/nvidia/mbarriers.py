@@ -51,6 +51,7 @@ class Barriers(NamedTuple):
     stages: int
     blocks: int
     cta_group: int
+    commits: int
 
     def full(self, stage: Any) -> Pointer:
         return self.array.pointer(MBARRIER_BYTES * stage, MBARRIER_BYTES)
@@ -84,7 +85,7 @@ def _initialize(node: Node, gpu: Emitter) -> None:
     with only_if(gpu.thread == 0):
         for barriers, releases in ((gpu[x], x.node["releases"]) for x in node["pipelines"]):
             for stage in range(barriers.stages):
-                arch.mbarrier_init(barriers.full(stage), 1)
+                arch.mbarrier_init(barriers.full(stage), barriers.commits or 1)
                 arch.mbarrier_init(barriers.empty(stage), releases)
         for each in node["descriptors"]:
             current().operation("isa.tma_prefetch_map", (), [gpu[each].map])
@@ -94,6 +95,8 @@ def _initialize(node: Node, gpu: Emitter) -> None:
 def _acquire(node: Node, gpu: Emitter) -> Value:
     state = gpu[node["state"]]
     state.wait(state.barriers.empty)
+    if state.barriers.commits:
+        return value_of(state.stage, Int32)
     copies = (user for user in node["state"].users if user.name == "tile.async_copy")
     sizes = ((gpu[x["descriptor"]].has_elements, x["dst"].layout) for x in copies)
     total = sum(select(is_loaded, prod(x.shape) * x.item, 0) for is_loaded, x in sizes)
@@ -101,6 +104,15 @@ def _acquire(node: Node, gpu: Emitter) -> Value:
     with when(group == 1 or arch.block_idx_in_cluster() == 0), arch.elect_one():
         arch.mbarrier_arrive_and_expect_tx(state.barriers.full(state.stage), total * group)
     return value_of(state.stage, Int32)
+
+
+def _commit(node: Node, gpu: Emitter) -> None:
+    state = gpu[node["state"]]
+    if state.barriers.commits:
+        arch.sync_warp()
+        with only_if(gpu.thread % WARP_SIZE == 0):
+            arch.mbarrier_arrive(state.barriers.full(state.stage))
+    state.advance()
 
 
 def _drain(node: Node, gpu: Emitter) -> None:
@@ -132,14 +144,14 @@ def _release(node: Node, gpu: Emitter) -> None:
 
 RULES: Rules = {
     "tile.make_pipeline": lambda x, gpu: Barriers(
-        gpu[x["barriers"]], x["stages"], x["blocks"], x.get("cta_group", 1)
+        gpu[x["barriers"]], x["stages"], x["blocks"], x.get("cta_group", 1), x.get("commits", 0)
     ),
     "tile.mbarrier": Mbarrier,
     "tile.mbarrier_wait": lambda node, gpu: gpu[node["mbarrier"]].wait(),
     "tile.init_pipelines": _initialize,
     "tile.pipeline_state": State,
     "tile.pipeline_acquire": _acquire,
-    "tile.pipeline_commit": lambda node, gpu: gpu[node["state"]].advance(),
+    "tile.pipeline_commit": _commit,
     "tile.pipeline_drain": _drain,
     "tile.pipeline_wait": _wait,
     "tile.pipeline_release": _release,

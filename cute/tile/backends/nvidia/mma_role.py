@@ -13,6 +13,7 @@ from math import prod
 from cute.dialects.ir.builder import current
 from cute.tile.analysis import views
 from cute.tile.analysis.mma_tiling import tiling_of
+from cute.tile.analysis.roles import EVERY_ROLE
 from cute.tile.analysis.slices import accumulator_chain, backward_slice
 from cute.tile.backend import TileBackend
 from cute.tile.backends.nvidia.tcgen05 import ENGINE
@@ -40,7 +41,7 @@ def specialize_mma(kernel: Kernel, backend: TileBackend) -> None:
     kernel.named["block_threads"] += current().target.warp_size
     fits_twice = 2 * sum(columns_of(each.result) for each in mmas) <= COLUMNS and mmas == everything
     moved = [x for mma in mmas for x in _move(mma, role, 2 if fits_twice else 1)]
-    shared = [node for node in main.walk() if node.get("role") == "all"]
+    shared = [node for node in main.walk() if node.get("role") == EVERY_ROLE]
     kernel.reindex()
     part = backward_slice([*moved, *shared], main)
     InsertionPoint.at_end(role.blocks[0]).clone(main.blocks[0].nodes[:-1], {}, only=part)
@@ -70,7 +71,9 @@ def _move(mma: Node, role: Node, most_stages: int) -> list[Node]:
     loop, result = chain[-1].owner, chain[-1].targets[0]
     kind, stages = result.kind, most_stages if loop.is_in_loop else 1
     (init,), (roles,) = kernel.ops("tile.init_pipelines"), kernel.ops("tile.warp_specialize")
-    pipeline = make_pipeline(InsertionPoint.before(init, mma), stages, 1)
+    pipeline = make_pipeline(
+        InsertionPoint.before(init, mma), stages, 1, kernel.main_block.owner["warps"]
+    )
     update(init, pipelines=[*init["pipelines"], pipeline])
     fragment = FragmentType(kind.dtype, kind.shape, tiling_of(mma).c)
     whole = (

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 from cute import arch
+from cute.core.tuples import round_up
 from cute.dialects.ir.builder import current
 from cute.errors import ArchitectureError
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.isa.target import Feature
 from cute.tile.analysis.mma_tiling import tiling_of
+from cute.tile.analysis.roles import LOAD, user_roles
 from cute.tile.backend import Rules, TileBackend
 from cute.tile.ir.graph import Kernel, Node
 from cute.tile.lowering.emitter import Emitter
@@ -16,6 +21,8 @@ from cute.tile.lowering.helpers import when
 _FOR_PRODUCERS, _MOST = 32, 248
 _BESIDE_ACCUMULATOR = 26
 """The registers that ptxas needs around a wgmma's own."""
+_HALVED_COLUMNS = 128
+"""Half of a multiple of this is whole panels of an operand in shared memory."""
 
 
 def _rounded(count: int) -> int:
@@ -34,43 +41,59 @@ def _even_share(kernel: Kernel, threads: int) -> int:
 def allocate_registers(kernel: Kernel, backend: TileBackend) -> None:
     """Pad the producers to a warpgroup if the others can use its registers, and check wgmmas."""
     wgmmas = [each for each in kernel.ops("tile.mma") if tiling_of(each).is_async]
-    roles, threads = kernel.ops("tile.role"), kernel.threads + WARPGROUP_SIZE
     # On Hopper, a kernel with mma.sync alone has small tiles, and gains more from a second block.
-    target = current().target
+    target, asked = current().target, user_roles(kernel)
     has_large_tiles = wgmmas if target.has(Feature.WGMMA) else kernel.ops("tile.mma")
-    can_move = target.has(Feature.SETMAXNREG) and len(roles) == 2
-    if has_large_tiles and can_move and kernel.threads % WARPGROUP_SIZE == 0:
-        even = _even_share(kernel, threads)
-        spare = even * threads - _FOR_PRODUCERS * WARPGROUP_SIZE
-        if _FOR_PRODUCERS < even < (most := min(_rounded(spare // kernel.threads), _MOST)):
-            kernel.named["block_threads"] = threads
-            for role in roles:
-                role.named["registers"] = _FOR_PRODUCERS if role["first_warp"] else most
+    is_worthwhile = asked or (has_large_tiles and len(kernel.ops("tile.role")) == 2)
+    if is_worthwhile and target.has(Feature.SETMAXNREG) and kernel.threads % WARPGROUP_SIZE == 0:
+        _share_out(kernel, {name: x.registers for name, x in asked.items() if x.registers})
     for mma in (each for each in wgmmas if tiling_of(each).accumulates_in_registers):
-        _check_fits(mma, kernel)
+        _fit(mma, kernel)
 
 
-def _check_fits(mma: Node, kernel: Kernel) -> None:
-    threads, atom = kernel.launched_threads, tiling_of(mma).atom
-    assert atom
+def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
+    """Roles that have not `asked` for a number of registers get equal ones."""
+    roles, fixed = kernel.ops("tile.role"), {LOAD: _FOR_PRODUCERS, **asked}
+    sizes = {x["name"]: round_up(x["warps"] * WARP_SIZE, WARPGROUP_SIZE) for x in roles}
+    even = _even_share(kernel, threads := sum(sizes.values()))
+    spare = even * threads - sum(fixed.get(name, 0) * size for name, size in sizes.items())
+    most = min(_rounded(spare // sum(sizes[x] for x in sizes if x not in fixed)), _MOST)
+    if asked and most < _FOR_PRODUCERS:
+        raise ArchitectureError(
+            f"the roles ask for {asked} registers, which leaves {max(most, 0)} for other threads",
+            fix=f"ask for fewer. The average of all {threads} threads can be {even}.",
+        )
+    if asked or _FOR_PRODUCERS < even < most:
+        kernel.named["block_threads"] = threads
+        for role in roles:
+            role.named["registers"] = fixed.get(role["name"], most)
+
+
+def _fit(mma: Node, kernel: Kernel) -> None:
+    """ptxas needs each wgmma to fit in the registers that a thread starts with."""
+    threads, tiling = kernel.launched_threads, tiling_of(mma)
     if _min_blocks(kernel) * threads > current().target.resident_warps * WARP_SIZE:
         return  # ptxas ignores a count of blocks that no multiprocessor holds.
+    atom: Any = tiling.atom
     needed = atom.n * mma.result.dtype.width // 64 + _BESIDE_ACCUMULATOR
-    if needed > (share := _even_share(kernel, threads)):
-        mma.set_location()
-        raise ArchitectureError(
-            f"a wgmma for {mma.result} needs {needed} registers in each thread, which "
-            f"starts with {share}\nThe block has {threads} threads, with any that load.",
-            fix="use fewer columns, a smaller block, or a lower `min_blocks_per_mp`.",
-        )
+    if needed <= (share := _even_share(kernel, threads)):
+        return
+    own = max((x.get("registers", 0) for x in mma.ancestors() if x.name == "tile.role"), default=0)
+    if needed <= own and atom.n % _HALVED_COLUMNS == 0 and tiling.repeats[0] == 1:
+        mma.named["atom"] = str(replace(atom, n=atom.n // 2))  # Its layouts stay the same.
+        return _fit(mma, kernel)
+    mma.set_location()
+    raise ArchitectureError(
+        f"a wgmma for {mma.result} needs {needed} registers in each thread, which "
+        f"starts with {share}\nThe block has {threads} threads, with any that load.",
+        fix="use fewer columns, a smaller block, or a lower `min_blocks_per_mp`.",
+    )
 
 
 def _role(node: Node, gpu: Emitter) -> None:
     if count := node.get("registers"):
-        change = (
-            arch.setmaxregister_decrease if node["first_warp"] else arch.setmaxregister_increase
-        )
-        change(count)
+        is_fewer = count < _even_share(node.kernel, node.kernel.launched_threads)
+        (arch.setmaxregister_decrease if is_fewer else arch.setmaxregister_increase)(count)
     with when(not node.get("first_block_only") or arch.block_idx_in_cluster() == 0):
         node.definition.lower(node, gpu)
 

@@ -139,7 +139,7 @@ class Tma(CopyEngine):
         if any(not (type(x) is int and x >= 0) and leaves.divisor(x) % size for x, size in starts):
             return None
         shared = self._backend.shared_layout(box.shape, store.item, axis)
-        boxes, warps = layout.size // box.size, store.node.kernel.threads // WARP_SIZE
+        boxes, warps = layout.size // box.size, store.node.threads // WARP_SIZE
         # With room for all its boxes, a warp never waits.
         depths = tuple(dict.fromkeys((boxes, min(boxes, 2), 1)))
         return (buffer(tile.dtype, shared, warps), depths) if shared.swizzle else None

@@ -51,7 +51,7 @@ class Boxes:
     ) -> None:
         """One box of the tile at `starts`. Its `number` may be a run-time one, except for box 0."""
         store, first_thread = self._store, gpu.warp * WARP_SIZE
-        depth = store["staging"].kind.stages // (store.kernel.threads // WARP_SIZE)
+        depth = store["staging"].kind.stages // (store.threads // WARP_SIZE)
         with when(self._layout.is_first(first_thread)):
             stage = gpu[store["staging"]].stage(gpu.warp * depth + number % depth)
             if max(among) >= depth or store.is_in_loop:  # An earlier box may still be in the stage.

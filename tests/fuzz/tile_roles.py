@@ -1,0 +1,33 @@
+"""Gives random statements of a tile program to warp roles, which must change no result."""
+
+import ast
+import random
+
+ROLE_REFUSALS = (
+    "needs this scalar",
+    "another role may access",
+    "all use one `tile.shared`",
+    "only one role would wait",
+    "a kernel with roles cannot",
+    "one which the kernel writes",
+)
+
+
+def with_roles(source, seed):
+    choices = random.Random(seed)
+    roles = [
+        f"tile.role('{name}', {choices.choice([4, 4, 8])}, stages={choices.choice([1, 2])})"
+        for name in ("first", "second")[: choices.choice([1, 1, 2])]
+    ]
+
+    class Wrap(ast.NodeTransformer):
+        def visit_FunctionDef(self, node):
+            return self.generic_visit(node) if node.name == "kernel" else node
+
+        def visit_Assign(self, node):
+            if choices.random() < 0.6:
+                return node
+            role = ast.parse(choices.choice(roles), mode="eval").body
+            return ast.With([ast.withitem(role)], [node])
+
+    return ast.unparse(ast.fix_missing_locations(Wrap().visit(ast.parse(source))))
