@@ -117,7 +117,7 @@ def _contract_tile(multiply: Any) -> None:
     if user.name == "tile.pointwise" and _function_of(user) in ("add", "sub"):
         if _is_commuted(multiply, addend := user.operands[1 - at]):
             return
-        attributes = {
+        attributes = {name: user.attributes[name] for name in user.attributes} | {
             "function": attribute_of("fma" if _function_of(user) == "add" else ("fms", "fnma")[at]),
             "operandSegmentSizes": current().attribute("array<i32: 1, 1, 1>"),
         }

@@ -6,6 +6,7 @@ in a pipelined loop gets a negative `stage`: it is issued that many iterations e
 
 from __future__ import annotations
 
+from itertools import product
 from math import prod
 
 from cute.tile.analysis import views
@@ -16,7 +17,7 @@ from cute.tile.analysis.slices import backward_slice, ops_of, stages_of
 from cute.tile.backend import CopyEngine, TileBackend
 from cute.tile.ir.graph import LOOPS, CarriedValue, Kernel, Node, position_of
 
-_PLENTY_OF_STAGES = 3
+_PLENTY_OF_STAGES, _SMALL_RATIO = 3, 8
 
 
 def schedule_loops(kernel: Kernel, backend: TileBackend) -> None:
@@ -41,7 +42,8 @@ def _live_ranges(copies: list[Node]) -> dict[Node, tuple[Node, Node]]:
 
     Where stages are plentiful, the copies that are all issued before any is used take one range.
     But an MMA whose result is only carried on may run into the next iteration, and then it must
-    hold no more than its own operands, unless all of the loop's MMAs do so together.
+    hold no more than its own operands, unless all of the loop's MMAs do so together. A small tile
+    joins a large one that is held for longer.
     """
     ranges = {x: (views.first_use(x["dst"]), views.last_use(x["dst"])) for x in copies}
     for block in {copy["dst"].block for copy in copies if stages_of(copy) >= _PLENTY_OF_STAGES}:
@@ -53,6 +55,14 @@ def _live_ranges(copies: list[Node]) -> dict[Node, tuple[Node, Node]]:
         own = [copy for copy in own if copy.position < first.position]
         last = max((ranges[copy][1] for copy in own), key=position_of)
         ranges |= dict.fromkeys(own, (first, last))
+    for small, large in product(copies, copies):
+        (first, last), (start, end) = ranges[small], ranges[large]
+        is_small = _SMALL_RATIO * small["dst"].kind.bytes <= large["dst"].kind.bytes
+        is_inside = (
+            small.position < start.position <= first.position <= last.position <= end.position
+        )
+        if is_small and is_inside and small.block is large.block:
+            ranges[small] = start, end
     return ranges
 
 
