@@ -12,7 +12,7 @@ from cute.algorithm import gemm
 from cute.atom.mma import Field, MmaAtom, MmaOp
 from cute.core.layout import Layout
 from cute.core.modes import size
-from cute.core.numeric import select
+from cute.core.numeric import Int32, select
 from cute.core.tensor import Tensor
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
@@ -21,6 +21,7 @@ from cute.dialects.ir.types import text_of
 from cute.isa.nvidia.shared_tiles import UNIT, matrix_format
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.nvgpu import warpgroup
+from cute.tile.analysis import views
 from cute.tile.analysis.effects import MMA_QUEUE
 from cute.tile.analysis.mma_tiling import K_AXES, tiling_of
 from cute.tile.backend import Rules
@@ -39,6 +40,14 @@ def _warpgroup(gpu: Emitter) -> Any:
     return gpu.warp // (WARPGROUP_SIZE // WARP_SIZE)
 
 
+def _zero_in_each_iteration() -> Any:
+    """Keeps LLVM from hoisting each instruction's descriptor out of a loop.
+
+    They would overflow the uniform registers, and then be spilled. ptxas folds the zero away.
+    """
+    return arch.inline_ptx("mov.u32 {$w0}, 0;", write_only_types=[Int32])
+
+
 def _descriptors(node: Node, gpu: Emitter, name: str, first_row: Any) -> tuple[str, _Operands]:
     """An operand's major mode, and its descriptors from `first_row` on."""
     atom = tiling_of(node).atom
@@ -46,7 +55,10 @@ def _descriptors(node: Node, gpu: Emitter, name: str, first_row: Any) -> tuple[s
     matrix = SharedMatrix(node, gpu, name, rows := atom.shape[1 - K_AXES[name]])
     dtype = node[name].dtype
     form = matrix_format(matrix.tile, rows, dtype, matrix.major, matrix.swizzle, matrix.k_bytes)
-    pointer = matrix.array.pointer(matrix.offset(first_row, 0), UNIT).value
+    first = matrix.offset(first_row, 0)
+    if node.is_in_loop and views.root_of(node[name]).block is not node.block:
+        first += _zero_in_each_iteration()
+    pointer = matrix.array.pointer(first, UNIT).value
     made = current().emit("cute.make_matrix_desc", text_of(form), pointer=pointer)
     start, origin = MatrixDescriptor(made, form), matrix.offset(0, 0)
     return matrix.major, lambda i, k: Tensor(
