@@ -120,6 +120,7 @@ _DEFERRED = {
         *("sqrt", "tan", "tanh", "trunc"),
     ),
     "pictures": ("Picture", "picture"),
+    "profiling": ("Timeline", "TimelineEvent", "profile"),
     "runtime": ("sym_int", "sym_int64"),
     "utils.structs": ("struct",),
 }
@@ -138,6 +139,7 @@ if _TYPE_CHECKING:
     from cute.foreign import *  # noqa: F403
     from cute.math import *  # noqa: F403
     from cute.pictures import *  # noqa: F403
+    from cute.profiling import *  # noqa: F403
     from cute.runtime import sym_int as sym_int
     from cute.runtime import sym_int64 as sym_int64
     from cute.tensor import *  # noqa: F403

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy, deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -307,8 +308,17 @@ class CompiledFunction(Static):
 
         :meta private:
         """
-        clone, generic = object.__new__(type(self)), self._program
-        program = Program(generic.trace, generic.options, specialized=text)
+        return self._with(Program(self._program.trace, self._program.options, specialized=text))
+
+    def with_module(self, text: str) -> CompiledFunction:
+        """A function with the same parameters, compiled from another module.
+
+        :meta private:
+        """
+        return self._with(Program(replace(self._program.trace, mlir=text), self._program.options))
+
+    def _with(self, program: Program) -> CompiledFunction:
+        clone = object.__new__(type(self))
         vars(clone).update(vars(self), _program=program, _hosts={}, _fast_count=-1, variants={})
         return clone
 

@@ -412,18 +412,7 @@ class Compiler:
 
     @entry_point
     def __call__(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CompiledFunction:
-        target: Any = func
-        if not isinstance(target, Traceable | MethodType | FunctionType | type):
-            target = getattr(func, "__call__", None)  # noqa: B004
-        owner = (target.__self__,) if isinstance(target, MethodType) else ()
-        function = target.__func__ if owner else target
-        if not isinstance(function, JitFunction):
-            raise ArgumentError(
-                f"{getattr(func, '__name__', func)!r:.100} is not a @cute.jit function",
-                fix="compile its `.function`, with the values that `.tune(...).best` gives."
-                if hasattr(func, "tune")
-                else "compile a function marked @cute.jit; it is what launches a @cute.kernel.",
-            )
+        function, owner = _jit_function_of(func)
         flags, out_idx = (
             None if name in function.signature.parameters else kwargs.pop(name, None)
             for name in ("options", "out_idx")
@@ -433,6 +422,30 @@ class Compiler:
         compiled = call.compile(options, has_object=bool(owner), out_idx=out_idx)
         _keep_files(compiled, options)
         return compiled
+
+
+def _jit_function_of(func: Callable[..., Any]) -> tuple[JitFunction, tuple[Any, ...]]:
+    """With its object, if it is a method."""
+    target: Any = func
+    if not isinstance(target, Traceable | MethodType | FunctionType | type):
+        target = getattr(func, "__call__", None)  # noqa: B004
+    owner = (target.__self__,) if isinstance(target, MethodType) else ()
+    function = target.__func__ if owner else target
+    if not isinstance(function, JitFunction):
+        raise ArgumentError(
+            f"{getattr(func, '__name__', func)!r:.100} is not a @cute.jit function",
+            fix="compile its `.function`, with the values that `.tune(...).best` gives."
+            if hasattr(func, "tune")
+            else "compile a function marked @cute.jit; it is what launches a @cute.kernel.",
+        )
+    return function, owner
+
+
+def compile_as_called(func: Callable[..., Any], args: tuple[Any, ...]) -> CompiledFunction:
+    """The code that a plain call runs on a GPU, which is specialized for aligned arguments."""
+    function, owner = _jit_function_of(func)
+    call = Call(function, (*owner, *args), {})
+    return Variant(call.compile(Options(), has_object=bool(owner)), call.passed).specialized()
 
 
 def _keep_files(compiled: CompiledFunction, options: Options) -> None:

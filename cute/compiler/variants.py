@@ -86,11 +86,11 @@ class Variant:
             and has_tiles(program.trace.mlir)
             and not program.runner_for(device_type).as_loops
         )
-        self.compiled = self._specialized() if self.depends_on_alignment else generic
+        self.compiled = self.specialized() if self.depends_on_alignment else generic
         if self._is_specialized_pipeline and self._has_overlap() and self._refuses_overlap():
             self.compiled = generic
 
-    def _specialized(self) -> CompiledFunction:
+    def specialized(self) -> CompiledFunction:
         from cute.tile.alignment import specialize  # It imports NumPy.
 
         generic, divisors = self._generic, tuple(map(_divisors_of, self._passed))

@@ -60,6 +60,8 @@ TILE_TYPES = {
 }
 
 GRID_AXES = "tile.grid_axes"
+ROLES = "cute.roles"
+"""A lowered tile kernel's attribute, with the name of each warp's role."""
 OVERLAP_REFUSAL = (
     "a pipelined loop loads ahead from a tensor that overlaps one which the kernel writes"
 )

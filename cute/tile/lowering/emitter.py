@@ -10,7 +10,8 @@ from typing import Any
 from cute import arch
 from cute.core.numeric import DType
 from cute.dialects.ir.arithmetic import scalar
-from cute.dialects.ir.builder import Function, Scope, Value, current
+from cute.dialects.ir.builder import Function, Scope, Value, attribute_of, current
+from cute.dialects.ir.definitions import ROLES
 from cute.dialects.ir.functions import function_body
 from cute.dialects.ir.packing import unpack
 from cute.dialects.ir.types import VectorType, register_text
@@ -137,6 +138,9 @@ def lower_to_cute(kernel: Kernel, backend: TileBackend) -> Parameters:
         "cute.block": f"array<i32: {threads}, 1, 1>",
         "cute.shared_bytes": f"{kernel['shared_bytes']} : i32",
     }
+    if roles := kernel.ops("tile.role"):
+        names = (each["name"] for each in reversed(roles) for _ in range(each["warps"]))
+        attributes[ROLES] = attribute_of(" ".join(names))
     made = builder.operation(kernel.name, attributes=attributes, regions=1)
     cluster = kernel.cluster if prod(kernel.cluster) > 1 else None
     function = Function(is_kernel=True, block=(threads, 1, 1), cluster=cluster)
