@@ -16,11 +16,13 @@ from cute.kernels.layers.moe import moe
 from cute.kernels.layers.qkv_gemv import qkv_gemv
 from cute.kernels.layers.rope import rope
 from cute.kernels.matmul.activations import register_activation
+from cute.kernels.matmul.block_scaled import block_scaled_gemm
 from cute.kernels.matmul.block_sparse import block_sparse_gemm
 from cute.kernels.matmul.dense import gemm
 from cute.kernels.matmul.grouped import grouped_gemm
-from cute.kernels.matmul.int4 import Int4Weights, gemm_int4, pack_int4
+from cute.kernels.matmul.int4 import Int4Weights, ZeroPointInt4Weights, gemm_int4, pack_int4
 from cute.kernels.matmul.linear import linear
+from cute.kernels.matmul.precompiling import precompile_linear
 from cute.kernels.rows.add_rmsnorm import add_rmsnorm
 from cute.kernels.rows.argmax import argmax
 from cute.kernels.rows.cross_entropy import cross_entropy
@@ -34,10 +36,12 @@ when_imported("torch", torch_operators.register_with_torch)
 
 __all__ = [
     "Int4Weights",
+    "ZeroPointInt4Weights",
     "add_rmsnorm",
     "append_kv",
     "argmax",
     "attention",
+    "block_scaled_gemm",
     "block_sparse_attention",
     "block_sparse_gemm",
     "compile",
@@ -55,6 +59,7 @@ __all__ = [
     "moe",
     "native_sparse_attention",
     "pack_int4",
+    "precompile_linear",
     "qkv_gemv",
     "register_activation",
     "rmsnorm",

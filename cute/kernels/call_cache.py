@@ -17,6 +17,8 @@ CachedCall = Callable[[Sequence[Any], Sequence[Any]], Any]
 """It takes a call's arguments, and the tensors among those."""
 
 _MAX_CALLS, _MAX_ENTRIES_PER_SHAPE = 1024, 32
+ANY_ROWS = range(2, 1 << 30)
+"""The row counts that one plan may serve. With fewer, it would not have looked at their stride."""
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -43,26 +45,36 @@ def _state_reader(torch: Any, on_cpu: bool, is_written: bool) -> Callable[[Any],
 
 
 class _Entry:
-    """Calls that pass the same guard. `calls` has the cached function for each `state`."""
+    """Calls that pass the same guard. `calls` has the cached function for each `state`.
+
+    The arguments at `rows` may have any number of rows, if they all have the same.
+    """
 
     def __init__(
-        self, torch: Any, arguments: Sequence[Any], given: list[int], is_written: bool
+        self,
+        torch: Any,
+        arguments: Sequence[Any],
+        given: list[int],
+        is_written: bool,
+        rows: Sequence[int],
     ) -> None:
-        self.pick = picker(given)
+        self.pick, self.rows = picker(given), [i for i, at in enumerate(given) if at in rows]
         self.others = picker([at for at in range(len(arguments)) if at not in given])
         self.values = self.others(arguments)
-        self.guard = _guard(torch, self.pick(arguments))
+        self.guard = _guard(torch, self.pick(arguments), self.rows)
         self.state = _state_reader(torch, arguments[given[0]].is_cpu, is_written)
         self.calls: dict[Hashable, CachedCall] = {}
 
 
-def _guard(torch: Any, tensors: Sequence[Any]) -> Any:
+def _guard(torch: Any, tensors: Sequence[Any], rows: Sequence[int]) -> Any:
     """PyTorch's guard refuses a tensor that is passed twice, so each then gets its own."""
     if len(set(map(id, tensors))) < len(tensors):
-        guards = [_guard(torch, [each]) for each in tensors]
+        guards = [_guard(torch, [x], [0] * (at in rows)) for at, x in enumerate(tensors)]
         return lambda *given: all(map(call, guards, given))
+    sizes = [[None, *x.shape[1:]] if at in rows else [*x.shape] for at, x in enumerate(tensors)]
+    strides = [list(each.stride()) for each in tensors]
     guard = torch._C._dynamo.guards.TensorGuards
-    return guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 class CallCache:
@@ -74,27 +86,39 @@ class CallCache:
 
     def clear(self) -> None:
         self._entries: dict[Hashable, list[_Entry]] = {}
+        self._any_rows: dict[Hashable, list[_Entry]] = {}
         self._count = 0
 
     def find(self, arguments: Sequence[Any]) -> tuple[CachedCall | None, Any, Any]:
         """The cached call, the tensors among the arguments, and the entry whose guard they pass."""
         try:
-            for entry in self._entries.get(arguments[self._first].shape, ()):
+            shape = arguments[self._first].shape
+            entries: Sequence[_Entry] = self._entries.get(shape, ())
+            if self._any_rows and shape and type(shape[0]) is int and shape[0] in ANY_ROWS:
+                entries = (*entries, *self._any_rows.get(shape[-1], ()))
+            for entry in entries:
                 tensors = entry.pick(arguments)
                 if entry.guard(*tensors) and entry.others(arguments) == entry.values:
+                    if len(entry.rows) > 1 and any(len(tensors[i]) != shape[0] for i in entry.rows):
+                        continue
                     return entry.calls.get(entry.state(tensors)), tensors, entry
         except (RuntimeError, TypeError, ValueError):
             pass  # A shape is symbolic, or an array was compared with None.
         return None, (), None
 
-    def add(self, torch: Any, arguments: Sequence[Any], cached: CachedCall) -> None:
+    def add(
+        self, torch: Any, arguments: Sequence[Any], cached: CachedCall, rows: Sequence[int] = ()
+    ) -> None:
+        """With `rows`, the first array is among them, and `cached` serves all of `ANY_ROWS`."""
         if self._count >= _MAX_CALLS:
             self.clear()
         self._count += 1
-        if not (entry := self.find(arguments)[2]):
+        entry, shape = self.find(arguments)[2], arguments[self._first].shape
+        if not entry or (entry.rows and not rows):
             given = [at for at in self._arrays if arguments[at] is not None]
-            entry = _Entry(torch, arguments, given, self._is_written)
-            entries = self._entries.setdefault(arguments[self._first].shape, [])
+            entry = _Entry(torch, arguments, given, self._is_written, rows)
+            table, key = (self._any_rows, shape[-1]) if rows else (self._entries, shape)
+            entries = table.setdefault(key, [])
             # Those with more tensors come first: comparing a tensor with None takes 20 µs.
             entries[:] = sorted(
                 [entry, *entries[: _MAX_ENTRIES_PER_SHAPE - 1]], key=lambda x: len(x.values)

@@ -13,7 +13,7 @@ from cute.dialects.ir.builder import is_building
 from cute.executor import is_checking
 from cute.kernels import recording, torch_operators
 from cute.kernels.arrays import VECTOR_BYTES, Result, as_returned
-from cute.kernels.call_cache import CachedCall, CallCache, picker
+from cute.kernels.call_cache import ANY_ROWS, CachedCall, CallCache, picker
 from cute.kernels.torch_rules import RULES, Rules
 from cute.kernels.variants import on_clear
 from cute.runtime import autograd, dlpack, outputs
@@ -54,6 +54,8 @@ class Operator:
     - ``plan(*arguments, *results)`` returns the function to call with the real ones, or None if
       there is nothing to do. An address is given only modulo 16 bytes. That function may have a
       method ``on_tensors(arguments)``, which returns a faster function of only the torch tensors.
+      If it has `takes_any_rows`, it also serves calls in which the results, and the matrices that
+      `rows` names, have another number of rows.
 
     `backward` and `setup_context` are as for `torch.library.register_autograd`. PyTorch knows the
     operator as ``torch.ops.cute.<name>``. Its entry in `torch_rules.RULES` is optional.
@@ -68,6 +70,7 @@ class Operator:
         *,
         backward: Callable[..., Any] | None = None,
         setup_context: Callable[..., None] | None = None,
+        rows: Sequence[str] = (),
     ) -> None:
         parameters = re.findall(r"(\S+) (\w+)[,)]", schema.partition("->")[0][1:])
         self.name, self._results, self._plan = name, results, plan
@@ -75,6 +78,7 @@ class Operator:
         self._arrays = [at for at, (kind, _) in enumerate(parameters) if kind.startswith("Tensor")]
         self._optional = {at for at in self._arrays if "?" in parameters[at][0]}
         self._written = [at for at in self._arrays if "!" in parameters[at][0]]
+        self._rows = [self._names.index(each) for each in rows]
         self._has_backward = backward is not None
         self._narrowed = [self._names.index(each) for each in RULES.get(name, Rules()).narrowed]
         self._autograd_apply: Any = None
@@ -134,8 +138,13 @@ class Operator:
             self._autograd_apply = torch_operators.autograd_apply(self.name, self._run_for_torch)
         apply = self._autograd_apply
         returned = apply(*arguments)
-        self._direct.add(torch, arguments, lambda arguments, _: apply(*arguments))
+        self._direct.add(
+            torch, arguments, lambda given, _: apply(*given), self._open_rows(arguments)
+        )
         return returned
+
+    def _open_rows(self, arguments: Sequence[Any]) -> Sequence[int]:
+        return self._rows if self._rows and len(arguments[self._rows[0]]) in ANY_ROWS else ()
 
     def _are_tensors(self, torch: Any, arguments: Sequence[Any]) -> bool:
         return all(isinstance(arguments[at], torch.Tensor) for at in self._given_arrays(arguments))
@@ -188,11 +197,18 @@ class Operator:
     def _run_and_cache(self, torch: Any, arguments: Sequence[Any], cache: CallCache) -> Any:
         returned, launch, allocated = self._run(arguments)
         if self._are_tensors(torch, arguments):
-            cache.add(torch, arguments, self._cached_call(torch, arguments, launch, allocated))
+            rows = self._open_rows(arguments) if getattr(launch, "takes_any_rows", False) else ()
+            cached = self._cached_call(torch, arguments, launch, allocated, bool(rows))
+            cache.add(torch, arguments, cached, rows)
         return returned
 
     def _cached_call(
-        self, torch: Any, first: Sequence[Any], launch: Launch | None, allocated: list[Any]
+        self,
+        torch: Any,
+        first: Sequence[Any],
+        launch: Launch | None,
+        allocated: list[Any],
+        takes_any_rows: bool,
     ) -> CachedCall:
         allocations = [_allocation_arguments(each, first[self._arrays[0]]) for each in allocated]
         written, bump_version = picker(self._written), torch._C._increment_version
@@ -201,6 +217,7 @@ class Operator:
         def cached(arguments: Sequence[Any], tensors: Sequence[Any]) -> Any:
             allocated = []
             for shape, strides, options in allocations:
+                shape = (tensors[0].shape[0], shape[1]) if takes_any_rows else shape
                 allocated.append(tensors[0].new_empty_strided(shape, strides, **options))
             if on_tensors:
                 on_tensors(*tensors, *allocated)

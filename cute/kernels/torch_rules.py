@@ -155,6 +155,7 @@ RULES = {
     ),
     "gemv": Rules(("x", "weight", "up_weight"), flops=_projection_flops),
     "qkv_gemv": Rules(flops=_projection_flops),
+    "block_scaled_gemm": Rules(flops=_grouped_flops),
     "block_sparse_gemm": Rules(("a", "b")),
     "grouped_gemm": Rules(("a", "b"), flops=_grouped_flops),
     "transposed_grouped_gemm": Rules(flops=_grouped_flops),

@@ -42,7 +42,7 @@ PLANS = {
         SKINNY_ARRAY,
         described(32, SIZE, 64, dtype=cute.Int16),
         described(64, SIZE),
-        *(None, SIZE, 128, None),
+        *(None, None, SIZE, 128, None),
         SKINNY_ARRAY,
     ),
 }

@@ -54,6 +54,48 @@ def test_linear_with_a_residual(new):
     )
 
 
+def test_linear_plans_once_for_any_number_of_tokens(new, monkeypatch):
+    x, weight, residual = new(40, 40), new(24, 40), new(40, 24)
+    assert 1 <= kernels.precompile_linear([weight], 32, residual=True) <= 2
+    kernels.linear(x[:5], weight, residual=residual[:5])
+    with pytest.raises(cute.ArgumentError, match="`residual` needs"):
+        kernels.linear(x[:6], weight, residual=residual[:5])
+    monkeypatch.setattr("cute.kernels.operators.Operator._checked_plan", None)
+    for tokens in (2, 16, 17, 32):
+        exact = F.linear(x[:tokens].double(), weight.double()) + residual[:tokens]
+        check(kernels.linear(x[:tokens], weight, residual=residual[:tokens]), exact)
+
+
+@pytest.mark.parametrize("sizes", [None, [3, 0, 140]])
+def test_block_scaled_gemm(new, sizes):
+    a, b = (x.to(torch.float8_e4m3fn) for x in (new(150, 272), new(3, 144, 272).mT))
+    scale_a, scale_b = (new(*x, dtype=torch.float32) for x in [(150, 3), (3, 3, 2)])
+    left = a.double() * scale_a.repeat_interleave(128, 1)[:, :272]
+    right = b.double() * scale_b.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :272, :144]
+    if sizes is None:
+        check(kernels.block_scaled_gemm(a, b[0], scale_a, scale_b[0]), left @ right[0])
+    else:
+        counts = torch.tensor(sizes, device=a.device)
+        found = kernels.block_scaled_gemm(a, b, scale_a, scale_b, group_sizes=counts)
+        check(found, torch.cat([left[:3] @ right[0], left[3:143] @ right[2], 0 * found[143:]]))
+
+
+def test_int8_weights(new):
+    a, scales, b = new(5, 272), new(72), (60 * new(72, 272)).clamp(-128, 127).to(torch.int8).T
+    check(kernels.gemm(a, b, scale_b=scales), a.double() @ b.double() * scales)
+
+
+def test_int4_weights_with_zero_points(new):
+    a, b = new(5, 320), new(320, 72) + 2
+    packed, scales, depth, size, zeros = weights = kernels.pack_int4(b, 64, zero_points=True)
+    k = torch.arange(depth, device=a.device)
+    nibbles = packed[k // 256, :, k % 256 // 32 * 8 + k % 8].int() >> (k % 32 // 8 * 4)[:, None]
+    steps = scales[k // size].double()
+    exact = ((nibbles & 15) - zeros[k // size].double()) * steps
+    assert ((exact - b).abs() <= 0.57 * steps).all() and zeros.max() < 8
+    check(kernels.gemm_int4(a, weights), a.double() @ exact)
+
+
 @pytest.mark.parametrize("tokens", [9, 300])
 def test_gated_linear(new, tokens):
     def exact(x, gate, up):

@@ -10,7 +10,7 @@ from typing import Any
 import cute
 from cute.isa.target import Feature
 from cute.kernels.array_specs import direct_operand, mainloop_operand
-from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import activations, checks
 from cute.kernels.matmul.checks import FLOATS, FP8
 from cute.kernels.matmul.config import Config
@@ -59,18 +59,24 @@ def _results(
 ) -> Sequence[Result]:
     for name, array in {"a": a, "b": b}.items():
         check_rank(name, array, range(2, checks.MAX_RANK + 1), "two to five dimensions")
-    checks.check_operands(a, b, (*FLOATS, *FP8))
+    is_quantized = b.dtype is cute.Int8 and a.dtype in HALF_TYPES
+    checks.check_operands(a, b._replace(dtype=a.dtype) if is_quantized else b, (*FLOATS, *FP8))
     *batch, m, n = shape = (*checks.batch_of(a, b), a.shape[-2], b.shape[-1])
     checks.check_broadcasts("bias", bias, shape)
     checks.check_broadcasts("scale_a", scale_a, (*batch, m, 1))
     checks.check_broadcasts("scale_b", scale_b, (*batch, 1, n))
     checks.check_broadcasts("factor", factor, shape)
-    if out_dtype is not None and out_dtype not in _OUT_TYPES:
+    return [Result(result_type(a, out_dtype), shape)]
+
+
+def result_type(a: Array, out_dtype: str | None) -> type[cute.Numeric]:
+    if out_dtype is None:
+        return cute.BFloat16 if a.dtype in FP8 else a.dtype
+    if out_dtype not in _OUT_TYPES:
         raise cute.ArgumentError(
             f"`out_dtype` cannot be {out_dtype}", fix=f"use {' or '.join(_OUT_TYPES)}."
         )
-    default = cute.BFloat16 if a.dtype in FP8 else a.dtype
-    return [Result(default if out_dtype is None else _OUT_TYPES[out_dtype], shape)]
+    return _OUT_TYPES[out_dtype]
 
 
 def _no_results(*arguments: Any) -> Sequence[Result]:
@@ -108,6 +114,8 @@ def _plan(
     loads_a_tile = any(x and len(x.shape) > 1 and 1 not in x.shape[-2:] for x in (bias, factor))
     needs_registers = promotes or loads_a_tile
     kind = GemmKind(dtype, promotes, needs_registers, accumulates=accumulates)
+    if b.dtype is cute.Int8:
+        kind = kind._replace(is_packed=True, packed_bits=8, group_arrays=0)
     # The tensor cores can transpose only 16-bit operands.
     along_k = (-1, -2) if is_fp8 or dtype is cute.TFloat32 else (None, None)
     arguments = [
@@ -131,10 +139,10 @@ def _plan(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     a, b, bias, scale_a, scale_b, factor, ctx.activation, ctx.is_fast, _ = inputs
-    is_plain = a.element_size() > 1 and scale_a is scale_b is factor is None
+    is_plain = b.element_size() > 1 and scale_a is scale_b is factor is None
     if not is_plain or (ctx.activation and not activations.derivative_of(ctx.activation)):
         raise cute.ArgumentError(
-            "an operand requires a gradient, but gemm has no backward pass for fp8, for scales, "
+            "an operand requires a gradient, but gemm has no backward pass for 8 bits, for scales, "
             "for a function as its activation, or for an activation's own gradient",
             fix="call it under torch.no_grad(), or apply those after it.",
         )
@@ -211,7 +219,9 @@ _GEMM_ACCUMULATE = Operator(
 )
 
 
-def _name_of_type(dtype: Any) -> str:
+def name_of_type(dtype: Any) -> str | None:
+    if dtype is None:
+        return None
     name = dtype.__name__ if isinstance(dtype, type) else str(dtype)
     return name.lower().removeprefix("torch.")
 
@@ -265,6 +275,8 @@ def gemm(
     `scale_b` one row. The result is `out`, or a new row-major array of `out_dtype`: by default the
     operands' type, or bfloat16 for fp8. With `accumulate`, it is added to what `out` holds.
 
+    Beside an `a` of 16 bits, `b` may also be int8: quantized weights, whose scales are `scale_b`.
+
     `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh"; or a function that
     maps each element of a `cute.tile.Tile`, and is traced into the kernel. See also
     `register_activation`.
@@ -287,7 +299,7 @@ def gemm(
         None,
         activation if activation is None else activations.name_of(activation),
         is_fast,
-        out_dtype if out_dtype is None else _name_of_type(out_dtype),
+        name_of_type(out_dtype),
     )
     if getattr(a, "ndim", 0) > 2 and _is_one_matrix(a, b, out, bias, scale_a, scale_b):
         rows, (depth, columns) = prod(a.shape[:-1]), b.shape

@@ -67,6 +67,8 @@ def ragged_gemm(
     a: cute.Tensor,
     b: cute.Tensor,
     sizes: cute.Tensor,
+    scale_a: cute.Tensor | None,
+    scale_b: cute.Tensor | None,
     table: cute.Tensor,
     out: cute.Tensor,
     partials: None,
@@ -76,7 +78,8 @@ def ragged_gemm(
     list_tiles_kernel(sizes, table, rows, height).launch(
         grid=cute.ceil_div(tiles, _THREADS), block=_THREADS
     )
-    mainloop = GroupedMainloop(a, b, config, table=table)
+    scales = None if scale_a is None or scale_b is None else (scale_a, scale_b)
+    mainloop = GroupedMainloop(a, b, config, block_scales=scales, table=table)
     launch_gemm(mainloop, Epilogue(out), partials, shape=(tiles * height, columns))
 
 
@@ -84,22 +87,33 @@ def _results(a: Array, b: Array, sizes: Array) -> Sequence[Result]:
     check_rank("a", a, [2], "(M, K)")
     check_rank("b", b, [3], "(groups, K, N)")
     checks.check_operands(a, b, HALF_TYPES)
-    check_type("group_sizes", sizes, [cute.Int32, cute.Int64])
-    check_shape("group_sizes", sizes, b.shape[:1], fix="give one size for each matrix of `b`.")
+    check_sizes(sizes, b)
     return [Result(a.dtype, (a.shape[0], b.shape[2]))]
 
 
+def check_sizes(sizes: Array, b: Array) -> None:
+    check_type("group_sizes", sizes, [cute.Int32, cute.Int64])
+    check_shape("group_sizes", sizes, b.shape[:1], fix="give one size for each matrix of `b`.")
+
+
 def _plan(a: Array, b: Array, sizes: Array, out: Array) -> Any:
+    launch = plan_groups(GemmKind(a.dtype), a, b, sizes, None, None, out)
+    return launch and (lambda a, b, sizes, out: launch(a, b, sizes, None, None, out))
+
+
+def plan_groups(kind: GemmKind, a: Array, b: Array, sizes: Array, *others: Any) -> Any:
+    """The `others` are two block scales or Nones, and the result."""
+    *scales, out = others
     if 0 in out.shape:
         return None
     machine, (rows, depth), (groups, _, columns) = machine_of(a.device), a.shape, b.shape
     used = max(min(groups, rows), 1)
     shape = (int(_IMBALANCE * rows / used), columns, depth)
-    problem = Problem(GemmKind(a.dtype, is_ragged_in_m=True), shape, used)
+    problem = Problem(kind._replace(is_ragged_in_m=True), shape, used)
+    along_k = (-1, -2) if a.dtype in checks.FP8 else (None, None)
     arguments = [
-        mainloop_operand(a, machine),
-        mainloop_operand(b, machine),
-        Argument(ArraySpec.of(sizes, Access(None, 1))),
+        *map(mainloop_operand, (a, b), (machine, machine), along_k),
+        *(each and Argument(ArraySpec.of(each, Access(None, 1))) for each in (sizes, *scales)),
         Argument(ArraySpec(cute.Int32, (-1, _FIELDS), Access(1, 1))),
         direct_operand(out),
     ]
@@ -108,7 +122,7 @@ def _plan(a: Array, b: Array, sizes: Array, out: Array) -> Any:
     height = launch.config.tile[0]
     table = Result(cute.Int32, (cute.ceil_div(rows, height) + min(groups, rows), _FIELDS))
     checks.check_extents(a=a._replace(shape=(table.shape[0] * height, depth)), b=b)
-    return lambda a, b, sizes, out: launch(a, b, sizes, table.scratch(a), out)
+    return lambda *given: launch(*given[:5], table.scratch(given[0]), given[-1])
 
 
 def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:

@@ -30,11 +30,13 @@ _SPLIT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 class GemmKind(NamedTuple):
     """The properties of a GEMM that decide which configurations can run.
 
-    `dtype` is the type that is multiplied. With `is_packed`, B has 4 bits. Along M and K, a tile
-    divides `block`. If `is_ragged_in_m`, only the GPU knows which rows belong together. If it
-    `needs_registers`, a second tile is live beside the accumulator. If it `accumulates`, the
-    result is added to what the output holds. If it `is_gated`, half of a tile's columns come from
-    each of two matrices. It stores that many `results`, each through shared memory of its own.
+    `dtype` is the type that is multiplied. With `is_packed`, B has `packed_bits` and is converted
+    in registers, and `group_arrays` hold its scales and zero points. Along M and K, a tile divides
+    `block`, and along N `block_columns`. If `is_ragged_in_m`, only the GPU knows which rows belong
+    together. If it `needs_registers`, a second tile is live beside the accumulator. If it
+    `accumulates`, the result is added to what the output holds. If it `is_gated`, half of a tile's
+    columns come from each of two matrices. It stores that many `results`, each through shared
+    memory of its own.
     """
 
     dtype: type[cute.Numeric]
@@ -46,13 +48,17 @@ class GemmKind(NamedTuple):
     accumulates: bool = False
     is_gated: bool = False
     results: int = 1
+    packed_bits: int = 4
+    group_arrays: int = 1
+    block_columns: int = 0
 
 
 class Problem(NamedTuple):
     """`batch` GEMMs of (M, N, K), of which the fraction `density` is computed.
 
     `unaligned` names those of "a" and "b" whose rows do not start on lines of L2, and `along_k`
-    those that are known to be contiguous along K.
+    those that are known to be contiguous along K. If it `has_few_binaries`, its tiling comes from
+    a short list where there is one.
     """
 
     kind: GemmKind
@@ -62,6 +68,7 @@ class Problem(NamedTuple):
     density: float = 1
     unaligned: str = ""
     along_k: str = ""
+    has_few_binaries: bool = False
 
 
 def unaligned(**operands: Array) -> str:
@@ -85,6 +92,7 @@ def _cpu_config(problem: Problem, machine: Machine) -> Config:
     kind, pairs = problem.kind, zip(problem.shape, _CPU_TILE, strict=True)
     m, n, k = (min(max(1 << (extent - 1).bit_length(), 16), limit) for extent, limit in pairs)
     m, k = gcd(kind.block[0], m), _CPU_TILE[2] if kind.is_packed else gcd(kind.block[1], k)
+    n = gcd(kind.block_columns, n)
     return Config((m, n, k), 1, 128, machine.multiprocessors, is_transposed=kind.is_packed)
 
 
@@ -141,7 +149,7 @@ def configs(kind: GemmKind, machine: Machine) -> list[Config]:
     found = []
     for (rows, columns), is_transposed in product(_shapes(kind, has_async_mma), (False, True)):
         m, n = (columns, rows) if is_transposed else (rows, columns)
-        if kind.block[0] % m or (kind.is_packed and not is_transposed):
+        if kind.block[0] % m or kind.block_columns % n or (kind.is_packed and not is_transposed):
             continue
         if kind.is_gated and is_transposed != (columns < 128):
             continue
@@ -186,11 +194,11 @@ def configured(
     """
     (m, n), has_async_mma = shape, machine.has_async_mma
     if kind.is_packed:
-        depth = depth or (256 if m <= (64 if has_async_mma else 32) else 128)
+        depth = depth or (1024 if m <= (64 if has_async_mma else 32) else 512) // kind.packed_bits
     else:
         is_small = m + n <= 128 and not kind.promotes and kind.dtype is not cute.Float32
         depth = depth or gcd(kind.block[1], (1 + is_small) * _ROW_BYTES * 8 // kind.dtype.width)
-    stage = sum(_step_bytes(kind, (m, n, depth))) + 16 * n * kind.is_packed
+    stage = sum(_step_bytes(kind, (m, n, depth))) + 16 * n * kind.is_packed * kind.group_arrays
     staging = kind.results * min(_STORE_BYTES, 4 * m * n)
     available = machine.target.shared.capacity // blocks - _BARRIER_BYTES - staging
     limit = _MAX_STAGES if has_async_mma else _MAX_STAGES // 2
@@ -203,7 +211,7 @@ def configured(
 
 def _step_bytes(kind: GemmKind, shape: tuple[int, int, int]) -> tuple[int, int]:
     (m, n, k), bits = shape, kind.dtype.width
-    return m * k * bits // 8, n * k * (4 if kind.is_packed else bits) // 8
+    return m * k * bits // 8, n * k * (kind.packed_bits if kind.is_packed else bits) // 8
 
 
 def _cluster_tiles(problem: Problem, config: Config) -> tuple[int, int]:

@@ -26,7 +26,7 @@ from cute.tile import Tile
 K_BLOCK = 256
 """How much of K lies together, for each column. A tile's weights are then contiguous."""
 GROUP_SIZES = (32, 64, 128, 256)
-_NIBBLES, _WORDS, _ZERO = 4, 8, 8
+_NIBBLES, _WORDS, _ZERO, _GREATEST = 4, 8, 8, 15
 _PACKED_COLUMNS, _PACKING_THREADS = 32, 256
 _MAX_ROWS_TO_OVERLAP = 64
 """Up to this M, there are registers to unpack a group while the previous one is multiplied."""
@@ -46,16 +46,29 @@ class Int4Weights(NamedTuple):
     group_size: int
 
 
+class ZeroPointInt4Weights(NamedTuple):
+    """As `Int4Weights`, with ``zero_points[k // group_size, n]`` in place of 8.
+
+    The zero points are whole numbers from 0 to 15, with the shape and the type of the scales.
+    """
+
+    packed: Any
+    scales: Any
+    depth: int
+    group_size: int
+    zero_points: Any
+
+
 def _shifts() -> Any:
     return (tile.iota(_NIBBLES) * 4).to(cute.Uint16)[:, None]
 
 
-def _unpacked(words: Tile, dtype: Any) -> Tile:
+def _unpacked(words: Tile, dtype: Any, zero: Any) -> Tile:
     """The nibble becomes the last bits of a float whose last place is 1, with no conversion."""
     nibbles = words.reshape(words.shape[0], -1, 1, _WORDS) >> _shifts() & 15
     base = dtype(1 << dtype.mantissa_width)
-    weights = (nibbles | base.bitcast(cute.Uint16)).bitcast(dtype) - (base + _ZERO)
-    return weights.reshape(words.shape[0], -1)  # type: ignore[no-any-return]
+    weights = (nibbles | base.bitcast(cute.Uint16)).bitcast(dtype).reshape(words.shape[0], -1)
+    return weights - (base + zero)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +76,7 @@ class Int4Mainloop(Mainloop):
     """The weights are the tensor cores' first operand, which they can take from registers."""
 
     scales: cute.Tensor
+    zero_points: cute.Tensor | None
     group_size: int
 
     def accumulate(self, acc: Tile, coord: TileCoord, step: Any) -> Tile:
@@ -75,15 +89,19 @@ class Int4Mainloop(Mainloop):
         )
         words = tile.load(self.b, at, (n, k // _NIBBLES), evict_first=evict_first)
         # TMA loads no fewer than eight rows in one piece.
-        scales = tile.load(self.scales, (step * k // self.group_size, coord.column), (8, n))
+        first_group = step * k // self.group_size, coord.column
+        scales = tile.load(self.scales, first_group, (8, n))
+        zeros = (
+            None if self.zero_points is None else tile.load(self.zero_points, first_group, (8, n))
+        )
         span, group_accs = min(self.group_size, k), []
         count, lag = k // span, int(m <= _MAX_ROWS_TO_OVERLAP)
         for group in range(count + lag):
             if group < count:
                 group_words = words[:, group * span // _NIBBLES : (group + 1) * span // _NIBBLES]
-                group_accs.append(
-                    _unpacked(group_words, x.dtype) @ x[:, group * span : (group + 1) * span].T
-                )
+                zero = _ZERO if zeros is None else zeros[group, :, None].to(x.dtype)
+                weights = _unpacked(group_words, x.dtype, zero)
+                group_accs.append(weights @ x[:, group * span : (group + 1) * span].T)
             # Scaling the accumulator takes fewer instructions than scaling the weights, and is
             # exact.
             if group >= lag:
@@ -96,6 +114,7 @@ def int4_gemm(
     a: cute.Tensor,
     packed: cute.Tensor,
     scales: cute.Tensor,
+    zero_points: cute.Tensor | None,
     bias: cute.Tensor | None,
     out: cute.Tensor,
     partials: cute.Tensor | None,
@@ -104,22 +123,42 @@ def int4_gemm(
     activation: cute.Constexpr[activations.Activation | None],
 ) -> None:
     words = cute.recast_tensor(packed, cute.Uint16)
-    mainloop = Int4Mainloop(a, words, config, scales=scales, group_size=group_size)
+    mainloop = Int4Mainloop(
+        a, words, config, scales=scales, zero_points=zero_points, group_size=group_size
+    )
     launch_gemm(mainloop, Epilogue(out, bias, activation=activation), partials)
 
 
+def _rounded(steps: Tile, zero: Any) -> Any:
+    steps = tile.where(steps == steps, steps, 0)  # Where the scale is 0, infinite or NaN.
+    return tile.minimum(tile.maximum(cute.roundeven(steps) + zero, 0), _GREATEST)
+
+
 @cute.kernel
-def pack_kernel(weights: cute.Tensor, packed: cute.Tensor, scales: cute.Tensor, size: int) -> None:
+def pack_kernel(
+    weights: cute.Tensor,
+    packed: cute.Tensor,
+    scales: cute.Tensor,
+    zero_points: cute.Tensor | None,
+    size: int,
+) -> None:
     column, k_block = divmod(arch.block_idx()[0], packed.shape[0])
     column *= _PACKED_COLUMNS
     x = tile.load(weights, (k_block * K_BLOCK, column), (K_BLOCK, _PACKED_COLUMNS)).T.to(
         cute.Float32
     )
     groups = x.reshape(_PACKED_COLUMNS, -1, size)
-    scale = (abs(groups).max(2) / (_ZERO - 1)).to(scales.element_type)
-    steps = groups / scale.to(cute.Float32)[:, :, None]
-    steps = tile.where(steps == steps, steps, 0)  # Where the scale is 0, infinite or NaN.
-    nibbles = cute.roundeven(tile.minimum(tile.maximum(steps, -_ZERO), _ZERO - 1)) + _ZERO
+    low = tile.minimum(groups.min(2), 0)
+    if zero_points is None:
+        scale = (abs(groups).max(2) / (_ZERO - 1)).to(scales.element_type)
+    else:
+        scale = ((tile.maximum(groups.max(2), 0) - low) / _GREATEST).to(scales.element_type)
+    step, zero = scale.to(cute.Float32), _ZERO
+    if zero_points is not None:
+        zero = _rounded(-low / step, 0)
+        tile.store(zero_points, zero.T.to(scale.dtype), (k_block * (K_BLOCK // size), column))
+        zero = zero[:, :, None]
+    nibbles = _rounded(groups / step[:, :, None], zero)
     nibbles = nibbles.to(cute.Uint16).reshape(_PACKED_COLUMNS, -1, _NIBBLES, _WORDS)
     words = (nibbles << _shifts()).sum(2).reshape(_PACKED_COLUMNS, -1)
     tile.store(packed, words.to(cute.Int16), (k_block, column, 0))
@@ -128,10 +167,16 @@ def pack_kernel(weights: cute.Tensor, packed: cute.Tensor, scales: cute.Tensor, 
 
 @cute.jit
 def pack(
-    weights: cute.Tensor, packed: cute.Tensor, scales: cute.Tensor, size: cute.Constexpr[int]
+    weights: cute.Tensor,
+    packed: cute.Tensor,
+    scales: cute.Tensor,
+    zero_points: cute.Tensor | None,
+    size: cute.Constexpr[int],
 ) -> None:
     blocks = packed.shape[0] * cute.ceil_div(packed.shape[1], _PACKED_COLUMNS)
-    pack_kernel(weights, packed, scales, size).launch(grid=blocks, block=_PACKING_THREADS)
+    pack_kernel(weights, packed, scales, zero_points, size).launch(
+        grid=blocks, block=_PACKING_THREADS
+    )
 
 
 def _checked(group_size: Any) -> int:
@@ -147,31 +192,38 @@ def _packed_shapes(depth: Any, columns: Any, group_size: int) -> list[tuple[Any,
     return [(k_blocks, columns, K_BLOCK // _NIBBLES), (groups, columns)]
 
 
-def _packing_results(weights: Array, group_size: int) -> Sequence[Result]:
+def _packing_results(weights: Array, group_size: int, has_zeros: bool) -> Sequence[Result]:
     check_rank("weights", weights, [2], "(K, N)")
     check_type("weights", weights, HALF_TYPES)
     packed, scales = _packed_shapes(weights.shape[0], weights.shape[1], group_size)
-    return [Result(cute.Int16, packed), Result(weights.dtype, scales)]
+    zeros = scales if has_zeros else (0,)
+    return [Result(cute.Int16, packed), *(Result(weights.dtype, x) for x in (scales, zeros))]
 
 
 @library_cache
-def _compile_packing(arch: str, specs: tuple[ArraySpec, ...], size: int) -> cute.CompiledFunction:
-    return compile_for(arch, (specs, size), pack, *(spec.fake() for spec in specs), size)
+def _compile_packing(
+    arch: str, specs: tuple[ArraySpec | None, ...], size: int
+) -> cute.CompiledFunction:
+    return compile_for(arch, (specs, size), pack, *(spec and spec.fake() for spec in specs), size)
 
 
-def _plan_packing(weights: Array, group_size: int, packed: Array, scales: Array) -> Any:
+def _plan_packing(weights: Array, group_size: int, has_zeros: bool, *made: Array) -> Any:
     checks.check_extents(weights=weights)
     if 0 in weights.shape:
         return None
-    specs = tuple(direct_operand(each).spec for each in (weights, packed, scales))
-    compiled = _compile_packing(machine_of(weights.device).arch, specs, group_size)
-    return lambda weights, _, packed, scales: compiled(weights, packed, scales)
+    *specs, zeros = (direct_operand(each).spec for each in (weights, *made))
+    arch = machine_of(weights.device).arch
+    compiled = _compile_packing(arch, (*specs, zeros if has_zeros else None), group_size)
+    return lambda weights, _, __, *made: compiled(
+        weights, *made[:2], made[2] if has_zeros else None
+    )
 
 
 def _results(
     a: Array,
     packed: Array,
     scales: Array,
+    zero_points: Array | None,
     bias: Array | None,
     depth: int,
     group_size: int,
@@ -186,6 +238,9 @@ def _results(
     shapes, fix = _packed_shapes(depth, scales.shape[1], group_size), "make it with pack_int4."
     check_shape("packed", packed, shapes[0], fix=fix)
     check_shape("scales", scales, shapes[1], fix=fix)
+    if zero_points is not None:
+        check_type("zero_points", zero_points, [scales.dtype])
+        check_shape("zero_points", zero_points, scales.shape, fix=fix)
     checks.check_broadcasts("bias", bias, shape := (a.shape[0], scales.shape[1]))
     return [Result(a.dtype, shape)]
 
@@ -194,6 +249,7 @@ def _plan(
     a: Array,
     packed: Array,
     scales: Array,
+    zero_points: Array | None,
     bias: Array | None,
     depth: int,
     group_size: int,
@@ -204,48 +260,59 @@ def _plan(
     if 0 in out.shape:
         return None
     machine = machine_of(a.device)
-    operands = (mainloop_operand(each, machine, along=-1) for each in (a, packed, scales))
+    operands = (
+        x and mainloop_operand(x, machine, along=-1) for x in (a, packed, scales, zero_points)
+    )
     arguments = [*operands, broadcast(bias), direct_operand(out)]
-    problem = Problem(GemmKind(a.dtype, is_packed=True), (a.shape[0], out.shape[1], depth))
+    kind = GemmKind(a.dtype, is_packed=True, group_arrays=2 if zero_points else 1)
+    problem = Problem(kind, (a.shape[0], out.shape[1], depth))
     plan = partial(Launch, int4_gemm, problem, machine, arguments, group_size)
     return activations.planned(activation, plan)
 
 
 _PACK = Operator(
     "pack_int4",
-    "(Tensor weights, int group_size) -> (Tensor, Tensor)",
+    "(Tensor weights, int group_size, bool has_zeros) -> (Tensor, Tensor, Tensor)",
     _packing_results,
     _plan_packing,
 )
 _GEMM = Operator(
     "gemm_int4",
-    "(Tensor a, Tensor packed, Tensor scales, Tensor? bias, SymInt depth, int group_size, "
-    "str? activation) -> Tensor",
+    "(Tensor a, Tensor packed, Tensor scales, Tensor? zero_points, Tensor? bias, SymInt depth, "
+    "int group_size, str? activation) -> Tensor",
     _results,
     _plan,
 )
 
 
-def pack_int4(weights: Any, group_size: int = 128) -> Int4Weights:
+def pack_int4(
+    weights: Any, group_size: int = 128, *, zero_points: bool = False
+) -> Int4Weights | ZeroPointInt4Weights:
     """Round a (K, N) matrix of bfloat16 or float16 to 4 bits, for `gemm_int4`.
 
     Each `group_size` elements of a column, 32, 64, 128 or 256, share a scale: a seventh of their
     greatest magnitude. Each becomes the nearest multiple of that.
+
+    With `zero_points`, the 16 values instead span the group's range, widened to include zero, and
+    the result is a `ZeroPointInt4Weights`.
     """
-    packed, scales = _PACK(weights, group_size := _checked(group_size))
-    return Int4Weights(packed, scales, weights.shape[0], group_size)
+    packed, scales, zeros = _PACK(weights, group_size := _checked(group_size), bool(zero_points))
+    fields = packed, scales, weights.shape[0], group_size
+    return ZeroPointInt4Weights(*fields, zeros) if zero_points else Int4Weights(*fields)
 
 
-def gemm_int4(a: Any, weights: Int4Weights, *, bias: Any = None, activation: Any = None) -> Any:
+def gemm_int4(
+    a: Any, weights: Int4Weights | ZeroPointInt4Weights, *, bias: Any = None, activation: Any = None
+) -> Any:
     """``activation(a @ weights + bias)``, for `a` of (M, K) in bfloat16 or float16.
 
     It reads a quarter of the bytes that `gemm` would, which is what counts when M is small.
     `bias` and `activation` are as for `gemm`.
     """
-    if not isinstance(weights, Int4Weights):
+    if not isinstance(weights, (Int4Weights, ZeroPointInt4Weights)):
         raise cute.ArgumentError(
             f"`weights` is a {type(weights).__name__}", fix="pass the result of pack_int4."
         )
-    packed, scales, depth, group_size = weights
+    packed, scales, depth, group_size = weights[:4]
     options = depth, _checked(group_size), activations.name_of(activation)
-    return _GEMM(a, packed, scales, bias, *options)
+    return _GEMM(a, packed, scales, getattr(weights, "zero_points", None), bias, *options)

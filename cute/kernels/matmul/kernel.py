@@ -19,6 +19,7 @@ from cute.kernels.matmul.scheduler import TileCoord, TileScheduler, Work
 from cute.kernels.pdl import has_pdl, overlap_launches
 from cute.tile import Tile
 
+SCALE_BLOCK = 128
 _REDUCTION_THREADS, _REDUCTION_ROWS, _REDUCTION_PARTS = 128, 4, 8
 
 
@@ -27,13 +28,15 @@ class Mainloop:
     """The main loop for dense matrices, or batches of them.
 
     With `promotes`, each iteration's MMA result is added to a float32 accumulator, as the tensor
-    cores keep only about 14 bits of a sum of fp8.
+    cores keep only about 14 bits of a sum of fp8. It is first multiplied by the `block_scales`, if
+    there are any: one for each row of A, and one for B's block.
     """
 
     a: cute.Tensor
     b: cute.Tensor
     config: Config
     promotes: bool = False
+    block_scales: tuple[cute.Tensor, cute.Tensor] | None = None
 
     def steps(self, coord: TileCoord) -> Any:
         return cute.ceil_div(self.a.shape[-1], self.config.tile[2])
@@ -46,9 +49,27 @@ class Mainloop:
         in_a, in_b = coord.at(self.a, coord.row, step * k), coord.at(self.b, step * k, coord.column)
         left = tile.load(self.a, in_a, (m, k), evict_first="a" in evict_first)
         right = tile.load(self.b, in_b, (k, n), evict_first="b" in evict_first)
+        if right.dtype is cute.Int8:
+            right = _as_float(right).to(left.dtype)
         if self.config.is_transposed:
             left, right = right.T, left.T
+        if self.block_scales:
+            scales = self._scales(self.block_scales, coord, step * k // SCALE_BLOCK)
+            return acc + tile.gemm(left, right) * (
+                scales.T if self.config.is_transposed else scales
+            )
         return acc + tile.gemm(left, right) if self.promotes else tile.gemm(left, right, acc)
+
+    def _scales(self, tensors: tuple[cute.Tensor, ...], coord: TileCoord, block: Any) -> Any:
+        of_a, of_b = tensors
+        of_rows = tile.load(of_a, (coord.row, block), (self.config.tile[0], 1))
+        return of_rows * tile.load(of_b, coord.at(of_b, block, coord.column // SCALE_BLOCK), ())
+
+
+def _as_float(x: Tile) -> Any:
+    """Small integers become a float's last bits, as the conversion instruction is slow."""
+    base = cute.Float32(1.5 * 2**23)
+    return (x.to(cute.Int32) + base.bitcast(cute.Int32)).bitcast(cute.Float32) - base
 
 
 class Epilogue(NamedTuple):

@@ -11,9 +11,8 @@ from cute.kernels import variants
 from cute.kernels.array_specs import Argument, ArraySpec, direct_operand
 from cute.kernels.arrays import Result
 from cute.kernels.matmul import heuristics
-from cute.kernels.matmul.config import Config
+from cute.kernels.matmul.config import Config, Tiling
 from cute.kernels.variants import Access, Machine, library_cache
-from cute.runtime import outputs
 from cute.runtime.dlpack import Array
 
 MAX_EXTENT = 2**31 - 1024
@@ -48,6 +47,11 @@ def compile_gemm(
     return variants.compile_for(arch, variant, function, *fakes, config, *constants)
 
 
+def specs_for(arguments: Sequence[Argument | None], tiling: Tiling) -> tuple[ArraySpec | None, ...]:
+    partials = ArraySpec(cute.Float32, (-1, -1, *tiling.config.tile[:2]), Access(3, 4))
+    return *(each and each.spec for each in arguments), tiling.split and partials
+
+
 class Launch:
     """Calls ``function(*arrays, partials, config, *constants)``. Arrays may be None.
 
@@ -62,14 +66,13 @@ class Launch:
         arguments: Sequence[Argument | None],
         *constants: Hashable,
     ) -> None:
-        config, split = heuristics.choose(problem, machine)
+        config, split = tiling = heuristics.choose(problem, machine)
         self.config = config
-        specs = [each and each.spec for each in arguments]
-        self._partials, (m, n, _) = None, config.tile
-        if split:
-            self._partials = Result(cute.Float32, (split.parts, split.tiles, m, n))
-        specs.append(split and ArraySpec(cute.Float32, (-1, -1, m, n), Access(3, 4)))
-        self._compiled = compile_gemm(function, machine.arch, tuple(specs), config, constants)
+        self._partials = split and Result(
+            cute.Float32, (split.parts, split.tiles, *config.tile[:2])
+        )
+        specs = specs_for(arguments, tiling)
+        self._compiled = compile_gemm(function, machine.arch, specs, config, constants)
         self._arrays = itemgetter(*(at for at, each in enumerate(arguments[:-1]) if each), -1)
         given = enumerate(filter(None, arguments))
         self._realigned = [(at, each.realign) for at, each in given if each.realign]
@@ -85,7 +88,7 @@ class Launch:
         for at, realign in self._realigned:
             passed[at] = realign(passed[at])
         if self._partials:
-            passed.append(outputs.writable(self._partials.allocate(given[0])))
+            passed.append(self._partials.scratch(given[0]))
         if not (run := self._runners.get(classes := tuple(map(type, passed)))):
             run = self._runners[classes] = self._compiled.runner_for(passed)
         run(*passed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -15,8 +16,11 @@ from cute.kernels.matmul.heuristics import GemmKind, Problem, unaligned
 from cute.kernels.matmul.kernel import Epilogue, Mainloop, launch_gemm
 from cute.kernels.matmul.launching import Launch, broadcast
 from cute.kernels.operators import Operator
-from cute.kernels.variants import Machine, machine_of
+from cute.kernels.variants import Machine, library_cache, machine_of
 from cute.runtime.dlpack import Array
+
+TOKEN_UNIT = 16
+"""It divides the rows of every tile, so counts that round up alike have the same tiles."""
 
 
 @cute.jit
@@ -74,14 +78,59 @@ def described(
     return problem, machine, [*operands]
 
 
-def _plan(
-    x: Array, weight: Array, bias: Array | None, residual: Array | None, out: Array
-) -> Launch | None:
-    if 0 in out.shape:
-        return None
-    problem, machine, arguments = described(GemmKind(x.dtype), x, weight)
-    arguments += [broadcast(bias), residual and direct_operand(residual), direct_operand(out)]
+@library_cache
+def _launch_for(problem: Problem, machine: Machine, *arguments: Argument | None) -> Launch:
     return Launch(linear_gemm, problem, machine, arguments)
+
+
+class Plan:
+    """The launches for any number of tokens. Numbers that round up alike share one."""
+
+    takes_any_rows = True
+
+    def __init__(
+        self, x: Array, weight: Array, bias: Array | None, residual: Array | None, out: Array
+    ) -> None:
+        self._problem, self.machine, operands = described(GemmKind(x.dtype), x, weight)
+        epilogue = broadcast(bias), residual and direct_operand(residual), direct_operand(out)
+        self.arguments = *operands, *epilogue
+
+    def problem(self, tokens: int) -> Problem:
+        shape = -(-tokens // TOKEN_UNIT) * TOKEN_UNIT, *self._problem.shape[1:]
+        return self._problem._replace(shape=shape, has_few_binaries=True)
+
+    def launch(self, tokens: int) -> Launch:
+        return _launch_for(self.problem(tokens), self.machine, *self.arguments)
+
+    def __call__(self, *given: Any) -> None:
+        self.launch(given[0].shape[0])(*given)
+
+    def on_tensors(self, given: Sequence[Any]) -> Callable[..., Any]:
+        is_given, runners = [each is not None for each in given], dict[int, Callable[..., Any]]()
+
+        def runner(tensors: Sequence[Any]) -> Callable[..., Any]:
+            def spread(tensors: Sequence[Any]) -> list[Any]:
+                remaining = iter(tensors)
+                return [next(remaining) if each else None for each in is_given]
+
+            launch = self.launch(tensors[0].shape[0])
+            return launch.on_tensors(spread(tensors)) or (lambda *now: launch(*spread(now)))
+
+        def run(*tensors: Any) -> None:
+            if not (found := runners.get(key := -(-tensors[0].shape[0] // TOKEN_UNIT))):
+                found = runners[key] = runner(tensors)
+            found(*tensors)
+
+        return run
+
+
+def _plan(x: Array, weight: Array, *others: Any) -> Plan | Launch | None:
+    if 0 in others[-1].shape:
+        return None
+    plan = Plan(x, weight, *others)
+    if any(each and each.realign for each in plan.arguments):  # A copy has a fixed shape.
+        return Launch(linear_gemm, plan.problem(x.shape[0]), plan.machine, plan.arguments)
+    return plan
 
 
 def weight_gradient(dy: Any, x: Any, weight: Any) -> Any:
@@ -113,6 +162,7 @@ _linear: Operator = Operator(
     _plan,
     backward=_differentiate,
     setup_context=_save,
+    rows=("x", "residual"),
 )
 
 
