@@ -6,7 +6,9 @@ from cute.kernels.fmha.block_sparse import block_sparse_attention
 from cute.kernels.fmha.dense import attention
 from cute.kernels.fmha.mla import mla_decode
 from cute.kernels.fmha.native_sparse import native_sparse_attention
+from cute.kernels.fmha.paged import paged_attention
 from cute.kernels.fmha.select_blocks import select_blocks
+from cute.kernels.fmha.varlen import attention_varlen
 from cute.kernels.layers.gated import geglu, swiglu
 from cute.kernels.layers.gated_linear import gated_linear
 from cute.kernels.layers.gemv import gemv
@@ -41,6 +43,7 @@ __all__ = [
     "append_kv",
     "argmax",
     "attention",
+    "attention_varlen",
     "block_scaled_gemm",
     "block_sparse_attention",
     "block_sparse_gemm",
@@ -59,6 +62,7 @@ __all__ = [
     "moe",
     "native_sparse_attention",
     "pack_int4",
+    "paged_attention",
     "precompile_linear",
     "qkv_gemv",
     "register_activation",

@@ -18,15 +18,20 @@ VECTOR_BYTES = 16
 
 
 class Result(NamedTuple):
-    """A row-major array that a call allocates."""
+    """A compact array that a call allocates.
+
+    `order` lists its modes from the outermost in memory. By default it is row-major.
+    """
 
     dtype: type[cute.Numeric]
     shape: tuple[int, ...]
+    order: tuple[int, ...] = ()
 
     @property
     def strides(self) -> tuple[int, ...]:
-        spans = accumulate((max(extent, 1) for extent in reversed(self.shape)), mul, initial=1)
-        return tuple(spans)[:-1][::-1]
+        modes = (self.order or range(len(self.shape)))[::-1]
+        spans = accumulate((max(self.shape[mode], 1) for mode in modes), mul, initial=1)
+        return tuple(span for _, span in sorted(zip(modes, spans, strict=False)))
 
     def described(self, device: tuple[int, int]) -> Array:
         return Array(self.dtype, self.shape, self.strides, 0, device)
@@ -39,6 +44,15 @@ class Result(NamedTuple):
     def scratch(self, like: Any) -> Any:
         """As `allocate`, for an array that only kernels see."""
         return outputs.writable(self.allocate(like))
+
+
+def order_of(array: Array) -> tuple[int, ...]:
+    """The `Result.order` that keeps the order in memory of all but the last mode of `array`."""
+    *strides, _ = array.strides
+    if any(hasattr(stride, "symbols") or stride <= 0 for stride in strides):
+        return ()  # It is stated with a `sym_int`, broadcast or reversed.
+    order = (*sorted(range(len(strides)), key=lambda mode: -strides[mode]), len(strides))
+    return () if order == tuple(sorted(order)) else order
 
 
 def as_returned(made: list[Any]) -> Any:

@@ -7,8 +7,9 @@ compares classes, types, devices, shapes, strides and dispatch keys at once.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from math import gcd
 from operator import call, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from cute.executor import is_checking
 from cute.kernels.arrays import VECTOR_BYTES
@@ -19,6 +20,17 @@ CachedCall = Callable[[Sequence[Any], Sequence[Any]], Any]
 _MAX_CALLS, _MAX_ENTRIES_PER_SHAPE = 1024, 32
 ANY_ROWS = range(2, 1 << 30)
 """The row counts that one plan may serve. With fewer, it would not have looked at their stride."""
+
+
+class Growth(NamedTuple):
+    """A plan also holds when two arrays, such as a KV cache, get another extent along `mode`.
+
+    They must have the same one, of at most `longest`, and their rows must stay aligned.
+    """
+
+    positions: tuple[int, int]
+    mode: int
+    longest: int
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -57,24 +69,47 @@ class _Entry:
         given: list[int],
         is_written: bool,
         rows: Sequence[int],
+        growth: Growth | None,
     ) -> None:
         self.pick, self.rows = picker(given), [i for i, at in enumerate(given) if at in rows]
         self.others = picker([at for at in range(len(arguments)) if at not in given])
-        self.values = self.others(arguments)
-        self.guard = _guard(torch, self.pick(arguments), self.rows)
+        self.values, self.growth = self.others(arguments), growth
+        modes = dict.fromkeys(rows, 0) | (
+            dict.fromkeys(growth.positions, growth.mode) if growth else {}
+        )
+        self.guard = _guard(torch, self.pick(arguments), list(map(modes.get, given)))
+        if growth:
+            self.guard = _with_growth(self.guard, growth, *map(given.index, growth.positions))
         self.state = _state_reader(torch, arguments[given[0]].is_cpu, is_written)
         self.calls: dict[Hashable, CachedCall] = {}
 
 
-def _guard(torch: Any, tensors: Sequence[Any], rows: Sequence[int]) -> Any:
-    """PyTorch's guard refuses a tensor that is passed twice, so each then gets its own."""
+def _guard(torch: Any, tensors: Sequence[Any], modes: Sequence[int | None]) -> Any:
+    """For a tensor that has one of `modes`, that extent and the strides before it are not checked.
+
+    PyTorch's guard refuses a tensor that is passed twice, so each then gets its own.
+    """
+    pairs = list(zip(tensors, modes, strict=True))
     if len(set(map(id, tensors))) < len(tensors):
-        guards = [_guard(torch, [x], [0] * (at in rows)) for at, x in enumerate(tensors)]
+        guards = [_guard(torch, [each], [mode]) for each, mode in pairs]
         return lambda *given: all(map(call, guards, given))
-    sizes = [[None, *x.shape[1:]] if at in rows else [*x.shape] for at, x in enumerate(tensors)]
-    strides = [list(each.stride()) for each in tensors]
+    sizes = [[None if at == mode else n for at, n in enumerate(x.shape)] for x, mode in pairs]
+    strides = [[None] * (mode or 0) + [*x.stride()[mode:]] for x, mode in pairs]
     guard = torch._C._dynamo.guards.TensorGuards
     return guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def _with_growth(guard: Any, growth: Growth, first: int, second: int) -> Any:
+    _, mode, longest = growth
+
+    def check(*tensors: Any) -> bool:
+        if not guard(*tensors):
+            return False
+        a, b = tensors[first], tensors[second]
+        is_aligned = gcd(*a.stride()[:-1], *b.stride()[:-1]) * a.itemsize % VECTOR_BYTES == 0
+        return bool(is_aligned and a.shape[mode] == b.shape[mode] <= longest)
+
+    return check
 
 
 class CallCache:
@@ -107,7 +142,12 @@ class CallCache:
         return None, (), None
 
     def add(
-        self, torch: Any, arguments: Sequence[Any], cached: CachedCall, rows: Sequence[int] = ()
+        self,
+        torch: Any,
+        arguments: Sequence[Any],
+        cached: CachedCall,
+        rows: Sequence[int] = (),
+        growth: Growth | None = None,
     ) -> None:
         """With `rows`, the first array is among them, and `cached` serves all of `ANY_ROWS`."""
         if self._count >= _MAX_CALLS:
@@ -116,11 +156,12 @@ class CallCache:
         entry, shape = self.find(arguments)[2], arguments[self._first].shape
         if not entry or (entry.rows and not rows):
             given = [at for at in self._arrays if arguments[at] is not None]
-            entry = _Entry(torch, arguments, given, self._is_written, rows)
+            entry = _Entry(torch, arguments, given, self._is_written, rows, growth)
             table, key = (self._any_rows, shape[-1]) if rows else (self._entries, shape)
             entries = table.setdefault(key, [])
             # Those with more tensors come first: comparing a tensor with None takes 20 µs.
             entries[:] = sorted(
                 [entry, *entries[: _MAX_ENTRIES_PER_SHAPE - 1]], key=lambda x: len(x.values)
             )
-        entry.calls[entry.state(entry.pick(arguments))] = cached
+        if entry.growth in (None, growth):
+            entry.calls[entry.state(entry.pick(arguments))] = cached

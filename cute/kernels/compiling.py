@@ -21,7 +21,7 @@ from cute.dialects.ir.arithmetic import value_of
 from cute.frontend.parameters import Passed, substitute
 from cute.isa.target import named
 from cute.kernels import recording, variants
-from cute.kernels.arrays import VECTOR_BYTES, Result
+from cute.kernels.arrays import VECTOR_BYTES, Result, order_of
 from cute.kernels.realignment import compile_copy
 from cute.kernels.recording import Placeholder, Recording, Size
 from cute.runtime import arguments, dlpack, gpus
@@ -59,11 +59,17 @@ def _symbolic(size: Size | int) -> Any:
     return reduce(mul, (*size.symbols, *[size.factor] * (size.factor > 1)))
 
 
+def _stride_order(array: Array) -> list[int]:
+    """For each mode of a compact array, its rank from the fastest."""
+    order = order_of(array) or range(len(array.shape))
+    return [len(order) - 1 - order.index(mode) for mode in range(len(order))]
+
+
 def _fake_result(array: Array) -> TensorArgument:
     return arguments.make_fake_compact_tensor(
         array.dtype,
         list(map(_symbolic, array.shape)),
-        stride_order=range(len(array.shape))[::-1],
+        stride_order=_stride_order(array),
         assumed_align=VECTOR_BYTES,
     )
 

@@ -56,6 +56,7 @@ class Operator:
       method ``on_tensors(arguments)``, which returns a faster function of only the torch tensors.
       If it has `takes_any_rows`, it also serves calls in which the results, and the matrices that
       `rows` names, have another number of rows.
+      Likewise, it may have a `growth`, which is a `call_cache.Growth`.
 
     `backward` and `setup_context` are as for `torch.library.register_autograd`. PyTorch knows the
     operator as ``torch.ops.cute.<name>``. Its entry in `torch_rules.RULES` is optional.
@@ -199,7 +200,7 @@ class Operator:
         if self._are_tensors(torch, arguments):
             rows = self._open_rows(arguments) if getattr(launch, "takes_any_rows", False) else ()
             cached = self._cached_call(torch, arguments, launch, allocated, bool(rows))
-            cache.add(torch, arguments, cached, rows)
+            cache.add(torch, arguments, cached, rows, getattr(launch, "growth", None))
         return returned
 
     def _cached_call(

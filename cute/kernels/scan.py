@@ -17,10 +17,12 @@ def exclusive_sum(x: Tile) -> Any:
 
 
 @cute.jit
-def compact_mask(mask: cute.Tensor, row: tuple[Any, ...], end: Any, table: cute.Tensor) -> None:
-    """Write to a `row` of `table` the count of true among the first `end`, then their indices."""
+def compact_mask(
+    mask: cute.Tensor, row: tuple[Any, ...], end: Any, table: cute.Tensor, begin: Any = 0
+) -> None:
+    """Write to a `row` of `table` the count of true from `begin` to `end`, then their indices."""
     count = cute.Int32(0)
-    for first in range(0, end, SCAN_WIDTH):
+    for first in range(begin, end, SCAN_WIDTH):
         columns = first + tile.iota(SCAN_WIDTH)
         is_kept = tile.load(mask, (*row, first), SCAN_WIDTH) & (columns < end)
         indices = 1 + count + exclusive_sum(is_kept.to(cute.Int32))

@@ -80,13 +80,15 @@ def _fake_results(results: Callable[..., Sequence[Result]], *arguments: Any) -> 
                 f"one tensor is on {like.device}, but another is on {other.device}",
                 fix="put all the arrays on one device.",
             )
-    made = [
-        like.new_empty(shape, dtype=getattr(torch, dlpack.NAMES[dtype]))
-        for dtype, shape in results(
-            *(_described(x) if torch.is_tensor(x) else x for x in arguments)
-        )
-    ]
-    return as_returned(made)
+    described = (_described(x) if torch.is_tensor(x) else x for x in arguments)
+    return as_returned([_fake_result(like, each) for each in results(*described)])
+
+
+def _fake_result(like: Any, result: Result) -> Any:
+    dtype, order = getattr(sys.modules["torch"], dlpack.NAMES[result.dtype]), result.order
+    if not order:
+        return like.new_empty(result.shape, dtype=dtype)
+    return sys.modules["torch"].empty_permuted(result.shape, order, dtype=dtype, device=like.device)
 
 
 def _described(fake: Any) -> dlpack.Array:

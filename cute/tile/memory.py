@@ -269,6 +269,7 @@ def load(
     end: Any = None,
     fill: Any = 0,
     evict_first: bool = False,
+    prefetch: bool = True,
 ) -> Any:
     """The tile of `shape` whose first element is ``source[at]``; by default, all of `source`.
 
@@ -286,18 +287,22 @@ def load(
     that has a bound, a tile that starts below 0 is wholly outside.
 
     `evict_first` says that the data is not needed again, so that TMA lets it leave L2 first.
+    With ``prefetch=False`` a load in a pipelined loop stays in its place, and takes no stages of
+    shared memory. That suits a small table that is in L1.
     """
     check_scalar(fill, "`fill`", "choose afterwards with tile.where; or leave it out, for 0.")
     if _is_packed(source):
         data, at, shape, end, axis = _in_bytes(source, at, shape, mask, end)
         code = Uint8(source.element_type(fill).bitcast(Uint4))
         byte = int(code) * 0x11 if code.is_constant else code * 0x11
-        loaded = load(data, at, shape, mask=mask, end=end, fill=byte, evict_first=evict_first)
+        hints = {"evict_first": evict_first, "prefetch": prefetch}
+        loaded = load(data, at, shape, mask=mask, end=end, fill=byte, **hints)
         return packed(loaded, source.element_type, axis)
     dimensions, region = region_operands(source, at, shape, mask, end)
     is_zero = repr(numeric.python_number(fill)) in ("0", "0.0", "False")
     other = None if is_zero else value_of(fill, source.element_type)
     region |= {"fill": other, "evict_first": bool(evict_first)}
+    region |= {} if prefetch else {"stays": True}
     return make("load", source.element_type, dimensions, **region).or_scalar()
 
 

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 from cute.kernels import variants
 
-TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 5e-4}
+TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 4e-3}
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def machine(monkeypatch):
             return variants.Machine(own if arch == "sm_90a" else older, multiprocessors)
 
         variants.clear_caches()
-        for name in ("dense", "mla", "native_sparse", "block_sparse"):
+        for name in ("planning", "mla"):
             monkeypatch.setattr(f"cute.kernels.fmha.{name}.machine_of", machine_of)
 
     yield use
@@ -46,12 +47,20 @@ def band_mask(queries, keys, low=None, high=None, device="cpu"):
     )
 
 
-def exact(q, k, v, visible=None, scale=None):
-    """The result and the log-sum-exp in float64. `visible` marks the keys of each query."""
+def exact(q, k, v, visible=None, scale=None, modify=None, sinks=None):
+    """The result and the log-sum-exp in float64.
+
+    `visible` marks the keys of each query, and `modify` is a function of the scaled scores.
+    """
     q, k, v = (each.double() for each in (q, k, v))
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     visible = torch.ones_like(scores, dtype=torch.bool) if visible is None else visible.to(q.device)
+    scores = modify(scores) if modify else scores
+    if sinks is not None:
+        column = sinks.double()[:, None, None].expand(*scores.shape[:3], 1)
+        visible = pad(visible.expand_as(scores), (0, 1), value=True)
+        scores, v = torch.cat([scores, column], -1), pad(v, (0, 0, 0, 1))
     is_fully_masked = ~visible.any(-1, keepdim=True)
     scores = scores.masked_fill(~visible & ~is_fully_masked, -torch.inf)
     lse = scores.logsumexp(-1, keepdim=True).masked_fill(is_fully_masked, -torch.inf)
@@ -71,3 +80,15 @@ def check(result, wanted):
     """Rows that should be zero must also be so exactly."""
     check_close(result, wanted)
     assert not result[(wanted == 0).all(-1)].any()
+
+
+def with_gradients(function, inputs, grad_out):
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    out = function(*inputs)
+    return out.detach(), *torch.autograd.grad(out, inputs, grad_out.to(out.dtype))
+
+
+def check_with_gradients(function, reference, inputs, grad_out):
+    wanted = with_gradients(reference, [x.double() for x in inputs], grad_out)
+    for own, right in zip(with_gradients(function, inputs, grad_out), wanted, strict=True):
+        check_close(own, right)

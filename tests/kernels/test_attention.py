@@ -16,17 +16,17 @@ from cute.kernels import (
     native_sparse_attention,
     select_blocks,
 )
-from cute.kernels.arrays import Result
-from cute.kernels.fmha import config, dense
+from cute.kernels.fmha import config, planning
 from tests.helpers import refused
-from tests.kernels.attention_support import band_mask, check, check_close, error, exact
+from tests.kernels.attention_support import (
+    band_mask,
+    check,
+    check_close,
+    error,
+    exact,
+    with_gradients,
+)
 from tests.kernels.gemm_support import only_on_a_gpu
-
-
-def with_gradients(function, inputs, grad_out):
-    inputs = [each.detach().requires_grad_() for each in inputs]
-    out = function(*inputs)
-    return out.detach(), *torch.autograd.grad(out, inputs, grad_out.to(out.dtype))
 
 
 def compare_with_pytorch(heads, shape, kv_heads, keys, dtype, causal):
@@ -98,21 +98,40 @@ def test_causal_and_sliding_window_masks(heads, machine, queries, keys, options,
         check_close(own, right)
 
 
-def test_padding_past_the_lengths_affects_no_result(heads, machine, device):
-    machine()
-    lengths = torch.tensor([[150, 7, 0, 99, 1 << 40], [133, 140, 50, -2, 129]], device=device)
-    exists = torch.arange(150, device=device) < lengths[:, :, None]
-    of_queries, of_keys = exists[:, :, None, :, None]
+@pytest.mark.parametrize(
+    ("arch", "has_starts"),
+    [("sm_90a", False), ("sm_90a", True), pytest.param("sm_80", True, marks=pytest.mark.slow)],
+)
+def test_padding_affects_no_result(heads, machine, device, arch, has_starts):
+    machine(arch)
+    lengths = torch.tensor([[150, 7, 0, 99, 20], [133, 140, 50, 0, 9]], device=device)
+    starts = torch.tensor([[0, 143, 5, 3, 130], [17, 3, 100, 150, 133]], device=device) * has_starts
+    positions = torch.arange(150, device=device) - starts[:, :, None]
+    of_queries, of_keys = ((positions >= 0) & (positions < lengths[:, :, None]))[
+        :, :, None, :, None
+    ]
     clean, grad_out = [heads(5, 1, 150, 64) for _ in "qkv"], heads(5, 1, 150, 64)
     kept = of_queries, of_keys, of_keys
     junk = [x.where(each, torch.nan) for x, each in zip(clean, kept, strict=True)]
     options = {"query_lengths": lengths[0], "key_lengths": lengths[1].int()}
+    options |= {"query_starts": starts[0].int(), "key_starts": starts[1]} if has_starts else {}
     ours = with_gradients(
         lambda *x: attention(*x, **options), junk, grad_out.where(of_queries, torch.nan)
     )
     wanted = with_gradients(lambda *x: exact(*x, of_queries & of_keys.mT)[0], clean, grad_out)
     for own, right in zip(ours, wanted, strict=True):
         check(own, right)
+
+
+@pytest.mark.parametrize(
+    ("start", "length"), [(0, -1), (0, 9), (0, 1 << 32), (-1, 1), (5, 4), (9, 0)]
+)
+def test_a_sequence_outside_its_array_fails_an_assertion(start, length):
+    starts, lengths = torch.tensor([0, start]), torch.tensor([8, length])
+    with pytest.raises(
+        cute.RunTimeCheckError, match="`key_starts`" if start in (-1, 9) else "`key_l"
+    ):
+        attention(X, X, X, key_starts=starts, key_lengths=lengths)
 
 
 @pytest.mark.parametrize("scale", [-0.3, 0.0])
@@ -226,26 +245,31 @@ def test_a_persistent_grid_takes_each_tile_once_and_balances_causal_work(multipr
     assert set(work) == {28}
 
 
-def described_heads(size):
-    """An operand and its softmax statistics, as a plan sees them."""
-    results = Result(cute.BFloat16, (2, 2, 512, size)), Result(cute.Float32, (3, 2, 2, 512))
-    return [each.described((1, 0)) for each in results]
+def planned(monkeypatch, arch, head_dim):
+    """The binaries of the forward and the backward pass. Nothing is launched."""
+    calls, x = [], torch.zeros(2, 2, 512, head_dim, dtype=torch.bfloat16, requires_grad=True)
+    monkeypatch.setattr(planning, "machine_of", lambda _: planning.Machine(arch, 132))
+    monkeypatch.setattr(planning.Call, "__call__", lambda call, *_: calls.append(call.compiled))
+    monkeypatch.setattr(planning.Call, "on_tensors", lambda *_: None)
+    out = attention(x, x, x)
+    yield calls[0]
+    out.backward(out)
+    yield calls[1]
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_86"])
 def test_ptxas_neither_spills_nor_serialises(machine, monkeypatch, arch):
-    monkeypatch.setattr(dense, "machine_of", lambda _: dense.Machine(arch, 132))
-    x, lse = described_heads(128)
-    report = dense._plan(x, x, x, None, None, 0, 0, False, None, x, lse).compiled.ptxas_report
+    machine()
+    report = next(planned(monkeypatch, arch, 128)).ptxas_report
     assert not re.search(r"warning|serializ|Performance Loss|[1-9]\d* bytes spill", report)
 
 
+@pytest.mark.parametrize("head_dim", [256, pytest.param(512, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
-def test_the_largest_backward_pass_fits_shared_memory(machine, monkeypatch, arch):
-    monkeypatch.setattr(dense, "machine_of", lambda _: dense.Machine(arch, 108))
-    x, lse = described_heads(config.MAX_HEAD_DIM)
-    call = dense._plan_backward(x, x, x, None, None, 0, 0, False, None, x, lse, x, None, x, x, x)
-    assert f".target {arch}" in call.compiled.ptx
+def test_the_largest_tiles_fit_shared_memory(machine, monkeypatch, arch, head_dim):
+    machine()
+    _, backward = planned(monkeypatch, arch, head_dim)
+    assert f".target {arch}" in backward.ptx
 
 
 X = torch.zeros(2, 4, 8, 16, dtype=torch.float16)
@@ -260,7 +284,7 @@ X = torch.zeros(2, 4, 8, 16, dtype=torch.float16)
         ((X, X[:1], X[:1]), {}, "`k` needs (2, 4, 8, 16)"),
         ((X, X, X[:, :, :7]), {}, "`v` needs (2, 4, 8, 16)"),
         ((X, X[:, :3], X[:, :3]), {}, "cannot share the 3"),
-        ((X, X, X.repeat(1, 1, 1, 17)), {}, "272"),
+        ((X, X, X.repeat(1, 1, 1, 33)), {}, "528"),
         ((X, X, X, X > 0), {}, "`causal`"),
         ((X, X, X), {"window": 0}, "`window`"),
         ((X, X, X), {"window": (-1, 0)}, "or None for all"),

@@ -85,7 +85,6 @@ MASK, INDICES = torch.ones(2, 2, dtype=torch.bool), torch.zeros(2, 4, 200, 3, dt
         (lambda: block_sparse_attention(X, X, X, MASK.expand(3, 2, 2)), "needs (2, 4, 2, 2)"),
         (lambda: block_sparse_attention(X, X, X, MASK.int()), "Int32"),
         (lambda: block_sparse_attention(X, X, X, MASK, block=100), "100"),
-        (lambda: block_sparse_attention(X.clone().requires_grad_(), X, X, MASK), "no backward"),
         (lambda: native_sparse_attention(X, X, X, INDICES.transpose(1, 2)), "needs (2, 4, 200, 3)"),
         (lambda: native_sparse_attention(X, X, X, INDICES.float()), "Float32"),
         (lambda: select_blocks(X), "which blocks"),

@@ -9,53 +9,111 @@ from typing import Any
 import numpy as np
 
 import cute
-from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import HALF_TYPES, check_rank, check_shape, check_type
 from cute.kernels.fmha.config import MAX_HEAD_DIM
-from cute.kernels.fmha.masks import MAX_LENGTH
+from cute.kernels.fmha.expressions import Index, indexed_modes, parsed
+from cute.kernels.fmha.rows import MAX_LENGTH
 from cute.kernels.options import is_symbolic
 from cute.runtime.dlpack import Array
 
 INDICES = (cute.Int32, cute.Int64)
+_FLOATS = (*HALF_TYPES, cute.Float32)
+_FP8_TYPES = (cute.Float8E4M3FN, cute.Float8E5M2)
 _MAX_SCALE = 1e30
 _MIN_BLOCK = 16
 
 
+def _check_same_type(first: str, like: Array, name: str, array: Array) -> None:
+    if array.dtype is not like.dtype:
+        raise cute.ArgumentError(
+            f"`{first}` holds {like.dtype}, but `{name}` holds {array.dtype}",
+            fix="convert one to the other's type.",
+        )
+
+
 def check_types(**arrays: Array) -> None:
-    (first, like), *_ = arrays.items()
+    """Check that they all have the same 16-bit type."""
+    first, *_ = arrays.items()
     for name, array in arrays.items():
         check_type(name, array, HALF_TYPES)
-        if array.dtype is not like.dtype:
-            raise cute.ArgumentError(
-                f"`{first}` holds {like.dtype}, but `{name}` holds {array.dtype}",
-                fix="convert one to the other's type.",
-            )
+        _check_same_type(*first, name, array)
 
 
-def result_of(q: Array, k: Array, v: Array) -> Result:
-    for name, array in {"q": q, "k": k, "v": v}.items():
-        check_rank(name, array, [4], "(batch, heads, length, head_dim)")
-    check_types(q=q, k=k, v=v)
-    (batch, heads, _, head_dim), (_, kv_heads, length, _) = q.shape, k.shape
-    check_shape(
-        "k",
-        k,
-        (batch, kv_heads, length, head_dim),
-        fix="give it the batch and head dimension of `q`.",
-    )
-    fix = "give it the batch, heads and length of `k`."
-    check_shape("v", v, (batch, kv_heads, length, v.shape[3]), fix=fix)
+def result_type(arrays: dict[str, Array]) -> type[cute.Numeric]:
+    """Check the types of Q, K and V, of which K and V, or all three, may be fp8."""
+    (query_name, q), (key_name, k), (value_name, v) = arrays.items()
+    for name, array in arrays.items():
+        check_type(name, array, (*HALF_TYPES, *_FP8_TYPES))
+    if k.dtype not in _FP8_TYPES or q.dtype in _FP8_TYPES:
+        _check_same_type(query_name, q, key_name, k)
+    _check_same_type(key_name, k, value_name, v)
+    return q.dtype if q.dtype in HALF_TYPES else cute.BFloat16
+
+
+def check_heads(q: Array, k: Array, v: Array, mode: int, fix: str) -> None:
+    """Check the number of heads, which is the extent of `mode`, and their dimensions."""
+    heads, kv_heads, dims = q.shape[mode], k.shape[mode], (q.shape[-1], v.shape[-1])
     if heads % kv_heads if kv_heads else heads:
         raise cute.ArgumentError(
             f"the {heads} heads of `q`, {q.shape}, cannot share the {kv_heads} of `k`, {k.shape}",
-            fix="pass (batch, heads, length, head_dim), with a whole number of heads of `q` for "
-            "each of `k`. If the length comes first, pass `x.transpose(1, 2)`, which is a view.",
+            fix=f"{fix}, with a whole number of heads of `q` for each of `k`. If the axes are in "
+            "another order, pass a transposed view.",
         )
-    if head_dim > MAX_HEAD_DIM or v.shape[3] > MAX_HEAD_DIM:
+    if dims[0] > MAX_HEAD_DIM or dims[1] > MAX_HEAD_DIM:
         raise cute.ArgumentError(
-            f"the head dimensions are {head_dim} and {v.shape[3]}",
+            "the head dimensions are {} and {}".format(*dims),
             fix=f"use at most {MAX_HEAD_DIM}; for latent attention, call mla_decode.",
         )
-    return Result(q.dtype, (*q.shape[:3], v.shape[3]))
+
+
+def check_batch(q: Array, k: Array, v: Array) -> None:
+    """Check the shapes of three arrays of (batch, heads, length, head_dim)."""
+    (batch, _, _, head_dim), (_, kv_heads, length, _) = q.shape, k.shape
+    fix = "give it the batch and head dimension of `q`."
+    check_shape("k", k, (batch, kv_heads, length, head_dim), fix=fix)
+    fix = "give it the batch, heads and length of `k`."
+    check_shape("v", v, (batch, kv_heads, length, v.shape[3]), fix=fix)
+    check_heads(q, k, v, 1, "pass (batch, heads, length, head_dim)")
+
+
+def check_scoring(given: Any, limits: dict[Index, Any]) -> None:
+    """Check the arguments that become a `Scoring`. `limits` has how far each index goes."""
+    if given.softcap is not None and not 1 / _MAX_SCALE < given.softcap <= _MAX_SCALE:
+        raise cute.ArgumentError(
+            f"`softcap` cannot be {given.softcap}", fix="pass a positive number, or None."
+        )
+    if not 0 <= given.dropout < 1:
+        raise cute.ArgumentError(
+            f"`dropout` cannot be {given.dropout}", fix="pass a probability from 0 to below 1."
+        )
+    if given.v_scale is not None and given.values[2].dtype not in _FP8_TYPES:
+        raise cute.ArgumentError(
+            f"`v_scale` is given, but the values hold {given.values[2].dtype}",
+            fix="leave it out, unless they are fp8.",
+        )
+    if given.seed:
+        check_type("seed", given.seed, INDICES)
+        check_shape("seed", given.seed, (1,), fix="pass an array of one integer.")
+    if given.sinks:
+        check_type("sinks", given.sinks, _FLOATS)
+        check_shape(
+            "sinks", given.sinks, (limits[Index.HEAD],), fix="give one for each head of `q`."
+        )
+    for name, types in (("bias", _FLOATS), ("mask", [cute.Boolean])):
+        if array := getattr(given, name):
+            check_type(name, array, types)
+            check_rank(name, array, [4], "(batch, heads, queries, keys), or fewer leading axes")
+            pairs = zip(array.shape, limits.values(), strict=True)
+            shape = [1 if extent == 1 else limit for extent, limit in pairs]
+            fix = "give each axis that of the scores, (batch, heads, queries, keys), or 1."
+            check_shape(name, array, shape, fix=fix)
+    for name in ("score_mod", "mask_mod"):
+        for number, mode, index in indexed_modes(parsed(getattr(given, name)) or ()):
+            if (shape := getattr(given, f"captured{number}").shape)[mode] < limits.get(index, 0):
+                raise cute.ArgumentError(
+                    f"`{name}` reads axis {mode} of a tensor of {shape} at the {index.value} index",
+                    fix=f"give that axis at least {limits[index]} elements.",
+                )
 
 
 def check_extents(**arrays: Array) -> None:
@@ -71,7 +129,7 @@ def check_extents(**arrays: Array) -> None:
 def check_lengths(name: str, lengths: Array | None, batch: int) -> None:
     if lengths is not None:
         check_type(name, lengths, INDICES)
-        check_shape(name, lengths, (batch,), fix="give one length for each of the batch.")
+        check_shape(name, lengths, (batch,), fix="give one integer for each sequence.")
 
 
 def _scalar(x: Any) -> Any:
@@ -80,9 +138,11 @@ def _scalar(x: Any) -> Any:
 
 
 def number(name: str, x: Any) -> float | None:
-    if not ((x := _scalar(x)) is None or isinstance(x, int | float)):
+    if x is None or type(x) is float:
+        return x
+    if not isinstance(x := _scalar(x), int | float):
         raise cute.ArgumentError(f"`{name}` cannot be {x!r:.80}", fix="pass a Python float.")
-    return x if x is None else float(x)
+    return float(x)
 
 
 def integer(name: str, x: Any, minimum: int, otherwise: str = "") -> int:
@@ -98,8 +158,10 @@ def integer(name: str, x: Any, minimum: int, otherwise: str = "") -> int:
 
 def flag(name: str, x: Any) -> bool:
     """The error has a hint for `causal`, as PyTorch takes a mask in that position."""
+    if x is True or x is False:
+        return x
     if not isinstance(x := _scalar(x), int):
-        hint = " For a mask of blocks, call block_sparse_attention." * (name == "causal")
+        hint = " Pass a mask by keyword, as `mask=`." * (name == "causal")
         raise cute.ArgumentError(f"`{name}` cannot be {x!r:.80}", fix=f"pass True or False.{hint}")
     return bool(x)
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
 from cute.isa.target import Feature
+from cute.kernels.fmha.rows import Grouping
 from cute.kernels.variants import Machine
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM, LONG_HEAD_DIM = 512, 256
 STAGES = 2
 _PANEL = 64
 _WIDTHS = (128, 64, 32, 16)
@@ -23,6 +25,9 @@ class Config(NamedTuple):
 
     `head_dims` are the padded head dimensions of keys and of values. With `multiprocessors` the
     launch is persistent. `alternate` asks for ping-pong scheduling of the warpgroups.
+
+    With a `grouping`, a tile of queries has all the heads that share a key head. `resident` blocks
+    must fit in a multiprocessor. For `is_transposed`, see `online_softmax.gemm`.
     """
 
     rows: int
@@ -32,9 +37,15 @@ class Config(NamedTuple):
     overlap: bool = False
     alternate: bool = False
     multiprocessors: int = 0
+    stages: int = STAGES
+    resident: int = 0
+    grouping: Grouping | None = None
+    is_transposed: bool = False
 
     def pipelined(self, count: Any) -> Any:
-        return tile.pipelined(count, stages=STAGES, overlap=self.overlap, alternate=self.alternate)
+        return tile.pipelined(
+            count, stages=self.stages, overlap=self.overlap, alternate=self.alternate
+        )
 
 
 def padded(key_dim: int, value_dim: int) -> tuple[int, int]:
@@ -80,10 +91,34 @@ def _max_rows(machine: Machine, head_dims: tuple[int, int]) -> int:
     return 128 if has_wgmma(machine) or max(head_dims) <= 128 else 64
 
 
+def _for_long_heads(machine: Machine, head_dims: tuple[int, int], rows: int, kept: int) -> Config:
+    """Above `LONG_HEAD_DIM`, warps split each row. Only Hopper has room for more than 16 rows."""
+    config = Config(rows if has_wgmma(machine) else 16, _WIDTHS[1], head_dims, 256)
+    config = _fitted(machine, config, kept, lambda _: 0)
+    needed = 2 * (config.rows * kept + config.width * STAGES * sum(head_dims))
+    return config._replace(stages=STAGES if needed < 0.95 * machine.target.shared.capacity else 1)
+
+
+def dividing(machine: Machine, config: Config, rows: int, width: int) -> Config:
+    """`config` with tiles that divide `rows` and `width`."""
+    rows = math.gcd(config.rows, rows)
+    threads = max(config.threads * rows // config.rows, machine.target.warp_size)
+    return config._replace(rows=rows, width=math.gcd(config.width, width), threads=threads)
+
+
+def persistent(machine: Machine, config: Config) -> Config:
+    """`config` with a persistent launch, if that is faster for tiles of similar cost."""
+    if has_wgmma(machine) and not machine.runs_loops and config.rows > 64:
+        return config._replace(multiprocessors=machine.multiprocessors)
+    return config
+
+
 def forward(
     machine: Machine, head_dims: tuple[int, int], rows: int = 128, width: int = 128
 ) -> Config:
     """The configuration of the forward pass. Its tile sizes divide `rows` and `width`."""
+    if max(head_dims) > LONG_HEAD_DIM:
+        return dividing(machine, _for_long_heads(machine, head_dims, 64, head_dims[0]), rows, width)
     if machine.target.has(Feature.MFMA):
         return _for_mfma(head_dims, rows, width)
     rows = min(rows & -rows, _max_rows(machine, head_dims))
@@ -93,6 +128,8 @@ def forward(
 
 def backward_dq(machine: Machine, head_dims: tuple[int, int]) -> Config:
     """The configuration of the dQ kernel."""
+    if max(head_dims) > LONG_HEAD_DIM:
+        return _for_long_heads(machine, head_dims, 32, sum(head_dims))
     if machine.target.has(Feature.MFMA):
         return _for_mfma(head_dims, 64, 32)
     rows = 128 if has_wgmma(machine) else 64
@@ -102,6 +139,8 @@ def backward_dq(machine: Machine, head_dims: tuple[int, int]) -> Config:
 
 def backward_dkv(machine: Machine, head_dims: tuple[int, int]) -> Config:
     """The configuration of the dK/dV kernel. Warps split the rows of large head dimensions."""
+    if max(head_dims) > LONG_HEAD_DIM:
+        return _for_long_heads(machine, head_dims, 32, sum(head_dims))
     if machine.target.has(Feature.MFMA):
         return _for_mfma(head_dims, 64, 32)
     is_long = sum(head_dims) > 256

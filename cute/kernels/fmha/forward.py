@@ -1,81 +1,158 @@
-"""Flash attention: a block keeps a tile of queries, and iterates over their visible keys."""
+"""Flash attention: a block keeps a tile of queries, and iterates over their visible keys.
+
+With split-KV, several blocks share a tile of queries, and a second kernel merges their results.
+"""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 import cute
-from cute import tile
-from cute.kernels.fmha.config import Config, grid, tile_coordinates
-from cute.kernels.fmha.masks import MMA_COLUMNS, MaskOptions, TileRange
-from cute.kernels.fmha.online_softmax import LOG2_E, OnlineSoftmax, Scale
+from cute import arch, tile
+from cute.kernels.fmha.config import Config
+from cute.kernels.fmha.masks import MMA_COLUMNS, TileRange
+from cute.kernels.fmha.online_softmax import LOG2_E, Merger, OnlineSoftmax, gemm, with_sink
+from cute.kernels.fmha.operands import Operands
+from cute.kernels.fmha.rows import AnyRows, Rows, without_padding
+from cute.kernels.fmha.scoring import Pairs
+from cute.kernels.pdl import has_pdl, launch_dependents, wait_for_previous_kernel
+from cute.tile import Tile
 
 PLANES = LSE, ROW_MAX, ROW_SUM = range(3)
 """The first axis of the softmax's statistics, whose others are (batch, heads, length).
 
 Users get the log-sum-exp. The backward pass reads the other two, as in `OnlineSoftmax.result`.
 """
+STATISTICS_COLUMNS = 4
+"""A row of a partial result ends with its maximum and its sum, padded to a vector."""
+_MERGED_SPLITS, _MERGING_THREADS = 32, 128
 
 
-class Operands(NamedTuple):
-    """Each is (batch, heads, length, head_dim).
+class Outputs(NamedTuple):
+    out: cute.Tensor
+    saved: cute.Tensor | None
 
-    Neighbouring heads of `q` share one of `k` and `v`.
+    def write(self, operands: Operands, rows: AnyRows, *softmax: Tile) -> None:
+        """`softmax` is as `OnlineSoftmax.result` gives it."""
+        (result, row_max, row_sum), scoring = softmax, operands.scoring
+        scale = scoring.softmax_scale
+        if scoring.sinks is not None:
+            result, row_max, row_sum = with_sink(*softmax, scoring.sink_scores(rows), scale)
+        for factor in (scoring.value_scale, scoring.dropout and scoring.dropout.factor):
+            result = result if factor is None else result * factor
+        if operands.queries.has_padding:
+            result, row_sum = without_padding(rows, result), without_padding(rows, row_sum)
+        if self.saved is not None:
+            row_max = tile.where(row_sum == 0, 0.0, row_max)
+            lse = row_max * (scale.factor * (1 / LOG2_E)) + cute.log(row_sum, fastmath=True)
+            for plane, each in ((LSE, lse), (ROW_MAX, row_max), (ROW_SUM, row_sum)):
+                rows.store_vector(self.saved, plane, each)
+        rows.store(self.out, result)
+
+
+class Splits(NamedTuple):
+    """A tile's keys are cut into at most `most` equal parts, of `least_steps` steps or more.
+
+    `partials` is (splits, batch, heads, queries, padded head_dim + `STATISTICS_COLUMNS`).
     """
 
-    q: cute.Tensor
-    k: cute.Tensor
-    v: cute.Tensor
-    scale: Scale
-    masking: MaskOptions
+    partials: cute.Tensor
+    most: Any
+    least_steps: Any
 
-    @property
-    def group(self) -> Any:
-        return self.q.shape[1] // self.k.shape[1]
+    def needed(self, keys: Any, width: int) -> Any:
+        """How many splits can have work if no sequence has more than `keys` keys."""
+        count = cute.ceil_div(keys, self.least_steps * width)
+        return cute.Int32(tile.minimum(tile.maximum(count, 1), self.partials.shape[0]))
+
+    def part(self, whole: TileRange, split: Any) -> TileRange:
+        steps = tile.maximum(cute.ceil_div(whole.steps, self.most), self.least_steps)
+        return whole.part(split, steps)
+
+    def write(self, rows: AnyRows, split: Any, result: Tile, *statistics: Tile) -> None:
+        own = self.partials[split, None, None, None, None]
+        for column, each in enumerate(statistics, start=result.shape[1]):
+            rows.store(own, each, column)
+        rows.store(own, result)
 
 
 @cute.kernel
 def forward_kernel(
-    config: Config, operands: Operands, out: cute.Tensor, saved: cute.Tensor | None, lists: Any
+    config: Config, operands: Operands, outputs: Outputs | Splits, lists: Any, splits: Any
 ) -> None:
-    (q, k, v, scale, masking), (m, n, (key_dim, value_dim), *_) = operands, config
-    batch, head, first = tile_coordinates(config, q)
-    band_mask, kv_head = masking.mask_for(batch, q, k), head // operands.group
-    tile_range = (
-        TileRange(*band_mask.column_range(first, m), n)
-        if lists is None
-        else lists.tile_range(batch, head, first, n)
+    (q, k, v, *_), (m, n, (key_dim, value_dim), *_) = operands, config
+    scoring, is_transposed = operands.scoring, config.is_transposed
+    rows, split = operands.query_tiles(config, splits).own()
+    band_mask, kv_head = operands.mask_of_queries(rows.span), rows.head // operands.group
+    if lists is None:
+        tile_range = operands.tile_range(band_mask, rows, n)
+    else:
+        tile_range = lists.tile_range(operands, band_mask, rows, rows.head, n)
+    if isinstance(outputs, Splits):
+        launch_dependents()
+        tile_range = outputs.part(tile_range, split)
+
+    queries = rows.load(q, key_dim)
+    half = cute.BFloat16 if queries.dtype.width == 8 else queries.dtype
+    partial_sums = MMA_COLUMNS if config.threads <= 2 * m else n
+    softmax = OnlineSoftmax(
+        m, value_dim, scoring.softmax_scale, partial_sums, is_transposed=is_transposed
     )
-
-    queries = tile.load(q, (batch, head, first, 0), (m, key_dim))
-    softmax = OnlineSoftmax(m, value_dim, scale, MMA_COLUMNS)
     for step in config.pipelined(tile_range.steps):
-        at = (batch, kv_head, start := tile_range.start(step), 0)
-        scores = scale.prescale(tile.gemm(queries, tile.load(k, at, (n, key_dim)).T))
-        softmax.add(band_mask.apply(scores, first, start), tile.load(v, at, (n, value_dim)))
-
-    result, row_max, row_sum = softmax.result()
-    if masking.query_lengths is not None:
-        result, row_sum = (
-            band_mask.zero_padding_rows(result, first),
-            band_mask.zero_padding_rows(row_sum, first),
+        columns = operands.keys.rows(band_mask.columns, kv_head, tile_range.start(step), n)
+        pairs, keys = Pairs(rows, columns), columns.load(k, key_dim).to(queries.dtype)
+        scores = scoring.modified(gemm(queries, keys.T, is_transposed=is_transposed), pairs)[0]
+        scores = scoring.masked(scores, pairs, tile_range.is_partial(step))
+        softmax.add(
+            band_mask.apply(scores, rows, columns),
+            keys[:, :value_dim] if v is None else columns.load(v, value_dim).to(half),
+            scoring.dropout and scoring.dropout.is_kept(pairs),
         )
-    if saved is not None:
-        row_max = tile.where(row_sum == 0, 0.0, row_max)
-        lse = row_max * (scale.factor * (1 / LOG2_E)) + cute.log(row_sum, fastmath=True)
-        for plane, each in ((LSE, lse), (ROW_MAX, row_max), (ROW_SUM, row_sum)):
-            tile.store(saved, each.reshape(m), (plane, batch, head, first))
-    tile.store(out, result.to(out.element_type), (batch, head, first, 0))
+
+    if lists is None:
+        end = tile.minimum(tile_range.end, band_mask.columns.end)
+        operands.keys.check(band_mask.columns, k, tile_range.begin, end)
+    if isinstance(outputs, Splits):
+        outputs.write(rows, split, *softmax.result())
+    else:
+        outputs.write(operands, rows, *softmax.result())
+
+
+@cute.kernel
+def merge_kernel(
+    value_dim: int, operands: Operands, partials: cute.Tensor, count: Any, outputs: Outputs
+) -> None:
+    """A block merges the `count` partial results of one query in one head, in a fixed order."""
+    query, head, batch = cute.idx2crd(arch.block_idx()[0], operands.q.shape[2::-1])
+    merger = Merger(1, value_dim, operands.scoring.softmax_scale)
+    wait_for_previous_kernel()
+    for first in range(0, count, _MERGED_SPLITS):
+        results, row_maxes, row_sums = (
+            tile.load(
+                partials,
+                (first, batch, head, query, column),
+                (_MERGED_SPLITS, None, None, 1, columns),
+                end=(count, None, None, None, None),
+            )
+            for column, columns in ((0, value_dim), (value_dim, 1), (value_dim + 1, 1))
+        )
+        merger.add(results, row_maxes, row_sums)
+    rows = Rows(operands.queries.span(batch, operands.q), head, cute.Int32(query), 1)
+    outputs.write(operands, rows, *merger.result())
 
 
 def launch_forward(
-    config: Config,
-    operands: Operands,
-    out: cute.Tensor,
-    saved: cute.Tensor | None = None,
-    lists: Any = None,
+    config: Config, operands: Operands, outputs: Outputs, lists: Any, splits: Splits | None
 ) -> None:
-    """For block-sparse attention, `lists` has the blocks of keys to visit."""
-    forward_kernel(config, operands, out, saved, lists).launch(
-        grid=grid(config, operands.q), block=config.threads, persistent=config.multiprocessors
+    """If there are `lists`, they have the tiles of keys to visit."""
+    operands.prepare(config.rows, config.width)
+    if lists is not None:
+        lists.prepare(operands)
+    count = splits.needed(operands.keys.capacity(operands.k), config.width) if splits else 1
+    forward_kernel(config, operands, splits or outputs, lists, count).launch(
+        **operands.query_tiles(config, count).launch_options
     )
+    if splits:
+        merge_kernel(config.head_dims[1], operands, splits.partials, count, outputs).launch(
+            grid=cute.size(operands.q.shape[:3]), block=_MERGING_THREADS, use_pdl=has_pdl()
+        )

@@ -7,73 +7,69 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import tile
+from cute.kernels.fmha.rows import AnyRows, GroupedRows, Span
 from cute.tile import Tile
 
-MAX_LENGTH = 1 << 29
-"""Also stands for an unbounded window. A sum of three such values fits in 32 bits."""
 MMA_COLUMNS = 8
 """The N of one MMA instruction: the threads of a row divide each group of this many columns."""
 
 
-def clamped(x: Any, limit: Any) -> Any:
-    return cute.Int32(tile.minimum(tile.maximum(x, 0), limit))
+def clamped(x: Any, limit: Any, least: Any = 0) -> Any:
+    return cute.Int32(tile.minimum(tile.maximum(x, least), limit))
 
 
 class Mask(NamedTuple):
-    """Row i sees the columns from ``i + low`` to ``i + high``, of those that exist."""
+    """Row i sees the columns from ``i + low`` to ``i + high``, of those in their sequence."""
 
-    rows: Any
-    columns: Any
+    rows: Span
+    columns: Span
     low: Any
     high: Any
 
     def transposed(self) -> Mask:
         return Mask(self.columns, self.rows, -self.high, -self.low)
 
-    def column_range(self, first: Any, count: int) -> tuple[Any, Any]:
-        """The range of columns that any of the `count` rows from `first` can see."""
-        end_row = tile.minimum(first + count, self.rows)
-        end = tile.where(first < self.rows, clamped(end_row + self.high, self.columns), 0)
-        return clamped(first + self.low, end), end
+    def column_range(self, rows: AnyRows) -> tuple[Any, Any]:
+        """The range of columns that any of `rows` can see."""
+        first = tile.maximum(rows.first, self.rows.start)
+        end_row, start = tile.minimum(rows.last + 1, self.rows.end), self.columns.start
+        end = clamped(end_row + self.high, self.columns.end, start)
+        end = tile.where(first < end_row, end, start)
+        return clamped(first + self.low, end, start), end
 
     @cute.jit
-    def apply(self, scores: Tile, first: Any, start: Any) -> Tile:
-        """Mask a tile of scores at row `first` and column `start`. Most tiles are fully visible."""
-        m, n = scores.shape
-        lowest, highest = first + m - 1 + self.low, first + self.high
-        if (start < max(lowest, 0)) | (start + n - 1 > min(highest, self.columns - 1)):
+    def apply(self, scores: Tile, rows: AnyRows, columns: AnyRows) -> Tile:
+        """Mask a tile of scores. Most tiles are fully visible."""
+        (m, n), least, greatest = scores.shape, self.columns.start, self.columns.end - 1
+        lowest, highest = max(rows.last + self.low, least), min(rows.first + self.high, greatest)
+        if (columns.first < lowest) | (columns.last > highest):
             # Threads differ only within a group of columns, so group offsets take no registers.
-            rows, groups = (
-                first + tile.iota(m)[:, None, None],
-                MMA_COLUMNS * tile.iota(n // MMA_COLUMNS)[:, None],
-            )
-            low = tile.maximum(rows + self.low, 0) - start - tile.iota(MMA_COLUMNS)
-            high = tile.minimum(rows + self.high, self.columns - 1) - start - tile.iota(MMA_COLUMNS)
+            if isinstance(columns, GroupedRows):
+                groups, within = columns.positions.reshape(-1, MMA_COLUMNS), 0
+            else:
+                groups = MMA_COLUMNS * tile.iota(n // MMA_COLUMNS)[:, None]
+                within = columns.first + tile.iota(MMA_COLUMNS)
+            positions = rows.positions[:, None, None]
+            low = tile.maximum(positions + self.low, least) - within
+            high = tile.minimum(positions + self.high, greatest) - within
             is_visible = ((low <= groups) & (groups <= high)).reshape(m, n)
             scores = tile.where(is_visible, scores, -math.inf)
         return scores
 
-    def zero_padding_rows(self, x: Tile, first: Any) -> Any:
-        """`x`, with zeros in the rows that are past the last."""
-        return tile.where(tile.iota(x.shape[0])[:, None] < self.rows - first, x, 0.0)
-
 
 class MaskOptions(NamedTuple):
-    """A call's masking options. With `aligns_ends`, the diagonal is aligned to the bottom right."""
+    """A query sees `before` and `after` keys on each side of its own position.
+
+    With `aligns_ends`, the last query's position is the last key.
+    """
 
     before: Any
     after: Any
     aligns_ends: Any
-    query_lengths: cute.Tensor | None = None
-    key_lengths: cute.Tensor | None = None
 
-    def mask_for(self, batch: Any, q: cute.Tensor, k: cute.Tensor) -> Mask:
-        rows, columns = (
-            cute.Int32(x.shape[2]) if lengths is None else clamped(lengths[batch], x.shape[2])
-            for x, lengths in ((q, self.query_lengths), (k, self.key_lengths))
-        )
-        shift = (columns - rows) * self.aligns_ends
-        return Mask(rows, columns, shift - self.before, shift + self.after)
+    def mask_for(self, queries: Span, keys: Span) -> Mask:
+        shift = (keys.end - queries.end) * self.aligns_ends
+        return Mask(queries, keys, shift - self.before, shift + self.after)
 
 
 class TileRange(NamedTuple):
@@ -86,9 +82,24 @@ class TileRange(NamedTuple):
     end: Any
     width: int
 
+    @classmethod
+    def anchored(cls, begin: Any, end: Any, width: int, anchor: Any) -> TileRange:
+        """Tiles that start a multiple of `width` from `anchor`, and so may reach past `end`."""
+        return cls(begin, tile.where(begin < end, end + (anchor - end) % width, end), width)
+
     @property
     def steps(self) -> Any:
         return cute.ceil_div(self.end - self.begin, self.width)
 
     def start(self, step: Any) -> Any:
         return self.end - (step + 1) * self.width
+
+    def is_partial(self, step: Any) -> Any:
+        """Whether an elementwise mask may hide some of this tile."""
+        return True
+
+    def part(self, number: Any, steps: Any) -> TileRange:
+        """One of the consecutive parts that have `steps` tiles each."""
+        length = steps * self.width
+        end = tile.maximum(self.end - number * length, self.begin)
+        return TileRange(tile.maximum(end - length, self.begin), end, self.width)

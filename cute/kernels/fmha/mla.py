@@ -12,10 +12,10 @@ from cute.kernels import scan
 from cute.kernels.array_specs import direct_operand, mainloop_operand
 from cute.kernels.arrays import Result, check_rank, check_shape, check_type
 from cute.kernels.fmha import checks, config, mla_warp_specialized
-from cute.kernels.fmha.launching import Call, elementwise_operand
-from cute.kernels.fmha.masks import MAX_LENGTH
-from cute.kernels.fmha.online_softmax import LOWEST, OnlineSoftmax, Scale, exp2, gemm, reciprocal
+from cute.kernels.fmha.launching import Call, Passed, elementwise_operand
+from cute.kernels.fmha.online_softmax import Merger, OnlineSoftmax, Scale, gemm
 from cute.kernels.fmha.paged_cache import KEY_DIM, PAGE, VALUE_DIM, PagedCache, Partials, TileConfig
+from cute.kernels.fmha.rows import MAX_LENGTH
 from cute.kernels.fmha.split_kv import STARTUP_COST, SplitKV, plan_splits_kernel, slot
 from cute.kernels.operators import Operator
 from cute.kernels.pdl import has_pdl, wait_for_previous_kernel
@@ -80,47 +80,30 @@ def merge_kernel(
     wait_for_previous_kernel()
     first_worker, last_worker = splits.worker_range(request)
     if first_worker != last_worker:
-        row_max, row_sum, row_out = (
-            tile.full((m, 1), LOWEST),
-            tile.zeros((m, 1)),
-            tile.zeros((m, VALUE_DIM)),
-        )
+        merger = Merger(m, VALUE_DIM, scale)
         for first in range(first_worker, last_worker + 1, n):
             workers = first + tile.iota(n)
             slots = tile.where(workers <= last_worker, slot(workers, first_worker), -1)
             row_maxes, row_sums = (
-                tile.load(partials.statistics, (plane, slots, head_group * m), (n, m), fill=fill)
-                for plane, fill in enumerate((LOWEST, 0.0))
+                tile.load(partials.statistics, (plane, slots, head_group * m), (n, m))[:, :, None]
+                for plane in range(2)
             )
             results = tile.load(partials.results, (slots, head_group * m, 0), (n, m, VALUE_DIM))
-            new_max = tile.maximum(row_max, row_maxes[:, :, None].max(0))
-            weights = row_sums[:, :, None] * exp2((row_maxes[:, :, None] - new_max) * scale.factor)
-            rescale = exp2((row_max - new_max) * scale.factor)
-            row_max, row_sum = new_max, row_sum * rescale + weights.sum(0)
-            row_out = row_out * rescale + (weights * results.to(cute.Float32)).sum(0)
-        result = row_out * reciprocal(row_sum)
-        tile.store(out, result.to(out.element_type), (request, head_group * m, 0))
+            merger.add(results, row_maxes, row_sums)
+        tile.store(out, merger.result()[0].to(out.element_type), (request, head_group * m, 0))
 
 
-@cute.jit
 def decode(
+    tiles: TileConfig,
     q: cute.Tensor,
-    pages: cute.Tensor,
-    table: cute.Tensor,
-    lengths: cute.Tensor,
+    cache: PagedCache,
+    scaling: Scale,
+    splits: SplitKV,
+    partials: Partials,
     out: cute.Tensor,
-    places: cute.Tensor,
-    workers: cute.Tensor,
-    results: cute.Tensor,
-    statistics: cute.Tensor,
-    scale: cute.Float32,
-    is_positive: cute.Constexpr[bool],
-    tiles: cute.Constexpr[TileConfig],
 ) -> None:
-    (batch, heads, _), count = q.shape, workers.shape[0]
-    cache, splits = PagedCache(pages, table, lengths), SplitKV(places, workers)
-    partials, scaling = Partials(results, statistics), Scale(scale, is_positive)
-    plan_splits_kernel(lengths, cache.longest, tiles.width, splits).launch(
+    (batch, heads, _), count = q.shape, splits.workers.shape[0]
+    plan_splits_kernel(cache.lengths, cache.longest, tiles.width, splits).launch(
         grid=count, block=scan.THREADS
     )
     given = q, cache, scaling, splits, partials, out
@@ -189,24 +172,26 @@ def _plan(*given: Any) -> Call | None:
             fix=f"pass at most {MAX_LENGTH // PAGE:,} columns, and {MAX_LENGTH // 8:,} elements.",
         )
     tiles, workers = choose(machine, batch, heads, pages.shape[0])
-    arrays = [
+    arguments = [
         *(mainloop_operand(x, machine, along=-1) for x in (q, pages)),
         *map(elementwise_operand, (table, lengths)),
     ]
+    queries, *cache = (Passed(at, each) for at, each in enumerate(arguments))
+    splits = Result(cute.Int32, (batch, 2)), Result(cute.Int32, (workers, 3))
+    partials = (
+        Result(q.dtype if tiles.cluster_blocks else cute.Float32, (2 * workers, heads, VALUE_DIM)),
+        Result(cute.Float32, (2, 2 * workers, cute.round_up(heads, 4))),
+    )
     return Call(
         decode,
         machine,
-        {**dict(enumerate(arrays)), -1: direct_operand(out)},
-        scratch=[
-            Result(cute.Int32, (batch, 2)),
-            Result(cute.Int32, (workers, 3)),
-            Result(
-                q.dtype if tiles.cluster_blocks else cute.Float32, (2 * workers, heads, VALUE_DIM)
-            ),
-            Result(cute.Float32, (2, 2 * workers, cute.round_up(heads, 4))),
-        ],
-        numbers=[scale],
-        constants=[checks.is_positive(scale), tiles],
+        tiles,
+        queries,
+        PagedCache._make(cache),
+        Scale(cute.Float32(scale), checks.is_positive(scale)),
+        SplitKV._make(splits),
+        Partials._make(partials),
+        Passed(len(given) - 1, direct_operand(out)),
     )
 
 

@@ -1,119 +1,76 @@
-"""`native_sparse_attention`: a block computes one query, for the heads of one KV group."""
+"""`native_sparse_attention`: a tile holds one query, in the heads that share a key head."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import cute
-from cute import arch, tile
-from cute.kernels.array_specs import direct_operand, mainloop_operand
 from cute.kernels.arrays import Result, check_rank, check_shape, check_type
-from cute.kernels.fmha import checks, config
-from cute.kernels.fmha.forward import Operands
-from cute.kernels.fmha.launching import Call, elementwise_operand
-from cute.kernels.fmha.masks import MAX_LENGTH, MaskOptions
-from cute.kernels.fmha.online_softmax import OnlineSoftmax, Scale, gemm
-from cute.kernels.operators import Operator
-from cute.kernels.variants import machine_of
-from cute.runtime.dlpack import Array
+from cute.kernels.fmha import arguments, checks, config, decoding
+from cute.kernels.fmha.arguments import Given
+from cute.kernels.fmha.config import Config
+from cute.kernels.fmha.decoding import MMA_ROWS
+from cute.kernels.fmha.expressions import Expression
+from cute.kernels.fmha.operators import Operators
+from cute.kernels.fmha.rows import MAX_LENGTH, Grouping
+from cute.kernels.fmha.selections import Selections, Selectors
+from cute.kernels.fmha.variation import Variation
+from cute.kernels.variants import Machine
 
-_HEADS, _THREADS, _WGMMA_ROWS = 16, 128, 64
-
-
-class TileConfig(NamedTuple):
-    """A selected `block` of keys is taken `width` at a time."""
-
-    block: int
-    width: int
-    head_dims: tuple[int, int]
-    is_transposed: bool
+_WIDTH = 64
 
 
-@cute.kernel
-def selected_kernel(
-    tiles: TileConfig,
-    given: Operands,
-    indices: cute.Tensor,
-    out: cute.Tensor,
-    counts: tuple[Any, ...],
-) -> None:
-    (q, k, v, scale, masking), (block, n, (key_dim, value_dim), is_transposed) = given, tiles
-    part, query, kv_head, batch = cute.idx2crd(arch.block_idx()[0], counts)
-    end = masking.mask_for(batch, q, k).column_range(cute.Int32(query), 1)[1]
-    origin = (batch, kv_head * given.group + part * _HEADS, query, 0)
+class NativeSparse(Variation):
+    name, may_split = "native_sparse_attention", False
+    parameters = "Tensor block_indices, int block"
 
-    queries = tile.load(q, origin, (_HEADS, None, key_dim))
-    softmax = OnlineSoftmax(_HEADS, value_dim, scale, n, is_transposed=is_transposed)
-    for step in tile.pipelined(indices.shape[3] * (block // n), stages=config.STAGES):
-        index = indices[batch, kv_head, query, step // (block // n)]
-        start = cute.Int32(index) * block + cute.Int32(step % (block // n)) * n
-        if (index >= 0) & (index < cute.ceil_div(end, block)) & (start < end):
-            keys = tile.load(k, (batch, kv_head, start, 0), (n, key_dim))
-            scores = scale.prescale(gemm(queries, keys.T, is_transposed=is_transposed))
-            scores = tile.where(tile.iota(n) < end - start, scores, -math.inf)
-            softmax.add(scores, tile.load(v, (batch, kv_head, start, 0), (n, value_dim)))
+    def check(self, given: Given) -> None:
+        q, k, v, indices = given.values[:4]
+        checks.check_batch(q, k, v)
+        check_rank("block_indices", indices, [4], "(batch, heads of k, queries, selected blocks)")
+        check_type("block_indices", indices, checks.INDICES)
+        shape, fix = (*k.shape[:2], q.shape[2]), "give each query a row for each head of `k`."
+        check_shape("block_indices", indices, (*shape, indices.shape[3]), fix=fix)
 
-    is_in_group = tile.iota(_HEADS)[:, None] < given.group - part * _HEADS
-    result = softmax.result()[0].to(out.element_type)
-    tile.store(out, result, origin, (_HEADS, None, value_dim), mask=is_in_group)
+    def check_extents(self, given: Given) -> None:
+        _, _, queries, selected = given.block_indices.shape
+        if queries * max(selected, self._grouping(given).rows) > MAX_LENGTH:
+            raise cute.ArgumentError(
+                f"`block_indices` has the shape {given.block_indices.shape}",
+                fix="pass the queries in parts.",
+            )
 
+    def _grouping(self, given: Given) -> Grouping:
+        group = max(given.q.shape[1] // given.k.shape[1], 1)
+        return Grouping(group, cute.round_up(group, MMA_ROWS))
 
-@cute.jit
-def selected_attention(
-    q: cute.Tensor,
-    k: cute.Tensor,
-    v: cute.Tensor,
-    indices: cute.Tensor,
-    out: cute.Tensor,
-    after: cute.Int32,
-    scale: cute.Float32,
-    is_positive: cute.Constexpr[bool],
-    tiles: cute.Constexpr[TileConfig],
-) -> None:
-    given = Operands(q, k, v, Scale(scale, is_positive), MaskOptions(MAX_LENGTH, after, 1))
-    counts = (cute.ceil_div(given.group, _HEADS), *indices.shape[2::-1])
-    selected_kernel(tiles, given, indices, out, counts).launch(
-        grid=cute.size(counts), block=_THREADS
-    )
+    def forward_tiles(self, given: Given, machine: Machine, head_dims: tuple[int, int]) -> Config:
+        width = math.gcd(given.block, _WIDTH)
+        return decoding.tiles_for(machine, head_dims, MMA_ROWS, self._grouping(given), width)
 
+    def backward_tiles(
+        self, given: Given, machine: Machine, head_dims: tuple[int, int]
+    ) -> tuple[Config, Config]:
+        (dq, dkv), tiles = (
+            super().backward_tiles(given, machine, head_dims),
+            self.forward_tiles(given, machine, head_dims),
+        )
+        dq = Config(MMA_ROWS, math.gcd(dq.width, tiles.width), head_dims, tiles.threads)
+        dkv = config.dividing(machine, dkv, given.block, MMA_ROWS)
+        return dq._replace(grouping=tiles.grouping), dkv._replace(grouping=tiles.grouping)
 
-def _results(q: Array, k: Array, v: Array, indices: Array, *_: Any) -> list[Result]:
-    out = checks.result_of(q, k, v)
-    check_rank("block_indices", indices, [4], "(batch, heads of k, queries, selected blocks)")
-    check_type("block_indices", indices, checks.INDICES)
-    shape = (*k.shape[:2], q.shape[2], indices.shape[3])
-    check_shape("block_indices", indices, shape, fix="give each query a row for each head of `k`.")
-    return [out]
+    def lists(self, given: Given, tiles: Config, mask: Expression | None, *, of_keys: bool) -> Any:
+        selections = Selections(given.passed("block_indices"), given.block)
+        if not of_keys:
+            return selections
+        *heads, queries, selected = given.block_indices.shape
+        blocks = cute.ceil_div(given.k.shape[2], given.block)
+        shapes = (*heads, queries * selected), (*heads, blocks, 2)
+        return Selectors(selections, *(Result(cute.Int32, shape) for shape in shapes))  # type: ignore[arg-type]
 
 
-def _plan(*given: Any) -> Call | None:
-    q, k, v, indices, block, causal, scale, out = given
-    checks.check_extents(q=q, k=k)
-    if 0 in out.shape:
-        return None
-    machine, scale = machine_of(q.device), checks.scale_for(q, scale)
-    head_dims = config.padded(q.shape[3], v.shape[3])
-    fits_wide_tiles = config.has_wgmma(machine) or max(head_dims) <= 128
-    width = math.gcd(block, _WGMMA_ROWS if fits_wide_tiles else _WGMMA_ROWS // 2)
-    tiles = TileConfig(block, width, head_dims, config.has_wgmma(machine) and width == _WGMMA_ROWS)
-    arrays = [mainloop_operand(each, machine, along=-1) for each in (q, k, v)]
-    return Call(
-        selected_attention,
-        machine,
-        {**dict(enumerate(arrays)), 3: elementwise_operand(indices), -1: direct_operand(out)},
-        numbers=[0 if causal else MAX_LENGTH, scale],
-        constants=[checks.is_positive(scale), tiles],
-    )
-
-
-_OPERATOR = Operator(
-    "native_sparse_attention",
-    "(Tensor q, Tensor k, Tensor v, Tensor block_indices, int block, bool causal, float? scale) "
-    "-> Tensor",
-    _results,
-    _plan,
-)
+_OPERATORS = Operators(NativeSparse())
 
 
 def native_sparse_attention(
@@ -125,13 +82,25 @@ def native_sparse_attention(
     *,
     block: int = 64,
     scale: float | None = None,
+    return_lse: bool = False,
+    out: Any = None,
 ) -> Any:
-    """`attention`, in which each query sees only the blocks of keys that it has selected.
+    """Compute `attention` in which each query sees only the blocks of keys that it has selected.
 
-    `block_indices` holds integers, and is (batch, heads of `k`, queries, selected blocks): heads of
-    `q` that share one of `k` share its selection. Index i stands for the `block` keys from ``i *
-    block`` on. One that is out of range, such as -1, selects nothing; one that is repeated counts
-    twice. The last query is aligned with the last key, and with `causal` none sees past its own.
+    Args:
+        q: The queries. They, `k` and `v` are as for `attention`.
+        block_indices: Integers, (batch, heads of `k`, queries, selected blocks): heads of `q` that
+            share one of `k` share its selection. Index i stands for the keys from ``i * block`` on.
+            One that is out of range, such as -1, selects nothing. A repeated one counts twice.
+        causal: Hide the keys after a query's position. The last query's position is the last key.
+        block: How many keys a block has, a multiple of 16.
+        scale: It and the remaining arguments are as for `attention`.
+
+    Returns:
+        As for `attention`, with gradients. A query that sees no key gives zeros.
+
+    Raises:
+        ArgumentError: If a type, a shape or an option is wrong.
     """
-    options = checks.block_extent(block), checks.flag("causal", causal)
-    return _OPERATOR(q, k, v, block_indices, *options, checks.number("scale", scale))
+    own = block_indices, checks.block_extent(block)
+    return _OPERATORS((q, k, v, *own, *arguments.shared(q, causal, scale, True)), return_lse, out)

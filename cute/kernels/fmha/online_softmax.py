@@ -118,8 +118,11 @@ class OnlineSoftmax:
         self._row_max = tile.full((rows, 1), LOWEST)
         self._row_sums, self._acc = tile.zeros((rows, partial_sums)), tile.zeros((rows, head_dim))
 
-    def add(self, scores: Tile, values: Tile) -> None:
-        """`scores` have been through `Scale.prescale`."""
+    def add(self, scores: Tile, values: Tile, is_kept: Tile | None = None) -> None:
+        """`scores` have been through `Scale.prescale`.
+
+        A weight that is not `is_kept` counts in its row's sum, but not in the result (dropout).
+        """
         rows, partial_sums = self._row_sums.shape
         row_max = tile.maximum(self._row_max, scores.max(1, keepdims=True))
         exponent = Exponent.of(row_max, self._scale)
@@ -128,6 +131,7 @@ class OnlineSoftmax:
         self._row_sums = self._row_sums * rescale + weights.reshape(rows, -1, partial_sums).sum(1)
         # This waits for the previous GEMM, whose operand registers the 16-bit weights can reuse.
         acc = self._acc * rescale
+        weights = weights if is_kept is None else tile.where(is_kept, weights, 0.0)
         weights = weights.to(values.dtype)
         self._acc = gemm(weights, values, acc, is_transposed=self._is_transposed)
 
@@ -140,3 +144,34 @@ class OnlineSoftmax:
         row_sum = self._row_sums.sum(1, keepdims=True)
         exact_sum = Exponent.of(self._row_max, self._scale).without_error(row_sum)
         return self._acc * reciprocal(row_sum), self._row_max, exact_sum
+
+
+class Merger:
+    """Combines results of `OnlineSoftmax` for separate ranges of keys, as in split-KV."""
+
+    def __init__(self, rows: int, head_dim: int, scale: Scale) -> None:
+        self._scale, self._row_max = scale, tile.full((rows, 1), LOWEST)
+        self._row_sum, self._acc = tile.zeros((rows, 1)), tile.zeros((rows, head_dim))
+
+    def add(self, results: Tile, row_maxes: Tile, row_sums: Tile) -> None:
+        """Each has the ranges along a new first axis. A range whose sum is 0 does not count."""
+        row_maxes, factor = tile.where(row_sums == 0, LOWEST, row_maxes), self._scale.factor
+        row_max = tile.maximum(self._row_max, row_maxes.max(0))
+        weights = row_sums * exp2((row_maxes - row_max) * factor)
+        rescale = exp2((self._row_max - row_max) * factor)
+        self._row_max, self._row_sum = row_max, self._row_sum * rescale + weights.sum(0)
+        self._acc = self._acc * rescale + (weights * results.to(cute.Float32)).sum(0)
+
+    def result(self) -> tuple[Tile, Tile, Tile]:
+        """As `OnlineSoftmax.result`."""
+        return self._acc * reciprocal(self._row_sum), self._row_max, self._row_sum
+
+
+def with_sink(
+    result: Tile, row_max: Tile, row_sum: Tile, sink: Any, scale: Scale
+) -> tuple[Tile, Tile, Tile]:
+    """`OnlineSoftmax.result` after one more key, whose score is `sink` and whose value is zero."""
+    new_max = tile.maximum(row_max, sink)
+    of_keys = row_sum * exp2((row_max - new_max) * scale.factor)
+    total = of_keys + exp2((sink - new_max) * scale.factor)
+    return result * (of_keys * reciprocal(total)), new_max, total

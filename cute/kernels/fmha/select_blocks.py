@@ -9,7 +9,7 @@ import cute
 from cute import arch, tile
 from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_type
 from cute.kernels.fmha import checks
-from cute.kernels.fmha.launching import Call, elementwise_operand
+from cute.kernels.fmha.launching import Call, Passed, elementwise_operand
 from cute.kernels.operators import Operator
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
@@ -74,9 +74,9 @@ def _plan(scores: Array, most: int, least: float, mask: Array) -> Call | None:
     if 0 in scores.shape:
         return None
     width = max(1 << (blocks - 1).bit_length(), _MIN_WIDTH)
-    arguments = {0: elementwise_operand(scores), -1: elementwise_operand(mask)}
-    machine = machine_of(scores.device)
-    return Call(select, machine, arguments, numbers=[most, least], constants=[width])
+    arrays = Passed(0, elementwise_operand(scores)), Passed(3, elementwise_operand(mask))
+    numbers = cute.Int32(most), cute.Float32(least)
+    return Call(select, machine_of(scores.device), *arrays, *numbers, width)
 
 
 _OPERATOR = Operator(

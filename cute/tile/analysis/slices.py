@@ -89,7 +89,9 @@ def program_of(kernel: Kernel) -> list[Node]:
 
 
 def stages_of(node: Node) -> int:
-    """The stage count of the innermost pipelined loop around it."""
+    """The stage count of the innermost pipelined loop around it, or 1 for a load that `stays`."""
+    if node.get("stays"):
+        return 1
     return int(next(filter(None, (each.get("stages") for each in node.ancestors())), 1))
 
 

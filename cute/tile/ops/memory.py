@@ -53,7 +53,7 @@ def follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None 
     {**OPERANDS, "fill": "any?", "window": "coord?"},
     "tile",
     _WITH_HINT,
-    decisions=PADDING,
+    decisions={**PADDING, "stays": bool},
 )
 class Load(RegionAccess):
     """Read a tile, with `fill` for what is outside or masked.
@@ -97,6 +97,7 @@ class Load(RegionAccess):
         "pipeline": int,
         "multicast": tuple,
         "stage": int,
+        "stays": bool,
     },
 )
 class AsyncCopy(RegionAccess):
