@@ -27,7 +27,7 @@ import torch
 
 from cute import kernels
 from cute.kernels import variants
-from cute.kernels.fmha import dense
+from cute.kernels.fmha import planning
 from cute.kernels.fmha.launching import Call
 from cute.runtime.dlpack import describe
 
@@ -49,12 +49,11 @@ class Variant(NamedTuple):
 
     @contextmanager
     def applied(self):
-        def changed(*arguments, constants, **options):
-            *others, config = constants
-            return Call(*arguments, constants=(*others, config._replace(**self.changes)), **options)
+        def changed(function, machine, config, *others):
+            return Call(function, machine, config._replace(**self.changes), *others)
 
         variants.clear_caches()
-        with patch.object(dense, "Call", changed):
+        with patch.object(planning, "Call", changed):
             yield
 
 
@@ -73,7 +72,8 @@ def build(machine, variant):
     try:
         with (
             variant.applied(),
-            patch.object(dense, "machine_of", return_value=machine),
+            patch.object(planning, "machine_of", return_value=machine),
+            patch.object(Call, "on_tensors", return_value=None),
             patch.object(Call, "__call__", lambda call, *_: calls.append(call)),
         ):
             kernels.attention(q, q, q)

@@ -6,7 +6,7 @@ import torch
 import cute
 from cute.kernels import block_sparse_attention, native_sparse_attention, select_blocks
 from tests.helpers import refused
-from tests.kernels.attention_support import band_mask, check, exact
+from tests.kernels.attention_support import band_mask, check, check_with_gradients, exact
 
 
 def spread(mask, block, queries, keys):
@@ -31,6 +31,39 @@ def test_blocks_that_are_masked_are_not_read(heads, machine, arch, block):
             result,
             exact(q, k, v, visible & band_mask(300, 400, None, 0 if causal else None, q.device))[0],
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "block"), [("sm_90a", (128, 64)), ("sm_80", (32, 48))], ids=str)
+def test_gradients_with_a_mask_of_blocks(heads, machine, device, arch, block):
+    machine(arch)
+    (q, grad_out), (k, v) = heads(2, 2, 2, 300, 64), heads(2, 2, 1, 280, 64)
+    mask = heads(2, *cute.ceil_div((300, 280), block)) > -0.3
+    visible = spread(mask, block, 300, 280) & band_mask(300, 280, None, 0, device)
+    check_with_gradients(
+        lambda *x: block_sparse_attention(*x, mask, True, block=block),
+        lambda *x: exact(*x, visible)[0],
+        (q, k, v),
+        grad_out,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "block", "group"), [("sm_90a", 64, 16), ("sm_80", 32, 20)])
+def test_gradients_with_selected_blocks(heads, machine, device, arch, block, group):
+    """Some indices are repeated, and some select nothing."""
+    machine(arch)
+    (q, grad_out), (k, v) = heads(2, 1, 2 * group, 12, 64), heads(2, 1, 2, 135, 64)
+    indices = (heads(1, 2, 12, 4) * 2 + 1).round().int()
+    counts = (indices[..., None] == torch.arange(cute.ceil_div(135, block), device=device)).sum(-2)
+    counts = spread(counts, (1, block), 12, 135).repeat_interleave(group, 1)
+    visible = (counts > 0) & band_mask(12, 135, None, 123, device)
+    check_with_gradients(
+        lambda *x: native_sparse_attention(*x, indices, block=block),
+        lambda *x: exact(*x, visible, None, lambda s: s + counts.clamp(min=1).log())[0],
+        (q, k, v),
+        grad_out,
+    )
 
 
 def test_a_mask_of_more_columns_than_are_listed_at_a_time():
