@@ -118,13 +118,20 @@ def _projection_flops(given: Arguments) -> int:
 
 
 def _attention_shardings(is_backward: bool, given: Arguments) -> Iterator[Sharding]:
-    """By sequences, and by heads if each device gets whole groups. `saved` has a leading axis."""
+    """By sequences, and by heads if each device gets whole groups. `saved` has a leading axis.
+
+    Functions and dropout depend on a score's indices, which dividing the call would change.
+    """
+    if any(given[name] is not None for name in ("score_mod", "mask_mod", "bias", "mask", "seed")):
+        return
     ranks = {name: len(x.shape) for name, x in given.items() if hasattr(x, "shape")}
     for axis in (0, 1) if given["k"].shape[1] % given["k"].mesh.size() == 0 else (0,):
         inputs = {
             name: axis + (name in ("saved", "dlse")) for name, rank in ranks.items() if rank > axis
         }
-        yield Sharding(inputs, (axis,) * 3 if is_backward else (axis, axis + 1))
+        inputs.pop("sinks", None)
+        inputs |= {"sinks": 0} if axis == 1 else {}
+        yield Sharding(inputs, (*[axis] * (4 if is_backward else 1), axis + 1))
 
 
 def _attention_flops(over_keys: int, over_values: int, given: Arguments) -> int:
@@ -166,6 +173,8 @@ RULES = {
     "attention_backward": Rules(
         shardings=partial(_attention_shardings, True), flops=partial(_attention_flops, 3, 2)
     ),
+    "attention_out": Rules(flops=partial(_attention_flops, 1, 1)),
+    "attention_varlen": Rules(_QKV),
     "block_sparse_attention": Rules(_QKV),
     "native_sparse_attention": Rules(_QKV),
     "softmax": _rows("x"),

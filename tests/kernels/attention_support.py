@@ -6,7 +6,8 @@ from torch.nn.functional import pad
 
 from cute.kernels import variants
 
-TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 4e-3}
+TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-2}
+"""Only the gradient of sinks is in float32. It is a sum of products of 16-bit numbers."""
 
 
 @pytest.fixture

@@ -56,7 +56,7 @@ def _map_leaves(replace: Callable[[Any], Any], x: Any) -> Any:
 
 
 @cute.jit
-def attention(function: cute.Constexpr[Any], template: cute.Constexpr[Any], given: Any) -> None:
+def call(function: cute.Constexpr[Any], template: cute.Constexpr[Any], given: Any) -> None:
     function(*_map_leaves(lambda x: x.filled(given) if isinstance(x, _Slot) else x, template))
 
 
@@ -67,7 +67,7 @@ def _compiled(
     """The last argument is the template as text, in which 1, 1.0 and True differ."""
     given = tuple(x.fake() if isinstance(x, ArraySpec) else x(0) for x in kinds)
     variant = function.__module__, function.__name__, template, kinds
-    return compile_for(arch, variant, attention, function, template, given)
+    return compile_for(arch, variant, call, function, template, given)
 
 
 class Call:
@@ -127,9 +127,9 @@ class Call:
         scratch = [(x.shape, x.stride(), x.dtype) for x in arrays[len(self._positions) :]]
         run = self.compiled.runner_for(arrays)
 
-        def call(*tensors: Any) -> None:
+        def launch(*tensors: Any) -> None:
             empty = tensors[0].new_empty_strided
             made = [empty(shape, strides, dtype=dtype) for shape, strides, dtype in scratch]
             run(*pick(tensors), *made, *numbers)
 
-        return call
+        return launch

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import cute
@@ -14,6 +15,7 @@ from cute.kernels.fmha.variation import Variation
 from cute.kernels.operators import Operator
 
 _OF_BACKWARD = "Tensor out, Tensor saved, Tensor dout, Tensor? dlse, bool needs_bias"
+_GRADIENTS = "dq", "dk", "dv", "dbias", "dsinks"
 
 
 def _names(parameters: str) -> list[str]:
@@ -24,11 +26,11 @@ class Operators:
     def __init__(self, variation: Variation) -> None:
         arrays = (f"Tensor {name}" for name in variation.arrays)
         parameters = ", ".join([*arrays, variation.parameters, arguments.PARAMETERS])
-        self._variation, self._names, name = variation, _names(parameters), variation.name
+        self._names, name = _names(parameters), variation.name
         self._lse = (LSE, *[0] * variation.query_axes.count(None))
 
-        def by_name(function: Any) -> Any:
-            return lambda *given: function(variation, Given([*self._names, "out", "saved"], given))
+        def by_name(function: Any, last: Sequence[str] = ("out", "saved")) -> Any:
+            return lambda *given: function(variation, Given([*self._names, *last], given))
 
         self._forward = Operator(
             name,
@@ -45,11 +47,12 @@ class Operators:
             by_name(planning.plan_forward),
         )
         if variation.has_backward:
+            backward_names = [*_names(_OF_BACKWARD), *_GRADIENTS]
             self._backward = Operator(
                 f"{name}_backward",
-                f"({parameters}, {_OF_BACKWARD}) -> Tensor[]",
-                lambda *given: planning.backward_results(variation, self._of_backward(given)),
-                lambda *given: planning.plan_backward(variation, self._of_backward(given)),
+                f"({parameters}, {_OF_BACKWARD}) -> ({', '.join(['Tensor'] * len(_GRADIENTS))})",
+                by_name(planning.backward_results, backward_names),
+                by_name(planning.plan_backward, backward_names),
             )
 
     def __call__(self, given: tuple[Any, ...], return_lse: Any, out: Any) -> Any:
@@ -64,11 +67,6 @@ class Operators:
             )
         self._into(*given, out)
         return out
-
-    def _of_backward(self, values: tuple[Any, ...]) -> Given:
-        names = [*self._names, *_names(_OF_BACKWARD), "dq", "dk", "dv"]
-        names += ["dbias"] * Given(names, values).needs_bias
-        return Given([*names, "dsinks"], values)
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
         is_tensor, given = sys.modules["torch"].is_tensor, Given(self._names, inputs)
@@ -92,5 +90,5 @@ class Operators:
         if needs_bias:
             gradients[bias] = made[3].sum_to_size(inputs[bias].shape).to(inputs[bias].dtype)
         if inputs[sinks] is not None:
-            gradients[sinks] = made[-1].sum((0, 1, 3)).to(inputs[sinks].dtype)
+            gradients[sinks] = made[4].sum((0, 1, 3)).to(inputs[sinks].dtype)
         return tuple(gradients)

@@ -46,18 +46,16 @@ def check_out(variation: Variation, given: Given) -> list[Result]:
 
 
 def backward_results(variation: Variation, given: Given) -> list[Result]:
-    """The gradients of Q, K and V; and then those of the bias and the sinks, if there are any."""
+    """The fields of `Gradients`. Those that are not needed are empty."""
     q, k, _ = variation.views(given)
     if k.dtype.width == 8:
         raise cute.ArgumentError(
             f"{variation.name} has no backward pass for {k.dtype}", fix="use bfloat16 or float16."
         )
     results = [Result(x.dtype, x.shape, order_of(x)) for x in given.values[:3]]
-    if given.needs_bias:
-        results.append(Result(cute.Float32, (*q.shape[:3], k.shape[2])))
-    if given.sinks:
-        results.append(Result(cute.Float32, (1, *q.shape[:3])))
-    return results
+    bias = Result(cute.Float32, (*q.shape[:3], k.shape[2] if given.needs_bias else 0))
+    sinks = Result(cute.Float32, (1 if given.sinks else 0, *q.shape[:3]))
+    return [*results, bias, sinks]
 
 
 def _scoring(given: Given) -> Any:
@@ -185,8 +183,8 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
         like_q("dq"),
         like_k("dk"),
         like_k("dv"),
-        given.passed("dbias", direct_operand),
-        given.passed("dsinks"),
+        given.passed("dbias", direct_operand) if given.needs_bias else None,
+        given.sinks and given.passed("dsinks"),
     )
     outputs = Outputs(like_q("out"), given.passed("saved"))
     upstream = Outputs(dout, given.passed("dlse"))

@@ -8,7 +8,7 @@ import cute
 from cute import arch, tile
 from cute.kernels.array_specs import direct_operand, mainloop_operand
 from cute.kernels.arrays import Result
-from cute.kernels.fmha.launching import Call, elementwise_operand
+from cute.kernels.fmha.launching import Call, Passed, elementwise_operand
 from cute.kernels.matmul import checks
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import coordinates
@@ -65,9 +65,9 @@ def _plan(a: Array, b: Array, ends: Array, out: Array) -> Launch | None:
     checks.check_extents(a=a, b=b)
     machine = machine_of(a.device)
     operands = [mainloop_operand(each, machine, along=-1) for each in (a, b)]
-    arguments = dict(enumerate([*operands, elementwise_operand(ends), direct_operand(out)]))
+    arrays = enumerate([*operands, elementwise_operand(ends), direct_operand(out)])
     constants = (64, 4) if machine.has_async_mma else (32, 2)
-    return Call(ragged_k_gemm, machine, arguments, constants=constants)
+    return Call(ragged_k_gemm, machine, *(Passed(*each) for each in arrays), *constants)
 
 
 transposed_grouped_gemm = Operator(
