@@ -144,7 +144,7 @@ def test_a_block_scaled_gemm(checked, name, arch, opcode, n, threads, device):
     c = torch.full((m - 8, n), torch.nan)
     function = run(kernel, a, b, scale_a, scale_b, c, arch=arch, block=threads, device=device)
     assert torch.equal(c, x @ y.T)
-    assert opcode in function.ptx
+    assert opcode in function.ptx and function.binary
     assert instructions(function)["cp.async.bulk.tensor"]
 
 

@@ -53,6 +53,7 @@ def test_sparse_mmas_in_a_ragged_loop(checked, arch, device, is_computed):
     function = run(kernel, values, metadata, stored, c, arch=arch, device=device)
     assert torch.equal(c, dense.float() @ b.float())
     assert "mma.sp" in function.ptx or "wgmma.mma_async.sp" in function.ptx
+    assert function.binary
 
 
 def case(*arguments, arch="sm_90a"):

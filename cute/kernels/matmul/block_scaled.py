@@ -9,7 +9,7 @@ from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainlo
 from cute.kernels.arrays import Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
-from cute.kernels.matmul.dense import name_of_type, result_type
+from cute.kernels.matmul.dense import name_of_type
 from cute.kernels.matmul.grouped import check_sizes, plan_groups
 from cute.kernels.matmul.heuristics import GemmKind, Problem
 from cute.kernels.matmul.kernel import SCALE_BLOCK, Epilogue, Mainloop, launch_gemm
@@ -47,7 +47,7 @@ def _results(
     fix = "give one scale for each 1 x 128 block of `a`, and each 128 x 128 block of `b`."
     check_shape("scale_a", scale_a, (a.shape[0], deep), fix=fix)
     check_shape("scale_b", scale_b, (*b.shape[:-2], deep, across), fix=fix)
-    return [Result(result_type(a, out_dtype), (a.shape[0], b.shape[-1]))]
+    return [Result(checks.result_type(a, out_dtype), (a.shape[0], b.shape[-1]))]
 
 
 def _plan(

@@ -8,8 +8,9 @@ from typing import Any
 
 import cute
 from cute.isa.target import Feature
-from cute.kernels.arrays import HALF_TYPES, check_type
+from cute.kernels.arrays import HALF_TYPES, Result, check_shape, check_type
 from cute.kernels.matmul.launching import MAX_EXTENT
+from cute.runtime import dlpack
 from cute.runtime.dlpack import Array
 
 FLOATS = (*HALF_TYPES, cute.Float32)
@@ -19,6 +20,7 @@ FP8: dict[type[cute.Numeric], Feature] = {
 }
 """What a target needs to multiply each. Two types that need the same can be mixed."""
 MAX_RANK = 5
+_OUT_TYPES = {dlpack.NAMES[dtype]: dtype for dtype in FLOATS}
 
 
 def check_extents(**arrays: Array) -> None:
@@ -66,3 +68,29 @@ def check_broadcasts(name: str, array: Array | None, shape: Sequence[Any]) -> No
             f"`{name}` has the shape {array.shape}, which does not broadcast to {tuple(shape)}",
             fix="as in NumPy, its last extents must be those, or 1.",
         )
+
+
+def result_shape(
+    a: Array, b: Array, bias: Array | None, scale_a: Array | None, scale_b: Array | None
+) -> tuple[Any, ...]:
+    """That of ``a @ b``. The other arrays are checked against it."""
+    *batch, m, n = shape = (*batch_of(a, b), a.shape[-2], b.shape[-1])
+    check_broadcasts("bias", bias, shape)
+    check_broadcasts("scale_a", scale_a, (*batch, m, 1))
+    check_broadcasts("scale_b", scale_b, (*batch, 1, n))
+    return shape
+
+
+def result_type(a: Array, name: str | None) -> type[cute.Numeric]:
+    if name is not None and name not in _OUT_TYPES:
+        raise cute.ArgumentError(
+            f"`out_dtype` cannot be {name}", fix=f"use {' or '.join(_OUT_TYPES)}."
+        )
+    default = cute.BFloat16 if a.dtype.width == 8 else a.dtype
+    return default if name is None else _OUT_TYPES[name]
+
+
+def check_out(out: Array, result: Result, *, has_type: bool) -> None:
+    """If the caller `has_type` in `out_dtype`, then `out` must have that one."""
+    check_shape("out", out, result.shape, fix="pass an array of the result's shape.")
+    check_type("out", out, [result.dtype] if has_type else FLOATS)

@@ -10,8 +10,8 @@ from typing import Any
 import cute
 from cute.isa.target import Feature
 from cute.kernels.array_specs import direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
-from cute.kernels.matmul import activations, checks
+from cute.kernels.arrays import HALF_TYPES, Result, check_rank
+from cute.kernels.matmul import activations, checks, microscaling
 from cute.kernels.matmul.checks import FLOATS, FP8
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.heuristics import GemmKind, Problem, unaligned
@@ -19,10 +19,7 @@ from cute.kernels.matmul.kernel import Epilogue, Mainloop, launch_gemm
 from cute.kernels.matmul.launching import Launch, broadcast, is_column_major
 from cute.kernels.operators import Operator
 from cute.kernels.variants import machine_of
-from cute.runtime import dlpack
 from cute.runtime.dlpack import Array
-
-_OUT_TYPES = {dlpack.NAMES[dtype]: dtype for dtype in FLOATS}
 
 
 @cute.jit
@@ -61,28 +58,14 @@ def _results(
         check_rank(name, array, range(2, checks.MAX_RANK + 1), "two to five dimensions")
     is_quantized = b.dtype is cute.Int8 and a.dtype in HALF_TYPES
     checks.check_operands(a, b._replace(dtype=a.dtype) if is_quantized else b, (*FLOATS, *FP8))
-    *batch, m, n = shape = (*checks.batch_of(a, b), a.shape[-2], b.shape[-1])
-    checks.check_broadcasts("bias", bias, shape)
-    checks.check_broadcasts("scale_a", scale_a, (*batch, m, 1))
-    checks.check_broadcasts("scale_b", scale_b, (*batch, 1, n))
+    shape = checks.result_shape(a, b, bias, scale_a, scale_b)
     checks.check_broadcasts("factor", factor, shape)
-    return [Result(result_type(a, out_dtype), shape)]
-
-
-def result_type(a: Array, out_dtype: str | None) -> type[cute.Numeric]:
-    if out_dtype is None:
-        return cute.BFloat16 if a.dtype in FP8 else a.dtype
-    if out_dtype not in _OUT_TYPES:
-        raise cute.ArgumentError(
-            f"`out_dtype` cannot be {out_dtype}", fix=f"use {' or '.join(_OUT_TYPES)}."
-        )
-    return _OUT_TYPES[out_dtype]
+    return [Result(checks.result_type(a, out_dtype), shape)]
 
 
 def _no_results(*arguments: Any) -> Sequence[Result]:
-    (result,), (out_dtype, out) = _results(*arguments[:-1]), arguments[-2:]
-    check_shape("out", out, result.shape, fix="pass an array of the result's shape.")
-    check_type("out", out, FLOATS if out_dtype is None else [result.dtype])
+    *given, out = arguments
+    checks.check_out(out, *_results(*given), has_type=given[-1] is not None)
     return []
 
 
@@ -277,6 +260,11 @@ def gemm(
 
     Beside an `a` of 16 bits, `b` may also be int8: quantized weights, whose scales are `scale_b`.
 
+    Scales of 8 bits belong to blocks along K: `scale_a` is (..., M, K / 32) of E8M0 for MXFP8 and
+    MXFP4, or (..., M, K / 16) of E4M3 for NVFP4, and `scale_b` has the axes of `b`. Operands of 4
+    bits are uint8 or ``torch.float4_e2m1fn_x2``, with two neighbours along K in each byte. A pair
+    gives both these scales and wider ones, such as NVFP4's for the whole tensor.
+
     `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh"; or a function that
     maps each element of a `cute.tile.Tile`, and is traced into the kernel. See also
     `register_activation`.
@@ -301,6 +289,9 @@ def gemm(
         is_fast,
         name_of_type(out_dtype),
     )
+    if not (scale_a is scale_b is None) and any(map(microscaling.is_block_scale, options[1:3])):
+        scales, names = (scale_a, scale_b), (options[4], options[6])
+        return microscaling.gemm(a, b, out, scales, bias, *names, accumulate=accumulate)
     if getattr(a, "ndim", 0) > 2 and _is_one_matrix(a, b, out, bias, scale_a, scale_b):
         rows, (depth, columns) = prod(a.shape[:-1]), b.shape
         if out is None:

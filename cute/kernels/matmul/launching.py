@@ -65,8 +65,9 @@ class Launch:
         machine: Machine,
         arguments: Sequence[Argument | None],
         *constants: Hashable,
+        tiling: Tiling | None = None,
     ) -> None:
-        config, split = tiling = heuristics.choose(problem, machine)
+        config, split = tiling = tiling or heuristics.choose(problem, machine)
         self.config = config
         self._partials = split and Result(
             cute.Float32, (split.parts, split.tiles, *config.tile[:2])

@@ -123,7 +123,7 @@ def lower_mma(node: Node, gpu: Emitter) -> Any:
         a = _parts(whole[k] if whole else gpu.read(node["a"], tiling.a_step, in_a), rows)
         b = _parts(gpu.read(node["b"], tiling.b_step, in_b), columns)
         for j, i in product(range(columns), range(rows)):
-            operands = (regrouped(x, Uint8).value for x in (a[i], b[j]))
+            operands = (regrouped(x, Uint32).value for x in (a[i], b[j]))
             scales = [scale_a[i * steps + k], scale_b[j * steps + k]]
             total = narrow_mma(atom.instruction, *operands, acc[j * rows + i].value, scales)  # type: ignore[call-arg]
             acc[j * rows + i] = TensorSSA(total, VectorType(Float32, total.lanes))
