@@ -9,6 +9,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from cute.compat import events
 from cute.core.conventions import Conventions
 from cute.core.leaves import SymInt
 from cute.core.numeric import DTYPES, Numeric
@@ -91,6 +92,8 @@ def classify(name: str, value: Any) -> Parameter | None:
     kind = type(value)
     if isinstance(value, SymInt):  # It stands for any integer that a call passes.
         return parameters.classify(name, DTYPES[f"i{value.width}"](0))
+    if event := events.classify(name, value):
+        return event
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return _classify_named(name, value)
     if is_library_module(kind.__module__) or isinstance(value, Numeric):

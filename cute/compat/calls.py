@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import chain, repeat
 from typing import Any
 
+from cute.compat import events
 from cute.compat.arguments import CONVENTIONS
 from cute.compat.experimental.arrays import Array
 from cute.compat.targets import chosen_arch
@@ -57,7 +58,10 @@ class KernelLauncher(launcher.KernelLauncher):
         """
         if not getattr(options.get("use_pdl"), "is_constant", True):
             del options["use_pdl"]
+        to_record = events.take_from(options)
         super().launch(**{name: x for name, x in options.items() if name not in _LAUNCH_HINTS})
+        for event in to_record:
+            events.record(event, options["stream"])
 
 
 class KernelFunction(decorators.KernelFunction, _Named):

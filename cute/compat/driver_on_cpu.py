@@ -1,10 +1,13 @@
-"""Answers the calls with which scripts start `cuda.bindings` and ask it about the device."""
+"""Answers the calls with which scripts start `cuda.bindings`, ask about the device and allocate."""
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from cute import executor
 from cute.isa.cpu import cpu_target
 from cute.utils import HardwareInfo
 
@@ -22,6 +25,38 @@ def _attributes() -> dict[str, int]:
         "MULTIPROCESSOR_COUNT": info.get_device_multiprocessor_count(),
         "WARP_SIZE": target.warp_size,
     }
+
+
+class _Memory:
+    """What `cudaMalloc` has given. Each method returns as cuda-bindings' function does."""
+
+    ALIGNMENT = 256
+
+    def __init__(self, codes: Any) -> None:
+        self._codes = codes
+        self._blocks: dict[int, tuple[int, Any, Callable[[], None]]] = {}
+
+    def allocate(self, size: int) -> tuple[Any, int | None]:
+        try:
+            buffer = ctypes.create_string_buffer(size + self.ALIGNMENT)
+        except MemoryError:
+            return self._codes.cudaErrorMemoryAllocation, None
+        start = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % self.ALIGNMENT
+        self._blocks[start] = size, buffer, executor.register_memory(start, size)
+        return self._codes.cudaSuccess, start
+
+    def fill(self, address: Any, value: int, count: int) -> tuple[Any]:
+        blocks = self._blocks.items()
+        if not any(0 <= int(address) - start <= size - count for start, (size, *_) in blocks):
+            return (self._codes.cudaErrorInvalidValue,)
+        ctypes.memset(int(address), value, max(count, 0))
+        return (self._codes.cudaSuccess,)
+
+    def free(self, address: Any) -> tuple[Any]:
+        if block := self._blocks.pop(int(address), None):
+            block[-1]()
+        is_valid = block or not int(address)
+        return (self._codes.cudaSuccess if is_valid else self._codes.cudaErrorInvalidValue,)
 
 
 def redirect() -> None:
@@ -46,7 +81,11 @@ def redirect() -> None:
         cuCtxSynchronize=lambda: (success,),
         cuStreamSynchronize=lambda stream: (success,),
     )
+    memory = _Memory(runtime.cudaError_t)
     vars(runtime).update(
+        cudaMalloc=memory.allocate,
+        cudaMemset=memory.fill,
+        cudaFree=memory.free,
         cudaGetDeviceCount=lambda: (runtime_success, 1),
         cudaDeviceSynchronize=lambda: (runtime_success,),
         cudaStreamSynchronize=lambda stream: (runtime_success,),

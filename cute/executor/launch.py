@@ -6,6 +6,7 @@ from typing import Any
 
 from cute.core.numeric import select
 from cute.dialects.targets.cpu.abi import Traits
+from cute.errors import DriverError
 from cute.executor.checking import FALSE_VALUES
 from cute.executor.clocks import ENGINES_PER_BLOCK, count_tensor_engines
 from cute.executor.cores import count_cores
@@ -24,12 +25,18 @@ from cute.executor.shadow import free_shadow
 from cute.executor.signals import INTERRUPTED, check_signals
 from cute.executor.state import Gpu, Launch, SharedArray, Span, Tensor, Worker
 from cute.executor.workers import FINISHED, work
+from cute.runtime.native import error_kind
 
 _MODEL_STACK_BYTES = 64 * 1024
 """For the models, the C library and signal handlers."""
 _STAGGER = 64 * 5
 """It keeps the tops of the stacks out of each other's cache sets."""
 _SLEEP_MICROSECONDS = 20
+_TOO_LARGE = (
+    "the blocks of a cooperative launch would not all fit on the GPU at once (error 720)\n"
+    "Fix: launch fewer or smaller blocks."
+)
+"""With the CUDA driver's code for it."""
 
 
 def _product(extents: Words) -> Any:
@@ -127,6 +134,9 @@ def launch_kernel(
     launch.allocated_bytes, launch.registers = allocated_bytes, max_registers
     launch.gpu, launch.traits = gpu, traits
     set_dimensions(launch, sizes, min_blocks)
+    if traits & Traits.COOPERATIVE and launch.clusters > launch.max_resident:
+        module.get().set_error(as_word(error_kind(DriverError)), as_word(_TOO_LARGE))
+        return -1
     launch.worker_count = min(count_cores(), launch.clusters, launch.max_resident)
     if (
         traits & Traits.CANCELS_CLUSTERS

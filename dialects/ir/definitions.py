@@ -126,6 +126,7 @@ _CUTE = {
         "The same address, as a pointer of another type.", {"pointer": "ptr"}, "ptr", pure=True
     ),
     "ptr_to_int": OpDefinition("A pointer's address.", {"pointer": "ptr"}, "integer", pure=True),
+    "stream_to_int": OpDefinition("A stream's handle.", {"stream": "stream"}, "i64", pure=True),
     "int_to_ptr": OpDefinition(
         "A pointer to an address.", {"address": "integer"}, "ptr", pure=True
     ),

@@ -82,6 +82,11 @@ def _cast_ptr(kind: PointerType, pointer: Address) -> Address:
     return Address(kind, pointer.value) if left_over else Address(kind, pointer.base, steps)
 
 
+@lowers("cute.stream_to_int")
+def _stream_to_int(kind: str, stream: Value) -> Value:
+    return stream
+
+
 @lowers("cute.ptr_to_int")
 def _ptr_to_int(kind: str, pointer: Address) -> Value:
     address = pointer.value

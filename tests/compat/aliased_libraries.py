@@ -1,11 +1,13 @@
 """What libraries rely on: their own types, caches and operators. test_run.py runs this."""
 
+import ctypes
 import struct
 from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import cuda.bindings.driver as cuda
+import cuda.bindings.runtime as cudart
 import cutlass
 import pytest
 import torch
@@ -16,7 +18,8 @@ from cutlass.base_dsl.typing import FloatMeta
 from cutlass.cute.nvgpu import cpasync
 from cutlass.experimental import primitives
 
-from cute.runtime import driver, versions
+from cute.compiler.program import Runner
+from cute.runtime import dlpack, driver, versions
 from tests.helpers import fake, refused
 
 
@@ -241,3 +244,46 @@ def test_a_worker_that_sees_no_gpu_compiles_for_the_chosen_one(monkeypatch):
     monkeypatch.setattr(dsl.envar, "_arch", None)
     dsl.envar.arch = "sm_100a"
     assert arch() == dsl.get_arch_enum().name == "sm_100a"
+
+
+def test_a_cooperative_launch_on_memory_from_the_runtime():
+    @cute.kernel
+    def count(total):
+        cute.arch.atomic_add(total, 1)
+
+    @cute.jit
+    def launch(total, blocks):
+        count(total).launch(grid=blocks, block=1024, cooperative=True)
+
+    (status, address), invalid = cudart.cudaMalloc(4), (cudart.cudaError_t.cudaErrorInvalidValue,)
+    assert cudart.cudaMemset(address, 1, 4) == (status,) and not status and address % 256 == 0
+    assert cudart.cudaMemset(address, 0, 5) == invalid
+    total = cute.runtime.make_ptr(Int32, address, cute.AddressSpace.gmem)
+    launch(total, 2)
+    with pytest.raises(cutlass.DSLCudaRuntimeError, match="cooperative") as caught:
+        launch(total, 2 * 132 + 1)
+    assert caught.value.error_code == cudart.cudaError_t.cudaErrorCooperativeLaunchTooLarge
+    assert ctypes.c_int32.from_address(address).value == 0x01010101 + 2048
+    assert cudart.cudaFree(address) == (status,) and cudart.cudaFree(address) == invalid
+
+
+def test_a_launch_records_its_event_after_the_kernel(monkeypatch):
+    @cute.kernel
+    def mark(x):
+        x[0] = 1
+
+    @cute.jit
+    def launch(x, stream, event):
+        mark(x).launch(stream=stream, programmatic_event=event, programmatic_event_flags=0)
+
+    x, stream = torch.zeros(1).cuda(), cuda.CUstream(0)
+    compiled = cute.compile(launch, x, stream, cuda.CUevent(8))
+    compiled(x, stream, cudart.cudaEvent_t(16))
+    assert x.item() == 1
+    for wrong in ((None, cuda.CUevent(8)), (stream, 8)):
+        with refused(cute.LaunchError, "cannot record"):
+            launch(x, *wrong)
+    monkeypatch.setattr(driver, "_hidden", False)
+    for_gpu = cute.compile[cute.GPUArch("sm_90a")](launch, fake((1,)), stream, cuda.CUevent(8))
+    assert 0 < for_gpu.mlir.index("gpu.launch_func") < for_gpu.mlir.index("cuEventRecord")
+    assert for_gpu._program.host_object(Runner(dlpack.CUDA)).foreign

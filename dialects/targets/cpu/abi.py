@@ -61,6 +61,7 @@ class Traits(IntFlag):
 
     TENSOR_MEMORY = 1
     CANCELS_CLUSTERS = 2
+    COOPERATIVE = 4
 
 
 def code(modifier: str, choice: str) -> int:

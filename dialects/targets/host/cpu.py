@@ -56,7 +56,7 @@ class Cpu(Device):
             "launch_kernel",
             self.native.address_of(kernel.symbol),
             *(kernel.frame_bytes, kernel.allocated_bytes, kernel.min_blocks, kernel.max_registers),
-            int(kernel.traits),
+            int(kernel.traits | abi.Traits.COOPERATIVE * options.cooperative),
             array([*sizes, 1, 1, 1][:9], Int64),
             shared_bytes,
             array(abi.gpu_words(current().target), Int64),
