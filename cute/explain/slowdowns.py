@@ -14,6 +14,7 @@ from cute.isa.target import Feature, Target
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.slices import stages_of
 from cute.tile.backend import TileBackend
+from cute.tile.backends.nvidia import im2col
 from cute.tile.backends.nvidia.tma import Tma, can_pad
 from cute.tile.ir.graph import Kernel, Node
 from cute.tile.passes.select_mma import has_tensor_cores
@@ -58,9 +59,21 @@ def _why_no_tma(copy: Node, backend: TileBackend, target: Target) -> _Reason:
     unit = target.vector_bytes // region.item
     if copy["mask"] or copy["fill"]:
         fix = "leave it out, and choose elements with tile.where. What is outside the tensor is 0."
+        fix += " For the end of a sequence, pass `end=`." * bool(copy["mask"])
         return f"it has a `{'mask' if copy['mask'] else 'fill'}`", fix
-    if copy["indices"]:
+    if copy["indices"] and not copy["window"]:
         return "it gathers by a tile of indices", "load each run of rows from a scalar start."
+    if copy["window"] and not im2col.can_load(region):
+        return (
+            "TMA's im2col mode cannot describe it",
+            "make the channels contiguous, and the tile's extents multiples of 64. Use strides up "
+            "to 8, padding and filters below 16, and a pixel number of Int32.",
+        )
+    if region.mode in region.ends:
+        return "its contiguous mode has a bound", "leave that out, and choose with tile.where."
+    if len(region.axes) <= MAX_RANK < len(region.axes) + 2 * len(region.ends):
+        cause = f"a descriptor has up to {MAX_RANK} modes, and each bound takes two more"
+        return cause, "bound one mode only, of a tensor with at most three."
     if region.mode is None:
         return "no axis of the tile is contiguous", "pass a tensor with the stride 1 along one."
     if len(region.tile.shape) > 2 or len(region.axes) > MAX_RANK:

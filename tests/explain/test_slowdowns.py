@@ -90,6 +90,13 @@ def is_kept():
             lambda x, row, s: rows(x, row, cute.assume(s, divby=8)),
         ),
         (lambda x, row, _: rows(x, row + tile.iota(64)), {}, "a scalar start", plain),
+        pytest.param(
+            lambda x, row, _: rows(x, row, end=(None, row)),
+            {},
+            "contiguous mode has a bound",
+            lambda x, row, _: rows(x, row, end=(row + 9, None)),
+            marks=pytest.mark.slow,
+        ),
         (plain, {"aligned": False}, "tile.aligned", plain),
         (plain, {"block": 1024}, "at most 896 threads", plain),
     ],

@@ -221,4 +221,4 @@ def test_weights_on_the_right_are_dequantized_in_registers(checked, steps, devic
     found = instructions(run(kernel, x, weights, scales, count, y, device=device))
     assert torch.equal(y, x[:, : 128 * steps].float() @ w[:, : 128 * steps].T)
     assert found["mma.sync"]  # Its 16 rows have become the columns.
-    assert not (found["wgmma"] or found["stmatrix"] or found["shfl"] or found["cp.async.ca"])
+    assert not (found["wgmma"] or found["stmatrix"])

@@ -91,8 +91,8 @@ def test_a_convolution(checked, extents, size, stride, padding, dilation, arch, 
     grid = cute.ceil_div(len(y), 64), 2
     function = run(kernel, x, w.flatten(1, -2), y, arch=arch, device=device, grid=grid, **options)
     assert torch.equal(y, expected.reshape(y.shape))
-    assert ("im2col" in function.ptx) == (arch == "sm_90a")
-    assert bool(instructions(function)["cp.async.cg"]) == (arch == "sm_80")
+    has_tma = ".target sm_8" not in function.ptx
+    assert ("im2col" in function.ptx) == has_tma != bool(instructions(function)["cp.async.cg"])
 
 
 def sparse(k=32, words=2, dtype=cute.Uint16):
