@@ -26,28 +26,29 @@ from cute.transformers.modules import (
 
 NAME = "cute"
 """The attention implementation, as a model's configuration names it."""
+_OPTIONS = {"scaling": "scale", "softcap": "softcap", "s_aux": "sinks", "dropout": "dropout"}
 
 
-def attend(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> tuple[Any, Any]:
+def attend(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> Any:
     """The result is (batch, length, heads, head_dim). The weights come only on request."""
     if isinstance(mask, CausalMask) and options.get("cu_seq_lens_q") is not None:
-        offsets, longest = options["cu_seq_lens_q"].to(q.device), int(options["max_length_q"])
-        mask = CausalMask(mask.window, offsets=offsets, longest=longest)
+        mask = CausalMask(mask.window, offsets=options["cu_seq_lens_q"].to(q.device))
     gives_weights = options.get("output_attentions", module.config.output_attentions)
-    is_supported = multiplies_halves(q, k, v) and q.shape[3] <= MAX_HEAD_DIM
-    if gives_weights or options.get("dropout") or not (is_supported and type(mask) is CausalMask):
+    if gives_weights or mask is None or q.shape[3] > MAX_HEAD_DIM or not multiplies_halves(q, k, v):
         return _attend_in_pytorch(module, q, k, v, mask, gives_weights, options)
-    shared = {"scale": options.get("scaling"), "window": mask.window}
-    shared |= {"softcap": options.get("softcap"), "sinks": options.get("s_aux")}
-    shared = {key: x for key, x in shared.items() if x is not None}
+    shared = {ours: options[name] for name, ours in _OPTIONS.items() if name in options}
+    if not isinstance(mask, CausalMask):
+        shared["mask" if mask.dtype == torch.bool else "bias"] = mask
+        return kernels.attention(q, k, v, **shared).transpose(1, 2), None
+    shared |= {"causal": True, "window": mask.window}
     if mask.offsets is not None:
-        tokens = [each.transpose(1, 2).flatten(0, 1) for each in (q, k, v)]
-        out = kernels.attention_varlen(*tokens, mask.offsets, mask.offsets, causal=True, **shared)
+        tokens, offsets = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)], mask.offsets
+        out = kernels.attention_varlen(tokens[0], tokens[1], tokens[2], offsets, offsets, **shared)
         return out.unflatten(0, (q.shape[0], q.shape[2])), None
-    bounds = {"key_starts": mask.starts, "key_lengths": mask.ends}
-    shared |= {key: x.to(q.device) for key, x in bounds.items() if x is not None}
-    out = kernels.attention(q, k, v, causal=True, align_ends=mask.aligns_ends, **shared)
-    return out.transpose(1, 2), None
+    bounds = {"key_starts": mask.starts, "key_lengths": mask.lengths}
+    bounds["query_starts"] = None if mask.aligns_ends else mask.starts
+    shared |= {name: x.to(q.device) for name, x in bounds.items() if x is not None}
+    return kernels.attention(q, k, v, align_ends=mask.aligns_ends, **shared).transpose(1, 2), None
 
 
 def _attend_in_pytorch(
@@ -56,7 +57,7 @@ def _attend_in_pytorch(
     is_eager = gives_weights or any(options.get(x) is not None for x in ("softcap", "s_aux"))
     if isinstance(mask, CausalMask):
         is_square = q.shape[2] == k.shape[2] and mask.window is None
-        is_simple = is_square and mask.starts is mask.ends is mask.offsets is None
+        is_simple = is_square and mask.starts is mask.lengths is mask.offsets is None
         mask = None if is_simple and not is_eager else mask.dense(q, k)
     if not is_eager:
         return sdpa_attention_forward(module, q, k, v, mask, **options)
@@ -106,7 +107,7 @@ def _static_layer(cache: Any, index: int) -> Any:
     """The cache's layer, if a kernel can append to it."""
     if cache is None or torch.is_grad_enabled() or getattr(cache, "offloading", True):
         return None
-    layer = cache.layers[index] if index < len(cache.layers) else None
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
     return layer if type(layer) is StaticLayer and layer.is_initialized else None
 
 

@@ -23,7 +23,7 @@ ACTIVATIONS = {
     "NewGELUActivation": "gelu_tanh",
 }
 """By the class of a module's `act_fn`."""
-_GATES = {
+_GATES: dict[str, Any] = {
     "silu": kernels.swiglu,
     "gelu": kernels.geglu,
     "gelu_tanh": partial(kernels.geglu, approximate="tanh"),
@@ -114,7 +114,7 @@ def experts(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: An
     if not multiplies_halves(hidden_states, gate_up, down):
         return stock(module, *given)
     if hasattr(module, "act_fn"):
-        options = {"activation": _GATES[ACTIVATIONS[type(module.act_fn).__name__]]}
+        options: dict[str, Any] = {"activation": _GATES[ACTIVATIONS[type(module.act_fn).__name__]]}
     else:  # gpt-oss
         gate_up, down = gate_up.mT, down.mT
         options = {

@@ -13,17 +13,16 @@ from transformers import masking_utils
 class CausalMask:
     """A query sees its own key and those before it, up to a `window` in all.
 
-    Each sequence has the keys from its `starts` to its `ends`. If it `aligns_ends`, its last query
-    is its last key's, and otherwise query i is key i's. For packed sequences, `offsets` has where
-    each starts among the batch's tokens and where the last ends, and `longest` is the longest.
+    Each sequence has `lengths` keys from its `starts` on. If it `aligns_ends`, its last query is
+    its last key's, and otherwise query i is key i's. For packed sequences, `offsets` has where each
+    starts among the batch's tokens, and where the last ends.
     """
 
     window: int | None
     starts: Any = None
-    ends: Any = None
+    lengths: Any = None
     aligns_ends: bool = True
     offsets: Any = None
-    longest: int = 0
     ndim = 4
     """So transformers takes it for a finished mask."""
 
@@ -31,13 +30,12 @@ class CausalMask:
         """As Booleans of (batch, 1, queries, keys)."""
         batch, _, queries, _ = q.shape
         keys = torch.arange(k.shape[2], device=q.device)
-        ends = k.shape[2] if self.ends is None else self.ends.view(-1, 1, 1, 1)
+        starts = 0 if self.starts is None else self.starts.view(-1, 1, 1, 1)
+        ends = k.shape[2] if self.lengths is None else starts + self.lengths.view(-1, 1, 1, 1)
         own = keys[:queries, None] + (ends - queries if self.aligns_ends else 0)
-        seen = (keys <= own) & (keys < ends)
+        seen = (keys <= own) & (keys >= starts) & (keys < ends)
         if self.window is not None:
             seen = seen & (keys > own - self.window)
-        if self.starts is not None:
-            seen = seen & (keys >= self.starts.view(-1, 1, 1, 1))
         if self.offsets is not None:
             tokens = torch.arange(batch * queries, device=q.device)
             owners = torch.bucketize(tokens, self.offsets, right=True).view(batch, 1, queries, 1)
@@ -61,9 +59,9 @@ def _padded(mask: CausalMask, is_real: Any, has_past: bool) -> CausalMask | None
     has_gaps, pads_left, pads_right = found
     if has_gaps or (pads_right and has_past):
         return None
-    if pads_right:
-        return CausalMask(mask.window, starts if pads_left else None, ends, aligns_ends=False)
-    return CausalMask(mask.window, starts if pads_left else None, mask.ends)
+    if not (pads_left or pads_right):
+        return mask
+    return CausalMask(mask.window, starts if pads_left else None, counts, not pads_right)
 
 
 def _packed(mask: CausalMask, sees: Any, batch: int, length: int, device: Any) -> CausalMask | None:
@@ -77,7 +75,7 @@ def _packed(mask: CausalMask, sees: Any, batch: int, length: int, device: Any) -
     continues = sees(rows, rows[:1], later, later - 1).expand(batch, length - 1)
     is_first = torch.nn.functional.pad(~continues, (1, 0), value=True).flatten()
     offsets = torch.nn.functional.pad(is_first.nonzero()[:, 0], (0, 1), value=batch * length)
-    return CausalMask(mask.window, offsets=offsets.int(), longest=int(offsets.diff().max()))
+    return CausalMask(mask.window, offsets=offsets.int())
 
 
 def _described(
@@ -101,7 +99,7 @@ def _described(
         ends = end.expand(batch_size)
     elif end != kv_length:
         ends = torch.full((batch_size,), end, device=device)
-    mask = CausalMask(local_size, ends=ends)
+    mask = CausalMask(local_size, lengths=ends)
     is_causal = mask_function is masking_utils.causal_mask_function
     is_causal = is_causal or allow_is_causal_skip or q_length == 1
     if is_causal and attention_mask is None:

@@ -28,7 +28,7 @@ class Projection(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None
-    tables: Sequence[Tensor]
+    tables: Sequence[Any]
     out: Tensor
     lengths: Tensor | None
 
@@ -42,14 +42,14 @@ def _project(
     config: GemvConfig, inputs: tuple[Any, ...], projection: Projection, head: Any, first: Any
 ) -> None:
     """A block takes the same features of both halves of a head, which RoPE mixes."""
-    (*inputs, head_dim), (weight, bias, tables, out, lengths) = inputs, projection
+    head_dim, (weight, bias, tables, out, lengths) = inputs[-1], projection
     columns, tokens = (first, first + head_dim // 2), range(config.tokens)
     parts = [(weight, head * head_dim + column) for column in columns]
     start_early(config, *parts)
     offsets = [part_of(config, bias, 0, row) for _, row in parts]
     angles = [[part_of(config, x, _for_token(x, at), first) for x in tables] for at in tokens]
     slots = [0 if lengths is None else lengths[_for_token(lengths, at), 0] for at in tokens]
-    for token, sums in enumerate(products(config, *inputs, *parts)):
+    for token, sums in enumerate(products(config, *inputs[:-1], *parts)):
         a, b = (each + offset for each, offset in zip(sums, offsets, strict=True))
         if tables:
             cos, sin = angles[token]

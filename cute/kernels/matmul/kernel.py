@@ -55,9 +55,8 @@ class Mainloop:
             left, right = right.T, left.T
         if self.block_scales:
             scales = self._scales(self.block_scales, coord, step * k // SCALE_BLOCK)
-            return acc + tile.gemm(left, right) * (
-                scales.T if self.config.is_transposed else scales
-            )
+            acc += tile.gemm(left, right) * (scales.T if self.config.is_transposed else scales)
+            return acc
         return acc + tile.gemm(left, right) if self.promotes else tile.gemm(left, right, acc)
 
     def _scales(self, tensors: tuple[cute.Tensor, ...], coord: TileCoord, block: Any) -> Any:

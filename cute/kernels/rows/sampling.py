@@ -24,7 +24,7 @@ from cute.kernels.rows.launching import check_rows, row_launcher, spec_of
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
-_SIGNIFICANT_BITS = {cute.BFloat16: 16, cute.Float16: 19, cute.Float32: 32}
+_SIGNIFICANT_BITS: dict[Any, int] = {cute.BFloat16: 16, cute.Float16: 19, cute.Float32: 32}
 """How many leading bits of its float32 value tell two numbers of a type apart."""
 _SIGN = 1 << 31
 
