@@ -99,7 +99,7 @@ def _no_results(x: Array, *given: Any) -> list[Result]:
     check_rank("x", x, [2], "(batch, features)")
     check_tokens(x, norm_weight)
     for name, weight, bias, out in zip("qkv", weights, biases, outs, strict=True):
-        ((_, (batch, features)),) = projected(x, weight, bias, None)
+        batch, features = projected(x, weight, bias, None)[0].shape
         check_type(name, out, FLOATS)
         check_rank(name, out, [4], "(batch, heads, length, head_dim)")
         (_, heads, length, _), head_dim = out.shape, outs[0].shape[3]
