@@ -11,7 +11,9 @@ model, and its bandwidth counts the weights and the cache once. Results are chec
 
 import argparse
 import copy
+from collections import Counter
 from functools import partial
+from itertools import pairwise
 from statistics import median
 from unittest import mock
 
@@ -151,11 +153,17 @@ def result_and_memory(step):
 
 
 def print_profile(step):
+    """A kernel may start before the last has ended, so each is charged from that end to its own."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
-    for each in sorted(profile.key_averages(), key=lambda x: -x.device_time_total)[:24]:
-        print(f"{each.device_time_total:10.0f} µs {each.count:5} x {each.key[:100]}")
+    kernels = [x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+    spans, counts = Counter(), Counter()
+    for last, each in pairwise(sorted(kernels, key=lambda x: x.time_range.end)):
+        spans[each.name] += each.time_range.end - last.time_range.end
+        counts[each.name] += 1
+    for name, span in spans.most_common(16):
+        print(f"{span:10.0f} µs {counts[name]:5} x {name[:100]}")
 
 
 def measure(title, steps, calls, options, streamed=None):

@@ -9,6 +9,7 @@ from cute.kernels.fmha.native_sparse import native_sparse_attention
 from cute.kernels.fmha.paged import paged_attention
 from cute.kernels.fmha.select_blocks import select_blocks
 from cute.kernels.fmha.varlen import attention_varlen
+from cute.kernels.layers import rope_linear  # noqa: F401  A saved program may use its operator.
 from cute.kernels.layers.gated import geglu, swiglu
 from cute.kernels.layers.gated_linear import gated_linear
 from cute.kernels.layers.gemv import gemv

@@ -161,6 +161,7 @@ RULES = {
         flops=_projection_flops,
     ),
     "gemv": Rules(("x", "weight", "up_weight"), flops=_projection_flops),
+    "rope_linear": Rules(flops=_projection_flops),
     "qkv_gemv": Rules(flops=_projection_flops),
     "block_scaled_gemm": Rules(flops=_grouped_flops),
     "block_sparse_gemm": Rules(("a", "b")),

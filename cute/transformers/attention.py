@@ -11,6 +11,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from cute import kernels
 from cute.kernels.fmha.config import MAX_HEAD_DIM
+from cute.kernels.layers.rope import rotate
+from cute.kernels.layers.rope_linear import HEAD_DIMS, rope_linear
 from cute.kernels.matmul.dense import bias_gradient
 from cute.kernels.matmul.linear import weight_gradient
 from cute.transformers.layers import norm_options, normalized, project
@@ -68,13 +70,22 @@ def _attend_in_pytorch(
 
 
 class _Projections(torch.autograd.Function):  # type: ignore[misc]
-    """Three linear layers of one input, whose gradient is summed in the GEMMs' epilogues."""
+    """Three linear layers of one input, whose gradient is summed in the GEMMs' epilogues.
+
+    With tables, the first two are followed by RoPE.
+    """
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Any, wq: Any, wk: Any, wv: Any, bq: Any, bk: Any, bv: Any) -> tuple[Any, ...]:
-        return kernels.linear(x, wq, bq), kernels.linear(x, wk, bk), kernels.linear(x, wv, bv)
+    def forward(
+        x: Any, cos: Any, sin: Any, wq: Any, wk: Any, wv: Any, bq: Any, bk: Any, bv: Any
+    ) -> tuple[Any, ...]:
+        q, k = (
+            kernels.linear(x, *each) if cos is None else rope_linear(x, *each, cos, sin)
+            for each in ((wq, bq), (wk, bk))
+        )
+        return q, k, kernels.linear(x, wv, bv)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -82,25 +93,40 @@ class _Projections(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        (x, *parameters), (for_x, *needs) = ctx.saved_tensors, ctx.needs_input_grad
+        (x, cos, sin, *parameters), (for_x, _, _, *needs) = ctx.saved_tensors, ctx.needs_input_grad
         dx, found = None, [None] * 6
         for at, dy in enumerate(gradients):
+            if cos is not None and at < 2:
+                heads = dy.unflatten(0, (-1, len(cos))).unflatten(2, (-1, 2 * cos.shape[1]))
+                dy = rotate(heads, cos[:, None], sin[:, None], False, True).view(dy.shape)
             weight, bias = parameters[at::3]
             dx = kernels.linear(dy, weight.mT, residual=dx) if for_x else None
             found[at] = weight_gradient(dy, x, weight) if needs[at] else None
             found[at + 3] = bias_gradient(dy, bias) if needs[at + 3] else None
-        return dx, *found
+        return dx, None, None, *found
 
 
-def _heads(module: Any, x: Any) -> list[Any]:
-    """The queries, keys and values, each (batch, length, heads, head_dim)."""
-    linears = module.q_proj, module.k_proj, module.v_proj
-    if torch.is_grad_enabled() and can_fuse(x, *linears):
-        inputs = [each.to(compute_type(x)) for each in (x, *[each.weight for each in linears])]
-        found = _Projections.apply(inputs[0].flatten(0, 1), *inputs[1:], *[y.bias for y in linears])
+def _projected(module: Any, x: Any, cos: Any, sin: Any) -> list[Any]:
+    """The queries and keys after RoPE, and the values, each (batch, heads, length, head_dim)."""
+    linears, rotates = (module.q_proj, module.k_proj, module.v_proj), False
+    if can_fuse(x, *linears):
+        rotates = module.head_dim in HEAD_DIMS and not hasattr(module, "q_norm")
+        tables = [each.flatten(0, 1) if rotates else None for each in (cos, sin)]
+        rows, *weights = (y.to(compute_type(x)) for y in (x, *[each.weight for each in linears]))
+        given = rows.flatten(0, 1), *tables, *weights, *[each.bias for each in linears]
+        found = (_Projections.apply if torch.is_grad_enabled() else _Projections.forward)(*given)
     else:
         found = [each(x) for each in linears]
-    return [each.view(*x.shape[:2], -1, module.head_dim) for each in found]
+    heads = [each.view(*x.shape[:2], -1, module.head_dim).transpose(1, 2) for each in found]
+    return heads if rotates else _rotated(module, heads, cos, sin)
+
+
+def _rotated(module: Any, heads: list[Any], cos: Any, sin: Any) -> list[Any]:
+    q, k = (each.transpose(1, 2) for each in heads[:2])
+    if hasattr(module, "q_norm"):
+        q, k = module.q_norm(q), module.k_norm(k)
+    q, k = (kernels.rope(each, cos[:, :, None], sin[:, :, None]).transpose(1, 2) for each in (q, k))
+    return [q, k, heads[2]]
 
 
 def _static_layer(cache: Any, index: int) -> Any:
@@ -123,14 +149,6 @@ def _advanced(layer: Any, count: int) -> tuple[Any, Any]:
     return layer.keys, layer.values
 
 
-def _rotated(module: Any, q: Any, k: Any, v: Any, cos: Any, sin: Any, cache: Any) -> Any:
-    """From (batch, length, heads, head_dim) to the operands of the attention function."""
-    if hasattr(module, "q_norm"):
-        q, k = module.q_norm(q), module.k_norm(k)
-    q, k = (kernels.rope(each, cos[:, :, None], sin[:, :, None]).transpose(1, 2) for each in (q, k))
-    return q, *_cached(cache, module.layer_idx, k, v.transpose(1, 2))
-
-
 def _decoded(module: Any, x: Any, norm: Any, cos: Any, sin: Any, cache: Any) -> Any:
     """The operands of the attention function, for one token of each of a few sequences."""
     linears, head_dim = (module.q_proj, module.k_proj, module.v_proj), module.head_dim
@@ -143,10 +161,8 @@ def _decoded(module: Any, x: Any, norm: Any, cos: Any, sin: Any, cache: Any) -> 
     kernels.qkv_gemv(x[:, 0], weights, out, biases=[each.bias for each in linears], **options)
     if "lengths" in options:
         return out[0], *_advanced(layer, 1)
-    if rotates:
-        return out[0], *_cached(cache, module.layer_idx, out[1], out[2])
-    q, k, v = (each.transpose(1, 2) for each in out)
-    return _rotated(module, q, k, v, cos, sin, cache)
+    q, k, v = out if rotates else _rotated(module, out, cos, sin)
+    return q, *_cached(cache, module.layer_idx, k, v)
 
 
 def attention(
@@ -173,8 +189,8 @@ def attention(
         q, k, v = _decoded(module, x, norm, cos, sin, cache)
     else:
         x, residual = normalized(norm, x, residual)
-        q, k, v = _heads(module, x)
-        q, k, v = _rotated(module, q, k, v, cos, sin, cache)
+        q, k, v = _projected(module, x, cos, sin)
+        k, v = _cached(cache, module.layer_idx, k, v)
     options |= {"scaling": module.scaling, "s_aux": getattr(module, "sinks", None)}
     options["dropout"] = module.attention_dropout if module.training else 0.0
     if module.config.model_type == "gemma2":  # Gemma 3 has the attribute, and ignores it.

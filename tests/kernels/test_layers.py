@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import cute
 from cute import kernels
+from cute.kernels.layers.rope_linear import rope_linear
 from tests.kernels.gemm_support import check
 
 pytestmark = pytest.mark.slow
@@ -187,6 +188,15 @@ def test_rope(new, interleaved, pairs):
 
     x = new(2, 19, 3, 48).transpose(1, 2)
     assert_agrees(lambda x: kernels.rope(x, cos, sin, interleaved=interleaved), exact, x)
+
+
+@pytest.mark.parametrize("length", [5, 150])
+def test_rope_as_an_epilogue(new, length):
+    x, weight, bias, (cos, sin) = new(2 * length, 40), new(192, 40), new(192), new(2, length, 32)
+    a, b = F.linear(x.double(), weight.double(), bias.double()).view(2, -1, 3, 2, 32).unbind(3)
+    c, s = cos[:, None], sin[:, None]
+    exact = torch.cat([a * c - b * s, b * c + a * s], 3).view(-1, 192)
+    check(rope_linear(x, weight, bias, cos, sin), exact)
 
 
 def test_add_rmsnorm(new):

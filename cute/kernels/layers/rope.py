@@ -89,10 +89,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _differentiate(ctx: Any, dy: Any) -> tuple[Any, ...]:
-    return _rotate(dy, *ctx.saved_tensors, ctx.is_interleaved, not ctx.is_inverse), *[None] * 4
+    return rotate(dy, *ctx.saved_tensors, ctx.is_interleaved, not ctx.is_inverse), *[None] * 4
 
 
-_rotate: Operator = Operator(
+rotate: Operator = Operator(
     "rope",
     "(Tensor x, Tensor cos, Tensor sin, bool is_interleaved, bool is_inverse) -> Tensor",
     _results,
@@ -120,4 +120,4 @@ def rope(x: Any, cos: Any, sin: Any, *, interleaved: bool = False) -> Any:
     Raises:
         ArgumentError: The tables do not fit `x`, or require a gradient.
     """
-    return _rotate(x, cos, sin, bool(interleaved), False)
+    return rotate(x, cos, sin, bool(interleaved), False)

@@ -58,7 +58,7 @@ class Problem(NamedTuple):
 
     `unaligned` names those of "a" and "b" whose rows do not start on lines of L2, and `along_k`
     those that are known to be contiguous along K. If it `has_few_binaries`, its tiling comes from
-    a short list where there is one.
+    a short list where there is one. A tile's columns are a multiple of `column_unit`.
     """
 
     kind: GemmKind
@@ -69,6 +69,7 @@ class Problem(NamedTuple):
     unaligned: str = ""
     along_k: str = ""
     has_few_binaries: bool = False
+    column_unit: int = 1
 
 
 def unaligned(**operands: Array) -> str:
@@ -92,7 +93,7 @@ def _cpu_config(problem: Problem, machine: Machine) -> Config:
     kind, pairs = problem.kind, zip(problem.shape, _CPU_TILE, strict=True)
     m, n, k = (min(max(1 << (extent - 1).bit_length(), 16), limit) for extent, limit in pairs)
     m, k = gcd(kind.block[0], m), _CPU_TILE[2] if kind.is_packed else gcd(kind.block[1], k)
-    n = gcd(kind.block_columns, n)
+    n = max(gcd(kind.block_columns, n), problem.column_unit)
     return Config((m, n, k), 1, 128, machine.multiprocessors, is_transposed=kind.is_packed)
 
 
@@ -100,6 +101,8 @@ def options(problem: Problem, machine: Machine) -> Iterator[Tiling]:
     for config in configs(problem.kind, machine):
         # Any other would get a narrow swizzle, and so small boxes from TMA.
         if _is_uneven(config) and "ba"[config.is_transposed] not in problem.along_k:
+            continue
+        if config.tile[1] % problem.column_unit:
             continue
         hinted = with_hints(problem, config)
         yield from (Tiling(hinted, split) for split in splits(problem, config))

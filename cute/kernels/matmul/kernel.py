@@ -74,7 +74,8 @@ def _as_float(x: Tile) -> Any:
 class Epilogue(NamedTuple):
     """Writes ``activation(acc * scale_a * scale_b + bias) * factor + addend``.
 
-    All the arrays but `addend` broadcast.
+    All the arrays but `addend` broadcast. A `transform`, which may mix a row's elements, follows
+    the activation.
     """
 
     out: cute.Tensor
@@ -84,12 +85,14 @@ class Epilogue(NamedTuple):
     factor: cute.Tensor | None = None
     activation: Callable[[Tile], Tile] | None = None
     addend: cute.Tensor | None = None
+    transform: Callable[[Tile, TileCoord], Tile] | None = None
 
     def finish(self, x: Tile, coord: TileCoord, *, evict_first: bool = False) -> None:
         for scale in (self.scale_a, self.scale_b):
             x = x if scale is None else x * _load_broadcast(x, scale, coord)
         x = x if self.bias is None else x + _load_broadcast(x, self.bias, coord)
         x = x if self.activation is None else self.activation(x)
+        x = x if self.transform is None else self.transform(x, coord)
         x = x if self.factor is None else x * _load_broadcast(x, self.factor, coord)
         end = None if coord.end is None else (coord.end, None)
         at = coord.at(self.out, coord.row, coord.column)

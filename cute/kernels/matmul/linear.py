@@ -23,6 +23,10 @@ TOKEN_UNIT = 16
 """It divides the rows of every tile, so counts that round up alike have the same tiles."""
 
 
+def transposed(matrix: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(matrix.iterator, cute.select(matrix.layout, mode=[1, 0]))
+
+
 @cute.jit
 def linear_gemm(
     x: cute.Tensor,
@@ -33,8 +37,8 @@ def linear_gemm(
     partials: cute.Tensor | None,
     config: cute.Constexpr[Config],
 ) -> None:
-    b = cute.make_tensor(weight.iterator, cute.select(weight.layout, mode=[1, 0]))
-    launch_gemm(Mainloop(x, b, config), Epilogue(out, bias, addend=residual), partials)
+    mainloop = Mainloop(x, transposed(weight), config)
+    launch_gemm(mainloop, Epilogue(out, bias, addend=residual), partials)
 
 
 def check_weight(name: str, weight: Any, x: Any) -> None:
