@@ -1,4 +1,4 @@
-"""Tile programs on the CPU beside eager PyTorch and `torch.compile`, on random float32 data.
+"""Tile programs on the CPU beside eager PyTorch and `torch.compile`, on random data.
 
     python benchmarks/loops.py [--threads N] [--rounds 9] [--only TEXT] [--no-compile] [--json FILE]
 
@@ -6,7 +6,10 @@ All have as many threads, and each returns a new tensor from PyTorch's allocator
 told to keep freed memory, so that nobody is timed on page faults. They alternate, with a pause in
 which the last one's threads go to sleep. A round keeps the median of its calls; the table gives the
 median of the rounds. The ratio is the faster peer's time over ours. Each result is checked against
-float64.
+float64. `torch.compile` is left out where it would call the same library as eager PyTorch does.
+
+To switch AVX-512 off for both sides, set CUTE_CPU_CAPABILITY=avx2, ATEN_CPU_CAPABILITY=avx2,
+MKL_ENABLE_INSTRUCTIONS=AVX2 and ONEDNN_MAX_CPU_ISA=AVX2.
 """
 
 import argparse
@@ -26,9 +29,10 @@ import cute
 from cute import kernels, tile
 
 SHAPES = (4096, 4096), (301, 1109)
-SECONDS_PER_ROUND, PAUSE, TOLERANCE = 0.1, 0.05, 1e-6
+SECONDS_PER_ROUND, PAUSE = 0.1, 0.05
+TOLERANCES = {torch.float32: 1e-6, torch.bfloat16: 4e-3, torch.int8: 1e-15}
 _MMAP_MAX, _TRIM_THRESHOLD = -4, -1
-WIDTH = 1024
+WIDTH, SIDE, DEPTH = 1024, 256, 1024
 
 
 @cute.kernel
@@ -49,8 +53,35 @@ def bias_gelu(x, bias):
     return y
 
 
-# Ours, PyTorch's, and how many vectors they take after the matrix.
+@cute.kernel
+def int8_gemm_kernel(a, b, c):
+    row, column = (each * SIDE for each in cute.arch.block_idx()[:2])
+    acc = tile.zeros((SIDE, SIDE), cute.Int32)
+    for k in range(0, a.shape[1], DEPTH):
+        left, right = (
+            tile.load(a, (row, k), (SIDE, DEPTH)),
+            tile.load(b, (k, column), (DEPTH, SIDE)),
+        )
+        acc = tile.gemm(left, right, acc)
+    tile.store(c, acc, (row, column))
+
+
+@cute.jit
+def int8_gemm_into(a, b, c):
+    int8_gemm_kernel(a, b, c).launch(grid=cute.ceil_div(c.shape, (SIDE, SIDE)), block=128)
+
+
+def int8_gemm(a, b):
+    int8_gemm_into(a, b, c := a.new_empty((len(a), b.shape[1]), dtype=torch.int32))
+    return c
+
+
+def int_mm(a, b):
+    return torch._int_mm(a, b) if a.dtype is torch.int8 else a @ b
+
+
 SUMMED = 1 << 16
+# Ours, PyTorch's, and how many vectors they take after the matrix.
 ROW_CASES = {
     "softmax": (kernels.softmax, lambda x: torch.softmax(x, -1), 0),
     "layernorm": (kernels.layernorm, lambda x, w, b: functional.layer_norm(x, w.shape, w, b), 2),
@@ -62,8 +93,22 @@ ROW_CASES = {
 def cases():
     for shape in SHAPES:
         for name, (ours, peer, vectors) in ROW_CASES.items():
-            yield name, ours, peer, [shape, *[shape[1:]] * vectors]
-    yield "gemm", kernels.gemm, torch.mm, [(1024, 1024)] * 2
+            yield name, ours, peer, [shape, *[shape[1:]] * vectors], torch.float32
+    for name, (ours, peer, vectors) in [*ROW_CASES.items()][:2]:
+        yield f"{name}, one row", ours, peer, [(1, 1003), *[(1003,)] * vectors], torch.float32
+    squares, attention = [(1024, 1024)] * 2, functional.scaled_dot_product_attention
+    yield "gemm, float32", kernels.gemm, torch.mm, squares, torch.float32
+    yield "gemm, bfloat16", kernels.gemm, torch.mm, squares, torch.bfloat16
+    yield "a tile GEMM, int8", int8_gemm, int_mm, squares, torch.int8
+    yield (
+        "attention, bfloat16",
+        kernels.attention,
+        attention,
+        [(1, 4, 1024, 64)] * 3,
+        torch.bfloat16,
+    )
+    causal = partial(kernels.attention, causal=True), partial(attention, is_causal=True)
+    yield "causal attention, bfloat16", *causal, [(1, 4, 1024, 128)] * 3, torch.bfloat16
 
 
 def time_round(call):
@@ -76,19 +121,20 @@ def time_round(call):
     return median(spans)
 
 
-def measure(name, ours, peer, shapes, options):
-    arguments = list(map(torch.randn, shapes))
+def measure(name, ours, peer, shapes, dtype, options):
+    arguments = [(torch.randn(x) * (30 if dtype is torch.int8 else 1)).to(dtype) for x in shapes]
     exact = peer(*(each.double() for each in arguments))
-    if not (error := float((ours(*arguments) - exact).norm() / exact.norm())) < TOLERANCE:
+    if not (error := float((ours(*arguments) - exact).norm() / exact.norm())) < TOLERANCES[dtype]:
         raise SystemExit(f"{name}: the relative error is {error}")
-    contenders = [ours, peer, *([] if options.no_compile else [torch.compile(peer, dynamic=False)])]
+    compiles = name in ROW_CASES and not options.no_compile
+    contenders = [ours, peer, *([torch.compile(peer, dynamic=False)] if compiles else [])]
     calls = [partial(each, *arguments) for each in contenders]
     times = [list(map(time_round, calls)) for _ in range(options.rounds + 1)][1:]
     ratios = [min(peers) / own for own, *peers in times]
     spans = [median(each) * 1e6 for each in zip(*times, strict=True)]
-    cells = " | ".join([*(f"{each:,.0f}" for each in spans), ""][:3])
+    cells = " | ".join([*(f"{each:,.{int(each < 100)}f}" for each in spans), ""][:3])
     print(
-        f"| {name} | {shapes[0][0]} x {shapes[0][1]} | {cells} | {median(ratios):.2f} "
+        f"| {name} | {' x '.join(map(str, shapes[0]))} | {cells} | {median(ratios):.2f} "
         f"| {min(ratios):.2f} to {max(ratios):.2f} | {error:.1e} |",
         flush=True,
     )
@@ -133,7 +179,7 @@ def main():
     rows = [measure(*case, options) for case in cases() if options.only in case[0]]
     if ratios := [row["ratio"] for row in rows if row["case"] in ROW_CASES]:
         mean = geometric_mean(ratios)
-        print(f"\nWithout gemm: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
+        print(f"\nRow kernels: geometric mean {mean:.2f}, lowest {min(ratios):.2f}")
     if options.only in "sum":
         print_sum_error()
     if options.json:

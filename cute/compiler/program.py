@@ -25,7 +25,7 @@ from cute.dialects.targets.host.function import ENTRY, CpuMaker, HostObject, com
 from cute.errors import ArchitectureError, ArgumentError
 from cute.frontend.lazy import lazy
 from cute.frontend.tracing import Trace
-from cute.runtime import dlpack, native, objects, unloading, versions
+from cute.runtime import cpus, dlpack, native, objects, unloading, versions
 from cute.runtime.cache import cached
 
 _Record = TypeVar("_Record", Binary, HostObject)
@@ -176,6 +176,8 @@ class Program:
             return compile_host(text, self.target, runner.device_type, binary, cpu)
 
         key = [*self._key(), objects.processor(), runner, on_gpu and self._assembler_key()]
+        if runner.as_loops:
+            key += [cpus.caches(), cpus.is_limited_to_avx2()]
         return _cached_record(HostObject, "host", key, build)
 
     def host_function(self, runner: Runner) -> Any:

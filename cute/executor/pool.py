@@ -103,11 +103,19 @@ def _read(address: Any) -> Any:
     return fetch_and_add(address, 0)
 
 
+def _assembly(text: str) -> None:
+    attributes = {"asm_string": attribute_of(text), "constraints": '""', "has_side_effects": "unit"}
+    current().operation("llvm.inline_asm", attributes=attributes)
+
+
 def _relax() -> None:
     """A spin-wait hint, which leaves the core to its other hardware thread."""
-    hint = "pause" if platform.machine() == "x86_64" else "yield"
-    text = {"asm_string": attribute_of(f"{hint}\n" * _PAUSES_PER_POLL), "constraints": '""'}
-    current().operation("llvm.inline_asm", attributes={**text, "has_side_effects": "unit"})
+    _assembly(("pause\n" if platform.machine() == "x86_64" else "yield\n") * _PAUSES_PER_POLL)
+
+
+def _finish_streaming_stores() -> None:
+    if platform.machine() == "x86_64":
+        _assembly("sfence")
 
 
 @native
@@ -296,6 +304,7 @@ def run_job(job: Job, number: Word) -> None:
             run_batch(core, workspace, first, max(min(count, part.end - first), 0))
         else:
             emptied += 1
+    _finish_streaming_stores()
     libc("free", memory, result="void")
     if core.is_caller and job.has_pool:
         pool = _pool()

@@ -24,9 +24,21 @@ Launch = Callable[..., object]
 _MAX_PLANS = 1024
 
 
-def _allocation_arguments(new: Any, like: Any) -> tuple[Any, Any, Any]:
-    """The arguments that allocate another tensor like `new`. PyTorch is slow to parse a keyword."""
-    return tuple(new.shape), new.stride(), {} if new.dtype == like.dtype else {"dtype": new.dtype}
+def _allocator(torch: Any, new: Any, like: Any, takes_any_rows: bool) -> Callable[[Any], Any]:
+    """A function that allocates another tensor like `new`, given the first tensor of a call."""
+    shape, strides, dtype = tuple(new.shape), new.stride(), new.dtype
+    options = {} if dtype == like.dtype else {"dtype": dtype}  # PyTorch is slow to parse a keyword.
+    # This is how `torch.compile` allocates. It takes half as long, but no mode would see it.
+    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None) if new.is_cpu else None
+    count_modes = torch._C._len_torch_function_stack
+
+    def allocate(first: Any) -> Any:
+        extents = (first.shape[0], shape[1]) if takes_any_rows else shape
+        if direct and not count_modes():
+            return direct(extents, strides, dtype)
+        return first.new_empty_strided(extents, strides, **options)
+
+    return allocate
 
 
 def check_torch_tensors(function: str, **arrays: Any) -> None:
@@ -211,15 +223,13 @@ class Operator:
         allocated: list[Any],
         takes_any_rows: bool,
     ) -> CachedCall:
-        allocations = [_allocation_arguments(each, first[self._arrays[0]]) for each in allocated]
+        like = first[self._arrays[0]]
+        allocators = [_allocator(torch, each, like, takes_any_rows) for each in allocated]
         written, bump_version = picker(self._written), torch._C._increment_version
         on_tensors: Any = getattr(launch, "on_tensors", lambda _: None)((*first, *allocated))
 
         def cached(arguments: Sequence[Any], tensors: Sequence[Any]) -> Any:
-            allocated = []
-            for shape, strides, options in allocations:
-                shape = (tensors[0].shape[0], shape[1]) if takes_any_rows else shape
-                allocated.append(tensors[0].new_empty_strided(shape, strides, **options))
+            allocated = [allocate(tensors[0]) for allocate in allocators]
             if on_tensors:
                 on_tensors(*tensors, *allocated)
             elif launch:
@@ -230,7 +240,11 @@ class Operator:
             on_tensors(*tensors)
             bump_version(written(arguments))
 
-        return write if on_tensors and not allocated else cached
+        def return_one(arguments: Sequence[Any], tensors: Sequence[Any]) -> Any:
+            on_tensors(*tensors, result := allocators[0](tensors[0]))
+            return result
+
+        return {0: write, 1: return_one}.get(len(allocated), cached) if on_tensors else cached
 
     def _checked_plan(self, arguments: Sequence[Any]) -> tuple[Launch | None, Sequence[Result]]:
         if is_building():

@@ -19,7 +19,8 @@ from cute.isa.cpu import cpu_target
 from cute.isa.target import Feature, Target, named
 from cute.kernels import recording
 from cute.kernels.arrays import VECTOR_BYTES
-from cute.runtime import dlpack
+from cute.runtime import cpus, dlpack
+from cute.runtime.cpus import Caches
 from cute.runtime.dlpack import Array
 from cute.utils.hardware import tracing_for
 
@@ -55,6 +56,8 @@ class Machine(NamedTuple):
     arch: str
     multiprocessors: int
     runs_loops: bool = False
+    caches: Caches = Caches()
+    """Those of the CPU, which decide its tiles if it `runs_loops`."""
 
     @property
     def target(self) -> Target:
@@ -71,7 +74,8 @@ def machine_of(device: tuple[int, int]) -> Machine:
         return cast(Machine, recorded.machine)
     if device[0] != dlpack.CPU:
         return _gpu(device)
-    return Machine(cpu_target().name, cpu_target().multiprocessors, runs_loops=not is_checking())
+    target = cpu_target()
+    return Machine(target.name, target.multiprocessors, not is_checking(), cpus.caches())
 
 
 @library_cache

@@ -63,6 +63,12 @@ def store(address: Any, value: Numeric | TensorSSA | Value) -> None:
     current().operation("llvm.store", (), [value, as_pointer(address)], {"alignment": "1"})
 
 
+def stream(address: Any, values: Value, alignment: int) -> None:
+    """A non-temporal store. Other threads may not see it until this one has run a store fence."""
+    attributes = {"alignment": str(alignment), "nontemporal": "unit"}
+    current().operation("llvm.store", (), [values, as_pointer(address)], attributes)
+
+
 def compare_and_swap(address: Any, expected: Numeric, new: Any) -> Any:
     """Atomically replace the integer `expected` at `address` with `new`; return what was there."""
     builder, dtype = current(), type(expected)

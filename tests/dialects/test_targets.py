@@ -36,7 +36,7 @@ def test_setmaxnreg_needs_an_architecture_specific_target():
     for name in ("sm_100a", "sm_107a", "sm_120a"):
         compiled = compile_kernel(body, fake((8,)), arch=name)
         assert "setmaxnreg" in compiled.ptx and "ignored" not in compiled.ptxas_report
-    with refused(cute.ArchitectureError, "needs sm_90a, sm_100a, ", "or sm_121a, but"):
+    with refused(cute.ArchitectureError, "needs sm_90a, ", "or sm_121a, but"):
         compile_kernel(body, fake((8,)), arch="sm_120")
 
 

@@ -12,6 +12,8 @@ import torch
 
 import cute
 from cute import tile
+from cute.dialects.targets import native
+from cute.runtime import cpus
 from cute.tile.backends.cpu import processor
 from cute.tile.backends.cpu.kernel import BlockEmitter
 from tests.helpers import refused
@@ -378,3 +380,36 @@ def test_ctrl_c_stops_a_kernel_that_never_ends(interruptible):
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         function(x)
+
+
+def test_streaming_stores_fill_aligned_misaligned_and_ragged_rows(monkeypatch):
+    def kernel(x, y):
+        at = cute.arch.block_idx()[0] * 2, 0
+        tile.store(y, tile.load(x, at, (2, 208)) + 1, at)
+
+    streamed, stream = [], native.stream
+    monkeypatch.setenv("CUTE_CACHE_MB", "0")
+    monkeypatch.setattr(cpus, "caches", lambda: cpus.Caches(1024, 2048, 4096))
+    monkeypatch.setattr(native, "stream", lambda *given: streamed.append(stream(*given)))
+    x = torch.randn(41, 200)
+    function = built(kernel, x, x.clone(), grid=21)
+    for start, stride in [(0, 208), (1, 208), (0, 201)]:
+        memory = torch.zeros(42 * 208)
+        function(x, y := memory.as_strided(x.shape, (stride, 1), start))
+        assert torch.equal(y, x + 1) and memory.count_nonzero() == y.count_nonzero()
+    assert bool(streamed) == processor.this_machine().streams
+
+
+def test_the_caches_are_read_from_linux(monkeypatch, tmp_path):
+    listed = [
+        ("Data", 1, "48K"),
+        ("Instruction", 1, "64K"),
+        ("Unified", 2, "2048K"),
+        ("Data", 3, ""),
+    ]
+    for number, fields in enumerate(listed):
+        (folder := tmp_path / f"index{number}").mkdir()
+        for name, text in zip(("type", "level", "size"), fields, strict=True):
+            (folder / name).write_text(f"{text}\n")
+    monkeypatch.setattr(cpus, "_CACHES", tmp_path)
+    assert cpus.caches.__wrapped__() == (48 << 10, 2 << 20, cpus.Caches().l3)

@@ -58,7 +58,7 @@ def test_a_kernel_has_neon_instructions(assembly, name):
 def test_a_gemm_keeps_its_accumulators_in_registers(assembly):
     kernels.gemm(*torch.zeros(2, 300, 300))
     loop = max(re.split(r"\n(?:\.LBB|// %bb)", assembly[0]), key=lambda x: x.count("\tfmla\tv"))
-    assert loop.count("\tfmla\tv") == 24 and "[sp" not in loop
+    assert loop.count("\tfmla\tv") == 2 * 24 and "[sp" not in loop
 
 
 @pytest.mark.parametrize("seed", range(3))

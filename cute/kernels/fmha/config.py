@@ -27,7 +27,8 @@ class Config(NamedTuple):
     launch is persistent. `alternate` asks for ping-pong scheduling of the warpgroups.
 
     With a `grouping`, a tile of queries has all the heads that share a key head. `resident` blocks
-    must fit in a multiprocessor. For `is_transposed`, see `online_softmax.gemm`.
+    must fit in a multiprocessor. For `is_transposed`, see `online_softmax.gemm`. `partial_sums`
+    are those of `OnlineSoftmax`; with 0, they suit the threads.
     """
 
     rows: int
@@ -41,6 +42,7 @@ class Config(NamedTuple):
     resident: int = 0
     grouping: Grouping | None = None
     is_transposed: bool = False
+    partial_sums: int = 0
 
     def pipelined(self, count: Any) -> Any:
         return tile.pipelined(
@@ -117,6 +119,9 @@ def forward(
     machine: Machine, head_dims: tuple[int, int], rows: int = 128, width: int = 128
 ) -> Config:
     """The configuration of the forward pass. Its tile sizes divide `rows` and `width`."""
+    if machine.runs_loops:  # With one partial sum, a single sweep computes and sums the weights.
+        rows, width = (min(each & -each, _WIDTHS[0]) for each in (rows, width))
+        return Config(rows, width, head_dims, 2 * rows, partial_sums=1)
     if max(head_dims) > LONG_HEAD_DIM:
         return dividing(machine, _for_long_heads(machine, head_dims, 64, head_dims[0]), rows, width)
     if machine.target.has(Feature.MFMA):

@@ -94,7 +94,7 @@ def forward_kernel(
 
     queries = rows.load(q, key_dim)
     half = cute.BFloat16 if queries.dtype.width == 8 else queries.dtype
-    partial_sums = MMA_COLUMNS if config.threads <= 2 * m else n
+    partial_sums = config.partial_sums or (MMA_COLUMNS if config.threads <= 2 * m else n)
     softmax = OnlineSoftmax(
         m, value_dim, scoring.softmax_scale, partial_sums, is_transposed=is_transposed
     )

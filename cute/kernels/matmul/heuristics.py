@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
-from math import gcd, prod
+from math import gcd, isqrt, prod
 from typing import NamedTuple
 
 import cute
@@ -22,7 +22,8 @@ _PANEL = 64
 _STORE_BYTES, _BARRIER_BYTES = 16 << 10, 2 << 10
 _MAX_STAGES = 8
 _LARGE_BYTES = 24 << 20
-_CPU_TILE = 256, 256, 128
+_CPU_PACKED_DEPTH = 128
+_WORD_BYTES = 4
 _MFMA_TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (32, 64), (16, 64), (64, 16))
 _SPLIT_COUNTS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
 
@@ -89,10 +90,16 @@ def choose(problem: Problem, machine: Machine) -> Tiling:
 
 
 def _cpu_config(problem: Problem, machine: Machine) -> Config:
-    """On the CPU, large tiles amortize the packing of operands, but padding is computed in full."""
-    kind, pairs = problem.kind, zip(problem.shape, _CPU_TILE, strict=True)
+    """A packed tile of B takes up to a quarter of L2, and so does the accumulator.
+
+    Large tiles amortize the packing, but padding is computed in full.
+    """
+    kind, words = problem.kind, machine.caches.l2 // 4 // _WORD_BYTES
+    side = 1 << isqrt(words).bit_length() - 1
+    limits = side, side, side * (2 if kind.dtype is cute.BFloat16 else 1)
+    pairs = zip(problem.shape, limits, strict=True)
     m, n, k = (min(max(1 << (extent - 1).bit_length(), 16), limit) for extent, limit in pairs)
-    m, k = gcd(kind.block[0], m), _CPU_TILE[2] if kind.is_packed else gcd(kind.block[1], k)
+    m, k = gcd(kind.block[0], m), _CPU_PACKED_DEPTH if kind.is_packed else gcd(kind.block[1], k)
     n = max(gcd(kind.block_columns, n), problem.column_unit)
     return Config((m, n, k), 1, 128, machine.multiprocessors, is_transposed=kind.is_packed)
 

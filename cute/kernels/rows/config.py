@@ -24,13 +24,12 @@ _STAGED_REGISTERS = 80
 _MIN_WIDTH, _MAX_ROWS = 8, 128
 _MAX_SHORT_ROW_ELEMENTS = 32
 """The most elements for a thread that has several rows, and so several partial sums too."""
-_CACHED_BYTES, _LOOPED_ELEMENTS = 128 << 10, 8192
-"""On the CPU: the bytes of a row that stay in cache, and the elements that amortize a block."""
+_LOOPED_ELEMENTS = 8192
+"""On the CPU, the elements that amortize a block."""
 _TRANSPOSE_TILE_BYTES = 16 << 10
-"""The bytes in a tile of a transpose.
+"""The bytes in a tile of a transpose on a GPU.
 
-The CPU takes half, as its L1 cache holds the source's lines too. On a GPU that a large matrix keeps
-busy, twice as much is faster, as its contiguous accesses are longer.
+If a large matrix keeps it busy, twice as much is faster, as its contiguous accesses are longer.
 """
 _LARGE_SIDE, _LARGE_BYTES = 512, 32 << 20
 
@@ -102,8 +101,9 @@ def _largest_cluster(machine: Machine) -> int:
     return 1 if machine.runs_loops else machine.target.max_cluster_blocks
 
 
-def _cpu_config(columns: int, kept_bytes: int) -> RowConfig:
-    if columns * max(kept_bytes, 4) > _CACHED_BYTES:
+def _cpu_config(machine: Machine, columns: int, kept_bytes: int) -> RowConfig:
+    """L2 holds a row, its intermediate values, the result, and the next row of each array."""
+    if columns * max(kept_bytes, 4) > machine.caches.l2 // 8:
         return RowConfig(1, _LOOPED_ELEMENTS, _DEFAULT_THREADS, is_looped=True)
     width = cute.round_up(_rounded(columns, bits=4), _MIN_WIDTH)
     return RowConfig(max(_LOOPED_ELEMENTS // 4 // _power_of_two(width), 1), width, _DEFAULT_THREADS)
@@ -112,7 +112,7 @@ def _cpu_config(columns: int, kept_bytes: int) -> RowConfig:
 def choose_config(machine: Machine, columns: int, kept_bytes: int) -> RowConfig:
     """For a kernel that keeps `kept_bytes` in registers for each element of a row."""
     if machine.runs_loops:
-        return _cpu_config(columns, kept_bytes)
+        return _cpu_config(machine, columns, kept_bytes)
     per_thread = _KEPT_BYTES // max(kept_bytes, 2)
     elements = _MIN_THREADS * min(per_thread, _MAX_SHORT_ROW_ELEMENTS)
     if 2 * columns <= elements:
@@ -184,9 +184,9 @@ def choose_transpose_config(
     machine: Machine, shape: Sequence[int], element_bytes: int
 ) -> TransposeConfig:
     is_large = min(shape[-2:]) >= _LARGE_SIDE and prod(shape) * element_bytes >= _LARGE_BYTES
-    max_bytes = (
-        _TRANSPOSE_TILE_BYTES // 2 if machine.runs_loops else _TRANSPOSE_TILE_BYTES * (1 + is_large)
-    )
+    max_bytes = _TRANSPOSE_TILE_BYTES * (1 + is_large)
+    if machine.runs_loops:  # L1 holds the source, a copy, the result and the next tile.
+        max_bytes = machine.caches.l1 // 4
     side = next((x for x in (128, 64) if x * x * element_bytes <= max_bytes), 32)
     threads = max(side * side * element_bytes // _KEPT_BYTES, _MIN_THREADS)
     return TransposeConfig(side, side, threads)

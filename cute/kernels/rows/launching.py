@@ -20,6 +20,7 @@ from cute.kernels.variants import (
     library_cache,
     machine_of,
 )
+from cute.runtime import dlpack
 from cute.runtime.dlpack import Array
 
 MAX_COLUMNS = 1 << 30
@@ -110,19 +111,40 @@ def binary(arch: str, kernel: Any, config: Any, *parameters: Parameter) -> cute.
     return compile_for(arch, variant, _launch, kernel, config, parameters, *examples)
 
 
+class _Launcher:
+    """Calls `compiled` with those of its arguments that are at `positions`."""
+
+    def __init__(
+        self, compiled: cute.CompiledFunction, positions: list[int], *, runs_loops: bool
+    ) -> None:
+        self._compiled, self._positions, self._runs_loops = compiled, positions, runs_loops
+        self._pick = itemgetter(*positions)
+        self._runners: dict[tuple[type, ...], Callable[..., Any]] = {}
+
+    def _runner_for(self, passed: Sequence[Any]) -> Callable[..., Any]:
+        if not (run := self._runners.get(kinds := tuple(map(type, passed)))):
+            run = self._runners[kinds] = self._compiled.runner_for(passed, as_now=self._runs_loops)
+        return run
+
+    def __call__(self, *arguments: Any) -> None:
+        self._runner_for(passed := self._pick(arguments))(*passed)
+
+    def on_tensors(self, given: Sequence[Any]) -> Callable[..., Any]:
+        run = self._runner_for(self._pick(given))
+        arrays = [at for at, each in enumerate(given) if dlpack.is_array(each)]
+        if arrays == self._positions:
+            return run
+        others = [at for at in self._positions if at not in arrays]
+        numbers = tuple(given[at] for at in others)
+        arrange = itemgetter(*map([*arrays, *others].index, self._positions))
+        return lambda *tensors: run(*arrange(tensors + numbers))
+
+
 def launcher(machine: Machine, kernel: Any, config: Any, *parameters: Parameter) -> Launch:
     """A function with an argument for each of `parameters`."""
     compiled = binary(machine.arch, kernel, config, *parameters)
-    pick = itemgetter(*(at for at, each in enumerate(parameters) if _is_passed(each)))
-    runners: dict[tuple[type, ...], Callable[..., Any]] = {}
-
-    def launch(*arguments: Any) -> None:
-        passed = pick(arguments)
-        if not (run := runners.get(kinds := tuple(map(type, passed)))):
-            run = runners[kinds] = compiled.runner_for(passed, as_now=machine.runs_loops)
-        run(*passed)
-
-    return launch
+    positions = [at for at, each in enumerate(parameters) if _is_passed(each)]
+    return _Launcher(compiled, positions, runs_loops=machine.runs_loops)
 
 
 def has_narrow_vectors(array: Array | None) -> bool:

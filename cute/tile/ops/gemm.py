@@ -14,8 +14,7 @@ from cute.dialects.ir.vectors import TensorSSA, multiply_add
 from cute.tensor import make_rmem_tensor
 from cute.tile.analysis import views
 from cute.tile.analysis.mma_tiling import K_AXES, SCALED_MODES, MmaTiling, tiling_of
-from cute.tile.backends.cpu import sweeps
-from cute.tile.backends.cpu.gemm import accumulate, converted
+from cute.tile.backends.cpu.gemm import converted, multiply
 from cute.tile.backends.cpu.values import Array, View, extents
 from cute.tile.ir.definition import Anchor, Priority, TileOp, define
 from cute.tile.ir.editing import InsertionPoint, update
@@ -66,10 +65,11 @@ class Gemm(TileOp):
         )
         narrowest = Float32 if issubclass(dtype, Float) else Int32
         wide = narrowest if dtype.width < narrowest.width else dtype
-        if not (node in cpu.carried.in_place and isinstance(acc, Array) and wide is dtype):
-            acc = sweeps.stored(cpu.space, converted(acc, wide), extents(shape), None)
-        accumulate(cpu.space, acc, a, b, (*shape, node["a"].shape[1]))
-        return converted(acc, dtype)
+        out = acc if node in cpu.carried.in_place else cpu.carried.results.get(node)
+        if not (isinstance(out, Array) and wide is dtype):
+            out = cpu.space.array(wide, extents(shape))
+        multiply(cpu.space, out, a, b, converted(acc, wide), (*shape, node["a"].shape[1]))
+        return converted(out, dtype)
 
 
 @define(

@@ -6,7 +6,7 @@ from typing import Any
 
 from cute.core.numeric import Float32, Int32, Uint16
 from cute.tile.backends.cpu import sweeps
-from cute.tile.backends.cpu.gemm import accumulate, converted
+from cute.tile.backends.cpu.gemm import converted, multiply
 from cute.tile.backends.cpu.loops import sweep
 from cute.tile.backends.cpu.values import Array, Splat, extents
 from cute.tile.ir.definition import TileOp, define
@@ -35,5 +35,5 @@ class SparseGemm(TileOp):
             sweeps.write(dense([row, column]), sweeps.read(values(at), Float32))
 
         sweep((m, k // 2), None, 1, place)
-        accumulate(space, acc, dense, cpu.view(node["b"]), (m, n, k))
+        multiply(space, acc, dense, cpu.view(node["b"]), acc, (m, n, k))
         return acc

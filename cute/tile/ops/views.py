@@ -56,7 +56,7 @@ class View(TileOp):
         x, source = cpu.view(node["x"]), node["x"].shape
         if isinstance(x, Splat) or changes_nothing(node):
             return x
-        strided = self.as_strided(cpu, getattr(x, "home", None) or x, extents(source))
+        strided = self.as_strided(cpu, getattr(x, "storage", None) or x, extents(source))
         start, strides = self.on_strides(node, strided, spread(strided.strides, source))
         return replace(strided, start=start, strides=squeezed(strides, node.result.shape))
 

@@ -6,7 +6,7 @@ from cute.tile.analysis.slices import accumulator_chain
 from cute.tile.backends.cpu import sweeps
 from cute.tile.backends.cpu.sweeps import Workspace
 from cute.tile.backends.cpu.values import Array, View, arrays_in, extents
-from cute.tile.ir.graph import CarriedValue, Node
+from cute.tile.ir.graph import CarriedValue, Node, Var
 from cute.tile.ir.register_layout import Shape
 
 
@@ -14,8 +14,20 @@ def _shape(carried: CarriedValue) -> Shape:
     return extents(carried.targets[0].shape)
 
 
+def _passed_through_branch(var: Var) -> CarriedValue | None:
+    """The result of an `if` that is `var` on one side, provided that only this `if` uses `var`."""
+    users = {each.ancestor_in(var.block) for each in var.users}
+    if len(users) != 1 or (branch := users.pop()) is None or branch.name != "scf.if":
+        return None
+    carried = (each.carried for each in branch.results)
+    return next((each for each in carried if each and var in each.given), None)
+
+
 class CarriedTiles:
-    """The gemms that are `in_place` add to an accumulator that nothing else reads in their loop."""
+    """The gemms that are `in_place` add to an accumulator that nothing else reads in their loop.
+
+    Those in `results` write to the buffer of a branch that may pass their result on unchanged.
+    """
 
     def __init__(self, space: Workspace, root: Node) -> None:
         self._space, self._buffers, self.in_place = space, dict[CarriedValue, Array](), set[Node]()
@@ -27,6 +39,11 @@ class CarriedTiles:
             if node.name == "tile.gemm" and (chain := accumulator_chain(node)):
                 self._buffers |= dict.fromkeys(chain, self._buffers[chain[-1]])
                 self.in_place.add(node)
+        self.results: dict[Node, Array] = {}
+        for node in root.walk():
+            passed = _passed_through_branch(node.result) if node.name == "tile.gemm" else None
+            if passed and self._buffers[passed] not in self.results.values():
+                self.results[node] = self._buffers[passed]
 
     def buffer_of(self, carried: CarriedValue) -> Array:
         return self._buffers[carried]

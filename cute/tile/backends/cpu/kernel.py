@@ -21,7 +21,7 @@ from cute.dialects.targets.cpu import abi
 from cute.runtime.native import error_kind
 from cute.tile.backends.cpu.carried import CarriedTiles
 from cute.tile.backends.cpu.fusion import Fusion
-from cute.tile.backends.cpu.memory import is_in_bounds, prefetcher_for
+from cute.tile.backends.cpu.memory import is_in_bounds, prefetcher_for, write_only_stores
 from cute.tile.backends.cpu.prefetching import Prefetcher
 from cute.tile.backends.cpu.processor import Processor
 from cute.tile.backends.cpu.purity import WITHOUT_EFFECT
@@ -77,6 +77,7 @@ class BlockEmitter(Translator):
         used = (node for node in root.walk() if node not in self.fusion.unused)
         transfers = [node for node in used if node.name in ("tile.load", "tile.store")]
         self.prefetchers = {node: prefetcher_for(space, node) for node in transfers}
+        self.write_only = write_only_stores(list(self._nodes.values()))
         self.reduced: dict[Node, Array] = {}
         self.in_bounds: dict[Var, Any] = {}
         """Whether each tensor is in bounds, for those that are invariant in an outermost loop.
@@ -230,7 +231,10 @@ def lower(native: c.Native, kernel: Any, processor: Processor) -> Lowered:
     simplify_carried_tiles(root)
     root.set_location()
     symbol = f"block.{root.attribute('sym_name')}.{processor.name}"
-    attributes = {"target_cpu": attribute_of(processor.name)} if processor.name else {}
+    attributes = {}
+    if processor.name:  # With no features of its own, a function would get this machine's.
+        features = '#llvm.target_features<["+sse2"]>'
+        attributes = {"target_cpu": attribute_of(processor.name), "target_features": features}
     # As in host code, no op becomes a GPU's instruction.
     with native.define(
         symbol, ["i64"] * 4, "i32", Function(is_kernel=False), **attributes

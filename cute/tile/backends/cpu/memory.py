@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
 from math import prod
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 from cute.core import leaves, tuples
@@ -53,8 +54,6 @@ if TYPE_CHECKING:
     from cute.tile.backends.cpu.kernel import BlockEmitter
 
 _MASKED, _ANYWHERE = "llvm.intr.masked.", {"alignment": "1 : i32"}
-_CACHED_BYTES = 2 << 20
-"""A tensor that the caches hold, so that the order of its stores matters little."""
 
 
 def _all(conditions: Iterable[Any]) -> Any:
@@ -80,6 +79,13 @@ def is_in_bounds(block: BlockEmitter, memory: Var) -> Any:
     if not isinstance((tensor := block.view(memory)).layout, Layout):
         return Boolean(False)
     return block.cached_test(memory, lambda: block.call("is_in_arrays", *_span(tensor)) != 0)
+
+
+def write_only_stores(nodes: list[Node]) -> set[Node]:
+    """The stores to an argument through which nothing is read."""
+    effects = [effect for node in nodes for effect in effects_of(node)]
+    read = {each.argument for each in effects if each.node.name != "tile.store"}
+    return set() if None in read else {x.node for x in effects if x.argument not in {None, *read}}
 
 
 def prefetcher_for(space: Workspace, node: Node) -> Prefetcher | None:
@@ -123,14 +129,32 @@ class Access:
         self._mask = node["mask"] and self.reader(block.view(node["mask"]), self.axis)
         self.in_place = None if part.is_masked_or_gathered else self._as_part()
         """The tile as a part of the tensor, which it is only if it `fits`."""
+        self._is_streamed = self._can_stream(node)
         if self.in_place and self.axis is not None and (prefetcher := block.prefetchers.get(node)):
-            prefetcher.record(self.in_place, self.axis, self.tensor_bytes)
+            # L3 can be slow enough to be worth prefetching from.
+            is_far = self.tensor_bytes > block.space.processor.caches.l2 // 2
+            prefetcher.record(self.in_place, self.axis, _all([is_far, ~self._is_streamed]))
         with when(~self.is_in_bounds):
             repeat((0, prod(self.shape), 1), self._check)
 
     @property
     def tensor_bytes(self) -> Any:
         return Int64(prod(self._sizes)) * bytes_of(self.dtype)
+
+    def _can_stream(self, node: Node) -> Any:
+        """Whether to store past the caches, so that no line is read before it is overwritten.
+
+        That is for whole lines of a tensor that the kernel only writes, and that L3 cannot hold
+        beside an input of its size.
+        """
+        processor, part = self._block.space.processor, self.in_place
+        if not (part and processor.streams and node in self._block.write_only):
+            return Boolean(False)
+        if self.axis is None or self.shape[self.axis] * bytes_of(self.dtype) < LINE_BYTES:
+            return Boolean(False)
+        starts = part.start, *in_rows(part.strides, self.axis)[:-1]
+        is_aligned = reduce(or_, map(Int64, starts)) & LINE_BYTES - 1 == 0
+        return _all([self.tensor_bytes > processor.caches.l3 // 2, is_aligned])
 
     def _check(self, number: Any) -> None:
         """This is seldom run, and one loop is far quicker to compile than a nest."""
@@ -232,7 +256,15 @@ class Access:
                 write(scratch, values)
                 self._block.call("move_lanes", scratch, address, bytes_of(self.dtype), bits)
 
-        self._move(at, values.shape, lambda address: write(address, values), partly, lambda: None)
+        def whole(address: Any) -> None:
+            is_in_lines = values.shape * bytes_of(self.dtype) % LINE_BYTES == 0
+            either(
+                _all([is_in_lines, self._is_streamed]),
+                lambda: c.stream(address, _raw(values), LINE_BYTES),
+                lambda: write(address, values),
+            )
+
+        self._move(at, values.shape, whole, partly, lambda: None)
 
     @property
     def _has_masks(self) -> bool:
@@ -363,7 +395,7 @@ def store(block: BlockEmitter, node: Node) -> None:
     access, x, space = Access(block, node), block.view(node["x"]), block.space
     is_direct = Boolean(False)
     if access.in_place and access.axis is not None and is_transposed(x, access.axis):
-        is_direct = _all([access.fits(), access.tensor_bytes <= _CACHED_BYTES])
+        is_direct = _all([access.fits(), access.tensor_bytes <= 2 * space.processor.caches.l2])
         copy = space.array(access.dtype, access.shape, access.axis)
         assign(space, _chosen(is_direct, access.in_place, copy, access.axis), x, access.shape)
         x = copy

@@ -18,8 +18,6 @@ from cute.tile.backends.cpu.values import Array, bytes_of
 from cute.tile.ir.register_layout import Coordinates, Shape
 
 LINE_BYTES = 64
-_L2_TENSOR_BYTES = 512 << 10
-"""A tensor up to this size stays in L2. L3 can be slow enough to be worth prefetching from."""
 _INTO_L1 = {"rw": "0 : i32", "hint": "3 : i32", "cache": "1 : i32"}
 
 Fetcher = Callable[[Iterable[Coordinates], int], None]
@@ -46,10 +44,10 @@ class Prefetcher:
     shape: Shape
     words: Any
 
-    def record(self, part: Array, axis: int, tensor_bytes: Any) -> None:
-        """Record this tile and predict the next. For a tensor that fits L2, the prediction is 0."""
+    def record(self, part: Array, axis: int, is_wanted: Any) -> None:
+        """Record this tile and predict the next. Unless that `is_wanted`, the prediction is 0."""
         start, last = part.start, c.load(self.words, Int64)
-        guess = select(tensor_bytes <= _L2_TENSOR_BYTES, 0, 2 * start - last)
+        guess = select(is_wanted, 2 * start - last, 0)
         for at, word in enumerate([start, guess, *in_rows(part.strides, axis)[:-1]]):
             c.store(self.words + 8 * at, Int64(word))
 

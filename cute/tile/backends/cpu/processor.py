@@ -10,7 +10,8 @@ from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import attribute_of, current
 from cute.dialects.ir.control import only_if
 from cute.dialects.targets import native as c
-from cute.runtime import objects
+from cute.runtime import cpus, objects
+from cute.runtime.cpus import Caches
 
 _FMA_XSAVE_AVX_F16C = 1 << 12 | 1 << 27 | 1 << 28 | 1 << 29
 _AVX2_BMI = 1 << 5 | 1 << 3 | 1 << 8
@@ -20,29 +21,43 @@ _YMM_STATE = 0b110
 class Processor(NamedTuple):
     """`name` is LLVM's, where the code is not for the processor that its module is built for.
 
-    It can load and store some lanes of a vector if they have `masked_bytes` or more.
+    It can load and store some lanes of a vector if they have `masked_bytes` or more. `dot_products`
+    are LLVM's names of its features for those. If it `streams`, it has non-temporal stores.
     """
 
     vector_bytes: int
     registers: int
     masked_bytes: int = 16
     name: str = ""
+    dot_products: frozenset[str] = frozenset()
+    caches: Caches = Caches()
+    streams: bool = False
+
+
+_SSE2 = Processor(16, 16, streams=True)
+_AVX2 = Processor(32, 16, 4, "x86-64-v3", streams=True)
 
 
 def this_machine() -> Processor:
     family, _, *features = objects.processor().split()
     if family == "aarch64":
-        return Processor(16, 32)
-    if "+avx512f" in features:
-        return Processor(64, 32, 1 if "+avx512bw" in features else 4)
-    return Processor(32, 16, 4) if "+avx" in features else Processor(16, 16)
+        found = Processor(16, 32)
+    elif cpus.is_limited_to_avx2() and "+avx512f" in features:
+        found = _AVX2
+    elif "+avx512f" in features:
+        masked_bytes = 1 if "+avx512bw" in features else 4
+        dot_products = frozenset(x for x in ("avx512bf16", "avx512vnni") if f"+{x}" in features)
+        found = Processor(64, 32, masked_bytes, dot_products=dot_products, streams=True)
+    else:
+        found = _AVX2._replace(name="") if "+avx" in features else _SSE2
+    return found._replace(caches=cpus.caches())
 
 
 def of_this_family() -> list[Processor]:
     """The processors that an export is compiled for: the family's baseline, then better ones."""
     if platform.machine() == "aarch64":
         return [Processor(16, 32)]
-    return [Processor(16, 16), Processor(32, 16, 4, "x86-64-v3")]
+    return [_SSE2, _AVX2]
 
 
 def has_better_vectors() -> Any:
