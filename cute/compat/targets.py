@@ -7,7 +7,7 @@ from enum import Enum
 from functools import total_ordering
 
 from cute.compat import toplevel
-from cute.dialects.ir.builder import current, is_building
+from cute.dialects.ir.builder import current, is_building, note_machine_query
 from cute.errors import ArgumentError
 from cute.runtime import driver
 from cute.utils import HardwareInfo
@@ -55,6 +55,7 @@ class _Environment:
 
     @property
     def arch(self) -> str | None:
+        note_machine_query()
         return self._arch or os.environ.get("CUTE_DSL_ARCH") or None
 
     @arch.setter
@@ -92,6 +93,7 @@ def target_version(
     max_version: str | None = None,
 ) -> bool:
     """Whether the CUDA release of ptxas is within those, such as "12.9"."""
+    note_machine_query()
     found = tuple(toplevel.CUDA_VERSION)
     low, high = (
         tuple(map(int, f"{each}.0".split(".")[:2])) if each else found

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from functools import cache
 
 from cute.arch.operands import immediate
-from cute.dialects.ir.builder import current, is_building
+from cute.dialects.ir.builder import current, note_machine_query
 from cute.dialects.targets.nvidia import ptxas
 from cute.isa.cpu import cpu_target
 from cute.isa.nvidia.targets import (
@@ -77,8 +77,7 @@ class HardwareInfo:
     """
 
     def __init__(self, device_id: int = 0) -> None:
-        if is_building():
-            current().is_repeatable = False
+        note_machine_query()
         self._index = immediate(device_id, "device_id", range(1 << 31))
         self._gpu = (kind := _gpu_type()) or dlpack.CUDA, self._index
         self._device = gpus.describe(self._gpu) if self._index or kind else _CPU

@@ -405,6 +405,12 @@ def is_building() -> bool:
     return _active.builder is not None
 
 
+def note_machine_query() -> None:
+    """Say that any trace in progress depends on this machine, and so must not be stored."""
+    if is_building():
+        current().is_repeatable = False
+
+
 def count_step() -> None:
     """Count a branch or a loop iteration that Python has run at compile time."""
     if _active.builder is not None:

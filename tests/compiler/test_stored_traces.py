@@ -3,10 +3,12 @@
 Each run of a program is in a new namespace, so that it shares only the disk with the last.
 """
 
+import builtins
 import linecache
 import os
 import sys
 import textwrap
+from functools import partial
 from types import ModuleType
 
 import pytest
@@ -70,6 +72,14 @@ STORED = {
     "slots": kernel("x[0] = len(C.__slots__)", before="class C: __slots__ = tuple('abcd')[:GIVEN]"),
     "named tuple": kernel("x[0] = c.a", before="class C(NamedTuple): a: int\nc = C(GIVEN)"),
     "dataclass": kernel("x[0] = C().a", before="@dataclasses.dataclass\nclass C: a: int = GIVEN"),
+    "scalar": kernel("x[0] = (a - 1) * 2**52", before="a = cute.Float64(1 + GIVEN * 2**-52)"),
+    "special attribute": kernel("x[0] = C.__table__[0]", before="class C: __table__ = [GIVEN]"),
+    "special method": kernel(
+        "x[0] = C()[0]", before="class F: __call__ = lambda *_: GIVEN\nclass C: __getitem__ = F()"
+    ),
+    "number with a name": kernel(
+        "x[0] = int(a)", before="class C(int): __repr__ = lambda _: 'C'\na = C(GIVEN)"
+    ),
     "name": kernel("x[0] = 1") + "kernel.__name__ = f'kernel{GIVEN}'",
     "struct": kernel(
         "x[0] = S.size_in_bytes()",
@@ -88,6 +98,15 @@ NOT_STORED = {
     "hardware": kernel("x[0] = cute.utils.HardwareInfo().get_l2_cache_size_in_bytes() * GIVEN"),
     "eval": kernel("x[0] = eval('GIV' + 'EN')"),
     "globals": kernel("x[0] = globals()[''.join(['GIV', 'EN'])]"),
+    "print by another name": kernel("log(1)", "x[0] = GIVEN", before="log = print"),
+    "eval by another name": kernel("x[0] = f('GIV' + 'EN')", before="f = eval"),
+    "a function's globals": kernel("x[0] = f.__globals__['GIV' + 'EN']", before="f = lambda: 0"),
+    "subclasses": kernel(
+        "x[0] = C.__subclasses__()[0].a", before="class C: pass\nclass D(C): a = GIVEN"
+    ),
+    "ufunc": kernel(
+        "x[0] = f(0)", before="import numpy\nf = numpy.frompyfunc(lambda _: GIVEN, 1, 1)"
+    ),
     "private attribute": kernel("x[0] = kernel._a") + "kernel._a = GIVEN",
 }
 
@@ -122,3 +141,21 @@ def test_a_patch_of_this_package_is_seen(run, monkeypatch, owner, name):
     first, _ = run(source)
     monkeypatch.setattr(owner, name, lambda *_: 5)
     assert run(source)[0] != first
+
+
+@pytest.mark.parametrize(
+    "owner, name, values, expression",
+    [
+        (cute, "exp", (cute.exp, cute.exp2), "cute.exp(x[0])"),
+        (cute.math, "exp", (cute.exp, partial(cute.exp, fastmath=True)), "cute.math.exp(x[0])"),
+        (cute, "setting", (1, 2), "cute.setting"),
+        (cute.Tensor, "setting", ([1], [2]), "cute.Tensor.setting[0]"),
+        (builtins, "SETTING", (1, 2), "SETTING"),
+    ],
+)
+def test_a_patch_with_no_code_of_its_own_is_seen(run, monkeypatch, owner, name, values, expression):
+    texts = set()
+    for value in values:
+        monkeypatch.setattr(owner, name, value, raising=False)
+        texts.add(run(kernel(f"x[0] = {expression}"))[0])
+    assert len(texts) == 2
