@@ -1,6 +1,7 @@
 """`attention` and its gradients against float64, and beside PyTorch's own kernel."""
 
 import re
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -16,7 +17,8 @@ from cute.kernels import (
     native_sparse_attention,
     select_blocks,
 )
-from cute.kernels.fmha import config, planning
+from cute.kernels.fmha import planning
+from cute.kernels.fmha.scheduling import Grid
 from tests.helpers import refused
 from tests.kernels.attention_support import (
     band_mask,
@@ -62,6 +64,26 @@ def test_errors_are_within_twice_those_of_pytorch(heads, machine, arch, head_dim
     machine(arch)
     compare_with_pytorch(heads, (1, 2, 150, head_dim), 1, 270, dtype, causal=False)
     compare_with_pytorch(heads, (1, 2, 270, head_dim), 2, 270, dtype, causal=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_dq_can_be_summed_atomically(heads, machine, device, head_dim):
+    """All scores are far below 0, where a key past the end would get an infinite weight."""
+    machine()
+    q, k = heads(1, 2, 190, head_dim) + 4, heads(1, 1, 270, head_dim) - 4
+    inputs, grad_out = (q, k, heads(1, 1, 270, head_dim)), heads(1, 2, 190, head_dim)
+    for options in ({}, {"causal": True, "key_lengths": torch.tensor([200], device=device)}):
+        both = (partial(attention, **options, deterministic=each) for each in (False, True))
+        ours, wanted = (with_gradients(each, inputs, grad_out) for each in both)
+        for own, right in zip(ours, wanted, strict=True):
+            check_close(own, right.double())
+
+
+@pytest.mark.slow
+def test_three_warpgroups_take_long_sequences_of_short_heads(heads, machine):
+    machine()
+    compare_with_pytorch(heads, (1, 2, 380, 64), 1, 270, torch.bfloat16, causal=False)
 
 
 @only_on_a_gpu
@@ -228,15 +250,14 @@ def test_torch_compile_traces_one_graph_for_all_lengths():
 
 @pytest.mark.parametrize("multiprocessors", [1, 2, 3, 4, 7, 30])
 def test_a_persistent_grid_takes_each_tile_once_and_balances_causal_work(multiprocessors):
-    tiles = config.Config(1, 1, (64, 64), 32, multiprocessors=multiprocessors)
-
     @cute.kernel
-    def record(x):
-        x[(*config.tile_coordinates(tiles, x), 0)] += 1 + cute.arch.block_idx()[0]
+    def record(x, grid):
+        x[(*grid.own(), 0)] += 1 + cute.arch.block_idx()[0]
 
     @cute.jit
     def host(x):
-        record(x).launch(grid=config.grid(tiles, x))
+        grid = Grid.of(*x.shape[:3], multiprocessors)
+        record(x, grid).launch(grid=grid.size)
 
     for shape in ((1, 1, 1), (2, 3, 7), (1, 5, 4), (1, multiprocessors, 8)):
         host(numbers := np.zeros((*shape, 1), np.int32))

@@ -65,6 +65,13 @@ def test_sequences_of_any_length(heads, machine, device, arch):
 
 
 @slow
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_dq_can_be_summed_atomically(heads, machine, device, head_dim):
+    machine()
+    compare(heads, device, (QUERIES, KEYS), causal, head_dim, causal=True, deterministic=False)
+
+
+@slow
 def test_a_mask_gets_the_sequence_and_indices_within_it(heads, machine, device):
     machine()
     prefixes, sinks = torch.tensor([129, 0, 70, 5, 2, 0], device=device), heads(2)

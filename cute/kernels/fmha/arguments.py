@@ -21,7 +21,8 @@ CAPTURED = [f"captured{at}" for at in range(tracing.MAX_ARRAYS)]
 """The arrays that `score_mod` and `mask_mod` read."""
 PARAMETERS = (
     "SymInt before, SymInt after, bool aligns_ends, float? scale, float? softcap, "
-    "float? v_scale, bool batch_invariant, Tensor? sinks, Tensor? bias, Tensor? mask, "
+    "float? v_scale, bool batch_invariant, bool deterministic, "
+    "Tensor? sinks, Tensor? bias, Tensor? mask, "
     "float dropout, Tensor? seed, str? score_mod, str? mask_mod, "
     + ", ".join(f"Tensor? {name}" for name in CAPTURED)
 )
@@ -96,6 +97,7 @@ def shared(
     seed: Any = None,
     fp8_scales: tuple[Any, Any, Any] = (None, None, None),
     batch_invariant: Any = False,
+    deterministic: Any = True,
 ) -> tuple[Any, ...]:
     """The values of `PARAMETERS`, from the options of a public function."""
     before, after = (MAX_LENGTH, MAX_LENGTH) if window is None else _window_bounds(window)
@@ -116,6 +118,7 @@ def shared(
         checks.number("softcap", softcap),
         checks.number("v_scale", v_scale),
         checks.flag("batch_invariant", batch_invariant),
+        checks.flag("deterministic", deterministic),
         sinks,
         bias if bias is None else checks.with_four_modes(bias),
         mask if mask is None else checks.with_four_modes(mask),

@@ -1,7 +1,11 @@
-"""The backward pass. One kernel computes dQ and another dK and dV, so no sum needs atomics.
+"""The backward pass.
 
-Both recompute the attention weights P. With dP = ``dout @ v.T``, the gradient of the scores is ``P
-* (dP - delta)``, where a row's delta is ``sum(out * dout)``.
+By default one kernel computes dQ and another dK and dV, so no sum needs atomics. That takes seven
+GEMMs for each pair of tiles. If the order of a sum may vary, the dK/dV kernel also computes its
+part of dQ, and adds that atomically, which takes five.
+
+The kernels recompute the attention weights P. With dP = ``dout @ v.T``, the gradient of the scores
+is ``P * (dP - delta)``, where a row's delta is ``sum(out * dout)``.
 
 The dQ kernel computes unnormalized weights as the forward pass did, and divides ``dP - delta`` by
 their sum. The dK/dV kernel needs P itself: ``2 ** (score * factor - lse2)``, with the query's
@@ -20,8 +24,16 @@ from cute.kernels.fmha.config import Config
 from cute.kernels.fmha.forward import LSE, ROW_MAX, ROW_SUM, Outputs
 from cute.kernels.fmha.masks import TileRange
 from cute.kernels.fmha.online_softmax import Exponent, Scale, exp2, reciprocal
-from cute.kernels.fmha.operands import Operands
-from cute.kernels.fmha.rows import AnyRows, GroupedRows, Rows, Span, is_padding, without_padding
+from cute.kernels.fmha.operands import Operands, Tiling
+from cute.kernels.fmha.rows import (
+    AnyRows,
+    GroupedRows,
+    Rows,
+    Span,
+    check_reach,
+    is_padding,
+    without_padding,
+)
 from cute.kernels.fmha.scoring import Pairs, through_slope
 from cute.tile import Tile
 
@@ -50,20 +62,22 @@ class Statistics(NamedTuple):
     """Each query's lse2, delta and large row maximum: `table` is (3, batch, heads, length).
 
     A sequence is shifted so that its tiles of `width` queries start on multiples of that, as TMA
-    starts only at aligned elements. `has_large_max` is (sequences, heads).
+    starts only at aligned elements. `has_large_max` is (sequences, heads). If dQ is summed
+    atomically, `dq_sums` is (batch, heads, length, padded head_dim), and is shifted alike.
     """
 
     table: cute.Tensor
     has_large_max: cute.Tensor
+    dq_sums: cute.Tensor | None
     width: int
 
-    def _in_table(self, operands: Operands, span: Span) -> Span:
+    def in_table(self, operands: Operands, span: Span) -> Span:
         shift = -(span.end if operands.counts_back else span.start) % self.width
         offset = operands.queries.tiled_row(span, shift, self.width)
         return span._replace(offset=offset, limit=None if span.limit is None else offset + span.end)
 
     def write(self, operands: Operands, rows: AnyRows, *columns: Any) -> None:
-        span = self._in_table(operands, rows.span)
+        span = self.in_table(operands, rows.span)
         for which, each in enumerate(columns):
             rows._replace(span=span).store_vector(self.table, which, each)
             if operands.counts_back:
@@ -72,12 +86,16 @@ class Statistics(NamedTuple):
                 tile.store(self.table, tile.zeros(self.width), at, mask=is_unused)
 
     def read(self, operands: Operands, queries: AnyRows, column: int) -> Any:
-        span = self._in_table(operands, queries.span)
+        span = self.in_table(operands, queries.span)
         if isinstance(queries, GroupedRows):
             return queries._replace(span=span).load_vector(self.table, column)
-        at = (span.offset + queries.first) // self.width * self.width
-        found = tile.load(self.table, (column, span.batch, queries.head, at), self.width)
+        found = tile.load(self.table, (column, *self.place_of(operands, queries)), self.width)
         return found if operands.counts_back else tile.where(is_padding(queries), 0.0, found)
+
+    def place_of(self, operands: Operands, queries: Rows) -> tuple[Any, Any, Any]:
+        """The batch, head and row at which a tile of `width` queries starts."""
+        row = self.in_table(operands, queries.span).offset + queries.first
+        return queries.span.batch, queries.head, row // self.width * self.width
 
 
 def _large(row_maxes: Tile, scale: Scale) -> Any:
@@ -95,9 +113,67 @@ def _flag_large_maxes(statistics: Statistics, saved: cute.Tensor, rows: Rows, sc
     tile.store(statistics.has_large_max, found.max(), (rows.span.number, rows.head))
 
 
+@cute.jit
+def _write_statistics(
+    operands: Operands,
+    rows: AnyRows,
+    outputs: Outputs,
+    upstream: Outputs,
+    grad_out: Tile,
+    statistics: Statistics,
+    dsinks: cute.Tensor | None,
+) -> tuple[Tile, Tile, Tile]:
+    """It also returns each row's maximum, sum and delta."""
+    (out, saved), dlse, scale = outputs, upstream.saved, operands.scoring.softmax_scale
+    products = rows.load(out, grad_out.shape[1]).to(cute.Float32) * grad_out.to(cute.Float32)
+    delta = products.sum(1, keepdims=True)
+    if dlse is not None:
+        delta -= rows.load_vector(dlse, LSE)[:, None]
+    row_maxes, row_sums = (rows.load_vector(saved, x)[:, None] for x in (ROW_MAX, ROW_SUM))
+    large_maxes = _large(row_maxes, scale)
+    lse2 = (row_maxes - large_maxes) * scale.factor + cute.log2(row_sums, fastmath=True)
+    lse2, delta = (tile.where(row_sums == 0, 0.0, x) for x in (lse2, delta))
+    statistics.write(operands, rows, lse2, delta, large_maxes)
+    if dsinks is not None:
+        weight = exp2((operands.scoring.sink_scores(rows) - large_maxes) * scale.factor - lse2)
+        rows.store_vector(dsinks, 0, tile.where(row_sums == 0, 0.0, -weight * delta))
+    return row_maxes, row_sums, delta
+
+
+@cute.kernel
+def statistics_kernel(
+    tiling: Tiling,
+    operands: Operands,
+    outputs: Outputs,
+    upstream: Outputs,
+    statistics: Statistics,
+    gradients: Gradients,
+) -> None:
+    """If dQ is summed atomically, this runs first, and clears the sums."""
+    (m, _, (key_dim, value_dim), *_), (rows, _) = tiling.config, tiling.own()
+    grad_out = rows.load(upstream.out, value_dim)
+    _write_statistics(operands, rows, outputs, upstream, grad_out, statistics, gradients.sinks)
+    shifted = rows._replace(span=statistics.in_table(operands, rows.span))
+    shifted.store(statistics.dq_sums, tile.zeros((m, key_dim)))
+    if rows.first == 0:
+        _flag_large_maxes(statistics, outputs.saved, rows, operands.scoring.softmax_scale)
+
+
+@cute.kernel
+def rounding_kernel(
+    tiling: Tiling, operands: Operands, statistics: Statistics, dq: cute.Tensor
+) -> None:
+    """If dQ is summed atomically, this runs last."""
+    rows, _ = tiling.own()
+    shifted = rows._replace(span=statistics.in_table(operands, rows.span))
+    sums = shifted.load(statistics.dq_sums, tiling.config.head_dims[0])
+    sums = without_padding(rows, sums) if operands.queries.has_padding else sums
+    rows.store(dq, sums * operands.scoring.scale.value)
+
+
 @cute.kernel
 def queries_kernel(
-    config: Config,
+    tiling: Tiling,
     operands: Operands,
     outputs: Outputs,
     upstream: Outputs,
@@ -105,10 +181,10 @@ def queries_kernel(
     gradients: Gradients,
     lists: Any,
 ) -> None:
-    (q, k, v, *_), (m, n, (key_dim, value_dim), *_) = operands, config
-    (out, saved), (dout, dlse), scoring = outputs, upstream, operands.scoring
+    """Computes dQ, and the statistics for the dK/dV kernel."""
+    (q, k, v, *_), (m, n, (key_dim, value_dim), *_) = operands, (config := tiling.config)
+    scoring, (rows, _) = operands.scoring, tiling.own()
     scale, dropout = scoring.softmax_scale, scoring.dropout
-    rows, _ = operands.query_tiles(config).own()
     band_mask, kv_head = operands.mask_of_queries(rows.span), rows.head // operands.group
     if lists is None:
         tile_range = operands.tile_range(band_mask, rows, n)
@@ -118,19 +194,10 @@ def queries_kernel(
     def without_junk(x: Tile) -> Any:
         return without_padding(rows, x) if operands.queries.has_padding else x
 
-    queries, grad_out = rows.load(q, key_dim), rows.load(dout, value_dim)
-    products = rows.load(out, value_dim).to(cute.Float32) * grad_out.to(cute.Float32)
-    delta = products.sum(1, keepdims=True)
-    if dlse is not None:
-        delta -= rows.load_vector(dlse, LSE)[:, None]
-    row_maxes, row_sums = (rows.load_vector(saved, x)[:, None] for x in (ROW_MAX, ROW_SUM))
-    large_maxes = _large(row_maxes, scale)
-    lse2 = (row_maxes - large_maxes) * scale.factor + cute.log2(row_sums, fastmath=True)
-    lse2, delta = (tile.where(row_sums == 0, 0.0, x) for x in (lse2, delta))
-    statistics.write(operands, rows, lse2, delta, large_maxes)
-    if gradients.sinks is not None:
-        weight = exp2((scoring.sink_scores(rows) - large_maxes) * scale.factor - lse2)
-        rows.store_vector(gradients.sinks, 0, tile.where(row_sums == 0, 0.0, -weight * delta))
+    queries, grad_out = rows.load(q, key_dim), rows.load(upstream.out, value_dim)
+    row_maxes, row_sums, delta = _write_statistics(
+        operands, rows, outputs, upstream, grad_out, statistics, gradients.sinks
+    )
     exponent = Exponent.of(row_maxes, scale)
     inverse = exponent.without_error(reciprocal(row_sums))
     scaled_delta = delta * inverse
@@ -152,12 +219,16 @@ def queries_kernel(
         acc = tile.gemm(through_slope(dscores, slope).to(keys.dtype), keys, acc)
     rows.store(gradients.q, without_junk(acc) * scoring.scale.value)
     if not config.grouping and rows.first == 0:
-        _flag_large_maxes(statistics, saved, rows, scale)
+        _flag_large_maxes(statistics, outputs.saved, rows, scale)
+
+
+def _dropped(x: Tile, factors: Tile | None) -> Any:
+    return x if factors is None else x * factors
 
 
 @cute.kernel
 def keys_kernel(
-    config: Config,
+    tiling: Tiling,
     operands: Operands,
     dout: cute.Tensor,
     statistics: Statistics,
@@ -165,16 +236,18 @@ def keys_kernel(
     lists: Any,
 ) -> None:
     """Computes dK and dV. Its rows are keys, so the weights are the left operand of both GEMMs."""
-    (q, k, v, *_), (m, n, (key_dim, value_dim), *_) = operands, config
+    (q, k, v, *_), (m, n, (key_dim, value_dim), *_) = operands, (config := tiling.config)
     scoring, grouping = operands.scoring, config.grouping
     scale, dropout = scoring.softmax_scale, scoring.dropout
-    rows, _ = operands.key_tiles(config).own()
+    (rows, _), adds_dq = tiling.own(), statistics.dq_sums is not None
     band_mask, first_head = operands.mask_of_keys(rows.span), rows.head * operands.group
     span = band_mask.columns
     anchor = span.end if operands.counts_back else span.start
     band = TileRange.anchored(*band_mask.column_range(rows), n, anchor)
 
-    keys, values = rows.load(k, key_dim), rows.load(v, value_dim)
+    # Keys past the end affect only their own rows of dK and dV, but all of dQ.
+    own = rows._replace(span=rows.span._replace(is_bounded=adds_dq and operands.keys.has_padding))
+    keys, values = own.load(k, key_dim), own.load(v, value_dim)
     dk_acc, dv_acc = tile.zeros((m, key_dim)), tile.zeros((m, value_dim))
     for member in range(0, operands.group, n if grouping else 1):
         head = first_head + member
@@ -192,16 +265,24 @@ def keys_kernel(
             scores, dscores = tile.gemm(keys, queries.T), tile.gemm(values, grad_out.T)
             scores, slope = scoring.modified(scores, pairs)
             scores = scoring.masked(scores, pairs, tile_range.is_partial(step))
-            scores = band_mask.apply(scores, rows, columns)
+            scores = band_mask.apply(scores, rows, columns, masks_rows=adds_dq)
             if has_large_max:
                 scores -= statistics.read(operands, columns, _LARGE_MAX)
-            kept = weights = exp2(scores * scale.factor - lse2)
+            weights, factors = exp2(scores * scale.factor - lse2), None
             if dropout:
                 factors = tile.where(dropout.is_kept(pairs), dropout.factor, 0.0)
-                kept, dscores = weights * factors, dscores * factors
-            dscores = through_slope(weights * (dscores - delta), slope).to(keys.dtype)
-            dv_acc = tile.gemm(kept.to(keys.dtype), grad_out, dv_acc)
+            if config.starts_dv_early:
+                dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
+            dscores = weights * (_dropped(dscores, factors) - delta)
+            dscores = through_slope(dscores, slope).to(keys.dtype)
+            if not config.starts_dv_early:
+                dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
+            dq = tile.gemm(dscores.T, keys) if adds_dq else None
             dk_acc = tile.gemm(dscores, queries, dk_acc)
+            if adds_dq:  # This runs beside the GEMM for dK.
+                tile.atomic_add(
+                    statistics.dq_sums, dq, (*statistics.place_of(operands, columns), 0)
+                )
     for target, acc in ((gradients.k, dk_acc * scoring.scale.value), (gradients.v, dv_acc)):
         rows.store(target, without_padding(rows, acc) if operands.keys.has_padding else acc)
 
@@ -217,7 +298,7 @@ def launch_backward(
     operands: Operands,
     outputs: Outputs,
     upstream: Outputs,
-    scratch: tuple[cute.Tensor, cute.Tensor],
+    scratch: tuple[cute.Tensor, cute.Tensor, cute.Tensor | None],
     gradients: Gradients,
     lists: tuple[Any, Any],
 ) -> None:
@@ -231,9 +312,17 @@ def launch_backward(
         count = cute.size(gradients.bias)
         flat = cute.make_tensor(gradients.bias.iterator, cute.make_layout(count))
         clear_kernel(flat).launch(grid=cute.ceil_div(count, _CLEARED), block=_CLEARING_THREADS)
-    queries_kernel(dq_config, operands, outputs, upstream, statistics, gradients, lists[0]).launch(
-        **operands.query_tiles(dq_config).launch_options
+    by_queries, by_keys = operands.query_tiles(dq_config), operands.key_tiles(dkv_config)
+    given = by_queries, operands, outputs, upstream, statistics, gradients
+    adds_dq = statistics.dq_sums is not None
+    if adds_dq and operands.keys.has_padding:
+        check_reach(operands.k, operands.v)
+    first = statistics_kernel(*given) if adds_dq else queries_kernel(*given, lists[0])
+    first.launch(**by_queries.launch_options)
+    keys_kernel(by_keys, operands, upstream.out, statistics, gradients, lists[1]).launch(
+        **by_keys.launch_options
     )
-    keys_kernel(dkv_config, operands, upstream.out, statistics, gradients, lists[1]).launch(
-        **operands.key_tiles(dkv_config).launch_options
-    )
+    if adds_dq:
+        rounding_kernel(by_queries, operands, statistics, gradients.q).launch(
+            **by_queries.launch_options
+        )

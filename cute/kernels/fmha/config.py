@@ -1,4 +1,4 @@
-"""Tile sizes and block scheduling for the kernels that process many queries at a time."""
+"""Tile sizes and schedules for the kernels that process many queries at a time."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cute
-from cute import arch, tile
+from cute import tile
 from cute.isa.target import Feature
 from cute.kernels.fmha.rows import Grouping
 from cute.kernels.variants import Machine
@@ -16,8 +16,9 @@ MAX_HEAD_DIM, LONG_HEAD_DIM = 512, 256
 STAGES = 2
 _PANEL = 64
 _WIDTHS = (128, 64, 32, 16)
-_REGISTERS_FOR_TILES = 192
+_REGISTERS_FOR_TILES, _MOST_REGISTERS = 192, 208
 _BYTES_BESIDE_TILES = 1024
+_THREE_WARPGROUPS, _MOST_PADDING = 192, 0.04
 
 
 class Config(NamedTuple):
@@ -28,7 +29,8 @@ class Config(NamedTuple):
 
     With a `grouping`, a tile of queries has all the heads that share a key head. `resident` blocks
     must fit in a multiprocessor. For `is_transposed`, see `online_softmax.gemm`. `partial_sums`
-    are those of `OnlineSoftmax`; with 0, they suit the threads.
+    are those of `OnlineSoftmax`; with 0, they suit the threads. With `looks_ahead`, each
+    iteration's Q K^T runs beside the exponentials of the iteration before.
     """
 
     rows: int
@@ -43,10 +45,17 @@ class Config(NamedTuple):
     grouping: Grouping | None = None
     is_transposed: bool = False
     partial_sums: int = 0
+    looks_ahead: bool = False
 
-    def pipelined(self, count: Any) -> Any:
+    @property
+    def starts_dv_early(self) -> bool:
+        """Whether the dK/dV kernel has the registers to accumulate dV while it computes dS."""
+        values = self.rows * (sum(self.head_dims) + 2.5 * self.width)
+        return self.threads == 2 * self.rows > 128 and values / self.threads <= _MOST_REGISTERS
+
+    def pipelined(self, *bounds: Any) -> Any:
         return tile.pipelined(
-            count, stages=self.stages, overlap=self.overlap, alternate=self.alternate
+            *bounds, stages=self.stages, overlap=self.overlap, alternate=self.alternate
         )
 
 
@@ -131,6 +140,19 @@ def forward(
     return _fitted(machine, config, head_dims[0], lambda n: head_dims[1] + 1.5 * n)
 
 
+def for_short_heads(machine: Machine, config: Config, queries: int | None) -> Config:
+    """At head dimension 64, the exponentials take as long as the MMAs, so more must overlap.
+
+    It needs registers that only plain scores leave free. `queries` is their number, if each sees
+    every key.
+    """
+    if not has_wgmma(machine) or machine.runs_loops or config[:3] != (128, 128, (64, 64)):
+        return config
+    if queries and cute.round_up(queries, _THREE_WARPGROUPS) <= (1 + _MOST_PADDING) * queries:
+        return config._replace(rows=_THREE_WARPGROUPS, threads=2 * _THREE_WARPGROUPS)
+    return config._replace(overlap=False, looks_ahead=True)
+
+
 def backward_dq(machine: Machine, head_dims: tuple[int, int]) -> Config:
     """The configuration of the dQ kernel."""
     if max(head_dims) > LONG_HEAD_DIM:
@@ -154,36 +176,11 @@ def backward_dkv(machine: Machine, head_dims: tuple[int, int]) -> Config:
     return _fitted(machine, config, sum(head_dims), lambda n: sum(head_dims) + 2 * n)
 
 
-def grid(config: Config, x: cute.Tensor) -> Any:
-    batch, heads, length, _ = x.shape
-    return cute.Int64(batch) * heads * cute.ceil_div(length, config.rows)
+def can_add_dq(machine: Machine, head_dims: tuple[int, int]) -> bool:
+    """Whether the dK/dV kernel has the registers to add to dQ too, and gains from that."""
+    return has_wgmma(machine) and max(head_dims) <= 128 and not machine.runs_loops
 
 
-def tile_coordinates(
-    config: Config, x: cute.Tensor, *, last_first: bool = True
-) -> tuple[Any, Any, Any]:
-    """The batch, head and first row of this block's tile of `x`.
-
-    A head's tiles are neighbours, and so share L2. Those with the most causal work start first.
-    """
-    number, count = arch.block_idx()[0], cute.Int32(cute.ceil_div(x.shape[2], config.rows))
-    if config.multiprocessors:
-        number = _paired(number, config.multiprocessors)
-    head, rank = number // count, number % count
-    if config.multiprocessors:  # Alternate between the two ends.
-        rank = tile.where(rank % 2 == 0, rank // 2, count - 1 - rank // 2)
-    block = count - 1 - rank if last_first else rank
-    return head // x.shape[1], head % x.shape[1], block * config.rows
-
-
-def _paired(number: Any, resident: int) -> Any:
-    """Renumber tiles so that a persistent block gets tile 2 i and then tile 2 i + 1.
-
-    That balances causal work. A block takes every `resident`-th number, and the last wave may have
-    too few for all the blocks to take two.
-    """
-    first = number // (2 * resident) * (2 * resident)
-    at, count = number - first, tile.minimum(arch.grid_dim()[0] - first, 2 * resident)
-    evens, odds = (count + 1) // 2, tile.maximum(count // 2, 1)
-    odd = (at - evens + tile.maximum(count - resident, 0)) % odds
-    return first + tile.where(at < evens, 2 * at, 2 * odd + 1)
+def for_statistics(head_dims: tuple[int, int]) -> Config:
+    """The configuration of the kernels that run before and after one that adds to dQ."""
+    return Config(64, 0, head_dims, 256)

@@ -58,6 +58,7 @@ def attention(
     k_scale: float | None = None,
     v_scale: float | None = None,
     batch_invariant: bool = False,
+    deterministic: bool = True,
     return_lse: bool = False,
     out: Any = None,
 ) -> Any:
@@ -97,6 +98,8 @@ def attention(
         v_scale: The same for the values.
         batch_invariant: Make each sequence's result independent of the rest of the batch, bit for
             bit.
+        deterministic: With False, the backward pass may sum the gradient of `q` with atomics. That
+            is faster on Hopper, but the last bits can differ from run to run.
         return_lse: Also return the log-sum-exp of each query's scores.
         out: An array to write the result to. Such a call has no gradient.
 
@@ -118,6 +121,7 @@ def attention(
         seed=seed,
         fp8_scales=(q_scale, k_scale, v_scale),
         batch_invariant=batch_invariant,
+        deterministic=deterministic,
     )
     padding = query_starts, query_lengths, key_starts, key_lengths
     return _OPERATORS((q, k, v, *padding, *shared), return_lse, out)

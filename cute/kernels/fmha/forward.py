@@ -12,7 +12,7 @@ from cute import arch, tile
 from cute.kernels.fmha.config import Config
 from cute.kernels.fmha.masks import MMA_COLUMNS, TileRange
 from cute.kernels.fmha.online_softmax import LOG2_E, Merger, OnlineSoftmax, gemm, with_sink
-from cute.kernels.fmha.operands import Operands
+from cute.kernels.fmha.operands import Operands, Tiling
 from cute.kernels.fmha.rows import AnyRows, Rows, without_padding
 from cute.kernels.fmha.scoring import Pairs
 from cute.kernels.pdl import has_pdl, launch_dependents, wait_for_previous_kernel
@@ -30,7 +30,16 @@ _MERGED_SPLITS, _MERGING_THREADS = 32, 128
 
 class Outputs(NamedTuple):
     out: cute.Tensor
-    saved: cute.Tensor | None
+    saved: Any
+
+    def by_planes(self) -> Outputs:
+        """For `write`: with an array for each plane, as stores to one array need barriers."""
+        if self.saved is None:
+            return self
+        planes = (self.saved[plane, None, None, None] for plane in PLANES)
+        one = cute.make_layout(1)
+        views = [cute.make_tensor(x.iterator, cute.prepend(x.layout, one)) for x in planes]
+        return self._replace(saved=views)
 
     def write(self, operands: Operands, rows: AnyRows, *softmax: Tile) -> None:
         """`softmax` is as `OnlineSoftmax.result` gives it."""
@@ -46,7 +55,7 @@ class Outputs(NamedTuple):
             row_max = tile.where(row_sum == 0, 0.0, row_max)
             lse = row_max * (scale.factor * (1 / LOG2_E)) + cute.log(row_sum, fastmath=True)
             for plane, each in ((LSE, lse), (ROW_MAX, row_max), (ROW_SUM, row_sum)):
-                rows.store_vector(self.saved, plane, each)
+                rows.store_vector(self.saved[plane], 0, each)
         rows.store(self.out, result)
 
 
@@ -78,11 +87,11 @@ class Splits(NamedTuple):
 
 @cute.kernel
 def forward_kernel(
-    config: Config, operands: Operands, outputs: Outputs | Splits, lists: Any, splits: Any
+    tiling: Tiling, operands: Operands, outputs: Outputs | Splits, lists: Any
 ) -> None:
-    (q, k, v, *_), (m, n, (key_dim, value_dim), *_) = operands, config
+    (q, k, v, *_), (m, n, (key_dim, value_dim), *_) = operands, (config := tiling.config)
     scoring, is_transposed = operands.scoring, config.is_transposed
-    rows, split = operands.query_tiles(config, splits).own()
+    rows, split = tiling.own()
     band_mask, kv_head = operands.mask_of_queries(rows.span), rows.head // operands.group
     if lists is None:
         tile_range = operands.tile_range(band_mask, rows, n)
@@ -98,16 +107,34 @@ def forward_kernel(
     softmax = OnlineSoftmax(
         m, value_dim, scoring.softmax_scale, partial_sums, is_transposed=is_transposed
     )
-    for step in config.pipelined(tile_range.steps):
-        columns = operands.keys.rows(band_mask.columns, kv_head, tile_range.start(step), n)
-        pairs, keys = Pairs(rows, columns), columns.load(k, key_dim).to(queries.dtype)
-        scores = scoring.modified(gemm(queries, keys.T, is_transposed=is_transposed), pairs)[0]
+
+    def columns_of(step: Any) -> Any:
+        return operands.keys.rows(band_mask.columns, kv_head, tile_range.start(step), n)
+
+    def multiply(keys: Tile) -> Tile:
+        return gemm(queries, keys.to(queries.dtype).T, is_transposed=is_transposed)
+
+    def exponents(products: Tile, columns: Any, step: Any) -> tuple[Tile, Tile]:
+        scores = scoring.modified(products, pairs := Pairs(rows, columns))[0]
         scores = scoring.masked(scores, pairs, tile_range.is_partial(step))
-        softmax.add(
-            band_mask.apply(scores, rows, columns),
-            keys[:, :value_dim] if v is None else columns.load(v, value_dim).to(half),
-            scoring.dropout and scoring.dropout.is_kept(pairs),
-        )
+        return softmax.exponents(band_mask.apply(scores, rows, columns))
+
+    def accumulate(pending: tuple[Tile, Tile], columns: Any, keys: Any = None) -> None:
+        values = keys[:, :value_dim] if v is None else columns.load(v, value_dim)
+        is_kept = scoring.dropout and scoring.dropout.is_kept(Pairs(rows, columns))
+        softmax.accumulate(*pending, values.to(half), is_kept)
+
+    if not config.looks_ahead:
+        for step in config.pipelined(tile_range.steps):
+            keys = (columns := columns_of(step)).load(k, key_dim)
+            accumulate(exponents(multiply(keys), columns, step), columns, keys)
+    elif tile_range.steps > 0:
+        pending = exponents(multiply(columns_of(0).load(k, key_dim)), columns_of(0), 0)
+        for step in config.pipelined(1, tile_range.steps):
+            products = multiply(columns_of(step).load(k, key_dim))
+            accumulate(pending, columns_of(step - 1))
+            pending = exponents(products, columns_of(step), step)
+        accumulate(pending, columns_of(tile_range.steps - 1))
 
     if lists is None:
         end = tile.minimum(tile_range.end, band_mask.columns.end)
@@ -149,9 +176,8 @@ def launch_forward(
     if lists is not None:
         lists.prepare(operands)
     count = splits.needed(operands.keys.capacity(operands.k), config.width) if splits else 1
-    forward_kernel(config, operands, splits or outputs, lists, count).launch(
-        **operands.query_tiles(config, count).launch_options
-    )
+    tiling, outputs = operands.query_tiles(config, count), outputs.by_planes()
+    forward_kernel(tiling, operands, splits or outputs, lists).launch(**tiling.launch_options)
     if splits:
         merge_kernel(config.head_dims[1], operands, splits.partials, count, outputs).launch(
             grid=cute.size(operands.q.shape[:3]), block=_MERGING_THREADS, use_pdl=has_pdl()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import tile
-from cute.kernels.fmha.rows import AnyRows, GroupedRows, Span
+from cute.kernels.fmha.rows import MAX_LENGTH, AnyRows, GroupedRows, Span
 from cute.tile import Tile
 
 MMA_COLUMNS = 8
@@ -38,22 +38,29 @@ class Mask(NamedTuple):
         return clamped(first + self.low, end, start), end
 
     @cute.jit
-    def apply(self, scores: Tile, rows: AnyRows, columns: AnyRows) -> Tile:
-        """Mask a tile of scores. Most tiles are fully visible."""
+    def apply(
+        self, scores: Tile, rows: AnyRows, columns: AnyRows, *, masks_rows: bool = False
+    ) -> Tile:
+        """Mask a tile of scores. Most tiles are fully visible, and few are cut on both sides.
+
+        With `masks_rows`, the rows past the end of their sequence see nothing.
+        """
         (m, n), least, greatest = scores.shape, self.columns.start, self.columns.end - 1
-        lowest, highest = max(rows.last + self.low, least), min(rows.first + self.high, greatest)
-        if (columns.first < lowest) | (columns.last > highest):
-            # Threads differ only within a group of columns, so group offsets take no registers.
-            if isinstance(columns, GroupedRows):
-                groups, within = columns.positions.reshape(-1, MMA_COLUMNS), 0
-            else:
-                groups = MMA_COLUMNS * tile.iota(n // MMA_COLUMNS)[:, None]
-                within = columns.first + tile.iota(MMA_COLUMNS)
-            positions = rows.positions[:, None, None]
+        # Threads differ only within a group of columns, so group offsets take no registers.
+        if isinstance(columns, GroupedRows):
+            groups, within = columns.positions.reshape(-1, MMA_COLUMNS), 0
+        else:
+            groups = MMA_COLUMNS * tile.iota(n // MMA_COLUMNS)[:, None]
+            within = columns.first + tile.iota(MMA_COLUMNS)
+        positions = rows.positions[:, None, None]
+        is_cut = columns.first < max(rows.last + self.low, least)
+        if is_cut | (masks_rows and rows.last >= self.rows.end):
             low = tile.maximum(positions + self.low, least) - within
+            low = tile.where(positions < self.rows.end, low, MAX_LENGTH) if masks_rows else low
+            scores = tile.where((low <= groups).reshape(m, n), scores, -math.inf)
+        if columns.last > min(rows.first + self.high, greatest):
             high = tile.minimum(positions + self.high, greatest) - within
-            is_visible = ((low <= groups) & (groups <= high)).reshape(m, n)
-            scores = tile.where(is_visible, scores, -math.inf)
+            scores = tile.where((groups <= high).reshape(m, n), scores, -math.inf)
         return scores
 
 

@@ -50,9 +50,8 @@ def decode_kernel(
                 cache.pages, (page, row, 0), (n, KEY_DIM), evict_first=tiles.is_read_once
             )
             scores = scale.prescale(gemm(queries, keys.T, is_transposed=is_transposed))
-            softmax.add(
-                tile.where(tile.iota(n) >= n - count, scores, -math.inf), keys[:, :VALUE_DIM]
-            )
+            scores = tile.where(tile.iota(n) >= n - count, scores, -math.inf)
+            softmax.accumulate(*softmax.exponents(scores), keys[:, :VALUE_DIM])
 
         (result, *statistics), (first_worker, last_worker) = (
             softmax.result(),

@@ -68,8 +68,11 @@ class Exponent(NamedTuple):
         factor = bits.bitcast(cute.Float32)
         return cls(row_max, factor, row_max * factor)
 
+    def exponents(self, scores: Any) -> Any:
+        return scores * self.factor - self.offset
+
     def weights(self, scores: Any) -> Any:
-        return exp2(scores * self.factor - self.offset)
+        return exp2(self.exponents(scores))
 
     def correction(self, old_max: Any) -> Any:
         """The factor that rescales weights that were computed with an earlier maximum."""
@@ -118,16 +121,21 @@ class OnlineSoftmax:
         self._row_max = tile.full((rows, 1), LOWEST)
         self._row_sums, self._acc = tile.zeros((rows, partial_sums)), tile.zeros((rows, head_dim))
 
-    def add(self, scores: Tile, values: Tile, is_kept: Tile | None = None) -> None:
-        """`scores` have been through `Scale.prescale`.
+    def exponents(self, scores: Tile) -> tuple[Tile, Tile]:
+        """Update the maximum with `scores`, which have been through `Scale.prescale`.
 
-        A weight that is not `is_kept` counts in its row's sum, but not in the result (dropout).
+        It returns the weights' exponents, and the factor that rescales the sums so far. Pass both
+        to `accumulate` before the next call.
         """
-        rows, partial_sums = self._row_sums.shape
         row_max = tile.maximum(self._row_max, scores.max(1, keepdims=True))
-        exponent = Exponent.of(row_max, self._scale)
-        weights, rescale = exponent.weights(scores), exponent.correction(self._row_max)
-        self._row_max = row_max
+        exponent, old_max, self._row_max = Exponent.of(row_max, self._scale), self._row_max, row_max
+        return exponent.exponents(scores), exponent.correction(old_max)
+
+    def accumulate(
+        self, exponents: Tile, rescale: Tile, values: Tile, is_kept: Tile | None = None
+    ) -> None:
+        """A weight that is not `is_kept` counts in its row's sum, but not in the result."""
+        (rows, partial_sums), weights = self._row_sums.shape, exp2(exponents)
         self._row_sums = self._row_sums * rescale + weights.reshape(rows, -1, partial_sums).sum(1)
         # This waits for the previous GEMM, whose operand registers the 16-bit weights can reuse.
         acc = self._acc * rescale

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import cute
-from cute.kernels.fmha.config import Config, grid, tile_coordinates
+from cute.kernels.fmha.config import Config
 from cute.kernels.fmha.masks import Mask, MaskOptions, TileRange
-from cute.kernels.fmha.rows import AnyRows, GroupedRows, Rows, Span, check_reach
+from cute.kernels.fmha.rows import AnyRows, GroupedRows, Grouping, Rows, Span, check_reach
+from cute.kernels.fmha.scheduling import Grid
 from cute.kernels.fmha.scoring import Scoring
 from cute.kernels.fmha.sequences import Padded
 
@@ -64,50 +65,51 @@ class Operands(NamedTuple):
         return TileRange.anchored(*mask.column_range(rows), width, mask.columns.start)
 
     def query_tiles(self, config: Config, splits: Any = 1) -> Tiling:
-        return Tiling(config, self.queries, self.q, splits, config.grouping)
+        """On the host: a block for each tile of queries, and for each of `splits`."""
+        return Tiling.of(config, self.queries, self.q, splits, config.grouping)
 
     def key_tiles(self, config: Config) -> Tiling:
-        return Tiling(config, self.keys, self.k, last_first=False)
-
-
-class _Extents(NamedTuple):
-    shape: tuple[Any, ...]
+        return Tiling.of(config, self.keys, self.k, 1, None)._replace(last_first=False)
 
 
 class Tiling(NamedTuple):
-    """A block for each tile of rows of `x`, and for each of `splits`."""
+    """The tiles of rows of `x`, as a kernel's blocks own them."""
 
     config: Config
     sequences: Any
     x: cute.Tensor
-    splits: Any = 1
-    grouping: Any = None
+    grid: Grid
+    is_split: bool
+    grouping: Grouping | None
     last_first: bool = True
 
-    @property
-    def _extents(self) -> Any:
-        batch, heads, length = self.sequences.tiled_shape(self.x, self.config.rows)
-        if self.grouping:
-            heads, length = heads // self.grouping.heads, length * self.grouping.rows
-        return _Extents((self.splits * batch, heads, length, 1))
+    @classmethod
+    def of(
+        cls, config: Config, sequences: Any, x: cute.Tensor, splits: Any, grouping: Grouping | None
+    ) -> Tiling:
+        batch, heads, length = sequences.tiled_shape(x, config.rows)
+        if grouping:
+            heads, length = heads // grouping.heads, length * grouping.rows
+        tiles = cute.ceil_div(length, config.rows)
+        grid = Grid.of(splits * batch, heads, tiles, config.multiprocessors)
+        return cls(config, sequences, x, grid, not isinstance(splits, int), grouping)
 
     @property
     def launch_options(self) -> dict[str, Any]:
-        config = self.config
         return {
-            "grid": grid(config, self._extents),
-            "block": config.threads,
-            "persistent": config.multiprocessors,
-            "min_blocks_per_mp": config.resident,
+            "grid": self.grid.size,
+            "block": self.config.threads,
+            "persistent": self.config.multiprocessors,
+            "min_blocks_per_mp": self.config.resident,
         }
 
     def own(self) -> tuple[AnyRows, Any]:
         """This block's rows, and the number of its split."""
         size, split = self.config.rows, 0
-        batch, head, row = tile_coordinates(self.config, self._extents, last_first=self.last_first)
-        if not isinstance(self.splits, int):
+        batch, head, number = self.grid.own(last_first=self.last_first)
+        if self.is_split:
             split, batch = divmod(batch, self.x.shape[0])
-        span, row = self.sequences.locate(self.x, batch, row, size)
+        span, row = self.sequences.locate(self.x, batch, number * size, size)
         if self.grouping:
             return GroupedRows(span, head * self.grouping.heads, row, size, self.grouping), split
         return Rows(span, head, row, size), split

@@ -134,12 +134,21 @@ def _splits(variation: Variation, given: Given, machine: Machine, tiles: Config)
 
 
 def plan_forward(variation: Variation, given: Given) -> Call | None:
-    q = variation.views(given)[0]
+    q, k, _ = variation.views(given)
     if 0 in q.shape[:3]:
         return None
     machine, head_dims, scoring = _prepared(variation, given)
     tiles = variation.forward_tiles(given, machine, head_dims)
     lists = variation.lists(given, tiles, scoring.mask_mod, of_keys=False)
+    if (
+        scoring.is_plain
+        and not (lists or tiles.grouping)
+        and variation.has_backward
+        and k.dtype.width == 16
+    ):
+        sees_all = min(given.before, given.after) >= MAX_LENGTH and variation.may_split
+        is_known = sees_all and isinstance(q.shape[2], int) and not given.batch_invariant
+        tiles = config.for_short_heads(machine, tiles, q.shape[2] if is_known else None)
     sequences = variation.sequences(given, tiles, None)
     operands = _operands(variation, given, machine, scoring, sequences, has_lists=bool(lists))
     splits = (
@@ -162,9 +171,15 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
     if 0 in k.shape[:2]:
         return None
     machine, head_dims, scoring = _prepared(variation, given)
-    tiles = dq_tiles, dkv_tiles = variation.backward_tiles(given, machine, head_dims)
+    dq_tiles, dkv_tiles = variation.backward_tiles(given, machine, head_dims)
+    adds_dq = not (given.deterministic or given.needs_bias or given.key_starts)
+    if adds_dq := adds_dq and config.can_add_dq(machine, head_dims):
+        dq_tiles = config.for_statistics(head_dims)
+    tiles = dq_tiles, dkv_tiles
     lists = tuple(
         variation.lists(given, each, scoring.mask_mod, of_keys=of_keys)
+        if of_keys or not adds_dq
+        else None
         for each, of_keys in ((dq_tiles, False), (dkv_tiles, True))
     )
     sequences = variation.sequences(given, dq_tiles, dkv_tiles)
@@ -174,10 +189,13 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
         for axes in (variation.query_axes, variation.key_axes)
     )
     dout = like_q("dout", describe=partial(mainloop_operand, machine=machine, along=-1))
+    if adds_dq and (direct := like_q("dout")).argument.spec.access == dout.argument.spec.access:
+        dout = dout if dout.argument.realign else direct  # Threads load it too, in whole vectors.
     length = (variation.tile_count(given, q, dkv_tiles.width) + 1) * dkv_tiles.width
     scratch = (
         Result(cute.Float32, (len(COLUMNS), *q.shape[:2], length)),
         Result(cute.Int32, (variation.sequence_count(given), q.shape[1])),
+        Result(cute.Float32, (*q.shape[:2], length, head_dims[0])) if adds_dq else None,
     )
     gradients = Gradients(
         like_q("dq"),
@@ -189,5 +207,13 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
     outputs = Outputs(like_q("out"), given.passed("saved"))
     upstream = Outputs(dout, given.passed("dlse"))
     return Call(
-        launch_backward, machine, tiles, operands, outputs, upstream, scratch, gradients, lists
+        launch_backward,
+        machine,
+        tiles,
+        operands,
+        outputs,
+        upstream,
+        scratch,
+        gradients,
+        lists,
     )

@@ -111,6 +111,11 @@ class Scoring(NamedTuple):
         return bool(self.score_mod or self.bias)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether scores are only scaled."""
+        return self.softcap is None and not (self._has_expression or self.mask_mod or self.dropout)
+
+    @property
     def softmax_scale(self) -> Scale:
         """The scale that is left for the softmax to apply to the results of `modified`."""
         if self._has_expression:

@@ -91,6 +91,7 @@ def attention_varlen(
     q_scale: float | None = None,
     k_scale: float | None = None,
     v_scale: float | None = None,
+    deterministic: bool = True,
     return_lse: bool = False,
     out: Any = None,
 ) -> Any:
@@ -126,5 +127,6 @@ def attention_varlen(
         dropout=dropout,
         seed=seed,
         fp8_scales=(q_scale, k_scale, v_scale),
+        deterministic=deterministic,
     )
     return _OPERATORS((q, k, v, cu_seqlens_q, cu_seqlens_k, *shared), return_lse, out)

@@ -76,9 +76,9 @@ def outputs_alias(gpu: Emitter) -> Any:
     return scalar(gpu.parameters.get(outputs_alias, "i32", compute), Int32) != 0
 
 
-def _blocks_per_multiprocessor(kernel: Kernel) -> int:
+def blocks_per_multiprocessor(kernel: Kernel, shared_bytes: int) -> int:
     shared, registers = current().target.shared, current().target.registers.per_multiprocessor
-    by_shared = shared.per_multiprocessor // max(kernel["shared_bytes"] + shared.reserved, 1)
+    by_shared = shared.per_multiprocessor // max(shared_bytes + shared.reserved, 1)
     takes_all = any(role.get("registers") for role in kernel.ops("tile.role"))
     by_registers = 1 if takes_all else registers // _USUAL_REGISTERS // kernel.launched_threads
     by_memory = min(by_shared, kernel.get("resident_blocks", by_shared))
@@ -98,7 +98,7 @@ def _linearized(kernel: Kernel, grid: list[Any]) -> tuple[list[Any], list[Any]]:
     fix = "make each extent a multiple of the cluster's, with at most 2^30 blocks in all."
     numeric.require(fits, LaunchError, message, *grid, fix=fix)
     if multiprocessors := kernel.get("multiprocessors"):
-        resident = multiprocessors * _blocks_per_multiprocessor(kernel)
+        resident = multiprocessors * blocks_per_multiprocessor(kernel, kernel["shared_bytes"])
         total = operate("min", total, max(resident // prod(cluster), 1))
     return [total * cluster[0], *cluster[1:]], counts
 

@@ -98,6 +98,7 @@ class Load(RegionAccess):
         "multicast": tuple,
         "stage": int,
         "stays": bool,
+        "prefetch": bool,
     },
 )
 class AsyncCopy(RegionAccess):

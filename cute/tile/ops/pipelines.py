@@ -20,12 +20,13 @@ class PipelineOp(TileOp):
     {"barriers": "tile"},
     "pipeline",
     {"stages": int, "blocks": int, "releases": int},
-    decisions={"cta_group": int, "commits": int},
+    decisions={"cta_group": int, "commits": int, "may_double": bool},
 )
 class Pipeline(TileOp):
     """A pipeline whose stages are empty after that many `releases`, from that many `blocks`.
 
     If threads fill the stages, and no engine, each is full after the `commits` of that many warps.
+    One that `may_double` gets a second stage from allocate-memory, if that fits.
     With a `cta_group` of 2, a pair of blocks shares it, and the first one runs its MMAs.
     """
 

@@ -9,11 +9,14 @@ from math import inf
 from cute.core.tuples import round_up
 from cute.dialects.ir.builder import current
 from cute.errors import ArchitectureError
+from cute.tile.analysis import views
 from cute.tile.analysis.effects import ByteRange, Effect, buffer_effects, completions
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import arguments_of, erase, redefine
 from cute.tile.ir.graph import Kernel, Node, Var
+from cute.tile.ir.shared_layout import SharedLayout
 from cute.tile.ir.types import buffer
+from cute.tile.lowering.launch import blocks_per_multiprocessor
 
 _DOUBLE_BUFFERED = 2
 
@@ -24,6 +27,9 @@ def allocate_memory(kernel: Kernel, backend: TileBackend) -> None:
         _SharedMemory(kernel.attribute("cute.shared_bytes")),
         live_ends(kernel, buffer_effects),
     )
+    for pipeline in kernel.ops("tile.make_pipeline"):
+        if pipeline.named.pop("may_double", False):
+            _double_if_free(pipeline, ends)
     dropped = []
     for node in kernel.ops("tile.alloc"):
         memory.free_before(node.position)
@@ -39,6 +45,45 @@ def allocate_memory(kernel: Kernel, backend: TileBackend) -> None:
         )
         erase(node)
     kernel.named["shared_bytes"] = memory.peak
+
+
+def _double_if_free(pipeline: Node, ends: dict[Var, float]) -> None:
+    """With one stage, an outer loop's load stalls the producer until the iteration before ends.
+
+    A second stage must not cost the multiprocessor a block.
+    """
+    kernel = pipeline.kernel
+    indices = (
+        x.result
+        for state in pipeline.result.users
+        for y in state.results
+        for x in y.users
+        if x.results
+    )
+    stages = (each for index in indices for each in views.stage_views(index))
+    kinds = {x: x.kind for x in map(views.allocation_of, stages)}
+    barriers = pipeline["barriers"]
+    kinds[barriers] = barriers.kind
+    before = _resident_blocks(kernel, ends)
+    for var, kind in kinds.items():
+        layout = SharedLayout.row_major((4,), kind.layout.item) if var is barriers else kind.layout
+        var.set_kind(buffer(kind.dtype, layout, 1 if var is barriers else _DOUBLE_BUFFERED))
+    if before and _resident_blocks(kernel, ends) == before:
+        pipeline.named["stages"] = _DOUBLE_BUFFERED
+    else:
+        for var, kind in kinds.items():
+            var.set_kind(kind)
+
+
+def _resident_blocks(kernel: Kernel, ends: dict[Var, float]) -> int:
+    """How many fit in a multiprocessor with the buffers as they are now."""
+    memory = _SharedMemory(kernel.attribute("cute.shared_bytes"))
+    for node in kernel.ops("tile.alloc"):
+        memory.free_before(node.position)
+        if memory.place(node).end > memory.capacity:
+            return 0
+        memory.take(node, inf if node.get("permanent") else ends[node.result])
+    return blocks_per_multiprocessor(kernel, memory.peak)
 
 
 def _end_of(node: Node) -> int:

@@ -82,6 +82,10 @@ class _Pipeline:
         )
         if self.role != LOAD:
             self._pipeline.node.named["commits"] = warps[self.role]
+        elif (copy := self._writers[0]).is_in_loop and not any(
+            x.get("stages") for x in copy.ancestors()
+        ):
+            self._pipeline.node.named["may_double"] = True
         return self._pipeline
 
     def _state(self, start: InsertionPoint, role: str, *, is_producer: bool) -> Var:

@@ -72,6 +72,7 @@ _PASSES = (
     insert_conversions,
     allocate_memory,
     create_descriptors,
+    tma_loads.prefetch_loads,
     deferred_stores.defer_stores,
     fences.insert_fences,
     insert_barriers,

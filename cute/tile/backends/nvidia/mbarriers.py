@@ -13,6 +13,7 @@ from cute.dialects.ir.control import only_if
 from cute.dialects.ir.handles import Pointer
 from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.backend import Rules
+from cute.tile.backends.nvidia import tma_loads
 from cute.tile.ir.editing import InsertionPoint
 from cute.tile.ir.graph import Node, Var
 from cute.tile.ir.shared_layout import SharedLayout
@@ -94,10 +95,12 @@ def _initialize(node: Node, gpu: Emitter) -> None:
 
 def _acquire(node: Node, gpu: Emitter) -> Value:
     state = gpu[node["state"]]
+    copies = [user for user in node["state"].users if user.name == "tile.async_copy"]
+    for copy in (each for each in copies if each.get("prefetch")):
+        tma_loads.prefetch(copy, gpu)
     state.wait(state.barriers.empty)
     if state.barriers.commits:
         return value_of(state.stage, Int32)
-    copies = (user for user in node["state"].users if user.name == "tile.async_copy")
     sizes = ((gpu[x["descriptor"]].has_elements, x["dst"].layout) for x in copies)
     total = sum(select(is_loaded, prod(x.shape) * x.item, 0) for is_loaded, x in sizes)
     group = state.barriers.cta_group  # In a pair, the first block's barrier counts for both.

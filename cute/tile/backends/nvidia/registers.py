@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +19,9 @@ from cute.tile.ir.graph import Kernel, Node
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import when
 
-_FOR_PRODUCERS, _MOST = 32, 248
+_FEWEST, _FOR_PRODUCERS, _MOST = 24, 32, 248
+_MANY_MMAS = 4
+"""With so many accumulators, the last registers are worth more to the consumers."""
 _BESIDE_ACCUMULATOR = 26
 """The registers that ptxas needs around a wgmma's own."""
 _HALVED_COLUMNS = 128
@@ -53,7 +56,10 @@ def allocate_registers(kernel: Kernel, backend: TileBackend) -> None:
 
 def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
     """Roles that have not `asked` for a number of registers get equal ones."""
-    roles, fixed = kernel.ops("tile.role"), {LOAD: _FOR_PRODUCERS, **asked}
+    is_tight = any(
+        n >= _MANY_MMAS for n in Counter(x.block for x in kernel.ops("tile.mma")).values()
+    )
+    roles, fixed = kernel.ops("tile.role"), {LOAD: _FEWEST if is_tight else _FOR_PRODUCERS, **asked}
     sizes = {x["name"]: round_up(x["warps"] * WARP_SIZE, WARPGROUP_SIZE) for x in roles}
     even = _even_share(kernel, threads := sum(sizes.values()))
     spare = even * threads - sum(fixed.get(name, 0) * size for name, size in sizes.items())

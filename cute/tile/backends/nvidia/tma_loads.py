@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate, product
 from math import prod
@@ -20,8 +21,9 @@ from cute.dialects.ir.definitions import UNLISTED
 from cute.dialects.ir.packing import pack
 from cute.dialects.ir.types import text_of
 from cute.isa.nvidia import tma
+from cute.tile.analysis import views
 from cute.tile.analysis.vectorization import WORD
-from cute.tile.backend import Rules
+from cute.tile.backend import Rules, TileBackend
 from cute.tile.backends.nvidia import im2col
 from cute.tile.backends.nvidia.tma import (
     WINDOW_END,
@@ -31,10 +33,12 @@ from cute.tile.backends.nvidia.tma import (
     corner_of,
     starts_of,
 )
-from cute.tile.ir.graph import Node
+from cute.tile.ir.graph import Kernel, Node
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import for_range, when
 from cute.tile.lowering.launch import Host, is_empty
+
+_FEW_STAGES = 2
 
 
 class Descriptor(NamedTuple):
@@ -87,8 +91,10 @@ def _clear_if_empty(node: Node, gpu: Emitter) -> None:
         arch.sync_threads()
 
 
-def _multicast(cluster: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Any, Value]:
+def _multicast(cluster: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Any, Value | None]:
     """This block's number among those that differ only along `axes`, and the mask of them."""
+    if not axes:
+        return 0, None
     position, steps = arch.block_in_cluster_idx(), list(accumulate(cluster, mul, initial=1))
     number, first, ranks = 0, Int32(0), [0]
     for axis, extent in enumerate(cluster):
@@ -100,37 +106,67 @@ def _multicast(cluster: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Any, Va
     return number, value_of(sum(1 << rank for rank in ranks) << first, Uint16)
 
 
+def _boxes(node: Node, gpu: Emitter, share: Any) -> Iterator[tuple[list[Any], list[Any]]]:
+    """For each box of this block's `share` of a load, its corner in the tile and in the tensor."""
+    shared, starts = node["dst"].layout, starts_of(node, gpu)
+    columns, rows = (*node["descriptor"].node["box"], 1)[:2]
+    height = shared.rows // prod(node.kernel.cluster[axis] for axis in node.get("multicast", ()))
+    if (axis := node.get("halved_axis")) is not None:
+        starts[node["axes"].index(axis)] += arch.block_idx_in_cluster() * shared.shape[axis]
+    for column, row in product(
+        range(0, shared.shape[shared.axis], columns), range(0, height, rows)
+    ):
+        at = [
+            column if x == shared.axis else share * height + row for x in range(len(shared.shape))
+        ]
+        if node["window"]:
+            yield at, im2col.coordinates(node, gpu, starts[-1] + column, at[0])
+        else:
+            yield at, corner_of(node, starts, at)
+
+
 def _load(node: Node, gpu: Emitter) -> None:
     """Blocks that share a tile each load some rows of it, for all of them."""
-    array, state, starts = gpu[node["dst"]], gpu[node["state"]], starts_of(node, gpu)
-    shared, cluster, axes = array.layout, node.kernel.cluster, node.get("multicast", ())
-    columns, rows = (*node["descriptor"].node["box"], 1)[:2]
-    share, receivers = _multicast(cluster, axes) if axes else (0, None)
-    height = shared.rows // prod(cluster[axis] for axis in axes)
+    array, state = gpu[node["dst"]], gpu[node["state"]]
+    share, receivers = _multicast(node.kernel.cluster, node.get("multicast", ()))
     name, given = "isa.tma_load", dict[str, Any](im2col=bool(node["window"]))
     if state.barriers.cta_group > 1:
         name, given = "isa.tma_load_pair", {"block": value_of(0, Int32)}
-    if (axis := node.get("halved_axis")) is not None:
-        starts[node["axes"].index(axis)] += arch.block_idx_in_cluster() * shared.shape[axis]
-    boxes = product(range(0, shared.shape[shared.axis], columns), range(0, height, rows))
     with when(gpu[node["descriptor"]].has_elements), arch.elect_one():
-        for column, row in boxes:
-            at = [
-                column if x == shared.axis else share * height + row
-                for x in range(len(shared.shape))
-            ]
-            if node["window"]:
-                corner = im2col.coordinates(node, gpu, starts[-1] + column, at[0])
-            else:
-                corner = corner_of(node, starts, at)
+        for at, corner in _boxes(node, gpu, share):
             current().emit(
                 name,
                 **given,
-                dst=array.pointer(shared.unswizzled(at), tma.SHARED_ALIGNMENT).value,
+                dst=array.pointer(array.layout.unswizzled(at), tma.SHARED_ALIGNMENT).value,
                 barrier=state.barriers.full(state.stage).value,
                 blocks=receivers,
                 **box_operands(node, gpu, corner),
             )
+
+
+def prefetch(node: Node, gpu: Emitter) -> None:
+    """Start to bring the tile of a load into L2."""
+    share, _ = _multicast(node.kernel.cluster, node.get("multicast", ()))
+    with when(gpu[node["descriptor"]].has_elements), arch.elect_one():
+        for _, corner in _boxes(node, gpu, share):
+            operands = box_operands(node, gpu, corner)
+            current().emit("isa.tma_prefetch", map=operands["map"], coord=operands["coord"])
+
+
+def prefetch_loads(kernel: Kernel, backend: TileBackend) -> None:
+    """Let a load that must wait long for its stage bring its tile into L2 meanwhile."""
+    for copy in kernel.ops("tile.async_copy"):
+        if copy["engine"] != Tma.name or not copy.is_in_loop or copy["window"]:
+            continue
+        stages, acquire = (
+            views.allocation_of(copy["dst"]).kind.stages,
+            copy["dst"].node["index"].node,
+        )
+        # A tile that is read once comes from DRAM, which takes longer than a second stage hides.
+        is_late = stages <= (_FEW_STAGES if copy["evict_first"] else 1)
+        places = filter(None, (copy["at"], copy["end"]))
+        if is_late and all(each.node.position < acquire.position for each in places):
+            copy.named["prefetch"] = True
 
 
 RULES: Rules = {
