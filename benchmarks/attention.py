@@ -15,6 +15,8 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import product
 from statistics import median
 from typing import NamedTuple
@@ -26,7 +28,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from cute import kernels
+from cute import compat, kernels
 
 TOLERANCE = 1e-2
 PAGE, KEY_DIM, VALUE_DIM = 64, 576, 512
@@ -40,7 +42,8 @@ class Bench(NamedTuple):
     calls: int
     tokens: int
     heads: int
-    lengths: tuple[int, int]
+    lengths: tuple[int, ...]
+    vision: tuple[int, int, int]
     requests: tuple[int, ...]
     cached: tuple[int, ...]
     copied_bytes: int
@@ -66,7 +69,8 @@ GPU = Bench(
     calls=10,
     tokens=16384,
     heads=16,
-    lengths=(2048, 8192),
+    lengths=(512, 2048, 8192),
+    vision=(64, 12, 197),
     requests=(128, 4, 1),
     cached=(4096, 8192),
     copied_bytes=512 << 20,
@@ -81,6 +85,7 @@ CPU = Bench(
     tokens=512,
     heads=2,
     lengths=(256, 512),
+    vision=(2, 2, 197),
     requests=(3,),
     cached=(100,),
     copied_bytes=1 << 20,
@@ -137,18 +142,24 @@ def pytorch(backend, q, k, v, causal=False):
         return scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
-BACKENDS = {
-    "cuDNN": partial(pytorch, SDPBackend.CUDNN_ATTENTION),
-    "flash": partial(pytorch, SDPBackend.FLASH_ATTENTION),
-}
+def flash_attention_4(q, k, v, causal=False):
+    """Its package must be installed. It runs through the `cutlass` alias."""
+    compat.install()
+    function = import_module("flash_attn.cute.interface").flash_attn_func
+    return function(*(x.transpose(1, 2) for x in (q, k, v)), causal=causal)[0].transpose(1, 2)
+
+
+BACKENDS = {"cuDNN": partial(pytorch, SDPBackend.CUDNN_ATTENTION)}
+if find_spec("flash_attn"):
+    BACKENDS["FlashAttention-4"] = flash_attention_4
 
 
 def triangle(q, causal):
     return q.new_ones(q.shape[2], q.shape[2], dtype=torch.bool).tril() if causal else None
 
 
-def forward(bench, head_dim, length, causal):
-    q, k, v = bench.operands(length, head_dim)
+def forward(bench, head_dim, length, causal, shape=None):
+    q, k, v = bench.random(3, *shape, head_dim) if shape else bench.operands(length, head_dim)
     visible = triangle(q, causal)
 
     def prepare(function):
@@ -162,7 +173,7 @@ def forward(bench, head_dim, length, causal):
     )
 
 
-def backward(bench, head_dim, length, causal):
+def backward(bench, head_dim, length, causal, deterministic=True):
     *inputs, grad_out = bench.operands(length, head_dim, 4)
     visible = triangle(grad_out, causal)
 
@@ -177,8 +188,8 @@ def backward(bench, head_dim, length, causal):
         return torch.stack(torch.autograd.grad(out, leaves, grad_out[at].double()))
 
     return Case(
-        prepare(kernels.attention),
-        [Peer(name, partial(prepare, BACKENDS[name])) for name in ("flash", "cuDNN")],
+        prepare(partial(kernels.attention, deterministic=deterministic)),
+        [Peer(name, partial(prepare, function)) for name, function in BACKENDS.items()],
         by_heads(gradients, grad_out),
         10 * grad_out.numel() * length / (1 + causal),
     )
@@ -277,6 +288,16 @@ def dense_shapes(bench):
 def dense_cases(bench, head_dim):
     for make, (shape, arguments) in product((forward, backward), dense_shapes(bench)):
         yield f"{make.__name__}, dim {head_dim}", shape, make, (head_dim, *arguments)
+    for shape, arguments in dense_shapes(bench) if head_dim <= 128 else ():
+        yield (
+            f"backward with atomics, dim {head_dim}",
+            shape,
+            backward,
+            (head_dim, *arguments, False),
+        )
+    if head_dim == 64:
+        shape = "{} x {} heads x {}".format(*bench.vision)
+        yield "forward, dim 64", shape, forward, (64, bench.vision[2], False, bench.vision)
 
 
 def cases(bench):
@@ -284,7 +305,7 @@ def cases(bench):
     yield from dense_cases(bench, 128)
     for batch, heads, mean in product(bench.requests, (16, 128), bench.cached):
         yield f"MLA, {heads} heads", f"{batch} x about {mean}", mla, (heads, batch, mean)
-    length, usual = bench.lengths[1], bench.selected[-2]
+    length, usual = bench.lengths[-1], bench.selected[-2]
     yield "block-sparse", f"{bench.tokens // length} x {length}, a quarter", block_sparse, (length,)
     sweeps = {
         "NSA, by blocks": [(length, length, blocks) for blocks in bench.selected],
