@@ -5,7 +5,7 @@ import torch
 
 import cute
 from cute import tile
-from tests.tile.support import compiled, instructions, numbers, run
+from tests.tile.support import instructions, numbers, run
 
 pytestmark = pytest.mark.usefixtures("checked")
 slow = pytest.mark.slow
@@ -97,13 +97,32 @@ def test_chained_gemms_take_a_from_tensor_memory(rows, block, overlap):
     assert torch.equal(out, wanted) and not instructions(function)["mma.sync"]
 
 
-def test_too_many_columns_are_refused():
+def test_an_accumulator_that_tensor_memory_has_no_room_for_stays_in_registers():
+    """As in MLA, 64 rows of 512 columns would leave none for the scores."""
+
+    def kernel(q, kv, out):
+        queries, acc = tile.load(q, (0, 0), (64, 32)), tile.zeros((64, 512))
+        for step in tile.pipelined(2, stages=2):
+            values = tile.load(kv, (step * 32, 0), (32, 512))
+            acc = tile.gemm((queries @ values[:, :32].T).to(cute.Float16), values, acc)
+        tile.store(out, acc)
+
+    q, kv, out = numbers(64, 32), numbers(64, 512, seed=1), torch.zeros(64, 512)
+    used = instructions(run(kernel, q, kv, out, arch="sm_100a", block=256))
+    assert torch.equal(out, q.float() @ kv[:, :32].float().T @ kv.float())
+    assert used["tcgen05.mma"] and used["mma.sync"]
+
+
+@slow
+@pytest.mark.parametrize("are_live_together", [False, True])
+def test_only_accumulators_that_are_live_together_must_fit(are_live_together):
     def kernel(a, out):
         left = tile.load(a, (0, 0), (64, 64))
-        results = [left @ tile.load(a, (n, 0), (256, 64)).T for n in range(3)]
-        tile.store(out, results[0] + results[1] + results[2])
+        results = (left @ tile.load(a, (n, 0), (256, 64)).T for n in range(3))
+        for n, result in enumerate(list(results) if are_live_together else results):
+            tile.store(out, result, (64 * n, 0))
 
-    with pytest.raises(cute.ArchitectureError, match="tensor memory has no room"):
-        assert compiled(
-            kernel, numbers(512, 64), torch.zeros(64, 256), arch="sm_100a", block=512
-        ).ptx
+    a, out = numbers(258, 64), torch.zeros(192, 256)
+    used = instructions(run(kernel, a, out, arch="sm_100a", block=512))
+    assert torch.equal(out, torch.cat([a[:64].float() @ a[n:][:256].float().T for n in range(3)]))
+    assert used["tcgen05.mma"] and bool(used["mma.sync"]) == are_live_together

@@ -163,6 +163,19 @@ def _clone(node: Node, block: Block, values: dict[Var, Var], only: Slice | None)
     return copy
 
 
+def copy_of(kernel: Kernel) -> Kernel:
+    """A graph on which passes can be tried, with no effect on `kernel`."""
+    values: dict[Var, Var] = {}
+    cloned = _clone(kernel, kernel.body, values, None)
+    copy = Kernel(**vars(cloned) | {"block": None})
+    copy.body.owner = copy
+    for argument in copy.body.arguments:
+        argument.node = copy
+    for old, new in values.items():
+        new.value = old.value
+    return copy
+
+
 def add_block(node: Node, terminator: str) -> Block:
     node.blocks.append(block := Block(node))
     node.regions = len(node.blocks)

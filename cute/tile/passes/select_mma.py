@@ -27,7 +27,7 @@ def select_mma(kernel: Kernel, backend: TileBackend) -> None:
     by_rows = len(gemms) > 1 or bool(kernel.ops(*_ALONG_AN_AXIS))
     for gemm in gemms:
         gemm.set_location()
-        best = _best_tiling(gemm, backend, by_rows=by_rows)
+        best = best_tiling(gemm, backend, by_rows=by_rows)
         chosen = {"atom": str(best.atom), "split": best.split} if best else {"split": (1, 1)}
         redefine(gemm, "tile.mma", **{**arguments_of(gemm), "atom": "", **chosen})
     for gemm in kernel.ops("tile.sparse_gemm"):
@@ -60,7 +60,7 @@ def tilings(gemm: Node, backend: TileBackend, shape: Shape) -> Iterator[MmaTilin
                 yield MmaTiling((m, n, k), threads, atom, (down, across))
 
 
-def _best_tiling(gemm: Node, backend: TileBackend, *, by_rows: bool) -> MmaTiling | None:
+def best_tiling(gemm: Node, backend: TileBackend, *, by_rows: bool) -> MmaTiling | None:
     """With `by_rows`, whole rows stay in a warp if they can, for a reduction or another GEMM."""
     is_computed = views.root_of(gemm["a"]).node.name in ("tile.pointwise", "tile.regroup")
     wants_async = not (is_computed and gemm.result.shape[1] <= _NARROW)

@@ -16,12 +16,14 @@ from cute.tile.backend import Pass, ScaledFormats
 from cute.tile.backends.nvidia import tcgen05, tensor_memory
 from cute.tile.backends.nvidia.backend import Nvidia
 from cute.tile.backends.nvidia.deferred_stores import defer_stores
+from cute.tile.backends.nvidia.fit_tensor_memory import fit_tensor_memory
 from cute.tile.backends.nvidia.mma_role import pair_ctas, specialize_mma
 from cute.tile.backends.nvidia.scaled_mma import STEP_BYTES, containers
 from cute.tile.backends.nvidia.tensor_memory import COLUMNS, LANES, scale_columns
 from cute.tile.ir.register_layout import Shape
 from cute.tile.passes.assign_roles import assign_roles
 from cute.tile.passes.insert_waits import insert_waits
+from cute.tile.passes.select_mma import select_mma
 from cute.tile.passes.specialize_warps import specialize_warps
 
 _WIDEST = 256
@@ -34,6 +36,7 @@ class Blackwell(Nvidia):
 
     def passes(self) -> Sequence[Pass]:
         added: dict[Pass, list[Pass]] = {
+            select_mma: [fit_tensor_memory],
             specialize_warps: [specialize_mma, pair_ctas],
             insert_waits: [tcgen05.track_mmas, tensor_memory.allocate_tensor_memory],
         }
