@@ -22,10 +22,12 @@ def matmul_kernel(a, b, c, shape: cute.Constexpr, stages: cute.Constexpr):
 
 
 @cute.jit
-def matmul(a, b, c, shape: cute.Constexpr = (128, 256, 64), stages: cute.Constexpr = 4):
-    pair = 2 if cute.arch.target().max_cluster_blocks > 1 else 1
+def matmul(a, b, c, shape: cute.Constexpr = None, stages: cute.Constexpr = 4):
+    target = cute.arch.target()  # GPUs with less shared memory get smaller tiles or fewer stages.
+    shape = shape or (128, 256 if target.shared_bytes > 160_000 else 128, 64)
+    stages = stages if target.shared_bytes > 200_000 else min(stages, 2)
+    pair = 2 if target.max_cluster_blocks > 1 else 1
     rows, columns = cute.ceil_div(c.shape, shape[:2])
-    stages = stages if pair == 2 else min(stages, 2)  # Ampere has less shared memory.
     matmul_kernel(*map(tile.aligned, (a, b, c)), shape, stages).launch(
         grid=(cute.round_up(rows, pair), columns),
         block=256,

@@ -15,7 +15,8 @@ from cute import tile
 @cute.kernel
 def attention_kernel(q, k, v, out, size: cute.Constexpr, causal: cute.Constexpr, m: cute.Constexpr):
     block, head, batch = cute.arch.block_idx()
-    n, scale = 128, math.log2(math.e) / math.sqrt(size)
+    n = 128 if cute.arch.target().shared_bytes > 160_000 else 64  # Keys per iteration.
+    scale = math.log2(math.e) / math.sqrt(size)
     first = (cute.arch.grid_dim()[0] - 1 - block) * m  # Causal blocks with the most work go first.
     queries = tile.load(q, (batch, head, first, 0), (m, size))
     end = min(k.shape[2], first + m) if causal else k.shape[2]

@@ -10,12 +10,11 @@ from torch.nn import functional
 
 import cute
 from cute import kernels, tile
-from cute.compiler.decorators import Call
-from cute.kernels import variants
 from cute.kernels.matmul import heuristics
 from tests.amd.support import needs_toolchain, usages
 from tests.fuzz import tiles
 from tests.helpers import compile_kernel, fake
+from tests.kernels.compiles import compiled_kernels
 from tests.tile.support import compiled
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -103,18 +102,10 @@ def test_random_programs():
 @pytest.fixture
 def mi300x(checked, monkeypatch):
     """The CPU stands for gfx942. Afterwards, all that was compiled must spill nothing to memory."""
-    made, original = [], Call.compile
-
-    def recording(*arguments, **options):
-        made.append(function := original(*arguments, **options))
-        return function
-
-    monkeypatch.setattr(Call, "compile", recording)
     monkeypatch.setenv("CUTE_ARCH", "gfx942")
-    variants.clear_caches()
-    yield
-    variants.clear_caches()
-    found = [used for x in made if x._program.trace.has_kernels for used in usages(x)]
+    with compiled_kernels(monkeypatch) as made:
+        yield
+    found = [used for each in made for used in usages(each)]
     assert found and {each.arch for each in made} == {"gfx942"}
     for used in found:
         assert used["vgpr_spill_count"] == used["private_segment_fixed_size"] == 0

@@ -1,19 +1,39 @@
 """The library for Blackwell, on the executor and through ptxas. None of this has run on a card."""
 
+import re
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import cute
 from cute import kernels
+from tests.kernels.compiles import compiled_kernels
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("checked")]
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
 @pytest.fixture(params=["sm_100a", "sm_120a"])
 def arch(request, monkeypatch):
     monkeypatch.setenv("CUTE_ARCH", request.param)
     return request.param
+
+
+def assert_no_spills(compiled):
+    assert set(re.findall(r"(\d+) bytes spill stores", compiled.ptxas_report)) == {"0"}
+
+
+@pytest.fixture
+def no_spills(arch, monkeypatch):
+    """Afterwards, all that was compiled must assemble, and spill nothing."""
+    with compiled_kernels(monkeypatch) as made:
+        yield
+    assert {each.arch for each in made} == {arch}
+    for each in made:
+        assert_no_spills(each)
 
 
 def random(*shape, dtype=torch.bfloat16):
@@ -24,12 +44,36 @@ def assert_close(result, exact):
     assert (result.double() - exact).norm() < 6e-3 * exact.norm()
 
 
-def test_gemm(arch):
+@pytest.mark.parametrize("number", [13, 14])
+def test_example(no_spills, number, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    runpy.run_path(str(next(EXAMPLES.glob(f"{number}_*.py"))), run_name="__main__")
+
+
+def test_mla_decode(no_spills):
+    q, cache, table = random(1, 72, 576), random(3, 64, 576), torch.tensor([[2, 0, 1]]).int()
+    keys = cache[table[0]].flatten(0, 1)[:150].double()
+    exact = (q.double() @ keys.T / 24).softmax(2) @ keys[:, :512]
+    assert_close(kernels.mla_decode(q, cache, table, torch.tensor([150]).int()), exact)
+
+
+def test_the_other_gemms(no_spills):
+    a, b = random(128, 128), random(2, 128, 72)
+    grouped = torch.cat([a[:30].double() @ b[0].double(), a[30:].double() @ b[1].double()])
+    assert_close(kernels.grouped_gemm(a, b, torch.tensor([30, 98])), grouped)
+    sparse = kernels.block_sparse_gemm(a, b[0], torch.tensor([[False, True]]), block=(128, 64))
+    assert_close(sparse, a[:, 64:].double() @ b[0, 64:].double())
+    whole = (7 * b[0].sign()).bfloat16()
+    packed = kernels.pack_int4(whole, group_size=32)
+    assert_close(kernels.gemm_int4(a, packed), a.double() @ whole.double())
+
+
+def test_gemm(no_spills):
     a, b = random(200, 320), random(320, 136)
     assert_close(kernels.gemm(a, b), a.double() @ b.double())
 
 
-def test_attention_and_its_gradients(arch):
+def test_attention_and_its_gradients(no_spills):
     q, k, v = (random(1, 1, n, 64).requires_grad_() for n in (150, 160, 160))
     exact = scaled_dot_product_attention(q.double(), k.double(), v.double())
     result, upstream = kernels.attention(q, k, v), random(1, 1, 150, 64)
@@ -56,6 +100,4 @@ def test_large_problems_use_tma_and_spill_nothing(arch, function, shapes):
     compiled = kernels.compile(function, *fakes, arch=arch)
     assert "cp.async.bulk.tensor" in compiled.ptx
     assert ("tcgen05.mma" in compiled.ptx) == (arch == "sm_100a") != ("mma.sync" in compiled.ptx)
-    assert compiled.ptxas_report.count("spill stores") == compiled.ptxas_report.count(
-        " 0 bytes spill stores"
-    )
+    assert_no_spills(compiled)
