@@ -50,6 +50,7 @@ def run_in_subprocess(stage: Callable[[*_Arguments], _Result], *arguments: *_Arg
     reading, writing = os.pipe()
     with open(reading, "rb") as ours, open(writing, "wb") as theirs:
         if not (child := os.fork()):
+            ours.close()  # Else, if the parent is killed, the child waits forever to write.
             _answer(theirs, lambda: stage(*arguments))
         theirs.close()
         try:
