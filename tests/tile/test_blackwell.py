@@ -5,7 +5,7 @@ import torch
 
 import cute
 from cute import tile
-from tests.tile.support import instructions, numbers, run
+from tests.tile.support import compiled, instructions, numbers, run
 
 pytestmark = pytest.mark.usefixtures("checked")
 slow = pytest.mark.slow
@@ -55,6 +55,17 @@ def test_a_gemm_has_load_mma_and_epilogue_roles(rows, columns, launch):
 def test_two_blocks_that_share_b_become_a_pair(persistent):
     used = instructions(multiply(128, 64, cluster=(2, 1), persistent=persistent))
     assert used["tcgen05.mma.cta_group::2"] == 4 and not used["tcgen05.mma.cta_group::1"]
+
+
+@slow
+@pytest.mark.parametrize(("blocks", "instruction"), [(1, 0x8400010), (2, 0x10400010)])
+def test_the_descriptors_are_those_of_cutlass(blocks, instruction):
+    """nvcc and CuTe give these values, for f16 tiles of 128 x 256 x 64 in each block."""
+    a, c = numbers(256, 256), torch.zeros(256, 256)
+    launch = {"grid": (2, 1), "cluster": (blocks, 1)}
+    ptx = compiled(gemm_kernel(128, 256), a, a, c, arch="sm_100a", **launch).ptx
+    matrices = [0x4000404000010000 + 2 * step for step in range(4)]
+    assert all(f", {each};" in ptx for each in (instruction, *matrices))
 
 
 @slow
