@@ -120,6 +120,10 @@ def print_module(module: ir.Module) -> str:
     return str(module.operation.get_asm(enable_debug_info=True, assume_verified=True))
 
 
+SCF_TO_BRANCHES = "convert-scf-to-cf{allow-pattern-rollback=0}"
+"""To be able to roll back, MLIR would record every op that each split of a block moves."""
+
+
 def run_passes(module: ir.Module, *passes: str, is_verified: bool = False) -> None:
     with diagnosing("MLIR could not lower the module", "please report this as a bug."):
         if not is_verified:

@@ -17,7 +17,7 @@ from mlir.execution_engine import ExecutionEngine
 from cute.core.numeric import DTYPES, BFloat16, Float64, Uint16
 from cute.dialects.ir.arithmetic import scalar
 from cute.dialects.ir.builder import Builder, Function, Scope, Value, current
-from cute.dialects.ir.context import new_context, run_passes
+from cute.dialects.ir.context import SCF_TO_BRANCHES, new_context, run_passes
 from cute.dialects.ir.types import VectorType
 from cute.dialects.ir.vectors import TensorSSA, where
 from cute.dialects.lowering.driver import find_ops
@@ -30,7 +30,7 @@ _WIDEN_BFLOAT16 = (
     "math-extend-to-supported-types{extra-types=f16 target-type=f32}",
     "arith-emulate-unsupported-floats{source-types=bf16 target-type=f32}",
 )
-_TO_BRANCHES = ("arith-expand{include-bf16=true}", "convert-scf-to-cf")
+_TO_BRANCHES = ("arith-expand{include-bf16=true}", SCF_TO_BRANCHES)
 _TO_LLVM = (
     "convert-vector-to-llvm",
     "convert-math-to-llvm{approximate-log1p=false}",
@@ -122,12 +122,13 @@ def _to_llvm_dialect(module: Any) -> None:
             _replace(op, _to_bfloat16)
         else:
             _round_once(op)
-    run_passes(module, *_WIDEN_BFLOAT16)
-    for op in find_ops(module.operation, "arith.extf"):
-        if "fastmath" in op.attributes:  # It would let MLIR skip the rounding between two steps.
-            del op.attributes["fastmath"]
+    if has_bfloat16 := current().has_type_with("bf16"):
+        run_passes(module, *_WIDEN_BFLOAT16)
+        for op in find_ops(module.operation, "arith.extf"):
+            if "fastmath" in op.attributes:  # It would let MLIR skip the rounding between steps.
+                del op.attributes["fastmath"]
     run_passes(module, *_TO_BRANCHES)
-    if current().has_type_with("bf16"):
+    if has_bfloat16:
         _keep_bfloat16_as_bits(module)
     lower_early_returns(module)
     run_passes(module, *_TO_LLVM)

@@ -75,3 +75,19 @@ def test_a_call_that_is_checked_has_a_plan_of_its_own():
         torch.testing.assert_close(kernels.softmax(x), plain)
         torch.testing.assert_close(torch.from_numpy(kernels.softmax(x.numpy())), plain)
     assert torch.equal(kernels.softmax(x), plain)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "dtype, queries, causal", [(torch.bfloat16, 150, True), (torch.float16, 3, False)]
+)
+def test_attention_and_its_gradients(dtype, queries, causal):
+    given = [torch.randn(1, 2, x, 40).to(dtype).requires_grad_() for x in (queries, 150, 150)]
+    exact = [each.detach().double().requires_grad_() for each in given]
+    found = kernels.attention(*given, causal)
+    wanted = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=causal)
+    weights = torch.randn_like(found)
+    found.backward(weights)
+    wanted.backward(weights.double())
+    for x, y in [(found, wanted), *((a.grad, b.grad) for a, b in zip(given, exact, strict=True))]:
+        assert (x - y).norm() / y.norm() < 2 * torch.finfo(dtype).eps

@@ -13,7 +13,7 @@ from cute.core.facts import Facts
 from cute.core.numeric import BFloat16, Float32, Int32, Uint16, Uint32, operate
 from cute.dialects.ir.arithmetic import convert, scalar, value_of
 from cute.dialects.ir.builder import Function, Scope, Value, call_attributes, current
-from cute.dialects.ir.context import line_of, run_passes
+from cute.dialects.ir.context import SCF_TO_BRANCHES, line_of, run_passes
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
 from cute.dialects.ir.vectors import elements, from_elements
@@ -33,7 +33,7 @@ LINK_FIX = (
     "`__ocml_` function."
 )
 _TO_LLVM = (
-    "convert-scf-to-cf",
+    SCF_TO_BRANCHES,
     "gpu.module(convert-vector-to-llvm,convert-math-to-llvm,convert-to-llvm)",
     "reconcile-unrealized-casts",
 )

@@ -17,7 +17,7 @@ from cute.dialects.ir.builder import (
     call_attributes,
     current,
 )
-from cute.dialects.ir.context import line_of, run_passes
+from cute.dialects.ir.context import SCF_TO_BRANCHES, line_of, run_passes
 from cute.dialects.ir.raw import GPU_ONLY
 from cute.dialects.ir.settings import Settings
 from cute.dialects.ir.stack import in_one_chunk
@@ -48,7 +48,7 @@ _LLVM_PTX_VERSION = 90
 _NEEDS_PTX_9_1 = re.compile(r"\bmma\.\S*scale_vec::4X\S*\.ue8m0")
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64, nvvm.grid_constant}"
 _TO_NVVM = (
-    "convert-scf-to-cf",
+    SCF_TO_BRANCHES,
     "gpu.module(convert-vector-to-llvm,convert-gpu-to-nvvm,convert-ub-to-llvm)",
     "convert-nvvm-to-llvm",
     "reconcile-unrealized-casts",
