@@ -49,24 +49,20 @@ def convolution(batch, size, channels):
     exact = torch.conv2d(images.float(), filters.float(), padding=1)
     torch.backends.cudnn.benchmark = True
     ours = partial(example("convolution")["convolution"], x, w, y.flatten(0, 2), (3, 1, 1))
-    settings = [((256, 128, 64), 4, each) for each in ((PERSISTENT, PAIRS), (PERSISTENT,), ())]
+    settings = [((256, 128, 64), 4, each) for each in ((PERSISTENT,), (PERSISTENT, PAIRS))]
     peer = partial(torch.conv2d, images, filters, padding=1)
     return Case(ours, settings, y.permute(0, 3, 1, 2), exact, peer, 2 * y.numel() * 9 * channels)
 
 
 def stream_k(m, n, k):
     a, b, c = random(m, k), random(n, k), random(m, n)
-    blocks = torch.cuda.get_device_properties().multi_processor_count if c.is_cuda else 3
-    partials, done = torch.empty(blocks, 256, 256), torch.zeros(blocks, dtype=torch.int32)
+    most = torch.cuda.get_device_properties().multi_processor_count if c.is_cuda else 3
+    done, workspace = torch.zeros(most, dtype=torch.int32), cache(torch.empty)
 
-    @cache
-    def workspace(rows, columns):
-        return partials.flatten()[: blocks * rows * columns].view(blocks, rows, columns)
+    def ours(shape, blocks):
+        example("stream_k")["stream_k"](a, b, c, workspace((blocks, *shape[:2])), done, shape)
 
-    def ours(shape, stages):
-        example("stream_k")["stream_k"](a, b, c, workspace(*shape[:2]), done, shape, stages)
-
-    settings = [((128, 256, 64), 4), ((192, 192, 64), 4), ((128, 192, 64), 5), ((128, 128, 64), 6)]
+    settings = [((128, 256, 64), most), ((192, 192, 64), min(most, 128))]
     peer = partial(torch.mm, a, b.T, out=torch.empty_like(c))
     return Case(ours, settings, c, a.float() @ b.float().T, peer, 2 * m * n * k)
 
@@ -78,7 +74,7 @@ def scaled_fp8(m, n, k):
     exact = program["dequantized"](a, scale_a) @ program["dequantized"](b, scale_b).T
     settings = [
         (shape, stages, (PERSISTENT, ("swizzle", 16), *cluster))
-        for shape, stages in (((128, 128), 6), ((128, 256), 4))
+        for shape, stages in (((128, 256), 4), ((128, 128), 6))
         for cluster in ([PAIRS], [])
     ]
     ours = partial(program["scaled_gemm"], a, b, scale_a, scale_b, c)
@@ -86,13 +82,13 @@ def scaled_fp8(m, n, k):
     return Case(ours, settings, c, exact, peer, 2 * m * n * k)
 
 
-def mxfp4(m, n, k):
+def mxfp4(m, n, k, rows):
     program, x, y = example("mxfp4_gemm"), random(m, k), random(m, n)
     weights = torch.randint(256, (n, k // 2), dtype=torch.uint8)
     scales = torch.randint(120, 128, (n, k // 32), dtype=torch.uint8)
     wide = program["dequantized"](weights, scales)
     ours = partial(program["mxfp4_gemm"], x, weights, scales, y)
-    settings = [((m, 64, 256), 5, (PAIRS,)), ((m, 64, 256), 5, ()), ((m, 128, 256), 4, (PAIRS,))]
+    settings = [((m, rows, 256), 4, each) for each in ((), (PAIRS,))]
     peer = partial(torch.mm, x, wide.to(x.dtype).T, out=torch.empty_like(y))
     return Case(ours, settings, y, x.float() @ wide.T, peer, 2 * m * n * k)
 
@@ -101,7 +97,7 @@ def sparse(m, n, k):
     program, b, c = example("sparse_gemm"), random(n, k), random(m, n)
     values, metadata, a = program["prune"](random(m, k))
     ours = partial(program["sparse_gemm"], values, metadata, b, c)
-    settings = [((256, 128, 128), 3), ((128, 256, 64), 4), ((128, 128, 128), 4)]
+    settings = [((256, 128, 128), 3), ((128, 256, 64), 4)]
     peer = partial(torch.mm, a, b.T, out=torch.empty_like(c))
     return Case(ours, settings, c, a.float() @ b.float().T, peer, 2 * m * n * k)
 
@@ -110,8 +106,8 @@ CASES = {
     "3x3 convolution, (64, 56, 56, 128) to 128 channels": partial(convolution, 64, 56, 128),
     "stream-K, 1536 x 1536 x 8192": partial(stream_k, 1536, 1536, 8192),
     "block-scaled fp8, 4096 x 4096 x 7168": partial(scaled_fp8, 4096, 4096, 7168),
-    "MXFP4 weights, 64 x 8192 x 8192": partial(mxfp4, 64, 8192, 8192),
-    "MXFP4 weights, 64 x 14336 x 4096": partial(mxfp4, 64, 14336, 4096),
+    "MXFP4 weights, 64 x 8192 x 8192": partial(mxfp4, 64, 8192, 8192, rows=64),
+    "MXFP4 weights, 64 x 14336 x 4096": partial(mxfp4, 64, 14336, 4096, rows=128),
     "2:4 sparse, 4096 x 4096 x 8192": partial(sparse, 4096, 4096, 8192),
 }
 

@@ -114,9 +114,10 @@ def in_tile_kernel(kernel: Kernel, backend: TileBackend, target: Target) -> Iter
         yield slowdown(
             mma, "the GEMM does not use the tensor cores", _why_no_tensor_cores(mma, backend)
         )
+    produced = [each.name for each in backend.copy_engines() if each.producer_threads]
     for node in kernel.ops("tile.load", "tile.async_copy", "tile.store"):
         region, is_pipelined = MemoryRegion(node), node.get("engine") and stages_of(node) > 1
-        if is_pipelined and target.has(Feature.TMA) and node["engine"] != Tma.name:
+        if is_pipelined and target.has(Feature.TMA) and node["engine"] not in produced:
             yield slowdown(node, "the load does not use TMA", _why_no_tma(node, backend, target))
         elif reason := _why_start_is_unaligned(region, widest_vector(region, target)):
             yield slowdown(node, "the access is narrow", reason)

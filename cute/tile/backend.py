@@ -35,6 +35,10 @@ class CopyEngine:
         """Whether it can fill `region.tile`, a buffer, in that many blocks of a cluster at once."""
         return blocks == 1
 
+    def can_load_small(self, region: MemoryRegion) -> bool:
+        """Whether its producer warp takes a tile that has too few rows or columns for a box."""
+        return False
+
     def staging_for(self, store: MemoryRegion) -> tuple[BufferType, Shape] | None:
         """The buffer through which it would store or reduce a tile, and the depths it accepts."""
         return None

@@ -190,6 +190,31 @@ def test_mistakes_are_refused(mistake, message):
     assert "test_block_scaling.py" in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=slow), pytest.param("cuda", marks=gpu)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_scale_factors_are_loaded_ahead_with_no_barrier(checked, dtype, device):
+    def kernel(a, b, scale_a, scale_b, c):
+        i, acc = cute.arch.block_idx()[0], tile.zeros((64, 256))
+        for k in tile.pipelined(a.shape[1] // 128, stages=3):
+            x = tile.load(a, (i * 64, k * 128), (64, 128))
+            p, q = tile.load(scale_a, (i * 64, k), (64, 1)), tile.load(scale_b, (0, k), (2, 1))
+            y = tile.load(b, (0, k * 128), (256, 128))
+            acc = tile.gemm(x, y.T, acc, scale_a=p, scale_b=q.T)
+        tile.store(c, acc, (i * 64, 0))
+
+    a, scale_a, x = quantized("fp8", 250, 1024, 1, seed=0)
+    b, scale_b, y = quantized("fp8", 256, 1024, 128, seed=2)
+    arrays = [*(each.view(torch.float8_e4m3fn) for each in (a, b)), scale_a.to(dtype)]
+    arrays += [scale_b.to(dtype), c := torch.zeros(250, 256)]
+    options = {"grid": 4, "cluster": 2, "persistent": 2, "min_blocks_per_mp": 1}
+    found = instructions(run(kernel, *arrays, device=device, **options))
+    assert torch.equal(c, x @ y.T)
+    assert bool(found["cp.async.mbarrier.arrive"]) == (dtype is torch.float32)
+    assert not found["cp.async.wait_group"]
+
+
 def test_every_e8m0_code_becomes_its_bfloat16(results):  # noqa: F811
     codes = torch.arange(256).to(torch.uint8).repeat(8)
     expected = codes.view(torch.float8_e8m0fnu).to(torch.bfloat16)

@@ -62,7 +62,7 @@ class Mainloop:
     def _scales(self, tensors: tuple[cute.Tensor, ...], coord: TileCoord, block: Any) -> Any:
         of_a, of_b = tensors
         of_rows = tile.load(of_a, (coord.row, block), (self.config.tile[0], 1))
-        return of_rows * tile.load(of_b, coord.at(of_b, block, coord.column // SCALE_BLOCK), ())
+        return of_rows * tile.load(of_b, coord.at(of_b, block, coord.column // SCALE_BLOCK), (1, 1))
 
 
 def _as_float(x: Tile) -> Any:

@@ -58,7 +58,7 @@ def _is_global_load(var: Var) -> bool:
 
 
 def _is_left_to_threads(var: Var, backend: TileBackend) -> bool:
-    """Whether it is a few rows or columns, such as of scale factors, beside a producer's loads.
+    """Whether it is a few rows or columns, such as of scale factors, that no producer can load.
 
     The threads would have to stage it themselves, which takes a barrier in each iteration.
     """
@@ -67,7 +67,9 @@ def _is_left_to_threads(var: Var, backend: TileBackend) -> bool:
     is_thin = 1 in var.shape or var.shape[MemoryRegion(var.node).axis or 0] * _item(var) < _VECTOR
     is_small = is_thin and max(var.shape) <= 2 * var.node.threads
     has_mma = any(x.name == "tile.mma" and tiling_of(x).is_async for x in var.block.nodes)
-    return is_small and has_mma and any(each.producer_threads for each in backend.copy_engines())
+    producers = [each for each in backend.copy_engines() if each.producer_threads]
+    is_produced = any(each.can_load_small(MemoryRegion(var.node)) for each in producers)
+    return is_small and has_mma and bool(producers) and not is_produced
 
 
 def _address_tiles(kernel: Kernel) -> set[Var]:

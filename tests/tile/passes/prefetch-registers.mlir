@@ -1,4 +1,4 @@
-// A column of scale factors is loaded before the loop, and then after each MMA for the next one.
+// A column of f16, too narrow for cp.async, is loaded before the loop, and then after each MMA.
 // RUN: cute opt %s --arch sm_90a --passes prefetch-registers | FileCheck %s --check-prefix CHECK
 
 // CHECK: [[FIRST:%.+]] = scf.if
@@ -11,11 +11,11 @@
 
 module attributes {gpu.container_module} {
   gpu.module @kernels {
-    gpu.func @scaled_0(%arg0: !cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, %arg1: !cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, %arg2: !cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) kernel attributes {cute.block = array<i32: 128, 1, 1>, cute.min_blocks = 0 : i32, cute.shared_bytes = 0 : i32, tile.pure} {
+    gpu.func @scaled_0(%arg0: !cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, %arg1: !cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, %arg2: !cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) kernel attributes {cute.block = array<i32: 128, 1, 1>, cute.min_blocks = 0 : i32, cute.shared_bytes = 0 : i32, tile.pure} {
       %0 = "cute.iterator_of"(%arg0) : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) -> !cute.ptr<"f16", "gmem", 16 : i64, "">
       %1 = "cute.layout_of"(%arg0) : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) -> !cute.layout<"(256,256):(256,1)">
-      %2 = "cute.iterator_of"(%arg1) : (!cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) -> !cute.ptr<"f32", "gmem", 16 : i64, "">
-      %3 = "cute.layout_of"(%arg1) : (!cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) -> !cute.layout<"(256,256):(256,1)">
+      %2 = "cute.iterator_of"(%arg1) : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) -> !cute.ptr<"f16", "gmem", 16 : i64, "">
+      %3 = "cute.layout_of"(%arg1) : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) -> !cute.layout<"(256,256):(256,1)">
       %4 = "cute.iterator_of"(%arg2) : (!cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) -> !cute.ptr<"f32", "gmem", 16 : i64, "">
       %5 = "cute.layout_of"(%arg2) : (!cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>) -> !cute.layout<"(256,256):(256,1)">
       %cst = arith.constant 0.000000e+00 : f32
@@ -32,12 +32,13 @@ module attributes {gpu.container_module} {
         %15 = "tile.load"(%13, %14) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0>} : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
         %16 = "tile.full"(%cst) : (f32) -> !tile.value<"f32", "()">
         %17 = "tile.gemm"(%15, %15, %6) {split = "()"} : (!tile.value<"f16", "(64,64)">, !tile.value<"f16", "(64,64)">, !tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">
-        %18 = "cute.make_tensor"(%2, %12) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>
+        %18 = "cute.make_tensor"(%2, %12) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>
         %19 = "cute.make_coord"(%arg3) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?)">
-        %20 = "tile.load"(%18, %19) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0>} : (!cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, !cute.coord<"(0,?)">) -> !tile.value<"f32", "(64,1)">
-        %21 = "tile.broadcast"(%20) : (!tile.value<"f32", "(64,1)">) -> !tile.value<"f32", "(64,64)">
-        %22 = "tile.pointwise"(%17, %21, %arg4) {function = "fma", operandSegmentSizes = array<i32: 1, 1, 1>} : (!tile.value<"f32", "(64,64)">, !tile.value<"f32", "(64,64)">, !tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">
-        scf.yield %22 : !tile.value<"f32", "(64,64)">
+        %20 = "tile.load"(%18, %19) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0>} : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, !cute.coord<"(0,?)">) -> !tile.value<"f16", "(64,1)">
+        %21 = "tile.pointwise"(%20) {function = "convert", operandSegmentSizes = array<i32: 1, 0, 0>} : (!tile.value<"f16", "(64,1)">) -> !tile.value<"f32", "(64,1)">
+        %22 = "tile.broadcast"(%21) : (!tile.value<"f32", "(64,1)">) -> !tile.value<"f32", "(64,64)">
+        %23 = "tile.pointwise"(%17, %22, %arg4) {function = "fma", operandSegmentSizes = array<i32: 1, 1, 1>} : (!tile.value<"f32", "(64,64)">, !tile.value<"f32", "(64,64)">, !tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">
+        scf.yield %23 : !tile.value<"f32", "(64,64)">
       } {tile.stages = 2 : i64}
       %8 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
       %9 = "cute.make_tensor"(%4, %8) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !cute.tensor<!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>

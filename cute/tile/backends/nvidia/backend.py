@@ -128,7 +128,8 @@ class Nvidia:
         return sparse_mma.sparse_tiling(self.target, dtype, shape, threads, split)
 
     def copy_engines(self) -> Sequence[CopyEngine]:
-        return [*[Tma(self)] * self.target.has(Feature.TMA), cp_async.CpAsync(), CopyEngine()]
+        producers = [Tma(self), cp_async.ProducerCpAsync()] if self.target.has(Feature.TMA) else []
+        return [*producers, cp_async.CpAsync(), CopyEngine()]
 
     def shared_layout(self, shape: Shape, item: int, axis: int, unit: int = 0) -> SharedLayout:
         """The swizzled layout of TMA and wgmma with the widest panels, if the shape has one."""

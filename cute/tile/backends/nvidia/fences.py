@@ -18,6 +18,7 @@ from cute.tile.analysis.effects import (
 )
 from cute.tile.analysis.roles import user_programs
 from cute.tile.backend import Rules, TileBackend
+from cute.tile.backends.nvidia.tma import Tma
 from cute.tile.ir.editing import InsertionPoint
 from cute.tile.ir.graph import Block, Kernel, Node, Var
 from cute.tile.lowering.emitter import Emitter
@@ -55,11 +56,15 @@ def _fence_releases(kernel: Kernel) -> None:
             continue
         waits = (x for x in release["state"].users if x.name == "tile.pipeline_wait")
         stages = (each for wait in waits for each in views.stage_views(wait.result))
-        readers = (
-            x for each in filter(views.is_in_shared_memory, stages) for x in views.readers(each)
-        )
+        readers = (x for each in filter(_is_filled_by_tma, stages) for x in views.readers(each))
         if any(each.name != "tile.async_mma" for each in readers):
             InsertionPoint.before(release).add("tile.proxy_fence")
+
+
+def _is_filled_by_tma(stage: Var) -> bool:
+    views_of_buffer = (x for x in views.allocation_of(stage).users if x.name == "tile.subview")
+    users = (user for each in views_of_buffer for user in each.result.users)
+    return any(each.name == "tile.async_copy" and each["engine"] == Tma.name for each in users)
 
 
 def _fence_stores(program: Block) -> None:

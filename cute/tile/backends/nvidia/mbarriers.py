@@ -14,6 +14,8 @@ from cute.dialects.ir.handles import Pointer
 from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tile.backend import Rules
 from cute.tile.backends.nvidia import tma_loads
+from cute.tile.backends.nvidia.cp_async import ProducerCpAsync
+from cute.tile.backends.nvidia.tma import Tma
 from cute.tile.ir.editing import InsertionPoint
 from cute.tile.ir.graph import Node, Var
 from cute.tile.ir.shared_layout import SharedLayout
@@ -82,12 +84,23 @@ class State:
         self._phase.value ^= Int32(wraps)
 
 
+def _copies(state: Var, engine: str) -> list[Node]:
+    return [x for x in state.users if x.name == "tile.async_copy" and x["engine"] == engine]
+
+
+def _arrivals(pipeline: Var) -> int:
+    """At a full barrier. After cp.async, each thread of the producer warp arrives too."""
+    states = (x.result for x in pipeline.users if x.name == "tile.pipeline_state")
+    has_cp_async = any(_copies(each, ProducerCpAsync.name) for each in states)
+    return int(pipeline.node.get("commits") or 1 + WARP_SIZE * has_cp_async)
+
+
 def _initialize(node: Node, gpu: Emitter) -> None:
     with only_if(gpu.thread == 0):
-        for barriers, releases in ((gpu[x], x.node["releases"]) for x in node["pipelines"]):
+        for pipeline, barriers in ((x, gpu[x]) for x in node["pipelines"]):
             for stage in range(barriers.stages):
-                arch.mbarrier_init(barriers.full(stage), barriers.commits or 1)
-                arch.mbarrier_init(barriers.empty(stage), releases)
+                arch.mbarrier_init(barriers.full(stage), _arrivals(pipeline))
+                arch.mbarrier_init(barriers.empty(stage), pipeline.node["releases"])
         for each in node["descriptors"]:
             current().operation("isa.tma_prefetch_map", (), [gpu[each].map])
         current().operation("isa.mbarrier_init_fence")
@@ -95,7 +108,7 @@ def _initialize(node: Node, gpu: Emitter) -> None:
 
 def _acquire(node: Node, gpu: Emitter) -> Value:
     state = gpu[node["state"]]
-    copies = [user for user in node["state"].users if user.name == "tile.async_copy"]
+    copies = _copies(node["state"], Tma.name)
     for copy in (each for each in copies if each.get("prefetch")):
         tma_loads.prefetch(copy, gpu)
     state.wait(state.barriers.empty)
@@ -115,6 +128,8 @@ def _commit(node: Node, gpu: Emitter) -> None:
         arch.sync_warp()
         with only_if(gpu.thread % WARP_SIZE == 0):
             arch.mbarrier_arrive(state.barriers.full(state.stage))
+    elif _copies(node["state"], ProducerCpAsync.name):
+        arch.cp_async_mbarrier_arrive_noinc(state.barriers.full(state.stage))
     state.advance()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 from cute import arch
@@ -27,7 +27,7 @@ from cute.tile.analysis.mma_tiling import K_AXES, tiling_of
 from cute.tile.backend import Rules
 from cute.tile.backends.nvidia.matrices import SharedMatrix
 from cute.tile.backends.nvidia.sparse_mma import SparseAtom, metadata_words
-from cute.tile.ir.graph import Node
+from cute.tile.ir.graph import Node, Var
 from cute.tile.ir.types import FragmentType
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import for_range, hidden_zero
@@ -71,6 +71,24 @@ def _parts(fragment: Tensor, first: int, second: int) -> _Operands:
     return lambda i, j: Tensor(fragment.iterator, Layout(shape))[None, i, j]
 
 
+def _reuse_last_product(mma: Node, gpu: Emitter) -> None:
+    """If the last MMA's result has only gone into a carried sum, take over its registers.
+
+    LLVM and ptxas would move that sum past this MMA, and so need registers for both results.
+    """
+    assert mma.block
+    earlier = reversed(mma.block.nodes[: mma.block.nodes.index(mma)])
+    products: dict[Var, Var] = {}
+    for node in [*takewhile(lambda each: each.name != "tile.async_mma", earlier)][::-1]:
+        if node.name == "tile.fragment_load" and node["fragment"].kind == mma["acc"].kind:
+            products[node.result] = node.result
+        elif node.name == "tile.pointwise" and (read := products.keys() & node.operands):
+            products[node.result] = products[min(read, key=lambda each: each.node.position)]
+            if all(x.name in ("tile.splice", "scf.yield") for x in views.readers(node.result)):
+                arch.inline_ptx("", read_only_args=gpu[node.result].scalars())
+                gpu[mma["acc"]].store(gpu[products[node.result]])  # The MMA ignores these.
+
+
 def _async_mma(node: Node, gpu: Emitter) -> None:
     tiling, group = tiling_of(node), _warpgroup(gpu)
     (m, n, _), (down, across), (rows, columns, steps) = tiling.shape, tiling.split, tiling.repeats
@@ -84,6 +102,8 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
     atom: Any = (SparseAtom if record.is_sparse else MmaAtom)(MmaOp(record))
     acc = _parts(gpu[node["acc"]], rows, columns)
     words = metadata_words(node, gpu) if record.is_sparse else None
+    if not node["accumulate"]:
+        _reuse_last_product(node, gpu)
     # It is part of this op, so that no barrier of the whole block can come after it: the other
     # warpgroups could not reach that.
     if node.get("ping_pong"):
