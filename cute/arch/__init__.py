@@ -1,5 +1,7 @@
 """Thread-level intrinsics: indices, warp operations, barriers, atomics, fences and waits."""
 
+import sys as _sys
+
 from cute.arch.assembly import inline_ptx
 from cute.arch.atomics import (
     atomic_add,
@@ -99,6 +101,7 @@ from cute.arch.warp import (
     warpgroup_reg_dealloc,
 )
 from cute.dialects.ir import builder as _builder
+from cute.error_hints import no_attribute as _no_attribute
 from cute.isa.nvidia import targets as _nvidia
 
 WARP_SIZE: int
@@ -107,7 +110,7 @@ WARP_SIZE: int
 
 def __getattr__(name: str) -> int:
     if name != "WARP_SIZE":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        raise _no_attribute(_sys.modules[__name__], name)
     return target().warp_size if _builder.is_building() else _nvidia.WARP_SIZE
 
 

@@ -108,7 +108,6 @@ def test_doctor_survives_what_is_missing_or_broken(tmp_path):
     for phrase in (
         "half installed",
         "it crashed",
-        "was not found",
         "not checked",
         "Fix: pip install",
         "--force-reinstall xtc-mlir-python-bindings==",

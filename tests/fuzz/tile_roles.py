@@ -2,6 +2,7 @@
 
 import ast
 import random
+import re
 
 ROLE_REFUSALS = (
     "needs this scalar",
@@ -25,7 +26,10 @@ def with_roles(source, seed):
             return self.generic_visit(node) if node.name == "kernel" else node
 
         def visit_Assign(self, node):
-            if choices.random() < 0.6:
+            # Neither scalars nor shared tiles can pass between roles, so those are rarely tried.
+            is_tile = ast.unparse(node.targets[0]).startswith(("x", "v", "acc"))
+            is_tile &= not re.search(r"shared|atomic|keepdims=False|\bs\d", ast.unparse(node))
+            if choices.random() < (0.5 if is_tile else 0.99):
                 return node
             role = ast.parse(choices.choice(roles), mode="eval").body
             return ast.With([ast.withitem(role)], [node])

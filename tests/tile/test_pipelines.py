@@ -370,3 +370,20 @@ def test_a_shared_tile_may_be_made_after_a_continue(device):
     a, out = numbers(4, 64), torch.zeros(4, 64, dtype=torch.float16)
     run(kernel, a, out, device=device)
     assert torch.equal(out, (a + 1) * torch.tensor([[1], [0], [0], [1]]))
+
+
+@pytest.mark.slow
+def test_a_load_that_only_dead_code_reads_keeps_its_stages():
+    def kernel(x, out):
+        total = tile.zeros((64, 64), cute.Float32)
+        for k in tile.pipelined(4):
+            unused = tile.load(x, (64 * k, 0), (64, 64))
+            for _ in range(x.shape[0]):
+                unused = unused * 2
+            total += tile.load(x, (64 * k, 64), (64, 64))
+        tile.store(out, total, (0, 0))
+
+    x, out = numbers(256, 128), torch.zeros(64, 64)
+    with cute.testing.checked():
+        run(kernel, x, out)
+    assert torch.equal(out, x[:, 64:].reshape(4, 64, 64).sum(0).float())

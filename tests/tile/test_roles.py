@@ -84,6 +84,23 @@ def test_a_tile_can_go_there_and_back_in_each_iteration(device):
     assert torch.equal(out, x)
 
 
+@slow
+def test_a_loaded_tile_can_index_a_load_that_goes_back():
+    def kernel(rows, x, out):
+        other = tile.role("other", stages=2)
+        with other:
+            index = tile.load(rows, 0, 4)
+        gathered = tile.load(x, (index, 0), (4, 4))
+        tile.store(out, gathered, (0, 0))
+        with other:
+            twice = gathered * 2 + index[:, None]
+        tile.store(out, twice, (4, 0))
+
+    rows, x = torch.tensor([2, 0, 3, 1], dtype=torch.int32), numbers(4, 4, dtype=torch.int32)
+    run(kernel, rows, x, out := torch.zeros(8, 4, dtype=torch.int32), block=256)
+    assert torch.equal(out, torch.cat([x[rows], 2 * x[rows] + rows[:, None]]))
+
+
 def test_a_role_gets_the_registers_that_it_asks_for():
     arrays = numbers(64, 64), numbers(128, 64), torch.zeros(64, 64)
     ptx = compiled(chain(registers=96), *arrays).ptx

@@ -11,6 +11,7 @@ from cute.dialects.ir.builder import current
 from cute.errors import ArchitectureError
 from cute.tile.analysis import views
 from cute.tile.analysis.effects import ByteRange, Effect, buffer_effects, completions
+from cute.tile.analysis.roles import LOAD
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import arguments_of, erase, redefine
 from cute.tile.ir.graph import Kernel, Node, Var
@@ -93,15 +94,17 @@ def _end_of(node: Node) -> int:
 def live_ends(kernel: Kernel, effects: Callable[[Node], list[Effect]]) -> dict[Var, float]:
     """The position of the last op that may use each allocation that `effects` names."""
     waits = {op: wait for wait, ops in completions(kernel).items() for op in ops}
-    ends, main = defaultdict[Var, float](int), kernel.main_block
+    ends, main, filled = defaultdict[Var, float](int), kernel.main_block, list[Var]()
     for node in kernel.ops():
         for var in (each.through for each in effects(node)):
-            if node.name == "tile.async_copy" and node["state"]:
-                continue  # It fills a pipeline's stage before the consumers read that.
+            if node.name == "tile.async_copy" and node.role == LOAD:
+                filled.append(var)  # It fills a pipeline's stage before the consumers read that.
+                continue
             is_concurrent = kernel.body is not main and not node.ancestor_in(main)
             home = var.block if var.node.ancestor_in(main) else main
             last = waits.get(node, node).ancestor_in(home)
             ends[var] = max(ends[var], inf if is_concurrent or not last else _end_of(last))
+    ends |= {var: inf for var in filled if var not in ends}  # Its readers were dead code.
     return ends
 
 
