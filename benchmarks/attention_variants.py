@@ -12,6 +12,7 @@ import argparse
 import math
 import time
 from functools import partial
+from importlib.util import find_spec
 from itertools import accumulate, pairwise, product
 from statistics import median
 
@@ -23,7 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from cute import kernels
+from cute import compat, kernels
 
 HEAD_DIM, HEADS, KEY_HEADS, SOFTCAP = 128, 32, 8, 30.0
 DECODED = {"cuda": ((1, 8192), (1, 65536), (16, 4096), (128, 2048)), "cpu": ((2, 256),)}
@@ -141,16 +142,15 @@ def packed(bench, longest, is_backward):
 
     def flash_4(*arrays):
         """It runs through our own compiler, if its package `flash_attn.cute` is installed."""
-        import cute.compat
-
-        cute.compat.install()
-        from flash_attn.cute import flash_attn_varlen_func
+        compat.install()
+        from flash_attn.cute.interface import flash_attn_varlen_func
 
         lengths = {"max_seqlen_q": longest, "max_seqlen_k": longest}
         options = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "causal": True}
         return flash_attn_varlen_func(*arrays, **lengths, **options)[0]
 
-    peers = {"FlashAttention-4": flash_4, "PyTorch's varlen_attn": flash_2}
+    peers = {"FlashAttention-4": flash_4} if find_spec("flash_attn") else {}
+    peers["PyTorch's varlen_attn"] = flash_2
     return Case(
         prepare(ours),
         [Peer(name, partial(prepare, each)) for name, each in peers.items()],
@@ -219,13 +219,13 @@ def cases(bench):
             yield f"functions, {way}", kind, flexible, (kind, is_backward)
 
 
-def host_microseconds(bench, function, calls=200):
-    """Of a call whose cache has one key more than the last, while the GPU has work queued."""
-    q, cache = bench.random(1, HEADS, 1, HEAD_DIM), bench.random(2, 1, KEY_HEADS, 2 * calls, 128)
-    views, times = [cache[..., : calls + n, :].unbind() for n in range(calls)], []
-    for k, v in views:
+def host_microseconds(bench):
+    """Of a call whose cache has one key more than the last. It launches two kernels."""
+    q, first = bench.random(1, HEADS, 1, HEAD_DIM), bench.cached[0]
+    cache, times = bench.random(2, 1, KEY_HEADS, first + 30 * bench.calls, HEAD_DIM), []
+    for k, v in [cache[..., :length, :].unbind() for length in range(first, cache.shape[3])]:
         start = time.perf_counter()
-        function(q, k, v)
+        kernels.attention(q, k, v)
         times.append(time.perf_counter() - start)
     return median(times) * 1e6
 
@@ -245,8 +245,7 @@ def main():
             attention.print_result({"case": title, "shape": shape, **row})
             ratios += [(title, peer["ratio"]) for peer in row["peers"][:1] if "ratio" in peer]
     measuring.print_means(ratios)
-    ours, theirs = (host_microseconds(bench, each) for each in (kernels.attention, sdpa))
-    print(f"\nA call on a growing cache costs the host {ours:.1f} µs, and SDPA {theirs:.1f} µs.")
+    print(f"\nA call on a growing cache costs the host {host_microseconds(bench):.1f} µs.")
 
 
 if __name__ == "__main__":

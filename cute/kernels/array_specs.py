@@ -39,10 +39,12 @@ class Argument(NamedTuple):
     realign: Realignment | None = None
 
 
-def mainloop_operand(array: Array, machine: Machine, along: int | None = None) -> Argument:
+def mainloop_operand(
+    array: Array, machine: Machine, along: int | None = None, *, is_gathered: bool = False
+) -> Argument:
     """An operand that the main loop loads in vectors, `along` a mode if that is given."""
-    # TMA can load rows that end inside a vector.
-    has_tma, rank = machine.target.has(Feature.TMA), len(array.shape)
+    # TMA can load rows that end inside a vector, but cannot gather them.
+    has_tma, rank = machine.target.has(Feature.TMA) and not is_gathered, len(array.shape)
     leading, width = access = access_of(array, whole_vectors=not has_tma)
     modes = (rank - 2, rank - 1) if along is None else (along % rank,)
     steps = (

@@ -40,6 +40,26 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
+def allocator(
+    torch: Any, new: Any, like: Any, takes_any_rows: bool = False
+) -> Callable[[Any], Any]:
+    """A function that allocates another tensor like `new`, given the first tensor of a call."""
+    shape, strides, dtype = tuple(new.shape), new.stride(), new.dtype
+    options = {} if dtype == like.dtype else {"dtype": dtype}  # PyTorch is slow to parse a keyword.
+    # This is how `torch.compile` allocates. It takes half as long, but no mode would see it.
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{new.device.type}", None)
+    count_modes, index = torch._C._len_torch_function_stack, new.device.index
+    current = torch._C._cuda_getDevice if new.is_cuda else lambda: None
+
+    def allocate(first: Any) -> Any:
+        extents = (first.shape[0], shape[1]) if takes_any_rows else shape
+        if direct and not count_modes() and current() == index:
+            return direct(extents, strides, dtype)
+        return first.new_empty_strided(extents, strides, **options)
+
+    return allocate
+
+
 def _state_reader(torch: Any, on_cpu: bool, is_written: bool) -> Callable[[Any], Hashable]:
     """A function that reads what a call depends on and the guard does not check.
 

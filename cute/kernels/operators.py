@@ -13,7 +13,7 @@ from cute.dialects.ir.builder import is_building
 from cute.executor import is_checking
 from cute.kernels import recording, torch_operators
 from cute.kernels.arrays import VECTOR_BYTES, Result, as_returned
-from cute.kernels.call_cache import ANY_ROWS, CachedCall, CallCache, picker
+from cute.kernels.call_cache import ANY_ROWS, CachedCall, CallCache, allocator, picker
 from cute.kernels.torch_rules import RULES, Rules
 from cute.kernels.variants import on_clear
 from cute.runtime import autograd, dlpack, outputs
@@ -22,23 +22,6 @@ from cute.runtime.overlap import may_overlap, repeats_elements
 
 Launch = Callable[..., object]
 _MAX_PLANS = 1024
-
-
-def _allocator(torch: Any, new: Any, like: Any, takes_any_rows: bool) -> Callable[[Any], Any]:
-    """A function that allocates another tensor like `new`, given the first tensor of a call."""
-    shape, strides, dtype = tuple(new.shape), new.stride(), new.dtype
-    options = {} if dtype == like.dtype else {"dtype": dtype}  # PyTorch is slow to parse a keyword.
-    # This is how `torch.compile` allocates. It takes half as long, but no mode would see it.
-    direct = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None) if new.is_cpu else None
-    count_modes = torch._C._len_torch_function_stack
-
-    def allocate(first: Any) -> Any:
-        extents = (first.shape[0], shape[1]) if takes_any_rows else shape
-        if direct and not count_modes():
-            return direct(extents, strides, dtype)
-        return first.new_empty_strided(extents, strides, **options)
-
-    return allocate
 
 
 def check_torch_tensors(function: str, **arrays: Any) -> None:
@@ -224,7 +207,7 @@ class Operator:
         takes_any_rows: bool,
     ) -> CachedCall:
         like = first[self._arrays[0]]
-        allocators = [_allocator(torch, each, like, takes_any_rows) for each in allocated]
+        allocators = [allocator(torch, each, like, takes_any_rows) for each in allocated]
         written, bump_version = picker(self._written), torch._C._increment_version
         on_tensors: Any = getattr(launch, "on_tensors", lambda _: None)((*first, *allocated))
 

@@ -30,7 +30,8 @@ class Config(NamedTuple):
     With a `grouping`, a tile of queries has all the heads that share a key head. `resident` blocks
     must fit in a multiprocessor. For `is_transposed`, see `online_softmax.gemm`. `partial_sums`
     are those of `OnlineSoftmax`; with 0, they suit the threads. With `looks_ahead`, each
-    iteration's Q K^T runs beside the exponentials of the iteration before.
+    iteration's Q K^T runs beside the exponentials of the iteration before. With `evicts_keys`, no
+    other block reads the same keys, so they may leave L2 first.
     """
 
     rows: int
@@ -46,6 +47,7 @@ class Config(NamedTuple):
     is_transposed: bool = False
     partial_sums: int = 0
     looks_ahead: bool = False
+    evicts_keys: bool = False
 
     @property
     def starts_dv_early(self) -> bool:

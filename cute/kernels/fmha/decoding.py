@@ -28,36 +28,50 @@ def tiles_for(
     rows = MMA_ROWS if max(head_dims) > config.LONG_HEAD_DIM else rows
     capacity = machine.target.shared.capacity
 
-    def size(keys: int, stages: int) -> int:
-        return 2 * (rows * (head_dims[0] + keys) + stages * keys * columns) + _BYTES_BESIDE_TILES
+    def size(keys: int) -> int:
+        elements = rows * (head_dims[0] + keys) + config.STAGES * keys * columns
+        return 2 * elements + _BYTES_BESIDE_TILES
 
     fitting = (
         keys
         for keys in (128, 64, 32)
         if width % keys == 0
-        and size(keys, 2) <= capacity
+        and size(keys) <= capacity
         and (keys <= _WGMMA_ROWS or keys * columns <= _STAGE_ELEMENTS)
     )
     keys = next(fitting, MMA_ROWS)
-    stages = 3 if size(keys, 3) <= capacity and config.has_wgmma(machine) else 2
     is_transposed = config.has_wgmma(machine) and keys >= _WGMMA_ROWS
-    resident = 2 if is_transposed and 2 * size(keys, stages) <= capacity else 0
-    options = {"resident": resident, "grouping": grouping, "is_transposed": is_transposed}
-    return Config(rows, keys, head_dims, _THREADS, stages=stages)._replace(**options)  # type: ignore[arg-type]
+    return Config(
+        rows,
+        keys,
+        head_dims,
+        _THREADS,
+        resident=min(capacity // size(keys), 3 if rows == MMA_ROWS else 2) * is_transposed,
+        grouping=grouping,
+        is_transposed=is_transposed,
+    )
 
 
 def splits_for(
-    machine: Machine, tiles: Config, blocks: int, queries: int, capacity: int, *, is_ragged: bool
+    machine: Machine,
+    tiles: Config,
+    blocks: int,
+    queries: int,
+    capacity: int,
+    *,
+    is_ragged: bool,
+    is_gathered: bool,
 ) -> tuple[int, int]:
     """Into how many parts to split the keys at most, and the fewest keys of a part.
 
     There are `blocks` without a split. For few queries, the `capacity` of keys counts only if the
-    batch `is_ragged`: one request may then be much longer than the others.
+    batch `is_ragged`: one request may then be much longer than the others. One block in
+    each multiprocessor saturates memory with TMA, but it takes several if keys are gathered.
     """
-    resident = machine.multiprocessors * max(tiles.resident, 1)
+    resident = machine.multiprocessors * max(tiles.resident * is_gathered, 1)
     if queries > FEW_QUERIES:
         return resident // blocks if capacity >= _LONG_KEYS else 1, _LONG_KEYS // 4
-    most = resident // blocks if 4 * blocks < 3 * machine.multiprocessors else 1
+    most = max(resident // blocks, 1)
     if not is_ragged or capacity <= _LONG_KEYS:
         return most, _LEAST_KEYS
     least = min(_LEAST_KEYS_WHEN_BUSY * blocks // resident, _LEAST_KEYS_WHEN_BUSY)

@@ -50,7 +50,9 @@ class Outputs(NamedTuple):
         for factor in (scoring.value_scale, scoring.dropout and scoring.dropout.factor):
             result = result if factor is None else result * factor
         if operands.queries.has_padding:
-            result, row_sum = without_padding(rows, result), without_padding(rows, row_sum)
+            row_sum = without_padding(rows, row_sum)
+            # Among packed sequences, only the padding that saw no key is stored.
+            result = without_padding(rows, result) if rows.span.limit is None else result
         if self.saved is not None:
             row_max = tile.where(row_sum == 0, 0.0, row_max)
             lse = row_max * (scale.factor * (1 / LOG2_E)) + cute.log(row_sum, fastmath=True)
@@ -101,7 +103,7 @@ def forward_kernel(
         launch_dependents()
         tile_range = outputs.part(tile_range, split)
 
-    queries = rows.load(q, key_dim)
+    queries, hint = rows.load(q, key_dim), {"evict_first": config.evicts_keys}
     half = cute.BFloat16 if queries.dtype.width == 8 else queries.dtype
     partial_sums = config.partial_sums or (MMA_COLUMNS if config.threads <= 2 * m else n)
     softmax = OnlineSoftmax(
@@ -120,13 +122,13 @@ def forward_kernel(
         return softmax.exponents(band_mask.apply(scores, rows, columns))
 
     def accumulate(pending: tuple[Tile, Tile], columns: Any, keys: Any = None) -> None:
-        values = keys[:, :value_dim] if v is None else columns.load(v, value_dim)
+        values = keys[:, :value_dim] if v is None else columns.load(v, value_dim, **hint)
         is_kept = scoring.dropout and scoring.dropout.is_kept(Pairs(rows, columns))
         softmax.accumulate(*pending, values.to(half), is_kept)
 
     if not config.looks_ahead:
         for step in config.pipelined(tile_range.steps):
-            keys = (columns := columns_of(step)).load(k, key_dim)
+            keys = (columns := columns_of(step)).load(k, key_dim, **hint)
             accumulate(exponents(multiply(keys), columns, step), columns, keys)
     elif tile_range.steps > 0:
         pending = exponents(multiply(columns_of(0).load(k, key_dim)), columns_of(0), 0)

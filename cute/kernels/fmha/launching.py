@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import cute
 from cute.kernels.array_specs import Argument, ArraySpec, direct_operand
 from cute.kernels.arrays import Result
-from cute.kernels.call_cache import Growth, picker
+from cute.kernels.call_cache import Growth, allocator, picker
 from cute.kernels.variants import Access, Machine, compile_for, library_cache
 from cute.runtime.dlpack import Array
 
@@ -124,12 +125,11 @@ class Call:
         arrays, numbers = self._arrays(given), self._numbers
         positions = [at for at, x in enumerate(given) if hasattr(x, "__dlpack__")]
         pick = picker([positions.index(at) for at in self._positions])
-        scratch = [(x.shape, x.stride(), x.dtype) for x in arrays[len(self._positions) :]]
+        torch = sys.modules["torch"]
+        scratch = [allocator(torch, x, given[0]) for x in arrays[len(self._positions) :]]
         run = self.compiled.runner_for(arrays)
 
         def launch(*tensors: Any) -> None:
-            empty = tensors[0].new_empty_strided
-            made = [empty(shape, strides, dtype=dtype) for shape, strides, dtype in scratch]
-            run(*pick(tensors), *made, *numbers)
+            run(*pick(tensors), *[allocate(tensors[0]) for allocate in scratch], *numbers)
 
         return launch

@@ -10,7 +10,7 @@ from cute.kernels.fmha.masks import Mask, MaskOptions, TileRange
 from cute.kernels.fmha.rows import AnyRows, GroupedRows, Grouping, Rows, Span, check_reach
 from cute.kernels.fmha.scheduling import Grid
 from cute.kernels.fmha.scoring import Scoring
-from cute.kernels.fmha.sequences import Padded
+from cute.kernels.fmha.sequences import Packed, Padded, find_owners
 
 
 class Operands(NamedTuple):
@@ -38,8 +38,9 @@ class Operands(NamedTuple):
 
     def prepare(self, query_rows: int, key_rows: int, dout: cute.Tensor | None = None) -> None:
         """On the host, check the sequences and prepare them for tiles of so many rows."""
-        self.queries.prepare(self.q, query_rows)
-        self.keys.prepare(self.k, key_rows)
+        if isinstance(self.queries, Packed):
+            sides = (self.queries, self.keys), (self.q.shape[2], self.k.shape[2])
+            find_owners(*zip(*sides, (query_rows, key_rows), strict=True))
         if self.keys.has_padding and isinstance(self.keys, Padded) and not self.counts_back:
             check_reach(self.k, self.v)
         if self.queries.has_padding and dout is not None and not self.counts_back:

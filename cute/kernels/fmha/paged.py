@@ -60,7 +60,7 @@ class PagedVariation(Variation):
         size = caches[0].shape[2]
         has_whole_tiles = size % tiles.width == 0 and max(map(_reach, caches)) < MAX_BOUNDED_BYTES
         arrays = given.passed("block_table"), given.passed("seq_lens")
-        pages = Paged(self.arrays[1], *arrays, size, has_whole_tiles, self.allows_negative)
+        pages = Paged(self.arrays[1], *arrays, size, not has_whole_tiles, self.allows_negative)
         return Padded("query"), pages
 
     def lists(self, given: Given, tiles: Config, mask: Expression | None, *, of_keys: bool) -> None:

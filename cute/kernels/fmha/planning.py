@@ -93,12 +93,16 @@ def _operands(
     machine: Machine,
     scoring: Scoring,
     sequences: tuple[Any, Any],
+    tiles: Config,
     *,
     has_lists: bool,
 ) -> Operands:
-    describe = partial(mainloop_operand, machine=machine, along=-1)
-    axes = variation.query_axes, variation.key_axes, variation.key_axes
-    q, k, v = (given.passed(x, describe, y) for x, y in zip(variation.arrays, axes, strict=True))
+    of_queries, of_keys = (
+        partial(mainloop_operand, machine=machine, along=-1, is_gathered=is_gathered)
+        for is_gathered in (bool(tiles.grouping), sequences[1].is_gathered)
+    )
+    q = given.passed("q", of_queries, variation.query_axes)
+    k, v = (given.passed(name, of_keys, variation.key_axes) for name in variation.arrays[1:])
     masking = MaskOptions(*map(cute.Int32, (given.before, given.after, int(given.aligns_ends))))
     counts_back = all(x.may_count_back for x in sequences) and not (has_lists or scoring.arrays)
     return Operands(q, k, v, *sequences, masking, scoring, counts_back)
@@ -111,7 +115,9 @@ def _prepared(variation: Variation, given: Given) -> tuple[Machine, tuple[int, i
     return machine_of(q.device), config.padded(q.shape[3], v.shape[3]), _scoring(given)
 
 
-def _splits(variation: Variation, given: Given, machine: Machine, tiles: Config) -> Splits | None:
+def _splits(
+    variation: Variation, given: Given, machine: Machine, tiles: Config, *, is_gathered: bool
+) -> Splits | None:
     q, k, _ = variation.views(given)
     (batch, heads, queries, _), ragged = q.shape, variation.ragged_capacity(given)
     capacity = k.shape[2] if ragged is None else ragged
@@ -122,7 +128,7 @@ def _splits(variation: Variation, given: Given, machine: Machine, tiles: Config)
     else:
         group = tiles.grouping.heads if tiles.grouping else 1
         blocks = batch * heads // group * cute.ceil_div(queries * group, tiles.rows)
-        options = {"is_ragged": ragged is not None}
+        options = {"is_ragged": ragged is not None, "is_gathered": is_gathered}
         most, least = decoding.splits_for(machine, tiles, blocks, queries, capacity, **options)
     steps = max(least // tiles.width, 1)
     count = most if ragged is None else min(most, cute.ceil_div(ragged, steps * tiles.width))
@@ -150,10 +156,12 @@ def plan_forward(variation: Variation, given: Given) -> Call | None:
         is_known = sees_all and isinstance(q.shape[2], int) and not given.batch_invariant
         tiles = config.for_short_heads(machine, tiles, q.shape[2] if is_known else None)
     sequences = variation.sequences(given, tiles, None)
-    operands = _operands(variation, given, machine, scoring, sequences, has_lists=bool(lists))
-    splits = (
-        _splits(variation, given, machine, tiles) if variation.may_split and not lists else None
+    operands = _operands(
+        variation, given, machine, scoring, sequences, tiles, has_lists=bool(lists)
     )
+    splits = None
+    if variation.may_split and not lists:
+        splits = _splits(variation, given, machine, tiles, is_gathered=sequences[1].is_gathered)
     if variation.may_split and not (lists or splits):
         tiles = config.persistent(machine, tiles)
     outputs = Outputs(
@@ -183,12 +191,15 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
         for each, of_keys in ((dq_tiles, False), (dkv_tiles, True))
     )
     sequences = variation.sequences(given, dq_tiles, dkv_tiles)
-    operands = _operands(variation, given, machine, scoring, sequences, has_lists=any(lists))
+    operands = _operands(
+        variation, given, machine, scoring, sequences, dkv_tiles, has_lists=any(lists)
+    )
     like_q, like_k = (
         partial(given.passed, describe=direct_operand, axes=axes)
         for axes in (variation.query_axes, variation.key_axes)
     )
-    dout = like_q("dout", describe=partial(mainloop_operand, machine=machine, along=-1))
+    streamed = partial(mainloop_operand, machine=machine, is_gathered=bool(dkv_tiles.grouping))
+    dout = like_q("dout", describe=partial(streamed, along=-1))
     if adds_dq and (direct := like_q("dout")).argument.spec.access == dout.argument.spec.access:
         dout = dout if dout.argument.realign else direct  # Threads load it too, in whole vectors.
     length = (variation.tile_count(given, q, dkv_tiles.width) + 1) * dkv_tiles.width

@@ -6,6 +6,7 @@ over tiles of the other.
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import cute
@@ -23,6 +24,8 @@ class Padded(NamedTuple):
     name: str
     starts: cute.Tensor | None = None
     lengths: cute.Tensor | None = None
+
+    is_gathered = False  # type: ignore[misc]
 
     @property
     def has_padding(self) -> bool:
@@ -56,9 +59,6 @@ class Padded(NamedTuple):
         """The batch, heads and length that the grid covers with tiles of `size` rows."""
         return x.shape[0], x.shape[1], x.shape[2]
 
-    def prepare(self, x: cute.Tensor, size: int) -> None:
-        """Launch what `locate` needs to have run."""
-
     def locate(self, x: cute.Tensor, batch: Any, row: Any, size: int) -> tuple[Span, Any]:
         """The sequence and the position that a batch and a row of `tiled_shape` stand for."""
         return self.span(batch, x), row
@@ -86,6 +86,7 @@ class Packed(NamedTuple):
     offsets: cute.Tensor
     owners: cute.Tensor | None = None
 
+    is_gathered = False  # type: ignore[misc]
     has_padding = True  # type: ignore[misc]
     may_count_back = False  # type: ignore[misc]
 
@@ -100,12 +101,6 @@ class Packed(NamedTuple):
     def tiled_shape(self, x: cute.Tensor, size: int) -> tuple[Any, Any, Any]:
         return 1, x.shape[1], (x.shape[2] // size + self.offsets.shape[0]) * size
 
-    def prepare(self, x: cute.Tensor, size: int) -> None:
-        count = self.offsets.shape[0] if self.owners is None else self.owners.shape[0]
-        owners_kernel(self, x.shape[2], size).launch(
-            grid=cute.ceil_div(count, _THREADS), block=_THREADS
-        )
-
     def locate(self, x: cute.Tensor, batch: Any, row: Any, size: int) -> tuple[Span, Any]:
         assert self.owners is not None
         span = self.span(self.owners[row // size], x)
@@ -118,11 +113,25 @@ class Packed(NamedTuple):
         return Rows(span, head, first, size)
 
     def check(self, span: Span, x: cute.Tensor, begin: Any, end: Any) -> None:
-        """`prepare` has checked the offsets."""
+        """`find_owners` has checked the offsets."""
+
+
+def find_owners(*sides: tuple[Packed, Any, int]) -> None:
+    """On the host. Each side has its number of tokens, and the rows of its tiles."""
+    arrays = (x for side, *_ in sides for x in (side.offsets, side.owners) if x is not None)
+    count = reduce(tile.maximum, (x.shape[0] for x in arrays))
+    owners_kernel(sides).launch(grid=(cute.ceil_div(count, _THREADS), len(sides)), block=_THREADS)
 
 
 @cute.kernel
-def owners_kernel(sequences: Packed, total: Any, size: cute.Constexpr[int]) -> None:
+def owners_kernel(sides: tuple[tuple[Packed, Any, int], ...]) -> None:
+    for number in cute.range_constexpr(len(sides)):
+        if arch.block_idx()[1] == number:
+            _search(*sides[number])
+
+
+@cute.jit
+def _search(sequences: Packed, total: Any, size: cute.Constexpr[int]) -> None:
     """Check the offsets, and find each tile's sequence by binary search."""
     (name, offsets, owners), count = sequences, cute.Int32(sequences.offsets.shape[0])
     index = arch.block_idx()[0] * _THREADS + tile.iota(_THREADS)
@@ -161,7 +170,7 @@ class PagedRows(NamedTuple):
 
     def load(self, x: cute.Tensor, columns: int, *, evict_first: bool = False) -> Any:
         span, table, page_size = self.span, self.pages.table, self.pages.page_size
-        if self.pages.has_whole_tiles:
+        if not self.pages.is_gathered:
             index = self.first // page_size
             page = span._replace(batch=table[span.number, index], offset=-index * page_size)
             rows = Rows(page, self.head, self.first, self.size)
@@ -175,7 +184,7 @@ class PagedRows(NamedTuple):
 class Paged(NamedTuple):
     """Sequence s has ``lengths[s]`` keys, in the pages ``table[s]``.
 
-    If pages hold whole tiles, TMA loads them. Otherwise each row is gathered. With
+    Unless pages hold whole tiles, which TMA can load, each row `is_gathered`. With
     `allows_negative`, a negative length counts as 0. `name` is the cache's, for errors.
     """
 
@@ -183,7 +192,7 @@ class Paged(NamedTuple):
     table: cute.Tensor
     lengths: cute.Tensor
     page_size: int
-    has_whole_tiles: bool
+    is_gathered: bool
     allows_negative: bool = False
 
     has_padding = True  # type: ignore[misc]
@@ -200,9 +209,6 @@ class Paged(NamedTuple):
         )
         assert_(self.allows_negative or length >= 0, "a length in `seq_lens` is negative")
         return Span(number, number, 0, 0, clamped(length, capacity))
-
-    def prepare(self, x: cute.Tensor, size: int) -> None:
-        """Each block checks its own request."""
 
     def rows(self, span: Span, head: Any, first: Any, size: int) -> PagedRows:
         return PagedRows(span, head, first, size, self)

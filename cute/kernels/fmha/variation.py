@@ -75,7 +75,8 @@ class Variation:
             return config.forward(machine, head_dims)
         group = q.shape[1] // k.shape[1]
         grouping = Grouping(group, group) if group > 1 else None
-        return decoding.tiles_for(machine, head_dims, queries * group, grouping, 128)
+        tiles = decoding.tiles_for(machine, head_dims, queries * group, grouping, 128)
+        return tiles._replace(evicts_keys=queries * group <= tiles.rows)
 
     def backward_tiles(
         self, given: Given, machine: Machine, head_dims: tuple[int, int]
