@@ -3,7 +3,7 @@
     python benchmarks/rows.py [--rounds 7] [--no-compile] [--json FILE] [--plot FILE]
 
 The method is that of `gemm.py`. Bandwidth counts the matrix once for being read, and once more if
-one like it is written. Each result is checked against float64.
+one like it is written. Each result is checked against float64, and each gradient against float32.
 """
 
 import argparse
@@ -83,6 +83,24 @@ def measure(name, columns, rounds, with_compile):
     return {"case": name, "columns": columns, **figures, "ratios": ratios, "error": error}
 
 
+def measure_backward(name, columns, rounds):
+    """It reads `x` and the incoming gradient, writes one, and sums the parameters' too."""
+    arguments = [each.requires_grad_() for each in arguments_for(name, columns)]
+    x, y = arguments[0].detach(), getattr(kernels, name)(*arguments)
+    step = partial(torch.autograd.grad, y, arguments, dy := torch.randn_like(y), retain_graph=True)
+    wide = [each.detach().float().requires_grad_() for each in arguments]
+    pairs = zip(step(), torch.autograd.grad(PEERS[name](*wide), wide, dy.float()), strict=True)
+    if not (error := max(float((a - b).norm() / b.norm()) for a, b in pairs)) < TOLERANCE:
+        raise SystemExit(f"{name}'s gradients, of {columns} columns: the error is {error}")
+    times = measuring.time_rounds([step, partial(torch.empty_like(x).copy_, x)], CALLS, rounds)
+    rates = [(3 * x.nbytes / ours, 2 * x.nbytes / copy) for ours, copy in times]
+    ours, copy = (median(each) / 1e12 for each in zip(*rates, strict=True))
+    cells = f"{ours:.2f}", f"{copy:.2f}", *measuring.ratio_cells([a / b for a, b in rates])
+    measuring.print_row(f"`{name}`, backward", f"{columns:,}", *cells, "", "", f"{error:.1e}")
+    figures = {"rate": ours, "copy_rate": copy, "compiled_rate": None, "error": error}
+    return {"case": f"{name}, backward", "columns": columns, **figures}
+
+
 def panels(rows):
     for key, peer in {"copy_rate": "a copy", "compiled_rate": "torch.compile"}.items():
         bars = [(f"{x['case']}, {x['columns']:,}", x["rate"] / x[key]) for x in rows if x[key]]
@@ -92,7 +110,7 @@ def panels(rows):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--columns", type=int, nargs="+", default=[4096, 65536])
+    parser.add_argument("--columns", type=int, nargs="+", default=[4096, 50257, 50304, 65536])
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     measuring.add_files(parser)
     options = parser.parse_args()
@@ -104,6 +122,7 @@ def main():
         for columns in options.columns
         for name in PEERS
     ]
+    rows += [measure_backward(name, 4096, options.rounds) for name in ("rmsnorm", "layernorm")]
     measuring.write_files(options, card, rows, panels(rows))
 
 

@@ -97,7 +97,7 @@ class _Projections(torch.autograd.Function):  # type: ignore[misc]
         dx, found = None, [None] * 6
         for at, dy in enumerate(gradients):
             if cos is not None and at < 2:
-                heads = dy.unflatten(0, (-1, len(cos))).unflatten(2, (-1, 2 * cos.shape[1]))
+                heads = dy.reshape(len(dy) // len(cos), len(cos), -1, 2 * cos.shape[1])
                 dy = rotate(heads, cos[:, None], sin[:, None], False, True).view(dy.shape)
             weight, bias = parameters[at::3]
             dx = kernels.linear(dy, weight.mT, residual=dx) if for_x else None

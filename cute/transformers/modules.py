@@ -17,11 +17,12 @@ HALVES = (torch.bfloat16, torch.float16)
 def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
     """A `partial`, unlike a bound method, survives both `deepcopy` and `pickle`."""
     module.forward = partial(forward, module)
-    module._cute_forward = module.forward
+    module._cute_forward = forward
 
 
 def is_patched(module: Any) -> bool:
-    return module.forward is getattr(module, "_cute_forward", None)
+    is_partial = hasattr(module, "_cute_forward") and isinstance(module.forward, partial)
+    return is_partial and module.forward.func is module._cute_forward
 
 
 def stock(module: Any, *arguments: Any, **options: Any) -> Any:

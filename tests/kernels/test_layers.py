@@ -146,6 +146,11 @@ def test_rows_that_start_between_vectors(new):
     target = torch.tensor([0, 8202, 5, 8200, 1], device=x.device)
     assert torch.equal(kernels.argmax(x), x.argmax(1))
     check(kernels.softmax(x), x.double().softmax(1), 5e-3)
+    weight, bias = new(2, 8203)
+    check(kernels.rmsnorm(x, weight), normalized(x, weight))
+    for each in (x, x.float()):
+        exact = F.layer_norm(x.double(), weight.shape, weight.double(), bias.double())
+        check(kernels.layernorm(each, weight, bias), exact)
     loss = {"target": target, "label_smoothing": 0.5, "reduction": "none"}
     assert_agrees(partial(kernels.cross_entropy, **loss), partial(F.cross_entropy, **loss), x)
 

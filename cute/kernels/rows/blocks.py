@@ -80,6 +80,9 @@ class Chunk:
         unit = gcd(cute.get_divisibility(end), self.shape[1])  # So many share one comparison.
         return tile.iota(self.shape[1]) // unit * unit < end - self.column
 
+    def count_before(self, end: Any) -> Any:
+        return tile.minimum(tile.maximum(end - self.column, 0), self.shape[1])
+
 
 @dataclass(frozen=True)
 class Body(Chunk):
@@ -107,6 +110,12 @@ class Body(Chunk):
     def is_before(self, end: Any) -> Any:
         return super().is_before(self.length)
 
+    def count_before(self, end: Any) -> Any:
+        return super().count_before(self.length)
+
+    def for_columns(self, vector: cute.Tensor) -> Tile:
+        return Chunk(0, self.head + self.column, self.shape).load(vector)
+
 
 @dataclass(frozen=True)
 class Edges(Chunk):
@@ -119,6 +128,9 @@ class Edges(Chunk):
 
     def is_before(self, end: Any) -> Any:
         return self.column < end
+
+    def count_before(self, end: Any) -> Any:
+        return self.is_before(end).to(cute.Int32).sum()
 
 
 def stage_in_shared(loaded: Tile) -> Callable[[Chunk], Tile]:
@@ -176,8 +188,7 @@ class Rows:
 
     def count(self, chunk: Chunk) -> Any:
         """How many of its columns are inside the rows, as a float."""
-        left = tile.full((chunk.shape[0], 1), self.dtype(self.length - chunk.column))
-        return tile.minimum(tile.maximum(left, 0), chunk.shape[1])
+        return tile.full((chunk.shape[0], 1), self.dtype(chunk.count_before(self.length)))
 
     def sample(self, count: int) -> Chunk:
         """The rows' first columns, which all the blocks of a cluster then read."""

@@ -176,8 +176,8 @@ def row_launcher(
 
     The kernel holds `keeps` wide floats for each element, or 0 if it only reads. `registers` limits
     a thread that loads vectors of 16-bit elements. With that limit, `may_stage` allows the rows to
-    be staged in shared memory. A kernel that loads nothing by column may have its rows peeled, if
-    `may_peel` lists all of its arrays that are as wide as `x`.
+    be staged in shared memory. They may be peeled if `may_peel` lists all the kernel's arrays that
+    have the shape of `x`.
     """
     if 0 in x.shape:
         return None

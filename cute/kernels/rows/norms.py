@@ -164,7 +164,8 @@ def norm_kernel(
     # The reduction can hide the parameters' latency, which counts most in a large cluster. But
     # there are registers for only one of them meanwhile, and for a wide bias not even afterwards.
     offset = None
-    if bias is not None and config.width * bias.element_type.width <= 8 * config.shared_bytes:
+    room = 0 if config.is_peeled else 8 * config.shared_bytes
+    if bias is not None and config.width * bias.element_type.width <= room:
         is_wide = bias.element_type.width > x.element_type.width
         offset = _stage_in_shared(rows, bias) if config.cluster > 2 or is_wide else None
     is_early = not is_centred or (offset and config.cluster > 1)
@@ -251,7 +252,9 @@ def _plan(
     bits = sum(each.dtype.width for each in (weight, bias) if each)
     registers = _LAYERNORM_REGISTERS.get(bits, 0) * is_centred
     may_stage = has_narrow_vectors(weight) and has_narrow_vectors(bias)
-    return row_launcher(x, norm_kernel, *parameters, registers=registers, may_stage=may_stage)
+    return row_launcher(
+        x, norm_kernel, *parameters, registers=registers, may_stage=may_stage, may_peel=(x, y)
+    )
 
 
 def _backward_results(
