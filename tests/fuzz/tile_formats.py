@@ -125,7 +125,7 @@ class WithFormats(Program):
         if self.chance(0.35):
             a, words = self.operand((m, depth // 2), dtype), (m, depth // 16)
             # In `base` and in `base + step`, each nibble has two increasing positions.
-            base, step = random.choice(((0x4444, 0x4444), (0xCCCC, 0x2222), (0x4D9E, 0x4010)))
+            base, step = random.choice(((0x4444, 0x4444), (0xCCCC, 0x2222), (0x4D9E, 0x4040)))
             bits = self.unsigned(words, "Uint16", 0, 1)
             option = f"metadata=({bits}.to(Int32) * {step} + {base}).to(Uint16)"
             return f"tile.gemm({a}, {b}, {acc}, {option})", a.magnitude * b.magnitude * depth
