@@ -4,12 +4,13 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import cute
 from cute.kernels import attention, paged_attention
 from cute.kernels.fmha import planning
 from tests.helpers import refused
-from tests.kernels.attention_support import band_mask, check, exact
+from tests.kernels.attention_support import band_mask, check, error, exact
 from tests.kernels.gemm_support import only_on_a_gpu
 from tests.kernels.traps import assert_traps
 
@@ -29,8 +30,8 @@ def paged(heads, lengths, page_size, queries=1, group=4, head_dim=64, dtype=torc
     return q, *caches.to(dtype), table.where(exists[..., 0], -1), lengths
 
 
-def gathered(q, k_cache, v_cache, table, lengths, window=None, **options):
-    """The exact result."""
+def as_dense(q, k_cache, v_cache, table, lengths, window=None):
+    """Q, K, V and the mask."""
     keys = torch.arange(table.shape[1] * k_cache.shape[1], device=q.device)
     k, v = (
         x.double()[table].flatten(1, 2).nan_to_num().transpose(1, 2) for x in (k_cache, v_cache)
@@ -38,7 +39,11 @@ def gathered(q, k_cache, v_cache, table, lengths, window=None, **options):
     positions = lengths[:, None] + torch.arange(-q.shape[1], 0, device=q.device)
     distances = positions[:, None, :, None] - keys
     visible = (distances >= 0) & (distances < (window or len(keys)))
-    return exact(q.transpose(1, 2), k, v, visible, **options)[0].transpose(1, 2)
+    return q.transpose(1, 2), k.to(q.dtype), v.to(q.dtype), visible
+
+
+def gathered(*arguments, **options):
+    return exact(*as_dense(*arguments), **options)[0].transpose(1, 2)
 
 
 @pytest.mark.parametrize(
@@ -54,12 +59,15 @@ def gathered(q, k_cache, v_cache, table, lengths, window=None, **options):
 def test_requests_of_any_length(heads, machine, arch, multiprocessors, page_size, queries, group):
     machine(arch, multiprocessors)
     arguments = paged(heads, [1, 0, 700, 128, 130], page_size, queries, group)
-    check(paged_attention(*arguments), gathered(*arguments))
+    result, wanted = paged_attention(*arguments), gathered(*arguments)
+    check(result, wanted)
+    theirs = scaled_dot_product_attention(*as_dense(*arguments), enable_gqa=True)
+    assert error(result, wanted) <= 2 * error(theirs.nan_to_num().transpose(1, 2), wanted)
 
 
 @slow
 def test_an_fp8_cache_with_a_window_sinks_and_positions(heads, machine):
-    """The pages before the window have been freed."""
+    """The pages before the window have been freed, or hold junk."""
     machine(multiprocessors=40)
     arguments = paged(heads, [900, 0, 33], 16, 2, dtype=torch.float8_e4m3fn)
     sinks, positions = heads(8), torch.arange(912, device=arguments[0].device)
@@ -67,7 +75,9 @@ def test_an_fp8_cache_with_a_window_sinks_and_positions(heads, machine):
     wanted = 3 * gathered(
         *arguments, 300, scale=0.5 / 8, sinks=sinks, modify=lambda x: x + (positions - last) / 64
     )
-    arguments[3][0, :37] = -1
+    for cache in arguments[1:3]:
+        cache.view(torch.uint8)[arguments[3][0, 36]] = 0x7F  # NaN
+    arguments[3][0, :36] = -1
     options = {"k_scale": 0.5, "v_scale": 3, "window": 300, "sinks": sinks}
     result = paged_attention(
         *arguments, score_mod=lambda x, b, h, i, j: x + (j - i) / 64, **options

@@ -62,6 +62,25 @@ def test_equal_weights_are_not_rounded(heads, machine, count):
     assert (mla_decode(q * 0, cache, table, lengths) == 3).all()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "page_size", "shape"),
+    [("sm_90a", 16, (16,)), ("sm_90a", 64, (3, 24)), ("sm_86", 32, (2, 5))],
+    ids=str,
+)
+def test_other_page_sizes_and_several_queries(heads, machine, arch, page_size, shape):
+    machine(arch, 14)
+    _, cache, table, lengths = arguments = paged(heads, [2, 0, 700], 1)
+    q, keys, parts = heads(3, *shape, 576), gathered(*arguments)[1], 64 // page_size
+    table = (table[..., None] * parts + torch.arange(parts, device=q.device)).flatten(1)
+    result = mla_decode(q, cache.view(-1, page_size, 576), table, lengths)
+    q = q.view(3, -1, shape[-1], 576).transpose(1, 2)
+    positions = lengths[:, None] + torch.arange(-q.shape[2], 0, device=q.device)
+    visible = torch.arange(keys.shape[2], device=q.device) <= positions[:, None, :, None]
+    wanted = exact(q, keys, keys[..., :512], visible)[0].transpose(1, 2)
+    check(result, wanted.reshape(3, *shape, 512))
+
+
 def test_one_request_is_split_among_many_workers(heads, machine):
     machine(multiprocessors=40)
     compare(*paged(heads, [4500], 3))
@@ -158,9 +177,9 @@ TABLE, LENGTHS = torch.zeros(2, 4).int(), torch.zeros(2).int()
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [
-        ((Q[:, None], CACHE, TABLE, LENGTHS), "(2, 1, 16, 576)"),
+        ((Q[0], CACHE, TABLE, LENGTHS), "(16, 576)"),
         ((Q[..., :512], CACHE, TABLE, LENGTHS), "`q` needs (2, 16, 576)"),
-        ((Q, CACHE[:, :16], TABLE, LENGTHS), "`kv_cache` needs (3, 64, 576)"),
+        ((Q, CACHE[:, :16, :512], TABLE, LENGTHS), "`kv_cache` needs (3, 16, 576)"),
         ((Q, CACHE.bfloat16(), TABLE, LENGTHS), "BFloat16"),
         ((Q, CACHE, TABLE[:1], LENGTHS), "`block_table` needs (2, 4)"),
         ((Q, CACHE, TABLE, LENGTHS.float()), "`seq_lens` holds Float32"),

@@ -85,10 +85,43 @@ def gemm_int4(m):
     return partial(kernels.gemm_int4, normal(m, 4096), kernels.pack_int4(normal(4096, 8192)))
 
 
-def mla_decode(heads):
+def mla_decode(*heads):
     table = torch.randperm(512, device=DEVICE).int().view(16, 32)
-    q, cache = normal(16, heads, 576), normal(512, 64, 576)
+    q, cache = normal(16, *heads, 576), normal(512, 64, 576)
     return partial(kernels.mla_decode, q, cache, table, integers(2048, 16))
+
+
+def paged_attention(page_size, dtype=torch.bfloat16):
+    """One request is empty, and the last page of each other one ends with NaNs."""
+    table = torch.randperm(6 * 4096 // page_size, device=DEVICE).int().view(6, -1)
+    caches, lengths = normal(2, table.numel(), page_size, 2, 128), integers(4096, 6)
+    lengths[0], ends = 0, table.gather(1, lengths[:, None].long() // page_size)[:, 0]
+    for page, length in zip(ends.tolist(), lengths.tolist(), strict=True):
+        caches[:, page, length % page_size :] = torch.nan
+    return partial(kernels.paged_attention, normal(6, 1, 8, 128), *caches.to(dtype), table, lengths)
+
+
+def attention_varlen():
+    ends = torch.tensor([0, 0, 700, 701, 1500, 2000], dtype=torch.int32, device=DEVICE)
+    return partial(kernels.attention_varlen, cu_seqlens_q=ends, cu_seqlens_k=ends, causal=True)
+
+
+def attention_with_options():
+    documents = torch.arange(1024, device=DEVICE) // 300
+    return partial(
+        kernels.attention,
+        key_starts=integers(500, 2),
+        softcap=5.0,
+        sinks=normal(8),
+        dropout=0.1,
+        seed=1,
+        mask_mod=lambda b, h, i, j: documents[i] == documents[j],
+    )
+
+
+def selected_blocks():
+    function = partial(kernels.native_sparse_attention, block_indices=integers(16, 1, 1, 1024, 4))
+    return function, *(normal(1, heads, 1024, 128) for heads in (16, 1, 1))
 
 
 def qkv():
@@ -124,11 +157,22 @@ LIBRARY = {
     "block_sparse_attention": lambda: partial(
         kernels.block_sparse_attention, *qkv(), integers(2, 8, 8) > 0
     ),
-    "native_sparse_attention": lambda: partial(
-        kernels.native_sparse_attention,
-        *(normal(1, heads, 1024, 128) for heads in (16, 1, 1)),
-        integers(16, 1, 1, 1024, 4),
+    "block_sparse_attention-backward": lambda: backward(
+        partial(kernels.block_sparse_attention, block_mask=integers(2, 8, 8) > 0), *qkv()
     ),
+    "native_sparse_attention": lambda: partial(*selected_blocks()),
+    "native_sparse_attention-backward": lambda: backward(*selected_blocks()),
+    "attention-options": lambda: partial(attention_with_options(), *qkv()),
+    "attention-options-backward": lambda: backward(attention_with_options(), *qkv()),
+    "attention-decode": lambda: partial(
+        kernels.attention, normal(2, 8, 1, 128), *normal(2, 2, 2, 5000, 128)
+    ),
+    "attention_varlen": lambda: partial(attention_varlen(), *normal(3, 2048, 8, 128)),
+    "attention_varlen-backward": lambda: backward(attention_varlen(), *normal(3, 2048, 8, 128)),
+    "paged_attention-pages-of-16": lambda: paged_attention(16),
+    "paged_attention-pages-of-128": lambda: paged_attention(128),
+    "paged_attention-fp8": lambda: paged_attention(16, torch.float8_e4m3fn),
+    "mla_decode-2-queries": lambda: mla_decode(2, 64),
     "mla_decode-16-heads": lambda: mla_decode(16),
     "mla_decode-128-heads": lambda: mla_decode(128),
     "select_blocks": lambda: partial(kernels.select_blocks, normal(4096, 128), 16),

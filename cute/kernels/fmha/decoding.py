@@ -80,4 +80,4 @@ def splits_for(
 
 def invariant_splits(queries: int) -> tuple[int, int]:
     """As `splits_for`, but whatever the rest of the batch and the machine are."""
-    return 1 if queries > FEW_QUERIES else _INVARIANT_SPLITS, _INVARIANT_KEYS
+    return max(_INVARIANT_SPLITS // queries, 1), _INVARIANT_KEYS

@@ -80,11 +80,13 @@ class Splits(NamedTuple):
         steps = tile.maximum(cute.ceil_div(whole.steps, self.most), self.least_steps)
         return whole.part(split, steps)
 
-    def write(self, rows: AnyRows, split: Any, result: Tile, *statistics: Tile) -> None:
+    @cute.jit
+    def write(self, rows: AnyRows, split: Any, steps: Any, result: Tile, *statistics: Tile) -> None:
         own = self.partials[split, None, None, None, None]
         for column, each in enumerate(statistics, start=result.shape[1]):
             rows.store(own, each, column)
-        rows.store(own, result)
+        if steps > 0:
+            rows.store(own, result)
 
 
 @cute.kernel
@@ -111,7 +113,7 @@ def forward_kernel(
     )
 
     def columns_of(step: Any) -> Any:
-        return operands.keys.rows(band_mask.columns, kv_head, tile_range.start(step), n)
+        return operands.keys.columns(band_mask, kv_head, tile_range.start(step), n)
 
     def multiply(keys: Tile) -> Tile:
         return gemm(queries, keys.to(queries.dtype).T, is_transposed=is_transposed)
@@ -142,7 +144,7 @@ def forward_kernel(
         end = tile.minimum(tile_range.end, band_mask.columns.end)
         operands.keys.check(band_mask.columns, k, tile_range.begin, end)
     if isinstance(outputs, Splits):
-        outputs.write(rows, split, *softmax.result())
+        outputs.write(rows, split, tile_range.steps, *softmax.result())
     else:
         outputs.write(operands, rows, *softmax.result())
 
@@ -156,16 +158,16 @@ def merge_kernel(
     merger = Merger(1, value_dim, operands.scoring.softmax_scale)
     wait_for_previous_kernel()
     for first in range(0, count, _MERGED_SPLITS):
-        results, row_maxes, row_sums = (
-            tile.load(
-                partials,
-                (first, batch, head, query, column),
-                (_MERGED_SPLITS, None, None, 1, columns),
-                end=(count, None, None, None, None),
-            )
-            for column, columns in ((0, value_dim), (value_dim, 1), (value_dim + 1, 1))
+        at, end = (first, batch, head, query), (count, None, None, None, None)
+        shape = _MERGED_SPLITS, None, None, 1
+        row_maxes, row_sums = (
+            tile.load(partials, (*at, value_dim + column), (*shape, 1), end=end)
+            for column in (0, 1)
         )
-        merger.add(results, row_maxes, row_sums)
+        # A split with no keys leaves its result unwritten. With lengths, there may be many.
+        mask = row_sums != 0 if operands.keys.has_padding else None
+        results = tile.load(partials, (*at, 0), (*shape, value_dim), end=end, mask=mask)
+        merger.add(tile.where(row_sums == 0, 0.0, results), row_maxes, row_sums)
     rows = Rows(operands.queries.span(batch, operands.q), head, cute.Int32(query), 1)
     outputs.write(operands, rows, *merger.result())
 

@@ -7,11 +7,10 @@ from typing import Any
 
 import cute
 from cute import arch, tile
-from cute.isa.target import Feature
 from cute.kernels import scan
 from cute.kernels.array_specs import direct_operand, mainloop_operand
-from cute.kernels.arrays import Result, check_rank, check_shape, check_type
-from cute.kernels.fmha import checks, config, mla_warp_specialized
+from cute.kernels.arrays import Result, check_rank, check_shape
+from cute.kernels.fmha import arguments, checks, config, latent, mla_warp_specialized
 from cute.kernels.fmha.launching import Call, Passed, elementwise_operand
 from cute.kernels.fmha.online_softmax import Merger, OnlineSoftmax, Scale, gemm
 from cute.kernels.fmha.paged_cache import KEY_DIM, PAGE, VALUE_DIM, PagedCache, Partials, TileConfig
@@ -122,31 +121,17 @@ def decode(
 
 
 def _results(q: Array, pages: Array, table: Array, lengths: Array, *_: Any) -> list[Result]:
-    check_rank("q", q, [3], f"(batch, heads, {KEY_DIM})")
-    check_rank("kv_cache", pages, [3], f"(pages, {PAGE}, {KEY_DIM})")
-    check_rank("block_table", table, [2], "(batch, most pages of a request)")
-    checks.check_types(q=q, kv_cache=pages)
-    batch, heads = q.shape[:2]
-    fix = f"join the {VALUE_DIM} latent and the {KEY_DIM - VALUE_DIM} rotary columns."
-    check_shape("q", q, (batch, heads, KEY_DIM), fix=fix)
-    fix = f"pass pages of {PAGE} keys, with the columns of `q`."
-    check_shape("kv_cache", pages, (pages.shape[0], PAGE, KEY_DIM), fix=fix)
-    check_type("block_table", table, checks.INDICES)
-    check_shape("block_table", table, (batch, table.shape[1]), fix="give each request a row.")
-    checks.check_lengths("seq_lens", lengths, batch)
-    return [Result(q.dtype, (batch, heads, VALUE_DIM))]
+    check_rank("q", q, [3], f"(batch, heads, {KEY_DIM}) or (batch, queries, heads, {KEY_DIM})")
+    check_rank("kv_cache", pages, [3], f"(pages, page_size, {KEY_DIM})")
+    fix = "call mla_decode, which takes any page size."
+    check_shape("kv_cache", pages, (pages.shape[0], PAGE, pages.shape[2]), fix=fix)
+    latent.check_arrays(q, pages, table, lengths)
+    return [Result(q.dtype, (*q.shape[:2], VALUE_DIM))]
 
 
 def choose(machine: Machine, batch: int, heads: int, pages: int) -> tuple[TileConfig, int]:
     """The tile configuration and the number of workers, each with a block for every head group."""
-    if machine.target.has(Feature.MFMA):  # Q stays in registers, and half a page fills the LDS.
-        shape = 64 if heads > 16 else 16, PAGE // 2, 256, False
-    elif not config.has_wgmma(machine):
-        shape = 16, PAGE // 2, 128, False
-    elif heads <= 32:
-        shape = cute.round_up(heads, 16), PAGE, 128, True
-    else:
-        shape = 64, PAGE, 256, False
+    shape = latent.tile_shape(machine, heads)
     head_groups = cute.ceil_div(heads, shape[0])
     workers = max(machine.multiprocessors // head_groups, 1)
     # The warp-specialized kernel cannot make a TMA descriptor for an empty cache.
@@ -171,11 +156,11 @@ def _plan(*given: Any) -> Call | None:
             fix=f"pass at most {MAX_LENGTH // PAGE:,} columns, and {MAX_LENGTH // 8:,} elements.",
         )
     tiles, workers = choose(machine, batch, heads, pages.shape[0])
-    arguments = [
+    arrays = [
         *(mainloop_operand(x, machine, along=-1) for x in (q, pages)),
         *map(elementwise_operand, (table, lengths)),
     ]
-    queries, *cache = (Passed(at, each) for at, each in enumerate(arguments))
+    queries, *cache = (Passed(at, each) for at, each in enumerate(arrays))
     splits = Result(cute.Int32, (batch, 2)), Result(cute.Int32, (workers, 3))
     partials = (
         Result(q.dtype if tiles.cluster_blocks else cute.Float32, (2 * workers, heads, VALUE_DIM)),
@@ -205,15 +190,32 @@ _OPERATOR = Operator(
 def mla_decode(
     q: Any, kv_cache: Any, block_table: Any, seq_lens: Any, *, scale: float | None = None
 ) -> Any:
-    """One step of DeepSeek's multi-head latent attention. The result is (batch, heads, 512).
+    """Compute one step of DeepSeek's multi-head latent attention on a paged cache.
 
-    `q` is (batch, heads, 576) and `kv_cache` (pages, 64, 576), of bfloat16 or float16. The cache
-    holds the keys, whose first 512 columns are also the values. Request b has ``seq_lens[b]`` of
-    them, in the pages ``block_table[b]``. `scale` is by default ``576 ** -0.5``.
+    Nothing past a request's length is read, and one with no keys gives zeros. Only the device reads
+    the table and the lengths, so a CUDA graph can be replayed with new ones.
 
-    Nothing past a request's length is read, and one with no keys gives zeros. A length that its
-    row of the table cannot hold fails an assertion in the kernel, as does a page within the length
-    that is not in the cache. Only the GPU reads the table and the lengths, so a CUDA graph can be
-    replayed with new ones.
+    Args:
+        q: The queries, of bfloat16 or float16: (batch, heads, 576) for one in each request, or
+            (batch, queries, heads, 576). The last query's position is the last key, and a query
+            sees no key after its position.
+        kv_cache: The keys, (pages, page_size, 576), whose first 512 columns are also the values.
+            One query on pages of 64 keys is the fastest case.
+        block_table: Request b has its keys in the pages ``block_table[b]``, in order.
+        seq_lens: How many keys each request has.
+        scale: It multiplies the scores; by default, ``576 ** -0.5``.
+
+    Returns:
+        An array with the shape of `q`, but with 512 columns.
+
+    Raises:
+        ArgumentError: If a type or a shape is wrong.
+        RunTimeCheckError: On the CPU, if a length is more than its row of the table can hold, or if
+            a page within the length is not in the cache. A GPU traps.
     """
-    return _OPERATOR(q, kv_cache, block_table, seq_lens, checks.number("scale", scale))
+    rank, shape = getattr(q, "ndim", 3), getattr(kv_cache, "shape", ())
+    if rank != 4 and (rank != 3 or len(shape) != 3 or shape[1] == PAGE):
+        return _OPERATOR(q, kv_cache, block_table, seq_lens, checks.number("scale", scale))
+    own = q if rank == 4 else q[:, None], kv_cache, kv_cache, block_table, seq_lens
+    out = latent.OPERATORS((*own, *arguments.shared(q, True, scale, True)), False, None)
+    return out if rank == 4 else out[:, 0]

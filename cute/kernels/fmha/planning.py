@@ -24,6 +24,9 @@ from cute.kernels.fmha.scoring import Dropout, Scoring
 from cute.kernels.fmha.variation import Variation
 from cute.kernels.variants import Machine, machine_of
 
+_MOST_PARTIALS = 64 << 20
+"""The most elements of the partial results of split-KV, unless they are batch-invariant."""
+
 
 def forward_results(variation: Variation, given: Given) -> list[Result]:
     """Check the arguments, and list the result and the softmax's statistics."""
@@ -103,6 +106,7 @@ def _operands(
     )
     q = given.passed("q", of_queries, variation.query_axes)
     k, v = (given.passed(name, of_keys, variation.key_axes) for name in variation.arrays[1:])
+    v = None if variation.values_are_keys else v
     masking = MaskOptions(*map(cute.Int32, (given.before, given.after, int(given.aligns_ends))))
     counts_back = all(x.may_count_back for x in sequences) and not (has_lists or scoring.arrays)
     return Operands(q, k, v, *sequences, masking, scoring, counts_back)
@@ -130,6 +134,7 @@ def _splits(
         blocks = batch * heads // group * cute.ceil_div(queries * group, tiles.rows)
         options = {"is_ragged": ragged is not None, "is_gathered": is_gathered}
         most, least = decoding.splits_for(machine, tiles, blocks, queries, capacity, **options)
+        most = min(most, _MOST_PARTIALS // (batch * heads * queries * tiles.head_dims[1]))
     steps = max(least // tiles.width, 1)
     count = most if ragged is None else min(most, cute.ceil_div(ragged, steps * tiles.width))
     if most <= 1 or (count <= 1 and not given.batch_invariant):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
-from cute.kernels.fmha.masks import clamped
+from cute.kernels.fmha.masks import Mask, clamped
 from cute.kernels.fmha.rows import Rows, Span
 from cute.testing import assert_
 
@@ -67,8 +67,8 @@ class Padded(NamedTuple):
         """The inverse of `locate`."""
         return position
 
-    def rows(self, span: Span, head: Any, first: Any, size: int) -> Rows:
-        return Rows(span, head, first, size)
+    def columns(self, mask: Mask, head: Any, first: Any, size: int) -> Rows:
+        return Rows(mask.columns, head, first, size)
 
     def check(self, span: Span, x: cute.Tensor, begin: Any, end: Any) -> None:
         """Assert that the positions from `begin` to `end` were there to be read."""
@@ -109,8 +109,8 @@ class Packed(NamedTuple):
     def tiled_row(self, span: Span, position: Any, size: int) -> Any:
         return (span.offset // size + span.number) * size + position
 
-    def rows(self, span: Span, head: Any, first: Any, size: int) -> Rows:
-        return Rows(span, head, first, size)
+    def columns(self, mask: Mask, head: Any, first: Any, size: int) -> Rows:
+        return Rows(mask.columns, head, first, size)
 
     def check(self, span: Span, x: cute.Tensor, begin: Any, end: Any) -> None:
         """`find_owners` has checked the offsets."""
@@ -152,13 +152,17 @@ def _search(sequences: Packed, total: Any, size: cute.Constexpr[int]) -> None:
 
 
 class PagedRows(NamedTuple):
-    """As `Rows`, in a cache of (pages, heads, page size, head_dim). `size` divides `first`."""
+    """As `Rows`, in a cache of (pages, heads, page size, head_dim). `size` divides `first`.
+
+    The pages before `window_start` may have been given to another request.
+    """
 
     span: Span
     head: Any
     first: Any
     size: int
     pages: Paged
+    window_start: Any
 
     @property
     def last(self) -> Any:
@@ -178,7 +182,8 @@ class PagedRows(NamedTuple):
         positions = self.positions[:, None]
         pages = tile.load(table[span.number, None], positions // page_size)
         at = pages, tile.full((1, 1), self.head), positions % page_size, 0
-        return tile.load(x, at, (self.size, columns), mask=positions < span.end)
+        is_own = (positions >= self.window_start) & (positions < span.end)
+        return tile.load(x, at, (self.size, columns), mask=is_own)
 
 
 class Paged(NamedTuple):
@@ -210,8 +215,8 @@ class Paged(NamedTuple):
         assert_(self.allows_negative or length >= 0, "a length in `seq_lens` is negative")
         return Span(number, number, 0, 0, clamped(length, capacity))
 
-    def rows(self, span: Span, head: Any, first: Any, size: int) -> PagedRows:
-        return PagedRows(span, head, first, size, self)
+    def columns(self, mask: Mask, head: Any, first: Any, size: int) -> PagedRows:
+        return PagedRows(mask.columns, head, first, size, self, mask.rows.start + mask.low)
 
     @cute.jit
     def check(self, span: Span, x: cute.Tensor, begin: Any, end: Any) -> None:

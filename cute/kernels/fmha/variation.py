@@ -32,6 +32,7 @@ class Variation:
     query_axes: Axes = (0, 1, 2, 3)
     key_axes: Axes = (0, 1, 2, 3)
     has_backward = True
+    values_are_keys = False
     may_split = True
     may_grow = False
     """Whether a plan for few queries holds for any length of the keys."""
