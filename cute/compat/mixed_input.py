@@ -108,8 +108,8 @@ def is_valid_tensor_alignment(
         return False
     if not scale_granularity_m:
         return True
-    rows: int = mma_tiler_mnk[0] // (1 + use_2cta_instrs)
-    own: int = rows // scale_granularity_m // cluster_shape_mn[1]
+    tile_m: int = mma_tiler_mnk[0] // (1 + use_2cta_instrs)
+    own: int = tile_m // scale_granularity_m // cluster_shape_mn[1]
     bits: int = scale_dtype.width
     return m // scale_granularity_m * bits % 128 == own * bits % (8 * SHARED_ALIGNMENT) == 0
 

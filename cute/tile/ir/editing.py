@@ -167,8 +167,8 @@ def copy_of(kernel: Kernel) -> Kernel:
     """A graph on which passes can be tried, with no effect on `kernel`."""
     values: dict[Var, Var] = {}
     cloned = _clone(kernel, kernel.body, values, None)
-    copy = Kernel(**vars(cloned) | {"block": None})
-    copy.body.owner = copy
+    copy = Kernel(**vars(cloned))
+    copy.block, copy.body.owner = None, copy
     for argument in copy.body.arguments:
         argument.node = copy
     for old, new in values.items():
