@@ -2,6 +2,7 @@
 
 from math import gcd, prod
 
+from cute.isa.target import Feature, named
 from tests.fuzz.tile_model import LIMITS, item_bytes
 from tests.fuzz.tile_programs import NUMBERS, Program
 
@@ -131,7 +132,8 @@ class WithPrimitives(Program):
             f"(tile.mean(tile.stack([{a}, {a} + 2]).to(cute.Float32), 0)).to(Int32)",
         ]
         ptx = f'"sub.s32 {{$w0}}, 1, {{$r0}};", write_only_types=[Int32], read_only_args=[{a}]'
-        forms += [f"tile.inline_ptx({ptx})"] * (not self.is_pure)
+        has_ptx = named(self.target).has(Feature.PTX) and not self.is_pure
+        forms += [f"tile.inline_ptx({ptx})"] * has_ptx
         return self.let(self.random.choice(forms), shape, "Int32", -1001, 1001)
 
     def drawn(self, shape, *_):
