@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from cute.compat import patching
 from cute.compat.dsl import extract_mlir_values
-from cute.compat.unsupported import Unsupported
+from cute.compat.unsupported import Unsupported, UnsupportedError
 from cute.core.swizzle import ComposedLayout as _ComposedLayout
-from cute.core.tensor import Tensor as _Tensor
+from cute.core.tensor import Tensor
 from cute.dialects.ir import raw
 
 __all__ = [
@@ -28,8 +29,30 @@ NumericToTVMFFIDtype: dict[type, str] = {}
 _convert_single_arg = Unsupported("cutlass.cute._tvm_ffi_args_spec_converter._convert_single_arg")
 
 
+class _StandsForTensor(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor)
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return subclass is cls or issubclass(subclass, Tensor)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(Tensor, name)
+
+    def __setattr__(cls, name: str, member: Any) -> None:
+        super().__setattr__(name, member)
+        patching.extend(Tensor, name, member)
+
+
+class _Tensor(metaclass=_StandsForTensor):
+    """Libraries give tensors their own methods through this. Native functions do not see those."""
+
+
 class DSLPreprocessor:
-    """A stub that is never called, so patching it has no effect."""
+    """It is never run, so patching it has no effect."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise UnsupportedError.of("cutlass.base_dsl.ast_preprocessor.DSLPreprocessor")
 
     visit_If = Unsupported("cutlass.base_dsl.ast_preprocessor.DSLPreprocessor.visit_If")
 

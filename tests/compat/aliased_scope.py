@@ -84,3 +84,16 @@ def test_code_outside_any_trace_keeps_the_native_members():
     assert aliased.element_type is cute.Float32
     with pytest.raises(AttributeError, match="cannot be changed"):
         native.element_type = cute.Float32
+
+
+def test_a_librarys_patch_of_tensors_is_confined_too(monkeypatch):
+    kind, store = cutlass.cute.tensor._Tensor, cute.Tensor.__setitem__
+    monkeypatch.setattr(cute.Tensor, "__setitem__", store)  # To have it restored.
+    monkeypatch.setattr(kind, "__setitem__", lambda x, at, value: store(x, at, 2 * value))
+
+    def stored(x):
+        (held := cute.make_rmem_tensor(1, Int32))[0] = x
+        assert isinstance(held, kind)
+        return held[0]
+
+    assert [calling(jit, stored)(3) for jit in (cute.jit, cutlass.cute.jit)] == [3, 6]
