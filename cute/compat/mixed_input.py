@@ -103,8 +103,8 @@ def is_valid_tensor_alignment(
 ) -> bool:
     """Whether TMA can move each matrix, and each block's slice of a tile of scales."""
     extents = {"m": m, "n": n, "k": k}
-    rows = [(a_dtype, a_major), (b_dtype, b_major), (c_dtype, c_major)]
-    if any(extents[major] * dtype.width % 128 for dtype, major in rows):
+    matrices = [(a_dtype, a_major), (b_dtype, b_major), (c_dtype, c_major)]
+    if any(extents[major] * dtype.width % 128 for dtype, major in matrices):
         return False
     if not scale_granularity_m:
         return True

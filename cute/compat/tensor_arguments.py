@@ -65,8 +65,9 @@ class TensorArgument(arguments.TensorArgument):
         """``x.element_type = dtype`` is how programs pass types that torch once lacked."""
         if name != "element_type":
             return super().__setattr__(name, value)
+        check_dtype(value)
         old = self.iterator.type
-        if check_dtype(value) is old.dtype:
+        if value is old.dtype:
             return None
         is_packed = (value.memory_bits, old.dtype.width) == (4, 8)
         if value.memory_bits != old.dtype.memory_bits and not is_packed:

@@ -82,6 +82,9 @@ def test_code_outside_any_trace_keeps_the_native_members():
     assert native.shape == native.layout.shape != aliased.shape == (4, 2)
     aliased.element_type = cute.Float32
     assert aliased.element_type is cute.Float32
+    viewed = aliased.array
+    aliased.element_type = cute.Float32
+    assert aliased.array is viewed
     with pytest.raises(AttributeError, match="cannot be changed"):
         native.element_type = cute.Float32
 

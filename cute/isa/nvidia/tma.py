@@ -128,7 +128,8 @@ def _tile_of(identity: Layout, tiler: Any) -> Layout:
     is_cut = isinstance(tiler, Layout) and any(
         isinstance(d, ScaledBasis) for _, d in tiler.leaves()
     )
-    return tiler if is_cut else composition(identity, tuples.modes(tiler))
+    tile: Layout = tiler if is_cut else composition(identity, tuples.modes(tiler))
+    return tile
 
 
 def broadcast_leaves(global_layout: Layout, tiler: Any) -> list[int]:
