@@ -93,3 +93,11 @@ def check_with_gradients(function, reference, inputs, grad_out):
     wanted = with_gradients(reference, [x.double() for x in inputs], grad_out)
     for own, right in zip(with_gradients(function, inputs, grad_out), wanted, strict=True):
         check_close(own, right)
+
+
+def cases(*checked, on_a_gpu=()):
+    """Parameters that start with an indirect `device`. The `checked` ones also run on the CPU."""
+    cpu = [pytest.param("cpu", *each, marks=pytest.mark.slow) for each in checked]
+    return cpu + [
+        pytest.param("cuda", *each, marks=pytest.mark.gpu) for each in (*checked, *on_a_gpu)
+    ]

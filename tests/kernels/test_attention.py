@@ -22,6 +22,7 @@ from cute.kernels.fmha.scheduling import Grid
 from tests.helpers import refused
 from tests.kernels.attention_support import (
     band_mask,
+    cases,
     check,
     check_close,
     error,
@@ -121,8 +122,12 @@ def test_causal_and_sliding_window_masks(heads, machine, queries, keys, options,
 
 
 @pytest.mark.parametrize(
-    ("arch", "has_starts"),
-    [("sm_90a", False), ("sm_90a", True), pytest.param("sm_80", True, marks=pytest.mark.slow)],
+    ("device", "arch", "has_starts"),
+    [
+        ("cpu", "sm_90a", False),
+        *cases(["sm_90a", True], on_a_gpu=[["sm_90a", False], ["sm_80", True]]),
+    ],
+    indirect=["device"],
 )
 def test_padding_affects_no_result(heads, machine, device, arch, has_starts):
     machine(arch)

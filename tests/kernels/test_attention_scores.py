@@ -9,6 +9,7 @@ from cute.kernels import attention
 from tests.helpers import refused
 from tests.kernels.attention_support import (
     band_mask,
+    cases,
     check,
     check_close,
     check_with_gradients,
@@ -17,7 +18,9 @@ from tests.kernels.attention_support import (
 )
 
 slow = pytest.mark.slow
-ARCHS = ["sm_90a", "sm_80"]
+ARCHS = pytest.mark.parametrize(
+    ("device", "arch"), cases(["sm_90a"], on_a_gpu=[["sm_80"]]), indirect=["device"]
+)
 
 
 def indices(q, k):
@@ -31,7 +34,7 @@ def operands(heads, queries=150, keys=270, head_dim=64):
     return (q, *heads(2, 2, 1, keys, head_dim)), grad_out
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", pytest.param("sm_80", marks=slow)])
+@ARCHS
 def test_a_cap_and_sinks(heads, machine, device, arch):
     machine(arch)
     inputs, grad_out = operands(heads, 150, 100)
@@ -44,8 +47,12 @@ def test_a_cap_and_sinks(heads, machine, device, arch):
     )
 
 
-@slow
-@pytest.mark.parametrize("shapes", [[(2, 150, 272), (150, 272)], [(2, 1, 1, 272)] * 2], ids=str)
+@pytest.mark.parametrize(
+    ("device", "shapes"),
+    cases([[(2, 150, 272), (150, 272)]], on_a_gpu=[[[(2, 1, 1, 272)] * 2]]),
+    indirect=["device"],
+    ids=str,
+)
 def test_a_bias_and_a_mask(heads, machine, shapes):
     machine()
     inputs, grad_out = operands(heads, keys=272)
@@ -61,8 +68,7 @@ def test_a_bias_and_a_mask(heads, machine, shapes):
     )
 
 
-@slow
-@pytest.mark.parametrize("arch", ARCHS)
+@ARCHS
 def test_alibi_within_documents_with_left_padding(heads, machine, device, arch):
     machine(arch)
     (q, k, v), grad_out = operands(heads, 400, 400)
@@ -130,8 +136,7 @@ def test_a_function_is_read_again_at_each_call():
         check(attention(q, k, v, score_mod=score_mod), wanted)
 
 
-@slow
-@pytest.mark.parametrize("queries", [150, 3])
+@pytest.mark.parametrize(("device", "queries"), cases([3], on_a_gpu=[[150]]), indirect=["device"])
 def test_dropout_drops_the_same_weights_in_both_passes(heads, machine, device, queries):
     """With the identity as the values, the result shows which weights were kept."""
     machine()
@@ -152,8 +157,12 @@ def test_dropout_drops_the_same_weights_in_both_passes(heads, machine, device, q
     assert torch.equal(drawn[0], drawn[1]) and not torch.equal(drawn[0], drawn[2])
 
 
-@slow
-@pytest.mark.parametrize(("arch", "dims"), [("sm_90a", (512, 512)), ("sm_80", (320, 264))], ids=str)
+@pytest.mark.parametrize(
+    ("device", "arch", "dims"),
+    cases(["sm_90a", (512, 512)], on_a_gpu=[["sm_80", (320, 264)]]),
+    indirect=["device"],
+    ids=str,
+)
 def test_long_head_dimensions(heads, machine, arch, dims):
     machine(arch)
     q, k = heads(1, 2, 70, dims[0]), heads(1, 1, 90, dims[0])
@@ -165,8 +174,7 @@ def test_long_head_dimensions(heads, machine, arch, dims):
     check(attention(q[:, :, :1], k, v), exact(q[:, :, :1], k, v)[0])
 
 
-@slow
-@pytest.mark.parametrize("queries", [150, 1])
+@pytest.mark.parametrize(("device", "queries"), cases([150], on_a_gpu=[[1]]), indirect=["device"])
 def test_fp8(heads, machine, queries):
     machine()
     q, k, v = (x.to(torch.float8_e4m3fn) for x in operands(heads, queries, head_dim=128)[0])
@@ -175,6 +183,7 @@ def test_fp8(heads, machine, queries):
     check(result, exact(2 * q.double(), k.double() / 4, 3 * v.double())[0])
 
 
+@slow
 def test_results_keep_the_order_of_the_inputs_in_memory():
     q, k, v = torch.randn(3, 2, 70, 2, 64).half().transpose(2, 3)
     k = k.contiguous()

@@ -8,7 +8,14 @@ import torch
 import cute
 from cute.kernels import attention_varlen
 from tests.helpers import refused
-from tests.kernels.attention_support import band_mask, check, check_close, exact, with_gradients
+from tests.kernels.attention_support import (
+    band_mask,
+    cases,
+    check,
+    check_close,
+    exact,
+    with_gradients,
+)
 from tests.kernels.gemm_support import only_on_a_gpu
 from tests.kernels.traps import assert_traps
 
@@ -56,7 +63,9 @@ def causal(_, queries, keys):
     return band_mask(queries, keys, high=keys - queries)
 
 
-@pytest.mark.parametrize("arch", ["sm_90a", pytest.param("sm_80", marks=slow)])
+@pytest.mark.parametrize(
+    ("device", "arch"), cases(["sm_90a"], on_a_gpu=[["sm_80"]]), indirect=["device"]
+)
 def test_sequences_of_any_length(heads, machine, device, arch):
     machine(arch)
     compare(heads, device, (QUERIES, KEYS), causal, causal=True)
@@ -71,7 +80,7 @@ def test_dq_can_be_summed_atomically(heads, machine, device, head_dim):
     compare(heads, device, (QUERIES, KEYS), causal, head_dim, causal=True, deterministic=False)
 
 
-@slow
+@only_on_a_gpu
 def test_a_mask_gets_the_sequence_and_indices_within_it(heads, machine, device):
     machine()
     prefixes, sinks = torch.tensor([129, 0, 70, 5, 2, 0], device=device), heads(2)

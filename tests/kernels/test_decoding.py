@@ -10,7 +10,7 @@ import cute
 from cute.kernels import attention, paged_attention
 from cute.kernels.fmha import planning
 from tests.helpers import refused
-from tests.kernels.attention_support import band_mask, check, error, exact
+from tests.kernels.attention_support import band_mask, cases, check, error, exact
 from tests.kernels.gemm_support import only_on_a_gpu
 from tests.kernels.traps import assert_traps
 
@@ -47,14 +47,17 @@ def gathered(*arguments, **options):
 
 
 @pytest.mark.parametrize(
-    ("arch", "multiprocessors", "page_size", "queries", "group"),
+    ("device", "arch", "multiprocessors", "page_size", "queries", "group"),
     [
-        ("sm_90a", 40, 16, 1, 4),
-        pytest.param("sm_90a", 3, 128, 3, 7, marks=slow),
-        pytest.param("sm_90a", 3, 5, 20, 3, marks=slow),
-        pytest.param("sm_90a", 3, 256, 140, 1, marks=slow),
-        pytest.param("sm_80", 60, 48, 2, 1, marks=slow),
+        *cases(
+            ["sm_90a", 40, 16, 1, 4],
+            ["sm_90a", 3, 128, 3, 7],
+            ["sm_80", 60, 48, 2, 1],
+            on_a_gpu=[["sm_90a", 3, 5, 20, 3], ["sm_90a", 3, 256, 140, 1]],
+        ),
+        *(pytest.param("cpu", x, 40, 64, 1, 4, marks=slow) for x in ("gfx942", "sm_100a")),
     ],
+    indirect=["device"],
 )
 def test_requests_of_any_length(heads, machine, arch, multiprocessors, page_size, queries, group):
     machine(arch, multiprocessors)
@@ -96,7 +99,9 @@ def test_a_result_can_be_independent_of_its_batch(heads, machine):
         assert torch.equal(paged_attention(*own, batch_invariant=True), together[at, None])
 
 
-@pytest.mark.parametrize(("queries", "group"), [(1, 4), pytest.param(70, 1, marks=slow)])
+@pytest.mark.parametrize(
+    ("device", "queries", "group"), cases([1, 4], on_a_gpu=[[70, 1]]), indirect=["device"]
+)
 def test_attention_splits_long_keys(heads, machine, device, queries, group):
     machine(multiprocessors=40)
     keys = 1000 if queries == 1 else 4200

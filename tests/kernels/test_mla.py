@@ -12,7 +12,7 @@ from cute.kernels import mla_decode
 from cute.kernels.fmha import mla
 from cute.runtime.dlpack import describe
 from tests.helpers import refused
-from tests.kernels.attention_support import check, error, exact
+from tests.kernels.attention_support import cases, check, error, exact
 from tests.kernels.gemm_support import only_on_a_gpu
 from tests.kernels.traps import assert_traps
 
@@ -62,10 +62,10 @@ def test_equal_weights_are_not_rounded(heads, machine, count):
     assert (mla_decode(q * 0, cache, table, lengths) == 3).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("arch", "page_size", "shape"),
-    [("sm_90a", 16, (16,)), ("sm_90a", 64, (3, 24)), ("sm_86", 32, (2, 5))],
+    ("device", "arch", "page_size", "shape"),
+    cases(["sm_90a", 16, (16,)], ["sm_90a", 64, (3, 24)], on_a_gpu=[["sm_86", 32, (2, 5)]]),
+    indirect=["device"],
     ids=str,
 )
 def test_other_page_sizes_and_several_queries(heads, machine, arch, page_size, shape):

@@ -6,7 +6,7 @@ import torch
 import cute
 from cute.kernels import block_sparse_attention, native_sparse_attention, select_blocks
 from tests.helpers import refused
-from tests.kernels.attention_support import band_mask, check, check_with_gradients, exact
+from tests.kernels.attention_support import band_mask, cases, check, check_with_gradients, exact
 
 
 def spread(mask, block, queries, keys):
@@ -33,8 +33,12 @@ def test_blocks_that_are_masked_are_not_read(heads, machine, arch, block):
         )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("arch", "block"), [("sm_90a", (128, 64)), ("sm_80", (32, 48))], ids=str)
+@pytest.mark.parametrize(
+    ("device", "arch", "block"),
+    cases(["sm_90a", (128, 64)], on_a_gpu=[["sm_80", (32, 48)]]),
+    indirect=["device"],
+    ids=str,
+)
 def test_gradients_with_a_mask_of_blocks(heads, machine, device, arch, block):
     machine(arch)
     (q, grad_out), (k, v) = heads(2, 2, 2, 300, 64), heads(2, 2, 1, 280, 64)
@@ -48,8 +52,11 @@ def test_gradients_with_a_mask_of_blocks(heads, machine, device, arch, block):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("arch", "block", "group"), [("sm_90a", 64, 16), ("sm_80", 32, 20)])
+@pytest.mark.parametrize(
+    ("device", "arch", "block", "group"),
+    cases(["sm_90a", 64, 16], on_a_gpu=[["sm_80", 32, 20]]),
+    indirect=["device"],
+)
 def test_gradients_with_selected_blocks(heads, machine, device, arch, block, group):
     """Some indices are repeated, and some select nothing."""
     machine(arch)

@@ -68,7 +68,7 @@ class Statistics(NamedTuple):
 
     table: cute.Tensor
     has_large_max: cute.Tensor
-    dq_sums: cute.Tensor | None
+    dq_sums: Any
     width: int
 
     def in_table(self, operands: Operands, span: Span) -> Span:
@@ -255,6 +255,7 @@ def keys_kernel(
         tile_range = band if lists is None else lists.tile_range(operands, band_mask, rows, head, n)
         for step in config.pipelined(tile_range.steps):
             start = tile_range.start(step)
+            columns: Any
             if grouping:
                 columns = GroupedRows(span, first_head, start * grouping.rows + member, n, grouping)
             else:

@@ -227,7 +227,7 @@ def evaluate(
         if name == "score":
             value, tangent = scores, 1.0 if slope is None else slope
         elif name == "index":
-            value = pairs.index(Index(node[1]))
+            value = pairs.value_of(Index(node[1]))
         elif name == "constant":
             value = _constant(node[1])
         elif name == "load":

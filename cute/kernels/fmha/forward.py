@@ -46,7 +46,8 @@ class Outputs(NamedTuple):
         (result, row_max, row_sum), scoring = softmax, operands.scoring
         scale = scoring.softmax_scale
         if scoring.sinks is not None:
-            result, row_max, row_sum = with_sink(*softmax, scoring.sink_scores(rows), scale)
+            sink = scoring.sink_scores(rows)
+            result, row_max, row_sum = with_sink(result, row_max, row_sum, sink, scale)
         for factor in (scoring.value_scale, scoring.dropout and scoring.dropout.factor):
             result = result if factor is None else result * factor
         if operands.queries.has_padding:

@@ -213,7 +213,7 @@ def mla_decode(
         RunTimeCheckError: On the CPU, if a length is more than its row of the table can hold, or if
             a page within the length is not in the cache. A GPU traps.
     """
-    rank, shape = getattr(q, "ndim", 3), getattr(kv_cache, "shape", ())
+    rank, shape = getattr(q, "ndim", 3), list(getattr(kv_cache, "shape", ()))
     if rank != 4 and (rank != 3 or len(shape) != 3 or shape[1] == PAGE):
         return _OPERATOR(q, kv_cache, block_table, seq_lens, checks.number("scale", scale))
     own = q if rank == 4 else q[:, None], kv_cache, kv_cache, block_table, seq_lens

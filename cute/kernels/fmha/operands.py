@@ -25,7 +25,7 @@ class Operands(NamedTuple):
 
     q: cute.Tensor
     k: cute.Tensor
-    v: cute.Tensor | None
+    v: Any
     queries: Any
     keys: Any
     masking: MaskOptions

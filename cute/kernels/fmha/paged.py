@@ -12,6 +12,7 @@ from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
 from cute.kernels.fmha.dense import Window
 from cute.kernels.fmha.expressions import Expression, Index
+from cute.kernels.fmha.launching import Axes
 from cute.kernels.fmha.operators import Operators
 from cute.kernels.fmha.rows import MAX_BOUNDED_BYTES, MAX_LENGTH
 from cute.kernels.fmha.sequences import Padded, Paged
@@ -29,7 +30,8 @@ class PagedVariation(Variation):
     name, arrays, has_backward = "paged_attention", ("q", "k_cache", "v_cache"), False
     parameters = "Tensor block_table, Tensor seq_lens"
     layout = "(batch, queries, heads, head_dim), or a cache of (pages, page_size, heads, head_dim)"
-    query_axes = key_axes = (0, 2, 1, 3)
+    query_axes: Axes = (0, 2, 1, 3)
+    key_axes: Axes = (0, 2, 1, 3)
     allows_negative = False
 
     def check(self, given: Given) -> None:
@@ -59,8 +61,10 @@ class PagedVariation(Variation):
         _, *caches = self.views(given)
         size = caches[0].shape[2]
         has_whole_tiles = size % tiles.width == 0 and max(map(_reach, caches)) < MAX_BOUNDED_BYTES
-        arrays = given.passed("block_table"), given.passed("seq_lens")
-        pages = Paged(self.arrays[1], *arrays, size, not has_whole_tiles, self.allows_negative)
+        table, lengths = given.passed("block_table"), given.passed("seq_lens")
+        pages = Paged(
+            self.arrays[1], table, lengths, size, not has_whole_tiles, self.allows_negative
+        )
         return Padded("query"), pages
 
     def lists(self, given: Given, tiles: Config, mask: Expression | None, *, of_keys: bool) -> None:

@@ -102,7 +102,7 @@ class Rows(NamedTuple):
         return tile.load(x, (*at, row, 0), (self.size, columns), end=end, evict_first=evict_first)
 
     def store(self, x: cute.Tensor, value: Tile, column: Any = 0) -> None:
-        at, end = self._at, None
+        at, end = [*self._at], None
         if self.span.limit is not None:
             x, at, end = x[at[0], None, None, None], at[1:], (None, self.span.limit, None)
         tile.store(x, value.to(x.element_type), (*at, column), end=end)

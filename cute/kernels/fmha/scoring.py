@@ -27,7 +27,7 @@ class Pairs(NamedTuple):
     keys: Any
     is_transposed: bool = False
 
-    def index(self, which: Index) -> Any:
+    def value_of(self, which: Index) -> Any:
         """A scalar, or a tile that broadcasts to the scores."""
         if which is Index.BATCH:
             return cute.Int32(self.queries.span.number)
@@ -42,7 +42,7 @@ class Pairs(NamedTuple):
 
     def load(self, array: cute.Tensor, indices: list[Any]) -> Any:
         """``array[indices]``, with 0 outside it. Each index is an `Index`, a scalar or a tile."""
-        at = [self.index(x) if isinstance(x, Index) else x for x in indices]
+        at = [self.value_of(x) if isinstance(x, Index) else x for x in indices]
         is_gathered = [isinstance(x, Tile) for x in at]
         if not any(is_gathered):
             return tile.load(array, at, ())
@@ -82,7 +82,7 @@ class Dropout(NamedTuple):
         return 1 / (1 - self.probability)
 
     def is_kept(self, pairs: Pairs) -> Any:
-        batch, head, query, key = (pairs.index(each) for each in Index)
+        batch, head, query, key = (pairs.value_of(each) for each in Index)
         counter = (batch.to(cute.Int64) << 32) + head.to(cute.Int64)
         first, second, *_ = tile.philox(self.seed[0], counter)
         row = _mixed(query.to(cute.Uint32) ^ first) + second

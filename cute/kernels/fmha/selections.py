@@ -15,17 +15,17 @@ _SCAN_WIDTH = 1024
 
 
 class SelectedRange(NamedTuple):
-    """Tiles of `width` keys, in the first `count` blocks of one query. It sees keys up to `end`."""
+    """Tiles of `width` keys, in the first `blocks` of one query. It sees keys up to `end`."""
 
     selections: Selections
     row: tuple[Any, ...]
-    count: Any  # type: ignore[assignment]
+    blocks: Any
     end: Any
     width: int
 
     @property
     def steps(self) -> Any:
-        return self.count * (self.selections.block // self.width)
+        return self.blocks * (self.selections.block // self.width)
 
     def start(self, step: Any) -> Any:
         """An index that selects nothing gives a tile outside the keys."""

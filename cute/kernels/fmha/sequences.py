@@ -25,7 +25,9 @@ class Padded(NamedTuple):
     starts: cute.Tensor | None = None
     lengths: cute.Tensor | None = None
 
-    is_gathered = False  # type: ignore[misc]
+    @property
+    def is_gathered(self) -> bool:
+        return False
 
     @property
     def has_padding(self) -> bool:
@@ -86,9 +88,17 @@ class Packed(NamedTuple):
     offsets: cute.Tensor
     owners: cute.Tensor | None = None
 
-    is_gathered = False  # type: ignore[misc]
-    has_padding = True  # type: ignore[misc]
-    may_count_back = False  # type: ignore[misc]
+    @property
+    def is_gathered(self) -> bool:
+        return False
+
+    @property
+    def has_padding(self) -> bool:
+        return True
+
+    @property
+    def may_count_back(self) -> bool:
+        return False
 
     def span(self, number: Any, x: cute.Tensor) -> Span:
         count, total = self.offsets.shape[0] - 1, cute.Int32(x.shape[2])
@@ -200,8 +210,13 @@ class Paged(NamedTuple):
     is_gathered: bool
     allows_negative: bool = False
 
-    has_padding = True  # type: ignore[misc]
-    may_count_back = False  # type: ignore[misc]
+    @property
+    def has_padding(self) -> bool:
+        return True
+
+    @property
+    def may_count_back(self) -> bool:
+        return False
 
     def capacity(self, x: cute.Tensor) -> Any:
         return cute.Int32(self.table.shape[1]) * self.page_size
@@ -229,6 +244,3 @@ class Paged(NamedTuple):
                 is_bad.to(cute.Int32).max() == 0,
                 f"within a request's length, `block_table` has a page that is not in `{self.name}`",
             )
-
-
-Sequences = Padded | Packed | Paged
