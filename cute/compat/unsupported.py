@@ -21,6 +21,10 @@ class UnsupportedError(TraceError, AttributeError):
 class Unsupported(ModuleType):
     """A placeholder: valid as an annotation, default, key or base class. Other uses raise."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__all__ = ()  # Any attribute is another placeholder, so a walk must not ask for them.
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError.of(self.__name__)
 
