@@ -67,7 +67,8 @@ class Timeline:
         for kernel, events in self._by_kernel().items():
             total = max(each.end for each in events) or 1
             lines.append(f"{kernel}: {total:,} cycles on {self.device}")
-            for role in dict.fromkeys(each.role for each in events):
+            roles = dict.fromkeys(each.role for each in events)
+            for role in list(filter(None, roles)) or [""]:  # Beside roles, other warps are idle.
                 own = [each for each in events if each.role == role]
                 warps = len({each.warp for each in own})
                 lines.append(f"  {role or 'all warps'}, as the mean of {warps} warps")

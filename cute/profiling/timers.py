@@ -27,6 +27,7 @@ from cute.dialects.lowering.kernels import kernels_of
 from cute.errors import SourceLine
 from cute.isa.target import Target
 from cute.tensor import make_rmem_tensor
+from cute.tile.lowering.helpers import for_range, hidden_zero
 
 RECORD_WORDS = 4
 """A record is 32-bit words: its site's number from 1, the start and end cycles, and padding."""
@@ -126,6 +127,9 @@ class _Recorder:
     def time(self, number: int, first: Any, following: Any) -> None:
         with self._before(first) as scope:
             start = _cycles()
+            if first.name == "isa.wgmma_wait":  # ptxas moves it to the top of its basic block.
+                with for_range(0, hidden_zero()):
+                    arch.sync_warp()
         scope.is_open = True
         with self._before(following):
             end, count = _cycles(), self._count[0]

@@ -44,7 +44,7 @@ def role(name: str, warps: int = 4, *, registers: int | None = None, stages: int
         warps: How many warps to add to the block for this role: a multiple of 4.
         registers: The registers of each of its threads: a multiple of 8. By default, the roles
             that give none and the block's own threads get equal numbers.
-        stages: How many buffers each tile has that this role passes to another.
+        stages: How many buffers each tile has that passes from this role to another, or to it.
 
     Returns:
         A context manager.

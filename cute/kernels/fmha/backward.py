@@ -38,6 +38,7 @@ from cute.kernels.fmha.scoring import Pairs, through_slope
 from cute.tile import Tile
 
 COLUMNS = _LSE2, _DELTA, _LARGE_MAX = range(3)
+_DQ_COLUMNS = 64
 _LARGE = 1024
 """Below this, rounding a log-sum-exp to float32 changes a weight by less than float16's precision.
 """
@@ -263,7 +264,9 @@ def keys_kernel(
             pairs = Pairs(columns, rows, is_transposed=True)
             queries, grad_out = columns.load(q, key_dim), columns.load(dout, value_dim)
             lse2, delta = (statistics.read(operands, columns, x) for x in (_LSE2, _DELTA))
-            scores, dscores = tile.gemm(keys, queries.T), tile.gemm(values, grad_out.T)
+            is_serial = config.dq_registers and not config.starts_dv_early
+            scores = tile.gemm(keys, queries.T)
+            dscores = None if is_serial else tile.gemm(values, grad_out.T)
             scores, slope = scoring.modified(scores, pairs)
             scores = scoring.masked(scores, pairs, tile_range.is_partial(step))
             scores = band_mask.apply(scores, rows, columns, masks_rows=adds_dq)
@@ -272,15 +275,24 @@ def keys_kernel(
             weights, factors = exp2(scores * scale.factor - lse2), None
             if dropout:
                 factors = tile.where(dropout.is_kept(pairs), dropout.factor, 0.0)
-            if config.starts_dv_early:
+            weights = weights.to(keys.dtype) if is_serial else weights
+            if config.starts_dv_early or is_serial:
                 dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
+            dscores = tile.gemm(values, grad_out.T) if is_serial else dscores
             dscores = weights * (_dropped(dscores, factors) - delta)
             dscores = through_slope(dscores, slope).to(keys.dtype)
-            if not config.starts_dv_early:
+            if not (config.starts_dv_early or is_serial):
                 dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
-            dq = tile.gemm(dscores.T, keys) if adds_dq else None
+            if adds_dq and config.dq_registers:
+                with tile.role("dq", registers=config.dq_registers, stages=2):
+                    for first in cute.range_constexpr(0, key_dim, _DQ_COLUMNS):
+                        dq = tile.gemm(dscores.T, keys[:, first : first + _DQ_COLUMNS])
+                        tile.atomic_add(
+                            statistics.dq_sums, dq, (*statistics.place_of(operands, columns), first)
+                        )
+            dq = tile.gemm(dscores.T, keys) if adds_dq and not config.dq_registers else None
             dk_acc = tile.gemm(dscores, queries, dk_acc)
-            if adds_dq:  # This runs beside the GEMM for dK.
+            if dq is not None:  # This runs beside the GEMM for dK.
                 tile.atomic_add(
                     statistics.dq_sums, dq, (*statistics.place_of(operands, columns), 0)
                 )

@@ -47,13 +47,15 @@ class Config(NamedTuple):
     is_transposed: bool = False
     partial_sums: int = 0
     looks_ahead: bool = False
+    dq_registers: int = 0
     evicts_keys: bool = False
 
     @property
     def starts_dv_early(self) -> bool:
         """Whether the dK/dV kernel has the registers to accumulate dV while it computes dS."""
         values = self.rows * (sum(self.head_dims) + 2.5 * self.width)
-        return self.threads == 2 * self.rows > 128 and values / self.threads <= _MOST_REGISTERS
+        most = _MOST_REGISTERS - self.dq_registers // 2
+        return self.threads == 2 * self.rows > 128 and values / self.threads <= most
 
     def pipelined(self, *bounds: Any) -> Any:
         return tile.pipelined(

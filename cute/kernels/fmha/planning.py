@@ -188,6 +188,11 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
     adds_dq = not (given.deterministic or given.needs_bias or given.key_starts)
     if adds_dq := adds_dq and config.can_add_dq(machine, head_dims):
         dq_tiles = config.for_statistics(head_dims)
+    if variation.may_split and not scoring.mask_mod:
+        if adds_dq or max(head_dims) <= 64:  # Else it gains nothing, as no next tile fits.
+            dkv_tiles = config.persistent(machine, dkv_tiles)
+        if not adds_dq and max(head_dims) <= 64:
+            dq_tiles = config.persistent(machine, dq_tiles)
     tiles = dq_tiles, dkv_tiles
     lists = tuple(
         variation.lists(given, each, scoring.mask_mod, of_keys=of_keys)

@@ -53,13 +53,12 @@ class _Pipeline:
 
     def __init__(self, writers: list[Node], setup: InsertionPoint) -> None:
         self._writers, self.role = writers, role_of(writers[0])
-        request = user_roles(setup.next.kernel).get(self.role)
-        self._stages = (
-            stages_of(writers[0]) if self.role == LOAD else request.stages if request else 1
-        )
         self._tiles = [each["dst"] for each in writers]
         self._readers = [readers_by_role(each) for each in self._tiles]
         self._spans = {role: self._span(role) for each in self._readers for role in each}
+        requests = user_roles(setup.next.kernel).values()
+        asked = (each.stages for each in requests if each.name in (self.role, *self._spans))
+        self._stages = stages_of(writers[0]) if self.role == LOAD else max(asked)
         self.is_multicast = any(each.get("multicast") for each in writers)
         self._buffers = [
             InsertionPoint(setup.next, x.node.location)

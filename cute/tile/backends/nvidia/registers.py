@@ -56,7 +56,7 @@ def allocate_registers(kernel: Kernel, backend: TileBackend) -> None:
 
 def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
     """Roles that have not `asked` for a number of registers get equal ones."""
-    is_tight = any(
+    is_tight = bool(asked) or any(
         n >= _MANY_MMAS for n in Counter(x.block for x in kernel.ops("tile.mma")).values()
     )
     roles, fixed = kernel.ops("tile.role"), {LOAD: _FEWEST if is_tight else _FOR_PRODUCERS, **asked}
