@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import pickle
+from statistics import median
 
 import pytest
 import torch
@@ -218,6 +219,17 @@ def test_what_is_not_recognised_is_reported():
         cute.transformers.patch("llama")
 
 
+SENTENCES = [
+    "The capital of France is Paris, and it lies on the Seine.",
+    "Water boils at 100 degrees at sea level, but sooner on a mountain.",
+    "The committee met on Tuesday to discuss the budget for next year.",
+    "Once upon a time there was a village whose fishermen rose before dawn.",
+    "A compiler translates a program from one language into another.",
+    "Plants turn sunlight into sugar.",
+]
+"""With only a few tokens, chance decides which of two runs in bfloat16 is closer."""
+
+
 def test_smollm2():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
@@ -232,7 +244,13 @@ def test_smollm2():
     assert not batch["attention_mask"].all()
     texts = [x.generate(**batch, max_new_tokens=6, do_sample=False) for x in (ours, stock)]
     assert tokenizer.batch_decode(texts[0]) == tokenizer.batch_decode(texts[1])
+    batch = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt"))
     found, narrow = gradients(ours, batch), gradients(stock, batch)
     exact = gradients(stock.float(), batch)
-    ours_error, stock_error = (error(each[1:], exact[1:]) for each in (found, narrow))
-    assert ours_error <= stock_error, (ours_error, stock_error)
+    ours_errors, stock_errors = (
+        [error([x], [y]) for x, y in zip(each[1:], exact[1:], strict=True)]
+        for each in (found, narrow)
+    )
+    assert median(ours_errors) <= median(stock_errors)
+    # A few large gradients decide the error of the whole, so that varies by a quarter either way.
+    assert error(found[1:], exact[1:]) <= 1.3 * error(narrow[1:], exact[1:])

@@ -71,6 +71,16 @@ def test_large_gemms_stay_in_registers_and_asynchronous(binaries, name):
     assert "shr.u16" not in compiled.ptx
 
 
+def test_linear_needs_few_binaries():
+    problems = (
+        Problem(GemmKind(cute.BFloat16), (m, *sizes), along_k="ab", has_few_binaries=True)
+        for sizes in [(512, 2048), (4096, 4096), (4096, 14336), (128256, 4096)]
+        for m in range(16, 4096, 48)
+    )
+    chosen = {(config, not split) for config, split in (choose(x, HOPPER) for x in problems)}
+    assert 8 < len(chosen) <= 16
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_120a"])
 def test_other_targets(binaries, monkeypatch, arch):
     monkeypatch.setattr(dense, "machine_of", lambda _: Machine(arch, 108))

@@ -21,6 +21,8 @@ from cute.tile import Tile
 
 HEAD_DIMS = (16, 32, 64, 128)
 """Every target has a tile that holds whole heads of these sizes."""
+_FEW_TOKENS = 256
+"""The short list's tiles for so few are too narrow for a head, or leave most of the GPU idle."""
 
 
 class Rotation(NamedTuple):
@@ -65,7 +67,7 @@ def _plan(x: Array, weight: Array, bias: Array | None, *others: Array) -> Launch
     pairs = others[0].shape[1]
     problem, machine, arguments = described(GemmKind(x.dtype), x, weight)
     arguments += [broadcast(bias), *map(direct_operand, others)]
-    problem = problem._replace(has_few_binaries=True, column_unit=2 * pairs)
+    problem = problem._replace(has_few_binaries=x.shape[0] > _FEW_TOKENS, column_unit=2 * pairs)
     return Launch(rope_gemm, problem, machine, arguments, pairs)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from math import gcd, isqrt, prod
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from cute import ceil_div
 from cute.isa.target import Feature
 from cute.kernels.matmul.config import Config, SplitK, Tiling
 from cute.kernels.matmul.costs import Costs, costs_for
+from cute.kernels.matmul.short_list import SHORT_LIST
 from cute.kernels.variants import Machine
 from cute.runtime.dlpack import Array
 
@@ -105,14 +106,27 @@ def _cpu_config(problem: Problem, machine: Machine) -> Config:
 
 
 def options(problem: Problem, machine: Machine) -> Iterator[Tiling]:
-    for config in configs(problem.kind, machine):
-        # Any other would get a narrow swizzle, and so small boxes from TMA.
-        if _is_uneven(config) and "ba"[config.is_transposed] not in problem.along_k:
-            continue
-        if config.tile[1] % problem.column_unit:
-            continue
+    has_list = machine.target.has(Feature.WGMMA) and problem.kind.dtype.width == 16
+    if problem.has_few_binaries and has_list:
+        yield from _listed_options(problem, machine)
+        return
+    for config in filter(partial(_suits, problem), configs(problem.kind, machine)):
         hinted = with_hints(problem, config)
         yield from (Tiling(hinted, split) for split in splits(problem, config))
+
+
+def _listed_options(problem: Problem, machine: Machine) -> Iterator[Tiling]:
+    for shape, cluster, is_transposed, streams, is_split in SHORT_LIST:
+        config = configured(problem.kind, machine, shape, is_transposed, cluster)
+        if _suits(problem, config) and not (streams and problem.shape[0] > shape[0] * cluster[0]):
+            config = config._replace(evict_first="b" * streams)
+            yield from (Tiling(config, x) for x in splits(problem, config) if bool(x) == is_split)
+
+
+def _suits(problem: Problem, config: Config) -> bool:
+    # Any other would get a narrow swizzle, and so small boxes from TMA.
+    loads_well = not _is_uneven(config) or "ba"[config.is_transposed] in problem.along_k
+    return loads_well and config.tile[1] % problem.column_unit == 0
 
 
 def _is_uneven(config: Config) -> bool:

@@ -42,7 +42,8 @@ def precompile_linear(
     """Compile, on all cores, what `linear` needs for these weights and up to `max_tokens` tokens.
 
     It also chooses the tiles for each number of tokens, so that no later call has to. The inputs
-    are taken to be contiguous. It runs no kernel.
+    are taken to be contiguous. It runs no kernel, so a binary is still loaded at its first call,
+    and on the CPU compiled then.
 
     Args:
         weights: Arrays of (out_features, in_features), on the device that will run the calls.
