@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -413,3 +414,15 @@ def test_the_caches_are_read_from_linux(monkeypatch, tmp_path):
             (folder / name).write_text(f"{text}\n")
     monkeypatch.setattr(cpus, "_CACHES", tmp_path)
     assert cpus.caches.__wrapped__() == (48 << 10, 2 << 20, cpus.Caches().l3)
+
+
+def test_a_row_may_end_anywhere_in_its_tile():
+    def kernel(x, out):
+        row = tile.load(x, (0, 0), (2, 300), fill=-1)
+        tile.store(out, row + row.sum(1, keepdims=True), (0, 0))
+
+    function = built(kernel, torch.zeros(2, 5), out := torch.zeros(2, 300))
+    for rows, columns in product((1, 2), (2, 63, 64, 65, 191, 192, 255, 256, 257, 299, 300, 400)):
+        function(x := torch.randint(9, (rows, columns)).float(), out)
+        wanted = torch.nn.functional.pad(x, (0, 300 - columns, 0, 2 - rows), value=-1)
+        assert torch.equal(out, wanted + wanted.sum(1, keepdims=True)), (rows, columns)

@@ -181,10 +181,10 @@ class PortableFingerprint(Fingerprint):
             return inner(kind)
         elif is_library_module(kind.__module__) and kind.__module__.startswith("cute"):
             return f"{inner(kind)} {inner([*parts_of(value).items()])}"
-        elif kind in (range, type(...)) or (
-            kind is frozenset and all(type(x) in _PLAIN for x in value)
-        ):
-            return ascii(sorted(map(ascii, value)) if kind is frozenset else value)
+        elif kind is frozenset and all(type(x) in _PLAIN for x in value):
+            return ascii(sorted(map(ascii, value)))
+        elif kind in (range, type(...)):
+            return ascii(value)
         elif kind.__module__ in ("builtins", "collections", "_collections", "typing"):
             is_accessor = callable(value) or hasattr(kind, "__get__") or kind.__module__ == "typing"
             if is_accessor and " at 0x" not in (text := ascii(value)):

@@ -337,9 +337,14 @@ def _is_untouched(block: BlockEmitter, load: Node, writes: list[Node]) -> Any:
 
 
 def _copied(
-    block: BlockEmitter, node: Node, access: Access, is_wanted: Any = True, first: Any = 0
+    block: BlockEmitter,
+    node: Node,
+    access: Access,
+    is_wanted: Any = True,
+    first: Any = 0,
+    end: Any = None,
 ) -> Array:
-    """Copy the tile if it `is_wanted`, from `first` on along its contiguous axis.
+    """Copy the tile if it `is_wanted`: at least from `first` to `end` along its contiguous axis.
 
     A core keeps its copy of a tile that is the same for every block, such as a row of weights.
     """
@@ -352,7 +357,8 @@ def _copied(
 
     with when(_all([is_wanted, is_cached is None or c.load(is_cached, Uint8) == 0])):
         lanes = access.reader(Splat(fill), access.axis).lanes
-        sweep(access.shape, access.axis, lanes, load_vector, first=first)
+        ends = [end if axis == access.axis else None for axis in range(len(access.shape))]
+        sweep(access.shape, access.axis, lanes, load_vector, ends, first)
         if is_cached is not None:
             write(is_cached, _is_untouched(block, node, block.fusion.writes))
     return copy
@@ -373,9 +379,12 @@ def load(block: BlockEmitter, node: Node) -> View:
         and access.shape[axis] > unit
         and block.fusion.is_read_in_sweeps(node.result)
     ):
-        cut = select(_all([access.fits(axis), is_unchanged]), Int64(access.ends()[axis]) & -unit, 0)
-        cut = select(is_direct, access.shape[axis], cut)
-        return Ragged(part, _copied(block, node, access, ~is_direct, cut), axis, cut)
+        only_ends_early, extent = _all([access.fits(axis), is_unchanged]), access.shape[axis]
+        cut = select(only_ends_early, Int64(access.ends()[axis]) & -unit, 0)
+        cut = select(is_direct, extent, cut)
+        past = select(only_ends_early, cut + unit, extent)
+        copy = _copied(block, node, access, ~is_direct, cut, past + unit)
+        return Ragged(part, copy, axis, cut, past)
     return _chosen(is_direct, part, _copied(block, node, access, ~is_direct), axis)
 
 

@@ -11,7 +11,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, TypeVar
 
-from cute.core.numeric import DType, select
+from cute.core.numeric import DType, operate, select
 from cute.tile.ir.register_layout import Shape
 
 _Item = TypeVar("_Item")
@@ -63,20 +63,24 @@ class Array(Ramp):
 class Ragged:
     """A loaded tile: in its tensor up to `cut` along `axis`, and from there on in a copy.
 
-    No vector along that axis straddles the cut.
+    No vector along that axis straddles the cut. From `past` on there is only the fill value, so the
+    copy has just one vector of it.
     """
 
     inside: Array
     copy: Array
     axis: int
     cut: Any
+    past: Any
 
     @property
     def dtype(self) -> DType:
         return self.copy.dtype
 
     def __call__(self, at: Sequence[Any]) -> Any:
-        return select(at[self.axis] < self.cut, self.inside(at), self.copy(at))
+        clamped = [*at]
+        clamped[self.axis] = operate("min", at[self.axis], self.past)
+        return select(at[self.axis] < self.cut, self.inside(at), self.copy(clamped))
 
 
 @dataclass(eq=False)
