@@ -2,9 +2,9 @@
 
     python benchmarks/executor.py [--runs 5]
 
-Each row is a new process. Its time is the median of the runs after the first, which compiles. Its
-memory is how far a run raises the resident size above that at its start, when the arrays are
-already in use. Every result is checked against NumPy.
+Each row is a new process. Its time is the CPU time of all its threads, and is the median of the runs
+after the first, which compiles. Its memory is how far a run raises the resident size above that at
+its start, when the arrays are already in use. Every result is checked against NumPy.
 """
 
 import argparse
@@ -76,9 +76,9 @@ def measure(job, runs):
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
     resident, times = megabytes("VmRSS"), []
     for _ in range(runs):
-        start = time.perf_counter()
+        start = time.process_time()
         work()
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     growth = megabytes("VmHWM") - resident
     if not is_right():
         raise SystemExit(f"{job}: the result is wrong")
@@ -95,7 +95,7 @@ def main():
         with cute.testing.checked() if options.checked else nullcontext():
             print(json.dumps(measure(options.job, options.runs)))
         return
-    print("| Kernel | Seconds | MB | Checked: seconds | MB |\n|---|---|---|---|---|")
+    print("| Kernel | CPU seconds | MB | Checked: CPU seconds | MB |\n|---|---|---|---|---|")
     for job in JOBS:
         command = [sys.executable, __file__, "--job", job, "--runs", str(options.runs)]
         results = (json.loads(subprocess.check_output(command + x)) for x in ([], ["--checked"]))

@@ -1,6 +1,6 @@
 """Tile programs on the CPU beside eager PyTorch and `torch.compile`, on random data.
 
-    python benchmarks/loops.py [--threads N] [--rounds 9] [--only TEXT] [--no-compile] [--json FILE]
+    python benchmarks/loops.py [--threads N] [--rounds 9] [--only TEXT] [--no-compile] [--cpu-time]
 
 All have as many threads, and each returns a new tensor from PyTorch's allocator. The C library is
 told to keep freed memory, so that nobody is timed on page faults. They alternate, with a pause in
@@ -29,7 +29,7 @@ import cute
 from cute import kernels, tile
 
 SHAPES = (4096, 4096), (301, 1109)
-SECONDS_PER_ROUND, PAUSE = 0.1, 0.05
+SECONDS_PER_ROUND, PAUSE, SHORT = 0.1, 0.05, 30e-6
 TOLERANCES = {torch.float32: 1e-6, torch.bfloat16: 4e-3, torch.int8: 1e-15}
 _MMAP_MAX, _TRIM_THRESHOLD = -4, -1
 WIDTH, SIDE, DEPTH = 1024, 256, 1024
@@ -111,13 +111,17 @@ def cases():
     yield "causal attention, bfloat16", *causal, [(1, 4, 1024, 128)] * 3, torch.bfloat16
 
 
-def time_round(call):
+def time_round(clock, call):
     time.sleep(PAUSE)
     call()
-    spans, end = [], time.perf_counter() + SECONDS_PER_ROUND
-    while (start := time.perf_counter()) < end or len(spans) < 3:
-        call()
-        spans.append(time.perf_counter() - start)
+    start = clock()
+    call()
+    count = 1 if clock() - start > SHORT else 20  # Reading the clock takes up to a microsecond.
+    spans, end = [], clock() + SECONDS_PER_ROUND
+    while (start := clock()) < end or len(spans) < 3:
+        for _ in range(count):
+            call()
+        spans.append((clock() - start) / count)
     return median(spans)
 
 
@@ -129,7 +133,8 @@ def measure(name, ours, peer, shapes, dtype, options):
     compiles = name in ROW_CASES and not options.no_compile
     contenders = [ours, peer, *([torch.compile(peer, dynamic=False)] if compiles else [])]
     calls = [partial(each, *arguments) for each in contenders]
-    times = [list(map(time_round, calls)) for _ in range(options.rounds + 1)][1:]
+    clock = time.thread_time if options.cpu_time else time.perf_counter
+    times = [[time_round(clock, each) for each in calls] for _ in range(options.rounds + 1)][1:]
     ratios = [min(peers) / own for own, *peers in times]
     spans = [median(each) * 1e6 for each in zip(*times, strict=True)]
     cells = " | ".join([*(f"{each:,.{int(each < 100)}f}" for each in spans), ""][:3])
@@ -167,7 +172,11 @@ def main():
     parser.add_argument("--only", default="", help="run the cases whose names hold this")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument(
+        "--cpu-time", action="store_true", help="for a busy machine: one thread, by its CPU time"
+    )
     options = parser.parse_args()
+    options.threads = 1 if options.cpu_time else options.threads
     torch.set_num_threads(options.threads)
     cute.runtime.set_num_threads(options.threads)
     for setting, value in {_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1}.items():
