@@ -2,9 +2,9 @@
 
     python benchmarks/executor.py [--runs 5]
 
-Each row is a new process. Its time is the CPU time of all its threads, and is the median of the runs
-after the first, which compiles. Its memory is how far a run raises the resident size above that at
-its start, when the arrays are already in use. Every result is checked against NumPy.
+Each row is a new process. Its time is the CPU time of all its threads, and is the median of the
+runs after the first, which compiles. Its memory is how far a run raises the resident size above
+that at its start, when the arrays are already in use. Every result is checked against NumPy.
 """
 
 import argparse
