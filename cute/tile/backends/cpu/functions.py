@@ -109,9 +109,9 @@ def _tanh(x: Any) -> Any:
 
 
 def _erf(x: Any) -> Any:
-    """The approximation exceeds 1 just past its range, so it is clamped."""
-    x = _clamped(x, -_ERF_END - 0.5, _ERF_END + 0.5)
-    square = x * x
+    """The approximation exceeds 1 from just past its range on, so it is clamped."""
+    limit = (_ERF_END + 0.5) ** 2
+    square = where((square := x * x) < limit, square, limit)
     return _clamped(x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW), -1, 1)
 
 

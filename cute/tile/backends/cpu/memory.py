@@ -131,8 +131,7 @@ class Access:
         """The tile as a part of the tensor, which it is only if it `fits`."""
         self._is_streamed = self._can_stream(node)
         if self.in_place and self.axis is not None and (prefetcher := block.prefetchers.get(node)):
-            # L3 can be slow enough to be worth prefetching from.
-            is_far = self.tensor_bytes > block.space.processor.caches.l2 // 2
+            is_far = self.tensor_bytes > block.space.processor.near_bytes
             prefetcher.record(self.in_place, self.axis, _all([is_far, ~self._is_streamed]))
         with when(~self.is_in_bounds):
             repeat((0, prod(self.shape), 1), self._check)

@@ -32,6 +32,12 @@ class Processor(NamedTuple):
     dot_products: frozenset[str] = frozenset()
     caches: Caches = Caches()
     streams: bool = False
+    has_fast_l3: bool = False
+
+    @property
+    def near_bytes(self) -> int:
+        """The size of a tensor that stays in a cache from which prefetching gains nothing."""
+        return self.caches.l3 // 4 if self.has_fast_l3 else self.caches.l2 // 2
 
 
 _SSE2 = Processor(16, 16, streams=True)
@@ -39,7 +45,7 @@ _AVX2 = Processor(32, 16, 4, "x86-64-v3", streams=True)
 
 
 def this_machine() -> Processor:
-    family, _, *features = objects.processor().split()
+    family, name, *features = objects.processor().split()
     if family == "aarch64":
         found = Processor(16, 32)
     elif cpus.is_limited_to_avx2() and "+avx512f" in features:
@@ -50,7 +56,8 @@ def this_machine() -> Processor:
         found = Processor(64, 32, masked_bytes, dot_products=dot_products, streams=True)
     else:
         found = _AVX2._replace(name="") if "+avx" in features else _SSE2
-    return found._replace(caches=cpus.caches())
+    # Zen's L3 is beside its cores. A Xeon's is spread over a mesh, and has a far longer latency.
+    return found._replace(caches=cpus.caches(), has_fast_l3=name.startswith("znver"))
 
 
 def of_this_family() -> list[Processor]:
