@@ -75,7 +75,7 @@ def scaled_fp8(m, n, k):
     settings = [
         (shape, stages, (PERSISTENT, ("swizzle", 16), *cluster))
         for shape, stages in (((128, 256), 4), ((128, 128), 6))
-        for cluster in ([PAIRS], [])
+        for cluster in ([], [PAIRS])
     ]
     ours = partial(program["scaled_gemm"], a, b, scale_a, scale_b, c)
     peer = partial(torch._scaled_mm, a, b.T, scale_a, scale_b.T, out_dtype=c.dtype)

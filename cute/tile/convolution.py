@@ -62,7 +62,7 @@ def im2col(
         ``patches = tile.im2col(images, (pixel, tap, channel), (128, 64), filter=3, padding=1)``
     """
     extents = tuples.product_each(tuples.modes(source.shape)) if isinstance(source, Tensor) else ()
-    starts = [None if isinstance(x, Tile) else leaves.as_leaf(x) for x in as_sequence(at)]
+    starts: Any = [None if isinstance(x, Tile) else leaves.as_leaf(x) for x in as_sequence(at)]
     is_integer = len(starts) == 3 and all(each is not None for each in starts)
     if not (3 <= len(extents) <= 5 and is_integer and len(as_sequence(shape)) == 2):
         raise LayoutError(

@@ -85,7 +85,7 @@ class PackedTile(Tile, holds=PackedTileType):
             fix=f"convert it first, as with `.to(cute.{_intermediate(self.dtype)})`.",
         )
 
-    apply_function = _reduce = _position_of = _operate
+    apply_function = _reduce = _position_of = _operate  # type: ignore[assignment]
 
 
 def _intermediate(dtype: DType) -> DType:
@@ -144,7 +144,7 @@ def bitcast(x: Tile, dtype: DType, axis: int | None) -> Tile:
         numeric.check_same_width(x.dtype, dtype)
     axis = axis_of(x, -1 if axis is None else axis)
     if dtype.width == 4:
-        return packed(x.bitcast(Uint8, axis), dtype, axis)
+        return packed(x if x.dtype is Uint8 else x.bitcast(Uint8, axis), dtype, axis)
     extent, rest = divmod(x.shape[axis] * x.dtype.width, dtype.width)
     if rest:
         raise LayoutError(

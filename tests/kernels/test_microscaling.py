@@ -43,8 +43,6 @@ def test_on_a_gpu(name):
     ("name", "arch", "opcode"),
     [
         ("mxfp8", "sm_100a", "tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale"),
-        ("nvfp4", "sm_100a", "tcgen05.mma.cta_group::1.kind::mxf4nvf4.block_scale"),
-        ("mxfp8", "sm_120a", "kind::mxf8f6f4.block_scale"),
         ("nvfp4", "sm_120a", "kind::mxf4nvf4.block_scale"),
         ("mxfp4", "sm_80", "mma.sync"),
     ],

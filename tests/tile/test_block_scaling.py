@@ -215,6 +215,26 @@ def test_scale_factors_are_loaded_ahead_with_no_barrier(checked, dtype, device):
     assert not found["cp.async.wait_group"]
 
 
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=slow), pytest.param("cuda", marks=gpu)]
+)
+def test_slices_of_dequantized_weights_share_one_wait(checked, device):
+    def kernel(x, weights, scales, y):
+        acc = tile.zeros((64, 32))
+        for k in tile.pipelined(x.shape[1] // 256, stages=2):
+            rows = tile.load(x, (0, k * 256), (32, 256))
+            w = tile.load(weights, (0, k * 128), (64, 128)).bitcast(cute.Float4E2M1FN)
+            factors = tile.load(scales, (0, k * 8), (64, 8)).bitcast(cute.Float8E8M0FNU)
+            acc = tile.gemm(w, rows.T, acc, scale_a=factors)
+        tile.store(y, acc, (0, 0))
+
+    weights, scales, w = quantized("mxfp4", 64, 1024, 1, 0)
+    x, y = numbers(32, 1024, dtype=torch.bfloat16), torch.zeros(64, 32)
+    found = instructions(run(kernel, x, weights, scales, y, device=device))
+    assert torch.equal(y, w @ x.float().T)
+    assert (found["wgmma.commit_group"], found["wgmma.wait_group"]) == (4, 1)
+
+
 def test_every_e8m0_code_becomes_its_bfloat16(results):  # noqa: F811
     codes = torch.arange(256).to(torch.uint8).repeat(8)
     expected = codes.view(torch.float8_e8m0fnu).to(torch.bfloat16)

@@ -23,7 +23,7 @@ from cute.kernels.variants import Machine, machine_of
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
-_BLOCKS = {cute.Float8E8M0FNU: 32, cute.Float8E4M3FN: 16}
+_BLOCKS: dict[type[cute.Numeric], int] = {cute.Float8E8M0FNU: 32, cute.Float8E4M3FN: 16}
 """How many elements share a scale factor of each type."""
 _FP8 = (cute.Float8E4M3FN, cute.Float8E5M2)
 _DEPTH, _MOST_STAGES, _RESERVED_BYTES = 128, 4, 20 << 10
@@ -144,7 +144,7 @@ def _plan(a: Array, b: Array, blocks_a: Array, blocks_b: Array, *others: Any) ->
         *map(broadcast, (bias, scale_a, scale_b)),
         direct_operand(out),
     ]
-    problem = Problem(GemmKind(a.dtype), (*out.shape[-2:], a.shape[-1]))
+    problem = Problem(GemmKind(a.dtype), (a.shape[-2], b.shape[-1], a.shape[-1]))
     constants, tiling = (format, any(accumulates)), Tiling(_config(machine, format))
     plan = partial(Launch, microscaled_gemm, problem, machine, arguments, *constants, tiling=tiling)
     return activations.planned(activation, plan)

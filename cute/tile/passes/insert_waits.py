@@ -15,6 +15,7 @@ from cute.tile.analysis.effects import (
     effects_of,
     fragment_effects,
 )
+from cute.tile.analysis.mma_tiling import tiling_of
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import InsertionPoint
 from cute.tile.ir.graph import Block, Kernel, Node, Var
@@ -68,7 +69,11 @@ class _PendingMmas:
         ]
 
         def conflicts(mma: Node) -> bool:
-            pairs = ((a, b) for a in own for b in fragment_effects(mma))
+            # MMAs in registers with one accumulator run in order. schedule-mma gives them one atom.
+            is_chained = node.name == "tile.async_mma" and node["acc"] is mma["acc"]
+            is_chained = is_chained and tiling_of(node).accumulates_in_registers
+            effects = (each for each in own if not (is_chained and each.node is node))
+            pairs = ((a, b) for a in effects for b in fragment_effects(mma))
             return any(a.through is b.through and (a.writes or b.writes) for a, b in pairs)
 
         return max((at + 1 for at, mma in enumerate(self._releases) if conflicts(mma)), default=0)

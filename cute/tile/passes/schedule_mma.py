@@ -92,10 +92,31 @@ def _start(mma: Node, acc: Var, a: Var, *, accumulate: bool = True) -> Node:
     return InsertionPoint.before(mma).add("tile.async_mma", a=a, acc=acc, **given)
 
 
+def _continued_fragment(mma: Node) -> Var | None:
+    """The accumulator of the MMA whose result only this one adds to, if they can share it.
+
+    Then A is computed for the second while the first runs, and no wait comes between them.
+    """
+    load = mma["acc"].node
+    if load.name != "tile.fragment_load" or load.block is not mma.block:
+        return None
+    if not (mma.get("a_in_registers") and tiling_of(mma).accumulates_in_registers):
+        return None
+    mma.kernel.reindex()
+    fragment: Var = load["fragment"]
+    others = (x for x in fragment.users if x is not load)
+    is_same = all((x.get("atom"), x.get("split")) == (mma["atom"], mma["split"]) for x in others)
+    is_own = fragment.block is mma.block and load.result.users == [mma]
+    return fragment if is_same and is_own else None
+
+
 def _start_alone(mma: Node) -> Node:
     at, tiling, a = InsertionPoint.before(mma), tiling_of(mma), mma["a"]
     accumulate = not views.is_zero(mma["acc"])
-    acc = _fragment(at, mma.result, tiling.c, mma["acc"] if accumulate else None)
+    if acc := _continued_fragment(mma):
+        erase(mma["acc"].node)
+    else:
+        acc = _fragment(at, mma.result, tiling.c, mma["acc"] if accumulate else None)
     a = _fragment(at, a, tiling.a, a) if mma.get("a_in_registers") else a
     started = _start(mma, acc, a, accumulate=accumulate)
     _read_from(acc, mma.result)

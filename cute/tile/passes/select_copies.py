@@ -90,7 +90,7 @@ def _to_finish_late(store: Node) -> Disjoint | None:
     """What it takes for a store or a reduction to finish as late as the block does; or None."""
     if store.name == "tile.store":
         return [] if _is_last_access(store) else None
-    own, *_ = effects_of(store) or [None]
+    own = next(iter(effects_of(store)), None)
     if not (own and own.argument) or own.is_shared or own.kind == "fetch" or store.get("scope"):
         return None
     loops = {each for each in store.ancestors() if each.name in LOOPS}

@@ -52,7 +52,7 @@ def can_load(region: MemoryRegion) -> bool:
 def _divmod(x: Any, divisor: Any) -> tuple[Any, Any]:
     """Exact for 32-bit integers. LLVM hoists this out of a loop, but no integer division."""
     if divisor.is_constant:
-        return divmod(x, divisor)
+        return x // divisor, x % divisor
     quotient = Int32(floor((Float64(x) + 0.5) * (1 / Float64(divisor))))
     return quotient, x - quotient * divisor
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from cute import arch
-from cute.core.numeric import BFloat16, Float16, Float32, Uint32
+from cute.core.numeric import BFloat16, DType, Float16, Float32, Uint32
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.vectors import regrouped
@@ -17,7 +17,7 @@ from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.global_memory import ThreadAccesses
 from cute.tile.lowering.helpers import picker, when
 
-_WORDS = {Float32: "f32", Float16: "noftz.f16x2", BFloat16: "noftz.bf16x2"}
+_WORDS: dict[DType, str] = {Float32: "f32", Float16: "noftz.f16x2", BFloat16: "noftz.bf16x2"}
 
 
 def _vector_size(node: Node) -> int:

@@ -123,9 +123,9 @@ def lower_mma(node: Node, gpu: Emitter) -> Any:
         a = _parts(whole[k] if whole else gpu.read(node["a"], tiling.a_step, in_a), rows)
         b = _parts(gpu.read(node["b"], tiling.b_step, in_b), columns)
         for j, i in product(range(columns), range(rows)):
-            operands = (regrouped(x, Uint32).value for x in (a[i], b[j]))
+            left, right = (regrouped(x, Uint32).value for x in (a[i], b[j]))
             scales = [scale_a[i * steps + k], scale_b[j * steps + k]]
-            total = narrow_mma(atom.instruction, *operands, acc[j * rows + i].value, scales)  # type: ignore[call-arg]
+            total = narrow_mma(atom.instruction, left, right, acc[j * rows + i].value, scales)
             acc[j * rows + i] = TensorSSA(total, VectorType(Float32, total.lanes))
     pieces = (([*range(at * x.shape, (at + 1) * x.shape)], x) for at, x in enumerate(acc))
     return assembled(pieces, range(tiling.c.size))

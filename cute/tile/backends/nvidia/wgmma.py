@@ -115,13 +115,24 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
             atom.metadata = words[k][i]
         gemm(atom, acc(i, j), a(i, k), b(j, k), acc(i, j))
     warpgroup.commit_group()
+    chain = [each for each in node["acc"].users if each.name == "tile.async_mma"]
+    if (
+        in_registers
+        and node is not chain[-1]
+        and node.block is node["acc"].block is chain[-1].block
+    ):
+        _end_block()  # Or ptxas would compute every A first, and start most of the MMAs after that.
+
+
+def _end_block() -> None:
+    """A loop of no iterations ends a basic block, and ptxas schedules each block alone."""
+    with for_range(0, hidden_zero()):
+        arch.sync_warp()
 
 
 def _wait(node: Node, gpu: Emitter) -> None:
-    # ptxas moves a wait to the top of its basic block. A loop of no iterations ends that block.
     if node.get("after_work"):
-        with for_range(0, hidden_zero()):
-            arch.sync_warp()
+        _end_block()  # ptxas moves a wait to the top of its basic block.
     warpgroup.wait_group(node["pending"])
 
 
