@@ -12,6 +12,7 @@ import argparse
 import math
 import time
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import accumulate, pairwise, product
 from statistics import median
@@ -184,6 +185,7 @@ def flexible(bench, kind, is_backward):
         return (j <= i) & same_document(b, h, i, j) if kind == "documents" else j <= i
 
     def theirs():
+        import_module("torch._functorch.config").donated_buffer = False  # The graph is retained.
         blocks = create_block_mask(is_visible, None, None, length, length, bench.device)
         compiled = (
             torch.compile(flex_attention, dynamic=False)
@@ -220,14 +222,18 @@ def cases(bench):
 
 
 def host_microseconds(bench):
-    """Of a call whose cache has one key more than the last. It launches two kernels."""
+    """Of a call whose cache has one key more than the last, and of a `torch.add` for comparison."""
     q, first = bench.random(1, HEADS, 1, HEAD_DIM), bench.cached[0]
-    cache, times = bench.random(2, 1, KEY_HEADS, first + 30 * bench.calls, HEAD_DIM), []
-    for k, v in [cache[..., :length, :].unbind() for length in range(first, cache.shape[3])]:
-        start = time.perf_counter()
-        kernels.attention(q, k, v)
-        times.append(time.perf_counter() - start)
-    return median(times) * 1e6
+    cache, times = bench.random(2, 1, KEY_HEADS, first + 30 * bench.calls, HEAD_DIM), ([], [])
+    views = [cache[..., :length, :].unbind() for length in range(first, cache.shape[3])]
+    for own, function in zip(
+        times, (kernels.attention, lambda q, *_: torch.add(q, q)), strict=True
+    ):
+        for k, v in views:
+            start = time.perf_counter()
+            function(q, k, v)
+            own.append(time.perf_counter() - start)
+    return [median(each) * 1e6 for each in times]
 
 
 def main():
@@ -245,7 +251,8 @@ def main():
             attention.print_result({"case": title, "shape": shape, **row})
             ratios += [(title, peer["ratio"]) for peer in row["peers"][:1] if "ratio" in peer]
     measuring.print_means(ratios)
-    print(f"\nA call on a growing cache costs the host {host_microseconds(bench):.1f} µs.")
+    ours, add = host_microseconds(bench)
+    print(f"\nA call on a growing cache costs the host {ours:.1f} µs, and torch.add {add:.1f} µs.")
 
 
 if __name__ == "__main__":

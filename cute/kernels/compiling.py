@@ -195,7 +195,7 @@ def _as_result(returned: Placeholder, recorded: Recording) -> Placeholder:
     accesses: Any = tuple(
         variants.access_of(x.described, whole_vectors=True) for x in (source, target)
     )
-    copy = compile_copy(recorded.machine.arch, source.described.dtype, source.ndim, accesses)
+    copy = compile_copy(recorded.machine.arch, (source.described.dtype,) * 2, source.ndim, accesses)
     copy(source, target)
     return new
 

@@ -19,7 +19,7 @@ _TILE, _THREADS = (64, 64), 256
 def copy_kernel(source: cute.Tensor, target: cute.Tensor, counts: tuple[Any, ...]) -> None:
     *batch, i, j = cute.idx2crd(arch.block_idx()[0], counts)[::-1]
     at = (*batch, i * _TILE[0], j * _TILE[1])
-    tile.store(target, tile.load(source, at, _TILE), at)
+    tile.store(target, tile.load(source, at, _TILE).to(target.element_type), at)
 
 
 @cute.jit
@@ -31,7 +31,7 @@ def copy(source: cute.Tensor, target: cute.Tensor) -> None:
 
 @library_cache
 def compile_copy(
-    arch: str, dtype: type[cute.Numeric], rank: int, accesses: tuple[Access, Access]
+    arch: str, dtypes: tuple[type[cute.Numeric], ...], rank: int, accesses: tuple[Access, Access]
 ) -> cute.CompiledFunction:
     fakes = (
         fake_tensor(
@@ -42,25 +42,30 @@ def compile_copy(
             ],
             Access(leading, width),
         )
-        for leading, width in accesses
+        for dtype, (leading, width) in zip(dtypes, accesses, strict=True)
     )
-    return compile_for(arch, (dtype, rank, accesses), copy, *fakes)
+    return compile_for(arch, (dtypes, rank, accesses), copy, *fakes)
 
 
 class Realignment:
-    """The copy is contiguous along the mode `leading`, which is padded to whole vectors."""
+    """The copy is contiguous along the mode `leading`, which is padded to whole vectors.
 
-    def __init__(self, arch: str, source: Array, leading: int) -> None:
-        rank = len(source.shape)
+    Its elements are converted to `dtype`, if that is given.
+    """
+
+    def __init__(
+        self, arch: str, source: Array, leading: int, dtype: type[cute.Numeric] | None = None
+    ) -> None:
+        rank, dtype = len(source.shape), dtype or source.dtype
         order = [*(mode for mode in range(rank) if mode != leading), leading]
         shape = list(source.shape)
-        shape[leading] = cute.round_up(shape[leading], VECTOR_BYTES * 8 // source.dtype.width)
-        steps = Result(source.dtype, tuple(shape[mode] for mode in order)).strides
+        shape[leading] = cute.round_up(shape[leading], VECTOR_BYTES * 8 // dtype.width)
+        steps = Result(dtype, tuple(shape[mode] for mode in order)).strides
         strides = tuple(steps[order.index(mode)] for mode in range(rank))
-        self.described = Array(source.dtype, tuple(shape), strides, 0, source.device)
-        self.access = Access(leading, VECTOR_BYTES * 8 // source.dtype.width)
+        self.described = Array(dtype, tuple(shape), strides, 0, source.device)
+        self.access = Access(leading, VECTOR_BYTES * 8 // dtype.width)
         accesses = access_of(source, whole_vectors=True), self.access
-        self._copy = compile_copy(arch, source.dtype, rank, accesses)
+        self._copy = compile_copy(arch, (source.dtype, dtype), rank, accesses)
 
     def __call__(self, source: Any) -> Any:
         dtype, shape, strides, *_ = self.described

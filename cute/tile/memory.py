@@ -287,8 +287,8 @@ def load(
     that has a bound, a tile that starts below 0 is wholly outside.
 
     `evict_first` says that the data is not needed again, so that TMA lets it leave L2 first.
-    With ``prefetch=False`` a load in a pipelined loop stays in its place, and takes no stages of
-    shared memory. That suits a small table that is in L1.
+    With ``prefetch=False`` a load in a pipelined loop stays in its place, and goes straight to
+    registers. That suits a small table that is in L1.
     """
     check_scalar(fill, "`fill`", "choose afterwards with tile.where; or leave it out, for 0.")
     if _is_packed(source):
@@ -302,7 +302,7 @@ def load(
     is_zero = repr(numeric.python_number(fill)) in ("0", "0.0", "False")
     other = None if is_zero else value_of(fill, source.element_type)
     region |= {"fill": other, "evict_first": bool(evict_first)}
-    region |= {} if prefetch else {"stays": True}
+    region |= {"flags": () if prefetch else ("stays",)}
     return make("load", source.element_type, dimensions, **region).or_scalar()
 
 

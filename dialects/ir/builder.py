@@ -323,9 +323,19 @@ class Builder(Static):
         return made
 
     def emit(
-        self, name: str, result: str | None = None, /, *, may_reuse: Any = True, **arguments: Any
+        self,
+        name: str,
+        result: str | None = None,
+        /,
+        *,
+        may_reuse: Any = True,
+        flags: Sequence[str] = (),
+        **arguments: Any,
     ) -> Any:
-        """Create an op of one of our dialects, from its named operands and attributes."""
+        """Create an op of one of our dialects, from its named operands and attributes.
+
+        `flags` names optional attributes to set.
+        """
         if name.startswith("isa."):
             self.check_instruction(name)
             arguments = INSTRUCTIONS[name.removeprefix("isa.")].defaults | arguments
@@ -335,6 +345,7 @@ class Builder(Static):
         groups = [arguments.get(operand) for operand in definition.operands]
         lists = [[] if g is None else g if isinstance(g, list) else [g] for g in groups]
         attributes = {key: attribute_of(arguments[key]) for key in definition.attributes}
+        attributes |= dict.fromkeys(flags, attribute_of(True))
         if self.tile_attributes and name.startswith("tile."):
             attributes |= {key: attribute_of(each) for key, each in self.tile_attributes.items()}
         if definition.has_segments:

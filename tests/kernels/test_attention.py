@@ -271,13 +271,13 @@ def test_a_persistent_grid_takes_each_tile_once_and_balances_causal_work(multipr
     assert set(work) == {28}
 
 
-def planned(monkeypatch, arch, head_dim):
+def planned(monkeypatch, arch, head_dim, **options):
     """The binaries of the forward and the backward pass. Nothing is launched."""
     calls, x = [], torch.zeros(2, 2, 512, head_dim, dtype=torch.bfloat16, requires_grad=True)
     monkeypatch.setattr(planning, "machine_of", lambda _: planning.Machine(arch, 132))
     monkeypatch.setattr(planning.Call, "__call__", lambda call, *_: calls.append(call.compiled))
     monkeypatch.setattr(planning.Call, "on_tensors", lambda *_: None)
-    out = attention(x, x, x)
+    out = attention(x, x, x, **options)
     yield calls[0]
     out.backward(out)
     yield calls[1]
@@ -296,6 +296,13 @@ def test_the_largest_tiles_fit_shared_memory(machine, monkeypatch, arch, head_di
     machine()
     _, backward = planned(monkeypatch, arch, head_dim)
     assert f".target {arch}" in backward.ptx
+
+
+@pytest.mark.slow
+def test_a_float32_bias_fits_shared_memory(machine, monkeypatch):
+    machine()
+    bias = torch.zeros(512, 512, requires_grad=True)
+    assert all("wgmma" in each.ptx for each in planned(monkeypatch, "sm_90a", 128, bias=bias))
 
 
 X = torch.zeros(2, 4, 8, 16, dtype=torch.float16)

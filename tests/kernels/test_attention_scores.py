@@ -204,6 +204,23 @@ def test_a_given_array_takes_the_result():
     assert (wider[..., 0] == 1).all() and (wider[..., 65:] == 1).all()
 
 
+@slow
+def test_torch_compile_with_options_and_with_a_function():
+    (q, k, v), grad_out = operands(lambda *x: torch.randn(x).half(), 20, 20)
+    table = torch.randn(20)
+
+    def with_options(q, k, v, sinks):
+        return attention(q, k, v, softcap=2.0, sinks=sinks, dropout=0.5, seed=3)
+
+    def with_a_function(q, k, v, sinks):
+        return attention(q, k, v, score_mod=lambda s, b, h, i, j: s + table[j]) * sinks[0]
+
+    for function in (with_options, with_a_function):
+        compiled = torch.compile(function, fullgraph=function is with_options, backend="aot_eager")
+        both = (with_gradients(f, (q, k, v, q[0, :, 0, 0]), grad_out) for f in (compiled, function))
+        assert all(map(torch.equal, *both))
+
+
 X = torch.zeros(2, 4, 8, 16, dtype=torch.float16)
 
 

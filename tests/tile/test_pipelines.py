@@ -387,3 +387,17 @@ def test_a_load_that_only_dead_code_reads_keeps_its_stages():
     with cute.testing.checked():
         run(kernel, x, out)
     assert torch.equal(out, x[:, 64:].reshape(4, 64, 64).sum(0).float())
+
+
+@both
+def test_a_load_that_is_not_prefetched_goes_straight_to_registers(device, arch):
+    def body(x, y):
+        total = tile.zeros((32, 64), cute.Float16)
+        for step in tile.pipelined(x.shape[0] // 32, stages=3):
+            total += tile.load(x, (step * 32, 0), (32, 64), prefetch=False)
+        tile.store(y, total, (0, 0))
+
+    x, y = numbers(96, 64), numbers(32, 64)
+    found = instructions(run(body, x, y, device=device, arch=arch))
+    assert torch.equal(y, x.view(3, 32, 64).sum(0))
+    assert found["ld.global"] and not found["cp.async"] and not found["ld.shared"]

@@ -8,13 +8,11 @@ import cute
 from cute import arch, tile
 from cute.kernels.fmha.masks import Mask
 from cute.kernels.fmha.operands import Operands
-from cute.kernels.fmha.rows import Rows, is_padding
+from cute.kernels.fmha.rows import Rows
 from cute.kernels.fmha.scoring import Pairs
 from cute.kernels.scan import THREADS, compact_mask
 
 _FLAGGING_THREADS, _BLOCKS_IN_A_ROW = 128, 16
-_HIDDEN = 1 << 16
-"""More than a block's elements, so that one sum counts both the visible and the hidden ones."""
 
 
 class ListedTileRange(NamedTuple):
@@ -91,15 +89,18 @@ class BlockLists(NamedTuple):
 
 @cute.kernel
 def flag_kernel(operands: Operands, lists: BlockLists) -> None:
-    """Evaluate `mask_mod` on each block, to find whether it hides none, some or all of it."""
+    """Evaluate `mask_mod` on each block, to find whether it hides none, some or all of it.
+
+    Padding counts like any position. At worst, that makes a block be visited or masked in vain.
+    """
     (row, rows, mask, begin, end), n = lists.own_row(operands), lists.block[1]
     for block in range(begin + arch.block_idx()[1], end, _BLOCKS_IN_A_ROW):
         columns = Rows(mask.columns, rows.head, mask.columns.start + block * n, n)
         pairs = Pairs(columns, rows, is_transposed=True) if lists.of_keys else Pairs(rows, columns)
-        counts = tile.where(operands.scoring.is_visible(pairs), 1, _HIDDEN)
-        total = tile.where(is_padding(rows)[:, None] | is_padding(columns), 0, counts).sum()
-        tile.store(lists.is_kept, total % _HIDDEN != 0, (*row, block))
-        tile.store(lists.is_partial, total >= _HIDDEN, (*row, block))
+        is_visible = operands.scoring.is_visible(pairs)
+        count = tile.where(is_visible, tile.full(lists.block, 1), 0).sum()
+        tile.store(lists.is_kept, count > 0, (*row, block))
+        tile.store(lists.is_partial, count < rows.size * n, (*row, block))
 
 
 @cute.kernel

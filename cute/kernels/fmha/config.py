@@ -31,7 +31,8 @@ class Config(NamedTuple):
     must fit in a multiprocessor. For `is_transposed`, see `online_softmax.gemm`. `partial_sums`
     are those of `OnlineSoftmax`; with 0, they suit the threads. With `looks_ahead`, each
     iteration's Q K^T runs beside the exponentials of the iteration before. With `evicts_keys`, no
-    other block reads the same keys, so they may leave L2 first.
+    other block reads the same keys, so they may leave L2 first. With `has_bias_stages`, TMA loads
+    the bias as it does the keys.
     """
 
     rows: int
@@ -49,6 +50,7 @@ class Config(NamedTuple):
     looks_ahead: bool = False
     dq_registers: int = 0
     evicts_keys: bool = False
+    has_bias_stages: bool = False
 
     @property
     def starts_dv_early(self) -> bool:

@@ -120,8 +120,10 @@ def forward_kernel(
         return gemm(queries, keys.to(queries.dtype).T, is_transposed=is_transposed)
 
     def exponents(products: Tile, columns: Any, step: Any) -> tuple[Tile, Tile]:
-        scores = scoring.modified(products, pairs := Pairs(rows, columns))[0]
-        scores = scoring.masked(scores, pairs, tile_range.is_partial(step))
+        scores = scoring.modified(
+            products, Pairs(rows, columns, prefetches=config.has_bias_stages)
+        )[0]
+        scores = scoring.masked(scores, Pairs(rows, columns), tile_range.is_partial(step))
         return softmax.exponents(band_mask.apply(scores, rows, columns))
 
     def accumulate(pending: tuple[Tile, Tile], columns: Any, keys: Any = None) -> None:

@@ -32,7 +32,7 @@ class PagedVariation(Variation):
     layout = "(batch, queries, heads, head_dim), or a cache of (pages, page_size, heads, head_dim)"
     query_axes: Axes = (0, 2, 1, 3)
     key_axes: Axes = (0, 2, 1, 3)
-    allows_negative = False
+    converts_fp8 = allows_negative = False
 
     def check(self, given: Given) -> None:
         q, k, v = given.values[:3]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import cute
-from cute.kernels.array_specs import direct_operand, mainloop_operand
+from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainloop_operand
 from cute.kernels.arrays import Result, check_rank, check_shape, check_type, order_of
 from cute.kernels.call_cache import Growth
 from cute.kernels.fmha import checks, config, decoding, expressions
@@ -15,14 +16,15 @@ from cute.kernels.fmha.backward import COLUMNS, Gradients, launch_backward
 from cute.kernels.fmha.config import Config
 from cute.kernels.fmha.expressions import Expression, Index
 from cute.kernels.fmha.forward import PLANES, STATISTICS_COLUMNS, Outputs, Splits, launch_forward
-from cute.kernels.fmha.launching import Call
+from cute.kernels.fmha.launching import Call, Passed
 from cute.kernels.fmha.masks import MaskOptions
 from cute.kernels.fmha.online_softmax import Scale
 from cute.kernels.fmha.operands import Operands
 from cute.kernels.fmha.rows import MAX_LENGTH
 from cute.kernels.fmha.scoring import Dropout, Scoring
 from cute.kernels.fmha.variation import Variation
-from cute.kernels.variants import Machine, machine_of
+from cute.kernels.realignment import Realignment
+from cute.kernels.variants import Machine, access_of, machine_of
 
 _MOST_PARTIALS = 64 << 20
 """The most elements of the partial results of split-KV, unless they are batch-invariant."""
@@ -90,6 +92,14 @@ def _scoring(given: Given) -> Any:
     )
 
 
+def _converted(given: Given, passed: Passed, machine: Machine, dtype: type[cute.Numeric]) -> Passed:
+    """If the array has another type, a copy with this one is passed in its place."""
+    if (array := given.values[passed.position]).dtype is dtype:
+        return passed
+    copy = Realignment(machine.arch, array, len(array.shape) - 1, dtype)
+    return replace(passed, argument=Argument(ArraySpec.of(copy.described, copy.access), copy))
+
+
 def _operands(
     variation: Variation,
     given: Given,
@@ -107,6 +117,10 @@ def _operands(
     q = given.passed("q", of_queries, variation.query_axes)
     k, v = (given.passed(name, of_keys, variation.key_axes) for name in variation.arrays[1:])
     v = None if variation.values_are_keys else v
+    if variation.converts_fp8 and variation.views(given)[0].shape[2] > decoding.FEW_QUERIES:
+        # Many blocks would convert each tile, and could not overlap that with their MMAs.
+        half = given.q.dtype if given.q.dtype.width == 16 else cute.BFloat16
+        k, v = (_converted(given, x, machine, to) for x, to in ((k, given.q.dtype), (v, half)))
     masking = MaskOptions(*map(cute.Int32, (given.before, given.after, int(given.aligns_ends))))
     counts_back = all(x.may_count_back for x in sequences) and not (has_lists or scoring.arrays)
     return Operands(q, k, v, *sequences, masking, scoring, counts_back)
@@ -144,6 +158,18 @@ def _splits(
     return Splits(partials, cute.Int32(most), cute.Int32(steps))
 
 
+def _can_stage_bias(given: Given, machine: Machine, tiles: Config) -> bool:
+    """Whether TMA can load tiles of the bias, and shared memory has room for them."""
+    if not given.bias or given.score_mod or given.key_starts or given.query_starts:
+        return False
+    has_room = config.has_wgmma(machine) and max(tiles.head_dims) <= 128 and not tiles.grouping
+    return (
+        has_room
+        and given.bias.dtype.width == 16
+        and access_of(given.bias, whole_vectors=True) == (3, 8)
+    )
+
+
 def plan_forward(variation: Variation, given: Given) -> Call | None:
     q, k, _ = variation.views(given)
     if 0 in q.shape[:3]:
@@ -160,6 +186,7 @@ def plan_forward(variation: Variation, given: Given) -> Call | None:
         sees_all = min(given.before, given.after) >= MAX_LENGTH and variation.may_split
         is_known = sees_all and isinstance(q.shape[2], int) and not given.batch_invariant
         tiles = config.for_short_heads(machine, tiles, q.shape[2] if is_known else None)
+    tiles = tiles._replace(has_bias_stages=_can_stage_bias(given, machine, tiles))
     sequences = variation.sequences(given, tiles, None)
     operands = _operands(
         variation, given, machine, scoring, sequences, tiles, has_lists=bool(lists)

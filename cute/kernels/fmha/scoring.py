@@ -21,11 +21,15 @@ _RANDOM_BITS = 24
 
 
 class Pairs(NamedTuple):
-    """The queries and keys of a tile of scores. If it `is_transposed`, its rows are the keys."""
+    """The queries and keys of a tile of scores. If it `is_transposed`, its rows are the keys.
+
+    With `prefetches`, a tile of a matrix is loaded through the loop's pipeline.
+    """
 
     queries: AnyRows
     keys: Any
     is_transposed: bool = False
+    prefetches: bool = False
 
     def value_of(self, which: Index) -> Any:
         """A scalar, or a tile that broadcasts to the scores."""
@@ -50,7 +54,7 @@ class Pairs(NamedTuple):
         sides = self.queries, self.keys
         if is_matrix and all(isinstance(x, Rows) for x in sides) and not any(is_gathered[:-2]):
             starts, shape = [_aligned_start(x) for x in sides], [x.size for x in sides]
-            found = tile.load(array, (*at[:-2], *starts), shape, prefetch=False)
+            found = tile.load(array, (*at[:-2], *starts), shape, prefetch=self.prefetches)
             return found.T if self.is_transposed else found
         at = [x if isinstance(x, Tile) else tile.full((1, 1), x) for x in at]
         return tile.load(array, at, prefetch=False)

@@ -33,6 +33,8 @@ class Variation:
     key_axes: Axes = (0, 1, 2, 3)
     has_backward = True
     values_are_keys = False
+    converts_fp8 = True
+    """Whether a call with many queries may copy all of the keys and values to widen them."""
     may_split = True
     may_grow = False
     """Whether a plan for few queries holds for any length of the keys."""

@@ -68,7 +68,8 @@ class Load(RegionAccess):
     def assign_layouts(self, node: Node, layouts: Any) -> None:
         super().assign_layouts(node, layouts)
         wanted = node.result.layout
-        if (loaded := MemoryRegion(node).layout_to_access(wanted)) != wanted:
+        loaded = wanted if node.get("stays") else MemoryRegion(node).layout_to_access(wanted)
+        if loaded != wanted:
             node.result.set_kind(registers(node.result.dtype, loaded))
             follow_by_conversion(node, wanted)
 
