@@ -7,15 +7,33 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 project = "opencute"
 release = cute.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "directives"]
+extensions = [
+    "myst_parser",
+    "sphinx.ext.autodoc",
+    "sphinx.ext.napoleon",
+    "sphinx.ext.viewcode",
+    "sphinx_copybutton",
+    "directives",
+    "entries",
+]
 exclude_patterns = ["_build"]
-default_role = "code"
-myst_heading_anchors = 2
+default_role = "name-or-code"
+nitpicky = True
+myst_heading_anchors = 3
+
 autodoc_default_options = {
     "members": True,
     "exclude-members": "domain, with_domain, slice_at, sliced, restructured",  # The algebra's own.
 }
-autodoc_typehints = "none"
 autodoc_member_order = "bysource"
+napoleon_numpy_docstring = False
+napoleon_use_ivar = True
+maximum_signature_line_length = 88
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_title = f"{project} {release}"
 html_show_copyright = False
-html_theme_options = {"page_width": "1200px", "body_max_width": "none", "code_font_size": "0.8em"}
+# The button copies an example's code, without its prompts or its output.
+copybutton_prompt_text = r">>> |\.\.\. ?|\$ "
+copybutton_prompt_is_regexp = True

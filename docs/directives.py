@@ -1,9 +1,6 @@
-"""The manual's own directives: entries of the reference, and tables of the dialects."""
+"""The manual's tables of the dialects' types and ops."""
 
-import importlib
-import inspect
 import textwrap
-from enum import Enum
 from importlib import import_module
 
 from sphinx.util.docutils import SphinxDirective
@@ -11,32 +8,6 @@ from sphinx.util.docutils import SphinxDirective
 from cute.dialects.ir import definitions
 from cute.isa.instructions import INSTRUCTIONS
 from cute.isa.target import targets_with
-
-
-def _entry(module, name):
-    value = getattr(module, name)
-    if not inspect.isclass(value):
-        return f".. autofunction:: {module.__name__}.{name}"
-    # What a class has from a public base is listed under that base.
-    public = {getattr(module, each) for each in module.__all__ if each[0].isupper()}
-    bases = [base.__name__ for base in value.__mro__[1:] if base in public]
-    lines = [
-        f".. autoclass:: {module.__name__}.{name}",
-        f":inherited-members: {', '.join([*bases, 'BaseException', 'Enum', 'tuple'])}",
-        ":undoc-members:" if issubclass(value, Enum) else "",
-    ]
-    return "\n   ".join(lines + [f"\n   It is a kind of `{base}`." for base in bases[:1]])
-
-
-class Names(SphinxDirective):
-    """``.. names:: module`` documents each name in its body."""
-
-    required_arguments, has_content = 1, True
-
-    def run(self):
-        module = importlib.import_module(self.arguments[0])
-        entries = [_entry(module, name) for name in " ".join(self.content).split()]
-        return self.parse_text_to_nodes("\n\n".join(entries))
 
 
 def _table(*rows):
@@ -87,5 +58,5 @@ class Constraints(SphinxDirective):
 
 
 def setup(app):
-    for directive in (Names, Ops, Constraints):
+    for directive in (Ops, Constraints):
         app.add_directive(directive.__name__.lower(), directive)
