@@ -137,18 +137,32 @@ def copy(
 ) -> None:
     """Copy `src` to `dst` with the instruction of `atom`. The first modes hold the atom's values.
 
-    `pred` has one Boolean for each instruction, or one for all. Where it is false nothing is read;
-    cp.async then writes zeros, and other atoms write nothing.
+    A whole warp calls a TMA copy of a tensor's tile, and one lane issues it.
 
-    A whole warp calls a TMA copy of a tensor's tile, and one lane issues it. A TMA or bulk load
-    reports its bytes to the mbarrier `tma_bar_ptr`, or `mbar_ptr`, which is the same. A multicast
-    goes to the blocks whose bits are set in `mcast_mask`. `cache_policy` tells L2 how to keep what
-    TMA moves: it is a `CacheEvictionPriority`, or the 64 bits of a policy. `tma_desc_ptr` names
-    a descriptor in global memory to use in place of the atom's own, of which it is an edited copy.
+    A whole warp also calls a copy that reaches tensor memory. Such a load has ended when this
+    returns. A store ends at `cute.arch.fence_view_async_tmem_store`, and a tcgen05.cp at
+    `tcgen05.commit`.
 
-    A whole warp calls a copy that reaches tensor memory. A load has ended when this returns. A
-    store ends at `cute.arch.fence_view_async_tmem_store`, and a tcgen05.cp at `tcgen05.commit`. For
-    a load that reduces, `dst` is the registers for the values and those for the reductions.
+    Args:
+        atom: A copy atom or a tiled copy.
+        src: The tensor to read, usually from `ThrCopy.partition_S` or `tma_partition`.
+        dst: The tensor to write. For a load from tensor memory that reduces, it is a pair: the
+            registers for the values, and those for the reductions.
+        pred: One Boolean for each instruction, or one for all. Where it is false nothing is read;
+            cp.async then writes zeros, and other atoms write nothing.
+        tma_bar_ptr: The mbarrier to which a TMA or bulk load reports its bytes.
+        mbar_ptr: A second name of `tma_bar_ptr`.
+        mcast_mask: For a multicast, a bit for each block of the cluster that receives the data.
+        cache_policy: How L2 keeps what TMA moves: a `CacheEvictionPriority`, or the 64 bits of a
+            policy.
+        tma_desc_ptr: An edited copy of the atom's descriptor, in global memory, to use in its
+            place.
+
+    Raises:
+        LayoutError: If the layouts do not suit each other or the atom.
+        AlignmentError: If an address is not known to be aligned for the instruction.
+        ArgumentError: If a barrier or a mask is missing, or a barrier is given to an atom that
+            takes none.
     """
     kind, builder = expect(atom, CopyAtom, "cute.make_copy_atom").type, current()
     if getattr(kind.record, "reduction", ""):
@@ -204,7 +218,14 @@ def copy(
 def copy_atom_call(
     atom: CopyAtom, src: Tensor, dst: Tensor | tuple[Tensor, Tensor], **options: Any
 ) -> None:
-    """`copy`, for tensors that hold the values of a single instruction."""
+    """Issue a single copy instruction.
+
+    Args:
+        atom: A copy atom.
+        src: The values that one instruction reads.
+        dst: The values that it writes, or a pair as for `copy`.
+        **options: The keywords of `copy`.
+    """
     if isinstance(dst, tuple):
         first, second = (modes.group_modes(each, 0) for each in dst)
         return copy(atom, modes.group_modes(src, 0), (first, second), **options)
@@ -212,7 +233,12 @@ def copy_atom_call(
 
 
 def prefetch(atom: CopyAtom, src: Tensor) -> None:
-    """Start to bring into L2 what a TMA load of `src` would read. A whole warp calls this."""
+    """Start to bring into L2 what a TMA load of `src` would read. A whole warp calls this.
+
+    Args:
+        atom: The atom of a TMA load.
+        src: A tile of coordinates, from `tma_partition`.
+    """
     kind = expect(atom, CopyAtom, "cute.make_copy_atom").type
     if not isinstance(kind.record, TmaLoad) or check_tensor(src, "`src`").in_memory:
         raise ArgumentError(
@@ -241,12 +267,23 @@ def _by_element(src: Tensor) -> CopyAtom:
 
 
 def basic_copy(src: Tensor, dst: Tensor) -> None:
-    """Copy one element at a time, or one byte of packed ones. The size may be a run-time value."""
+    """Copy one element at a time, or one byte of packed ones. The size may be a run-time value.
+
+    Args:
+        src: The tensor to read.
+        dst: The tensor to write, with the same size and element type.
+    """
     copy(_by_element(src), src, dst)
 
 
 def basic_copy_if(pred: Tensor, src: Tensor, dst: Tensor) -> None:
-    """Copy the elements for which `pred` is true."""
+    """Copy the elements for which `pred` is true.
+
+    Args:
+        pred: A tensor with one Boolean for each element.
+        src: The tensor to read.
+        dst: The tensor to write, with the same size and element type.
+    """
     copy(_by_element(src), src, dst, pred=pred)
 
 
@@ -256,7 +293,13 @@ def autovec_copy(
     *,
     l1c_evict_priority: CacheEvictionPriority = CacheEvictionPriority.EVICT_NORMAL,
 ) -> None:
-    """Copy with the widest accesses that the layouts and known alignments allow."""
+    """Copy with the widest accesses that the layouts and known alignments allow.
+
+    Args:
+        src: The tensor to read.
+        dst: The tensor to write, with the same size and element type.
+        l1c_evict_priority: How soon L1 should drop the data.
+    """
     dtype = check_tensor(src, "`src`").element_type
     copy(make_copy_atom(CopyUniversalOp(), dtype, l1c_evict_priority=l1c_evict_priority), src, dst)
 
@@ -309,15 +352,26 @@ def _scaled_gemm(atom: MmaAtom, d: Tensor, a: Any, b: Any, c: Tensor) -> None:
 def gemm(
     atom: MmaAtom, d: Tensor, a: Tensor | Sequence[Tensor], b: Tensor | Sequence[Tensor], c: Tensor
 ) -> None:
-    """``d = a @ b.T + c`` on one thread's fragments: (V,M,K) x (V,N,K) -> (V,M,N).
+    """Compute ``d = a @ b.T + c`` on one thread's fragments.
 
-    K may be left out; so may V, for an FMA atom; and (V) x (V) -> (V) is one instruction.
-    While the atom's `ACCUMULATE` field is false, `c` counts as zero.
+    The modes are (V,M,K) x (V,N,K) -> (V,M,N), where V holds the values of one instruction. K may
+    be left out; so may V, for an FMA atom; and (V) x (V) -> (V) is one instruction.
 
     For a block-scaled atom, `a` and `b` are each ``[fragment, scale factors]``. A single
     instruction can instead take its factors from the atom's fields `SFA` and `SFB`.
 
-    A whole warp calls a tcgen05 MMA, and one lane issues it. Its `c` must be `d`.
+    A whole warp calls a tcgen05 MMA, and one lane issues it.
+
+    Args:
+        atom: An MMA atom or a tiled MMA.
+        d: The result, (V,M,N).
+        a: The fragment of A, (V,M,K).
+        b: The fragment of B, (V,N,K).
+        c: The addend, which may be `d`, and must be for tcgen05. It counts as zero while the atom's
+            `ACCUMULATE` field is false.
+
+    Raises:
+        LayoutError: If the shapes do not suit each other or the atom.
     """
     kind, builder = expect(atom, MmaAtom, "cute.make_tiled_mma").type, current()
     record = kind.record
@@ -362,5 +416,13 @@ def gemm(
 
 
 def mma_atom_call(atom: MmaAtom, d: Tensor, a: Tensor, b: Tensor, c: Tensor) -> None:
-    """`gemm`, for tensors that hold the values of a single instruction."""
+    """Issue a single MMA instruction: ``d = a @ b.T + c``.
+
+    Args:
+        atom: An MMA atom.
+        d: This thread's values of the result.
+        a: Its values of A.
+        b: Its values of B.
+        c: Its values of the addend, which may be `d`.
+    """
     gemm(atom, *(modes.group_modes(tensor, 0) for tensor in (d, a, b, c)))

@@ -38,12 +38,23 @@ def ffi(
     return_type: DType | None = None,
     source: str | os.PathLike[str] | None = None,
 ) -> Callable[..., Any]:
-    """A C function, to call in traced code. Nothing checks that the types are the function's own.
+    """Declare a C function, to call in traced code.
 
-    A parameter is a 32- or 64-bit number or `cute.Pointer`, and the result a number or None.
-    Host code finds the function in the shared library `source`, or else in the process. A kernel
-    finds it in the file `source`, of LLVM bitcode or text for NVPTX, or else in libdevice; such a
-    kernel runs only on a GPU.
+    Nothing checks that the types are the function's own.
+
+    Args:
+        name: The function's symbol.
+        params_types: The type of each parameter: a 32- or 64-bit number, or `cute.Pointer`.
+        return_type: A 32- or 64-bit number, or None for ``void``.
+        source: Where the function is. For host code it is a shared library, by default the process.
+            For a kernel it is a file of LLVM bitcode or text for NVPTX, by default libdevice; such
+            a kernel runs only on a GPU.
+
+    Returns:
+        A Python function that emits the call.
+
+    Raises:
+        ArgumentError: If `name` is not a C identifier, or a type is not one of those.
     """
     kinds = list(params_types) if isinstance(params_types, Sequence) else [None]
     if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII) or not (

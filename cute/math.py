@@ -111,48 +111,90 @@ def elementwise(name: str, fastmath: bool, *operands: Any) -> Any:
     return from_scalars([_of_scalars(name, fastmath, *row) for row in rows], shape)
 
 
+_DOCSTRING = """Compute {}.
+
+Args:
+    a: A scalar, a `TensorSSA` or a tile.
+    fastmath: {}
+
+Returns:
+    The result for each element of `a`.
+"""
+_FASTMATH = {
+    True: "In a kernel, use the GPU's approximate instruction for types of up to 32 bits. It "
+    "flushes subnormals to zero.",
+    False: "Has no effect, as there is no approximate instruction.",
+}
+
+
 def _function(name: str, meaning: str) -> Callable[..., Any]:
     def function(a: Any, fastmath: bool = False) -> Any:
         return elementwise(name, fastmath, a)
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"{meaning}."
+    function.__doc__ = _DOCSTRING.format(meaning, _FASTMATH[name in _FAST])
     return function
 
 
-acos = _function("acos", "The angle, in radians, whose cosine is `a`")
-asin = _function("asin", "The angle, in radians, whose sine is `a`")
-atan = _function("atan", "The angle, in radians, whose tangent is `a`")
-ceil = _function("ceil", "The least whole number that is not below `a`")
-cos = _function("cos", "The cosine of `a` radians")
-erf = _function("erf", "The error function")
+acos = _function("acos", "the angle, in radians, whose cosine is `a`")
+asin = _function("asin", "the angle, in radians, whose sine is `a`")
+atan = _function("atan", "the angle, in radians, whose tangent is `a`")
+ceil = _function("ceil", "the least whole number that is not below `a`")
+cos = _function("cos", "the cosine of `a` radians")
+erf = _function("erf", "the error function")
 exp = _function("exp", "e to the power of `a`")
 exp2 = _function("exp2", "2 to the power of `a`")
-floor = _function("floor", "The greatest whole number that is not above `a`")
-log = _function("log", "The natural logarithm")
+floor = _function("floor", "the greatest whole number that is not above `a`")
+log = _function("log", "the natural logarithm")
 log1p = _function("log1p", "``log(1 + a)``, accurate for a small `a`")
-log2 = _function("log2", "The logarithm to base 2")
-log10 = _function("log10", "The logarithm to base 10")
-roundeven = _function("roundeven", "The nearest whole number; of two, the even one")
-rsqrt = _function("rsqrt", "1 over the square root")
-sin = _function("sin", "The sine of `a` radians")
-sqrt = _function("sqrt", "The square root")
-tan = _function("tan", "The tangent of `a` radians")
-tanh = _function("tanh", "The hyperbolic tangent")
-trunc = _function("trunc", "The nearest whole number towards zero")
-absf = _function("absf", "The magnitude")
+log2 = _function("log2", "the logarithm to base 2")
+log10 = _function("log10", "the logarithm to base 10")
+roundeven = _function("roundeven", "the nearest whole number, with ties going to the even one")
+rsqrt = _function("rsqrt", "the reciprocal of the square root")
+sin = _function("sin", "the sine of `a` radians")
+sqrt = _function("sqrt", "the square root")
+tan = _function("tan", "the tangent of `a` radians")
+tanh = _function("tanh", "the hyperbolic tangent")
+trunc = _function("trunc", "the nearest whole number towards zero")
+absf = _function("absf", "the absolute value")
 
 
 def atan2(a: Any, b: Any, fastmath: bool = False) -> Any:
-    """The angle, in radians, of the point whose y is `a` and whose x is `b`."""
+    """Compute the angle of the point whose y is `a` and whose x is `b`.
+
+    Args:
+        a: A scalar, a `TensorSSA` or a tile.
+        b: Another, which is broadcast with `a`.
+        fastmath: Has no effect, as there is no approximate instruction.
+
+    Returns:
+        The angle in radians, for each element.
+    """
     return elementwise("atan2", fastmath, a, b)
 
 
 def copysign(a: Any, b: Any) -> Any:
-    """The magnitude of `a` with the sign of `b`."""
+    """Combine the magnitude of `a` with the sign of `b`.
+
+    Args:
+        a: A scalar, a `TensorSSA` or a tile.
+        b: Another, which is broadcast with `a`.
+
+    Returns:
+        The result for each element.
+    """
     return elementwise("copysign", False, a, b)
 
 
 def fma(a: Any, b: Any, c: Any) -> Any:
-    """``a * b + c``, with no rounding between the two."""
+    """Compute ``a * b + c``, with no rounding between the two operations.
+
+    Args:
+        a: A scalar, a `TensorSSA` or a tile.
+        b: Another, which is broadcast with `a`.
+        c: Another, which is broadcast with `a`.
+
+    Returns:
+        The result for each element. Integers stay integers.
+    """
     return elementwise("fma", False, a, b, c)

@@ -65,7 +65,18 @@ def make_ptr(
     *,
     assumed_align: int | None = None,
 ) -> Pointer:
-    """A pointer to the integer address `value`, which `assumed_align` promises to be aligned."""
+    """Make a pointer from an integer address, in traced code.
+
+    Args:
+        dtype: The element type.
+        value: The address.
+        mem_space: The memory that it points into. It cannot be registers.
+        assumed_align: A power of 2 that the address is promised to be a multiple of. By default it
+            is the size of an element.
+
+    Returns:
+        The pointer.
+    """
     check_dtype(dtype)
     if not isinstance(mem_space, AddressSpace) or mem_space is AddressSpace.rmem:
         raise ArgumentError(
@@ -78,9 +89,18 @@ def make_ptr(
 def recast_ptr(
     ptr: Pointer, swizzle_: Swizzle | None = None, dtype: DType | None = None
 ) -> Pointer:
-    """The same address with another element type, or with a swizzle on its byte addresses.
+    """Give a pointer another element type, or a swizzle on its byte addresses.
 
-    The result has only the swizzle that is given here.
+    Args:
+        ptr: The pointer.
+        swizzle_: A swizzle, for shared memory only. Any swizzle that `ptr` has is dropped.
+        dtype: The new element type. By default it is unchanged.
+
+    Returns:
+        A pointer to the same address.
+
+    Raises:
+        AlignmentError: If the address is not known to be aligned for `dtype`.
     """
     dtype = dtype or check_pointer(ptr, "`ptr`").dtype
     check_dtype(dtype)
@@ -102,9 +122,21 @@ def recast_ptr(
 
 
 def make_tensor(iterator: Any, layout: Any) -> Tensor:
-    """The tensor that sees `iterator` through `layout`, or through the compact layout of a shape.
+    """Make a tensor from an iterator and a layout. No memory is allocated.
 
-    An integer or a tuple for `iterator` makes a tensor of offsets or of coordinates.
+    Args:
+        iterator: A pointer. An integer or a tuple makes a tensor of offsets or of coordinates.
+        layout: A layout, or a shape, which stands for its compact column-major layout.
+
+    Returns:
+        The tensor.
+
+    Raises:
+        LayoutError: If a pointer is given a layout with basis strides.
+
+    Example:
+        >>> cute.make_tensor(100, cute.make_layout((4, 8), stride=(8, 1)))[1, 2]
+        110
     """
     if not isinstance(layout, ComposedLayout):
         layout = as_layout(layout)
@@ -128,7 +160,19 @@ def make_tensor(iterator: Any, layout: Any) -> Tensor:
 
 
 def recast_tensor(src: Tensor, dtype: DType) -> Tensor:
-    """The memory of `src` as elements of `dtype`. The mode of stride 1 grows or shrinks to fit."""
+    """View the memory of a tensor as elements of another type.
+
+    Args:
+        src: A tensor in memory.
+        dtype: The new element type.
+
+    Returns:
+        A tensor whose mode of stride 1 has grown or shrunk to fit.
+
+    Raises:
+        LayoutError: If the layout is not made of whole, contiguous elements of `dtype`.
+        AlignmentError: If the tensor is not known to be aligned for `dtype`.
+    """
     old = check_tensor(src, "`src`").element_type
     pointer = recast_ptr(
         src.iterator, check_pointer(src.iterator, "its iterator").type.swizzle, dtype
@@ -177,11 +221,18 @@ class _Unallocated(MemoryIterator):
 
 
 def make_rmem_tensor(layout_or_shape: Any, dtype: DType) -> Tensor:
-    """A new tensor in one thread's registers. Its elements start undefined.
+    """Allocate a tensor in one thread's registers. Its elements start undefined.
 
     Index it with compile-time coordinates, or it is kept in slow local memory instead. One that is
     too large for a thread takes no registers: it can be sliced and partitioned, to get the layout
     of a thread's part, but not read or written.
+
+    Args:
+        layout_or_shape: A compile-time layout or shape.
+        dtype: The element type.
+
+    Returns:
+        The new tensor.
     """
     check_dtype(dtype)
     layout = as_layout(layout_or_shape)
@@ -209,14 +260,29 @@ def _element_type(like: Any, dtype: DType | None) -> DType:
 
 
 def make_rmem_tensor_like(src: Any, dtype: DType | None = None) -> Tensor:
-    """A compact, column-major register tensor with the shape of a tensor or `TensorSSA`."""
+    """Allocate a compact, column-major register tensor with the shape of `src`.
+
+    Args:
+        src: A tensor or a `TensorSSA`.
+        dtype: The element type. By default it is that of `src`.
+
+    Returns:
+        The new tensor, whose elements start undefined.
+    """
     return make_rmem_tensor(modes.shape(src), _element_type(src, dtype))
 
 
 def make_fragment_like(src: Any, dtype: DType | None = None) -> Any:
-    """A register tensor shaped as `src`, with its atom's values first and the rest in its order.
+    """Allocate a register tensor with the shape of a thread's partition.
 
-    For a layout, and no `dtype`, this gives only the layout.
+    The first mode, which holds an atom's values, is contiguous. The others keep their order.
+
+    Args:
+        src: A tensor, a `TensorSSA` or a layout.
+        dtype: The element type. By default it is that of `src`.
+
+    Returns:
+        The new tensor. For a layout and no `dtype`, only its layout.
     """
     layout = fragment_layout(src.domain if hasattr(src, "domain") else Layout(modes.shape(src)))
     dtype = dtype or getattr(src, "element_type", None)
@@ -224,22 +290,55 @@ def make_fragment_like(src: Any, dtype: DType | None = None) -> Any:
 
 
 def full_like(a: Any, fill_value: Any, dtype: DType | None = None) -> TensorSSA:
-    """A `TensorSSA` of `fill_value`, with the shape and type of a tensor or `TensorSSA`."""
+    """Make a `TensorSSA` with the shape of `a`, and `fill_value` in every element.
+
+    Args:
+        a: A tensor or a `TensorSSA`.
+        fill_value: A scalar.
+        dtype: The element type. By default it is that of `a`.
+
+    Returns:
+        The new value.
+    """
     return full(modes.shape(a), fill_value, _element_type(a, dtype))
 
 
 def zeros_like(a: Any, dtype: DType | None = None) -> TensorSSA:
-    """`full_like` with 0."""
+    """Make a `TensorSSA` of zeros with the shape of `a`.
+
+    Args:
+        a: A tensor or a `TensorSSA`.
+        dtype: The element type. By default it is that of `a`.
+
+    Returns:
+        The new value.
+    """
     return full_like(a, 0, dtype)
 
 
 def ones_like(a: Any, dtype: DType | None = None) -> TensorSSA:
-    """`full_like` with 1."""
+    """Make a `TensorSSA` of ones with the shape of `a`.
+
+    Args:
+        a: A tensor or a `TensorSSA`.
+        dtype: The element type. By default it is that of `a`.
+
+    Returns:
+        The new value.
+    """
     return full_like(a, 1, dtype)
 
 
 def empty_like(a: Any, dtype: DType | None = None) -> TensorSSA:
-    """As `zeros_like`, for a value that is about to be replaced. It promises no elements."""
+    """Make a `TensorSSA` with the shape of `a`, for a value that is about to be replaced.
+
+    Args:
+        a: A tensor or a `TensorSSA`.
+        dtype: The element type. By default it is that of `a`.
+
+    Returns:
+        A value whose elements are unspecified.
+    """
     return zeros_like(a, dtype)
 
 
@@ -252,10 +351,24 @@ def _truths(x: TensorSSA) -> TensorSSA:
 
 
 def any_(x: TensorSSA) -> Any:
-    """Whether any element is true."""
+    """Test whether any element is true.
+
+    Args:
+        x: A `TensorSSA`.
+
+    Returns:
+        A `Boolean`.
+    """
     return _truths(x).reduce(ReductionOp.OR, False, 0)
 
 
 def all_(x: TensorSSA) -> Any:
-    """Whether every element is true."""
+    """Test whether every element is true.
+
+    Args:
+        x: A `TensorSSA`.
+
+    Returns:
+        A `Boolean`.
+    """
     return _truths(x).reduce(ReductionOp.AND, True, 0)

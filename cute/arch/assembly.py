@@ -25,10 +25,21 @@ def _bits_type(dtype: DType) -> DType:
 def inline_ptx(
     ptx_code: str, *, write_only_types: Sequence[DType] = (), read_only_args: Sequence[Any] = ()
 ) -> Any:
-    """Put PTX into a kernel. ``{$r0}`` is its first operand, and ``{$w0}`` its first result.
+    """Insert PTX into a kernel.
 
-    It returns None, one result, or a tuple of them. A pointer is passed as its address. The CPU
-    executor runs the instructions that it models, and raises an error for the others.
+    The CPU executor runs the instructions that it models, and raises an error for the others.
+
+    Args:
+        ptx_code: The instructions, in which ``{$r0}`` is the first operand and ``{$w0}`` the first
+            result.
+        write_only_types: The type of each result.
+        read_only_args: The operands. A pointer is passed as its address.
+
+    Returns:
+        None, one result, or a tuple of results.
+
+    Raises:
+        ArgumentError: If the text names a missing operand, or a type has no PTX register.
     """
     builder = current()
     given = [x.toint() if isinstance(x, Pointer) else as_numeric(x) for x in read_only_args]

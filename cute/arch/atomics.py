@@ -112,12 +112,28 @@ def _float_extreme(
     return state["old"]
 
 
+_DOCSTRING = """Atomically replace the element at `ptr` with {}.
+
+Args:
+    ptr: A pointer into global memory, or into shared memory with no swizzle.
+    val: A scalar, which is converted to the element type.
+    sem: The memory order: "relaxed" (the default), "acquire", "release" or "acq_rel".
+    scope: The threads that it is atomic for: "cta", "cluster", "gpu" (the default) or "sys".
+
+Returns:
+    The old element.
+
+Raises:
+    ArgumentError: If there is no such atomic for the element type.
+"""
+
+
 def _atomic(operation: str, meaning: str) -> Callable[..., Any]:
     def atomic(ptr: Pointer, val: Any, *, sem: str | None = None, scope: str | None = None) -> Any:
         return _update(operation, ptr, val, None, sem, scope)
 
     atomic.__name__ = atomic.__qualname__ = f"atomic_{operation}"
-    atomic.__doc__ = f"Atomically replace the element at `ptr` with {meaning}; return the old one."
+    atomic.__doc__ = _DOCSTRING.format(meaning)
     return atomic
 
 
@@ -135,18 +151,46 @@ atomic_exch = _atomic("exch", "`val`")
 def atomic_cas(
     ptr: Pointer, *, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None
 ) -> Any:
-    """Atomically write `val` if the element at `ptr` has the bits of `cmp`; return the old one."""
+    """Atomically write `val` if the element at `ptr` has the bits of `cmp`.
+
+    Args:
+        ptr: A pointer into global memory, or into shared memory with no swizzle.
+        cmp: The value to compare with.
+        val: The value to write.
+        sem: The memory order: "relaxed" (the default), "acquire", "release" or "acq_rel".
+        scope: The threads that it is atomic for: "cta", "cluster", "gpu" (the default) or "sys".
+
+    Returns:
+        The old element, whether or not it was replaced.
+    """
     return _update("cas", ptr, val, cmp, sem, scope)
 
 
 def load(ptr: Pointer, dtype: DType, *, sem: str | None = None, scope: str | None = None) -> Any:
-    """Read a `dtype` that another thread may be writing. A loop that polls needs this."""
+    """Read an element that another thread may be writing. A loop that polls needs this.
+
+    Args:
+        ptr: A pointer into global memory, or into shared memory with no swizzle.
+        dtype: The type to read.
+        sem: The memory order: "relaxed" (the default) or "acquire".
+        scope: The threads that it is atomic for: "cta", "cluster", "gpu" (the default) or "sys".
+
+    Returns:
+        The element.
+    """
     access = _access(recast_ptr(ptr, dtype=dtype), sem, scope, ("relaxed", "acquire"))
     return scalar(current().emit("isa.atomic_load", register_text(dtype), **access), dtype)
 
 
 def store(ptr: Pointer, val: Any, *, sem: str | None = None, scope: str | None = None) -> None:
-    """Write an element that another thread may be reading."""
+    """Write an element that another thread may be reading.
+
+    Args:
+        ptr: A pointer into global memory, or into shared memory with no swizzle.
+        val: The value to write.
+        sem: The memory order: "relaxed" (the default) or "release".
+        scope: The threads that it is atomic for: "cta", "cluster", "gpu" (the default) or "sys".
+    """
     access = _access(ptr, sem, scope, ("relaxed", "release"))
     current().emit("isa.atomic_store", value=value_of(val, ptr.dtype), **access)
 
@@ -167,7 +211,15 @@ fence_acq_rel_sys = _fence("sys", "the host and other GPUs too")
 
 
 def map_dsmem_ptr(smem_ptr: Pointer, cta_rank_in_cluster: Any) -> Pointer:
-    """A pointer to the same offset in the shared memory of another block of the cluster."""
+    """Map a pointer into the shared memory of another block of the cluster.
+
+    Args:
+        smem_ptr: A pointer into this block's shared memory, with no swizzle.
+        cta_rank_in_cluster: The rank of the other block.
+
+    Returns:
+        A generic pointer to the same offset in that block.
+    """
     pointer = _unswizzled(smem_ptr, AddressSpace.smem)
     kind = replace(pointer.type, space=AddressSpace.generic)
     block = register(cta_rank_in_cluster, "the block's rank", range(MAX_CLUSTER_BLOCKS))

@@ -31,7 +31,12 @@ def _threads(count: Any) -> Value:
 
 
 def barrier(*, barrier_id: Any = 0, number_of_threads: Any = None) -> None:
-    """Wait at a named barrier for `number_of_threads`, or for the whole block."""
+    """Arrive at a named barrier, and wait for the other threads.
+
+    Args:
+        barrier_id: The barrier's number, from 0 to 15. `sync_threads` uses 0.
+        number_of_threads: How many threads take part, in whole warps. By default, the whole block.
+    """
     threads = None if number_of_threads is None else _threads(number_of_threads)
     if threads is not None or not (is_integer(barrier_id) and barrier_id == 0):
         current().target.check("a named barrier", Feature.NAMED_BARRIERS)
@@ -39,7 +44,12 @@ def barrier(*, barrier_id: Any = 0, number_of_threads: Any = None) -> None:
 
 
 def barrier_arrive(*, barrier_id: Any = 0, number_of_threads: Any) -> None:
-    """Arrive at a named barrier without waiting."""
+    """Arrive at a named barrier without waiting.
+
+    Args:
+        barrier_id: The barrier's number, from 0 to 15. `sync_threads` uses 0.
+        number_of_threads: How many threads take part, in whole warps, with those that wait.
+    """
     current().emit(
         "isa.barrier_arrive", name=_name(barrier_id), threads=_threads(number_of_threads)
     )
@@ -68,7 +78,9 @@ def cluster_wait() -> None:
 def fence_proxy(kind: str, *, space: str | None = None) -> None:
     """Order this thread's ordinary accesses with those of TMA and wgmma.
 
-    `kind` is "async", "async.global" or "async.shared"; the last takes "cta" or "cluster".
+    Args:
+        kind: "async", "async.global" or "async.shared".
+        space: For "async.shared" only: "cta" (the default) or "cluster".
     """
     if (kind, space) not in _PROXY_SPACES:
         raise ArgumentError(
@@ -89,7 +101,11 @@ def cp_async_commit_group() -> None:
 
 
 def cp_async_wait_group(n: int) -> None:
-    """Wait until at most the last `n` groups of this thread's cp.async copies are unfinished."""
+    """Wait until at most the last `n` groups of this thread's cp.async copies are unfinished.
+
+    Args:
+        n: A compile-time count, from 0 to 63. 0 waits for every committed group.
+    """
     current().emit("isa.cp_async_wait", pending=immediate(n, "the group count", PENDING_GROUPS))
 
 
@@ -101,7 +117,9 @@ def cp_async_bulk_commit_group() -> None:
 def cp_async_bulk_wait_group(group: int, *, read: bool = False) -> None:
     """Wait until at most the last `group` groups of TMA stores are unfinished.
 
-    With `read`, a store counts as finished once it has read its shared memory.
+    Args:
+        group: A compile-time count, from 0 to 63. 0 waits for every committed group.
+        read: Count a store as finished once it has read its shared memory.
     """
     pending = immediate(group, "the group count", PENDING_GROUPS)
     current().emit("isa.bulk_wait", pending=pending, read=bool(read))

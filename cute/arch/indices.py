@@ -40,7 +40,7 @@ def _block_limits() -> list[int]:
 
 
 def thread_idx() -> Triple:
-    """The thread's position in its block."""
+    """Return the thread's position in its block, as (x, y, z)."""
     width, *others = _block_limits()
     fills_warps = others == [1, 1] or (kernel().block[0] or 1) % target().warp_size == 0
     _, y, z = _triple("tid", 0, (0, *(extent - 1 for extent in others)))
@@ -48,7 +48,7 @@ def thread_idx() -> Triple:
 
 
 def block_dim() -> Triple:
-    """The extents of the block."""
+    """Return the extents of the block in threads, as (x, y, z)."""
     x, y, z = (
         _read(f"ntid.{axis}", extent or 1, extent or most)
         for axis, extent, most in zip("xyz", kernel().block, target().max_block, strict=True)
@@ -57,12 +57,12 @@ def block_dim() -> Triple:
 
 
 def block_idx() -> Triple:
-    """The block's position in the grid."""
+    """Return the block's position in the grid, as (x, y, z)."""
     return _triple("ctaid", 0, (most - 1 for most in target().max_grid))
 
 
 def grid_dim() -> Triple:
-    """The extents of the grid, in blocks."""
+    """Return the extents of the grid in blocks, as (x, y, z)."""
     return _triple("nctaid", 1, target().max_grid)
 
 
@@ -72,37 +72,37 @@ def linear_thread_idx() -> Any:
 
 
 def lane_idx() -> Int32:
-    """The thread's position in its warp."""
+    """Return the thread's index in its warp."""
     lane: Int32 = _read("laneid", 0, target().warp_size - 1, distinct=True)
     return lane
 
 
 def warp_idx() -> Int32:
-    """The warp's position in its block."""
+    """Return the warp's index in its block."""
     warp: Int32 = linear_thread_idx() // target().warp_size
     return warp
 
 
 def block_in_cluster_dim() -> Triple:
-    """The extents of the cluster, in blocks."""
+    """Return the extents of the cluster in blocks, as (x, y, z)."""
     x, y, z = map(Int32, kernel().cluster or (1, 1, 1))
     return x, y, z
 
 
 def block_in_cluster_idx() -> Triple:
-    """The block's position in its cluster."""
+    """Return the block's position in its cluster, as (x, y, z)."""
     return _triple("cluster.ctaid", 0, (int(extent) - 1 for extent in block_in_cluster_dim()))
 
 
 def block_idx_in_cluster() -> Int32:
-    """The block's rank in its cluster: its position as one index, x fastest."""
+    """Return the block's rank in its cluster: its position as one index, x fastest."""
     x, y, z = map(int, block_in_cluster_dim())
     rank: Int32 = _read("cluster.ctarank", 0, x * y * z - 1)
     return rank
 
 
 def cluster_idx() -> Triple:
-    """The cluster's position in the grid."""
+    """Return the cluster's position in the grid, as (x, y, z)."""
     return (
         _triple("clusterid", 0, (most - 1 for most in target().max_grid))
         if kernel().cluster
@@ -111,21 +111,22 @@ def cluster_idx() -> Triple:
 
 
 def cluster_dim() -> Triple:
-    """The extents of the grid, in clusters."""
+    """Return the extents of the grid in clusters, as (x, y, z)."""
     return _triple("nclusterid", 1, target().max_grid) if kernel().cluster else grid_dim()
 
 
 def cluster_size() -> Int32:
-    """How many blocks the cluster has."""
+    """Return the number of blocks in the cluster."""
     return Int32(prod(kernel().cluster or ()))
 
 
 def get_dyn_smem_size() -> Int32:
-    """How many bytes of shared memory the launch gave the block."""
+    """Return the number of bytes of shared memory that the launch gave the block."""
     size: Int32 = _read("dynamic_smem_size", 0, target().shared.capacity)
     return size
 
 
 def target() -> Target:
-    """The compilation target, with its `name`, `generation` such as 90, and `shared_bytes`."""
+    """Return the compilation target, with its `name`, `generation` such as 90, and `shared_bytes`.
+    """
     return current().target

@@ -33,7 +33,12 @@ def barrier_address(pointer: Pointer) -> Value:
 
 
 def mbarrier_init(mbar_ptr: Pointer, cnt: Any) -> None:
-    """Set up a barrier whose phases each take `cnt` arrivals."""
+    """Initialize an mbarrier. One thread calls this.
+
+    Args:
+        mbar_ptr: The mbarrier: 8 aligned bytes of shared memory.
+        cnt: How many arrivals complete each phase, from 1 to 2^20 - 1.
+    """
     count = register(cnt, "the arrival count", _COUNTS[1:])
     current().emit("isa.mbarrier_init", barrier=barrier_address(mbar_ptr), count=count)
 
@@ -48,6 +53,11 @@ def mbarrier_arrive(mbar_ptr: Pointer, peer_cta_rank_in_cluster: Any = None) -> 
     """Arrive at a barrier of this block, or at the same barrier of another block of the cluster.
 
     To pass data too, call `fence_acq_rel_cluster` before this, and in that block after its wait.
+
+    Args:
+        mbar_ptr: The mbarrier: 8 aligned bytes of shared memory.
+        peer_cta_rank_in_cluster: The rank of the block whose barrier is meant. By default, this
+            block's.
     """
     if peer_cta_rank_in_cluster is None:
         current().emit("isa.mbarrier_arrive", barrier=barrier_address(mbar_ptr))
@@ -67,25 +77,52 @@ def _expect(mbar_ptr: Pointer, count: Any, peer: Any, *, arrive: bool) -> None:
 
 
 def mbarrier_expect_tx(mbar_ptr: Pointer, bytes: Any, peer_cta_rank_in_cluster: Any = None) -> None:
-    """Make the current phase wait for `bytes` more bytes from TMA, here or in another block."""
+    """Make the current phase wait for `bytes` more bytes from TMA, here or in another block.
+
+    Args:
+        mbar_ptr: The mbarrier: 8 aligned bytes of shared memory.
+        bytes: How many more bytes the phase waits for, below 2^20.
+        peer_cta_rank_in_cluster: The rank of the block whose barrier is meant. By default, this
+            block's.
+    """
     _expect(mbar_ptr, bytes, peer_cta_rank_in_cluster, arrive=False)
 
 
 def mbarrier_arrive_and_expect_tx(
     mbar_ptr: Pointer, bytes: Any, peer_cta_rank_in_cluster: Any = None
 ) -> None:
-    """`mbarrier_expect_tx`, then arrive."""
+    """Make the current phase wait for `bytes` more bytes from TMA, and then arrive.
+
+    Args:
+        mbar_ptr: The mbarrier: 8 aligned bytes of shared memory.
+        bytes: How many more bytes the phase waits for, below 2^20.
+        peer_cta_rank_in_cluster: The rank of the block whose barrier is meant. By default, this
+            block's.
+    """
     _expect(mbar_ptr, bytes, peer_cta_rank_in_cluster, arrive=True)
 
 
 def mbarrier_wait(mbar_ptr: Pointer, phase: Any) -> None:
-    """Wait until the phase of parity `phase` completes. On a new barrier, parity 1 is complete."""
+    """Wait until the phase of parity `phase` completes. On a new barrier, parity 1 is complete.
+
+    Args:
+        mbar_ptr: The mbarrier: 8 aligned bytes of shared memory.
+        phase: The parity of the phase, 0 or 1.
+    """
     parity = register(phase, "the phase", range(2))
     current().emit("isa.mbarrier_wait", barrier=barrier_address(mbar_ptr), phase=parity)
 
 
 def mbarrier_try_wait(mbar_ptr: Pointer, phase: Any) -> Boolean:
-    """Whether the phase with the parity `phase` has ended. It may wait for a short time."""
+    """Test whether a phase has completed. It may wait for a short time.
+
+    Args:
+        mbar_ptr: The mbarrier: 8 aligned bytes of shared memory.
+        phase: The parity of the phase, 0 or 1.
+
+    Returns:
+        True if the phase of that parity has completed.
+    """
     parity = register(phase, "the phase", range(2))
     ended = current().emit(
         "isa.mbarrier_test", "i1", barrier=barrier_address(mbar_ptr), phase=parity
@@ -95,5 +132,9 @@ def mbarrier_try_wait(mbar_ptr: Pointer, phase: Any) -> Boolean:
 
 
 def cp_async_mbarrier_arrive_noinc(mbar_ptr: Pointer) -> None:
-    """Arrive asynchronously, when this thread's earlier cp.async copies have completed."""
+    """Arrive asynchronously, when this thread's earlier cp.async copies have completed.
+
+    Args:
+        mbar_ptr: The mbarrier: 8 aligned bytes of shared memory.
+    """
     current().emit("isa.cp_async_arrive", barrier=barrier_address(mbar_ptr))

@@ -15,22 +15,52 @@ from cute.math import approximate, elementwise
 
 
 def fmax(a: Any, b: Any) -> Any:
-    """The maximum of two numbers. If one is NaN, the result is the other."""
+    """Compute the maximum of two numbers, ignoring a NaN.
+
+    Args:
+        a: A scalar, a `TensorSSA` or a tile.
+        b: Another, which is broadcast with `a`.
+
+    Returns:
+        The greater. If one is NaN, the other.
+    """
     return elementwise("maxnumf", False, a, b)
 
 
 def fmin(a: Any, b: Any) -> Any:
-    """The minimum of two numbers. If one is NaN, the result is the other."""
+    """Compute the minimum of two numbers, ignoring a NaN.
+
+    Args:
+        a: A scalar, a `TensorSSA` or a tile.
+        b: Another, which is broadcast with `a`.
+
+    Returns:
+        The lesser. If one is NaN, the other.
+    """
     return elementwise("minnumf", False, a, b)
 
 
 def rcp_approx(a: Any) -> Any:
-    """About ``1 / a``, as a `Float32`, in one instruction."""
+    """Approximate ``1 / a`` in one instruction.
+
+    Args:
+        a: A scalar.
+
+    Returns:
+        A `Float32`.
+    """
     return approximate("rcp", a)
 
 
 def exp2(a: Any) -> Any:
-    """About ``2 ** a``, as a `Float32`, in one instruction."""
+    """Approximate ``2 ** a`` in one instruction.
+
+    Args:
+        a: A scalar.
+
+    Returns:
+        A `Float32`.
+    """
     return approximate("ex2", a)
 
 
@@ -49,17 +79,39 @@ def _count_bits(name: str, value: Any, **attributes: str) -> Any:
 
 
 def popc(value: Any) -> Any:
-    """How many bits of an integer are set."""
+    """Count the bits of an integer that are set.
+
+    Args:
+        value: An integer of at least 8 bits.
+
+    Returns:
+        The count, in the type of `value`.
+    """
     return _count_bits("llvm.intr.ctpop", value)
 
 
 def clz(value: Any) -> Any:
-    """The number of leading zero bits of an integer."""
+    """Count the leading zero bits of an integer.
+
+    Args:
+        value: An integer of at least 8 bits.
+
+    Returns:
+        The count, in the type of `value`. For 0 it is the type's width.
+    """
     return _count_bits("llvm.intr.ctlz", value, is_zero_poison="false")
 
 
 def mul_wide(a: Any, b: Any) -> Any:
-    """The full product of two integers of up to 32 bits, in a type twice as wide."""
+    """Multiply two integers without overflow.
+
+    Args:
+        a: An integer of up to 32 bits.
+        b: Another.
+
+    Returns:
+        The full product, in a type twice as wide as their common type.
+    """
     a, b = _integers(a, b)
     if a.width > 32:
         raise ArgumentError(f"no type is twice as wide as {a.dtype}", fix="use mul_hi, and `*`.")
@@ -68,7 +120,15 @@ def mul_wide(a: Any, b: Any) -> Any:
 
 
 def mul_hi(a: Any, b: Any) -> Any:
-    """The upper half of the full product of two integers."""
+    """Compute the upper half of the full product of two integers.
+
+    Args:
+        a: An integer.
+        b: Another.
+
+    Returns:
+        The upper bits, in their common type.
+    """
     a, b = _integers(a, b)
     builder, types = current(), [register_text(a.dtype)] * 2
     name = f"arith.mul{'s' if a.signed else 'u'}i_extended"
@@ -77,9 +137,16 @@ def mul_hi(a: Any, b: Any) -> Any:
 
 
 def prmt(src: Any, src_reg_shifted: Any, prmt_indices: Any) -> Any:
-    """Select four bytes from two 32-bit integers: bytes 0-3 are the first's, and 4-7 the second's.
+    """Select four of the eight bytes of two 32-bit integers.
 
-    Each nibble of `prmt_indices` is a byte's index. Adding 8 replicates that byte's sign bit.
+    Args:
+        src: Bytes 0 to 3.
+        src_reg_shifted: Bytes 4 to 7.
+        prmt_indices: A byte's index in each of the four low nibbles. Adding 8 to an index
+            replicates that byte's sign bit.
+
+    Returns:
+        The selected bytes, as an `Int32`.
     """
     low, high, selector = (value_of(x, Int32) for x in (src, src_reg_shifted, prmt_indices))
     made = current().emit("isa.permute_bytes", "i32", low=low, high=high, selector=selector)
@@ -87,7 +154,17 @@ def prmt(src: Any, src_reg_shifted: Any, prmt_indices: Any) -> Any:
 
 
 def lop3(a: Any, b: Any, c: Any, lut: int) -> Any:
-    """Any bitwise function `f` of three 32-bit integers. `lut` is ``f(0xF0, 0xCC, 0xAA)``."""
+    """Compute any bitwise function `f` of three 32-bit integers, in one instruction.
+
+    Args:
+        a: The first operand.
+        b: The second.
+        c: The third.
+        lut: The truth table ``f(0xF0, 0xCC, 0xAA)``, a compile-time integer from 0 to 255.
+
+    Returns:
+        ``f(a, b, c)``, as an `Int32`.
+    """
     operands = {name: value_of(x, Int32) for name, x in zip("abc", (a, b, c), strict=True)}
     table = immediate(lut, "`lut`", range(256))
     return scalar(current().emit("isa.logic", "i32", table=table, **operands), Int32)

@@ -21,13 +21,27 @@ def _check_has_tmem(compute_capability: str) -> None:
 
 
 def get_max_tmem_alloc_cols(compute_capability: str = "sm_100") -> int:
-    """How many columns of tensor memory a block has, on a GPU such as "sm_100": 512."""
+    """Return the number of columns of tensor memory that a block has.
+
+    Args:
+        compute_capability: The GPU, such as "sm_100". It must have tensor memory.
+
+    Returns:
+        512.
+    """
     _check_has_tmem(compute_capability)
     return TMEM_COLUMNS
 
 
 def get_min_tmem_alloc_cols(compute_capability: str = "sm_100") -> int:
-    """The fewest columns of tensor memory that can be allocated: 32."""
+    """Return the fewest columns of tensor memory that can be allocated.
+
+    Args:
+        compute_capability: The GPU, such as "sm_100". It must have tensor memory.
+
+    Returns:
+        32.
+    """
     _check_has_tmem(compute_capability)
     return TMEM_ALLOCATION_COLUMNS
 
@@ -85,7 +99,11 @@ def retrieve_tmem_ptr(
 
 
 def relinquish_tmem_alloc_permit(is_two_cta: bool | None = False) -> None:
-    """Promise that this block allocates no more, so that others can. One whole warp calls this."""
+    """Promise that this block allocates no more, so that others can. One whole warp calls this.
+
+    Args:
+        is_two_cta: As for `alloc_tmem`.
+    """
     current().emit("isa.tcgen05_relinquish", cta_group=1 + bool(is_two_cta))
 
 

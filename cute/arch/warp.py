@@ -45,7 +45,11 @@ def _mask(mask: Any) -> Value:
 
 
 def sync_warp(mask: Any = _ALL_LANES) -> None:
-    """Wait for the lanes in `mask`. Their earlier writes are visible afterwards."""
+    """Wait for the lanes in `mask`. Their earlier writes are visible afterwards.
+
+    Args:
+        mask: A bit for each lane that takes part. By default all do.
+    """
     current().emit("isa.sync_warp", mask=_mask(mask))
 
 
@@ -93,28 +97,72 @@ def _shuffle(mode: str, value: Any, lane: Any, mask: Any, clamp: Any) -> Any:
 def shuffle_sync(
     value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
 ) -> Any:
-    """The `value` of lane `offset`."""
+    """Read a value from one lane of the warp.
+
+    Args:
+        value: This lane's scalar or `TensorSSA`.
+        offset: The index of the lane to read.
+        mask: A bit for each lane that takes part. By default all do.
+        mask_and_clamp: The operand of PTX's ``shfl.sync`` that divides the warp into segments. By
+            default the warp is one segment.
+
+    Returns:
+        That lane's `value`.
+    """
     return _shuffle("idx", value, offset, mask, mask_and_clamp)
 
 
 def shuffle_sync_up(
     value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 0
 ) -> Any:
-    """The `value` of the lane `offset` below, or one's own if there is none."""
+    """Read a value from a lane with a lower index.
+
+    Args:
+        value: This lane's scalar or `TensorSSA`.
+        offset: The distance to that lane.
+        mask: A bit for each lane that takes part. By default all do.
+        mask_and_clamp: The operand of PTX's ``shfl.sync`` that divides the warp into segments. By
+            default the warp is one segment.
+
+    Returns:
+        The `value` of the lane `offset` below, or this lane's own if there is none.
+    """
     return _shuffle("up", value, offset, mask, mask_and_clamp)
 
 
 def shuffle_sync_down(
     value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
 ) -> Any:
-    """The `value` of the lane `offset` above, or one's own if there is none."""
+    """Read a value from a lane with a higher index.
+
+    Args:
+        value: This lane's scalar or `TensorSSA`.
+        offset: The distance to that lane.
+        mask: A bit for each lane that takes part. By default all do.
+        mask_and_clamp: The operand of PTX's ``shfl.sync`` that divides the warp into segments. By
+            default the warp is one segment.
+
+    Returns:
+        The `value` of the lane `offset` above, or this lane's own if there is none.
+    """
     return _shuffle("down", value, offset, mask, mask_and_clamp)
 
 
 def shuffle_sync_bfly(
     value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
 ) -> Any:
-    """The `value` of the lane whose index differs by the bits in `offset`."""
+    """Exchange values between lanes in a butterfly pattern.
+
+    Args:
+        value: This lane's scalar or `TensorSSA`.
+        offset: The bits in which the two lanes' indices differ.
+        mask: A bit for each lane that takes part. By default all do.
+        mask_and_clamp: The operand of PTX's ``shfl.sync`` that divides the warp into segments. By
+            default the warp is one segment.
+
+    Returns:
+        The `value` of the lane ``lane_idx() ^ offset``.
+    """
     return _shuffle("bfly", value, offset, mask, mask_and_clamp)
 
 
@@ -127,31 +175,70 @@ def _vote(question: str, pred: Any, mask: Any) -> Any:
 
 
 def vote_ballot_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
-    """A bit for each lane of `mask` in which `pred` holds: an `Int32`, or `Int64` for 64 lanes."""
+    """Collect the condition of every lane into one integer.
+
+    Args:
+        pred: This lane's condition.
+        mask: A bit for each lane that takes part. By default all do.
+
+    Returns:
+        A bit for each lane of `mask` in which `pred` holds: an `Int32`, or an `Int64` for 64 lanes.
+    """
     return _vote("ballot", pred, mask)
 
 
 def vote_any_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
-    """Whether `pred` holds in any lane of `mask`."""
+    """Test whether `pred` holds in any lane of `mask`.
+
+    Args:
+        pred: This lane's condition.
+        mask: A bit for each lane that takes part. By default all do.
+
+    Returns:
+        A `Boolean`.
+    """
     return _vote("any", pred, mask)
 
 
 def vote_all_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
-    """Whether `pred` holds in every lane of `mask`."""
+    """Test whether `pred` holds in every lane of `mask`.
+
+    Args:
+        pred: This lane's condition.
+        mask: A bit for each lane that takes part. By default all do.
+
+    Returns:
+        A `Boolean`.
+    """
     return _vote("all", pred, mask)
 
 
 def vote_uni_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
-    """Whether the lanes of `mask` agree on `pred`."""
+    """Test whether the lanes of `mask` agree on `pred`.
+
+    Args:
+        pred: This lane's condition.
+        mask: A bit for each lane that takes part. By default all do.
+
+    Returns:
+        A `Boolean`.
+    """
     return _vote("uni", pred, mask)
 
 
 def warp_reduction(
     val: Any, op: Callable[[Any, Any], Any], *, threads_in_group: int | None = None
 ) -> Any:
-    """Reduce `val` with `op` over each group of adjacent lanes. Every lane gets its group's result.
+    """Reduce `val` over each group of adjacent lanes. The whole warp calls this.
 
-    `val` is a scalar or a `TensorSSA`. The whole warp calls this, and by default is one group.
+    Args:
+        val: This lane's scalar or `TensorSSA`.
+        op: An associative and commutative function of two values.
+        threads_in_group: The lanes in each group: a compile-time power of 2. By default, the whole
+            warp.
+
+    Returns:
+        The result of its group, in every lane.
     """
     lanes = current().target.warp_size
     given = lanes if threads_in_group is None else threads_in_group
@@ -165,19 +252,43 @@ def warp_reduction(
 
 
 def warp_reduction_sum(val: Any, *, threads_in_group: int | None = None) -> Any:
-    """`warp_reduction` by ``+``."""
+    """Sum `val` over each group of adjacent lanes. The whole warp calls this.
+
+    Args:
+        val: This lane's scalar or `TensorSSA`.
+        threads_in_group: The lanes in each group: a compile-time power of 2. By default, the whole
+            warp.
+
+    Returns:
+        The sum of its group, in every lane.
+    """
     return warp_reduction(val, operator.add, threads_in_group=threads_in_group)
 
 
 def warp_reduction_max(val: Any, *, threads_in_group: int | None = None) -> Any:
-    """`warp_reduction` by `fmax`."""
+    """Reduce `val` with `fmax` over each group of adjacent lanes. The whole warp calls this.
+
+    Args:
+        val: This lane's scalar or `TensorSSA`.
+        threads_in_group: The lanes in each group: a compile-time power of 2. By default, the whole
+            warp.
+
+    Returns:
+        The maximum of its group, in every lane.
+    """
     return warp_reduction(val, fmax, threads_in_group=threads_in_group)
 
 
 def warp_redux_sync(value: Any, kind: str, mask_and_clamp: Any = _ALL_LANES) -> Any:
     """Reduce a 32-bit integer over the lanes of a mask, in one instruction.
 
-    `kind` is "add", "min", "max", "and", "or" or "xor".
+    Args:
+        value: This lane's `Int32` or `Uint32`.
+        kind: "add", "min", "max", "and", "or" or "xor".
+        mask_and_clamp: A bit for each lane that takes part. By default all do.
+
+    Returns:
+        The result, in each of those lanes.
     """
     dtype = type(as_numeric(value))
     if kind not in _REDUCTIONS or dtype not in (Int32, Uint32):
@@ -196,12 +307,23 @@ def warp_redux_sync(value: Any, kind: str, mask_and_clamp: Any = _ALL_LANES) -> 
 
 
 def nanosleep(*, sleep_time: Any) -> None:
-    """Let other warps run for about `sleep_time` nanoseconds, as a loop that polls may."""
+    """Let other warps run for about `sleep_time` nanoseconds, as a loop that polls may.
+
+    Args:
+        sleep_time: The time in nanoseconds.
+    """
     current().emit("isa.sleep", nanoseconds=register(sleep_time, "sleep_time", range(2**31)))
 
 
 def make_warp_uniform(value: Any) -> Any:
-    """Mark `value`, which must be equal in all lanes, so that it can be in a scalar register."""
+    """Mark a value as equal in all lanes, so that it can be kept in a scalar register.
+
+    Args:
+        value: A scalar, which must be the same in every lane of the warp.
+
+    Returns:
+        The same value.
+    """
     if not isinstance(value, Numeric) or value.is_constant:
         return value
     uniform = shuffle_sync(value, 0)
@@ -223,12 +345,26 @@ def _set_max_registers(count: int, *, increase: bool) -> None:
 
 
 def setmaxregister_increase(reg_count: int) -> None:
-    """Wait until each thread of this warpgroup can have `reg_count` registers, and take them."""
+    """Wait until each thread of this warpgroup can have `reg_count` registers, and take them.
+
+    Args:
+        reg_count: A compile-time multiple of 8, from 24 to 256.
+
+    Raises:
+        TraceError: If the size of the block is a run-time value.
+    """
     _set_max_registers(reg_count, increase=True)
 
 
 def setmaxregister_decrease(reg_count: int) -> None:
-    """Give up this warpgroup's registers beyond `reg_count` for each thread."""
+    """Give up this warpgroup's registers beyond `reg_count` for each thread.
+
+    Args:
+        reg_count: A compile-time multiple of 8, from 24 to 256.
+
+    Raises:
+        TraceError: If the size of the block is a run-time value.
+    """
     _set_max_registers(reg_count, increase=False)
 
 

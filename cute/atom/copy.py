@@ -70,7 +70,10 @@ class CopyOp(Static):
 
 
 class CopyAtom(Atom):
-    """A copy instruction for one element type. Its layouts map (thread, value) to an element."""
+    """A copy instruction for one element type. Its layouts map (thread, value) to an element.
+
+    Make one with `make_copy_atom` or `make_tiled_tma_atom`.
+    """
 
     def __init__(
         self,
@@ -115,7 +118,10 @@ class CopyAtom(Atom):
 
 
 class TiledCopy(CopyAtom):
-    """A copy atom repeated over threads and values, so that together they cover a tile."""
+    """A copy atom repeated over threads and values, so that together they cover a tile.
+
+    Make one with `make_tiled_copy_tv`, `make_tiled_copy` or their relatives.
+    """
 
     def __init__(self, atom: CopyAtom, tiling: CopyTiling) -> None:
         text = (str(tiling.tv), pretty_str(tiling.tiler))
@@ -155,29 +161,60 @@ class TiledCopy(CopyAtom):
         return self.tiling.tv_in_tile(self.tiling.destination_tv)
 
     def get_slice(self, thr_idx: Leaf) -> ThrCopy:
-        """The slice of this copy for one thread, which partitions tensors."""
+        """Select one thread's slice of this copy.
+
+        Args:
+            thr_idx: The thread's index, below `thread_count`.
+
+        Returns:
+            The slice, whose methods partition tensors.
+        """
         return ThrCopy(self, thread_index(thr_idx, self.thread_count))
 
     def retile(self, src: Tensor) -> Tensor:
-        """A thread's registers, such as an MMA's fragment, regrouped as this copy moves them."""
+        """Regroup a thread's registers, such as an MMA's fragment, as this copy moves them.
+
+        Args:
+            src: A register tensor of (values, M, N, ...).
+
+        Returns:
+            A view of the same registers, to pass to `cute.copy`.
+
+        Raises:
+            LayoutError: If this copy would move another number of values than `src` has.
+        """
         retiled: Tensor = self.tiling.retile(src)
         return retiled
 
 
 class ThrCopy(TiledCopy):
-    """One thread's slice of a tiled copy."""
+    """One thread's slice of a tiled copy, from `TiledCopy.get_slice`."""
 
     def __init__(self, copy: TiledCopy, thr_idx: Leaf) -> None:
         super().__init__(copy, copy.tiling)
         self.thr_idx = thr_idx
 
     def partition_S(self, src: Tensor) -> Tensor:
-        """What this thread reads: (values, tiles in the first mode, tiles in the second, ...)."""
+        """Select the elements of the source that this thread reads.
+
+        Args:
+            src: A tensor with at least as many modes as the copy's tile.
+
+        Returns:
+            A tensor of (values, tiles in the first mode, tiles in the second, ...).
+        """
         partition: Tensor = self.tiling.partition(src, self.tiling.source_tv, self.thr_idx)
         return partition
 
     def partition_D(self, dst: Tensor) -> Tensor:
-        """What this thread writes, in the same form."""
+        """Select the elements of the destination that this thread writes.
+
+        Args:
+            dst: A tensor with at least as many modes as the copy's tile.
+
+        Returns:
+            A tensor of (values, tiles in the first mode, tiles in the second, ...).
+        """
         partition: Tensor = self.tiling.partition(dst, self.tiling.destination_tv, self.thr_idx)
         return partition
 
@@ -206,10 +243,29 @@ def make_copy_atom(
     memory_order: MemoryOrder = MemoryOrder.WEAK,
     memory_scope: MemoryScope = MemoryScope.CTA,
 ) -> CopyAtom:
-    """The atom of `op` for elements of `copy_internal_type`, `num_bits_per_copy` at a time.
+    """Make the atom of a copy instruction for one element type.
 
-    Only a `CopyUniversalOp` takes an `l1c_evict_priority`, or else a `memory_order`. With an order,
-    each element outside of registers is accessed as by `arch.load` and `arch.store`.
+    Only a `CopyUniversalOp` takes an `l1c_evict_priority`, or else a `memory_order`.
+
+    Args:
+        op: A copy op from `cute.nvgpu`.
+        copy_internal_type: The element type.
+        num_bits_per_copy: How many bits one instruction moves. By default the op decides.
+        l1c_evict_priority: How soon L1 should drop the data.
+        memory_order: With an order other than `WEAK`, each element outside of registers is accessed
+            as by `arch.load` and `arch.store`.
+        memory_scope: The threads for which that order holds.
+
+    Returns:
+        The atom, for `cute.copy` or to tile.
+
+    Raises:
+        ArgumentError: If the op does not take that type, width or option.
+
+    Example:
+        >>> atom = cute.make_copy_atom(cute.nvgpu.warp.LdMatrix8x8x16bOp(), cute.Float16)
+        >>> print(atom.layout_dst_tv)
+        (32,2):(2,1)
     """
     check_dtype(copy_internal_type)
     record = expect(op, CopyOp, "an op of cute.nvgpu").record(
@@ -230,29 +286,80 @@ def make_copy_atom(
 
 
 def make_atom(op: CopyOp | MmaOp, *args: Any, **kwargs: Any) -> Atom:
-    """`make_mma_atom` or `make_copy_atom`, whichever suits `op`."""
+    """Make an MMA atom or a copy atom, whichever suits `op`.
+
+    Args:
+        op: An MMA op or a copy op.
+        *args: The other arguments of `make_copy_atom`.
+        **kwargs: Its keywords.
+
+    Returns:
+        The result of `make_mma_atom` or `make_copy_atom`.
+    """
     maker: Any = make_mma_atom if isinstance(op, MmaOp) else make_copy_atom
     made: Atom = maker(op, *args, **kwargs)
     return made
 
 
 def make_tiled_copy(atom: CopyAtom, layout_tv: Layout, tiler_mn: Any) -> TiledCopy:
-    """The copy in which `layout_tv` maps (thread, value) into the tile that `tiler_mn` cuts."""
+    """Tile a copy atom with a thread-value layout.
+
+    Args:
+        atom: The copy instruction.
+        layout_tv: A compile-time layout from (thread, value) to a column-major index into the tile.
+        tiler_mn: The shape of the tile, or a tiler that cuts it out.
+
+    Returns:
+        The tiled copy.
+
+    Raises:
+        LayoutError: If the layout leaves the tile, or its threads or values are not a multiple of
+            the atom's.
+    """
     expect(atom, CopyAtom, "cute.make_copy_atom")
     sides = (atom.layout_src_tv, atom.layout_dst_tv, atom.layout_ref_tv)
     return TiledCopy(atom, CopyTiling(*sides, as_layout(layout_tv), as_tree(tiler_mn)))
 
 
 def make_tiled_copy_tv(atom: CopyAtom, thr_layout: Layout, val_layout: Layout) -> TiledCopy:
-    """The copy whose threads are arranged as `thr_layout`, each with a block of `val_layout`."""
+    """Tile a copy atom over a grid of threads, each of which holds a block of values.
+
+    Args:
+        atom: The copy instruction.
+        thr_layout: A compact layout from a position in the grid of threads to a thread's index.
+        val_layout: A compact layout from a position in one thread's block to a value's index.
+
+    Returns:
+        A copy whose tile is the grid times the block.
+
+    Raises:
+        LayoutError: If the threads or the values are not a multiple of the atom's.
+
+    Example:
+        >>> atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), cute.Float16)
+        >>> copy = cute.make_tiled_copy_tv(atom, cute.Layout((4, 8), (8, 1)), cute.Layout((1, 8)))
+        >>> print(copy.tiler_mn, copy.layout_tv_tiled)
+        (4, 64) ((8,4),8):((32,1),4)
+    """
     tiler, layout_tv = make_layout_tv(thr_layout, val_layout)
     return make_tiled_copy(atom, layout_tv, tiler)
 
 
 def make_cotiled_copy(atom: CopyAtom, atom_layout_tv: Layout, data_layout: Layout) -> TiledCopy:
-    """The copy in which `atom_layout_tv` maps (thread, value) to offsets that `data_layout` gives.
+    """Tile a copy atom so that each thread gets given offsets of the data.
 
     Use it when each thread's addresses matter, as for vectorization, and its coordinates do not.
+
+    Args:
+        atom: The copy instruction.
+        atom_layout_tv: A layout from (thread, value) to an offset.
+        data_layout: The layout of the data.
+
+    Returns:
+        The tiled copy.
+
+    Raises:
+        LayoutError: If `data_layout` lacks one of the offsets.
     """
     return make_tiled_copy(atom, *cotiled(as_layout(atom_layout_tv), as_layout(data_layout)))
 
@@ -263,34 +370,82 @@ def _for_operand(operand: str, atom: CopyAtom, mma: TiledMma) -> TiledCopy:
 
 
 def make_tiled_copy_A(atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
-    """The copy that gives each thread the values of A that it has in `tiled_mma`."""
+    """Make the copy that gives each thread the values of A that it has in `tiled_mma`.
+
+    Args:
+        atom: The copy instruction.
+        tiled_mma: The MMA whose fragments are copied.
+
+    Returns:
+        A copy over the MMA's (M, K) tile.
+    """
     return _for_operand("A", atom, tiled_mma)
 
 
 def make_tiled_copy_B(atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
-    """The copy that gives each thread the values of B that it has in `tiled_mma`."""
+    """Make the copy that gives each thread the values of B that it has in `tiled_mma`.
+
+    Args:
+        atom: The copy instruction.
+        tiled_mma: The MMA whose fragments are copied.
+
+    Returns:
+        A copy over the MMA's (N, K) tile.
+    """
     return _for_operand("B", atom, tiled_mma)
 
 
 def make_tiled_copy_C(atom: CopyAtom, tiled_mma: TiledMma) -> TiledCopy:
-    """The copy that gives each thread the values of C that it has in `tiled_mma`."""
+    """Make the copy that gives each thread the values of C that it has in `tiled_mma`.
+
+    Args:
+        atom: The copy instruction.
+        tiled_mma: The MMA whose fragments are copied.
+
+    Returns:
+        A copy over the MMA's (M, N) tile.
+    """
     return _for_operand("C", atom, tiled_mma)
 
 
 def make_tiled_copy_C_atom(atom: CopyAtom, mma: TiledMma) -> TiledCopy:
-    """As `make_tiled_copy_C`, over the smallest possible tile, to store C in subtiles."""
+    """Make a copy like `make_tiled_copy_C` over the smallest possible tile, to store C in subtiles.
+
+    Args:
+        atom: The copy instruction.
+        mma: The MMA whose fragments are copied.
+
+    Returns:
+        A copy in which each thread issues one instruction.
+    """
     tiling = expect(mma, TiledMma, "cute.make_tiled_mma").tiling
     values = size(expect(atom, CopyAtom, "cute.make_copy_atom").layout_src_tv, 1)
     return make_tiled_copy(atom, *smallest_tile(tiling.tv("C"), tiling.tile_shape("C"), values))
 
 
 def make_tiled_copy_S(atom: CopyAtom, tiled_copy: TiledCopy) -> TiledCopy:
-    """The copy with `atom` in which threads hold what they read in `tiled_copy`."""
+    """Make a copy in which each thread holds the values that it reads in `tiled_copy`.
+
+    Args:
+        atom: The copy instruction.
+        tiled_copy: The copy to match.
+
+    Returns:
+        A copy with `atom` over the same tile.
+    """
     other = expect(tiled_copy, TiledCopy, "cute.make_tiled_copy")
     return make_tiled_copy(atom, other.layout_src_tv_tiled, other.tiling.tiler)
 
 
 def make_tiled_copy_D(atom: CopyAtom, tiled_copy: TiledCopy) -> TiledCopy:
-    """The copy with `atom` in which threads hold what they write in `tiled_copy`."""
+    """Make a copy in which each thread holds the values that it writes in `tiled_copy`.
+
+    Args:
+        atom: The copy instruction.
+        tiled_copy: The copy to match.
+
+    Returns:
+        A copy with `atom` over the same tile.
+    """
     other = expect(tiled_copy, TiledCopy, "cute.make_tiled_copy")
     return make_tiled_copy(atom, other.layout_dst_tv_tiled, other.tiling.tiler)

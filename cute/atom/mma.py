@@ -73,7 +73,10 @@ class MmaOp(Static):
 
 
 class MmaAtom(Atom):
-    """An MMA instruction. Its layouts map (thread, value) into A (M,K), B (N,K) and C (M,N)."""
+    """An MMA instruction. Its layouts map (thread, value) into A (M,K), B (N,K) and C (M,N).
+
+    Make one with `make_mma_atom`.
+    """
 
     accumulate: Boolean
 
@@ -110,13 +113,26 @@ class MmaAtom(Atom):
     def set(self, field: Field, value: Any) -> None:
         """Set a field, perhaps to a run-time value, for the `cute.gemm` calls that follow.
 
-        `SFA` and `SFB` take a pointer. For mma.sync it is into registers, which are read now.
+        Args:
+            field: The field to set.
+            value: A truth value; or a pointer for `SFA` and `SFB`. For mma.sync it points into
+                registers, which are read now.
+
+        Raises:
+            ArgumentError: If this MMA has no such field.
         """
         is_scale = self._attribute(field) in (Field.SFA.value, Field.SFB.value)
         setattr(self, field.value, self._scale_factors(value) if is_scale else Boolean(value))
 
     def get(self, field: Field) -> Numeric:
-        """The value of a field. That of `SFA` or `SFB` is the 32 bits that the MMA is given."""
+        """Read a field.
+
+        Args:
+            field: The field to read.
+
+        Returns:
+            A `Boolean`; or for `SFA` and `SFB`, the 32 bits that the MMA is given.
+        """
         value: Numeric = getattr(self, self._attribute(field))
         return value
 
@@ -165,18 +181,38 @@ class MmaAtom(Atom):
         return make_rmem_tensor(fragment_layout(layout), record.container(operand))
 
     def make_fragment_A(self, input: Any) -> Tensor:
-        """What `cute.gemm` takes for a partition of A: registers, descriptors or tensor memory."""
+        """Make what `cute.gemm` takes as its operand A.
+
+        Args:
+            input: A thread's partition of A.
+
+        Returns:
+            New registers; or descriptors or tensor memory, if the MMA reads A from there.
+        """
         return self._make_fragment("A", input)
 
     def make_fragment_B(self, input: Any) -> Tensor:
-        """What `cute.gemm` takes for a partition of B: registers, or descriptors."""
+        """Make what `cute.gemm` takes as its operand B.
+
+        Args:
+            input: A thread's partition of B.
+
+        Returns:
+            New registers; or descriptors, if the MMA reads B from shared memory.
+        """
         return self._make_fragment("B", input)
 
     def make_fragment_C(self, input: Any) -> Tensor:
-        """The accumulator for a partition of C, or for its shape.
+        """Make an accumulator for `cute.gemm`.
 
         It is in registers, except for tcgen05. There it starts at address 0 of tensor memory, and
         nothing is allocated: give its layout the pointer from a `cute.utils.TmemAllocator`.
+
+        Args:
+            input: A thread's partition of C, or its shape.
+
+        Returns:
+            A tensor of the accumulator's type, whose elements start undefined.
         """
         return self._make_fragment("C", input)
 
@@ -187,7 +223,10 @@ class MmaAtom(Atom):
 
 
 class TiledMma(MmaAtom):
-    """An MMA atom repeated over more threads, and over more values, to cover a larger tile."""
+    """An MMA atom repeated over more threads, and over more values, to cover a larger tile.
+
+    Make one with `make_tiled_mma`.
+    """
 
     def __init__(self, atom: MmaAtom, tiling: MmaTiling) -> None:
         self.op, self.tiling = atom.op, tiling
@@ -215,7 +254,14 @@ class TiledMma(MmaAtom):
         return tuple(map(self.tiling.tile, range(3)))
 
     def get_tile_size(self, mode_idx: int) -> int:
-        """The extent of the tile in M (0), N (1) or K (2)."""
+        """Return the extent of the tile in one mode.
+
+        Args:
+            mode_idx: 0 for M, 1 for N or 2 for K.
+
+        Returns:
+            The extent in elements.
+        """
         return self.tiling.tile_size(modes.get((0, 1, 2), mode_idx))
 
     @property
@@ -234,24 +280,52 @@ class TiledMma(MmaAtom):
         return self.tiling.tv("C")
 
     def partition_shape_A(self, shape_mk: Tree) -> Tree:
-        """The shape of a thread's partition of an A of `shape_mk`."""
+        """Compute the shape of a thread's partition of A.
+
+        Args:
+            shape_mk: The shape of A, as (M, K, ...).
+
+        Returns:
+            (values, M, K, ...).
+        """
         return self.tiling.partition("A", Layout(shape_mk), 0).shape
 
     def partition_shape_B(self, shape_nk: Tree) -> Tree:
-        """The shape of a thread's partition of a B of `shape_nk`."""
+        """Compute the shape of a thread's partition of B.
+
+        Args:
+            shape_nk: The shape of B, as (N, K, ...).
+
+        Returns:
+            (values, N, K, ...).
+        """
         return self.tiling.partition("B", Layout(shape_nk), 0).shape
 
     def partition_shape_C(self, shape_mn: Tree) -> Tree:
-        """The shape of a thread's partition of a C of `shape_mn`."""
+        """Compute the shape of a thread's partition of C.
+
+        Args:
+            shape_mn: The shape of C, as (M, N, ...).
+
+        Returns:
+            (values, M, N, ...).
+        """
         return self.tiling.partition("C", Layout(shape_mn), 0).shape
 
     def get_slice(self, thr_idx: Leaf) -> ThrMma:
-        """The slice of this MMA for one thread, which partitions tensors."""
+        """Select one thread's slice of this MMA.
+
+        Args:
+            thr_idx: The thread's index, below `thread_count`.
+
+        Returns:
+            The slice, whose methods partition tensors.
+        """
         return ThrMma(self, thread_index(thr_idx, self.thread_count))
 
 
 class ThrMma(TiledMma):
-    """One thread's slice of a tiled MMA."""
+    """One thread's slice of a tiled MMA, from `TiledMma.get_slice`."""
 
     def __init__(self, mma: TiledMma, thr_idx: Leaf) -> None:
         super().__init__(mma, mma.tiling)
@@ -262,30 +336,74 @@ class ThrMma(TiledMma):
         return partition
 
     def partition_A(self, input_mk: Tensor) -> Tensor:
-        """This thread's part of an (M, K, ...) tensor: (values, M, K, ...)."""
+        """Select this thread's elements of A.
+
+        Args:
+            input_mk: A tensor of (M, K, ...).
+
+        Returns:
+            A tensor of (values, repeats in M, repeats in K, ...).
+        """
         return self._partition("A", input_mk)
 
     def partition_B(self, input_nk: Tensor) -> Tensor:
-        """This thread's part of an (N, K, ...) tensor: (values, N, K, ...)."""
+        """Select this thread's elements of B.
+
+        Args:
+            input_nk: A tensor of (N, K, ...).
+
+        Returns:
+            A tensor of (values, repeats in N, repeats in K, ...).
+        """
         return self._partition("B", input_nk)
 
     def partition_C(self, input_mn: Tensor) -> Tensor:
-        """This thread's part of an (M, N, ...) tensor: (values, M, N, ...)."""
+        """Select this thread's elements of C.
+
+        Args:
+            input_mn: A tensor of (M, N, ...).
+
+        Returns:
+            A tensor of (values, repeats in M, repeats in N, ...).
+        """
         return self._partition("C", input_mn)
 
 
 def make_mma_atom(op: MmaOp) -> MmaAtom:
-    """The atom of an MMA op from `cute.nvgpu`."""
+    """Make the atom of an MMA instruction.
+
+    Args:
+        op: An MMA op from `cute.nvgpu` or `cute.amdgpu`.
+
+    Returns:
+        The atom, for `cute.gemm` or `make_tiled_mma`.
+    """
     return MmaAtom(expect(op, MmaOp, "an MMA op of cute.nvgpu"))
 
 
 def make_tiled_mma(
     op_or_atom: MmaOp | MmaAtom, atom_layout_mnk: Any = (1, 1, 1), permutation_mnk: Any = None
 ) -> TiledMma:
-    """Run one atom on each group of threads in `atom_layout_mnk`.
+    """Repeat an MMA atom over groups of threads, to cover a larger tile.
 
-    `permutation_mnk` gives the tile's extent, or a layout that reorders it, in M, N and K. Where
-    that is more than the atoms cover, each thread holds more values.
+    Args:
+        op_or_atom: An MMA op, or its atom.
+        atom_layout_mnk: The shape or layout of the atoms in M, N and K. Each runs on its own
+            threads.
+        permutation_mnk: The tile's extent, or a layout that reorders it, in M, N and K. Where that
+            is more than the atoms cover, each thread holds more values.
+
+    Returns:
+        The tiled MMA.
+
+    Raises:
+        LayoutError: If the atoms do not divide `permutation_mnk`.
+
+    Example:
+        >>> op = cute.nvgpu.warp.MmaF16BF16Op(cute.Float16, cute.Float32, (16, 8, 16))
+        >>> mma = cute.make_tiled_mma(op, (2, 2, 1))
+        >>> mma.thread_count, mma.partition_shape_C((128, 128))
+        (128, ((2, 2), 4, 8))
     """
     atom = op_or_atom if isinstance(op_or_atom, MmaAtom) else make_mma_atom(op_or_atom)
     record = atom.type.record

@@ -18,11 +18,15 @@ __all__ = ["install"]
 def install(*, cpu: bool = False) -> None:
     """Make ``import cutlass`` resolve to this package, in this process and in those that it starts.
 
-    It is refused if another `cutlass` is already imported. A second call does nothing.
-    Functions marked with `cute.jit` or `cute.kernel` of this package mean what they did before.
+    A second call does nothing. Functions marked with `cute.jit` or `cute.kernel` of this package
+    mean what they did before.
 
-    With `cpu`, the CPU emulates an H100: what the program puts on the GPU through torch stays in
-    the CPU's memory, and its kernels run there.
+    Args:
+        cpu: Emulate an H100 on the CPU: what the program puts on the GPU through torch stays in the
+            CPU's memory, and its kernels run there.
+
+    Raises:
+        ToolchainError: If another `cutlass` is already imported.
     """
     if not any(isinstance(finder, Finder) for finder in sys.meta_path):
         _add_alias()

@@ -400,7 +400,7 @@ class Compiler:
     `CompiledFunction`.
 
     ``out_idx=`` gives the indices or names of tensor parameters that each call is to allocate and
-    return. Their extents are constants, or expressions of the `sym_int`s in the inputs' shapes.
+    return. Their extents are constants, or expressions of each `sym_int` in the inputs' shapes.
     """
 
     def __init__(self, options: Options) -> None:

@@ -15,8 +15,13 @@ from cute.errors import LayoutError
 class Ratio:
     """A fraction, for the scale of a `ScaledBasis`.
 
-    >>> print(Ratio(2, 8).reduced(), Ratio(1, 4) * 8)
-    1/4 2/1
+    Args:
+        numerator: A Python int.
+        denominator: A Python int other than 0.
+
+    Example:
+        >>> print(Ratio(2, 8).reduced(), Ratio(1, 4) * 8)
+        1/4 2/1
     """
 
     numerator: int
@@ -49,10 +54,15 @@ class Ratio:
 
 @dataclass(frozen=True, slots=True, init=False)
 class ScaledBasis:
-    """`value` steps along one mode of a coordinate. `mode` is a path, outermost mode first.
+    """A stride that steps along one mode of a coordinate, instead of through offsets.
 
-    >>> print(ScaledBasis(4, [1, 0]))
-    4@0@1
+    Args:
+        value: The length of the step.
+        mode: The index of the mode, or the path to a nested one, outermost index first.
+
+    Example:
+        >>> print(ScaledBasis(4, [1, 0]))
+        4@0@1
     """
 
     value: Any
@@ -88,25 +98,54 @@ class ScaledBasis:
 
 
 def E(mode: int | Sequence[int]) -> Any:
-    """The unit step along `mode`. ``E([])`` is the plain integer 1.
+    """Make the basis stride that takes one step along `mode`.
 
-    >>> print(E(1), 2 * E([0, 1]))
-    1@1 2@1@0
+    Args:
+        mode: The index of a mode, or the path to a nested one.
+
+    Returns:
+        A `ScaledBasis` of scale 1. ``E([])`` is the plain integer 1.
+
+    Example:
+        >>> print(E(1), 2 * E([0, 1]))
+        1@1 2@1@0
     """
     basis = ScaledBasis(1, mode)
     return basis if basis.path else 1
 
 
 def basis_value(stride: Any) -> Any:
-    """The scale of a basis stride; any other stride itself."""
+    """Return the scale of a basis stride.
+
+    Args:
+        stride: A `ScaledBasis`, or any other stride.
+
+    Returns:
+        The scale, or `stride` itself if it is not a basis stride.
+
+    Example:
+        >>> cute.basis_value(4 * cute.E(1))
+        4
+    """
     return stride.value if isinstance(stride, ScaledBasis) else stride
 
 
 def basis_get(basis: Any, t: Any) -> Any:
-    """The mode of the tuple or layout `t` that `basis` steps along.
+    """Return the mode of `t` that a basis stride steps along.
 
-    >>> basis_get(E([1, 0]), (2, (3, 4)))
-    3
+    Args:
+        basis: A `ScaledBasis`. Any other stride selects all of `t`.
+        t: A tuple or a layout.
+
+    Returns:
+        That mode of `t`.
+
+    Raises:
+        LayoutError: If `t` has no such mode.
+
+    Example:
+        >>> basis_get(E([1, 0]), (2, (3, 4)))
+        3
     """
     found = t
     for index in basis.path if isinstance(basis, ScaledBasis) else ():

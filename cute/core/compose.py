@@ -183,14 +183,27 @@ def _compose_with_tiler(outer: Layout, tiler: Any) -> Layout:
 
 
 def composition(lhs: Shaped | Swizzle, rhs: Any) -> Any:
-    """The layout that applies `rhs` and then `lhs`. A tuple for `rhs` composes mode by mode.
+    """Compose two layouts: apply `rhs`, and then `lhs`.
 
-    Law: ``composition(a, b)(i) == a(b(i))`` for ``i < size(b)``, where the last mode of `a` runs
-    on past its extent. If the result cannot keep the modes of `b`, this raises `LayoutError`; if
-    run-time extents decide that, the program checks it when it runs.
+    Law: ``composition(a, b)(i) == a(b(i))`` for ``i < size(b)``, where the last mode of `a` runs on
+    past its extent.
 
-    >>> print(composition(Layout((6, 2), (8, 2)), Layout((4, 3), (3, 1))))
-    ((2,2),3):((24,2),8)
+    Args:
+        lhs: A layout, a tensor or a swizzle.
+        rhs: A layout, an integer `n` for ``n:1``, or a swizzle. A tuple of layouts and integers
+            composes mode by mode, and None in it leaves a mode unchanged.
+
+    Returns:
+        A layout with the modes of `rhs`, or a tensor if `lhs` is one. With a swizzle, it is a
+        `ComposedLayout`.
+
+    Raises:
+        LayoutError: If the result cannot keep the modes of `rhs`. If run-time extents decide that,
+            the program checks it when it runs.
+
+    Example:
+        >>> print(composition(Layout((6, 2), (8, 2)), Layout((4, 3), (3, 1))))
+        ((2,2),3):((24,2),8)
     """
     if isinstance(rhs, Swizzle):
         rhs = ComposedLayout(rhs, 0, tuples.product(domain_of(lhs).shape))

@@ -18,8 +18,15 @@ class FastDivmodDivisor:
     Make it in host code and pass it to the kernel. A dividend that may not fit in an `Int32` is
     divided in the ordinary, slower way.
 
-    >>> [int(x) for x in divmod(-23, FastDivmodDivisor(5))]
-    [-5, 2]
+    Args:
+        divisor: An integer from 1 to 2^31 - 1, which may be a run-time value.
+
+    Raises:
+        RunTimeCheckError: If the divisor is out of that range.
+
+    Example:
+        >>> [int(x) for x in divmod(-23, FastDivmodDivisor(5))]
+        [-5, 2]
     """
 
     divisor: Any
@@ -63,5 +70,12 @@ class FastDivmodDivisor:
 
 
 def fast_divmod_create_divisor(divisor: Any) -> FastDivmodDivisor:
-    """``FastDivmodDivisor(divisor)``."""
+    """Prepare to divide by one integer many times, with a multiply and a shift.
+
+    Args:
+        divisor: An integer from 1 to 2^31 - 1, which may be a run-time value.
+
+    Returns:
+        ``FastDivmodDivisor(divisor)``.
+    """
     return FastDivmodDivisor(divisor)

@@ -67,13 +67,25 @@ def _chain(candidates: list[tuple[Leaf, Leaf, Leaf]]) -> list[tuple[Leaf, Leaf, 
 
 
 def complement(input: Layout, cotarget: Any = None) -> Layout:
-    """The increasing layout of the places where copies of `input` start, to cover `cotarget`.
+    """Compute the layout of the offsets at which copies of `input` start, to cover `cotarget`.
 
     Law: no offset of the result but 0 is an offset of `input`, and the two together, as modes of
     one layout, are injective wherever `input` is.
 
-    >>> print(complement(Layout((2, 2), (1, 6)), 24))
-    (3,2):(2,12)
+    Args:
+        input: A layout or a shape.
+        cotarget: The size or the shape to cover. By default it is the cosize of `input`.
+
+    Returns:
+        A layout whose offsets increase.
+
+    Raises:
+        LayoutError: If the modes of `input` overlap, a stride is negative, or the order of its
+            run-time strides is unknown.
+
+    Example:
+        >>> print(complement(Layout((2, 2), (1, 6)), 24))
+        (3,2):(2,12)
     """
     layout = filter(as_layout(input))
     return _complement(layout, modes.cosize(layout) if cotarget is None else modes.shape(cotarget))
@@ -125,12 +137,19 @@ def _unswizzled_first(layout: ComposedLayout, inverse: Layout, count: Leaf) -> C
 
 
 def right_inverse(input: Layout | ComposedLayout) -> Any:
-    """The longest layout that finds offsets 0, 1, 2, ... in `input`.
+    """Compute the longest layout that finds the offsets 0, 1, 2, ... in `input`.
 
     Law: ``input(right_inverse(input)(i)) == i`` for each ``i`` in the result's domain.
 
-    >>> print(right_inverse(Layout((3, 2), (2, 1))))
-    (2,3):(3,1)
+    Args:
+        input: A layout, which may be swizzled.
+
+    Returns:
+        A layout from an offset to the index at which `input` gives it.
+
+    Example:
+        >>> print(right_inverse(Layout((3, 2), (2, 1))))
+        (2,3):(3,1)
     """
     if isinstance(input, ComposedLayout):
         inverse, span = right_inverse(input.outer), getattr(input.on_elements, "span", 1)
@@ -142,12 +161,22 @@ def right_inverse(input: Layout | ComposedLayout) -> Any:
 
 
 def left_inverse(input: Layout | ComposedLayout) -> Any:
-    """A layout that maps each offset of `input` back to an index that gives it.
+    """Compute a layout that maps each offset of `input` back to an index that gives it.
 
     Law: ``input(left_inverse(input)(input(i))) == input(i)``.
 
-    >>> print(left_inverse(Layout((8, 8), (1, 32))))
-    (32,8):(1,8)
+    Args:
+        input: A layout, which may be swizzled.
+
+    Returns:
+        A layout from offsets to indices.
+
+    Raises:
+        LayoutError: If modes overlap, or a stride is not a multiple of the next smaller one.
+
+    Example:
+        >>> print(left_inverse(Layout((8, 8), (1, 32))))
+        (32,8):(1,8)
     """
     if isinstance(input, ComposedLayout):
         return _unswizzled_first(input, left_inverse(input.outer), modes.footprint(input))
@@ -187,12 +216,20 @@ def _unswizzled_run(x: Shaped) -> int:
 
 
 def max_common_layout(a: Shaped, b: Shaped) -> Layout:
-    """The indices of the longest static run of offsets 0, 1, 2, ... that `a` and `b` share.
+    """Find the longest run of offsets 0, 1, 2, ... that `a` and `b` have at the same indices.
 
     Law: ``a(result(i)) == i == b(result(i))``.
 
-    >>> print(max_common_layout(Layout((3, 8), (1, 3)), Layout((3, 8), (1, 6))))
-    3:1
+    Args:
+        a: A layout or a tensor.
+        b: Another layout or tensor.
+
+    Returns:
+        The compile-time layout of those indices.
+
+    Example:
+        >>> print(max_common_layout(Layout((3, 8), (1, 3)), Layout((3, 8), (1, 6))))
+        3:1
     """
     limit = min(_unswizzled_run(a), _unswizzled_run(b))
     common = []
@@ -209,5 +246,17 @@ def max_common_layout(a: Shaped, b: Shaped) -> Layout:
 
 
 def max_common_vector(a: Shaped, b: Shaped) -> Leaf:
-    """The size of `max_common_layout`: how many elements can move between the two at once."""
+    """Count how many elements can be copied between `a` and `b` as one vector.
+
+    Args:
+        a: A layout or a tensor.
+        b: Another layout or tensor.
+
+    Returns:
+        The size of `max_common_layout`.
+
+    Example:
+        >>> cute.max_common_vector(cute.Layout((4, 8)), cute.Layout((4, 8), (1, 16)))
+        4
+    """
     return modes.size(max_common_layout(a, b))

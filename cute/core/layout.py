@@ -66,9 +66,18 @@ class Layout(Shaped, Drawn):
     Call it with a coordinate, or with one index, which runs through the first mode fastest.
     A coordinate that holds `None` slices. ``layout[i]`` is mode `i`.
 
-    >>> layout = Layout((4, 8), (8, 1))
-    >>> layout(1, 2), layout(9), str(layout(None, 2))
-    (10, 10, '(4):(8)')
+    Args:
+        shape: An integer, or a nested tuple of integers. They may be run-time values.
+        stride: One stride for each extent, nested like `shape`. By default the layout is compact
+            and column-major.
+
+    Raises:
+        LayoutError: If an extent is negative, or `stride` is not nested like `shape`.
+
+    Example:
+        >>> layout = Layout((4, 8), (8, 1))
+        >>> layout(1, 2), layout(9), str(layout(None, 2))
+        (10, 10, '(4):(8)')
     """
 
     __slots__ = ("shape", "stride")
@@ -113,11 +122,22 @@ class Layout(Shaped, Drawn):
         return unchecked_layout(change(self.shape), change(self.stride))
 
     def leaves(self) -> list[tuple[Leaf, Leaf]]:
-        """Each extent with its stride, left to right."""
+        """List the (extent, stride) pair of each leaf mode, from left to right."""
         return list(zip(flatten_to_tuple(self.shape), flatten_to_tuple(self.stride), strict=True))
 
     def get_hier_coord(self, idx: Leaf) -> Tree:
-        """The coordinate, nested like the shape, at which a compact layout gives `idx`."""
+        """Find the coordinate at which a compact layout gives the offset `idx`.
+
+        Args:
+            idx: An offset.
+
+        Returns:
+            A coordinate that is nested like the shape.
+
+        Example:
+            >>> cute.Layout((4, (2, 3)), (6, (3, 1))).get_hier_coord(10)
+            (1, (1, 1))
+        """
 
         def part(extent: Leaf, stride: Leaf) -> Leaf:
             if same(extent, 1) or same(stride, 0):
@@ -129,7 +149,14 @@ class Layout(Shaped, Drawn):
         return transform_leaf(part, self.shape, self.stride)
 
     def get_flat_coord(self, idx: Leaf) -> Tree:
-        """As `get_hier_coord`, with one index for each top-level mode."""
+        """Find the coordinate of the offset `idx`, with one index for each top-level mode.
+
+        Args:
+            idx: An offset of this layout, which must be compact.
+
+        Returns:
+            The result of `get_hier_coord`, with each nested mode turned into one index.
+        """
         coord = self.get_hier_coord(idx)
         if not isinstance(coord, tuple):
             return coord
@@ -233,10 +260,23 @@ def compact_strides(shape: Tree, start: Leaf = 1) -> Tree:
 
 
 def make_layout(shape: Tree, stride: Tree = None) -> Layout:
-    """A layout, column-major unless `stride` is given. A tuple of layouts is concatenated.
+    """Make a layout from a shape and its strides.
 
-    >>> print(make_layout((4, 8)), make_layout((4, 8), stride=(8, 1)))
-    (4,8):(1,4) (4,8):(8,1)
+    Args:
+        shape: An integer, or a nested tuple of integers, which may be run-time values. A tuple of
+            layouts, with no `stride`, is concatenated.
+        stride: One stride for each extent, nested like `shape`. By default the layout is compact
+            and column-major.
+
+    Returns:
+        The layout.
+
+    Raises:
+        LayoutError: If an extent is negative, or `stride` is not nested like `shape`.
+
+    Example:
+        >>> print(make_layout((4, 8)), make_layout((4, 8), stride=(8, 1)))
+        (4,8):(1,4) (4,8):(8,1)
     """
     given = modes(tuples.as_tree(shape))
     if stride is None and given and all(isinstance(mode, Layout) for mode in given):
@@ -245,12 +285,19 @@ def make_layout(shape: Tree, stride: Tree = None) -> Layout:
 
 
 def make_ordered_layout(shape: Tree, order: Tree) -> Layout:
-    """A compact layout whose modes are laid out from the lowest `order` to the highest.
+    """Make a compact layout whose modes are laid out from the lowest `order` to the highest.
 
-    Ties, and then entries that are not compile-time integers, go from left to right.
+    Args:
+        shape: An integer, or a nested tuple of integers. They may be run-time values.
+        order: A number for each mode. The mode with the lowest gets stride 1. Ties, and then
+            entries that are not compile-time integers, go from left to right.
 
-    >>> print(make_ordered_layout((4, 6), order=(1, 0)))
-    (4,6):(6,1)
+    Returns:
+        A layout of `shape`.
+
+    Example:
+        >>> print(make_ordered_layout((4, 6), order=(1, 0)))
+        (4,6):(6,1)
     """
     shape = Layout(shape, tuples.repeat_like(0, tuples.as_int_tuple(shape, "shape"))).shape
     order = tuples.as_int_tuple(order, "mode order", basis=True)
@@ -277,10 +324,17 @@ def without_broadcasts(shape: Tree, stride: Tree) -> Tree:
 
 
 def make_layout_like(input: Shaped) -> Layout:
-    """A compact layout with the shape of `input`, its order of strides, and its zero strides.
+    """Make a compact layout with the shape of `input`, its order of strides, and its zero strides.
 
-    >>> print(make_layout_like(make_layout((4, 3, 2), stride=(100, 0, 7))))
-    (4,3,2):(2,0,1)
+    Args:
+        input: A layout or a tensor.
+
+    Returns:
+        The compact layout.
+
+    Example:
+        >>> print(make_layout_like(make_layout((4, 3, 2), stride=(100, 0, 7))))
+        (4,3,2):(2,0,1)
     """
     layout = domain_of(input)
     extents = without_broadcasts(layout.shape, layout.stride)
@@ -301,10 +355,17 @@ def fragment_layout(layout: Layout) -> Layout:
 
 
 def make_identity_layout(shape: Tree) -> Layout:
-    """The layout that maps each coordinate of `shape` to itself.
+    """Make the layout that maps each coordinate of `shape` to itself.
 
-    >>> print(make_identity_layout((4, 8)), make_identity_layout((4, 8))(9))
-    (4,8):(1@0,1@1) (1, 2)
+    Args:
+        shape: An integer, or a nested tuple of integers. They may be run-time values.
+
+    Returns:
+        A layout with basis strides, which gives coordinates instead of offsets.
+
+    Example:
+        >>> print(make_identity_layout((4, 8)), make_identity_layout((4, 8))(9))
+        (4,8):(1@0,1@1) (1, 2)
     """
 
     def basis(mode: Tree, path: tuple[int, ...]) -> ScaledBasis | Tree:

@@ -29,6 +29,12 @@ class SymInt:
 
     Two places that hold the same `SymInt`, or two with one `symbol`, must be equal at each call.
     Arithmetic gives another, such as ``n // 2``, whose `formula` is the operation and its operands.
+
+    Args:
+        width: 32 or 64 bits.
+        divisibility: A number that the value is promised to be a multiple of.
+        symbol: A name for the value.
+        formula: Set by arithmetic. Leave it out.
     """
 
     width: int = 32
@@ -110,7 +116,14 @@ def _derived(operator: str, a: Any, b: Any) -> SymInt:
 
 
 def is_integer(x: object) -> bool:
-    """Whether `x` is a compile-time or run-time integer."""
+    """Test whether `x` is a compile-time or run-time integer.
+
+    Args:
+        x: Any object.
+
+    Returns:
+        True for a Python or NumPy integer, an `Integer` and a `SymInt`.
+    """
     return isinstance(x, Integer | SymInt) or isinstance(python_number(x), int)
 
 
@@ -180,6 +193,16 @@ def assume(src: Any, divby: int | None = None) -> Any:
     """Promise that the integer `src` is a multiple of `divby`, so that accesses can be vectorised.
 
     The host function checks a promise that depends on its arguments alone.
+
+    Args:
+        src: An integer, usually a run-time one.
+        divby: A positive Python int, or None to promise nothing.
+
+    Returns:
+        `src`, with the promise attached. Use it in place of `src`.
+
+    Raises:
+        RunTimeCheckError: If the promise is checked and is false.
     """
     if divby is None:
         return src

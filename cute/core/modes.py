@@ -47,34 +47,76 @@ def _follow(x: Tree, path: Path) -> Tree:
 
 
 def get(input: Any, mode: Path) -> Any:
-    """The mode that the path `mode` leads to.
+    """Return one mode of a tuple, a layout or a tensor.
 
-    >>> get((2, (3, 4)), mode=[1, 0])
-    3
+    Args:
+        input: A tuple, a layout or a tensor.
+        mode: The index of a mode, or the path to a nested one. None means the whole.
+
+    Returns:
+        That mode, of the same kind as `input`.
+
+    Raises:
+        LayoutError: If there is no such mode.
+
+    Example:
+        >>> get((2, (3, 4)), mode=[1, 0])
+        3
     """
     return _restructure(input, lambda x: _follow(x, mode))
 
 
 def select(input: Any, mode: Sequence[int]) -> Any:
-    """The top-level modes listed in `mode`, in that order.
+    """Pick and reorder top-level modes.
 
-    >>> print(select(Layout((2, 3, 4)), mode=[2, 0]))
-    (4,2):(6,1)
+    Args:
+        input: A tuple, a layout or a tensor.
+        mode: The indices of the modes to keep, in their new order.
+
+    Returns:
+        Those modes, of the same kind as `input`.
+
+    Raises:
+        LayoutError: If there is no such mode.
+
+    Example:
+        >>> print(select(Layout((2, 3, 4)), mode=[2, 0]))
+        (4,2):(6,1)
     """
     chosen = mode if isinstance(mode, Sequence) else [mode]
     return _restructure(input, lambda x: tuple(_mode(x, index) for index in chosen))
 
 
 def shape(input: Any, *, mode: Path = None) -> Tree:
-    """The shape of a layout, a tensor or a tile, or of one mode of it."""
+    """Return the shape of a layout, a tensor or a tile, or of one of its modes.
+
+    Args:
+        input: A layout, a tensor, a tile or a shape.
+        mode: The index of a mode, or the path to a nested one. None means the whole.
+
+    Returns:
+        An integer or a nested tuple.
+
+    Example:
+        >>> cute.shape(cute.Layout((4, (2, 3))), mode=1)
+        (2, 3)
+    """
     return _follow(_shape_of(input), mode)
 
 
 def size(a: Any, mode: Path = None) -> Leaf:
-    """The number of coordinates of `a`, or of one mode. For a tiled copy or MMA, its threads.
+    """Count the coordinates of `a`, or of one of its modes.
 
-    >>> size(Layout((4, (2, 3)))), size(Layout((4, (2, 3))), mode=[1])
-    (24, 6)
+    Args:
+        a: A shape, a layout, a tensor or a tile; or a tiled copy or MMA.
+        mode: The index of a mode, or the path to a nested one. None means the whole.
+
+    Returns:
+        The product of the extents. For a tiled copy or MMA, its number of threads.
+
+    Example:
+        >>> size(Layout((4, (2, 3)))), size(Layout((4, (2, 3))), mode=[1])
+        (24, 6)
     """
     if hasattr(a, "thread_count"):
         if mode not in (None, [], ()):
@@ -87,23 +129,55 @@ def size(a: Any, mode: Path = None) -> Leaf:
 
 
 def rank(a: Any, mode: Path = None) -> int:
-    """The number of top-level modes."""
+    """Count the top-level modes of `a`, or of one of its modes.
+
+    Args:
+        a: A tuple, a layout or a tensor.
+        mode: The index of a mode, or the path to a nested one. None means the whole.
+
+    Returns:
+        The number of modes. An integer has one.
+
+    Example:
+        >>> cute.rank((4, (2, 3, 5))), cute.rank((4, (2, 3, 5)), mode=1)
+        (2, 3)
+    """
     return len(modes(shape(a, mode=mode)))
 
 
 def depth(a: Any, mode: Path = None) -> int:
-    """How deeply the modes nest: 0 for an integer, 1 for a flat tuple."""
+    """Measure how deeply the modes of `a` are nested.
+
+    Args:
+        a: A tuple, a layout or a tensor.
+        mode: The index of a mode, or the path to a nested one. None means the whole.
+
+    Returns:
+        0 for an integer, 1 for a flat tuple, and so on.
+
+    Example:
+        >>> cute.depth((4, (2, 3)))
+        2
+    """
     nested = shape(a, mode=mode)
     return 1 + max(map(depth, nested), default=0) if isinstance(nested, tuple) else 0
 
 
 def cosize(a: Shaped, mode: Path = None) -> Leaf:
-    """One more than the distance from the lowest offset to the highest.
+    """Count the elements that a layout spans, from its lowest offset to its highest.
 
     A swizzle, and its offset, are left out. `SmemAllocator` allows for them.
 
-    >>> cosize(Layout((4, 2), (1, 8)))
-    12
+    Args:
+        a: A layout or a tensor.
+        mode: The index of a mode, or the path to a nested one. None means the whole.
+
+    Returns:
+        One more than the distance between those offsets, or 0 for an empty layout.
+
+    Example:
+        >>> cosize(Layout((4, 2), (1, 8)))
+        12
     """
     pairs = get(domain_of(a), mode).leaves()
     if any(same(extent, 0) for extent, _ in pairs):
@@ -138,13 +212,32 @@ def _bytes(count: Leaf, bits: int) -> Leaf:
 
 
 def size_in_bytes(dtype: DType, layout: Shaped | None) -> Leaf:
-    """The bytes that `layout` spans with elements of `dtype`; 0 for None."""
+    """Count the bytes that a layout spans.
+
+    Args:
+        dtype: The element type.
+        layout: A layout, a tensor or None.
+
+    Returns:
+        The bytes of ``cosize(layout)`` elements, rounded up. For None it is 0.
+
+    Example:
+        >>> cute.size_in_bytes(cute.Float16, cute.Layout((8, 64)))
+        1024
+    """
     check_dtype(dtype)
     return 0 if layout is None else _bytes(cosize(layout), dtype.memory_bits)
 
 
 def is_static(x: Any) -> bool:
-    """Whether all of `x` is known at compile time. For a tensor: whether its layout is."""
+    """Test whether all of `x` is known at compile time.
+
+    Args:
+        x: A number, a tuple, a layout or a tensor. Only the layout of a tensor counts.
+
+    Returns:
+        False if any part is a run-time value.
+    """
     if isinstance(x, tuple | list):
         return all(map(is_static, x))
     if isinstance(x, ComposedLayout):
@@ -155,7 +248,17 @@ def is_static(x: Any) -> bool:
 
 
 def static(value: Any) -> Any:
-    """`value`, after a check that it is known at compile time."""
+    """Check that `value` is known at compile time.
+
+    Args:
+        value: Anything that `is_static` takes.
+
+    Returns:
+        `value`.
+
+    Raises:
+        LayoutError: If any part is a run-time value.
+    """
     if not is_static(value):
         raise LayoutError(
             f"{pretty_str(value)} is not known at compile time",
@@ -165,12 +268,32 @@ def static(value: Any) -> Any:
 
 
 def is_congruent(a: Any, b: Any) -> bool:
-    """Whether `a` and `b` are nested in the same way."""
+    """Test whether `a` and `b` are nested in the same way.
+
+    Args:
+        a: A tuple, a layout or a tensor.
+        b: Another tuple, layout or tensor.
+
+    Returns:
+        True if their shapes differ only in their leaves.
+
+    Example:
+        >>> cute.is_congruent((2, (3, 4)), (5, (6, 7))), cute.is_congruent((2, 3), (5, (6, 7)))
+        (True, False)
+    """
     return is_weakly_congruent(a, b) and is_weakly_congruent(b, a)
 
 
 def is_weakly_congruent(a: Any, b: Any) -> bool:
-    """Whether `b` is nested as `a` is, and perhaps further."""
+    """Test whether `b` is nested as `a` is, and perhaps further.
+
+    Args:
+        a: A tuple, a layout or a tensor.
+        b: Another tuple, layout or tensor.
+
+    Returns:
+        True if the nesting of `b` is that of `a`, with any of its leaves replaced by tuples.
+    """
     a, b = _shape_of(a), _shape_of(b)
     if not isinstance(a, tuple):
         return True
@@ -178,35 +301,81 @@ def is_weakly_congruent(a: Any, b: Any) -> bool:
 
 
 def front(input: Any) -> Any:
-    """The first leaf of a tuple, or the first leaf mode of a layout."""
+    """Return the first leaf of a tuple, or the first leaf mode of a layout.
+
+    Args:
+        input: A tuple, a layout or a tensor.
+
+    Returns:
+        That leaf, of the same kind as `input`.
+    """
     return _restructure(input, lambda x: _mode(flatten_to_tuple(x), 0))
 
 
 def is_major(mode: Path, stride: Tree) -> bool:
-    """Whether `mode` starts with a stride of 1."""
+    """Test whether a mode starts with a stride of 1.
+
+    Args:
+        mode: The index of a mode, or the path to a nested one. None means the whole.
+        stride: The strides of a layout.
+
+    Returns:
+        True if the first stride of that mode is known to be 1.
+    """
     return same(front(_follow(stride, mode)), 1)
 
 
 def leading_dim(shape: Tree, stride: Tree) -> int | tuple[int, ...] | None:
-    """The position of the first mode with stride 1 and an extent other than 1, or None."""
+    """Find the first mode that has stride 1 and an extent other than 1.
+
+    Args:
+        shape: The shape of a layout.
+        stride: Its strides.
+
+    Returns:
+        The mode's index, its path if it is nested, or None if there is no such mode.
+
+    Example:
+        >>> cute.leading_dim((4, 8), (8, 1))
+        1
+    """
     marks = tuples.transform_leaf(lambda s, d: int(same(d, 1) and not same(s, 1)), shape, stride)
     return tuples.find(marks, 1)
 
 
 def flatten(a: Any) -> Any:
-    """`a` with its leaves as its top-level modes.
+    """Remove all nesting, so that the leaves become the top-level modes.
 
-    >>> print(flatten(Layout(((2, 3), 4))))
-    (2,3,4):(1,2,6)
+    Args:
+        a: A tuple, a layout or a tensor.
+
+    Returns:
+        A flat value of the same kind as `a`.
+
+    Example:
+        >>> print(flatten(Layout(((2, 3), 4))))
+        (2,3,4):(1,2,6)
     """
     return _restructure(a, lambda x: flatten_to_tuple(x) if isinstance(x, tuple) else x)
 
 
 def group_modes(input: Any, begin: int, end: int | None = None) -> Any:
-    """Gather the modes from `begin` up to `end` into one.
+    """Gather the modes from `begin` up to `end` into one nested mode.
 
-    >>> print(group_modes(Layout((2, 3, 4)), 0, 2))
-    ((2,3),4):((1,2),6)
+    Args:
+        input: A tuple, a layout or a tensor.
+        begin: The first mode of the group. A negative index counts from the end.
+        end: The mode after its last. By default the group runs to the end.
+
+    Returns:
+        The regrouped value, of the same kind as `input`.
+
+    Raises:
+        LayoutError: If the range is empty or out of bounds.
+
+    Example:
+        >>> print(group_modes(Layout((2, 3, 4)), 0, 2))
+        ((2,3),4):((1,2),6)
     """
     count = rank(input)
     begin, end = (tuples.as_count(at, "mode") for at in (begin, count if end is None else end))
@@ -237,34 +406,83 @@ def _extend(input: Any, elem: Any, up_to_rank: int | None, *, at_end: bool) -> A
 
 
 def append(input: Any, elem: Any, up_to_rank: int | None = None) -> Any:
-    """Add `elem` as a last mode: once, or until there are `up_to_rank` modes.
+    """Add `elem` as a last mode.
 
-    >>> append((2, 3), 1, up_to_rank=4)
-    (2, 3, 1, 1)
+    Args:
+        input: A tuple, a layout or a tensor.
+        elem: The mode to add. For a layout or a tensor, it is a layout or a shape.
+        up_to_rank: Add modes until there are this many. By default one is added.
+
+    Returns:
+        The extended value, of the same kind as `input`.
+
+    Raises:
+        LayoutError: If `input` has more than `up_to_rank` modes.
+
+    Example:
+        >>> append((2, 3), 1, up_to_rank=4)
+        (2, 3, 1, 1)
     """
     return _extend(input, elem, up_to_rank, at_end=True)
 
 
 def prepend(input: Any, elem: Any, up_to_rank: int | None = None) -> Any:
-    """Add `elem` as a first mode: once, or until there are `up_to_rank` modes."""
+    """Add `elem` as a first mode.
+
+    Args:
+        input: A tuple, a layout or a tensor.
+        elem: The mode to add. For a layout or a tensor, it is a layout or a shape.
+        up_to_rank: Add modes until there are this many. By default one is added.
+
+    Returns:
+        The extended value, of the same kind as `input`.
+
+    Raises:
+        LayoutError: If `input` has more than `up_to_rank` modes.
+    """
     return _extend(input, elem, up_to_rank, at_end=False)
 
 
 def append_ones(t: Any, up_to_rank: int | None = None) -> Any:
-    """Append modes of extent 1."""
+    """Append modes of extent 1.
+
+    Args:
+        t: A tuple, a layout or a tensor.
+        up_to_rank: Add modes until there are this many. By default one is added.
+
+    Returns:
+        The extended value, of the same kind as `t`.
+    """
     return append(t, 1, up_to_rank)
 
 
 def prepend_ones(t: Any, up_to_rank: int | None = None) -> Any:
-    """Prepend modes of extent 1."""
+    """Prepend modes of extent 1.
+
+    Args:
+        t: A tuple, a layout or a tensor.
+        up_to_rank: Add modes until there are this many. By default one is added.
+
+    Returns:
+        The extended value, of the same kind as `t`.
+    """
     return prepend(t, 1, up_to_rank)
 
 
 def slice_(src: Any, coord: Tree) -> Any:
-    """The modes where `coord` holds None. A tensor or composed layout also moves to the others.
+    """Keep the modes where `coord` holds None.
 
-    >>> print(slice_(Layout((2, 3, 4)), (None, 1, None)), slice_((128, 256, 64), (None, 0, None)))
-    (2,4):(1,6) (128, 64)
+    Args:
+        src: A tuple, a layout or a tensor.
+        coord: None for each mode to keep, and an index into each of the others.
+
+    Returns:
+        The kept modes. A tensor or a composed layout also moves to the offset of the indices; a
+        plain layout drops that offset, which `slice_and_offset` returns.
+
+    Example:
+        >>> print(slice_(Layout((2, 3, 4)), (None, 1, None)), slice_((128, 256, 64), (None, 0, None)))
+        (2,4):(1,6) (128, 64)
     """
     if not isinstance(src, Shaped):
         return tuples.keep_modes(tuples.as_tree(src), tuples.as_tree(coord), sliced=True)
@@ -272,15 +490,35 @@ def slice_(src: Any, coord: Tree) -> Any:
 
 
 def dice(src: Any, dicer: Tree) -> Any:
-    """The modes where `dicer` does not hold None: those that `slice_` drops."""
+    """Keep the modes where `dicer` does not hold None: those that `slice_` drops.
+
+    Args:
+        src: A tuple, a layout or a tensor.
+        dicer: None for each mode to drop, and any integer for each of the others.
+
+    Returns:
+        The kept modes, of the same kind as `src`.
+
+    Example:
+        >>> cute.dice((128, 256, 64), (1, None, 1))
+        (128, 64)
+    """
     return _restructure(src, lambda x: tuples.keep_modes(x, tuples.as_tree(dicer), sliced=False))
 
 
 def slice_and_offset(coord: Tree, src: Layout | ComposedLayout) -> tuple[Any, Leaf]:
-    """``slice_(src, coord)``, and the offset to add to its values.
+    """Slice a layout, and also return the offset at which the slice starts.
 
-    >>> print(*slice_and_offset((None, 2), Layout((4, 8))))
-    (4):(1) 8
+    Args:
+        coord: None for each mode to keep, and an index into each of the others.
+        src: A layout, which may be composed.
+
+    Returns:
+        ``slice_(src, coord)``, and the offset to add to its values.
+
+    Example:
+        >>> print(*slice_and_offset((None, 2), Layout((4, 8))))
+        (4):(1) 8
     """
     if isinstance(src, ComposedLayout):
         return slice_(src, coord), 0
@@ -288,7 +526,19 @@ def slice_and_offset(coord: Tree, src: Layout | ComposedLayout) -> tuple[Any, Le
 
 
 def crd2idx(coord: Tree, layout: Any) -> Any:
-    """The value of `layout` at `coord`, in which None counts as 0. A shape is column-major."""
+    """Evaluate a layout at a coordinate.
+
+    Args:
+        coord: A coordinate or an index. None in it counts as 0.
+        layout: A layout, or a shape, which stands for its column-major layout.
+
+    Returns:
+        The offset.
+
+    Example:
+        >>> cute.crd2idx((1, 2), (4, 8))
+        9
+    """
     function = layout if isinstance(layout, ComposedLayout) else as_layout(layout)
     at = tuples.as_int_tuple(coord, "coordinate", allow_none=True)
     return function(tuples.transform_leaf(lambda part: 0 if part is None else part, at))

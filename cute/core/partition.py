@@ -49,10 +49,21 @@ def _check_rank(tensor: Shaped, needed: int, user: str) -> None:
 
 
 def make_layout_tv(thr_layout: Layout, val_layout: Layout) -> tuple[Tree, Layout]:
-    """The tile, and its TV layout, in which the threads `thr_layout` each hold `val_layout`.
+    """Compute the tile that a grid of threads covers, and its thread-value (TV) layout.
 
-    >>> print(*make_layout_tv(Layout((2, 4), (4, 1)), Layout((1, 8))))
-    (2, 32) ((4,2),8):((16,1),2)
+    Args:
+        thr_layout: A compact layout from a position in the grid of threads to a thread's index.
+        val_layout: A compact layout from a position in one thread's block to a value's index.
+
+    Returns:
+        The shape of the tile, and the layout from (thread, value) to a column-major index into it.
+
+    Raises:
+        LayoutError: If a layout does not give 0, 1, 2, ... once each, or has run-time values.
+
+    Example:
+        >>> print(*make_layout_tv(Layout((2, 4), (4, 1)), Layout((1, 8))))
+        (2, 32) ((4,2),8):((16,1),2)
     """
     threads, values = as_layout(thr_layout), as_layout(val_layout)
     _check_numbering(threads, "thread")

@@ -55,10 +55,23 @@ def _downcast(layout: Layout, factor: int) -> Layout:
 
 
 def recast_layout(new_type_bits: int, old_type_bits: int, src_layout: Any) -> Any:
-    """The layout of the same memory, with elements of another width.
+    """Compute the layout of the same memory, counted in elements of another width.
 
-    >>> print(recast_layout(32, 16, Layout((4, 8), (8, 1))))
-    (4,4):(4,1)
+    Args:
+        new_type_bits: The width of the new elements.
+        old_type_bits: The width of the elements that `src_layout` counts.
+        src_layout: A layout, which may be swizzled.
+
+    Returns:
+        A layout in the new elements.
+
+    Raises:
+        LayoutError: If the strides do not fit wider elements, or there is no mode of stride 1 in
+            which to split them into narrower ones.
+
+    Example:
+        >>> print(recast_layout(32, 16, Layout((4, 8), (8, 1))))
+        (4,4):(4,1)
     """
     if not all(type(bits) is int and bits > 0 for bits in (new_type_bits, old_type_bits)):
         raise LayoutError(

@@ -60,15 +60,23 @@ def merged(
 
 @on_domain
 def coalesce(input: Layout, target_profile: Tree = None) -> Layout:
-    """The layout with the fewest modes that maps each index as `input` does.
+    """Merge modes, to give the layout with the fewest that maps each index as `input` does.
 
-    With `target_profile`, each mode of the profile is coalesced on its own. Modes with run-time
-    extents merge if that is right for every value, as in ``(4,n):(1,4)`` and ``(n,m):(1,n)``.
+    Modes with run-time extents merge if that is right for every value, as in ``(4,n):(1,4)`` and
+    ``(n,m):(1,n)``.
 
     Law: ``coalesce(a)(i) == a(i)`` for ``i < size(a)``, and the size is kept.
 
-    >>> print(coalesce(Layout((2, (1, 6)), (1, (6, 2)))))
-    12:1
+    Args:
+        input: A layout or a tensor.
+        target_profile: A tuple whose nesting is kept: each of its modes is coalesced on its own.
+
+    Returns:
+        The simplified layout, or a tensor if `input` is one.
+
+    Example:
+        >>> print(coalesce(Layout((2, (1, 6)), (1, (6, 2)))))
+        12:1
     """
     return _coalesce(input, target_profile, run_time=True)
 
@@ -87,10 +95,18 @@ def _coalesce(layout: Layout, profile: Tree, *, run_time: bool) -> Layout:
 
 @on_domain
 def filter_zeros(input: Layout, target_profile: Tree = None) -> Layout:
-    """Give extent 1 to each mode whose stride, or whose entry in `target_profile`, is 0.
+    """Give extent 1 to each mode whose stride is 0.
 
-    >>> print(filter_zeros(Layout((3, 5), (0, 1))))
-    (1,5):(0,1)
+    Args:
+        input: A layout or a tensor.
+        target_profile: Numbers to test for 0, in place of the strides.
+
+    Returns:
+        A layout or a tensor with the same modes and strides.
+
+    Example:
+        >>> print(filter_zeros(Layout((3, 5), (0, 1))))
+        (1,5):(0,1)
     """
     guide = input.stride if target_profile is None else as_tree(target_profile)
     return unchecked_layout(without_broadcasts(input.shape, guide), input.stride)
@@ -100,7 +116,14 @@ def filter_zeros(input: Layout, target_profile: Tree = None) -> Layout:
 def filter(input: Layout) -> Layout:
     """Drop the modes of stride 0, and coalesce the rest. The set of offsets is kept.
 
-    >>> print(filter(Layout((4, 3, 2), (1, 0, 4))))
-    8:1
+    Args:
+        input: A layout or a tensor.
+
+    Returns:
+        The simplified layout, or a tensor if `input` is one.
+
+    Example:
+        >>> print(filter(Layout((4, 3, 2), (1, 0, 4))))
+        8:1
     """
     return coalesce(filter_zeros(input))

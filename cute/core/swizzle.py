@@ -26,8 +26,15 @@ class Swizzle(Static, Drawn):
     It XORs `num_bits` bits, from bit `num_base` up, with those `num_shift` places higher.
     A negative shift exchanges the two roles.
 
-    >>> print(Swizzle(2, 0, 2), [Swizzle(2, 0, 2)(i) for i in range(4, 8)])
-    S<2,0,2> [5, 4, 7, 6]
+    Args:
+        num_bits: How many bits are changed.
+        num_base: How many of the lowest bits are left alone.
+        num_shift: The distance between the two groups of bits. Its magnitude is at least
+            `num_bits`.
+
+    Example:
+        >>> print(Swizzle(2, 0, 2), [Swizzle(2, 0, 2)(i) for i in range(4, 8)])
+        S<2,0,2> [5, 4, 7, 6]
     """
 
     num_bits: int
@@ -63,7 +70,18 @@ class Swizzle(Static, Drawn):
         return offset ^ (offset & mask) << -self.num_shift
 
     def rescaled(self, new_bits: int, old_bits: int) -> Swizzle:
-        """The same permutation of memory, for offsets counted in units of another size."""
+        """Express the same permutation of memory for offsets in units of another size.
+
+        Args:
+            new_bits: The width of the new unit.
+            old_bits: The width of the unit that this swizzle counts.
+
+        Returns:
+            A swizzle with another `num_base`.
+
+        Raises:
+            LayoutError: If this swizzle moves pieces smaller than the new unit.
+        """
         base = self.num_base + old_bits.bit_length() - new_bits.bit_length()
         if base < 0 and self.num_bits:
             raise LayoutError(
@@ -82,10 +100,14 @@ NO_SWIZZLE = Swizzle(0, 4, 3)
 class ComposedLayout(Shaped, Drawn):
     """The function ``inner(offset + outer(coord))``.
 
-    `inner` is a swizzle or a layout; or a Python function, which is called for each element.
-
     The shared-memory layouts of wgmma and TMA have `element_bits` set: their swizzle acts on byte
     addresses, as the hardware's does, and moves onto the pointer of a tensor made with them.
+
+    Args:
+        inner: A swizzle or a layout; or a Python function, which is called for each element.
+        offset: What is added to the result of `outer`.
+        outer: The layout that is applied first.
+        element_bits: The width of an element if `inner` acts on byte addresses, or else None.
     """
 
     __slots__ = ("element_bits", "inner", "offset", "outer")
@@ -148,30 +170,64 @@ class ComposedLayout(Shaped, Drawn):
 
 
 def make_swizzle(b: int, m: int, s: int) -> Swizzle:
-    """The `Swizzle` of `b` bits from bit `m`, with shift `s`."""
+    """Make the swizzle that XORs `b` bits, from bit `m` up, with the bits `s` places higher.
+
+    Args:
+        b: How many bits are changed.
+        m: How many of the lowest bits are left alone.
+        s: The shift. Its magnitude is at least `b`.
+
+    Returns:
+        ``Swizzle(b, m, s)``.
+
+    Example:
+        >>> cute.make_swizzle(3, 0, 3)(9)
+        8
+    """
     return Swizzle(*(tuples.as_count(field, "swizzle field") for field in (b, m, s)))
 
 
 def make_composed_layout(inner: Any, offset: Tree, outer: Layout) -> ComposedLayout:
-    """The layout ``coord -> inner(offset + outer(coord))``.
+    """Make the layout ``coord -> inner(offset + outer(coord))``.
 
-    `inner` is a swizzle, a layout, or a Python function. `cosize` is that of `outer` alone.
+    Args:
+        inner: A swizzle or a layout; or a Python function, which is called for each element.
+        offset: What is added to the result of `outer`.
+        outer: The layout that is applied first.
 
-    >>> tile = make_composed_layout(make_swizzle(3, 0, 3), 0, Layout((8, 8), (8, 1)))
-    >>> print(tile, tile(1, 0))
-    S<3,0,3> o 0 o (8,8):(8,1) 9
+    Returns:
+        A composed layout. Its `cosize` is that of `outer` alone.
+
+    Example:
+        >>> tile = make_composed_layout(make_swizzle(3, 0, 3), 0, Layout((8, 8), (8, 1)))
+        >>> print(tile, tile(1, 0))
+        S<3,0,3> o 0 o (8,8):(8,1) 9
     """
     return ComposedLayout(inner, offset, outer)
 
 
 def get_swizzle_portion(layout: Layout | ComposedLayout) -> Swizzle:
-    """The swizzle of a composed layout; for any other layout, one that changes nothing."""
+    """Return the swizzle of a composed layout.
+
+    Args:
+        layout: A plain or composed layout.
+
+    Returns:
+        Its swizzle. If it has none, a swizzle that changes nothing.
+    """
     swizzled = isinstance(layout, ComposedLayout) and isinstance(layout.inner, Swizzle)
     return layout.inner if swizzled else NO_SWIZZLE  # type: ignore[union-attr]
 
 
 def get_nonswizzle_portion(layout: Layout | ComposedLayout) -> Layout | ComposedLayout:
-    """The layout under the swizzle, if there is one."""
+    """Return a layout without its swizzle.
+
+    Args:
+        layout: A plain or composed layout.
+
+    Returns:
+        The layout under the swizzle, or `layout` itself if it has none.
+    """
     if isinstance(layout, ComposedLayout) and isinstance(layout.inner, Swizzle):
         outer: Layout | ComposedLayout = layout.outer
         return outer

@@ -114,9 +114,15 @@ class NoLengthError(TraceError, TypeError):
 
 
 class Tensor(Shaped, Operators):
-    """Elements at ``iterator + layout(coord)``.
+    """An iterator seen through a layout: the elements at ``iterator + layout(coord)``.
 
     ``tensor[coord]`` reads an element, or slices if `coord` holds None (or ``:``).
+
+    Make one with `make_tensor`, or pass an array to a jit function.
+
+    Args:
+        iterator: A pointer, or the first coordinate of a tensor of coordinates.
+        layout: The layout from coordinates to offsets.
     """
 
     __slots__ = ("iterator", "layout")
@@ -257,15 +263,31 @@ class Tensor(Shaped, Operators):
     __int__ = __float__
 
     def load(self) -> Any:
-        """All the elements as a `TensorSSA`, read with the widest accesses that are safe."""
+        """Read all the elements, with the widest accesses that are safe.
+
+        Returns:
+            A `TensorSSA` of the tensor's shape, which must be known at compile time.
+        """
         return self._memory.read_all(self)
 
     def store(self, data: Any) -> None:
-        """Write a `TensorSSA` of the same size and element type."""
+        """Write all the elements.
+
+        Args:
+            data: A `TensorSSA` of the same size and element type.
+
+        Raises:
+            ArgumentError: If `data` has another type. Convert it with `TensorSSA.to`.
+            LayoutError: If the shapes do not match.
+        """
         self._memory.write_all(self, data)
 
     def fill(self, value: Any) -> None:
-        """Set every element to the scalar `value`."""
+        """Set every element to one value.
+
+        Args:
+            value: A scalar, which is converted to the element type.
+        """
         self._memory.fill(self, value)
 
     def __repr__(self) -> str:
@@ -282,18 +304,37 @@ def check_tensor(x: object, role: str) -> Tensor:
 
 
 def make_identity_tensor(shape: Tree) -> Tensor:
-    """The tensor whose element at each coordinate is that coordinate.
+    """Make the tensor whose element at each coordinate is that coordinate.
 
     Tile and partition it as you do the data, to learn which elements a thread has.
 
-    >>> make_identity_tensor((4, 8))[None, 2][3]
-    (3, 2)
+    Args:
+        shape: An integer, or a nested tuple of integers. They may be run-time values.
+
+    Returns:
+        A tensor of coordinates, which uses no memory.
+
+    Example:
+        >>> make_identity_tensor((4, 8))[None, 2][3]
+        (3, 2)
     """
     layout = make_identity_layout(shape)
     return Tensor(tuples.repeat_like(0, layout.shape), layout)
 
 
 def domain_offset(coord: Tree, tensor: Tensor) -> Tensor:
-    """The tensor of the same layout that starts at `coord`."""
+    """Move the origin of a tensor to `coord`.
+
+    Args:
+        coord: The coordinate of the new first element.
+        tensor: The tensor to move.
+
+    Returns:
+        A tensor with the same layout. Its extents are not reduced.
+
+    Example:
+        >>> cute.domain_offset((1, 2), cute.make_identity_tensor((4, 8)))[1, 1]
+        (2, 3)
+    """
     domain = as_layout(check_tensor(tensor, "the second argument").domain)
     return tensor.with_domain(domain, modes.crd2idx(coord, domain))

@@ -85,58 +85,133 @@ def _apply(form: Callable[[Split, Layout, Any], Layout], split: Split, x: Any, t
 def logical_divide(target: Shaped, tiler: Any) -> Any:
     """Split `target` into (tile, rest); with a tuple for `tiler`, split each mode in that way.
 
-    A last tile that reaches past the end is kept, so the rest rounds up. None skips a mode.
+    A last tile that reaches past the end is kept, so the rest rounds up.
 
     Law: ``logical_divide(a, t) == composition(a, (t, complement(t, size(a))))``.
 
-    >>> print(logical_divide(Layout((8, 6), (6, 1)), (4, 2)))
-    ((4,2),(2,3)):((6,24),(1,2))
+    Args:
+        target: The layout or tensor to divide.
+        tiler: A layout or an integer, or a tuple with one for each mode. None skips a mode.
+
+    Returns:
+        The divided layout, or a tensor if `target` is one.
+
+    Raises:
+        LayoutError: If the tile is empty, or no layout describes the result.
+
+    Example:
+        >>> print(logical_divide(Layout((8, 6), (6, 1)), (4, 2)))
+        ((4,2),(2,3)):((6,24),(1,2))
     """
     return _apply(_logical, _divide, target, tiler)
 
 
 def zipped_divide(target: Shaped, tiler: Any) -> Any:
-    """`logical_divide`, regrouped as ((tile M, tile N), (rest M, rest N, ...)).
+    """Divide into tiles, with the tile as the first mode and the choice of tile as the second.
 
-    >>> print(zipped_divide(Layout((10, 6), (6, 1)), (4, 3)))
-    ((4,3),(3,2)):((6,1),(24,3))
+    Args:
+        target: The layout or tensor to divide.
+        tiler: A layout or an integer, or a tuple with one for each mode. None skips a mode.
+
+    Returns:
+        `logical_divide`, regrouped as ((tile M, tile N), (rest M, rest N, ...)).
+
+    Example:
+        >>> print(zipped_divide(Layout((10, 6), (6, 1)), (4, 3)))
+        ((4,3),(3,2)):((6,1),(24,3))
     """
     return _apply(_zipped, _divide, target, tiler)
 
 
 def tiled_divide(target: Shaped, tiler: Any) -> Any:
-    """`logical_divide`, regrouped as ((tile M, tile N), rest M, rest N, ...)."""
+    """Divide into tiles, with the tile as the first mode and the rest as separate modes.
+
+    Args:
+        target: The layout or tensor to divide.
+        tiler: A layout or an integer, or a tuple with one for each mode. None skips a mode.
+
+    Returns:
+        `logical_divide`, regrouped as ((tile M, tile N), rest M, rest N, ...).
+
+    Example:
+        >>> print(cute.tiled_divide(cute.Layout((8, 6)), (4, 3)))
+        ((4,3),2,2):((1,8),4,24)
+    """
     return _apply(_tiled, _divide, target, tiler)
 
 
 def flat_divide(target: Shaped, tiler: Any) -> Any:
-    """`logical_divide`, regrouped as (tile M, tile N, rest M, rest N, ...)."""
+    """Divide into tiles, with every part as a top-level mode.
+
+    Args:
+        target: The layout or tensor to divide.
+        tiler: A layout or an integer, or a tuple with one for each mode. None skips a mode.
+
+    Returns:
+        `logical_divide`, regrouped as (tile M, tile N, rest M, rest N, ...).
+
+    Example:
+        >>> print(cute.flat_divide(cute.Layout((8, 6)), (4, 3)))
+        (4,3,2,2):(1,8,4,24)
+    """
     return _apply(_flat, _divide, target, tiler)
 
 
 def logical_product(block: Shaped, tiler: Any) -> Any:
-    """(block, copies): `block` repeated in the pattern of `tiler`, or mode by mode for a tuple.
+    """Repeat `block` in the pattern of `tiler`; with a tuple for `tiler`, repeat each mode.
 
     Law: mode 0 is `block`, and mode 1 is ``composition(complement(block), tiler)``.
 
-    >>> print(logical_product(Layout(4, 1), 2))
-    (4,2):(1,4)
+    Args:
+        block: The layout or tensor to repeat.
+        tiler: A layout or an integer, or a tuple with one for each mode. None skips a mode.
+
+    Returns:
+        A layout of (block, copies), or one such pair for each mode of a tuple.
+
+    Example:
+        >>> print(logical_product(Layout(4, 1), 2))
+        (4,2):(1,4)
     """
     return _apply(_logical, _multiply, block, tiler)
 
 
 def zipped_product(block: Shaped, tiler: Any) -> Any:
-    """`logical_product`, regrouped as ((M, N), (copies in M, copies in N, ...))."""
+    """Repeat `block`, with the block as the first mode and the copies as the second.
+
+    Args:
+        block: The layout or tensor to repeat.
+        tiler: A layout or an integer, or a tuple with one for each mode. None skips a mode.
+
+    Returns:
+        `logical_product`, regrouped as ((M, N), (copies in M, copies in N, ...)).
+    """
     return _apply(_zipped, _multiply, block, tiler)
 
 
 def tiled_product(block: Shaped, tiler: Any) -> Any:
-    """`logical_product`, regrouped as ((M, N), copies in M, copies in N, ...)."""
+    """Repeat `block`, with the block as the first mode and the copies as separate modes.
+
+    Args:
+        block: The layout or tensor to repeat.
+        tiler: A layout or an integer, or a tuple with one for each mode. None skips a mode.
+
+    Returns:
+        `logical_product`, regrouped as ((M, N), copies in M, copies in N, ...).
+    """
     return _apply(_tiled, _multiply, block, tiler)
 
 
 def flat_product(block: Shaped, tiler: Any) -> Any:
-    """`logical_product`, regrouped as (M, N, copies in M, copies in N, ...)."""
+    """Repeat `block`, with every part as a top-level mode.
+
+    Args:
+        block: The layout or tensor to repeat.
+        tiler: A layout or an integer, or a tuple with one for each mode. None skips a mode.
+
+    Returns:
+        `logical_product`, regrouped as (M, N, copies in M, copies in N, ...).
+    """
     return _apply(_flat, _multiply, block, tiler)
 
 
@@ -151,28 +226,57 @@ def _interleave(block: Shaped, tiler: Any, *, block_first: bool) -> Any:
 
 
 def blocked_product(block: Shaped, tiler: Layout) -> Any:
-    """Whole copies of `block`, arranged as `tiler` is: ((M, copies), (N, copies)).
+    """Arrange whole copies of `block` side by side, in the pattern of `tiler`.
 
-    >>> print(blocked_product(Layout((2, 2)), Layout((3, 4))))
-    ((2,3),(2,4)):((1,4),(2,12))
+    Args:
+        block: The layout or tensor to repeat.
+        tiler: The layout of the copies.
+
+    Returns:
+        A layout of ((M, copies), (N, copies)).
+
+    Example:
+        >>> print(blocked_product(Layout((2, 2)), Layout((3, 4))))
+        ((2,3),(2,4)):((1,4),(2,12))
     """
     return _interleave(block, tiler, block_first=True)
 
 
 def raked_product(block: Shaped, tiler: Layout) -> Any:
-    """Interleaved copies of `block`: ((copies, M), (copies, N)).
+    """Interleave copies of `block`, in the pattern of `tiler`.
 
-    >>> print(raked_product(Layout((2, 2)), Layout((3, 4))))
-    ((3,2),(4,2)):((4,1),(12,2))
+    Args:
+        block: The layout or tensor to repeat.
+        tiler: The layout of the copies.
+
+    Returns:
+        A layout of ((copies, M), (copies, N)).
+
+    Example:
+        >>> print(raked_product(Layout((2, 2)), Layout((3, 4))))
+        ((3,2),(4,2)):((4,1),(12,2))
     """
     return _interleave(block, tiler, block_first=False)
 
 
 def tile_to_shape(atom: Shaped, trg_shape: Tree, order: Tree = None) -> Any:
-    """Repeat `atom` until it fills `trg_shape`, through the modes from lowest `order` to highest.
+    """Repeat `atom` until it fills `trg_shape`.
 
-    >>> print(tile_to_shape(Layout((2, 2), (2, 1)), (4, 6), order=(1, 0)))
-    ((2,2),(2,3)):((2,12),(1,4))
+    Args:
+        atom: The layout to repeat, which may be swizzled.
+        trg_shape: The shape to fill.
+        order: A number for each mode. The copies are laid out from the mode with the lowest to that
+            with the highest, by default from left to right.
+
+    Returns:
+        A layout whose modes have the sizes of `trg_shape`.
+
+    Raises:
+        LayoutError: If the atom does not divide the shape.
+
+    Example:
+        >>> print(tile_to_shape(Layout((2, 2), (2, 1)), (4, 6), order=(1, 0)))
+        ((2,2),(2,3)):((2,12),(1,4))
     """
     target = tuples.product_each(tuples.as_int_tuple(trg_shape, "shape"))
     block = append_ones(atom, max(len(target), rank(domain_of(atom))))
@@ -189,10 +293,19 @@ def tile_to_shape(atom: Shaped, trg_shape: Tree, order: Tree = None) -> Any:
 
 
 def ceil_div(input: Any, tiler: Any) -> Tree:
-    """Divide, rounding up: how many tiles cover a shape.
+    """Divide and round up, to count the tiles that cover a shape.
 
-    >>> ceil_div(1000, 128), ceil_div((10, 6), (4, 3))
-    (8, (3, 2))
+    Args:
+        input: An integer, a shape, a layout or a tensor. A tile or a `TensorSSA` is divided element
+            by element.
+        tiler: The divisor: an integer, a shape or a layout.
+
+    Returns:
+        The number of tiles in each mode.
+
+    Example:
+        >>> ceil_div(1000, 128), ceil_div((10, 6), (4, 3))
+        (8, (3, 2))
     """
     if any(isinstance(x, Operators) and hasattr(x, "shape") for x in (input, tiler)):
         values: Any = input  # A tile or a vector stands for its elements, not for its shape.
@@ -203,13 +316,22 @@ def ceil_div(input: Any, tiler: Any) -> Tree:
 
 
 def local_tile(input: Shaped, tiler: Any, coord: Tree, proj: Tree = None) -> Any:
-    """The tile at `coord`, followed by the modes of the rest where `coord` holds None.
+    """Divide `input` into tiles, and select one, as a block does to find its part of a tensor.
 
-    `proj` first drops the entries of `tiler` and `coord` where it holds None. Entries of `coord`
-    past its end stay, and choose along the modes that `tiler` leaves whole.
+    Args:
+        input: The layout or tensor to divide.
+        tiler: The shape of a tile, or any tiler that `zipped_divide` takes.
+        coord: The index of the tile in each mode. None keeps all the tiles of that mode.
+        proj: Drops the entries of `tiler` and `coord` where it holds None, so that one (M, N, K)
+            tiler serves A, B and C. Entries of `coord` past its end stay, and choose along the
+            modes that `tiler` leaves whole.
 
-    >>> print(local_tile(Layout((8, 12), (12, 1)), (4, 3), (1, None)))
-    (4,3,4):(12,1,3)
+    Returns:
+        The modes of the tile, followed by a mode for each None in `coord`.
+
+    Example:
+        >>> print(local_tile(Layout((8, 12), (12, 1)), (4, 3), (1, None)))
+        (4,3,4):(12,1,3)
     """
     if proj is not None:
         extra = rank(coord) - rank(proj) if isinstance(proj, tuple | list) else 0
@@ -224,10 +346,23 @@ def local_tile(input: Shaped, tiler: Any, coord: Tree, proj: Tree = None) -> Any
 
 
 def local_partition(target: Shaped, tiler: Any, index: Leaf, proj: Tree = 1) -> Any:
-    """The elements of `target` that thread `index` gets when the threads `tiler` tile it.
+    """Tile `target` with a grid of threads, and select the elements of one thread.
 
-    >>> print(local_partition(Layout((8, 6)), Layout((4, 2)), 5))
-    (2,3):(4,16)
+    Args:
+        target: The layout or tensor to divide.
+        tiler: The layout from a position in the grid to a thread's index.
+        index: The thread's index.
+        proj: Drops the modes of `tiler` where it holds None.
+
+    Returns:
+        The thread's element of every tile.
+
+    Raises:
+        LayoutError: If there is no such thread.
+
+    Example:
+        >>> print(local_partition(Layout((8, 6)), Layout((4, 2)), 5))
+        (2,3):(4,16)
     """
     threads, index = as_layout(tiler), tuples.as_int_tuple(index, "thread index")
     count = cosize(threads) if modes.is_static(threads) else None
@@ -242,10 +377,22 @@ def local_partition(target: Shaped, tiler: Any, index: Leaf, proj: Tree = 1) -> 
 
 
 def make_layout_image_mask(lay: Layout, coord: Tree, mode: int) -> Any:
-    """A 16-bit mask of the values of `lay` along `mode` through `coord`, for TMA multicast.
+    """Compute a TMA multicast mask: a bit for each value of `lay` along `mode` through `coord`.
 
-    >>> bin(make_layout_image_mask(Layout((2, 4)), (1, 3), mode=1))
-    '0b10101010'
+    Args:
+        lay: A compile-time layout from a block's position in its cluster to its rank.
+        coord: The position of one block.
+        mode: The mode along which blocks share the data.
+
+    Returns:
+        A 16-bit mask.
+
+    Raises:
+        LayoutError: If `lay` has a value above 15.
+
+    Example:
+        >>> bin(make_layout_image_mask(Layout((2, 4)), (1, 3), mode=1))
+        '0b10101010'
     """
     mode = tuples.as_count(mode, "mode")
     along = modes.static(modes.get(lay, mode))

@@ -29,10 +29,17 @@ def deeper(depth: int) -> int:
 
 
 def pretty_str(x: Any) -> str:
-    """`x` as CuTe prints it.
+    """Format a value as CuTe prints it.
 
-    >>> pretty_str(((2, 3), (4,), None))
-    '((2,3),(4),_)'
+    Args:
+        x: A nested tuple, or any other value.
+
+    Returns:
+        The text, with ``_`` for None and ``?`` for a run-time integer.
+
+    Example:
+        >>> pretty_str(((2, 3), (4,), None))
+        '((2,3),(4),_)'
     """
     if isinstance(x, tuple | list):
         return f"({','.join(map(pretty_str, x))})"
@@ -102,10 +109,17 @@ def zip_modes(a: Tree, b: Tree, what: str) -> Iterator[tuple[Tree, Tree]]:
 
 
 def flatten_to_tuple(x: Tree) -> tuple[Leaf, ...]:
-    """The leaves, left to right.
+    """List the leaves of a nested tuple, from left to right.
 
-    >>> flatten_to_tuple(((1, 2), (3, (4,))))
-    (1, 2, 3, 4)
+    Args:
+        x: A nested tuple, or a single leaf.
+
+    Returns:
+        A flat tuple.
+
+    Example:
+        >>> flatten_to_tuple(((1, 2), (3, (4,))))
+        (1, 2, 3, 4)
     """
     if not isinstance(x, tuple):
         return (x,)
@@ -115,8 +129,19 @@ def flatten_to_tuple(x: Tree) -> tuple[Leaf, ...]:
 def unflatten(sequence: Iterable[Any], profile: Tree) -> Tree:
     """Nest the items of `sequence` as `profile` is nested.
 
-    >>> unflatten([1, 2, 3], ((0, 0), 0))
-    ((1, 2), 3)
+    Args:
+        sequence: One item for each leaf of `profile`.
+        profile: A nested tuple, whose leaves are ignored.
+
+    Returns:
+        The nested items.
+
+    Raises:
+        LayoutError: If the numbers of items and of leaves differ.
+
+    Example:
+        >>> unflatten([1, 2, 3], ((0, 0), 0))
+        ((1, 2), 3)
     """
     items = list(sequence)
     if len(items) != len(flatten_to_tuple(profile)):
@@ -131,8 +156,16 @@ def unflatten(sequence: Iterable[Any], profile: Tree) -> Tree:
 def transform_leaf(f: Callable[..., Any], *args: Tree) -> Tree:
     """Apply `f` to corresponding leaves, keeping the nesting of the first argument.
 
-    >>> transform_leaf(lambda a, b: a + b, (1, (2, 3)), (10, (20, 30)))
-    (11, (22, 33))
+    Args:
+        f: A function with one parameter for each of `args`.
+        *args: Tuples that are nested alike.
+
+    Returns:
+        The results of `f`, nested like the first tuple.
+
+    Example:
+        >>> transform_leaf(lambda a, b: a + b, (1, (2, 3)), (10, (20, 30)))
+        (11, (22, 33))
     """
     if not isinstance(args[0], tuple):
         return f(*args)
@@ -142,33 +175,67 @@ def transform_leaf(f: Callable[..., Any], *args: Tree) -> Tree:
 
 
 def transform_apply(*args: Tree, f: Callable[..., Any], g: Callable[..., Any]) -> Any:
-    """``g(f(a[0], b[0], ...), f(a[1], b[1], ...), ...)`` for the tuples `a`, `b`, ..."""
+    """Apply `f` to corresponding top-level modes, and pass all the results to `g`.
+
+    Args:
+        *args: Tuples with the same number of modes.
+        f: A function with one parameter for each of `args`.
+        g: A function with one parameter for each mode.
+
+    Returns:
+        ``g(f(a[0], b[0], ...), f(a[1], b[1], ...), ...)`` for the tuples `a`, `b`, ...
+    """
     for other in args[1:]:
         zip_modes(modes(args[0]), modes(other), "tuple")
     return g(*(f(*items) for items in zip(*map(modes, args), strict=True)))
 
 
 def tuple_cat(*tuples: Tree) -> tuple[Tree, ...]:
-    """Concatenate tuples; a leaf counts as a tuple of one."""
+    """Concatenate tuples.
+
+    Args:
+        *tuples: The tuples. A leaf counts as a tuple of one.
+
+    Returns:
+        One tuple of all their top-level modes.
+
+    Example:
+        >>> cute.tuple_cat((1, 2), 3, ((4, 5),))
+        (1, 2, 3, (4, 5))
+    """
     return tuple([item for each in tuples for item in modes(each)])
 
 
 def filter_tuple(*args: Tree, f: Callable[..., Any]) -> Any:
     """Concatenate the tuples that `f` gives for each mode.
 
-    >>> filter_tuple((1, 2, 3), f=lambda x: (x,) if x % 2 else ())
-    (1, 3)
+    Args:
+        *args: Tuples with the same number of modes.
+        f: A function of one mode of each of `args`, which returns the tuple of items to keep.
+
+    Returns:
+        The items that were kept.
+
+    Example:
+        >>> filter_tuple((1, 2, 3), f=lambda x: (x,) if x % 2 else ())
+        (1, 3)
     """
     return transform_apply(*args, f=f, g=tuple_cat)
 
 
 def find_if(t: Tree, pred_fn: Callable[[Any, int], bool]) -> int | tuple[int, ...] | None:
-    """The position of the first leaf for which ``pred_fn(leaf, index)`` holds, or None.
+    """Find the first leaf that satisfies a predicate.
 
-    A nested leaf's position is a path.
+    Args:
+        t: A nested tuple, or a single leaf.
+        pred_fn: A function of a leaf and of its index in the tuple that holds it.
 
-    >>> find_if((3, (4, 5)), lambda leaf, index: leaf == 5)
-    (1, 1)
+    Returns:
+        The leaf's index, its path if it is nested, or None if there is none.
+
+    Example:
+        >>> find_if((3, (4, 5)), lambda leaf, index: leaf == 5)
+        (1, 1)
     """
     for index, item in enumerate(modes(t)):
         if not isinstance(item, tuple):
@@ -180,52 +247,123 @@ def find_if(t: Tree, pred_fn: Callable[[Any, int], bool]) -> int | tuple[int, ..
 
 
 def find(t: Tree, x: int) -> int | tuple[int, ...] | None:
-    """The position of the first leaf that is known to equal `x`, or None."""
+    """Find the first leaf that is known at compile time to equal `x`.
+
+    Args:
+        t: A nested tuple, or a single leaf.
+        x: The integer to look for.
+
+    Returns:
+        The leaf's index, its path if it is nested, or None if there is none.
+    """
     return find_if(t, lambda leaf, _: leaves.same(leaf, x))
 
 
 def get_leaves(x: Tree) -> list[Leaf]:
-    """The leaves as a list."""
+    """List the leaves of a nested tuple, from left to right.
+
+    Args:
+        x: A nested tuple, or a single leaf.
+
+    Returns:
+        A flat list.
+    """
     return list(flatten_to_tuple(x))
 
 
 def repeat_as_tuple(x: Any, n: int) -> tuple[Any, ...]:
-    """A tuple of `n` copies of `x`."""
+    """Repeat a value `n` times.
+
+    Args:
+        x: Any value.
+        n: A compile-time count of 1 or more.
+
+    Returns:
+        A tuple of `n` items, even if `n` is 1.
+    """
     if (n := as_count(n, "count")) < 1:
         raise LayoutError(f"cannot repeat a value {n} times", fix="use a count of 1 or more.")
     return (x,) * n
 
 
 def repeat(x: Any, n: int) -> Any:
-    """A tuple of `n` copies of `x`; for one copy, `x` itself."""
+    """Repeat a value `n` times, as a mode of a shape or a coordinate.
+
+    Args:
+        x: Any value.
+        n: A compile-time count of 1 or more.
+
+    Returns:
+        A tuple of `n` items, or `x` itself if `n` is 1.
+    """
     return x if as_count(n, "count") == 1 else repeat_as_tuple(x, n)
 
 
 def repeat_like(x: Any, target: Tree) -> Tree:
-    """`target` with each leaf replaced by `x`."""
+    """Replace each leaf of `target` with `x`.
+
+    Args:
+        x: Any value.
+        target: A nested tuple.
+
+    Returns:
+        A tuple that is nested like `target`.
+
+    Example:
+        >>> cute.repeat_like(0, (4, (2, 3)))
+        (0, (0, 0))
+    """
     return transform_leaf(lambda _: x, target)
 
 
 def is_int_tuple(x: object) -> bool:
-    """Whether `x` is an integer or a nested tuple of integers."""
+    """Test whether `x` is an integer or a nested tuple of integers.
+
+    Args:
+        x: Any object.
+
+    Returns:
+        True if every leaf is a compile-time or run-time integer.
+    """
     return all(map(is_integer, flatten_to_tuple(x)))
 
 
 def has_underscore(x: Tree) -> bool:
-    """Whether a coordinate holds `None`, which keeps a mode when slicing."""
+    """Test whether a coordinate holds None, which keeps a mode when slicing.
+
+    Args:
+        x: A coordinate.
+
+    Returns:
+        True if any leaf is None.
+    """
     return any(leaf is None for leaf in flatten_to_tuple(x))
 
 
 def get_divisibility(x: Leaf) -> int:
-    """The largest number that is known to divide the integer `x`, or each leaf of a tuple."""
+    """Return the largest number that is known at compile time to divide `x`.
+
+    Args:
+        x: An integer, or a tuple of integers.
+
+    Returns:
+        A divisor of every leaf.
+    """
     return leaves.common_divisor(*flatten_to_tuple(as_int_tuple(x, "value", basis=True)))
 
 
 def product(a: Tree) -> Leaf:
-    """The product of all the leaves. It never wraps.
+    """Multiply all the leaves. The result never wraps.
 
-    >>> product((2, (3, 4)))
-    24
+    Args:
+        a: A nested tuple, or a single leaf.
+
+    Returns:
+        The product.
+
+    Example:
+        >>> product((2, (3, 4)))
+        24
     """
     if type(a) is int:
         return a
@@ -238,16 +376,35 @@ def total(terms: Sequence[Leaf]) -> Leaf:
 
 
 def product_each(a: Tree) -> tuple[Leaf, ...]:
-    """The product of each top-level mode.
+    """Multiply the leaves of each top-level mode.
 
-    >>> product_each((2, (3, 4)))
-    (2, 12)
+    Args:
+        a: A nested tuple, or a single leaf.
+
+    Returns:
+        A flat tuple with one product for each mode.
+
+    Example:
+        >>> product_each((2, (3, 4)))
+        (2, 12)
     """
     return tuple(map(product, modes(as_tree(a))))
 
 
 def product_like(a: Tree, target_profile: Tree) -> Tree:
-    """The product of whatever `a` holds at each leaf of `target_profile`."""
+    """Multiply together whatever `a` holds at each leaf of `target_profile`.
+
+    Args:
+        a: A nested tuple, or a single leaf.
+        target_profile: A tuple that is nested as `a` is, or less deeply.
+
+    Returns:
+        The products, nested like `target_profile`.
+
+    Example:
+        >>> cute.product_like(((2, 3), (4, (5, 6))), (1, (1, 1)))
+        (6, (4, 30))
+    """
     a, target_profile = as_tree(a), as_tree(target_profile)
     if not isinstance(target_profile, tuple):
         return product(a)
@@ -273,10 +430,21 @@ def ceil_div(a: Tree, b: Tree) -> Tree:
 
 
 def shape_div(lhs: Tree, rhs: Tree) -> Tree:
-    """Divide `rhs` out of the shape `lhs`, from the left. Of each pair, one must divide the other.
+    """Divide `rhs` out of the shape `lhs`, from the left.
 
-    >>> shape_div((4, 5, 6), 40)
-    (1, 1, 3)
+    Args:
+        lhs: A shape.
+        rhs: An integer, or a tuple that divides mode by mode.
+
+    Returns:
+        What remains, nested like `lhs`.
+
+    Raises:
+        LayoutError: If neither of an extent and its divisor divides the other.
+
+    Example:
+        >>> shape_div((4, 5, 6), 40)
+        (1, 1, 3)
     """
 
     def divide(a: Leaf, b: Leaf) -> Leaf:
@@ -294,10 +462,18 @@ def shape_div(lhs: Tree, rhs: Tree) -> Tree:
 
 
 def round_up(a: Tree, b: Tree) -> Tree:
-    """Round each leaf of `a` up to a multiple of `b`'s.
+    """Round each leaf of `a` up to a multiple of the corresponding leaf of `b`.
 
-    >>> round_up((10, 16), (4, 8))
-    (12, 16)
+    Args:
+        a: An integer or a tuple of integers.
+        b: An integer, or a tuple if `a` is one. Modes of `a` past its end are unchanged.
+
+    Returns:
+        The rounded values, nested like `a`.
+
+    Example:
+        >>> round_up((10, 16), (4, 8))
+        (12, 16)
     """
     a, b = as_tree(a), as_tree(b)
     if isinstance(a, tuple):
@@ -307,10 +483,18 @@ def round_up(a: Tree, b: Tree) -> Tree:
 
 
 def elem_less(lhs: Tree, rhs: Tree) -> Any:
-    """Whether every leaf of `lhs` is less than that of `rhs`: is a coordinate inside a shape?
+    """Test whether every leaf of `lhs` is less than that of `rhs`, as a bounds check does.
 
-    >>> elem_less((1, 7), (2, 8)), elem_less((1, 8), (2, 8))
-    (True, False)
+    Args:
+        lhs: A coordinate.
+        rhs: A shape.
+
+    Returns:
+        A bool, or a `Boolean` if that depends on run-time values.
+
+    Example:
+        >>> elem_less((1, 7), (2, 8)), elem_less((1, 8), (2, 8))
+        (True, False)
     """
     lhs, rhs = as_tree(lhs), as_tree(rhs)
     if not isinstance(lhs, tuple):
@@ -358,10 +542,18 @@ def match_modes(coord: Tree, shape: Tree) -> Iterable[tuple[Tree, Tree]]:
 
 
 def idx2crd(idx: Tree, shape: Tree) -> Tree:
-    """The coordinate of `shape`, nested like it, that `idx` stands for.
+    """Convert an index into a coordinate, with the first mode running fastest.
 
-    >>> idx2crd(11, (4, (2, 3)))
-    (3, (0, 1))
+    Args:
+        idx: An index, or a coordinate with an index for each mode.
+        shape: The shape that it indexes.
+
+    Returns:
+        A coordinate that is nested like `shape`.
+
+    Example:
+        >>> idx2crd(11, (4, (2, 3)))
+        (3, (0, 1))
     """
     idx, shape = as_int_tuple(idx, "coordinate"), as_int_tuple(shape, "shape")
     if not isinstance(shape, tuple) and not isinstance(idx, tuple):

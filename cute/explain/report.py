@@ -164,7 +164,14 @@ class Kernel:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `CompiledFunction.explain` returns. Print it, or read its fields, as in the JSON."""
+    """What `CompiledFunction.explain` returns. Print it, or read its fields, as in the JSON.
+
+    Attributes:
+        function: The name of the compiled function.
+        arch: The name of its target.
+        kernels: The findings for each kernel that it launches.
+        warnings: The warnings, as text.
+    """
 
     function: str
     arch: str

@@ -112,10 +112,16 @@ def _adapted_as(value: Any) -> type | None:
 
 
 def register_jit_arg_adapter(python_type: type) -> Callable[[_Adapter], _Adapter]:
-    """A decorator for a function that turns an instance of `python_type` into an argument.
+    """Register a function that turns an instance of `python_type` into an argument.
 
     It is called each time that Python passes one to a jit or compiled function, which gets what it
     returns: an array, a number, or a tuple, named tuple or dict of arguments.
+
+    Args:
+        python_type: The class to adapt. Its subclasses are adapted too.
+
+    Returns:
+        A decorator for the function.
     """
     if not isinstance(python_type, type):
         raise ArgumentError(

@@ -15,8 +15,12 @@ _LONGEST_ROW = 16
 def print_tensor(tensor: Tensor | TensorSSA, *, verbose: bool = False) -> None:
     """Print a tensor when the program runs: its layout, and then a line for each row.
 
-    A row holds the elements that share a first coordinate. With `verbose`, or if the rows are long
-    or of a run-time length, each element has a line, with its coordinate. Call it from one thread.
+    A row holds the elements that share a first coordinate. Call it from one thread.
+
+    Args:
+        tensor: A tensor or a `TensorSSA`.
+        verbose: Give each element a line, with its coordinate. Rows that are long, or of a run-time
+            length, are always printed in that way.
     """
     if isinstance(tensor, TensorSSA):
         printf("{} {}", tensor.dtype, tensor.shape)

@@ -31,7 +31,11 @@ class CopyUniversalOp(CopyOp):
 
 
 class MmaUniversalOp(MmaOp):
-    """One thread's multiply and add."""
+    """One thread's multiply and add.
+
+    Args:
+        abacc_dtype: The type of A, B and the accumulator.
+    """
 
     def __init__(self, abacc_dtype: DType) -> None:
         super().__init__(Fma(*mma_fields(abacc_dtype, abacc_dtype, abacc_dtype, (1, 1, 1))))

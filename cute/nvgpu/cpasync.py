@@ -88,7 +88,11 @@ class LoadCacheMode(Enum):
 
 @dataclass(frozen=True)
 class CopyG2SOp(CopyOp):
-    """cp.async: 32, 64 or 128 bits from global to shared memory. `GLOBAL` takes only 128."""
+    """cp.async: 32, 64 or 128 bits from global to shared memory. `GLOBAL` takes only 128.
+
+    Args:
+        cache_mode: Whether the data is cached in L1 as well as in L2.
+    """
 
     cache_mode: LoadCacheMode = LoadCacheMode.ALWAYS
 
@@ -103,6 +107,9 @@ class CopyBulkTensorTileG2SOp(CopyOp):
 
     With `CtaGroup.TWO`, each block of a pair loads its own tile, and both report their bytes to
     the first block's mbarrier.
+
+    Args:
+        cta_group: Whether the load is for one block or, on Blackwell, for a pair.
     """
 
     cta_group: CtaGroup = CtaGroup.ONE
@@ -110,7 +117,11 @@ class CopyBulkTensorTileG2SOp(CopyOp):
 
 @dataclass(frozen=True)
 class CopyBulkTensorTileG2SMulticastOp(CopyOp):
-    """A TMA load into several blocks of a cluster, each of which issues a slice of it."""
+    """A TMA load into several blocks of a cluster, each of which issues a slice of it.
+
+    Args:
+        cta_group: Whether the load is for one block or, on Blackwell, for a pair.
+    """
 
     cta_group: CtaGroup = CtaGroup.ONE
 
@@ -135,7 +146,12 @@ def _operation(kind: ReductionOp, dtype: DType) -> str:
 
 @dataclass(frozen=True)
 class CopyReduceBulkTensorTileS2GOp(CopyOp):
-    """A TMA store that atomically combines each element with what is in memory."""
+    """A TMA store that atomically combines each element with what is in memory.
+
+    Args:
+        reduction_kind: How an element is combined with the one in memory. Not every type has every
+            kind.
+    """
 
     reduction_kind: ReductionOp = ReductionOp.ADD
 
@@ -169,7 +185,12 @@ class CopyBulkS2GOp(CopyOp):
 
 @dataclass(frozen=True)
 class CopyReduceBulkS2GOp(CopyOp):
-    """As `CopyBulkS2GOp`, but it atomically combines each element with what is in memory."""
+    """As `CopyBulkS2GOp`, but it atomically combines each element with what is in memory.
+
+    Args:
+        reduction_kind: How an element is combined with the one in memory. Not every type has every
+            kind.
+    """
 
     reduction_kind: ReductionOp = ReductionOp.ADD
 
@@ -242,7 +263,13 @@ def _checked_alignment(pointer: Pointer, alignment: int) -> Pointer:
 
 @dataclass(frozen=True)
 class TmaInfo:
-    """What `make_tiled_tma_atom` returns. It unpacks to the `atom` and the `tma_tensor`."""
+    """What `make_tiled_tma_atom` returns. It unpacks to the `atom` and the `tma_tensor`.
+
+    Attributes:
+        atom: The copy atom, which holds the descriptor.
+        tma_tensor: The tensor of coordinates, to tile in place of the tensor in global memory.
+        smem_layout: The layout that the atom was made for.
+    """
 
     atom: CopyAtom
     tma_tensor: Tensor
@@ -264,14 +291,30 @@ def make_tiled_tma_atom(
     *,
     internal_type: DType | None = None,
 ) -> TmaInfo:
-    """The atom that moves tiles of `gmem_tensor`, and the tensor of coordinates to cut them from.
+    """Make the TMA atom that moves tiles of `gmem_tensor` to or from shared memory.
 
-    Call it in host code, and pass both to the kernel. `smem_layout` lays out one tile of
-    `cta_tiler`; a further mode, of stages, is ignored. The descriptor is derived from the layouts.
-    `cta_tiler` may also be the tile itself, as cut from the identity layout of the tensor's shape.
-    An `internal_type` is taken only where TMA would move the same bytes with it as without. A
-    wider one lets a box of scale factors be longer. On Blackwell, an 8-bit one unpacks 4- or 6-bit
-    elements: each 16 get 16 bytes of shared memory, and only the bytes read count at the mbarrier.
+    Call it in host code, and pass the atom and its tensor to the kernel. The descriptor is derived
+    from the layouts.
+
+    Args:
+        op: One of the ops whose names contain ``BulkTensorTile``.
+        gmem_tensor: The whole tensor in global memory.
+        smem_layout: The layout of one tile in shared memory. A further mode, of stages, is ignored.
+        cta_tiler: The shape of a tile; or the tile itself, as cut from the identity layout of the
+            tensor's shape.
+        num_multicast: How many blocks share each tile of a multicast load.
+        internal_type: The type that the descriptor counts. It is accepted only where TMA would move
+            the same bytes with it as without. A wider one lets a box of scale factors be longer. On
+            Blackwell, an 8-bit one unpacks 4- or 6-bit elements: each 16 get 16 bytes of shared
+            memory, and only the bytes read count at the mbarrier.
+
+    Returns:
+        The atom, and the tensor of coordinates to cut the tiles from.
+
+    Raises:
+        LayoutError: If no descriptor can describe the layouts.
+        AlignmentError: If the tensor's address or strides are not multiples of 16 bytes.
+        ArchitectureError: If the target has no TMA.
     """
     builder = current()
     builder.check_on_host("make_tiled_tma_atom")
@@ -389,7 +432,20 @@ def make_tiled_tma_atom_B(
     *,
     internal_type: DType | None = None,
 ) -> TmaInfo:
-    """As `make_tiled_tma_atom_A`, for a B of (N, K, ...). A multicast is shared along M."""
+    """`make_tiled_tma_atom` for one block's share of the B of a tcgen05 MMA, or of its scales.
+
+    Args:
+        op: A TMA load. A multicast one is shared among the cluster's MMAs along M.
+        gmem_tensor: B, as (N, K, ...).
+        smem_layout: The share in shared memory, as (one MMA's tile, N, K) and perhaps stages.
+        mma_tiler_mnk: The tile of one block, or of a pair.
+        tiled_mma: The MMA.
+        cluster_shape_vmnk: (blocks of an MMA, MMAs in M, MMAs in N, MMAs in K).
+        internal_type: As for `make_tiled_tma_atom_A`.
+
+    Returns:
+        The atom and the tensor of coordinates.
+    """
     arguments = (smem_layout, mma_tiler_mnk, tiled_mma, cluster_shape_vmnk, internal_type)
     return _for_operand("B", op, gmem_tensor, *arguments)
 
@@ -397,11 +453,24 @@ def make_tiled_tma_atom_B(
 def tma_partition(
     atom: CopyAtom, cta_coord: Tree, cta_layout: Layout, smem_tensor: Tensor, gmem_tensor: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Order the tile in each tensor's first mode as TMA moves it: ((box, boxes), ...).
+    """Partition the two sides of a TMA copy, by ordering each tile as TMA moves it.
 
     Elements that share an address in shared memory, as under one scale factor, appear once.
-    For a multicast, `cta_layout` numbers the blocks that share the tile, and the results start at
-    the slice of the block `cta_coord`. Otherwise pass 0 and ``make_layout(1)``.
+
+    Args:
+        atom: The atom from `make_tiled_tma_atom`.
+        cta_coord: This block's position in `cta_layout`. Without a multicast, 0.
+        cta_layout: Numbers the blocks that share the tile. Without a multicast, ``make_layout(1)``.
+        smem_tensor: The tensor in shared memory, with the whole tile as its first mode.
+        gmem_tensor: The tiled tensor of coordinates, with the whole tile as its first mode.
+
+    Returns:
+        The shared and the global tensor, each as ((box, boxes), ...). For a multicast they start at
+        this block's slice.
+
+    Raises:
+        LayoutError: If the first modes are not one tile, or `cta_layout` has another number of
+            blocks than the atom.
     """
     map_of(atom)
     record, blocks = atom.type.record, as_layout(cta_layout)
@@ -440,12 +509,25 @@ def tma_partition(
 
 
 def prefetch_descriptor(tma_atom: CopyAtom) -> None:
-    """Start to fetch the atom's descriptor, so that its first copy does not wait for it."""
+    """Start to fetch the atom's descriptor, so that its first copy does not wait for it.
+
+    Args:
+        tma_atom: The atom from `make_tiled_tma_atom`.
+    """
     current().emit("isa.tma_prefetch_map", map=map_of(tma_atom).value)
 
 
 def create_tma_multicast_mask(
     cta_layout_vmnk: Layout, cta_coord_vmnk: Tree, mcast_mode: int
 ) -> Any:
-    """The `mcast_mask` of the blocks that differ from this one only in the mode `mcast_mode`."""
+    """Compute the `mcast_mask` of the blocks that share a tile with this one.
+
+    Args:
+        cta_layout_vmnk: The compile-time layout from a position in the cluster to a block's rank.
+        cta_coord_vmnk: This block's position.
+        mcast_mode: The mode along which the tile is shared.
+
+    Returns:
+        A bit for each block whose position differs from this one's only in that mode.
+    """
     return make_layout_image_mask(cta_layout_vmnk, cta_coord_vmnk, mcast_mode)

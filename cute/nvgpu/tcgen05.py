@@ -199,7 +199,18 @@ class MmaOp(_Op):
 
 
 class MmaF8F6F4Op(MmaOp):
-    """`MmaOp` for two floats of 8, 6 or 4 bits, with K = 32."""
+    """`MmaOp` for two floats of 8, 6 or 4 bits, with K = 32.
+
+    Args:
+        a_dtype: The type of A.
+        b_dtype: The type of B.
+        acc_dtype: The accumulator's type.
+        instruction_shape: The instruction's (M, N, K).
+        cta_group: Whether one block or a pair computes the tile.
+        a_src: Where A is.
+        a_major_mode: The contiguous mode of A.
+        b_major_mode: The contiguous mode of B.
+    """
 
 
 class _SameInputs(MmaOp):
@@ -210,22 +221,51 @@ class _SameInputs(MmaOp):
 
 
 class MmaF16BF16Op(_SameInputs):
-    """`MmaOp` for f16 or bf16, with K = 16. One `ab_dtype` is the type of both A and B."""
+    """`MmaOp` for f16 or bf16, with K = 16.
+
+    Args:
+        ab_dtype: The type of both A and B.
+        acc_dtype: The accumulator's type.
+        instruction_shape: The instruction's (M, N, K).
+        *args: The arguments of `MmaOp` from `cta_group` on.
+        **kwargs: The same, as keywords.
+    """
 
 
 class MmaFP8Op(_SameInputs):
-    """`MmaOp` for fp8, with K = 32. One `ab_dtype` is the type of both A and B."""
+    """`MmaOp` for fp8, with K = 32.
+
+    Args:
+        ab_dtype: The type of both A and B.
+        acc_dtype: The accumulator's type.
+        instruction_shape: The instruction's (M, N, K).
+        *args: The arguments of `MmaOp` from `cta_group` on.
+        **kwargs: The same, as keywords.
+    """
 
 
 class MmaTF32Op(MmaOp):
-    """`MmaOp` for tf32, with K = 8. Its arguments start at `instruction_shape`."""
+    """`MmaOp` for tf32, with K = 8.
+
+    Args:
+        instruction_shape: The instruction's (M, N, K).
+        *args: The arguments of `MmaOp` from `cta_group` on.
+        **kwargs: The same, as keywords.
+    """
 
     def __init__(self, instruction_shape: Shape, *args: Any, **kwargs: Any) -> None:
         super().__init__(TFloat32, TFloat32, Float32, instruction_shape, *args, **kwargs)
 
 
 class MmaI8Op(MmaOp):
-    """`MmaOp` for 8-bit integers, with K = 32 and an `Int32` accumulator."""
+    """`MmaOp` for 8-bit integers, with K = 32 and an `Int32` accumulator.
+
+    Args:
+        ab_dtype: The type of both A and B.
+        instruction_shape: The instruction's (M, N, K).
+        *args: The arguments of `MmaOp` from `cta_group` on.
+        **kwargs: The same, as keywords.
+    """
 
     def __init__(
         self, ab_dtype: DType, instruction_shape: Shape, *args: Any, **kwargs: Any
@@ -236,12 +276,20 @@ class MmaI8Op(MmaOp):
 class BlockScaledMmaOp(_Op):
     """tcgen05.mma in which each `sf_vec_size` elements along K share a scale factor.
 
-    The other arguments are those of `MmaOp`. M is 128 or, for a pair, also 256. K is 32, or 64 for
-    packed 4-bit operands. `cute.gemm` finds the factors in tensor memory.
+    `cute.gemm` finds the factors in tensor memory.
 
     Args:
+        a_dtype: The type of A.
+        b_dtype: The type of B.
+        acc_dtype: `Float32`.
         sf_dtype: `Float8E8M0FNU`; or `Float8E4M3FN` for NVFP4.
         sf_vec_size: 32; or 16 for packed 4-bit operands.
+        instruction_shape: M is 128 or, for a pair, also 256. K is 32, or 64 for packed 4-bit
+            operands.
+        cta_group: Whether one block or a pair computes the tile.
+        a_src: Where A is.
+        a_major_mode: The contiguous mode of A.
+        b_major_mode: The contiguous mode of B.
 
     Raises:
         ArgumentError: If there is no such instruction.
@@ -268,7 +316,15 @@ class BlockScaledMmaOp(_Op):
 
 
 class MmaMXF8F6F4Op(BlockScaledMmaOp):
-    """MXFP8, MXFP6 or padded MXFP4: blocks of 32 with `Float8E8M0FNU` factors, and K = 32."""
+    """MXFP8, MXFP6 or padded MXFP4: blocks of 32 with `Float8E8M0FNU` factors, and K = 32.
+
+    Args:
+        a_dtype: The type of A.
+        b_dtype: The type of B.
+        instruction_shape: The instruction's (M, N, K).
+        *args: The arguments of `MmaOp` from `cta_group` on.
+        **kwargs: The same, as keywords.
+    """
 
     def __init__(
         self, a_dtype: DType, b_dtype: DType, instruction_shape: Shape, *args: Any, **kwargs: Any
@@ -278,7 +334,14 @@ class MmaMXF8F6F4Op(BlockScaledMmaOp):
 
 
 class MmaMXF8Op(MmaMXF8F6F4Op):
-    """`MmaMXF8F6F4Op` with one type for both A and B."""
+    """`MmaMXF8F6F4Op` with one type for both A and B.
+
+    Args:
+        ab_dtype: The type of both A and B.
+        instruction_shape: The instruction's (M, N, K).
+        *args: The arguments of `MmaOp` from `cta_group` on.
+        **kwargs: The same, as keywords.
+    """
 
     def __init__(
         self, ab_dtype: DType, instruction_shape: Shape, *args: Any, **kwargs: Any
@@ -287,7 +350,13 @@ class MmaMXF8Op(MmaMXF8F6F4Op):
 
 
 class MmaMXF4Op(BlockScaledMmaOp):
-    """MXFP4: packed 4-bit floats, in blocks of 32 with `Float8E8M0FNU` factors, and K = 64."""
+    """MXFP4: packed 4-bit floats, in blocks of 32 with `Float8E8M0FNU` factors, and K = 64.
+
+    Args:
+        instruction_shape: The instruction's (M, N, K).
+        *args: The arguments of `MmaOp` from `cta_group` on.
+        **kwargs: The same, as keywords.
+    """
 
     def __init__(self, instruction_shape: Shape, *args: Any, **kwargs: Any) -> None:
         types = (Float4E2M1FN, Float4E2M1FN, Float32, Float8E8M0FNU)
@@ -295,7 +364,14 @@ class MmaMXF4Op(BlockScaledMmaOp):
 
 
 class MmaMXF4NVF4Op(BlockScaledMmaOp):
-    """NVFP4: packed 4-bit floats, in blocks of 16 with factors of `sf_dtype`, and K = 64."""
+    """NVFP4: packed 4-bit floats, in blocks of 16 with factors of `sf_dtype`, and K = 64.
+
+    Args:
+        sf_dtype: The type of the scale factors: `Float8E4M3FN` or `Float8E8M0FNU`.
+        instruction_shape: The instruction's (M, N, K).
+        *args: The arguments of `MmaOp` from `cta_group` on.
+        **kwargs: The same, as keywords.
+    """
 
     def __init__(
         self, sf_dtype: DType, instruction_shape: Shape, *args: Any, **kwargs: Any

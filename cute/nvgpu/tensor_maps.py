@@ -83,7 +83,10 @@ def map_at(pointer: Pointer, kind: str) -> Value:
 def copy_tensormap(tma_atom: CopyAtom, tensormap_ptr: Pointer) -> None:
     """Copy the atom's descriptor to 128 bytes of global or shared memory. One thread calls this.
 
-    They are aligned to 64 bytes in global memory, and to 128 in shared memory.
+    Args:
+        tma_atom: The atom from `make_tiled_tma_atom`.
+        tensormap_ptr: The destination, aligned to 64 bytes in global memory or to 128 in shared
+            memory.
     """
     first, kind = (
         _descriptor_pointer(tensormap_ptr, AddressSpace.gmem, AddressSpace.smem),
@@ -131,6 +134,16 @@ def update_tma_descriptor(tma_atom: CopyAtom, gmem_tensor: Tensor, tma_desc_ptr:
 
     A whole warp calls this, and one lane edits. TMA sees the edit after `fence_tma_desc_release`,
     or for one in shared memory `cp_fence_tma_desc_release`; and then `fence_tma_desc_acquire`.
+
+    Args:
+        tma_atom: The atom from `make_tiled_tma_atom`.
+        gmem_tensor: A tensor with the type, the modes and the contiguous mode of the one that the
+            atom was made for.
+        tma_desc_ptr: The copy to edit, in global or shared memory.
+
+    Raises:
+        ArgumentError: If the tensor has another type or other modes.
+        AlignmentError: If a stride is not a multiple of 16 bytes.
     """
     map_of(tma_atom)
     descriptor = _descriptor_pointer(tma_desc_ptr, AddressSpace.gmem, AddressSpace.smem)
@@ -153,7 +166,12 @@ def update_tma_descriptor(tma_atom: CopyAtom, gmem_tensor: Tensor, tma_desc_ptr:
 
 
 def cp_fence_tma_desc_release(tma_desc_global_ptr: Pointer, tma_desc_shared_ptr: Pointer) -> None:
-    """Copy a descriptor from shared to global memory, and release it. A whole warp calls this."""
+    """Copy a descriptor from shared to global memory, and release it. A whole warp calls this.
+
+    Args:
+        tma_desc_global_ptr: The destination in global memory.
+        tma_desc_shared_ptr: The edited descriptor in shared memory.
+    """
     dst = _descriptor_pointer(tma_desc_global_ptr, AddressSpace.gmem)
     src = _descriptor_pointer(tma_desc_shared_ptr, AddressSpace.smem)
     arch.sync_warp()  # One lane made the edits.
@@ -166,7 +184,11 @@ def fence_tma_desc_release() -> None:
 
 
 def fence_tma_desc_acquire(tma_desc_ptr: Pointer) -> None:
-    """An acquire fence: later copies see the released edits of the descriptor at `tma_desc_ptr`."""
+    """Acquire a descriptor, so that later copies see the edits that were released.
+
+    Args:
+        tma_desc_ptr: The descriptor in global memory.
+    """
     current().emit(
         "isa.acquire_map", address=_descriptor_pointer(tma_desc_ptr, AddressSpace.gmem).value
     )

@@ -102,31 +102,56 @@ class _StoreOp(_AccessOp):
 
 
 class Ld32x32bOp(_LoadOp):
-    """tcgen05.ld in which each thread loads `repeat` columns of its own lane."""
+    """tcgen05.ld in which each thread loads `repeat` columns of its own lane.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        pack: Whether the low halves of two columns are packed into one register.
+    """
 
     shape = "32x32b"
 
 
 class Ld16x32bx2Op(_LoadOp):
-    """tcgen05.ld of 16 lanes. Each half of the warp loads `repeat` columns of them."""
+    """tcgen05.ld of 16 lanes. Each half of the warp loads `repeat` columns of them.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        pack: Whether the low halves of two columns are packed into one register.
+    """
 
     shape = "16x32bx2"
 
 
 class Ld16x64bOp(_LoadOp):
-    """tcgen05.ld of 16 lanes, in which two threads share a lane and alternate columns."""
+    """tcgen05.ld of 16 lanes, in which two threads share a lane and alternate columns.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        pack: Whether the low halves of two columns are packed into one register.
+    """
 
     shape = "16x64b"
 
 
 class Ld16x128bOp(_LoadOp):
-    """tcgen05.ld of 16 lanes, in which four threads share a lane and alternate columns."""
+    """tcgen05.ld of 16 lanes, in which four threads share a lane and alternate columns.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        pack: Whether the low halves of two columns are packed into one register.
+    """
 
     shape = "16x128b"
 
 
 class Ld16x256bOp(_LoadOp):
-    """tcgen05.ld of 16 lanes, into the register layout of mma.sync's accumulator."""
+    """tcgen05.ld of 16 lanes, into the register layout of mma.sync's accumulator.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        pack: Whether the low halves of two columns are packed into one register.
+    """
 
     shape = "16x256b"
 
@@ -135,43 +160,79 @@ class LdRed32x32bOp(_ReducingLoadOp):
     """`Ld32x32bOp` that also reduces: `cute.copy` takes the destinations (values, reductions).
 
     It needs sm_103a.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        pack: Whether the low halves of two columns are packed into one register.
+        redOp: The reduction.
     """
 
     shape = "32x32b"
 
 
 class LdRed16x32bx2Op(_ReducingLoadOp):
-    """`Ld16x32bx2Op` that also reduces, as `LdRed32x32bOp` does."""
+    """`Ld16x32bx2Op` that also reduces, as `LdRed32x32bOp` does.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        pack: Whether the low halves of two columns are packed into one register.
+        redOp: The reduction.
+    """
 
     shape = "16x32bx2"
 
 
 class St32x32bOp(_StoreOp):
-    """tcgen05.st with the layout of `Ld32x32bOp`."""
+    """tcgen05.st with the layout of `Ld32x32bOp`.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        unpack: Whether a register's halves are spread over two columns.
+    """
 
     shape = "32x32b"
 
 
 class St16x32bx2Op(_StoreOp):
-    """tcgen05.st with the layout of `Ld16x32bx2Op`."""
+    """tcgen05.st with the layout of `Ld16x32bx2Op`.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        unpack: Whether a register's halves are spread over two columns.
+    """
 
     shape = "16x32bx2"
 
 
 class St16x64bOp(_StoreOp):
-    """tcgen05.st with the layout of `Ld16x64bOp`."""
+    """tcgen05.st with the layout of `Ld16x64bOp`.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        unpack: Whether a register's halves are spread over two columns.
+    """
 
     shape = "16x64b"
 
 
 class St16x128bOp(_StoreOp):
-    """tcgen05.st with the layout of `Ld16x128bOp`."""
+    """tcgen05.st with the layout of `Ld16x128bOp`.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        unpack: Whether a register's halves are spread over two columns.
+    """
 
     shape = "16x128b"
 
 
 class St16x256bOp(_StoreOp):
-    """tcgen05.st with the layout of `Ld16x256bOp`."""
+    """tcgen05.st with the layout of `Ld16x256bOp`.
+
+    Args:
+        repeat: How many times the shape is repeated along the columns.
+        unpack: Whether a register's halves are spread over two columns.
+    """
 
     shape = "16x256b"
 
@@ -186,37 +247,61 @@ class _SharedToTmemOp(CopyOp):
 
 
 class Cp128x256bOp(_SharedToTmemOp):
-    """tcgen05.cp of 32 bytes to each of the 128 lanes."""
+    """tcgen05.cp of 32 bytes to each of the 128 lanes.
+
+    Args:
+        cta_group: Whether the copy is for one block or a pair.
+    """
 
     form = ("128x256b", "")
 
 
 class Cp128x128bOp(_SharedToTmemOp):
-    """tcgen05.cp of 16 bytes to each of the 128 lanes."""
+    """tcgen05.cp of 16 bytes to each of the 128 lanes.
+
+    Args:
+        cta_group: Whether the copy is for one block or a pair.
+    """
 
     form = ("128x128b", "")
 
 
 class Cp4x256bOp(_SharedToTmemOp):
-    """tcgen05.cp of four rows of 32 bytes. It has layouts, but cannot be tiled or issued."""
+    """tcgen05.cp of four rows of 32 bytes. It has layouts, but cannot be tiled or issued.
+
+    Args:
+        cta_group: Whether the copy is for one block or a pair.
+    """
 
     form = ("4x256b", "")
 
 
 class Cp4x32x128bOp(_SharedToTmemOp):
-    """tcgen05.cp of 32 rows of 16 bytes to the lanes of all four warps, as scale factors need."""
+    """tcgen05.cp of 32 rows of 16 bytes to the lanes of all four warps, as scale factors need.
+
+    Args:
+        cta_group: Whether the copy is for one block or a pair.
+    """
 
     form = ("32x128b", "warpx4")
 
 
 class Cp2x64x128b0213Op(_SharedToTmemOp):
-    """tcgen05.cp of 64 rows of 16 bytes. Warps 0 and 2 get the same rows, as do 1 and 3."""
+    """tcgen05.cp of 64 rows of 16 bytes. Warps 0 and 2 get the same rows, as do 1 and 3.
+
+    Args:
+        cta_group: Whether the copy is for one block or a pair.
+    """
 
     form = ("64x128b", "warpx2::02_13")
 
 
 class Cp2x64x128b0123Op(_SharedToTmemOp):
-    """tcgen05.cp of 64 rows of 16 bytes. Warps 0 and 1 get the same rows, as do 2 and 3."""
+    """tcgen05.cp of 64 rows of 16 bytes. Warps 0 and 1 get the same rows, as do 2 and 3.
+
+    Args:
+        cta_group: Whether the copy is for one block or a pair.
+    """
 
     form = ("64x128b", "warpx2::01_23")
 
@@ -340,12 +425,26 @@ def find_tmem_tensor_col_offset(tmem_tensor: Tensor) -> int:
 
 
 def is_tmem_load(atom: CopyAtom) -> bool:
-    """Whether `atom` is a tcgen05.ld."""
+    """Test whether an atom loads registers from tensor memory.
+
+    Args:
+        atom: Any copy atom.
+
+    Returns:
+        True for a tcgen05.ld.
+    """
     return isinstance(expect(atom, CopyAtom, "cute.make_copy_atom").type.record, TmemLoad)
 
 
 def is_tmem_store(atom: CopyAtom) -> bool:
-    """Whether `atom` is a tcgen05.st."""
+    """Test whether an atom stores registers to tensor memory.
+
+    Args:
+        atom: Any copy atom.
+
+    Returns:
+        True for a tcgen05.st.
+    """
     return isinstance(expect(atom, CopyAtom, "cute.make_copy_atom").type.record, TmemStore)
 
 

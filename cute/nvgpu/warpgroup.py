@@ -65,7 +65,20 @@ class SmemLayoutAtomKind(Enum):
 
 
 class MmaOp(mma.MmaOp):
-    """wgmma for f16, bf16, tf32, 8-bit integers or fp8. The shape is (64, N, 256 bits of K)."""
+    """wgmma for f16, bf16, tf32, 8-bit integers or fp8. The shape is (64, N, 256 bits of K).
+
+    Args:
+        a_dtype: The type of A.
+        b_dtype: The type of B.
+        acc_dtype: The accumulator's type.
+        instruction_shape: The instruction's (M, N, K).
+        a_src: Whether A is in shared memory or in registers.
+        a_major_mode: The contiguous mode of A.
+        b_major_mode: The contiguous mode of B.
+
+    Raises:
+        ArgumentError: If there is no such instruction.
+    """
 
     def __init__(
         self,
@@ -90,7 +103,16 @@ class MmaOp(mma.MmaOp):
 
 
 class MmaF16BF16Op(MmaOp):
-    """wgmma for f16 or bf16, with the shape (64, N, 16)."""
+    """wgmma for f16 or bf16, with the shape (64, N, 16).
+
+    Args:
+        ab_dtype: The type of both A and B.
+        acc_dtype: The accumulator's type.
+        instruction_shape: The instruction's (M, N, K).
+        a_src: Whether A is in shared memory or in registers.
+        a_major_mode: The contiguous mode of A.
+        b_major_mode: The contiguous mode of B.
+    """
 
     def __init__(
         self,
@@ -107,10 +129,18 @@ class MmaF16BF16Op(MmaOp):
 
 
 def make_smem_layout_atom(kind: SmemLayoutAtomKind, element_type: DType) -> ComposedLayout:
-    """The smallest (M or N, K) tile that wgmma and TMA can use. Repeat it with `tile_to_shape`.
+    """Make the smallest (M or N, K) tile of shared memory that wgmma and TMA can use.
 
-    >>> print(make_smem_layout_atom(SmemLayoutAtomKind.K_SW128, cute.Float16))
-    S<3,4,3> o smem_ptr[16b] o 0 o (8,64):(64,1)
+    Args:
+        kind: The contiguous mode and the swizzle.
+        element_type: The element type.
+
+    Returns:
+        A swizzled layout, to repeat with `cute.tile_to_shape`.
+
+    Example:
+        >>> print(make_smem_layout_atom(SmemLayoutAtomKind.K_SW128, cute.Float16))
+        S<3,4,3> o smem_ptr[16b] o 0 o (8,64):(64,1)
     """
     check_dtype(element_type)
     major, row_bytes = expect(kind, SmemLayoutAtomKind, "SmemLayoutAtomKind").value
@@ -128,5 +158,9 @@ def commit_group() -> None:
 
 
 def wait_group(group: int) -> None:
-    """Wait until at most the last `group` groups of wgmmas are unfinished."""
+    """Wait until at most the last `group` groups of wgmmas are unfinished.
+
+    Args:
+        group: A compile-time count, from 0 to 7. 0 waits for every committed group.
+    """
     current().emit("isa.wgmma_wait", pending=immediate(group, "the group count", range(8)))

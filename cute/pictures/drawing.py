@@ -25,15 +25,26 @@ def picture(
 ) -> Picture:
     """Draw a layout, a swizzle, a tensor's layout, a copy or an MMA; or the text of a layout.
 
-    With a `dtype`, or a swizzle, offsets are coloured by their bank of shared memory. With a
-    `tile`, `x` maps (thread, value) to a column-major index into it, and each element shows its
-    thread. Only the first `limit` rows and columns are drawn, and at most 256 of each.
+    Args:
+        x: What to draw. A shape stands for its column-major layout.
+        dtype: An element type. With one, or with a swizzle, offsets are coloured by their bank of
+            shared memory.
+        tile: The shape of a tile. With one, `x` maps (thread, value) to a column-major index into
+            it, and each element shows its thread.
+        limit: How many of the first rows and columns are drawn, at most 256 of each.
 
-    >>> print(cute.picture("(2,4):(4,1)"))
-    (2,4):(4,1)
-       0  1  2  3
-    0  0  1  2  3
-    1  4  5  6  7
+    Returns:
+        A picture to print, show or save.
+
+    Raises:
+        LayoutError: If the layout is empty or has run-time values.
+
+    Example:
+        >>> print(cute.picture("(2,4):(4,1)"))
+        (2,4):(4,1)
+           0  1  2  3
+        0  0  1  2  3
+        1  4  5  6  7
     """
     x, shared_bits = parsing.read(x) if isinstance(x, str) else (x, None)
     x = Layout(x) if isinstance(x, int | tuple | list) else x

@@ -25,7 +25,14 @@ class Picture:
         return svg.document(self._figure)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `svg` to a file."""
+        """Write the picture to an SVG file.
+
+        Args:
+            path: The file's name, with the suffix ``.svg`` or none.
+
+        Raises:
+            ArgumentError: If it has another suffix.
+        """
         if Path(path).suffix.lower() not in (".svg", ""):
             raise ArgumentError(
                 f"a picture is saved as SVG, unlike {path}", fix="end the file's name in .svg."

@@ -23,7 +23,13 @@ class Agent(Enum):
 
 @dataclass(frozen=True)
 class CooperativeGroup:
-    """`size` threads or warps on one side of a pipeline. `alignment` never has an effect."""
+    """The threads or warps on one side of a pipeline.
+
+    Args:
+        agent: `Agent.Thread` or `Agent.Warp`.
+        size: How many of those there are.
+        alignment: Has no effect.
+    """
 
     agent: Agent
     size: Any = 1
@@ -48,7 +54,12 @@ def threads_in(group: CooperativeGroup) -> Any:
 
 
 def agent_sync(group: Agent, is_relaxed: bool = False) -> None:
-    """Wait for this thread's warp, block or cluster. A relaxed cluster may not see their writes."""
+    """Wait for the other threads of this warp, block or cluster.
+
+    Args:
+        group: Which threads to wait for. `Agent.Thread` waits for none.
+        is_relaxed: For a cluster, do not make the other threads' writes visible.
+    """
     if expect(group, Agent, "Agent") is Agent.Warp:
         arch.sync_warp()
     elif group is Agent.ThreadBlockCluster and _is_cluster(arch.block_in_cluster_dim()):
@@ -59,23 +70,42 @@ def agent_sync(group: Agent, is_relaxed: bool = False) -> None:
 
 
 def arrive(barrier_id: Any, num_threads: Any) -> None:
-    """Arrive at a named barrier of `num_threads` threads, without waiting."""
+    """Arrive at a named barrier of `num_threads` threads, without waiting.
+
+    Args:
+        barrier_id: The barrier's number, from 0 to 15.
+        num_threads: How many threads take part, in whole warps.
+    """
     arch.barrier_arrive(barrier_id=barrier_id, number_of_threads=num_threads)
 
 
 def arrive_and_wait(barrier_id: Any, num_threads: Any) -> None:
-    """Arrive at a named barrier of `num_threads` threads, and wait for the others."""
+    """Arrive at a named barrier of `num_threads` threads, and wait for the others.
+
+    Args:
+        barrier_id: The barrier's number, from 0 to 15.
+        num_threads: How many threads take part, in whole warps.
+    """
     arch.barrier(barrier_id=barrier_id, number_of_threads=num_threads)
 
 
 def sync(barrier_id: Any = 0) -> None:
-    """Wait for the whole block at a named barrier."""
+    """Wait for the whole block at a named barrier.
+
+    Args:
+        barrier_id: The barrier's number, from 0 to 15.
+    """
     arch.barrier(barrier_id=barrier_id)
 
 
 @dataclass(frozen=True)
 class NamedBarrier:
-    """One of a block's 16 hardware barriers, for whole warps. `sync_threads` uses number 0."""
+    """One of a block's 16 hardware barriers, for whole warps. `sync_threads` uses number 0.
+
+    Args:
+        barrier_id: The barrier's number, from 0 to 15.
+        num_threads: How many threads take part, in whole warps.
+    """
 
     barrier_id: Any
     num_threads: int
@@ -96,12 +126,21 @@ def _is_cluster(shape: Any) -> bool:
 
 
 def pipeline_init_arrive(cluster_shape_mn: Any = None, is_relaxed: bool = False) -> None:
-    """Publish the barriers of pipelines made with `defer_sync`. Every thread calls it."""
+    """Publish the barriers of pipelines made with `defer_sync`. Every thread calls it.
+
+    Args:
+        cluster_shape_mn: The shape or layout of the cluster. By default it is one block.
+        is_relaxed: For a cluster, order no other memory accesses.
+    """
     arch.mbarrier_init_fence()
     if _is_cluster(cluster_shape_mn):
         arch.cluster_arrive_relaxed() if is_relaxed else arch.cluster_arrive()
 
 
 def pipeline_init_wait(cluster_shape_mn: Any = None) -> None:
-    """Wait until the barriers of every block can be used. Every thread calls it."""
+    """Wait until the barriers of every block can be used. Every thread calls it.
+
+    Args:
+        cluster_shape_mn: The shape or layout of the cluster. By default it is one block.
+    """
     arch.cluster_wait() if _is_cluster(cluster_shape_mn) else arch.sync_threads()

@@ -152,16 +152,30 @@ class PipelineTmaUmma(_UmmaPipeline):
         return cls(*barriers, cluster.group, cluster.is_leader, None, mask, tx_count)
 
     def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
-        """Wait until the stage is empty; the leader then expects its bytes. A warp calls this."""
+        """Wait until the stage is empty; the leader then expects its bytes. A warp calls this.
+
+        Args:
+            state: The caller's position among the stages.
+            try_acquire_token: The result of `producer_try_acquire`. If it is true, the wait is
+                skipped.
+        """
         super().producer_acquire(state, try_acquire_token)
         with only_if(self.is_leader_cta), arch.elect_one():
             arch.mbarrier_arrive_and_expect_tx(self._barrier(self.full, state), self.tx_count)
 
     def producer_commit(self, state: PipelineState) -> None:
-        """Does nothing: the stage is full when its bytes have arrived."""
+        """Does nothing: the stage is full when its bytes have arrived.
+
+        Args:
+            state: The caller's position among the stages.
+        """
 
     def consumer_release(self, state: PipelineState) -> None:
-        """Empty the stage once this warp's MMAs so far have ended. The leader's warp calls this."""
+        """Empty the stage once this warp's MMAs so far have ended. The leader's warp calls this.
+
+        Args:
+            state: The caller's position among the stages.
+        """
         self._commit_mmas(self.empty, state, self.consumer_mask)
 
 
@@ -181,7 +195,22 @@ class PipelineTmaMultiConsumersAsync(PipelineTmaUmma):
         barrier_storage: Pointer | None = None,
         defer_sync: bool = False,
     ) -> Self:
-        """As `PipelineTmaUmma.create`. Every thread of `consumer_group_async` releases a stage."""
+        """Set up the barriers. Every thread calls this.
+
+        Args:
+            num_stages: How many stages there are.
+            producer_group: The loading warps of a block, usually 1.
+            consumer_group_umma: The warps that issue MMAs.
+            consumer_group_async: The threads that read a stage, each of which releases it.
+            tx_count: The bytes of one stage.
+            barrier_storage: Two `Int64` of shared memory for each stage. By default they are
+                allocated here.
+            defer_sync: Leave the barrier that publishes the pipeline to `pipeline_init_arrive` and
+                `pipeline_init_wait`.
+
+        Returns:
+            The pipeline.
+        """
         arrivals = (
             _size(producer_group),
             _size(consumer_group_umma) + threads_in(consumer_group_async),
@@ -192,7 +221,13 @@ class PipelineTmaMultiConsumersAsync(PipelineTmaUmma):
     def consumer_release(
         self, state: PipelineState, op_type: PipelineOp = PipelineOp.TCGen05Mma
     ) -> None:
-        """Release the stage, for a warp's MMAs or, with `PipelineOp.AsyncThread`, for a thread."""
+        """Release the stage, for one of the two kinds of consumer.
+
+        Args:
+            state: The caller's position among the stages.
+            op_type: `PipelineOp.TCGen05Mma` for a warp's MMAs, or `PipelineOp.AsyncThread` for a
+                thread.
+        """
         if expect(op_type, PipelineOp, "PipelineOp") is PipelineOp.TCGen05Mma:
             return super().consumer_release(state)
         fence_stage(self.full)
@@ -214,10 +249,20 @@ class PipelineUmmaAsync(_UmmaPipeline):
         cta_layout_vmnk: Layout | None = None,
         defer_sync: bool = False,
     ) -> Self:
-        """As `PipelineTmaUmma.create`.
+        """Set up the barriers. Every thread calls this.
 
-        `producer_group` counts the warps that issue MMAs. `consumer_group` counts the threads that
-        call `consumer_release`, in both blocks of a pair.
+        Args:
+            num_stages: How many stages there are.
+            producer_group: The warps that issue MMAs.
+            consumer_group: The threads that call `consumer_release`, in both blocks of a pair.
+            barrier_storage: Two `Int64` of shared memory for each stage. By default they are
+                allocated here.
+            cta_layout_vmnk: The cluster. By default it is one block.
+            defer_sync: Leave the barrier that publishes the pipeline to `pipeline_init_arrive` and
+                `pipeline_init_wait`.
+
+        Returns:
+            The pipeline.
         """
         cluster = _Cluster(cta_layout_vmnk)
         arrivals = _size(producer_group), threads_in(consumer_group)
@@ -225,15 +270,27 @@ class PipelineUmmaAsync(_UmmaPipeline):
         return cls(*barriers, cluster.group, cluster.is_leader, cluster.pair_mask, cluster.leader)
 
     def producer_commit(self, state: PipelineState) -> None:
-        """Fill the stage once this warp's MMAs so far have ended. The leader's warp calls this."""
+        """Fill the stage once this warp's MMAs so far have ended. The leader's warp calls this.
+
+        Args:
+            state: The caller's position among the stages.
+        """
         self._commit_mmas(self.full, state, self.producer_mask)
 
     def consumer_release(self, state: PipelineState) -> None:
-        """Signal the leader that this thread is done with the stage."""
+        """Signal the leader that this thread is done with the stage.
+
+        Args:
+            state: The caller's position among the stages.
+        """
         self._arrive(self.empty, state, self.consumer_mask)
 
     def producer_tail(self, state: PipelineState) -> None:
-        """In the leader, wait until the last stage that was filled is empty."""
+        """In the leader, wait until the last stage that was filled is empty.
+
+        Args:
+            state: The caller's position among the stages.
+        """
         for _ in range(self.num_stages - 1):
             state.advance()
         with only_if(self.is_leader_cta):
@@ -255,10 +312,20 @@ class PipelineAsyncUmma(_UmmaPipeline):
         cta_layout_vmnk: Layout | None = None,
         defer_sync: bool = False,
     ) -> Self:
-        """As `PipelineTmaUmma.create`.
+        """Set up the barriers. Every thread calls this.
 
-        `producer_group` counts the threads that call `producer_commit`, in both blocks of a pair.
-        `consumer_group` counts the warps that issue MMAs.
+        Args:
+            num_stages: How many stages there are.
+            producer_group: The threads that call `producer_commit`, in both blocks of a pair.
+            consumer_group: The warps that issue MMAs.
+            barrier_storage: Two `Int64` of shared memory for each stage. By default they are
+                allocated here.
+            cta_layout_vmnk: The cluster. By default it is one block.
+            defer_sync: Leave the barrier that publishes the pipeline to `pipeline_init_arrive` and
+                `pipeline_init_wait`.
+
+        Returns:
+            The pipeline.
         """
         cluster = _Cluster(cta_layout_vmnk)
         arrivals = threads_in(producer_group), _size(consumer_group)
@@ -269,11 +336,18 @@ class PipelineAsyncUmma(_UmmaPipeline):
         """Signal the leader that this thread has filled its part of the stage.
 
         First call `cute.arch.fence_view_async_shared`, or `fence_view_async_tmem_store`.
+
+        Args:
+            state: The caller's position among the stages.
         """
         self._arrive(self.full, state, self.producer_mask)
 
     def consumer_release(self, state: PipelineState) -> None:
-        """Empty the stage once this warp's MMAs so far have ended. The leader's warp calls this."""
+        """Empty the stage once this warp's MMAs so far have ended. The leader's warp calls this.
+
+        Args:
+            state: The caller's position among the stages.
+        """
         self._commit_mmas(self.empty, state, self.consumer_mask)
 
 
@@ -299,14 +373,35 @@ class PipelineClcFetchAsync(MbarrierPipeline):
         cta_layout_vmnk: Layout | None = None,
         defer_sync: bool = False,
     ) -> Self:
-        """As `PipelineTmaUmma.create`. `consumer_group` counts the threads of the whole cluster."""
+        """Set up the barriers. Every thread calls this.
+
+        Args:
+            num_stages: How many stages there are.
+            producer_group: The warps that make queries, usually 1.
+            consumer_group: The threads of the whole cluster that read each response.
+            tx_count: The bytes of a response.
+            barrier_storage: Two `Int64` of shared memory for each stage. By default they are
+                allocated here.
+            cta_layout_vmnk: The cluster. By default it is one block.
+            defer_sync: Leave the barrier that publishes the pipeline to `pipeline_init_arrive` and
+                `pipeline_init_wait`.
+
+        Returns:
+            The pipeline.
+        """
         cluster = _Cluster(cta_layout_vmnk)
         arrivals = _size(producer_group), threads_in(consumer_group)
         barriers = set_up_stages(barrier_storage, num_stages, arrivals, cluster.layout, defer_sync)
         return cls(*barriers, tx_count, cluster.size)
 
     def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
-        """Wait until the stage is empty, and expect a response in each block. A warp calls this."""
+        """Wait until the stage is empty, and expect a response in each block. A warp calls this.
+
+        Args:
+            state: The caller's position among the stages.
+            try_acquire_token: The result of `producer_try_acquire`. If it is true, the wait is
+                skipped.
+        """
         super().producer_acquire(state, try_acquire_token)
         lane, barrier = arch.lane_idx(), self._barrier(self.full, state)
         with only_if(lane < self.blocks):
@@ -316,9 +411,17 @@ class PipelineClcFetchAsync(MbarrierPipeline):
             arch.sync_warp()
 
     def producer_commit(self, state: PipelineState) -> None:
-        """Does nothing: the stage is full when the response has arrived."""
+        """Does nothing: the stage is full when the response has arrived.
+
+        Args:
+            state: The caller's position among the stages.
+        """
 
     def consumer_release(self, state: PipelineState) -> None:
-        """Signal the first block that this thread has read the response."""
+        """Signal the first block that this thread has read the response.
+
+        Args:
+            state: The caller's position among the stages.
+        """
         arch.fence_view_async_shared()  # The next response is written through the async proxy.
         arch.mbarrier_arrive(self._barrier(self.empty, state), 0 if self.blocks > 1 else None)

@@ -39,9 +39,20 @@ class PipelineOrder:
         barrier_storage: Pointer | None = None,
         defer_sync: bool = False,
     ) -> PipelineOrder:
-        """Every thread calls this. `barrier_storage` holds ``depth * length`` `Int64`.
+        """Set up the barriers. Every thread calls this.
 
-        `producer_group` is the threads of one group. Other threads may pass any `group_id`.
+        Args:
+            depth: How many sections there are.
+            length: How many groups there are.
+            group_id: This thread's group. A thread that is in none may pass any number.
+            producer_group: The threads of one group.
+            barrier_storage: ``depth * length`` `Int64` of shared memory. By default they are
+                allocated here.
+            defer_sync: Leave the barrier that publishes the pipeline to `pipeline_init_arrive` and
+                `pipeline_init_wait`.
+
+        Returns:
+            The ordered barrier.
         """
         depth = immediate(depth, "depth", STAGE_COUNTS)
         length = immediate(length, "length", STAGE_COUNTS)
@@ -60,13 +71,22 @@ class PipelineOrder:
     def wait(self, state: PipelineState | None = None) -> None:
         """Wait until the group before this one has left the next section.
 
-        A thread that keeps its position in a variable, starting from `state`, passes that.
+        Args:
+            state: The thread's position, if it keeps that in a variable, which starts as this
+                object's `state`. By default this object's own is used.
         """
         state = state or self.state
         arch.mbarrier_wait(self._barrier(self.group_id, state), state.phase)
 
     def arrive(self, state: PipelineState | None = None) -> PipelineState:
-        """Leave the section, and let the next group in. Advances the state, and returns it."""
+        """Leave the section, and let the next group in.
+
+        Args:
+            state: As for `wait`.
+
+        Returns:
+            That state, which has advanced to the next section.
+        """
         state = state or self.state
         arch.mbarrier_arrive(self._barrier((self.group_id + 1) % self.length, state))
         state.advance()

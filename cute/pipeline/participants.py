@@ -84,18 +84,37 @@ class PipelineProducer(_Participant):
         return is_empty
 
     def acquire(self, try_acquire_token: Any = None) -> ProducerHandle:
-        """Wait until the stage is empty, and return it."""
+        """Wait until the current stage is empty.
+
+        Args:
+            try_acquire_token: The result of `try_acquire`. If it is true, the wait is skipped.
+
+        Returns:
+            A handle with the stage's `index`, the `count` of stages before it, its full `barrier`,
+            and a method ``commit()``.
+        """
         self._pipeline.producer_acquire(self._state, try_acquire_token)
         return ProducerHandle(*self._position())
 
     def acquire_and_advance(self, try_acquire_token: Any = None) -> ProducerHandle:
-        """`acquire`, then `advance`."""
+        """Wait until the current stage is empty, and move on to the next.
+
+        Args:
+            try_acquire_token: The result of `try_acquire`. If it is true, the wait is skipped.
+
+        Returns:
+            The handle of the empty stage, as `acquire` returns it.
+        """
         handle = self.acquire(try_acquire_token)
         self.advance()
         return handle
 
     def commit(self, handle: ProducerHandle | None = None) -> None:
-        """Commit the stage of `handle`, or else the one that this is on."""
+        """Signal that a stage is full.
+
+        Args:
+            handle: The stage. By default it is the current one.
+        """
         stage = ProducerHandle(*self._position()) if handle is None else handle
         expect(stage, ProducerHandle, "acquire").commit()
 
@@ -115,17 +134,36 @@ class PipelineConsumer(_Participant):
         return is_full
 
     def wait(self, try_wait_token: Any = None) -> ConsumerHandle:
-        """Wait until the stage is full, and return it."""
+        """Wait until the current stage is full.
+
+        Args:
+            try_wait_token: The result of `try_wait`. If it is true, the wait is skipped.
+
+        Returns:
+            A handle with the stage's `index`, the `count` of stages before it, its empty `barrier`,
+            and a method ``release()``.
+        """
         self._pipeline.consumer_wait(self._state, try_wait_token)
         return ConsumerHandle(*self._position())
 
     def wait_and_advance(self, try_wait_token: Any = None) -> ConsumerHandle:
-        """`wait`, then `advance`."""
+        """Wait until the current stage is full, and move on to the next.
+
+        Args:
+            try_wait_token: The result of `try_wait`. If it is true, the wait is skipped.
+
+        Returns:
+            The handle of the full stage, as `wait` returns it.
+        """
         handle = self.wait(try_wait_token)
         self.advance()
         return handle
 
     def release(self, handle: ConsumerHandle | None = None) -> None:
-        """Release the stage of `handle`, or else the one that this is on."""
+        """Signal that this consumer is done with a stage.
+
+        Args:
+            handle: The stage. By default it is the current one.
+        """
         stage = ConsumerHandle(*self._position()) if handle is None else handle
         expect(stage, ConsumerHandle, "wait").release()

@@ -103,47 +103,90 @@ class MbarrierPipeline:
             arch.mbarrier_wait(self._barrier(barriers, state), _parity(state))
 
     def producer_try_acquire(self, state: PipelineState) -> Boolean:
-        """Whether the stage is empty now: a token that lets `producer_acquire` skip its wait."""
+        """Test whether the stage is empty now.
+
+        Args:
+            state: The caller's position among the stages.
+
+        Returns:
+            A token that, if true, lets `producer_acquire` skip its wait.
+        """
         return arch.mbarrier_try_wait(self._barrier(self.empty, state), _parity(state))
 
     def consumer_try_wait(self, state: PipelineState) -> Boolean:
-        """Whether the stage is full now: a token that lets `consumer_wait` skip its wait."""
+        """Test whether the stage is full now.
+
+        Args:
+            state: The caller's position among the stages.
+
+        Returns:
+            A token that, if true, lets `consumer_wait` skip its wait.
+        """
         return arch.mbarrier_try_wait(self._barrier(self.full, state), _parity(state))
 
     def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
-        """Wait until the stage is empty."""
+        """Wait until the stage is empty.
+
+        Args:
+            state: The caller's position among the stages.
+            try_acquire_token: The result of `producer_try_acquire`. If it is true, the wait is
+                skipped.
+        """
         self._wait(self.empty, state, try_acquire_token)
 
     def consumer_wait(self, state: PipelineState, try_wait_token: Any = None) -> None:
-        """Wait until the stage is full."""
+        """Wait until the stage is full.
+
+        Args:
+            state: The caller's position among the stages.
+            try_wait_token: The result of `consumer_try_wait`. If it is true, the wait is skipped.
+        """
         self._wait(self.full, state, try_wait_token)
 
     def producer_get_barrier(self, state: PipelineState) -> Pointer:
-        """The barrier that says the stage is full."""
+        """Return the mbarrier that signals that the stage is full.
+
+        Args:
+            state: The caller's position among the stages.
+
+        Returns:
+            A pointer, such as a TMA load takes as its `tma_bar_ptr`.
+        """
         return self._barrier(self.full, state)
 
     def consumer_get_barrier(self, state: PipelineState) -> Pointer:
-        """The barrier that says the stage is empty."""
+        """Return the mbarrier that signals that the stage is empty.
+
+        Args:
+            state: The caller's position among the stages.
+
+        Returns:
+            A pointer into shared memory.
+        """
         return self._barrier(self.empty, state)
 
     def producer_tail(self, state: PipelineState) -> None:
-        """Wait until every stage is empty, so that no block exits while another signals it."""
+        """Wait until every stage is empty, so that no block exits while another signals it.
+
+        Args:
+            state: The position after the last stage that was filled. This advances it.
+        """
         for _ in range(self.num_stages):
             self._wait(self.empty, state, None)
             state.advance()
 
     def make_producer(self) -> PipelineProducer:
-        """The producer's side, on the first stage."""
+        """Make the producer's side of the pipeline, starting on the first stage."""
         state = make_pipeline_state(PipelineUserType.Producer, self.num_stages)
         return PipelineProducer(self, state)
 
     def make_consumer(self) -> PipelineConsumer:
-        """The consumer's side, on the first stage."""
+        """Make the consumer's side of the pipeline, starting on the first stage."""
         state = make_pipeline_state(PipelineUserType.Consumer, self.num_stages)
         return PipelineConsumer(self, state)
 
     def make_participants(self) -> tuple[PipelineProducer, PipelineConsumer]:
-        """`make_producer` and `make_consumer`."""
+        """Make both sides of the pipeline, as `make_producer` and `make_consumer` do."""
         return self.make_producer(), self.make_consumer()
 
 
@@ -175,10 +218,24 @@ class PipelineAsync(MbarrierPipeline):
         consumer_mask: Any = None,
         defer_sync: bool = False,
     ) -> Self:
-        """Every thread calls this. `barrier_storage` holds two `Int64` for each stage.
+        """Set up the barriers. Every thread calls this.
 
-        A mask is the rank of the block, in the cluster, whose barriers that side signals instead
-        of its own. Its group then counts the threads of all the blocks that signal there.
+        A side that is given a mask signals the barriers of another block instead of its own. Its
+        group then counts the threads of all the blocks that signal there.
+
+        Args:
+            num_stages: How many stages there are.
+            producer_group: The threads that call `producer_commit`.
+            consumer_group: The threads that call `consumer_release`.
+            barrier_storage: Two `Int64` of shared memory for each stage. By default they are
+                allocated here.
+            producer_mask: The rank in the cluster of the block that producers signal.
+            consumer_mask: The rank of the block that consumers signal.
+            defer_sync: Leave the barrier that publishes the pipeline to `pipeline_init_arrive` and
+                `pipeline_init_wait`.
+
+        Returns:
+            The pipeline.
         """
         blocks = (
             _target_block(producer_mask, "producer_mask"),
@@ -191,11 +248,19 @@ class PipelineAsync(MbarrierPipeline):
         return cls(*barriers, *blocks)
 
     def producer_commit(self, state: PipelineState) -> None:
-        """Signal that this thread has filled its part of the stage."""
+        """Signal that this thread has filled its part of the stage.
+
+        Args:
+            state: The caller's position among the stages.
+        """
         arch.mbarrier_arrive(self._barrier(self.full, state), self.producer_mask)
 
     def consumer_release(self, state: PipelineState) -> None:
-        """Signal that this thread is done with the stage."""
+        """Signal that this thread is done with the stage.
+
+        Args:
+            state: The caller's position among the stages.
+        """
         fence_stage(self.full)
         arch.mbarrier_arrive(self._barrier(self.empty, state), self.consumer_mask)
 
@@ -208,6 +273,9 @@ class PipelineCpAsync(PipelineAsync):
         """Arrive once this thread's cp.async copies so far have ended, without waiting for them.
 
         This does not cover its ordinary stores.
+
+        Args:
+            state: The caller's position among the stages.
         """
         if self.producer_mask is not None:
             raise ArgumentError(
@@ -243,14 +311,29 @@ class PipelineTmaAsync(MbarrierPipeline):
         mcast_mode_mn: tuple[int, int] = (1, 1),
         defer_sync: bool = False,
     ) -> PipelineTmaAsync:
-        """Every thread calls this. `barrier_storage` holds two `Int64` for each stage.
+        """Set up the barriers. Every thread calls this.
 
-        `producer_group` has size 1. `consumer_group` counts a block's consuming warps as
-        `Agent.Warp`; or as `Agent.Thread`, it is that count times the blocks that each signals.
+        Args:
+            num_stages: How many stages there are.
+            producer_group: A group of size 1.
+            consumer_group: As `Agent.Warp`, a block's consuming warps. As `Agent.Thread`, that
+                count times the number of blocks that each warp signals.
+            tx_count: The bytes of one stage.
+            barrier_storage: Two `Int64` of shared memory for each stage. By default they are
+                allocated here.
+            cta_layout_vmnk: The cluster, as (1, m, n, 1). By default it is one block.
+            tidx: This thread's index among the consuming threads, in place of its lane.
+            mcast_mode_mn: Which blocks each consuming warp signals. (1, 1) is the ``m + n - 1`` of
+                its row and column; (1, 0) the `n` that have its M coordinate, and so share A; and
+                (0, 1) the `m` that share B.
+            defer_sync: Leave the barrier that publishes the pipeline to `pipeline_init_arrive` and
+                `pipeline_init_wait`.
 
-        In a cluster of the shape (1, m, n, 1) those are the ``m + n - 1`` blocks of its row and
-        column. `mcast_mode_mn` (1, 0) leaves the `n` that have its M coordinate, and so share A;
-        (0, 1) the `m` that share B. `tidx` numbers the consuming threads, in place of their lanes.
+        Returns:
+            The pipeline.
+
+        Raises:
+            LayoutError: If `cta_layout_vmnk` does not number the blocks of the launched cluster.
         """
         blocks = as_layout((1, 1, 1, 1) if cta_layout_vmnk is None else cta_layout_vmnk)
         launched = modes.size(arch.block_in_cluster_dim())
@@ -294,18 +377,31 @@ class PipelineTmaAsync(MbarrierPipeline):
         return cls(*barriers, tx_count, is_launched & shares, lane)
 
     def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
-        """Wait until the stage is empty, and expect its bytes. The whole warp calls this."""
+        """Wait until the stage is empty, and expect its bytes. The whole warp calls this.
+
+        Args:
+            state: The caller's position among the stages.
+            try_acquire_token: The result of `producer_try_acquire`. If it is true, the wait is
+                skipped.
+        """
         super().producer_acquire(state, try_acquire_token)
         with arch.elect_one():
             arch.mbarrier_arrive_and_expect_tx(self._barrier(self.full, state), self.tx_count)
 
     def producer_commit(self, state: PipelineState) -> None:
-        """Does nothing: the stage is full when its bytes have arrived."""
+        """Does nothing: the stage is full when its bytes have arrived.
+
+        Args:
+            state: The caller's position among the stages.
+        """
 
     def consumer_release(self, state: PipelineState) -> None:
         """Signal that this warp is done with the stage. The whole warp calls this.
 
         Or its first lane does, under `elect_one`, after a `sync_warp`.
+
+        Args:
+            state: The caller's position among the stages.
         """
         fence_stage(self.full)
         if not current().scope.one_lane:
@@ -324,7 +420,15 @@ class PipelineTmaStore:
     def create(
         cls, *, num_stages: int, producer_group: CooperativeGroup | None = None
     ) -> PipelineTmaStore:
-        """It needs no barriers, so `producer_group` is unused."""
+        """Make the pipeline, which needs no barriers.
+
+        Args:
+            num_stages: How many stages there are.
+            producer_group: Has no effect.
+
+        Returns:
+            The pipeline.
+        """
         return cls(immediate(num_stages, "num_stages", STAGE_COUNTS))
 
     def producer_acquire(self) -> None:

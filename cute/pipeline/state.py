@@ -29,9 +29,14 @@ def _checked_stages(stages: int) -> int:
 
 
 class PipelineState(LoopCounters):
-    """`index` is the stage, `phase` flips when it wraps around, and `count` counts the steps.
+    """The position of a producer or a consumer among the stages of a pipeline.
 
-    Made with 0 `stages`, it names a stage of any pipeline, and cannot advance.
+    Args:
+        stages: How many stages there are. With 0, the state names a stage of any pipeline, and
+            cannot advance.
+        count: How many times it has advanced.
+        index: The current stage.
+        phase: The parity to wait for, which flips when `index` wraps around.
     """
 
     def __init__(self, stages: int, count: Any, index: Any, phase: Any) -> None:
@@ -68,7 +73,21 @@ class PipelineState(LoopCounters):
 
 
 def make_pipeline_state(type: PipelineUserType, stages: int) -> PipelineState:
-    """The first state. A producer starts with phase 1, so that it finds every stage empty."""
+    """Make the state in which one side of a pipeline starts.
+
+    Args:
+        type: The side.
+        stages: How many stages there are, from 1 to 1024.
+
+    Returns:
+        A state on stage 0. A producer's has phase 1, so that it finds every stage empty.
+
+    Example:
+        >>> state = cute.pipeline.make_pipeline_state(cute.pipeline.PipelineUserType.Consumer, 2)
+        >>> state.advance(); state.advance()
+        >>> print(state.index, state.phase, state.count)
+        0 1 2
+    """
     is_producer = (
         expect(type, PipelineUserType, "PipelineUserType") is not PipelineUserType.Consumer
     )

@@ -115,9 +115,26 @@ def make_blockscaled_trivial_tiled_mma(
     mma_tiler_mn: Tree,
     a_source: OperandSource = OperandSource.SMEM,
 ) -> TiledMma:
-    """As `make_trivial_tiled_mma`, with a factor of `sf_dtype` for each `sf_vec_size` elements.
+    """Make the block-scaled tcgen05 MMA that covers a tile with one instruction for each step of K.
 
     It accumulates in `Float32`. Two 4-bit operands are packed; others have a byte per element.
+
+    Args:
+        a_dtype: The type of A.
+        b_dtype: The type of B.
+        a_leading_mode: The contiguous mode of A.
+        b_leading_mode: The contiguous mode of B.
+        sf_dtype: The type of the scale factors: `Float8E4M3FN` or `Float8E8M0FNU`.
+        sf_vec_size: How many elements along K share a scale factor: 16 or 32.
+        cta_group: Whether one block or a pair computes the tile.
+        mma_tiler_mn: The tile's M and N.
+        a_source: Where A is.
+
+    Returns:
+        A tiled MMA of that one atom.
+
+    Raises:
+        ArgumentError: If there is no such instruction.
     """
     depth = 64 if a_dtype is b_dtype is Float4E2M1FN else 32
     m, n = extents_of(mma_tiler_mn, 2, "`mma_tiler_mn`")
@@ -159,7 +176,17 @@ def _atom_and_order(major: OperandMajorMode, dtype: DType, tile: Tree) -> tuple[
 def make_smem_layout(
     leading_mode: OperandMajorMode, smem_tile_shape: Tree, a_dtype: DType, num_stages: int
 ) -> ComposedLayout:
-    """The same memory as `make_smem_layout_a` lays out, seen as (rows, K, stage)."""
+    """Lay out the stages of an operand as `make_smem_layout_a` does, but as a plain matrix.
+
+    Args:
+        leading_mode: The contiguous mode.
+        smem_tile_shape: One block's rows, and K.
+        a_dtype: The type in shared memory.
+        num_stages: How many tiles there is room for.
+
+    Returns:
+        A swizzled layout of (rows, K, stage).
+    """
     tile = extents_of(smem_tile_shape, 2, "`smem_tile_shape`")
     atom, order = _atom_and_order(leading_mode, a_dtype, tile)
     stages = extents_of((num_stages,), 1, "the number of stages")
@@ -227,7 +254,18 @@ def make_smem_layout_b(
     *,
     is_k_major: bool | None = None,
 ) -> ComposedLayout:
-    """As `make_smem_layout_a`, for B. Each block of a pair holds half of its rows."""
+    """One block's stages of B in shared memory. Each block of a pair holds half of its rows.
+
+    Args:
+        tiled_mma: The MMA.
+        mma_tiler_mnk: The tile of one block, or of a pair.
+        b_dtype: The type in shared memory. It is a byte for a padded 6- or 4-bit operand.
+        num_stages: How many tiles there is room for.
+        is_k_major: Which mode is contiguous. By default, the one that the MMA expects.
+
+    Returns:
+        A swizzled layout of (one instruction's tile, N, K, stage), for `make_fragment_B`.
+    """
     return _operand_layout("B", tiled_mma, mma_tiler_mnk, b_dtype, num_stages, is_k_major)
 
 
@@ -260,12 +298,34 @@ def cluster_shape_to_tma_atom_A(cluster_shape_mnk: Tree, atom_thr_id: Layout) ->
 
 
 def cluster_shape_to_tma_atom_B(cluster_shape_mnk: Tree, atom_thr_id: Layout) -> TmaLoadOp:
-    """As `cluster_shape_to_tma_atom_A`, for B. It multicasts among the MMAs along M."""
+    """The TMA op that loads B. It multicasts if the cluster has several MMAs along M.
+
+    Args:
+        cluster_shape_mnk: The cluster's blocks along M and N.
+        atom_thr_id: The `thr_id` of the MMA, which tells one block from a pair.
+
+    Returns:
+        An op for `cute.nvgpu.make_tiled_tma_atom_B`.
+
+    Raises:
+        LayoutError: If pairs do not fill the cluster.
+    """
     return _tma_op(cluster_shape_mnk, atom_thr_id, lambda m, n, blocks: m > 1)
 
 
 def cluster_shape_to_tma_atom_SFB(cluster_shape_mnk: Tree, atom_thr_id: Layout) -> TmaLoadOp:
-    """The same for B's scale factors, of which both blocks of a pair need all."""
+    """The TMA op that loads B's scale factors, of which both blocks of a pair need all.
+
+    Args:
+        cluster_shape_mnk: The cluster's blocks along M and N.
+        atom_thr_id: The `thr_id` of the MMA, which tells one block from a pair.
+
+    Returns:
+        An op that multicasts if the cluster has several blocks along M.
+
+    Raises:
+        LayoutError: If pairs do not fill the cluster.
+    """
     return _tma_op(cluster_shape_mnk, atom_thr_id, lambda m, n, blocks: m * blocks > 1)
 
 
@@ -420,12 +480,26 @@ def _scale_tiling(mma: TiledMma) -> MmaTiling:
 
 
 def get_layoutSFA_TV(tiled_mma: TiledMma) -> Layout:
-    """(thread, value) -> the element of A's tile whose scale factor a thread of mma.sync holds."""
+    """The thread-value layout of A's scale factors in registers.
+
+    Args:
+        tiled_mma: A block-scaled mma.sync.
+
+    Returns:
+        (thread, value) -> the element of A's tile whose scale factor that thread holds.
+    """
     return _scale_tiling(tiled_mma).tv("A")
 
 
 def get_layoutSFB_TV(tiled_mma: TiledMma) -> Layout:
-    """As `get_layoutSFA_TV`, for B."""
+    """The thread-value layout of B's scale factors in registers.
+
+    Args:
+        tiled_mma: A block-scaled mma.sync.
+
+    Returns:
+        (thread, value) -> the element of B's tile whose scale factor that thread holds.
+    """
     return _scale_tiling(tiled_mma).tv("B")
 
 
@@ -449,7 +523,16 @@ def partition_fragment_SFA(sfa_tensor: Tensor, thr_mma: ThrMma, tidx: Any = None
 
 
 def partition_fragment_SFB(sfb_tensor: Tensor, thr_mma: ThrMma, tidx: Any = None) -> Tensor:
-    """As `partition_fragment_SFA`, for B."""
+    """Registers for a thread's scale factors of B.
+
+    Args:
+        sfb_tensor: One stage of them in shared memory, as (N, K).
+        thr_mma: A block-scaled mma.sync.
+        tidx: Unused, as every thread's fragment has the same layout.
+
+    Returns:
+        A tensor of (values, N, K), with a stride of 0 under each factor.
+    """
     return _scale_fragment("B", sfb_tensor, thr_mma)
 
 

@@ -40,7 +40,12 @@ def _block(sf_vec_size: int) -> int:
 
 @dataclass(frozen=True)
 class BlockScaledBasicChunk:
-    """The 512 bytes that hold four scale factors for each of 128 rows."""
+    """The 512 bytes that hold four scale factors for each of 128 rows.
+
+    Args:
+        sf_vec_size: How many elements along K share a scale factor: 16 or 32.
+        major_mode: Whether the blocks run along the second mode (`K`) or the first (`MN`).
+    """
 
     sf_vec_size: int
     major_mode: OperandMajorMode = OperandMajorMode.K
@@ -111,7 +116,19 @@ def make_smem_layout_sfa(
 def make_smem_layout_sfb(
     tiled_mma: TiledMma, mma_tiler_mnk: Tree, sf_vec_size: int, num_stages: int
 ) -> Layout:
-    """As `make_smem_layout_sfa`, for B. Each block of a pair holds all of its factors."""
+    """One block's stages of B's scale factors in shared memory, for tcgen05.
+
+    Each block of a pair holds all the factors of B.
+
+    Args:
+        tiled_mma: A block-scaled MMA.
+        mma_tiler_mnk: The tile of one block, or of a pair.
+        sf_vec_size: How many elements along K share a scale factor: 16 or 32.
+        num_stages: How many tiles there is room for.
+
+    Returns:
+        A layout like that of `make_smem_layout_sfa`.
+    """
     tile = _tile("B", tiled_mma, mma_tiler_mnk, sf_vec_size)
     return _staged(scale_factors.shared_layout(*tile), num_stages)
 
@@ -147,7 +164,17 @@ def make_tmem_layout_sfa(
 def make_tmem_layout_sfb(
     tiled_mma: TiledMma, mma_tiler_mnk: Tree, sf_vec_size: int, smem_layout: Layout
 ) -> Layout:
-    """As `make_tmem_layout_sfa`, for B."""
+    """Where a tcgen05 MMA reads one stage of B's scale factors in tensor memory.
+
+    Args:
+        tiled_mma: A block-scaled MMA.
+        mma_tiler_mnk: The tile of one block, or of a pair.
+        sf_vec_size: How many elements along K share a scale factor: 16 or 32.
+        smem_layout: One stage of `make_smem_layout_sfb`.
+
+    Returns:
+        A layout like that of `make_tmem_layout_sfa`.
+    """
     return _in_tmem("B", tiled_mma, mma_tiler_mnk, sf_vec_size, smem_layout)
 
 
@@ -159,12 +186,32 @@ def _as_matrix(tile: tuple[int, int, int, int], num_stages: int) -> Layout:
 def sm120_make_smem_layout_sfa(
     tiled_mma: TiledMma, tile_shape_mnk: Tree, sf_vec_size: int, num_stages: int
 ) -> Layout:
-    """The same memory as `make_smem_layout_sfa` lays out, seen as (M, K, stage) for mma.sync."""
+    """The stages of A's scale factors in shared memory, for mma.sync.
+
+    Args:
+        tiled_mma: A block-scaled MMA.
+        tile_shape_mnk: The block's tile.
+        sf_vec_size: How many elements along K share a scale factor: 16 or 32.
+        num_stages: How many tiles there is room for.
+
+    Returns:
+        The memory of `make_smem_layout_sfa`, seen as (M, K, stage).
+    """
     return _as_matrix(_tile("A", tiled_mma, tile_shape_mnk, sf_vec_size), num_stages)
 
 
 def sm120_make_smem_layout_sfb(
     tiled_mma: TiledMma, tile_shape_mnk: Tree, sf_vec_size: int, num_stages: int
 ) -> Layout:
-    """As `sm120_make_smem_layout_sfa`, for B."""
+    """The stages of B's scale factors in shared memory, for mma.sync.
+
+    Args:
+        tiled_mma: A block-scaled MMA.
+        tile_shape_mnk: The block's tile.
+        sf_vec_size: How many elements along K share a scale factor: 16 or 32.
+        num_stages: How many tiles there is room for.
+
+    Returns:
+        The memory of `make_smem_layout_sfb`, seen as (N, K, stage).
+    """
     return _as_matrix(_tile("B", tiled_mma, tile_shape_mnk, sf_vec_size), num_stages)

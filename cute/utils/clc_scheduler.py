@@ -12,10 +12,24 @@ from cute.utils.scheduler import PersistentTileSchedulerParams, WorkTileInfo, cl
 
 
 class ClcDynamicPersistentTileSchedulerParams(PersistentTileSchedulerParams):
-    """How many tiles there are, and their order. It takes what its base class does."""
+    """How many tiles there are, and their order, for `ClcDynamicPersistentTileScheduler`.
+
+    Args:
+        problem_shape_ntile_mnl: The number of tiles in M, N and the batch.
+        cluster_shape_mnk: A cluster's extents in blocks, as compile-time (m, n, 1).
+        swizzle_size: How many clusters wide each sweep is.
+        raster_along_m: Whether the sweeps run along M, or else along N.
+    """
 
     def get_grid_shape(self, max_active_clusters: Any = None) -> tuple[Any, Any, Any]:
-        """The grid with a block for every tile, rounded up to whole clusters."""
+        """Compute the grid to launch on.
+
+        Args:
+            max_active_clusters: Has no effect.
+
+        Returns:
+            A grid with a block for every tile, rounded up to whole clusters.
+        """
         m, n, batch = self.problem_shape_ncluster_mnl
         return m * self.cluster_shape_mn[0], n * self.cluster_shape_mn[1], batch
 
@@ -54,12 +68,29 @@ class ClcDynamicPersistentTileScheduler:
         grid_dim: Any,
         clc_response_ptr: Pointer,
     ) -> Self:
-        """The same as the constructor."""
+        """Make the scheduler of one block, as the constructor does.
+
+        Args:
+            params: The tiles and their order.
+            block_idx: `cute.arch.block_idx()`.
+            grid_dim: `cute.arch.grid_dim()`.
+            clc_response_ptr: 16 aligned bytes of shared memory, for the hardware's responses.
+
+        Returns:
+            The scheduler.
+        """
         return cls(params, block_idx, grid_dim, clc_response_ptr)
 
     @staticmethod
     def get_grid_shape(params: ClcDynamicPersistentTileSchedulerParams) -> tuple[Any, Any, Any]:
-        """The same as ``params.get_grid_shape()``."""
+        """Compute the grid to launch on.
+
+        Args:
+            params: The tiles and their order.
+
+        Returns:
+            A grid with a block for every tile, rounded up to whole clusters.
+        """
         return params.get_grid_shape()
 
     def _tile_of(self, x: Any, y: Any, z: Any, is_valid: Any) -> WorkTileInfo:
@@ -78,7 +109,11 @@ class ClcDynamicPersistentTileScheduler:
         return self._tile_of(x, y, z, Boolean(True))
 
     def advance_to_next_work(self, mbarrier_addr: Pointer) -> None:
-        """Ask for another cluster's tiles. A warp calls this, with the stage's full barrier."""
+        """Ask for the tiles of a cluster that has not started. A whole warp calls this.
+
+        Args:
+            mbarrier_addr: The full barrier of the pipeline's current stage.
+        """
         with arch.elect_one():
             arch.issue_clc_query(mbarrier_addr, self._response)
 

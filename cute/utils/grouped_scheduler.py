@@ -22,7 +22,12 @@ from cute.utils.scheduler import (
 
 @dataclass
 class GroupedGemmGroupSearchState:
-    """The group at which the next search starts, and how many cluster tiles come before it."""
+    """Where the next search for a tile's group starts.
+
+    Args:
+        start_group_idx: The first group to look at.
+        tile_count_prev_group: How many cluster tiles come before that group.
+    """
 
     start_group_idx: Any
     tile_count_prev_group: Any
@@ -35,7 +40,17 @@ def create_initial_search_state() -> GroupedGemmGroupSearchState:
 
 @dataclass(frozen=True)
 class GroupSearchResult:
-    """A block's group, its tile there, the group's M, N and K, and how many tiles K takes."""
+    """Where a block's tile is among the groups.
+
+    Attributes:
+        group_idx: The group.
+        cta_tile_idx_m: The index of the block's tile along the group's M.
+        cta_tile_idx_n: The same along N.
+        problem_shape_m: The group's M.
+        problem_shape_n: Its N.
+        problem_shape_k: Its K.
+        cta_tile_count_k: How many tiles cover its K.
+    """
 
     group_idx: Any
     cta_tile_idx_m: Any
@@ -47,7 +62,14 @@ class GroupSearchResult:
 
 
 class GroupedGemmTileSchedulerHelper:
-    """Numbers the cluster tiles group by group, and within a group M first."""
+    """Numbers the cluster tiles group by group, and within a group M first.
+
+    Args:
+        group_count: How many groups there are, at least 1.
+        tile_sched_params: The scheduler's parameters, which give the cluster's shape.
+        cluster_tile_shape_mnk: The (M, N, K) of one cluster's tile.
+        search_state: Where the search starts, from `create_initial_search_state`.
+    """
 
     def __init__(
         self,
@@ -102,10 +124,17 @@ class GroupedGemmTileSchedulerHelper:
         while_loop(lambda: searching[0], step)
 
     def delinearize_z(self, cta_tile_coord: Any, problem_shape_mnkl: Tensor) -> GroupSearchResult:
-        """Find the block's tile from its place in the cluster and the number of the cluster's tile.
+        """Find the group and the position of a block's tile. A whole warp calls this.
 
-        `problem_shape_mnkl` has a row for each group. A whole warp calls this. A number past the
-        last tile gives the last group, and a tile outside it.
+        Args:
+            cta_tile_coord: The block's (m, n) in its cluster, followed by the number of the
+                cluster's tile.
+            problem_shape_mnkl: A tensor with a row for each group, which starts with its M, N and
+                K.
+
+        Returns:
+            The group and the tile. A number past the last tile gives the last group, and a tile
+            outside it.
         """
         problems, (*place, index) = check_tensor(problem_shape_mnkl, "the sizes"), cta_tile_coord
         self._search(index, problems)
@@ -124,7 +153,11 @@ class GroupedGemmTileSchedulerHelper:
 
 @dataclass(frozen=True)
 class GroupedWorkTileInfo(WorkTileInfo):
-    """A block's work, with where among the groups it is."""
+    """A `WorkTileInfo` that also says where the tile is among the groups.
+
+    Attributes:
+        group_search_result: The group, its sizes, and the tile's position in it.
+    """
 
     group_search_result: GroupSearchResult
 
@@ -132,7 +165,14 @@ class GroupedWorkTileInfo(WorkTileInfo):
 class StaticPersistentGroupTileScheduler(StaticPersistentTileScheduler):
     """Gives out the tiles of all the groups. Whole warps call it.
 
-    Its parameters count (cluster m, cluster n, all the cluster tiles), which sizes only the grid.
+    Args:
+        params: Counts (cluster m, cluster n, all the cluster tiles), which sizes only the grid.
+        block_idx: `cute.arch.block_idx()`.
+        grid_dim: `cute.arch.grid_dim()`.
+        cluster_tile_shape_mnk: The (M, N, K) of one cluster's tile.
+        initial_search_state: Where the search starts, from `create_initial_search_state`.
+        group_count: How many groups there are, at least 1.
+        problem_shape_mnkl: A tensor with a row for each group, which starts with its M, N and K.
     """
 
     def __init__(
@@ -162,7 +202,11 @@ class StaticPersistentGroupTileScheduler(StaticPersistentTileScheduler):
 class StaticPersistentRuntimeTileScheduler(StaticPersistentTileScheduler):
     """Gives out cluster tiles without end, for a kernel that finds out itself when to stop.
 
-    `inner_mode`, 0 for M or 1 for N, runs fastest. The other mode has no bound.
+    Args:
+        params: The tiles and their order.
+        block_idx: `cute.arch.block_idx()`.
+        grid_dim: `cute.arch.grid_dim()`.
+        inner_mode: The mode that runs fastest: 0 for M or 1 for N. The other has no bound.
     """
 
     def __init__(

@@ -49,7 +49,19 @@ def launch_hardware() -> HardwareInfo:
 
 
 def get_smem_capacity_in_bytes(compute_capability: str | None = None) -> int:
-    """The most shared memory that a block can have on, say, "sm_90"; by default, on the target."""
+    """Return the most shared memory that a block can have.
+
+    Args:
+        compute_capability: A target such as "sm_90". By default, the one that is being compiled
+            for.
+
+    Returns:
+        The size in bytes.
+
+    Example:
+        >>> cute.utils.get_smem_capacity_in_bytes("sm_90") // 1024
+        227
+    """
     target = current().target if compute_capability is None else named(compute_capability)
     return target.shared.capacity
 
@@ -74,6 +86,9 @@ class HardwareInfo:
 
     With no GPU, or in a jit function that is given CPU arrays, it describes the GPU that the CPU
     stands for: one of the architecture that `CUTE_ARCH` names, by default an H100.
+
+    Args:
+        device_id: The index of the GPU.
     """
 
     def __init__(self, device_id: int = 0) -> None:
@@ -97,9 +112,15 @@ class HardwareInfo:
         return gpus.target_of(self._gpu).name
 
     def get_max_active_clusters(self, cluster_size: int) -> int:
-        """How many clusters of that many blocks run at once, with one block to a multiprocessor.
+        """Count the clusters that can run at once, with one block on each multiprocessor.
 
         A cluster stays within one group of multiprocessors, so on a GPU some may be left over.
+
+        Args:
+            cluster_size: The number of blocks in a cluster.
+
+        Returns:
+            The number of clusters.
         """
         size = immediate(cluster_size, "cluster_size", range(1, MAX_CLUSTER_BLOCKS + 1))
         if size == 1 or self._device is _CPU:

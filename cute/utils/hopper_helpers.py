@@ -57,7 +57,24 @@ def make_trivial_tiled_mma(
     tiler_mn: Any,
     a_source: OperandSource = OperandSource.SMEM,
 ) -> TiledMma:
-    """A wgmma of `tiler_mn`, which is (64, N), on each warpgroup of `atom_layout_mnk`."""
+    """Make a tiled MMA that runs one wgmma on each warpgroup.
+
+    Args:
+        a_dtype: The type of A.
+        b_dtype: The type of B.
+        a_leading_mode: The contiguous mode of A.
+        b_leading_mode: The contiguous mode of B.
+        acc_dtype: The accumulator's type.
+        atom_layout_mnk: The shape or layout of the warpgroups in M, N and K.
+        tiler_mn: The tile of one warpgroup, which is (64, N).
+        a_source: Whether A is in shared memory or in registers.
+
+    Returns:
+        The tiled MMA, whose K is 32 bytes.
+
+    Raises:
+        ArgumentError: If there is no such instruction.
+    """
     check_dtype(a_dtype)
     m, n = extents_of(tiler_mn, 2, "`tiler_mn`")
     shape = (m, n, _WGMMA_K_BITS // a_dtype.width)
@@ -70,10 +87,22 @@ def make_trivial_tiled_mma(
 def get_smem_layout_atom(
     layout: LayoutEnum, element_type: DType, major_mode_size: int
 ) -> SmemLayoutAtomKind:
-    """The widest swizzle whose rows divide a contiguous extent of `major_mode_size` elements.
+    """Choose the widest swizzle whose rows divide the contiguous extent of a tile.
 
-    >>> get_smem_layout_atom(LayoutEnum.ROW_MAJOR, cute.Float16, 96).name
-    'K_SW64'
+    Args:
+        layout: Which mode is contiguous.
+        element_type: The element type.
+        major_mode_size: The extent of that mode, in elements.
+
+    Returns:
+        The kind to pass to `warpgroup.make_smem_layout_atom`.
+
+    Raises:
+        LayoutError: If the extent is not a multiple of 16 bytes.
+
+    Example:
+        >>> get_smem_layout_atom(LayoutEnum.ROW_MAJOR, cute.Float16, 96).name
+        'K_SW64'
     """
     check_dtype(element_type)
     (extent,) = extents_of((major_mode_size,), 1, "`major_mode_size`")
@@ -94,10 +123,22 @@ def make_smem_layout_epi(
     smem_trg_shape: Any = None,
     smem_order: tuple[int, ...] | None = None,
 ) -> ComposedLayout:
-    """(M, N, stage) for the epilogue subtiles of C, contiguous as `epi_layout` and swizzled.
+    """Lay out the stages of the epilogue's subtiles of C in shared memory.
 
-    `smem_trg_shape` replaces that shape, to add modes, and `smem_order` ranks its modes from the
-    fastest.
+    Args:
+        epi_dtype: The element type.
+        epi_layout: Which mode is contiguous.
+        epi_tile: The (M, N) of a subtile.
+        epi_stage: How many subtiles there is room for.
+        smem_trg_shape: A shape to use in place of (M, N, stage), to add modes.
+        smem_order: Ranks the modes of the shape, from the fastest.
+
+    Returns:
+        A swizzled layout of (M, N, stage).
+
+    Raises:
+        LayoutError: If the contiguous extent is not a multiple of 16 bytes, or the other is not a
+            multiple of 8.
     """
     tile, by_column = extents_of(epi_tile, 2, "the tile"), is_by_column(epi_layout)
     stages = extents_of((epi_stage,), 1, "the number of stages")
@@ -119,10 +160,20 @@ def make_smem_layout_epi(
 def make_smem_layout_a(
     a_layout: LayoutEnum, mma_tiler_mnk: Any, a_dtype: DType, num_stages: int
 ) -> ComposedLayout:
-    """(M, K, stage) for tiles of A that TMA writes and wgmma reads.
+    """Lay out the stages of A in shared memory, which TMA writes and wgmma reads.
 
-    >>> print(make_smem_layout_a(LayoutEnum.ROW_MAJOR, (128, 256, 64), cute.Float16, 4))
-    S<3,4,3> o smem_ptr[16b] o 0 o ((8,16),(64,1),(1,4)):((64,512),(1,0),(0,8192))
+    Args:
+        a_layout: Which mode of A is contiguous.
+        mma_tiler_mnk: The (M, N, K) of a block's tile.
+        a_dtype: The type of A.
+        num_stages: How many tiles there is room for.
+
+    Returns:
+        A swizzled layout of (M, K, stage).
+
+    Example:
+        >>> print(make_smem_layout_a(LayoutEnum.ROW_MAJOR, (128, 256, 64), cute.Float16, 4))
+        S<3,4,3> o smem_ptr[16b] o 0 o ((8,16),(64,1),(1,4)):((64,512),(1,0),(0,8192))
     """
     m, _, k = extents_of(mma_tiler_mnk, 3, "`mma_tiler_mnk`")
     return make_smem_layout_epi(a_dtype, a_layout, (m, k), num_stages)
@@ -131,16 +182,32 @@ def make_smem_layout_a(
 def make_smem_layout_b(
     b_layout: LayoutEnum, mma_tiler_mnk: Any, b_dtype: DType, num_stages: int
 ) -> ComposedLayout:
-    """(N, K, stage) for tiles of B that TMA writes and wgmma reads."""
+    """Lay out the stages of B in shared memory, which TMA writes and wgmma reads.
+
+    Args:
+        b_layout: Which mode of B is contiguous.
+        mma_tiler_mnk: The (M, N, K) of a block's tile.
+        b_dtype: The type of B.
+        num_stages: How many tiles there is room for.
+
+    Returns:
+        A swizzled layout of (N, K, stage).
+    """
     _, n, k = extents_of(mma_tiler_mnk, 3, "`mma_tiler_mnk`")
     return make_smem_layout_epi(b_dtype, b_layout, (n, k), num_stages)
 
 
 def get_smem_store_op(layout_d: LayoutEnum, elem_ty_d: DType, elem_ty_acc: DType) -> CopyAtom:
-    """The atom that writes an accumulator to shared memory, once converted to `elem_ty_d`.
+    """Choose the atom that writes an accumulator to shared memory, once it is converted.
 
-    It is stmatrix for 16-bit types, else ordinary stores. Every accumulator type holds its values
-    in the same threads, so `elem_ty_acc` does not change it.
+    Args:
+        layout_d: Which mode of the result is contiguous.
+        elem_ty_d: The result's type.
+        elem_ty_acc: The accumulator's type. It does not change the choice, as every type holds its
+            values in the same threads.
+
+    Returns:
+        stmatrix for a 16-bit type, else ordinary stores.
     """
     check_dtype(elem_ty_d)
     check_dtype(elem_ty_acc)
@@ -157,9 +224,16 @@ def compute_tile_shape_or_override(
     is_cooperative: bool = False,
     epi_tile_override: tuple[int, int] | None = None,
 ) -> tuple[int, int]:
-    """The (M, N) of an epilogue subtile of C, or `epi_tile_override` if that is given.
+    """Choose the subtile in which the epilogue stores C.
 
-    `is_cooperative` means that two warpgroups share the tile's rows.
+    Args:
+        tile_shape_mnk: The (M, N, K) of a block's tile.
+        element_type: The type of C.
+        is_cooperative: Whether two warpgroups share the tile's rows.
+        epi_tile_override: A subtile to return instead of choosing one.
+
+    Returns:
+        The subtile's (M, N).
     """
     check_dtype(element_type)
     m, n, _ = extents_of(tile_shape_mnk, 3, "`tile_shape_mnk`")

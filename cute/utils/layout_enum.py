@@ -27,7 +27,17 @@ class LayoutEnum(Enum):
 
     @staticmethod
     def from_tensor(tensor: Tensor) -> LayoutEnum:
-        """The order of the first two modes, of which one must have the compile-time stride 1."""
+        """Find which of a tensor's first two modes is contiguous.
+
+        Args:
+            tensor: A matrix, which any batch modes follow.
+
+        Returns:
+            `ROW_MAJOR` for the second mode, or `COL_MAJOR` for the first.
+
+        Raises:
+            LayoutError: If neither has the compile-time stride 1.
+        """
         layout = check_tensor(tensor, "`tensor`").domain
         if modes.rank(layout) >= 2:
             for least in (2, 0):  # An extent of 1 counts only if the other mode is not contiguous.

@@ -17,7 +17,12 @@ _COUNTS = Facts(0, _LIMIT)
 
 @dataclass(frozen=True)
 class WorkTileInfo:
-    """A block's tile, as (m, n, batch), and whether there was one left for it."""
+    """The tile that a scheduler has given to a block.
+
+    Attributes:
+        tile_idx: The tile's (m, n, batch).
+        is_valid_tile: False once there are no tiles left for the block.
+    """
 
     tile_idx: tuple[Any, Any, Any]
     is_valid_tile: Any
@@ -29,6 +34,16 @@ class PersistentTileSchedulerParams:
     Clusters sweep along M (or N, unless `raster_along_m`) in groups `swizzle_size` clusters wide,
     so that those running at one time share operands in L2. Where the cluster's shape does not
     divide the counts, some blocks get a tile past the edge.
+
+    Args:
+        problem_shape_ntile_mnl: The number of tiles in M, N and the batch.
+        cluster_shape_mnk: A cluster's extents in blocks, as compile-time (m, n, 1).
+        swizzle_size: How many clusters wide each group is.
+        raster_along_m: Whether the sweeps run along M, or else along N.
+
+    Raises:
+        ArgumentError: If a shape does not have three modes, or there are 2^30 cluster tiles or
+            more.
     """
 
     def __init__(
@@ -74,7 +89,14 @@ class PersistentTileSchedulerParams:
         return Layout(self.problem_shape_ncluster_mnl)
 
     def get_grid_shape(self, max_active_clusters: Any) -> tuple[Any, Any, Any]:
-        """The grid of as many clusters as can run at once, or as there is work for."""
+        """Compute the grid to launch on.
+
+        Args:
+            max_active_clusters: How many clusters can run at once, as `HardwareInfo` reports.
+
+        Returns:
+            A grid of as many clusters as can run at once, or as there is work for if that is fewer.
+        """
         require(
             max_active_clusters > 0,
             ArgumentError,
@@ -86,7 +108,13 @@ class PersistentTileSchedulerParams:
 
 
 class StaticPersistentTileScheduler:
-    """Gives cluster `i` of `n` the tiles `i`, `i + n`, `i + 2n`, ... Launch on `get_grid_shape`."""
+    """Gives cluster `i` of `n` the tiles `i`, `i + n`, `i + 2n`, ... Launch on `get_grid_shape`.
+
+    Args:
+        params: The tiles and their order.
+        block_idx: `cute.arch.block_idx()`.
+        grid_dim: `cute.arch.grid_dim()`.
+    """
 
     def __init__(
         self, params: PersistentTileSchedulerParams, block_idx: Any, grid_dim: Any
@@ -111,18 +139,37 @@ class StaticPersistentTileScheduler:
         *more: Any,
         **named: Any,
     ) -> Self:
-        """The scheduler of the block at `block_idx`. It takes what the constructor does."""
+        """Make the scheduler of one block, as the constructor does.
+
+        Args:
+            params: The tiles and their order.
+            block_idx: `cute.arch.block_idx()`.
+            grid_dim: `cute.arch.grid_dim()`.
+            *more: The further arguments of a subclass's constructor.
+            **named: Its keywords.
+
+        Returns:
+            The scheduler.
+        """
         return cls(params, block_idx, grid_dim, *more, **named)
 
     @staticmethod
     def get_grid_shape(
         params: PersistentTileSchedulerParams, max_active_clusters: Any
     ) -> tuple[Any, Any, Any]:
-        """The same as ``params.get_grid_shape(max_active_clusters)``."""
+        """Compute the grid to launch on.
+
+        Args:
+            params: The tiles and their order.
+            max_active_clusters: How many clusters can run at once, as `HardwareInfo` reports.
+
+        Returns:
+            A grid of as many clusters as can run at once, or as there is work for if that is fewer.
+        """
         return params.get_grid_shape(max_active_clusters)
 
     def get_current_work(self) -> WorkTileInfo:
-        """This block's tile now."""
+        """Return this block's current tile."""
         params = self.params
         *cluster, batch = cluster_at(params, self.position)
         tile_m, tile_n = (
@@ -138,7 +185,11 @@ class StaticPersistentTileScheduler:
         return self.get_current_work()
 
     def advance_to_next_work(self, *, advance_count: int = 1) -> None:
-        """Count one tile in `num_tiles_executed`, and move `advance_count` tiles on."""
+        """Move on to this block's next tile, and add 1 to `num_tiles_executed`.
+
+        Args:
+            advance_count: How many of this block's tiles to move on by.
+        """
         self.position += self.step * advance_count
         self.num_tiles_executed += 1
 

@@ -75,11 +75,28 @@ class SmemAllocator:
 
     @staticmethod
     def capacity_in_bytes(compute_capability: str | None = None) -> int:
-        """The same as `get_smem_capacity_in_bytes`."""
+        """Return the most shared memory of a block, as `get_smem_capacity_in_bytes` does.
+
+        Args:
+            compute_capability: A target such as "sm_90". By default, the one that is being compiled
+                for.
+
+        Returns:
+            The size in bytes.
+        """
         return get_smem_capacity_in_bytes(compute_capability)
 
     def allocate(self, size_or_type: int | DType | MemoryType, byte_alignment: int = 1) -> Any:
-        """An instance of a `cute.struct`; or a pointer to that many bytes, or to one element."""
+        """Allocate a struct, one element, or a number of bytes.
+
+        Args:
+            size_or_type: A class marked `cute.struct`, an element type, or a compile-time number of
+                bytes.
+            byte_alignment: The least alignment of the address, a power of 2.
+
+        Returns:
+            An instance of the struct, or a pointer to the element or the bytes.
+        """
         if isinstance(size_or_type, MemoryType):
             alignment = max(as_alignment(byte_alignment), size_or_type.__alignof__())
             return size_or_type.at_offset(_reserve(size_or_type.size_in_bytes(), alignment), _array)
@@ -95,7 +112,16 @@ class SmemAllocator:
     def allocate_array(
         self, element_type: DType, num_elems: int = 1, byte_alignment: int = 1
     ) -> Pointer:
-        """A pointer to `num_elems` elements."""
+        """Allocate an array, whose elements start undefined.
+
+        Args:
+            element_type: The element type.
+            num_elems: The compile-time number of elements.
+            byte_alignment: The least alignment of the address, a power of 2.
+
+        Returns:
+            A pointer to the first element.
+        """
         check_dtype(element_type)
         count = immediate(num_elems, "the number of elements", range(1 << 62))
         alignment = max(as_alignment(byte_alignment), bytes_of(element_type))
@@ -108,9 +134,18 @@ class SmemAllocator:
         byte_alignment: int = 1,
         swizzle: Swizzle | None = None,
     ) -> Tensor:
-        """A tensor with a compile-time layout. `swizzle` acts on its byte addresses.
+        """Allocate a tensor, whose elements start undefined.
 
-        It is aligned for vector accesses, and to the pattern of any such swizzle.
+        It is aligned for vector accesses, and to the pattern of any swizzle on its byte addresses.
+
+        Args:
+            element_type: The element type.
+            layout: A compile-time layout or shape.
+            byte_alignment: The least alignment of the address, a power of 2.
+            swizzle: A swizzle that acts on byte addresses.
+
+        Returns:
+            The tensor.
         """
         needed = tensor_extent(element_type, layout, swizzle)
         modes.static(needed.layout)

@@ -160,12 +160,16 @@ class struct(MemoryType):
     An instance's scalar fields are read and assigned as attributes. Its arrays can be indexed, and
     have ``data_ptr()`` and ``get_tensor(layout, swizzle=None, dtype=None)``.
 
-    >>> @cute.struct
-    ... class Storage:
-    ...     count: cute.Int16
-    ...     tile: cute.struct.Align[cute.struct.MemRange[cute.Float32, 10], 16]
-    >>> Storage.size_in_bytes(), Storage.__alignof__()
-    (64, 16)
+    Args:
+        cls: A class with no base classes, whose body has only annotations.
+
+    Example:
+        >>> @cute.struct
+        ... class Storage:
+        ...     count: cute.Int16
+        ...     tile: cute.struct.Align[cute.struct.MemRange[cute.Float32, 10], 16]
+        >>> Storage.size_in_bytes(), Storage.__alignof__()
+        (64, 16)
     """
 
     MemRange: Any = MemRange

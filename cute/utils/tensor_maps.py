@@ -34,7 +34,14 @@ def _is_warp(warp_id: Any) -> Any:
 
 @dataclass(frozen=True)
 class TensorMapManager:
-    """Each block needs its own `bytes_per_tensormap`, which is 128, for each descriptor."""
+    """Points TMA descriptors at one tensor after another, as a grouped GEMM needs.
+
+    Each block needs its own copy of each descriptor, in global memory.
+
+    Args:
+        tensormap_update_mode: Where the descriptors are edited.
+        bytes_per_tensormap: The size of a descriptor, which must be 128.
+    """
 
     tensormap_update_mode: TensorMapUpdateMode
     bytes_per_tensormap: int
@@ -46,7 +53,15 @@ class TensorMapManager:
     def get_tensormap_ptr(
         self, ptr: Pointer, address_space: AddressSpace = AddressSpace.gmem
     ) -> Pointer:
-        """`ptr`, which is into global memory, as a descriptor's address."""
+        """Turn a pointer into the address of a descriptor.
+
+        Args:
+            ptr: A pointer into global memory, aligned to 64 bytes.
+            address_space: The result's space: `AddressSpace.gmem` or `AddressSpace.generic`.
+
+        Returns:
+            A pointer for the other methods, and for the `tma_desc_ptr` of `cute.copy`.
+        """
         spaces = (AddressSpace.gmem, AddressSpace.generic)
         if check_pointer(ptr, "`ptr`").memspace not in spaces or address_space not in spaces:
             raise ArgumentError(
@@ -56,7 +71,13 @@ class TensorMapManager:
         return make_ptr(Int64, ptr.toint(), address_space, assumed_align=MAP_ALIGNMENT)
 
     def init_tensormap_from_atom(self, copy_atom: CopyAtom, dst_ptr: Pointer, warp_id: Any) -> None:
-        """Let the warp `warp_id` copy the atom's descriptor to where it will be edited."""
+        """Copy an atom's descriptor to where it will be edited.
+
+        Args:
+            copy_atom: A TMA atom.
+            dst_ptr: The destination, in global or shared memory.
+            warp_id: The index of the warp that does the work.
+        """
         with only_if(_is_warp(warp_id)), arch.elect_one():
             cpasync.copy_tensormap(copy_atom, dst_ptr)
         arch.sync_warp()
@@ -73,9 +94,16 @@ class TensorMapManager:
         warp_id: Any,
         tensormap_smem_ptr: Sequence[Pointer] = (),
     ) -> None:
-        """Let the warp `warp_id` point each descriptor at its tensor, and release it.
+        """Point each descriptor at its tensor, and release it.
 
-        That warp first waits for its TMA stores. Only the `SMEM` mode uses `tensormap_smem_ptr`.
+        The warp first waits for its TMA stores. Each sequence has one item for each descriptor.
+
+        Args:
+            tensor_gmem: The new tensors.
+            tma_copy_atom: The atoms that the descriptors were copied from.
+            tensormap_gmem_ptr: The descriptors in global memory.
+            warp_id: The index of the warp that does the work.
+            tensormap_smem_ptr: Their copies in shared memory, which only the `SMEM` mode uses.
         """
         is_staged = self.tensormap_update_mode is TensorMapUpdateMode.SMEM
         places = tensormap_smem_ptr if is_staged else tensormap_gmem_ptr
@@ -106,5 +134,9 @@ class TensorMapManager:
                 cpasync.fence_tma_desc_release()
 
     def fence_tensormap_update(self, tensormap_ptr: Pointer) -> None:
-        """Acquire an updated descriptor. The warp that copies with it calls this first."""
+        """Acquire an updated descriptor. The warp that copies with it calls this first.
+
+        Args:
+            tensormap_ptr: The descriptor in global memory.
+        """
         cpasync.fence_tma_desc_acquire(tensormap_ptr)

@@ -92,7 +92,11 @@ class TmemAllocator:
         arch.mbarrier_init_fence()
 
     def allocate(self, num_columns: int) -> None:
-        """Allocate a power of 2 of columns, from 32 to 512. Only the allocating warp acts."""
+        """Allocate tensor memory. Only the allocating warp acts.
+
+        Args:
+            num_columns: A power of 2, from 32 to 512.
+        """
         self._columns = num_columns
         with self._in_allocating_warp():
             arch.alloc_tmem(num_columns, self._address, self._is_pair)
@@ -104,7 +108,14 @@ class TmemAllocator:
         arch.fence_tmem_after_thread_sync()
 
     def retrieve_ptr(self, dtype: DType = Float32) -> Pointer:
-        """The start of the allocation, as a pointer to `dtype`."""
+        """Read the address of the allocation, after `wait_for_alloc`.
+
+        Args:
+            dtype: The type to point to.
+
+        Returns:
+            A pointer into tensor memory.
+        """
         return arch.retrieve_tmem_ptr(dtype, _ALIGNMENT, self._address)
 
     def relinquish_alloc_permit(self) -> None:

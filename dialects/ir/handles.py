@@ -100,7 +100,14 @@ class Pointer(Handle, MemoryIterator, holds=PointerType):
         return address
 
     def align(self, min_align: int) -> Pointer:
-        """The first address from here on that is a multiple of `min_align` bytes."""
+        """Round the address up to a multiple of `min_align` bytes.
+
+        Args:
+            min_align: A power of 2.
+
+        Returns:
+            A pointer that is known to have that alignment.
+        """
         kind = replace(self.type, alignment=min_align)
         if self.alignment >= min_align:
             return self

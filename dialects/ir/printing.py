@@ -64,8 +64,13 @@ def _convert(field: re.Match[str], x: Any, values: list[Any]) -> str:
 def printf(*args: Any) -> None:
     """Print a line when the program runs, from host code or from each thread of a kernel.
 
-    If the first argument is a string, each ``{}`` or C conversion such as ``%5.2f`` in it shows one
-    of the others. Otherwise they are all shown, with commas between.
+    Args:
+        *args: The values to print. If the first is a string, each ``{}`` or C conversion such as
+            ``%5.2f`` in it shows one of the others. Otherwise they are all shown, with commas
+            between.
+
+    Raises:
+        ArgumentError: If the numbers of fields and of values differ, or there are too many values.
     """
     has_format = bool(args) and isinstance(args[0], str)
     text, given = (args[0], args[1:]) if has_format else (", ".join(["{}"] * len(args)), args)

@@ -82,21 +82,45 @@ class TensorSSA(Handle, Operators, holds=VectorType):
     element_type = dtype
 
     def to(self, dtype: DType) -> TensorSSA:
-        """Convert each element."""
+        """Convert each element.
+
+        Args:
+            dtype: The element type to convert to.
+
+        Returns:
+            A value of the same shape.
+        """
         numeric.check_dtype(dtype)
         if dtype is self.dtype:
             return self
         return TensorSSA(self.value.convert(self.dtype, dtype), VectorType(dtype, self.shape))
 
     def bitcast(self, dtype: DType) -> TensorSSA:
-        """The bits of each element, read as another type that is as wide."""
+        """Reinterpret the bits of each element as another type.
+
+        Args:
+            dtype: An element type of the same width.
+
+        Returns:
+            A value of the same shape.
+        """
         if self.dtype.is_weak and getattr(dtype, "width", None) == 32:
             return self.to(numeric.Float32).bitcast(dtype)
         numeric.check_same_width(self.dtype, dtype)
         return TensorSSA(self.value.reinterpret(self.dtype, dtype), VectorType(dtype, self.shape))
 
     def reshape(self, shape: Tree) -> TensorSSA:
-        """The same elements in the same order, first mode fastest, under another shape."""
+        """Give the elements another shape. They keep their order, first mode fastest.
+
+        Args:
+            shape: A compile-time shape of the same size.
+
+        Returns:
+            A value of that shape.
+
+        Raises:
+            LayoutError: If the sizes differ.
+        """
         if static_size(shape, "a TensorSSA's") != modes.size(self):
             raise LayoutError(
                 f"cannot reshape {self!r} to {pretty_str(shape)}", fix="keep the size the same."
@@ -132,7 +156,17 @@ class TensorSSA(Handle, Operators, holds=VectorType):
         )
 
     def broadcast_to(self, target_shape: Tree) -> TensorSSA:
-        """Repeat each mode of size 1 to the size that it has in `target_shape`."""
+        """Repeat each mode of size 1 to the size that it has in `target_shape`.
+
+        Args:
+            target_shape: A compile-time shape with as many modes.
+
+        Returns:
+            A value of that shape.
+
+        Raises:
+            LayoutError: If a mode has neither size 1 nor the target's size.
+        """
         count, shape = static_size(target_shape, "a TensorSSA's"), Layout(target_shape).shape
         own, wanted = _extents(self.shape, len(_extents(shape))), _extents(shape)
         if own == wanted:
@@ -150,11 +184,20 @@ class TensorSSA(Handle, Operators, holds=VectorType):
         return self.gathered(map(source, range(count)), shape)
 
     def reduce(self, op: ReductionOp, init_val: Any, reduction_profile: Tree = 0) -> Any:
-        """Combine `init_val` and the elements along each mode where the profile is not None.
+        """Reduce all the elements, or those along some modes.
 
-        So a profile of 0 gives one scalar, and ``(None, 1)`` a `TensorSSA` with the first mode.
         Elements are combined in pairs, as a tree, in the type that they share with `init_val`. A
         NaN wins a `MAX` or a `MIN`.
+
+        Args:
+            op: How two values are combined.
+            init_val: A scalar, or a `TensorSSA` of the result's shape, that is combined with the
+                result.
+            reduction_profile: None for each mode to keep, and an integer for each mode to reduce.
+
+        Returns:
+            A scalar if every mode is reduced, as with the profile 0. Otherwise a `TensorSSA` of the
+            kept modes: ``(None, 1)`` keeps the first.
         """
         layout, profile = Layout(self.shape), tuples.as_subscript(reduction_profile)
         kept, _ = layout.sliced(profile)
@@ -271,7 +314,16 @@ def from_scalars(values: list[Any], shape: Tree) -> TensorSSA:
 
 
 def where(cond: Any, x: Any, y: Any) -> Any:
-    """For each element, `x` where `cond` holds and `y` elsewhere. Any of them may be a scalar."""
+    """Choose, for each element, `x` where `cond` holds and `y` elsewhere.
+
+    Args:
+        cond: A scalar, a `TensorSSA` or a tile of conditions.
+        x: The values where it is true.
+        y: The values where it is false.
+
+    Returns:
+        A value of the broadcast shape of the three, in the common type of `x` and `y`.
+    """
     for each in (cond, x, y):
         if hasattr(each, "apply_function"):  # A tile.
             return each.apply_function("select", False, cond, x, y)
@@ -295,7 +347,16 @@ def multiply_add(a: Any, b: Any, c: TensorSSA) -> TensorSSA:
 
 
 def full(shape: Tree, fill_value: Any, dtype: DType) -> TensorSSA:
-    """A `TensorSSA` with `fill_value` in every element."""
+    """Make a `TensorSSA` with `fill_value` in every element.
+
+    Args:
+        shape: A compile-time shape.
+        fill_value: A scalar.
+        dtype: The element type.
+
+    Returns:
+        The new value.
+    """
     numeric.check_dtype(dtype)
     count = static_size(shape, "a TensorSSA's")
     value = arithmetic.broadcast(arithmetic.value_of(fill_value, dtype), count)

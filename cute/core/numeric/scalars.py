@@ -38,7 +38,11 @@ DTYPES: dict[str, DType] = {}
 
 
 class Numeric(Operators, metaclass=NumericMeta):
-    """A scalar of fixed width. ``Int32(x)`` converts `x`, as ``x.to(Int32)`` does."""
+    """A scalar of fixed width. ``Int32(x)`` converts `x`, as ``x.to(Int32)`` does.
+
+    Args:
+        value: A Python or NumPy number, or a scalar of any element type.
+    """
 
     __slots__ = ("is_raw", "python_int", "value")
     width: ClassVar[int]
@@ -92,15 +96,40 @@ class Numeric(Operators, metaclass=NumericMeta):
         return not isinstance(self.value, RunTime)
 
     def to(self, dtype: type[_Scalar]) -> _Scalar:
-        """Convert. Integers wrap and floats round to nearest.
+        """Convert the value to another type.
 
-        A float becomes an integer by truncation, or else the nearest that fits; NaN becomes 0.
+        Integers wrap, and floats round to nearest. A float becomes an integer by truncation, or
+        else the nearest that fits; NaN becomes 0.
+
+        Args:
+            dtype: The element type to convert to.
+
+        Returns:
+            A scalar of `dtype`.
+
+        Example:
+            >>> cute.Float32(-2.7).to(cute.Int32), cute.Int32(300).to(cute.Uint8)
+            (Int32(-2), Uint8(44))
         """
         check_dtype(dtype)
         return dtype(self)
 
     def bitcast(self, dtype: type[_Scalar]) -> _Scalar:
-        """The same bits, read as another type that is as wide."""
+        """Reinterpret the bits of the value as another type.
+
+        Args:
+            dtype: An element type of the same width.
+
+        Returns:
+            A scalar of `dtype`.
+
+        Raises:
+            ArgumentError: If the widths differ.
+
+        Example:
+            >>> hex(cute.Float32(1).bitcast(cute.Uint32))
+            '0x3f800000'
+        """
         if self.is_weak and getattr(dtype, "width", None) == 32:
             return self.to(DTYPES["f32"]).bitcast(dtype)
         check_same_width(type(self), dtype)

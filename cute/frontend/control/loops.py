@@ -59,8 +59,11 @@ enclosing loop retries after an error, so the work would otherwise double with e
 class Range:
     """``range`` for run-time loops: its bounds may be run-time integers.
 
-    `unroll` asks for that many copies of the body (1: none; 0: leave it to the compiler), and
-    `unroll_full` runs a loop with constant bounds at compile time.
+    Args:
+        *bounds: The stop; or the start, the stop and perhaps the step.
+        unroll: How many copies of the body to ask for. 1 forbids unrolling, and 0 leaves it to the
+            compiler.
+        unroll_full: Run a loop with constant bounds at compile time.
     """
 
     def __init__(self, *bounds: Any, unroll: int = 0, unroll_full: bool = False) -> None:

@@ -47,9 +47,18 @@ __all__ = [
 
 
 def const_expr(value: Any) -> Any:
-    """`value`, after a check that it is known at compile time.
+    """Check that a value is known at compile time.
 
     A branch on a compile-time value is decided while tracing with or without this.
+
+    Args:
+        value: Any value, such as the condition of an ``if``.
+
+    Returns:
+        `value`. A constant scalar becomes a Python number.
+
+    Raises:
+        TraceError: If it is a run-time scalar.
     """
     if not isinstance(value, Numeric):
         return value
@@ -63,7 +72,17 @@ def const_expr(value: Any) -> Any:
 
 
 def range_constexpr(*bounds: Any) -> range:
-    """A ``range`` that is always unrolled: the body is traced once for each Python int."""
+    """A ``range`` that is always unrolled: the body is traced once for each Python int.
+
+    Args:
+        *bounds: The stop; or the start, the stop and perhaps the step.
+
+    Returns:
+        A Python ``range``.
+
+    Raises:
+        TraceError: If a bound is a run-time value, or there are too many iterations to unroll.
+    """
     checked = Range(*bounds)
     iterations = range(*map(const_expr, (checked.start, checked.stop, checked.step)))
     if iterations[MAX_STATIC_ITERATIONS:]:
