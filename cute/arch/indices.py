@@ -127,6 +127,5 @@ def get_dyn_smem_size() -> Int32:
 
 
 def target() -> Target:
-    """Return the compilation target, with its `name`, `generation` such as 90, and `shared_bytes`.
-    """
+    """Return the target, with its `name`, `generation` such as 90, and `shared_bytes`."""
     return current().target

@@ -481,8 +481,10 @@ def slice_(src: Any, coord: Tree) -> Any:
         plain layout drops that offset, which `slice_and_offset` returns.
 
     Example:
-        >>> print(slice_(Layout((2, 3, 4)), (None, 1, None)), slice_((128, 256, 64), (None, 0, None)))
-        (2,4):(1,6) (128, 64)
+        >>> print(slice_(Layout((2, 3, 4)), (None, 1, None)))
+        (2,4):(1,6)
+        >>> slice_((128, 256, 64), (None, 0, None))
+        (128, 64)
     """
     if not isinstance(src, Shaped):
         return tuples.keep_modes(tuples.as_tree(src), tuples.as_tree(coord), sliced=True)
