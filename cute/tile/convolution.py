@@ -15,14 +15,17 @@ from cute.tile.memory import region_operands
 from cute.tile.operations import iota
 from cute.tile.values import Tile, as_int, as_sequence, make
 
+_LARGEST = 32767
+"""So that the product of two, such as a tap's offset, fits 32 bits."""
+
 
 def _for_each_axis(given: Any, role: str, count: int, least: int) -> tuple[int, ...]:
     items = as_sequence(given) if isinstance(given, tuple | list) else (given,) * count
     numbers = tuple(as_int(each, role) for each in items)
-    if len(numbers) != count or min(numbers) < least:
+    if len(numbers) != count or not least <= min(numbers) <= max(numbers) <= _LARGEST:
         raise ArgumentError(
             f"{role} cannot be {given}",
-            fix=f"give one integer from {least} up, or {count} of them.",
+            fix=f"give one integer from {least} to {_LARGEST:,}, or {count} of them.",
         )
     return numbers
 
@@ -83,7 +86,7 @@ def im2col(
         message = f"images with an extent of {{}} are smaller than the filter {sizes}"
         numeric.require(room > 0, LayoutError, message, extents[axis + 1], fix="pad them more.")
         outputs = leaves.ceil_div(leaves.at_least_one(room), steps[axis])
-        offset = leaves.as_leaf(tap // prod(sizes[axis + 1 :]) % sizes[axis] * gaps[axis])
+        offset: Any = leaves.as_leaf(tap // prod(sizes[axis + 1 :]) % sizes[axis] * gaps[axis])
         indices.insert(0, rest % outputs * steps[axis] + (offset + lower))
         axes.append((outputs, offset, lower, upper, steps[axis], gaps[axis] * (sizes[axis] - 1)))
         rest = rest // outputs

@@ -109,6 +109,7 @@ def sparse(k=32, words=2, dtype=cute.Uint16):
         (lambda x: tile.im2col(x, (0, 0), (8, 8), filter=3), "cannot take patches"),
         (lambda x: tile.im2col(x, (0, 0, 0), (8, 8), filter=(3, 3, 3)), "`filter` cannot be"),
         (lambda x: tile.im2col(x, (0, 0, 0), (8, 8), filter=3, stride=0), "`stride` cannot be"),
+        (lambda x: tile.im2col(x, (0, 0, 0), (8, 8), filter=3, padding=1 << 40), "`padding` can"),
     ],
 )
 def test_mistakes_are_refused(mistake, message):
