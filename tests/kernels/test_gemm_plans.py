@@ -9,6 +9,7 @@ import pytest
 import cute
 from cute.kernels import gemm
 from cute.kernels.arrays import Result
+from cute.kernels.layers import gated_linear
 from cute.kernels.matmul import block_sparse, dense, int4, launching
 from cute.kernels.matmul.heuristics import GemmKind, Problem, choose
 from cute.kernels.variants import Machine
@@ -69,6 +70,13 @@ def test_large_gemms_stay_in_registers_and_asynchronous(binaries, name):
     assert set(re.findall(r"(\d+) bytes (?:stack|spill)", compiled.ptxas_report)) == {"0"}
     assert not re.search("warning|serializ|ignored|Performance Loss", compiled.ptxas_report)
     assert "shr.u16" not in compiled.ptx
+
+
+@pytest.mark.slow
+def test_both_mmas_of_a_gated_gemm_run_into_the_next_iteration(binaries):
+    gated_linear._plan(*[SQUARE_ARRAY] * 3, "silu", True, *[SQUARE_ARRAY] * 3)
+    assert re.search(r"wgmma.wait_group.sync.aligned\s+2;", binaries[0].ptx)
+    assert not re.search("serializ|[1-9]\\d* bytes spill", binaries[0].ptxas_report)
 
 
 def test_linear_needs_few_binaries():

@@ -15,9 +15,11 @@ from tests.kernels.gemm_support import check
 pytestmark = pytest.mark.slow
 BF16 = torch.bfloat16
 PLACES = ["loops", "checked", pytest.param("cuda", marks=pytest.mark.gpu)]
+also_as_loops = pytest.mark.parametrize("new", PLACES, indirect=True)
+"""For kernels that the tests of whole models, which run as loops, do not reach."""
 
 
-@pytest.fixture(params=PLACES)
+@pytest.fixture(params=PLACES[1:])
 def new(request):
     """Makes random tensors where the test runs."""
     torch.manual_seed(0)
@@ -68,6 +70,7 @@ def test_linear_plans_once_for_any_number_of_tokens(new, monkeypatch):
 
 
 @pytest.mark.parametrize("sizes", [None, [3, 0, 140]])
+@also_as_loops
 def test_block_scaled_gemm(new, sizes):
     a, b = (x.to(torch.float8_e4m3fn) for x in (new(150, 272), new(3, 144, 272).mT))
     scale_a, scale_b = (new(*x, dtype=torch.float32) for x in [(150, 3), (3, 3, 2)])
@@ -81,11 +84,13 @@ def test_block_scaled_gemm(new, sizes):
         check(found, torch.cat([left[:3] @ right[0], left[3:143] @ right[2], 0 * found[143:]]))
 
 
+@also_as_loops
 def test_int8_weights(new):
     a, scales, b = new(5, 272), new(72), (60 * new(72, 272)).clamp(-128, 127).to(torch.int8).T
     check(kernels.gemm(a, b, scale_b=scales), a.double() @ b.double() * scales)
 
 
+@also_as_loops
 def test_int4_weights_with_zero_points(new):
     a, b = new(5, 320), new(320, 72) + 2
     packed, scales, depth, size, zeros = weights = kernels.pack_int4(b, 64, zero_points=True)
@@ -181,6 +186,7 @@ def test_gated(new, ours, exact):
 
 
 @pytest.mark.parametrize(("interleaved", "pairs"), [(False, 24), (True, 16)])
+@also_as_loops
 def test_rope(new, interleaved, pairs):
     angles = new(2, 1, 19, pairs, dtype=torch.float32)
     cos, sin = angles.cos(), angles.sin()

@@ -110,6 +110,10 @@ def tensor_parallel_rank(rank, store):
         hidden = kernels.swiglu(kernels.linear(normed, gate), kernels.linear(normed, up))
         return kernels.linear(hidden, down), normed
 
+    def fused(x, gate, up, down):
+        hidden = kernels.gated_linear(x, gate, up)
+        return kernels.linear(hidden, down), hidden
+
     def attend(q, k):
         return (kernels.attention(q, k, k, causal=True),)
 
@@ -117,6 +121,11 @@ def tensor_parallel_rank(rank, store):
     heads = [torch.randn(1, n, 16, 16, dtype=BF16) for n in (4, 2)]
     cases = [
         (block, [torch.randn(2, 8, 16), *weights], [Shard(1), Replicate(), *map(Shard, (0, 0, 1))]),
+        (
+            fused,
+            list(torch.randn(4, 32, 32, dtype=BF16) / 4),
+            [Replicate(), *map(Shard, (0, 0, 1))],
+        ),
         (attend, heads, [Shard(1)] * 2),
     ]
     for function, inputs, placements in cases:
@@ -126,7 +135,9 @@ def tensor_parallel_rank(rank, store):
         assert found[-1].placements == (Shard(1),)
         wanted += torch.autograd.grad(wanted[0].square().sum(), whole)
         found += torch.autograd.grad(found[0].full_tensor().square().sum(), parts)
-        torch.testing.assert_close([x.full_tensor() for x in found], wanted, atol=1e-4, rtol=1e-4)
+        tolerance = 0.02 if function is fused else 1e-4  # Its partial sums are rounded to 16 bits.
+        for part, exact in zip(found, wanted, strict=True):
+            assert (part.full_tensor() - exact).norm() <= tolerance * exact.norm()
     dist.destroy_process_group()
 
 
