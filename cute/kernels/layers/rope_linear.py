@@ -32,7 +32,7 @@ class Rotation(NamedTuple):
     sin: cute.Tensor
     pairs: int
 
-    def __call__(self, x: Tile, coord: TileCoord) -> Any:
+    def apply(self, x: Tile, coord: TileCoord) -> Any:
         rows = (coord.row + tile.iota(x.shape[0])) % cute.Int32(self.cos.shape[0])
         shape = x.shape[0], self.pairs
         cos, sin = (widened(tile.load(each, (rows, 0), shape))[:, None] for each in self[:2])
@@ -53,7 +53,7 @@ def rope_gemm(
     config: cute.Constexpr[Config],
     pairs: cute.Constexpr[int],
 ) -> None:
-    epilogue = Epilogue(out, bias, transform=Rotation(cos, sin, pairs))
+    epilogue = Epilogue(out, bias, transform=Rotation(cos, sin, pairs).apply)
     launch_gemm(Mainloop(x, transposed(weight), config), epilogue, partials)
 
 

@@ -55,8 +55,9 @@ class Mainloop:
             left, right = right.T, left.T
         if self.block_scales:
             scales = self._scales(self.block_scales, coord, step * k // SCALE_BLOCK)
-            acc += tile.gemm(left, right) * (scales.T if self.config.is_transposed else scales)
-            return acc
+            scales = scales.T if self.config.is_transposed else scales
+            total: Tile = acc + tile.gemm(left, right) * scales
+            return total
         return acc + tile.gemm(left, right) if self.promotes else tile.gemm(left, right, acc)
 
     def _scales(self, tensors: tuple[cute.Tensor, ...], coord: TileCoord, block: Any) -> Any:
