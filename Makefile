@@ -34,7 +34,7 @@ test-oldest: .venv/.installed-test
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p cute
+	$(BIN)/mypy -p cute -m tests.typed_program
 	$(BIN)/lint-imports
 
 docs: .venv/.installed-dev

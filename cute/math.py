@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, overload
 
 from cute.core.numeric import (
     Float32,
@@ -20,7 +20,7 @@ from cute.core.numeric import (
 )
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import current
-from cute.dialects.ir.vectors import TensorSSA, common_shape, common_type, from_scalars, full
+from cute.dialects.ir.vectors import TensorSSA, TileT, common_shape, common_type, from_scalars, full
 
 __all__ = [
     "absf",
@@ -127,7 +127,14 @@ _FASTMATH = {
 }
 
 
-def _function(name: str, meaning: str) -> Callable[..., Any]:
+class _Function(Protocol):
+    @overload
+    def __call__(self, a: TileT, fastmath: bool = False) -> TileT: ...
+    @overload
+    def __call__(self, a: Any, fastmath: bool = False) -> Any: ...
+
+
+def _function(name: str, meaning: str) -> _Function:
     def function(a: Any, fastmath: bool = False) -> Any:
         return elementwise(name, fastmath, a)
 

@@ -10,7 +10,7 @@ from functools import partial
 from hashlib import sha256
 from numbers import Real
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast, overload
 
 from cute.autotune import devices, progress, storage
 from cute.autotune.candidates import Candidate, trace_without_effects
@@ -30,6 +30,9 @@ from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.observation import Observation, TraceCache
 from cute.runtime.arguments import FakeStream, TensorArgument
 from cute.tracebacks import entry_point
+
+if TYPE_CHECKING:
+    from cute.compiler.typed import Jit, P, R
 
 
 class _Settings(NamedTuple):
@@ -244,6 +247,23 @@ class TunedFunction(CachedCallable):
         return report
 
 
+if TYPE_CHECKING:
+
+    class Tuned(TunedFunction, Generic[P, R]):
+        """A tuned function as a type checker sees it.
+
+        No type can leave the tuned parameters out of `P`, so a call may differ from it.
+        """
+
+        function: Jit[P, R]
+
+        @overload
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        @overload
+        def __call__(self, /, *args: Any, **kwargs: Any) -> R: ...
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
 def _is_fake(value: Any) -> bool:
     is_tensor = isinstance(value, TensorArgument)
     return value.array is None if is_tensor else isinstance(value, FakeStream)
@@ -266,7 +286,7 @@ def autotune(
     rtol: float | None = None,
     atol: float | None = None,
     executor: Executor | None = None,
-) -> Callable[[Any], TunedFunction]:
+) -> Callable[[Jit[P, R]], Tuned[P, R]]:
     """A decorator that picks a jit function's `Constexpr` arguments, for each GPU and shape.
 
     `candidates` is a list of dicts, or a dict of lists for their product. The first call compiles
@@ -293,4 +313,4 @@ def autotune(
             fix="pass an instance of a concurrent.futures executor, or leave it out.",
         )
     settings = _Settings(reference, key, Tolerance(rtol, atol), executor)
-    return partial(TunedFunction, configs=configs, settings=settings)
+    return cast("partial[Tuned[P, R]]", partial(TunedFunction, configs=configs, settings=settings))

@@ -11,7 +11,7 @@ from functools import partial
 from inspect import BoundArguments, Signature
 from inspect import Parameter as Declared
 from types import FunctionType, MethodType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from cute.compiler import results
 from cute.compiler.call_cache import CachedCallable, CallCache
@@ -51,6 +51,9 @@ from cute.runtime.cache import cached, max_bytes
 from cute.tracebacks import entry_point
 from cute.typing import Constexpr
 from cute.utils.hardware import tracing_for
+
+if TYPE_CHECKING:
+    from cute.compiler.typed import Jit, Kernel, P, R
 
 MAX_SPECIALIZATIONS = 256
 """How many specializations of one function a process keeps."""
@@ -373,6 +376,10 @@ class KernelFunction(Traceable):
         )
 
 
+@overload
+def jit(function: Callable[P, R]) -> Jit[P, R]: ...
+@overload
+def jit(function: None = None) -> Callable[[Callable[P, R]], Jit[P, R]]: ...
 def jit(function: Callable[..., Any] | None = None) -> Any:
     """Mark a function as traced: its `if`, `for` and `while` may then take run-time values.
 
@@ -382,6 +389,10 @@ def jit(function: Callable[..., Any] | None = None) -> Any:
     return JitFunction if function is None else JitFunction(function)
 
 
+@overload
+def kernel(function: Callable[P, None]) -> Kernel[P]: ...
+@overload
+def kernel(function: None = None) -> Callable[[Callable[P, None]], Kernel[P]]: ...
 def kernel(function: Callable[..., Any] | None = None) -> Any:
     """Mark a function as a GPU kernel, which ``f(*arguments).launch(...)`` runs.
 

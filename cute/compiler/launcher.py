@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -18,6 +19,7 @@ from cute.frontend import functions
 from cute.frontend.traceable import Traceable
 from cute.isa.nvidia.targets import CPU_MULTIPROCESSORS, MAX_CLUSTER_BLOCKS
 from cute.isa.target import Feature, named
+from cute.typing import Int
 from cute.utils.hardware import launch_hardware
 
 
@@ -47,11 +49,11 @@ class KernelLauncher:
     def launch(
         self,
         *,
-        grid: Any = (1, 1, 1),
-        block: Any = (1, 1, 1),
-        cluster: Any = None,
-        smem: Any = None,
-        stream: Stream | None = None,
+        grid: Int | Sequence[Int] = (1, 1, 1),
+        block: Int | Sequence[Int] = (1, 1, 1),
+        cluster: Int | Sequence[Int] | None = None,
+        smem: Int | None = None,
+        stream: object = None,
         min_blocks_per_mp: int = 0,
         use_pdl: bool = False,
         cooperative: bool = False,

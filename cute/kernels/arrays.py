@@ -6,11 +6,14 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from math import prod
 from operator import mul
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import cute
 from cute.runtime import dlpack, outputs
 from cute.runtime.dlpack import Array
+
+ArrayT = TypeVar("ArrayT", bound=Any)
+"""An array of PyTorch, NumPy or another framework. A result has the class of the first input."""
 
 HALF_TYPES = (cute.BFloat16, cute.Float16)
 VECTOR_BYTES = 16

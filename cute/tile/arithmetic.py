@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 from cute import arch
 from cute.core import numeric
-from cute.core.numeric import DTYPES, Boolean, Float32, Integer, Numeric
+from cute.core.numeric import DTYPES, Boolean, Float, Float32, Integer, Numeric
 from cute.errors import ArgumentError
 from cute.math import exp, tanh
 from cute.tile.scalar_functions import elementwise
 from cute.tile.values import Axes, Tile, as_tile, check_tile, common_shape, common_type, is_scalar
 
 
+@overload
+def mean(x: Tile, axis: None = None, keepdims: bool = False) -> Any: ...
+@overload
+def mean(x: Tile, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
 def mean(x: Tile, axis: Axes = None, keepdims: bool = False) -> Any:
     """Compute the mean of a tile along some axes.
 
@@ -27,6 +31,10 @@ def mean(x: Tile, axis: Axes = None, keepdims: bool = False) -> Any:
     return check_tile(x, "`x`").mean(axis, keepdims)
 
 
+@overload
+def sigmoid(x: Tile, fastmath: bool = False) -> Tile: ...
+@overload
+def sigmoid(x: Numeric | float, fastmath: bool = False) -> Float: ...
 def sigmoid(x: Tile | Numeric | float, fastmath: bool = False) -> Any:
     """Compute ``1 / (1 + exp(-x))`` for each element.
 
@@ -45,6 +53,12 @@ def sigmoid(x: Tile | Numeric | float, fastmath: bool = False) -> Any:
     return (tanh(wide * 0.5, True) * 0.5 + 0.5 if fastmath else 1 / (1 + exp(-wide))).to(dtype)
 
 
+@overload
+def mul_hi(a: Integer | int, b: Integer | int) -> Integer: ...
+@overload
+def mul_hi(a: Tile, b: Tile | Integer | int) -> Tile: ...
+@overload
+def mul_hi(a: Integer | int, b: Tile) -> Tile: ...
 def mul_hi(a: Tile | Integer | int, b: Tile | Integer | int) -> Any:
     """Compute the upper half of the full product of each pair of integers.
 

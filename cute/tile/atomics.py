@@ -6,10 +6,11 @@ from typing import Any, Protocol
 
 from cute.arch.atomics import check_choice
 from cute.core.numeric import Float
+from cute.core.tensor import Tensor
 from cute.errors import ArgumentError
 from cute.isa.instructions import ATOMIC_TYPES, CHOICES
-from cute.tile.memory import store_operands
-from cute.tile.values import as_tile, check_tile, is_scalar, make
+from cute.tile.memory import Bounds, Coordinates, Mask, SharedTile, store_operands
+from cute.tile.values import Scalar, Tile, as_tile, check_tile, is_scalar, make
 
 _TYPES = (*ATOMIC_TYPES, "i16", "u16")
 _BITWISE = ("and", "or", "xor")
@@ -37,16 +38,16 @@ _DOCSTRING = """Atomically replace each element of a region with {}.
 class _Atomic(Protocol):
     def __call__(
         self,
-        target: Any,
-        x: Any,
-        at: Any = None,
-        shape: Any = None,
+        target: Tensor | SharedTile,
+        x: Tile | SharedTile | Scalar,
+        at: Coordinates = None,
+        shape: Bounds = None,
         *,
-        mask: Any = None,
-        end: Any = None,
+        mask: Mask = None,
+        end: Bounds = None,
         sem: str | None = None,
         scope: str | None = None,
-    ) -> Any: ...
+    ) -> Tile | Any: ...
 
 
 def _update(
@@ -70,16 +71,16 @@ def _update(
 
 def _atomic(function: str, meaning: str) -> _Atomic:
     def atomic(
-        target: Any,
-        x: Any,
-        at: Any = None,
-        shape: Any = None,
+        target: Tensor | SharedTile,
+        x: Tile | SharedTile | Scalar,
+        at: Coordinates = None,
+        shape: Bounds = None,
         *,
-        mask: Any = None,
-        end: Any = None,
+        mask: Mask = None,
+        end: Bounds = None,
         sem: str | None = None,
         scope: str | None = None,
-    ) -> Any:
+    ) -> Tile | Any:
         return _update(function, (target, x, at, shape, mask, end), sem, scope)
 
     atomic.__name__ = atomic.__qualname__ = f"atomic_{function}"
@@ -97,17 +98,17 @@ atomic_exch = _atomic("exch", "that of `x`")
 
 
 def atomic_cas(
-    target: Any,
-    expected: Any,
-    x: Any,
-    at: Any = None,
-    shape: Any = None,
+    target: Tensor | SharedTile,
+    expected: Tile | Scalar,
+    x: Tile | SharedTile | Scalar,
+    at: Coordinates = None,
+    shape: Bounds = None,
     *,
-    mask: Any = None,
-    end: Any = None,
+    mask: Mask = None,
+    end: Bounds = None,
     sem: str | None = None,
     scope: str | None = None,
-) -> Any:
+) -> Tile | Any:
     """Atomically write `x` to each element of a region that has the bits of `expected`.
 
     Args:

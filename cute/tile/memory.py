@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias, overload
 
 from cute.core import leaves, modes, numeric, tuples
 from cute.core.layout import Layout, unchecked_layout
@@ -31,6 +32,8 @@ from cute.tensor import check_pointer, recast_tensor
 from cute.tile.ir.register_layout import Shape
 from cute.tile.packed import packed
 from cute.tile.values import (
+    Extents,
+    Scalar,
     Tile,
     as_sequence,
     as_tile,
@@ -41,6 +44,11 @@ from cute.tile.values import (
     make,
     tile_type,
 )
+from cute.typing import Int
+
+Coordinates: TypeAlias = Int | Tile | Sequence[Int | Tile] | None
+Bounds: TypeAlias = Int | Sequence[Int | None] | None
+Mask: TypeAlias = Tile | Boolean | bool | None
 
 
 class SharedTile(Handle, Operators, holds=SharedTileType):
@@ -68,10 +76,9 @@ class SharedTile(Handle, Operators, holds=SharedTileType):
 
     def load(self) -> Tile:
         """Its current contents, as a tile."""
-        whole: Tile = load(self)
-        return whole
+        return load(self)
 
-    def store(self, x: Any) -> None:
+    def store(self, x: Tile | SharedTile | Scalar) -> None:
         """Replace all of it with a tile or a scalar."""
         store(self, x, shape=self.shape)
 
@@ -80,7 +87,7 @@ class SharedTile(Handle, Operators, holds=SharedTileType):
         """Its current contents, with the axes reversed."""
         return self.load().T
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Tile | SharedTile) -> Tile:
         return self.load() @ other
 
     def _operate(self, *_: Any) -> NoReturn:
@@ -95,7 +102,7 @@ class SharedTile(Handle, Operators, holds=SharedTileType):
         return f"shared {self.type}"
 
 
-def shared(shape: Any, dtype: DType) -> SharedTile:
+def shared(shape: Extents, dtype: DType) -> SharedTile:
     """A new tile in shared memory. Its elements start undefined."""
     block_threads()
     kind = SharedTileType(dtype, tile_type(dtype, shape).shape or (1,))
@@ -260,14 +267,38 @@ def _in_bytes(memory: Tensor, at: Any, shape: Any, mask: Any, end: Any) -> tuple
     return data, starts, spans, None if end is None else ends, -1 - later
 
 
+@overload
 def load(
-    source: Any,
-    at: Any = None,
-    shape: Any = None,
+    source: Tensor | SharedTile,
+    at: Coordinates,
+    shape: tuple[()],
     *,
-    mask: Any = None,
-    end: Any = None,
-    fill: Any = 0,
+    mask: Mask = None,
+    end: Bounds = None,
+    fill: Scalar = 0,
+    evict_first: bool = False,
+    prefetch: bool = True,
+) -> Any: ...
+@overload
+def load(
+    source: Tensor | SharedTile,
+    at: Coordinates = None,
+    shape: Bounds = None,
+    *,
+    mask: Mask = None,
+    end: Bounds = None,
+    fill: Scalar = 0,
+    evict_first: bool = False,
+    prefetch: bool = True,
+) -> Tile: ...
+def load(
+    source: Tensor | SharedTile,
+    at: Coordinates = None,
+    shape: Bounds = None,
+    *,
+    mask: Mask = None,
+    end: Bounds = None,
+    fill: Scalar = 0,
     evict_first: bool = False,
     prefetch: bool = True,
 ) -> Any:
@@ -291,11 +322,11 @@ def load(
     registers. That suits a small table that is in L1.
     """
     check_scalar(fill, "`fill`", "choose afterwards with tile.where; or leave it out, for 0.")
-    if _is_packed(source):
+    if isinstance(source, Tensor) and _is_packed(source):
         data, at, shape, end, axis = _in_bytes(source, at, shape, mask, end)
         code = Uint8(source.element_type(fill).bitcast(Uint4))
         byte = int(code) * 0x11 if code.is_constant else code * 0x11
-        hints = {"evict_first": evict_first, "prefetch": prefetch}
+        hints: dict[str, Any] = {"evict_first": evict_first, "prefetch": prefetch}
         loaded = load(data, at, shape, mask=mask, end=end, fill=byte, **hints)
         return packed(loaded, source.element_type, axis)
     dimensions, region = region_operands(source, at, shape, mask, end)
@@ -337,13 +368,13 @@ def store_operands(
 
 
 def store(
-    target: Any,
-    x: Any,
-    at: Any = None,
-    shape: Any = None,
+    target: Tensor | SharedTile,
+    x: Tile | SharedTile | Scalar,
+    at: Coordinates = None,
+    shape: Bounds = None,
     *,
-    mask: Any = None,
-    end: Any = None,
+    mask: Mask = None,
+    end: Bounds = None,
     evict_first: bool = False,
 ) -> None:
     """Write a tile or a scalar where `load` would read. `shape` is by default that of `x`.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from math import prod
-from typing import Any
+from typing import Any, overload
 
 from cute.arch.operands import immediate
 from cute.atom.copy import TiledCopy
@@ -22,6 +22,8 @@ from cute.frontend.control.loops import Range
 from cute.tile.ir.register_layout import RegisterLayout, Shape, digits, weighted
 from cute.tile.memory import SharedTile
 from cute.tile.values import (
+    Extents,
+    Scalar,
     Tile,
     block_threads,
     check_tile,
@@ -31,11 +33,12 @@ from cute.tile.values import (
     pointwise,
     tile_type,
 )
+from cute.typing import Int
 
 MAX_STAGES = 16
 
 
-def zeros(shape: Any, dtype: DType | None = None) -> Tile:
+def zeros(shape: Extents, dtype: DType | None = None) -> Tile:
     """A tile of zeros. With no `dtype` it is ``full(shape, 0.0)``, which is usually `Float32`."""
     return full(shape, 0.0, dtype)
 
@@ -54,12 +57,24 @@ def _extreme(op: ReductionOp, a: Any, b: Any) -> Any:
     return pointwise(op.value, dtype, (a, dtype), (b, dtype))
 
 
-def maximum(a: Any, b: Any) -> Any:
+@overload
+def maximum(a: Tile, b: Tile | Scalar) -> Tile: ...
+@overload
+def maximum(a: Scalar, b: Tile) -> Tile: ...
+@overload
+def maximum(a: Scalar, b: Scalar) -> Any: ...
+def maximum(a: Tile | Scalar, b: Tile | Scalar) -> Any:
     """The greater of each pair of elements. NaNs propagate."""
     return _extreme(ReductionOp.MAX, a, b)
 
 
-def minimum(a: Any, b: Any) -> Any:
+@overload
+def minimum(a: Tile, b: Tile | Scalar) -> Tile: ...
+@overload
+def minimum(a: Scalar, b: Tile) -> Tile: ...
+@overload
+def minimum(a: Scalar, b: Scalar) -> Any: ...
+def minimum(a: Tile | Scalar, b: Tile | Scalar) -> Any:
     """The lesser of each pair of elements. NaNs propagate."""
     return _extreme(ReductionOp.MIN, a, b)
 
@@ -85,7 +100,7 @@ def all_gather(x: Tile) -> Tile:
 
 
 def pipelined(
-    *bounds: Any, stages: int = 2, overlap: bool = False, alternate: bool = False
+    *bounds: Int, stages: int = 2, overlap: bool = False, alternate: bool = False
 ) -> Range:
     """A ``range`` whose loop is software-pipelined: its loads run ahead, into `stages` buffers.
 
@@ -132,7 +147,7 @@ def _thread_values(layout: Any, shape: Shape) -> Layout:
     return found
 
 
-def pin(x: Tile, layout: Any) -> Tile:
+def pin(x: Tile, layout: Layout | TiledMma | TiledCopy) -> Tile:
     """`x`, with the register layout `layout`, which propagates to the tiles computed with it.
 
     `layout` maps (thread, value) to a column-major index. A tiled MMA stands for the layout of its
@@ -142,7 +157,7 @@ def pin(x: Tile, layout: Any) -> Tile:
     return make("pin", x.dtype, x.shape, x=x, layout=str(_thread_values(layout, x.shape)))
 
 
-def to_threads(x: Tile, layout: Any) -> TensorSSA:
+def to_threads(x: Tile, layout: Layout | TiledMma | TiledCopy) -> TensorSSA:
     """This thread's values of `x` under `layout`, which is as for `pin`."""
     x = _value(x, "`x`")
     found = _thread_values(layout, x.shape)
@@ -152,7 +167,9 @@ def to_threads(x: Tile, layout: Any) -> TensorSSA:
     )
 
 
-def from_threads(values: Any, shape: Any, layout: Any) -> Tile:
+def from_threads(
+    values: TensorSSA | Tensor, shape: Extents, layout: Layout | TiledMma | TiledCopy
+) -> Tile:
     """The tile of which each thread has `values`: a `TensorSSA`, or a tensor in registers."""
     values = values.load() if isinstance(values, Tensor) else values
     if not isinstance(values, TensorSSA):
@@ -169,7 +186,7 @@ def from_threads(values: Any, shape: Any, layout: Any) -> Tile:
     return make("from_threads", values.dtype, extents, values=values, layout=str(found))
 
 
-def print(x: Any, label: str = "") -> None:
+def print(x: Tile | SharedTile | Scalar, label: str = "") -> None:
     """Print a tile or a scalar when the kernel runs, once for each block."""
     x = full((), x) if isinstance(x, Numeric | int | float) else _value(x, "`x`")
     current().emit("tile.print", x=x.value, label=str(label))

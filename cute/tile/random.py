@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, overload
 
 from cute.core import numeric
 from cute.core.numeric import Boolean, Float32, Int32, Integer, Uint32, Uint64
@@ -38,6 +38,12 @@ def _words(x: Any, role: str) -> tuple[Any, Any]:
     return x.to(Uint32), high
 
 
+@overload
+def philox(seed: Integer | int, offsets: Tile) -> tuple[Tile, Tile, Tile, Tile]: ...
+@overload
+def philox(
+    seed: Integer | int, offsets: Integer | int
+) -> tuple[Uint32, Uint32, Uint32, Uint32]: ...
 def philox(seed: Integer | int, offsets: Tile | Integer | int) -> tuple[Any, Any, Any, Any]:
     """Compute four random 32-bit words for each offset, by Philox4x32-10.
 
@@ -69,6 +75,10 @@ def philox(seed: Integer | int, offsets: Tile | Integer | int) -> tuple[Any, Any
     return words
 
 
+@overload
+def randint(seed: Integer | int, offsets: Tile) -> Tile: ...
+@overload
+def randint(seed: Integer | int, offsets: Integer | int) -> Uint32: ...
 def randint(seed: Integer | int, offsets: Tile | Integer | int) -> Any:
     """Compute 32 random bits for each offset: the first word of `philox`.
 
@@ -82,6 +92,10 @@ def randint(seed: Integer | int, offsets: Tile | Integer | int) -> Any:
     return philox(seed, offsets)[0]
 
 
+@overload
+def rand(seed: Integer | int, offsets: Tile) -> Tile: ...
+@overload
+def rand(seed: Integer | int, offsets: Integer | int) -> Float32: ...
 def rand(seed: Integer | int, offsets: Tile | Integer | int) -> Any:
     """Compute a uniform random number in [0, 1) for each offset, from the top 24 bits of `randint`.
 
@@ -105,6 +119,10 @@ def _odd_series(x: Any, terms: Sequence[float]) -> Any:
     return x * reduce(lambda total, term: fma(square, total, term), map(Float32, terms[::-1]))
 
 
+@overload
+def randn(seed: Integer | int, offsets: Tile) -> Tile: ...
+@overload
+def randn(seed: Integer | int, offsets: Integer | int) -> Float32: ...
 def randn(seed: Integer | int, offsets: Tile | Integer | int) -> Any:
     """Compute a standard normal random number for each offset, by the Box-Muller transform.
 

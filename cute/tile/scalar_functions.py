@@ -165,11 +165,11 @@ def scan(
 
 def reduce(
     combine: Callable[[Any, Any], Any],
-    x: Tile | tuple[Tile, ...],
+    x: _Tiles,
     axis: int = -1,
     *,
     keepdims: bool = False,
-) -> Any:
+) -> _Tiles:
     """Reduce `x` along `axis` with an associative function, in the order of the elements.
 
     Args:
@@ -188,7 +188,8 @@ def reduce(
     tiles, axis = _combining("tile.generic_reduce", combine, x, axis)
     shape = [extent for at, extent in enumerate(tiles[0].shape) if keepdims or at != axis]
     made = tuple(each.reshape(shape).or_scalar() for each in tiles)
-    return made[0] if isinstance(x, Tile) else made
+    result: _Tiles = made[0] if isinstance(x, Tile) else made
+    return result
 
 
 def cumsum(x: Tile, axis: int = -1, *, reverse: bool = False) -> Tile:
@@ -220,7 +221,7 @@ def cumprod(x: Tile, axis: int = -1, *, reverse: bool = False) -> Tile:
     return scan(mul, check_tile(x, "`x`").as_accumulator(), axis, reverse=reverse)
 
 
-def elementwise(function: Callable[..., Any], *operands: Tile | Numeric | float) -> Any:
+def elementwise(function: Callable[..., Any], *operands: Tile | Numeric | float) -> Tile | Any:
     """Apply a function of scalars to each element of some tiles.
 
     Args:
@@ -255,7 +256,7 @@ def inline_ptx(
     *,
     write_only_types: Sequence[DType],
     read_only_args: Sequence[Tile | Numeric | float],
-) -> Any:
+) -> Tile | Any:
     """Run PTX on each element of some tiles, as `cute.arch.inline_ptx` does on scalars.
 
     The PTX must have no effect but its results: it may run more than once for an element, or not

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, NoReturn
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, overload
 
 from cute.core import numeric
 from cute.core.numeric import (
@@ -33,10 +34,16 @@ from cute.errors import ArchitectureError, ArgumentError, LayoutError, TraceErro
 from cute.math import KEEP_INTEGERS
 from cute.tile.ir.register_layout import Shape
 
+if TYPE_CHECKING:
+    from cute.tile.memory import SharedTile
+
 MAX_ELEMENTS = 1 << 18
 MAX_RANK = 5
 
 Axes = int | tuple[int, ...] | None
+Scalar: TypeAlias = Numeric | float
+_Subscript: TypeAlias = int | Integer | slice | EllipsisType | None
+Extents: TypeAlias = int | Integer | Sequence[int | Integer]
 
 
 def block_threads() -> int:
@@ -106,7 +113,7 @@ def _default_type(x: Any) -> DType:
     return numeric.default_float() if is_untyped else type(numeric.as_numeric(x))
 
 
-def full(shape: Any, value: Any, dtype: DType | None = None) -> Tile:
+def full(shape: Extents, value: Scalar, dtype: DType | None = None) -> Tile:
     """A tile with the scalar `value`, which all threads agree on, in every element."""
     check_scalar(value, "the value for every element", "use `x.broadcast_to(shape)` for a tile.")
     dtype = dtype or _default_type(value)
@@ -249,6 +256,20 @@ class Tile(Handle, Operators, holds=TileType):
         result = Boolean if operator in COMPARISONS else dtype
         return pointwise(operator, result, *((x, dtype) for x in operands))
 
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Tile | Scalar, /) -> Tile: ...
+        def __eq__(self, other: object, /) -> Tile: ...  # type: ignore[override]
+        def __ne__(self, other: object, /) -> Tile: ...  # type: ignore[override]
+        def __neg__(self) -> Tile: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __add__
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __add__
+        __lt__ = __le__ = __gt__ = __ge__ = __add__
+        __pos__ = __abs__ = __invert__ = __neg__
+
     def apply_function(self, name: str, fastmath: bool, *operands: Any) -> Tile:
         """:meta private:"""
         if name == "select":
@@ -262,12 +283,12 @@ class Tile(Handle, Operators, holds=TileType):
         function = f"{'fast' if fastmath else 'math'}.{name}"
         return pointwise(function, dtype, *((x, dtype) for x in operands))
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Tile | SharedTile) -> Tile:
         from cute.tile.matmul import gemm
 
         return gemm(self, other)
 
-    def broadcast_to(self, shape: Any) -> Tile:
+    def broadcast_to(self, shape: Extents) -> Tile:
         """Repeat the axes of extent 1, and add axes in front."""
         wanted = tile_type(self.dtype, shape).shape
         own = (1,) * (len(wanted) - len(self.shape)) + self.shape
@@ -279,7 +300,7 @@ class Tile(Handle, Operators, holds=TileType):
         x = self.reshape(own)
         return x if own == wanted else make("broadcast", self.dtype, wanted, x=x)
 
-    def reshape(self, *shape: Any) -> Tile:
+    def reshape(self, *shape: Extents) -> Tile:
         """The same elements under another shape, last axis fastest. One extent may be -1."""
         given: list[Any] = [
             as_int(x, "an extent") for x in (as_sequence(*shape) if len(shape) == 1 else shape)
@@ -322,6 +343,10 @@ class Tile(Handle, Operators, holds=TileType):
         """The tile with its axes reversed. As an operand of `gemm` this costs nothing."""
         return self.transpose()
 
+    @overload
+    def __getitem__(self, key: int | Integer | tuple[int | Integer, ...]) -> Any: ...
+    @overload
+    def __getitem__(self, key: _Subscript | tuple[_Subscript, ...]) -> Tile: ...
     def __getitem__(self, key: Any) -> Any:
         parts = list(key) if isinstance(key, tuple) else [key]
         unindexed = len(self.shape) - sum(each is not None and each is not ... for each in parts)
@@ -384,6 +409,10 @@ class Tile(Handle, Operators, holds=TileType):
         kept = [extent for at, extent in enumerate(x.shape) if keepdims or at not in axes]
         return x.reshape(kept).or_scalar()
 
+    @overload
+    def sum(self, axis: None = None, keepdims: bool = False) -> Any: ...
+    @overload
+    def sum(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Any:
         """The sum along some axes, or all. Types under 32 bits give `Float32` or `Int32`."""
         return self.as_accumulator()._reduce("add", axis, keepdims)
@@ -393,16 +422,28 @@ class Tile(Handle, Operators, holds=TileType):
         wide = Float32 if issubclass(self.dtype, Float) else Int32
         return self.to(wide) if self.dtype.width < 32 else self
 
+    @overload
+    def mean(self, axis: None = None, keepdims: bool = False) -> Any: ...
+    @overload
+    def mean(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Any:
         """The mean along some axes, or all. Integers and narrow floats give `Float32`."""
         count = prod(self.shape[each] for each in self._axes(axis))
         wide = self if self.dtype in (Float64, WeakFloat) else self.to(Float32)
         return wide.sum(axis, keepdims) / count
 
+    @overload
+    def max(self, axis: None = None, keepdims: bool = False) -> Any: ...
+    @overload
+    def max(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
     def max(self, axis: Axes = None, keepdims: bool = False) -> Any:
         """The greatest element along some axes, or all. NaNs propagate."""
         return self._reduce("max", axis, keepdims)
 
+    @overload
+    def min(self, axis: None = None, keepdims: bool = False) -> Any: ...
+    @overload
+    def min(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
     def min(self, axis: Axes = None, keepdims: bool = False) -> Any:
         """The least element along some axes, or all. NaNs propagate."""
         return self._reduce("min", axis, keepdims)
@@ -419,10 +460,18 @@ class Tile(Handle, Operators, holds=TileType):
             along, keepdims
         )
 
+    @overload
+    def argmax(self, axis: None = None, keepdims: bool = False) -> Any: ...
+    @overload
+    def argmax(self, axis: int, keepdims: bool = False) -> Tile: ...
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
         """The position of the first greatest element, or first NaN, as an `Int32`."""
         return self._position_of("max", axis, keepdims)
 
+    @overload
+    def argmin(self, axis: None = None, keepdims: bool = False) -> Any: ...
+    @overload
+    def argmin(self, axis: int, keepdims: bool = False) -> Tile: ...
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Any:
         """The position of the first least element, or first NaN, as an `Int32`."""
         return self._position_of("min", axis, keepdims)

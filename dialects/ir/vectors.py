@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from operator import mul
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol, TypeVar, overload
 
 from cute.core import modes, numeric, tuples
 from cute.core.layout import Layout
@@ -313,6 +313,23 @@ def from_scalars(values: list[Any], shape: Tree) -> TensorSSA:
     return TensorSSA(from_elements(parts), VectorType(dtype, shape))
 
 
+class _AppliesFunctions(Protocol):
+    """A tile, whose class this layer cannot import."""
+
+    def apply_function(self, name: str, fastmath: bool, *operands: Any) -> Any: ...
+
+
+TileT = TypeVar("TileT", bound=_AppliesFunctions)
+
+
+@overload
+def where(cond: TileT, x: object, y: object) -> TileT: ...
+@overload
+def where(cond: object, x: TileT, y: object) -> TileT: ...
+@overload
+def where(cond: object, x: object, y: TileT) -> TileT: ...
+@overload
+def where(cond: object, x: object, y: object) -> Any: ...
 def where(cond: Any, x: Any, y: Any) -> Any:
     """Choose, for each element, `x` where `cond` holds and `y` elsewhere.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from cute.core.facts import Facts
@@ -61,7 +60,8 @@ class Operators:
         raise NotImplementedError
 
     @staticmethod
-    def _binary(operator: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+    def _binary(operator: str) -> tuple[Any, Any]:
+        """The operator and its reflection. `Numeric` and `Tile` declare their precise types."""
         return (
             lambda self, other: self._operate(operator, self, other),
             lambda self, other: self._operate(operator, other, self),

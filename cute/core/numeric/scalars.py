@@ -6,13 +6,18 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, overload
 
 from cute.core.facts import Facts
 from cute.core.numeric.operators import Operators, RunTime
 from cute.errors import ArgumentError, TraceError
 
+if TYPE_CHECKING:
+    from cute.core.numeric.dtypes import Int32
+
 _Scalar = TypeVar("_Scalar", bound="Numeric")
+_Integer = TypeVar("_Integer", bound="Integer")
+_Float = TypeVar("_Float", bound="Float")
 
 
 class NumericMeta(type):
@@ -150,6 +155,63 @@ class Numeric(Operators, metaclass=NumericMeta):
 
     def _operate(self, operator: str, *operands: Any) -> Any:
         return operations.operate(operator, *operands)
+
+    if TYPE_CHECKING:
+        # The result types of `promotion.operand_dtype`, as far as annotations can state them.
+        @overload
+        def __add__(self: Boolean, other: Boolean | int, /) -> Int32: ...
+        @overload
+        def __add__(self: Boolean, other: _Scalar, /) -> _Scalar: ...
+        @overload
+        def __add__(self: _Integer, other: _Integer | Boolean | int, /) -> _Integer: ...
+        @overload
+        def __add__(self: Integer, other: Integer, /) -> Integer: ...
+        @overload
+        def __add__(self: Integer, other: _Float, /) -> _Float: ...
+        @overload
+        def __add__(self: Integer, other: float, /) -> Float: ...
+        @overload
+        def __add__(self: _Float, other: _Float | Integer | float, /) -> _Float: ...
+        @overload
+        def __add__(self, other: Numeric | float, /) -> Numeric: ...
+        def __add__(self, other: Any, /) -> Any: ...
+
+        @overload
+        def __truediv__(self: _Float, other: _Float | Integer | float, /) -> _Float: ...
+        @overload
+        def __truediv__(self: Integer, other: _Float, /) -> _Float: ...
+        @overload
+        def __truediv__(self, other: Numeric | float, /) -> Float: ...
+        def __truediv__(self, other: Any, /) -> Any: ...
+
+        @overload
+        def __lshift__(self: Boolean, other: Integer | int, /) -> Integer: ...
+        @overload
+        def __lshift__(self: _Integer, other: _Integer | int, /) -> _Integer: ...
+        @overload
+        def __lshift__(self, other: Integer | int, /) -> Integer: ...
+        def __lshift__(self, other: Any, /) -> Any: ...
+
+        @overload
+        def __and__(self: Boolean, other: Boolean | bool, /) -> Boolean: ...
+        @overload
+        def __and__(self: Boolean, other: Integer | int, /) -> Integer: ...
+        @overload
+        def __and__(self: _Integer, other: _Integer | int, /) -> _Integer: ...
+        @overload
+        def __and__(self, other: Integer | int, /) -> Integer: ...
+        def __and__(self, other: Any, /) -> Any: ...
+
+        def __lt__(self, other: Numeric | float, /) -> Boolean: ...
+        def __neg__(self) -> Self: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
+        __rtruediv__ = __truediv__
+        __rlshift__ = __rshift__ = __rrshift__ = __lshift__
+        __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __and__
+        __le__ = __gt__ = __ge__ = __lt__
+        __pos__ = __abs__ = __invert__ = __neg__
 
     def _constant(self, use: str, fix: str) -> Any:
         if isinstance(self.value, RunTime):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cute
-from cute.kernels.arrays import check_rank, check_type
+from cute.kernels.arrays import ArrayT, check_rank, check_type
 from cute.kernels.fmha import arguments, checks, config
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.block_lists import BlockLists
@@ -60,7 +60,7 @@ _OPERATORS = Operators(BlockSparse())
 
 
 def block_sparse_attention(
-    q: Any,
+    q: ArrayT,
     k: Any,
     v: Any,
     block_mask: Any,
@@ -70,7 +70,7 @@ def block_sparse_attention(
     scale: float | None = None,
     return_lse: bool = False,
     out: Any = None,
-) -> Any:
+) -> ArrayT | Any:
     """Compute `attention` in which queries see only the blocks of keys that `block_mask` marks.
 
     Other blocks are not read. `select_blocks` makes a mask from scores.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from cute.kernels.arrays import ArrayT
 from cute.kernels.fmha import arguments, checks
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
@@ -34,7 +35,7 @@ _OPERATORS = Operators(Dense())
 
 
 def attention(
-    q: Any,
+    q: ArrayT,
     k: Any,
     v: Any,
     causal: bool = False,
@@ -61,7 +62,7 @@ def attention(
     deterministic: bool = True,
     return_lse: bool = False,
     out: Any = None,
-) -> Any:
+) -> ArrayT | Any:
     """Compute ``softmax(scale * q @ k.mT) @ v``, as PyTorch's `scaled_dot_product_attention`.
 
     Scores are scaled, capped, passed to `score_mod`, biased and masked, in that order. A query that

@@ -9,7 +9,7 @@ import cute
 from cute import arch, tile
 from cute.kernels import scan
 from cute.kernels.array_specs import direct_operand, mainloop_operand
-from cute.kernels.arrays import Result, check_rank, check_shape
+from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape
 from cute.kernels.fmha import arguments, checks, config, latent, mla_warp_specialized
 from cute.kernels.fmha.launching import Call, Passed, elementwise_operand
 from cute.kernels.fmha.online_softmax import Merger, OnlineSoftmax, Scale, gemm
@@ -188,8 +188,8 @@ _OPERATOR = Operator(
 
 
 def mla_decode(
-    q: Any, kv_cache: Any, block_table: Any, seq_lens: Any, *, scale: float | None = None
-) -> Any:
+    q: ArrayT, kv_cache: Any, block_table: Any, seq_lens: Any, *, scale: float | None = None
+) -> ArrayT:
     """Compute one step of DeepSeek's multi-head latent attention on a paged cache.
 
     Nothing past a request's length is read, and one with no keys gives zeros. Only the device reads

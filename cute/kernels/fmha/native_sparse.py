@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import cute
-from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.fmha import arguments, checks, config, decoding
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
@@ -74,7 +74,7 @@ _OPERATORS = Operators(NativeSparse())
 
 
 def native_sparse_attention(
-    q: Any,
+    q: ArrayT,
     k: Any,
     v: Any,
     block_indices: Any,
@@ -84,7 +84,7 @@ def native_sparse_attention(
     scale: float | None = None,
     return_lse: bool = False,
     out: Any = None,
-) -> Any:
+) -> ArrayT | Any:
     """Compute `attention` in which each query sees only the blocks of keys that it has selected.
 
     Args:

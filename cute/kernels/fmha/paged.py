@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cute
-from cute.kernels.arrays import check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayT, check_rank, check_shape, check_type
 from cute.kernels.fmha import arguments, checks
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
@@ -86,7 +86,7 @@ _OPERATORS = Operators(PagedVariation())
 
 
 def paged_attention(
-    q: Any,
+    q: ArrayT,
     k_cache: Any,
     v_cache: Any,
     block_table: Any,
@@ -105,7 +105,7 @@ def paged_attention(
     batch_invariant: bool = False,
     return_lse: bool = False,
     out: Any = None,
-) -> Any:
+) -> ArrayT | Any:
     """Compute `attention` on a paged cache. The position of a request's last query is its last key.
 
     Nothing past a request's length reaches its result, and one with no keys gives zeros. Only the

@@ -7,7 +7,7 @@ from typing import Any
 
 import cute
 from cute import arch, tile
-from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_type
+from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank, check_type
 from cute.kernels.fmha import checks
 from cute.kernels.fmha.launching import Call, Passed, elementwise_operand
 from cute.kernels.operators import Operator
@@ -84,7 +84,9 @@ _OPERATOR = Operator(
 )
 
 
-def select_blocks(scores: Any, top_k: int | None = None, *, threshold: float | None = None) -> Any:
+def select_blocks(
+    scores: ArrayT, top_k: int | None = None, *, threshold: float | None = None
+) -> ArrayT:
     """A Boolean mask, for `block_sparse_attention`, of the best `scores` along the last axis.
 
     It marks the `top_k` greatest, or those that reach `threshold`; given both, those that do both.

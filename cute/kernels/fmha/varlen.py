@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cute
-from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.fmha import arguments, checks, config
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
@@ -72,7 +72,7 @@ _OPERATORS = Operators(Varlen())
 
 
 def attention_varlen(
-    q: Any,
+    q: ArrayT,
     k: Any,
     v: Any,
     cu_seqlens_q: Any,
@@ -94,7 +94,7 @@ def attention_varlen(
     deterministic: bool = True,
     return_lse: bool = False,
     out: Any = None,
-) -> Any:
+) -> ArrayT | Any:
     """Compute `attention` within each of several sequences that are packed end to end.
 
     Only the device reads the offsets, so a CUDA graph can be replayed with new ones. Tokens past

@@ -7,7 +7,7 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import Result, check_shape, check_type
+from cute.kernels.arrays import ArrayT, Result, check_shape, check_type
 from cute.kernels.layers.tiling import FLOATS, Tiling
 from cute.kernels.matmul.activations import WITH_DERIVATIVES
 from cute.kernels.operators import Launch, Operator
@@ -101,8 +101,8 @@ _forward = Operator(
 
 
 def swiglu(
-    gate: Any, up: Any, *, alpha: float = 1.0, limit: float = math.inf, offset: float = 0.0
-) -> Any:
+    gate: ArrayT, up: Any, *, alpha: float = 1.0, limit: float = math.inf, offset: float = 0.0
+) -> ArrayT:
     """Compute ``silu(gate) * up`` in float32, and round it once.
 
     With the options it is ``gate * sigmoid(alpha * gate) * (up + offset)``, as in gpt-oss.
@@ -124,7 +124,7 @@ def swiglu(
     return _forward(gate, up, "silu", *options)
 
 
-def geglu(gate: Any, up: Any, *, approximate: str = "none") -> Any:
+def geglu(gate: ArrayT, up: Any, *, approximate: str = "none") -> ArrayT:
     """Compute ``gelu(gate) * up`` in float32, and round it once.
 
     Args:

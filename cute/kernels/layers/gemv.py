@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
-from cute.kernels.arrays import VECTOR_BYTES, Result, check_shape, check_type
+from cute.kernels.arrays import VECTOR_BYTES, ArrayT, Result, check_shape, check_type
 from cute.kernels.layers.gated_linear import checked_activation
 from cute.kernels.layers.tiling import FLOATS
 from cute.kernels.matmul.activations import WITH_DERIVATIVES
@@ -163,7 +163,7 @@ _gemv = Operator(
 
 
 def gemv(
-    x: Any,
+    x: ArrayT,
     weight: Any,
     bias: Any = None,
     *,
@@ -172,7 +172,7 @@ def gemv(
     activation: str | None = None,
     up_weight: Any = None,
     residual: Any = None,
-) -> Any:
+) -> ArrayT:
     """Apply a linear layer to at most four tokens, with the steps before and after it.
 
     With ``h = rmsnorm(x, norm_weight)``, it computes

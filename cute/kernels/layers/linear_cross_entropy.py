@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import cute
-from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.layers.tiling import FLOATS
 from cute.kernels.matmul.dense import gemm
 from cute.kernels.operators import Launch, Operator, check_torch_tensors
@@ -101,14 +101,14 @@ _head: Operator = Operator(
 
 
 def linear_cross_entropy(
-    x: Any,
+    x: ArrayT,
     weight: Any,
     target: Any,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Any:
+) -> ArrayT:
     """Compute ``cross_entropy(linear(x, weight), target)`` without holding all the logits.
 
     It takes chunks of tokens with about 2**28 logits each. For a sum or a mean, each chunk's

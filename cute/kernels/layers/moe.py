@@ -8,7 +8,7 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import Result, check_type
+from cute.kernels.arrays import ArrayT, Result, check_type
 from cute.kernels.layers.gated import swiglu
 from cute.kernels.layers.tiling import FLOATS, Tiling
 from cute.kernels.matmul.grouped import grouped_gemm
@@ -99,7 +99,7 @@ def _check_shapes(**given: Any) -> None:
 
 
 def moe(
-    x: Any,
+    x: ArrayT,
     gate_up: Any,
     down: Any,
     experts: Any,
@@ -109,7 +109,7 @@ def moe(
     down_bias: Any = None,
     activation: Callable[[Any, Any], Any] = swiglu,
     interleaved: bool = False,
-) -> Any:
+) -> ArrayT:
     """Apply each token's chosen experts, which are gated MLPs, and add up their weighted results.
 
     No token is dropped, the sum is deterministic, and the host never waits for the device. All the

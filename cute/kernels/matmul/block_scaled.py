@@ -6,7 +6,7 @@ from typing import Any
 
 import cute
 from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainloop_operand
-from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.dense import name_of_type
@@ -77,8 +77,8 @@ _OPERATOR = Operator(
 
 
 def block_scaled_gemm(
-    a: Any, b: Any, scale_a: Any, scale_b: Any, *, group_sizes: Any = None, out_dtype: Any = None
-) -> Any:
+    a: ArrayT, b: Any, scale_a: Any, scale_b: Any, *, group_sizes: Any = None, out_dtype: Any = None
+) -> ArrayT:
     """Multiply fp8 matrices that are scaled in blocks, as DeepSeek-V3's are.
 
     The product of each 128 elements along K is scaled, and added to a float32 sum.

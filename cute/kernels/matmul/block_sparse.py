@@ -9,7 +9,7 @@ from typing import Any
 import cute
 from cute import arch, tile
 from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.heuristics import GemmKind, Problem
@@ -113,7 +113,7 @@ _OPERATOR = Operator(
 )
 
 
-def block_sparse_gemm(a: Any, b: Any, mask: Any, block: tuple[int, int] = (128, 128)) -> Any:
+def block_sparse_gemm(a: ArrayT, b: Any, mask: Any, block: tuple[int, int] = (128, 128)) -> ArrayT:
     """``a @ b``, in which the blocks of `a` where `mask` is false count as zero and are not read.
 
     `a` is (M, K) and `b` is (K, N), of bfloat16 or float16. The Boolean `mask` has an element for

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import prod
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import cute
 from cute.isa.target import Feature
 from cute.kernels.array_specs import direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, Result, check_rank
+from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank
 from cute.kernels.matmul import activations, checks, microscaling
 from cute.kernels.matmul.checks import FLOATS, FP8
 from cute.kernels.matmul.config import Config
@@ -20,6 +20,7 @@ from cute.kernels.matmul.launching import Launch, broadcast, is_column_major
 from cute.kernels.operators import Operator
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
+from cute.tile import Tile
 
 
 @cute.jit
@@ -238,19 +239,19 @@ def _is_one_matrix(a: Any, b: Any, out: Any, bias: Any, scale_a: Any, scale_b: A
 
 
 def gemm(
-    a: Any,
+    a: ArrayT,
     b: Any,
     out: Any = None,
     *,
     bias: Any = None,
-    activation: Any = None,
+    activation: str | Callable[[Tile], Tile] | None = None,
     scale_a: Any = None,
     scale_b: Any = None,
     out_dtype: Any = None,
     tf32: bool = False,
     fast_accumulation: bool = False,
     accumulate: bool = False,
-) -> Any:
+) -> ArrayT:
     """``activation(scale_a * scale_b * (a @ b) + bias)``, computed in float32 and rounded once.
 
     `a` is (..., M, K) and `b` is (..., K, N), of bfloat16, float16, float32 or fp8, with any

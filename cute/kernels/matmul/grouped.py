@@ -9,7 +9,7 @@ from typing import Any
 import cute
 from cute import arch, tile
 from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.grouped_gradient import transposed_grouped_gemm
@@ -145,7 +145,7 @@ _OPERATOR = Operator(
 )
 
 
-def grouped_gemm(a: Any, b: Any, group_sizes: Any) -> Any:
+def grouped_gemm(a: ArrayT, b: Any, group_sizes: Any) -> ArrayT:
     """The first ``group_sizes[0]`` rows of `a` times ``b[0]``, the next ones times ``b[1]``, ...
 
     `a` is (M, K) and `b` is (groups, K, N), of bfloat16 or float16. The sizes are int32 or int64,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cute
 from cute import arch, tile
 from cute.kernels.array_specs import ArraySpec, direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import activations, checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.heuristics import GemmKind, Problem
@@ -302,8 +302,12 @@ def pack_int4(
 
 
 def gemm_int4(
-    a: Any, weights: Int4Weights | ZeroPointInt4Weights, *, bias: Any = None, activation: Any = None
-) -> Any:
+    a: ArrayT,
+    weights: Int4Weights | ZeroPointInt4Weights,
+    *,
+    bias: Any = None,
+    activation: str | Callable[[Tile], Tile] | None = None,
+) -> ArrayT:
     """``activation(a @ weights + bias)``, for `a` of (M, K) in bfloat16 or float16.
 
     It reads a quarter of the bytes that `gemm` would, which is what counts when M is small.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cute
-from cute.kernels.arrays import Result, check_shape
+from cute.kernels.arrays import ArrayT, Result, check_shape
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.options import real
 from cute.kernels.rows import norms
@@ -76,7 +76,9 @@ _forward = Operator(
 )
 
 
-def add_rmsnorm(x: Any, residual: Any, weight: Any = None, *, eps: float = 1e-6) -> tuple[Any, Any]:
+def add_rmsnorm(
+    x: ArrayT, residual: Any, weight: Any = None, *, eps: float = 1e-6
+) -> tuple[ArrayT, ArrayT]:
     """Add `x` to a residual stream, and normalize the sum as `rmsnorm` does.
 
     Args:

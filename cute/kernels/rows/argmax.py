@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import Result
+from cute.kernels.arrays import ArrayT, Result
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import Rows, Summary
 from cute.kernels.rows.config import RowConfig
@@ -62,6 +61,6 @@ def _plan(x: Array, positions: Array) -> Launch | None:
 _forward = Operator("argmax", "(Tensor x) -> Tensor", _results, _plan)
 
 
-def argmax(x: Any) -> Any:
+def argmax(x: ArrayT) -> ArrayT:
     """The position of each row's first greatest element, or of its first NaN, as int64."""
     return _forward(x.detach() if getattr(x, "requires_grad", False) else x)

@@ -7,7 +7,7 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import Result, check_shape, check_type
+from cute.kernels.arrays import ArrayT, Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.options import integer, real
 from cute.kernels.rows.blocks import Chunk, Rows, wide_type, widened
@@ -186,13 +186,13 @@ def checked_options(ignore_index: Any, reduction: Any, smoothing: Any) -> tuple[
 
 
 def cross_entropy(
-    logits: Any,
+    logits: ArrayT,
     target: Any,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Any:
+) -> ArrayT:
     """``-log(softmax(logits))`` at the class that `target` gives for each row.
 
     The classes lie along the last axis. A row whose target is `ignore_index` has the loss 0 and

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import tile
-from cute.kernels.arrays import Result, check_shape, check_type
+from cute.kernels.arrays import ArrayT, Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import Chunk, Rows, Summary, stage_in_shared, wide_type, widened
 from cute.kernels.rows.columns import ColumnSums, add_partials_kernel
@@ -346,11 +346,11 @@ def _checked(eps: Any) -> float:
     return float(eps)
 
 
-def rmsnorm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> Any:
+def rmsnorm(x: ArrayT, weight: Any = None, *, eps: float = 1e-6) -> ArrayT:
     """``x / sqrt(mean(x * x) + eps) * weight`` along the last axis, in the type of `x`."""
     return _forward(x, weight, None, _checked(eps), False)
 
 
-def layernorm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Any:
+def layernorm(x: ArrayT, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> ArrayT:
     """``(x - mean) / sqrt(variance + eps) * weight + bias`` along the last axis, likewise."""
     return _forward(x, weight, bias, _checked(eps), True)

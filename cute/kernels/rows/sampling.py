@@ -14,7 +14,7 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import HALF_TYPES, Result, check_shape, check_type
+from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.options import integer, real
 from cute.kernels.rows.argmax import NO_COLUMN, argmax, first_max
@@ -137,13 +137,13 @@ _sample = Operator(
 
 
 def sample(
-    logits: Any,
+    logits: ArrayT,
     *,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: Any = None,
-) -> Any:
+) -> ArrayT:
     """Draw a token from ``softmax(logits / temperature)`` for each row, in one launch.
 
     Top-k is applied first, and top-p to what remains, as in transformers. Tokens that tie with the

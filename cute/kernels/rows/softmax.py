@@ -10,7 +10,7 @@ import numpy as np
 
 import cute
 from cute import tile
-from cute.kernels.arrays import Result
+from cute.kernels.arrays import ArrayT, Result
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import Chunk, Rows, Summary, wide_type, widened
 from cute.kernels.rows.config import RowConfig
@@ -102,7 +102,7 @@ _forward = Operator(
 )
 
 
-def softmax(x: Any) -> Any:
+def softmax(x: ArrayT) -> ArrayT:
     """``exp(x) / exp(x).sum()`` along the last axis, as a new array of the type of `x`.
 
     A row with a NaN or ``+inf``, or with nothing but ``-inf``, becomes all NaN.

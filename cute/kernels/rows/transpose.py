@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import cute
 from cute import tile
-from cute.kernels.arrays import Result
+from cute.kernels.arrays import ArrayT, Result
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import coordinates
 from cute.kernels.rows.config import TransposeConfig, choose_transpose_config
@@ -45,6 +43,6 @@ _forward = Operator(
 )
 
 
-def transpose(x: Any) -> Any:
+def transpose(x: ArrayT) -> ArrayT:
     """A new row-major array that has the last two axes of `x` exchanged."""
     return _forward(x)
