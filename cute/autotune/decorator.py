@@ -255,7 +255,8 @@ if TYPE_CHECKING:
         No type can leave the tuned parameters out of `P`, so a call may differ from it.
         """
 
-        function: Jit[P, R]
+        def __init__(self, function: Jit[P, R]) -> None:
+            self.function: Jit[P, R] = function
 
         @overload
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
@@ -313,4 +314,4 @@ def autotune(
             fix="pass an instance of a concurrent.futures executor, or leave it out.",
         )
     settings = _Settings(reference, key, Tolerance(rtol, atol), executor)
-    return cast("partial[Tuned[P, R]]", partial(TunedFunction, configs=configs, settings=settings))
+    return cast("partial[Any]", partial(TunedFunction, configs=configs, settings=settings))

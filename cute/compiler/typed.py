@@ -2,7 +2,7 @@
 
 A call converts its arguments: an array becomes a `Tensor`, and a Python number an `Int32`. No type
 can say that of a `ParamSpec`, so the overloads below let the leading positional arguments have any
-type. Their number, and the names and types of the keyword arguments, are still checked.
+type. Missing arguments, and the names and types of keyword arguments, are still reported.
 """
 
 from __future__ import annotations

@@ -121,7 +121,7 @@ def compile_for(
     The trace is then kept on disk too. Pass None for `variant` if a user's code is traced.
     """
     if recorded := recording.active.get():
-        return cast(Any, recording.RecordedFunction(recorded, function, arguments))  # type: ignore[no-any-return]
+        return cast(Any, recording.RecordedFunction(recorded, function, arguments))
     key = None if variant is None else f"{function.__module__}.{function.__name__} {variant!r}"
     return Compiler(Options(trace_key=key, is_library_kernel=True))[cute.GPUArch(arch)](
         function, *arguments

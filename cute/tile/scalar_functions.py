@@ -115,7 +115,8 @@ def _combining(
 
     def function(*scalars: Numeric) -> list[Numeric]:
         a, b = scalars[: len(tiles)], scalars[len(tiles) :]
-        made = as_sequence(combine(*a, *b) if isinstance(x, Tile) else combine(a, b))
+        operands: Sequence[Any] = (*a, *b) if isinstance(x, Tile) else (a, b)
+        made = as_sequence(combine(*operands))
         _check_scalars(made)
         types = [
             type(m) if isinstance(m, Numeric) else d for m, d in zip(made, dtypes, strict=False)
@@ -238,7 +239,8 @@ def elementwise(function: Callable[..., Any], *operands: Tile | Numeric | float)
         TraceError: If it accesses memory or a tile.
     """
     _check_function(function, len(operands))
-    tiles = _operands([full((), x) if at and is_scalar(x) else x for at, x in enumerate(operands)])
+    given: Sequence[Any] = operands
+    tiles = _operands([full((), x) if at and is_scalar(x) else x for at, x in enumerate(given)])
     is_tuple = False
 
     def traced(*scalars: Numeric) -> list[Numeric]:

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from cute.core.numeric.dtypes import Int32
 
 _Scalar = TypeVar("_Scalar", bound="Numeric")
-_Integer = TypeVar("_Integer", bound="Integer")
 _Float = TypeVar("_Float", bound="Float")
 
 
@@ -157,59 +156,15 @@ class Numeric(Operators, metaclass=NumericMeta):
         return operations.operate(operator, *operands)
 
     if TYPE_CHECKING:
-        # The result types of `promotion.operand_dtype`, as far as annotations can state them.
-        @overload
-        def __add__(self: Boolean, other: Boolean | int, /) -> Int32: ...
-        @overload
-        def __add__(self: Boolean, other: _Scalar, /) -> _Scalar: ...
-        @overload
-        def __add__(self: _Integer, other: _Integer | Boolean | int, /) -> _Integer: ...
-        @overload
-        def __add__(self: Integer, other: Integer, /) -> Integer: ...
-        @overload
-        def __add__(self: Integer, other: _Float, /) -> _Float: ...
-        @overload
-        def __add__(self: Integer, other: float, /) -> Float: ...
-        @overload
-        def __add__(self: _Float, other: _Float | Integer | float, /) -> _Float: ...
-        @overload
+        # Here and in subclasses: the types that `promotion.operand_dtype` gives to results.
         def __add__(self, other: Numeric | float, /) -> Numeric: ...
-        def __add__(self, other: Any, /) -> Any: ...
-
-        @overload
-        def __truediv__(self: _Float, other: _Float | Integer | float, /) -> _Float: ...
-        @overload
-        def __truediv__(self: Integer, other: _Float, /) -> _Float: ...
-        @overload
         def __truediv__(self, other: Numeric | float, /) -> Float: ...
-        def __truediv__(self, other: Any, /) -> Any: ...
-
-        @overload
-        def __lshift__(self: Boolean, other: Integer | int, /) -> Integer: ...
-        @overload
-        def __lshift__(self: _Integer, other: _Integer | int, /) -> _Integer: ...
-        @overload
-        def __lshift__(self, other: Integer | int, /) -> Integer: ...
-        def __lshift__(self, other: Any, /) -> Any: ...
-
-        @overload
-        def __and__(self: Boolean, other: Boolean | bool, /) -> Boolean: ...
-        @overload
-        def __and__(self: Boolean, other: Integer | int, /) -> Integer: ...
-        @overload
-        def __and__(self: _Integer, other: _Integer | int, /) -> _Integer: ...
-        @overload
-        def __and__(self, other: Integer | int, /) -> Integer: ...
-        def __and__(self, other: Any, /) -> Any: ...
-
         def __lt__(self, other: Numeric | float, /) -> Boolean: ...
         def __neg__(self) -> Self: ...
 
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
         __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
         __rtruediv__ = __truediv__
-        __rlshift__ = __rshift__ = __rrshift__ = __lshift__
-        __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __and__
         __le__ = __gt__ = __ge__ = __lt__
         __pos__ = __abs__ = __invert__ = __neg__
 
@@ -279,6 +234,31 @@ class Integer(Numeric):
     signed: ClassVar[bool]
     limits: ClassVar[Facts]
 
+    if TYPE_CHECKING:
+
+        @overload
+        def __add__(self, other: Self | Boolean | int, /) -> Self: ...
+        @overload
+        def __add__(self, other: Integer, /) -> Integer: ...
+        @overload
+        def __add__(self, other: _Float, /) -> _Float: ...
+        @overload
+        def __add__(self, other: float, /) -> Float: ...
+        @overload
+        def __add__(self, other: Numeric, /) -> Numeric: ...
+        def __add__(self, other: Any, /) -> Any: ...
+
+        @overload
+        def __and__(self, other: Self | Boolean | int, /) -> Self: ...
+        @overload
+        def __and__(self, other: Integer, /) -> Integer: ...
+        def __and__(self, other: Any, /) -> Any: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
+        __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __and__
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __and__
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         low = -(1 << cls.width - 1) if cls.signed else 0
@@ -312,6 +292,18 @@ class Float(Numeric):
     nan: ClassVar[float] = math.nan
     largest: ClassVar[float] = math.inf
     """What a conversion saturates to."""
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __add__(self, other: Self | Integer | float, /) -> Self: ...
+        @overload
+        def __add__(self, other: Numeric, /) -> Float: ...
+        def __add__(self, other: Any, /) -> Any: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
+        __truediv__ = __rtruediv__ = __add__
 
     @classmethod
     def _represent(cls, number: Any) -> float:
@@ -357,6 +349,31 @@ class Boolean(Integer):
 
     __slots__ = ()
     short_name, width, signed = "bool", 1, False
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __add__(self, other: Boolean | int, /) -> Int32: ...
+        @overload
+        def __add__(self, other: _Scalar, /) -> _Scalar: ...
+        @overload
+        def __add__(self, other: float, /) -> Float: ...
+        def __add__(self, other: Any, /) -> Any: ...
+
+        @overload
+        def __and__(self, other: Boolean | bool, /) -> Boolean: ...
+        @overload
+        def __and__(self, other: Integer | int, /) -> Integer: ...
+        def __and__(self, other: Any, /) -> Any: ...
+
+        def __lshift__(self, other: Integer | int, /) -> Integer: ...
+        def __neg__(self) -> Int32: ...
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
+        __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __and__
+        __rlshift__ = __rshift__ = __rrshift__ = __lshift__
+        __abs__ = __neg__
 
     @classmethod
     def _represent(cls, number: Any) -> bool:

@@ -148,7 +148,7 @@ def number(name: str, x: Any) -> float | None:
 def integer(name: str, x: Any, minimum: int, otherwise: str = "") -> int:
     """`otherwise` is appended to the error's fix, and says what else the argument may be."""
     if is_symbolic(x) and x >= minimum:
-        return sys.modules["torch"].sym_min(x, MAX_LENGTH)  # type: ignore[no-any-return]
+        return sys.modules["torch"].sym_min(x, MAX_LENGTH)
     if isinstance(x := _scalar(x), bool) or not isinstance(x, int) or x < minimum:
         raise cute.ArgumentError(
             f"`{name}` cannot be {x!r:.80}", fix=f"pass an int of {minimum} or more{otherwise}."

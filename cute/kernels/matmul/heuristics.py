@@ -340,6 +340,6 @@ def nanoseconds(problem: Problem, tiling: Tiling, costs: Costs) -> float:
     )
     # Compute and memory overlap, but not perfectly.
     memory = _memory_nanoseconds(problem, config, costs)
-    return (compute**costs.overlap_exponent + memory**costs.overlap_exponent) ** (  # type: ignore[no-any-return]
+    return (compute**costs.overlap_exponent + memory**costs.overlap_exponent) ** (
         1 / costs.overlap_exponent
     ) + after

@@ -68,7 +68,7 @@ def _unpacked(words: Tile, dtype: Any, zero: Any) -> Tile:
     nibbles = words.reshape(words.shape[0], -1, 1, _WORDS) >> _shifts() & 15
     base = dtype(1 << dtype.mantissa_width)
     weights = (nibbles | base.bitcast(cute.Uint16)).bitcast(dtype).reshape(words.shape[0], -1)
-    return weights - (base + zero)  # type: ignore[no-any-return]
+    return weights - (base + zero)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -222,7 +222,7 @@ class BlockEmitter(Translator):
 
     def _approximate(self, op: Any, operands: list[Value]) -> Value:
         name = op.attributes["function"].value
-        exact = _APPROXIMATED.get(name) or getattr(math, name)
+        exact: Any = _APPROXIMATED.get(name) or getattr(math, name)
         return value_of(exact(scalar(operands[0], Float32)), Float32)
 
 

@@ -96,7 +96,8 @@ def _multicast(cluster: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Any, Va
     if not axes:
         return 0, None
     position, steps = arch.block_in_cluster_idx(), list(accumulate(cluster, mul, initial=1))
-    number, first, ranks = 0, Int32(0), [0]
+    number: Int32 | int = 0
+    first, ranks = Int32(0), [0]
     for axis, extent in enumerate(cluster):
         if axis in axes:
             number = number * extent + position[axis]
