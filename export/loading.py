@@ -150,9 +150,21 @@ def _library(file: str, contents: bytes, digest: str) -> ctypes.CDLL:
 
 @entry_point
 def load(folder: str | os.PathLike[str], name: str) -> LoadedFunction:
-    """The function in a bundle, once its files are checked. It needs no MLIR and no compiler.
+    """Load a function from a bundle, after checking its files. This needs no MLIR and no compiler.
 
     A bundle is native code: load only those that you trust.
+
+    Args:
+        folder: The folder that was given to `save`.
+        name: The bundle's name.
+
+    Returns:
+        A function to call as the compiled one was called.
+
+    Raises:
+        FileNotFoundError: If the folder has no such bundle.
+        ArgumentError: If the bundle is damaged, or was saved without a shared library.
+        ArchitectureError: If it is for another platform, or for none of this machine's GPUs.
     """
     manifest, files = BundleStore(folder, name).read()
     check_machine(manifest)

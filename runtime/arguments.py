@@ -99,9 +99,17 @@ class TensorArgument(Tensor, AttributeHints):
         return mode % rank
 
     def mark_layout_dynamic(self, leading_dim: int | None = None) -> TensorArgument:
-        """Let every extent and stride vary from call to call, but for strides of 1 and of 0.
+        """Let every extent and stride vary from call to call, except for strides of 1 and of 0.
 
-        `leading_dim` names the mode of stride 1; by default it is found from the array.
+        Args:
+            leading_dim: The mode of stride 1. By default it is found from the array.
+
+        Returns:
+            This tensor, which is changed in place.
+
+        Raises:
+            LayoutError: If `leading_dim` is not a mode of stride 1.
+            ArgumentError: If this is a fake tensor.
         """
         array = self._described()
         is_long = [extent > 1 and 0 not in array.shape for extent in array.shape]
@@ -130,9 +138,21 @@ class TensorArgument(Tensor, AttributeHints):
     def mark_compact_shape_dynamic(
         self, mode: int, stride_order: Sequence[int] | None = None, divisibility: int = 1
     ) -> TensorArgument:
-        """Let one extent of a compact tensor vary, in multiples of `divisibility`.
+        """Let one extent of a contiguous tensor vary from call to call.
 
-        `stride_order` lists the modes from the slowest to the fastest, as torch's ``dim_order``.
+        Args:
+            mode: The mode whose extent varies.
+            stride_order: The modes from the slowest to the fastest, as torch's ``dim_order`` gives
+                them. By default it is found from the array.
+            divisibility: A number that always divides the extent.
+
+        Returns:
+            This tensor, which is changed in place.
+
+        Raises:
+            LayoutError: If the array is not contiguous in that order, or `divisibility` does not
+                divide its extent.
+            ArgumentError: If this is a fake tensor.
         """
         array, chosen = self._described(), self._mode(mode)
         modes = range(len(array.shape))
@@ -194,9 +214,21 @@ def from_dlpack(
 ) -> TensorArgument:
     """Wrap an array, without copying, so that a function is compiled for its exact layout.
 
-    `assumed_align` promises an alignment in bytes, which is checked at each call. With
-    `use_32bit_stride`, strides that are marked dynamic are 32 bits wide, and an array whose offsets
-    are wider is refused. Every call goes through TVM-FFI, so `enable_tvm_ffi` changes nothing.
+    Args:
+        tensor_dlpack: An array that supports DLPack, such as one of PyTorch, JAX or NumPy.
+        assumed_align: An alignment to promise, in bytes, which each call checks. By default it is
+            the size of an element.
+        use_32bit_stride: Make the strides that are marked dynamic 32 bits wide. An array whose
+            offsets are wider is then refused.
+        enable_tvm_ffi: It changes nothing, as every call goes through TVM-FFI.
+
+    Returns:
+        A tensor whose extents and strides are constants, until its ``mark_layout_dynamic`` or
+        ``mark_compact_shape_dynamic`` method lets them vary.
+
+    Raises:
+        ArgumentError: If it is not an array of a supported type and device.
+        AlignmentError: If its address does not have the promised alignment.
     """
     array = dlpack.describe(tensor_dlpack, "the argument of from_dlpack")
     return wrap(tensor_dlpack, array, assumed_align, 32 if use_32bit_stride else 64)
@@ -213,22 +245,52 @@ def wrap(
 
 
 def sym_int(width: int = 32, *, divisibility: int = 1, symbol: str | None = None) -> SymInt:
-    """An extent or stride for a fake tensor: any multiple of `divisibility` in `width` bits.
+    """Make a symbolic integer: an extent or stride of a fake tensor that varies from call to call.
 
-    `symbol` names it in errors. Extents with one name must be equal at each call.
+    Args:
+        width: Its width in bits, 32 or 64.
+        divisibility: A number that always divides it.
+        symbol: Its name in errors. Extents that have one name must be equal at each call.
+
+    Returns:
+        The symbolic integer. Arithmetic on it, such as ``n // 2``, gives another.
+
+    Raises:
+        ArgumentError: If `width` is not 32 or 64, or `divisibility` is not a positive integer.
     """
     return SymInt(width, divisibility, symbol)
 
 
 def sym_int64(divisibility: int = 1, *, symbol: str | None = None) -> SymInt:
-    """As `sym_int`, 64 bits wide."""
+    """Make a symbolic integer of 64 bits, as ``sym_int(64)`` does.
+
+    Args:
+        divisibility: A number that always divides it.
+        symbol: Its name, as for `sym_int`.
+
+    Returns:
+        The symbolic integer.
+    """
     return SymInt(64, divisibility, symbol)
 
 
 def make_fake_tensor(
     dtype: DType, shape: Sequence[Any], stride: Sequence[Any], *, assumed_align: int | None = None
 ) -> TensorArgument:
-    """A tensor with no memory, to compile for. Each extent and stride is an int or a `sym_int`."""
+    """Make a tensor that has no memory, to pass to `cute.compile`.
+
+    Args:
+        dtype: The element type.
+        shape: An int or a `sym_int` for each mode.
+        stride: An int or a `sym_int` for each mode, in elements.
+        assumed_align: An alignment to promise, in bytes. By default it is the size of an element.
+
+    Returns:
+        The fake tensor.
+
+    Raises:
+        LayoutError: If `shape` and `stride` are not flat tuples of one length.
+    """
     layout = Layout(shape, stride)
     if not isinstance(layout.shape, tuple) or not all(
         type(leaf) in (int, SymInt) for leaf in layout.shape + layout.stride
@@ -248,9 +310,21 @@ def make_fake_compact_tensor(
     assumed_align: int | None = None,
     use_32bit_stride: bool = False,
 ) -> TensorArgument:
-    """A fake tensor without gaps. `stride_order` ranks each mode, from 0 for the fastest.
+    """Make a contiguous fake tensor, whose strides follow from its shape.
 
-    The default is column-major; ``stride_order=(1, 0)`` is a row-major matrix.
+    Args:
+        dtype: The element type.
+        shape: An int or a `sym_int` for each mode.
+        stride_order: The rank of each mode, from 0 for the fastest. The default is column-major,
+            and ``(1, 0)`` is a row-major matrix.
+        assumed_align: An alignment to promise, in bytes. By default it is the size of an element.
+        use_32bit_stride: Make the strides that vary 32 bits wide, rather than 64.
+
+    Returns:
+        The fake tensor.
+
+    Raises:
+        LayoutError: If `stride_order` is not a permutation of the modes.
     """
     fake = make_fake_tensor(
         dtype, shape, repeat_like(0, as_int_tuple(shape, "shape")), assumed_align=assumed_align
@@ -269,7 +343,21 @@ def make_ptr(
     mem_space: AddressSpace = AddressSpace.gmem,
     assumed_align: int | None = None,
 ) -> HostPointer:
-    """A raw address in GPU memory, to pass to a jit function."""
+    """Wrap a raw address in GPU memory, to pass to a jit function.
+
+    Args:
+        dtype: The element type.
+        value: The address, such as ``x.data_ptr()``.
+        mem_space: ``AddressSpace.gmem`` or ``AddressSpace.generic``.
+        assumed_align: An alignment to promise, in bytes. By default it is the size of an element.
+
+    Returns:
+        An argument that becomes a `Pointer` inside the function.
+
+    Raises:
+        ArgumentError: If `value` is not an int, or `mem_space` is another space.
+        AlignmentError: If the address does not have the promised alignment.
+    """
     if type(value) is not int or mem_space not in (AddressSpace.gmem, AddressSpace.generic):
         raise ArgumentError(
             f"cannot pass the address {value!r} in {mem_space} to a function",
@@ -286,8 +374,12 @@ class FakeStream:
 
 
 def make_fake_stream(*, use_tvm_ffi_env_stream: bool = False) -> FakeStream:
-    """A stand-in for a stream argument.
+    """Make a stand-in for a stream argument, to pass to `cute.compile`.
 
-    With `use_tvm_ffi_env_stream`, calls leave the argument out and launch on the current stream.
+    Args:
+        use_tvm_ffi_env_stream: Let calls leave the argument out, and launch on the current stream.
+
+    Returns:
+        The fake stream.
     """
     return FakeStream(use_tvm_ffi_env_stream)

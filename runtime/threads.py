@@ -12,9 +12,15 @@ MAX_THREADS = 1024
 
 
 def set_num_threads(count: int | None) -> None:
-    """Run kernels on the CPU with up to `count` threads; for None, one for each usable core.
+    """Set how many threads run kernels on the CPU.
 
     It sets ``CUTE_NUM_THREADS``, so exported functions and child processes follow it too.
+
+    Args:
+        count: The most threads to use, from 1 to 1024; or None, for one on each usable core.
+
+    Raises:
+        ArgumentError: If `count` is out of range.
     """
     if count is None:
         os.environ.pop(SETTING, None)

@@ -115,7 +115,20 @@ class TunedFunction(CachedCallable):
 
     @entry_point
     def tune(self, /, *args: Any, **kwargs: Any) -> Report:
-        """The report for these arguments, from a search if there is none. It changes no array."""
+        """Tune for these arguments, unless a result is already stored. No array is changed.
+
+        Args:
+            *args: The arguments of a call, without the tuned parameters.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The time of each candidate, or the reason why it was dropped.
+
+        Raises:
+            ArgumentError: If an array is fake, no candidate works, or most disagree and there is no
+                `reference`.
+            TraceError: If it is called while a function is traced.
+        """
         return self._winner(self._bind(args, kwargs), self._key(args, kwargs))[0]
 
     def specialize(
@@ -288,15 +301,28 @@ def autotune(
     atol: float | None = None,
     executor: Executor | None = None,
 ) -> Callable[[Jit[P, R]], Tuned[P, R]]:
-    """A decorator that picks a jit function's `Constexpr` arguments, for each GPU and shape.
+    """Choose the fastest values of a jit function's `Constexpr` parameters, for each GPU and shape.
 
-    `candidates` is a list of dicts, or a dict of lists for their product. The first call compiles
-    them on `executor`, by default in a process for each core. It checks and times them on copies of
-    the arrays, keeps the winner on disk, and runs that once.
+    The first call compiles the candidates, checks and times them on copies of the arrays, stores
+    the winner on disk, and runs that once. Later calls run the winner.
 
-    `reference` takes the same arguments, and returns or writes what the outputs should hold, within
-    `rtol` and `atol`. Without one, the first candidate that runs counts as right, if most agree.
-    `key` takes the same arguments too, and returns what chooses a winner in place of the shapes.
+    Args:
+        candidates: A list of dicts from parameter names to values, or a dict of lists for their
+            product.
+        reference: A function of the call's arguments, which returns or writes what the outputs
+            should hold. Without one, the first candidate that runs counts as right, if most agree
+            with it.
+        key: A function of the call's arguments, which returns numbers or strings. Calls with equal
+            keys share a winner. By default, calls with equal shapes, strides and types do.
+        rtol: The relative tolerance of the check.
+        atol: The absolute tolerance of the check.
+        executor: Where the candidates are compiled; by default, in a process for each core.
+
+    Returns:
+        A decorator to put above ``@cute.jit``. It returns a `TunedFunction`.
+
+    Raises:
+        ArgumentError: If there are no candidates, or an option is not valid.
     """
     configs = configs_of(candidates)
     for name, function in {"reference": reference, "key": key}.items():

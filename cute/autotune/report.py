@@ -15,10 +15,14 @@ def format_config(config: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate, with its median time or else why it was `dropped`.
+    """The outcome of tuning for one candidate.
 
-    That is "unfit" if the GPU or an ``assert`` rules it out, "wrong" for a wrong result, and
-    "failed" for any other `CuteError`. `reason` has the details.
+    Attributes:
+        config: The values of the tuned parameters.
+        microseconds: The median time, unless it was dropped.
+        dropped: "unfit" if the GPU or an ``assert`` rules it out, "wrong" for a wrong result,
+            "failed" for any other `CuteError`, and otherwise None.
+        reason: The details of why it was dropped.
     """
 
     config: Mapping[str, Any]
@@ -34,7 +38,12 @@ class Trial:
 
 @dataclass(frozen=True)
 class Report:
-    """The `trials` for one shape on one `device`, in the candidates' order. It prints by rank."""
+    """The outcome of tuning for one shape on one device. It prints the fastest candidate first.
+
+    Attributes:
+        device: The name of the GPU or the CPU.
+        trials: A `Trial` for each candidate, in the candidates' order.
+    """
 
     device: str
     trials: tuple[Trial, ...]

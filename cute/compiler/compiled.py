@@ -135,9 +135,12 @@ class CompiledFunction(Static):
 
     @entry_point
     def explain(self) -> Report:
-        """Each kernel's resources, and what its memory accesses and MMAs cost, line by line.
+        """Report each kernel's resources, and what its memory accesses and MMAs cost, line by line.
 
         It needs no GPU. Sizes, strides and integers are those that `compile` was given.
+
+        Returns:
+            The report, which prints as text.
         """
         from cute.explain.kernels import explain
 

@@ -143,7 +143,7 @@ class Call:
 
         if not max_bytes() or (options.is_library_kernel and options.trace_key is None):
             return trace()
-        key = [versions.of_compiler(), options.trace_key, target.name, options.settings]
+        key: list[Any] = [versions.of_compiler(), options.trace_key, target.name, options.settings]
         if options.trace_key is None:
             key += [cpu_target().name, checks_of(self.passed)]
             return stored_trace(trace, partial(self.fingerprint, kind=PortableFingerprint), key)
@@ -381,10 +381,19 @@ def jit(function: Callable[P, R]) -> Jit[P, R]: ...
 @overload
 def jit(function: None = None) -> Callable[[Callable[P, R]], Jit[P, R]]: ...
 def jit(function: Callable[..., Any] | None = None) -> Any:
-    """Mark a function as traced: its `if`, `for` and `while` may then take run-time values.
+    """Mark a function as traced, so that its `if`, `for` and `while` may take run-time values.
 
     Called from Python, it is compiled for its arguments and run on the host, where it can launch
     kernels. Called from another traced function or a kernel, it is inlined there.
+
+    Args:
+        function: A plain Python function. ``@cute.jit()`` means the same as ``@cute.jit``.
+
+    Returns:
+        A callable with the parameters of `function`. It caches what it compiles.
+
+    Raises:
+        ArgumentError: If `function` is a generator, a coroutine or not a plain function.
     """
     return JitFunction if function is None else JitFunction(function)
 
@@ -398,20 +407,38 @@ def kernel(function: Callable[..., Any] | None = None) -> Any:
 
     That works in a jit function, and in plain Python. There it compiles and caches as a jit call
     does: the grid and the stream are run-time values, and the launch's other options are constants.
+
+    Args:
+        function: A plain Python function, which every thread runs. It returns nothing.
+
+    Returns:
+        A callable with the parameters of `function`, which returns a `KernelLauncher`.
+
+    Raises:
+        ArgumentError: If `function` is a generator, a coroutine or not a plain function.
     """
     return KernelFunction if function is None else KernelFunction(function)
 
 
 class Compiler:
-    """``compile(f, *arguments)`` compiles the jit function `f` for arguments like these.
+    """Compile a jit function ahead of its calls: ``cute.compile(func, *args)``.
 
-    Options go in brackets: ``compile[GPUArch("sm_80")](f, *arguments)``. Or they are flags, as in
-    ``options="--gpu-arch sm_80 --keep-ptx"``, unless `f` has a parameter of that name. `f` may also
-    be a method, or an object whose ``__call__`` is a jit function. The result is a
-    `CompiledFunction`.
+    Options go in brackets, as in ``compile[GPUArch("sm_80")](func, *args)``.
 
-    ``out_idx=`` gives the indices or names of tensor parameters that each call is to allocate and
-    return. Their extents are constants, or expressions of each `sym_int` in the inputs' shapes.
+    Args:
+        func: A jit function, a jit method, or an object whose ``__call__`` is one.
+        *args: Arguments like those of later calls. Fake tensors may stand for arrays.
+        **kwargs: Keyword arguments of `func`. Two names are special, unless `func` has such a
+            parameter. ``options=`` gives options as flags, such as
+            ``"--gpu-arch sm_80 --keep-ptx"``. ``out_idx=`` gives the indices or names of tensor
+            parameters that each call is to allocate and return. Their extents are constants, or
+            expressions of the symbolic integers in the inputs' shapes.
+
+    Returns:
+        A `CompiledFunction`.
+
+    Raises:
+        ArgumentError: If `func` is not a jit function, or an argument or an option is not valid.
     """
 
     def __init__(self, options: Options) -> None:

@@ -60,20 +60,32 @@ class KernelLauncher:
         swizzle: int = 0,
         persistent: bool | int = False,
     ) -> None:
-        """Trace the kernel and launch it. A grid with an extent of 0 runs nothing.
+        """Trace the kernel and launch it.
 
-        `smem` is in bytes; by default, what the kernel allocates. `stream` is a stream that was
-        passed to the jit function; by default, the framework's current one. `min_blocks_per_mp`
-        limits the registers so that this many blocks fit on a multiprocessor.
+        Args:
+            grid: The number of blocks, as up to three extents. An extent of 0 runs nothing.
+            block: The number of threads in each block, as up to three extents.
+            cluster: The number of blocks in each cluster, as compile-time extents that divide the
+                grid.
+            smem: The bytes of dynamic shared memory; by default, what the kernel allocates.
+            stream: The stream; by default, the framework's current one. In a jit function it must
+                be one of the arguments.
+            min_blocks_per_mp: Limit the registers so that this many blocks fit on a multiprocessor.
+            use_pdl: Use programmatic dependent launch. The kernel may start before the one ahead of
+                it ends, and must call `griddepcontrol_wait` before it uses global memory.
+            cooperative: Run all the blocks at once, so that they can wait for each other. The GPU
+                refuses the launch if they do not fit.
+            swizzle: Run the blocks in bands of this many along x, each band through every y, so
+                that those which run together share more of L2.
+            persistent: Start only as many blocks as fit on the arrays' GPU, or on this many
+                multiprocessors. Each runs the kernel for several blocks of the grid. Neither this
+                nor `swizzle` changes what `block_idx` and `grid_dim` mean.
 
-        With `use_pdl` the kernel may start before the one ahead of it ends, and must call
-        `griddepcontrol_wait` before it uses global memory. With `cooperative` all its blocks run
-        at once, so that they can wait for each other, or else the GPU refuses the launch.
-
-        With `swizzle`, blocks run in bands of that many along x, each band through every y, so that
-        those which run together share more of L2. With `persistent`, only as many blocks start as
-        fit on the arrays' GPU, or on that many multiprocessors, and each runs the kernel for
-        several of the grid. Neither changes what `block_idx` and `grid_dim` mean.
+        Raises:
+            LaunchError: If an extent is out of range, `smem` is too small, or the options conflict.
+            ArchitectureError: If the target lacks clusters or programmatic dependent launch, and
+                the launch asks for them.
+            TraceError: If the kernel returns a value.
         """
         functions.unlaunched.get().pop(self, None)
         target = current().target

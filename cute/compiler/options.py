@@ -77,10 +77,13 @@ class _Switch(Option):
 
 
 class GPUArch(Option, flag="gpu-arch"):
-    """The architecture to compile for, such as "sm_80" or "sm_90a".
+    """The compile option that names the target architecture.
 
     Without it, that of the tensors' GPU is used, and sm_90a for CPU arrays. If there are only fake
     tensors, that of the current GPU is used, or else sm_90a.
+
+    Args:
+        val: A name such as "sm_80" or "sm_90a".
     """
 
     def _applied(self, options: Options) -> Options:
@@ -88,7 +91,14 @@ class GPUArch(Option, flag="gpu-arch"):
 
 
 class OptLevel(Option, flag="opt-level"):
-    """How hard LLVM and ptxas optimise a GPU's kernels: from 0 to 3, which is the default."""
+    """The compile option that sets how hard LLVM and ptxas optimise a GPU's kernels.
+
+    Args:
+        val: From 0 to 3. Without this option the level is 3.
+
+    Raises:
+        ArgumentError: If `val` is out of range.
+    """
 
     def _applied(self, options: Options) -> Options:
         if not re.fullmatch("[0-3]", str(self.value)):
@@ -97,16 +107,27 @@ class OptLevel(Option, flag="opt-level"):
 
 
 class PtxasOptions(Option, flag="ptxas-options"):
-    """More arguments for ptxas, quoted as for a shell, such as "--maxrregcount 64"."""
+    """The compile option that passes more arguments to ptxas.
+
+    Args:
+        val: The arguments, quoted as for a shell, such as "--maxrregcount 64".
+
+    Raises:
+        ArgumentError: If `val` is not a string, or a quote is not closed.
+    """
 
     def _applied(self, options: Options) -> Options:
         return replace(options, ptxas=(*options.ptxas, *_words(self.value)))
 
 
 class EnableAssertions(_Switch, flag="enable-assertions"):
-    """Let a failed check in a GPU's kernel print its line, thread and message before it traps.
+    """The compile option that controls the checks in a GPU's kernels.
 
-    With False such kernels make no checks. Host code and the CPU make them either way.
+    Host code and the CPU make their checks either way.
+
+    Args:
+        val: With True, a failed check prints its line, thread and message before it traps. With
+            False, the kernels make no checks.
     """
 
     def _applied(self, options: Options) -> Options:
@@ -114,35 +135,59 @@ class EnableAssertions(_Switch, flag="enable-assertions"):
 
 
 class GenerateLineInfo(_Switch, flag="generate-line-info"):
-    """Put the Python lines into the PTX and the CUBIN, for profilers and debuggers."""
+    """The compile option that records Python's line numbers, for profilers and debuggers.
+
+    Args:
+        val: Whether to put them into the PTX and the CUBIN.
+    """
 
     def _applied(self, options: Options) -> Options:
         return options.with_settings(line_info=bool(self.value))
 
 
 class ContractFMA(_Switch, flag="contract-fma"):
-    """With False, a kernel rounds after each multiply, as Python does. `cute.fma` still fuses."""
+    """The compile option that lets a multiply and an add fuse into one instruction.
+
+    Args:
+        val: With False, a kernel rounds after each multiply, as Python does. `cute.fma` still
+            fuses.
+    """
 
     def _applied(self, options: Options) -> Options:
         return options.with_settings(contract=bool(self.value))
 
 
 class KeepPTX(_Switch, flag="keep-ptx"):
-    """Write ``<function>.<architecture>.ptx`` into the `DumpDir`."""
+    """The compile option that writes ``<function>.<architecture>.ptx`` into the `DumpDir`.
+
+    Args:
+        val: Whether to write the file.
+    """
 
     def _applied(self, options: Options) -> Options:
         return replace(options, keep_ptx=bool(self.value))
 
 
 class KeepCUBIN(_Switch, flag="keep-cubin"):
-    """Write ``<function>.<architecture>.cubin`` into the `DumpDir`."""
+    """The compile option that writes ``<function>.<architecture>.cubin`` into the `DumpDir`.
+
+    Args:
+        val: Whether to write the file.
+    """
 
     def _applied(self, options: Options) -> Options:
         return replace(options, keep_cubin=bool(self.value))
 
 
 class DumpDir(Option, flag="dump-dir"):
-    """The folder for `KeepPTX` and `KeepCUBIN`. The default is the current one."""
+    """The compile option that names the folder for `KeepPTX` and `KeepCUBIN`.
+
+    Args:
+        val: Its path. It is created if need be. Without this option it is the current folder.
+
+    Raises:
+        ArgumentError: If `val` is not a path.
+    """
 
     def _applied(self, options: Options) -> Options:
         if not isinstance(self.value, str | os.PathLike):
@@ -151,7 +196,11 @@ class DumpDir(Option, flag="dump-dir"):
 
 
 class EnableTVMFFI(_Switch, flag="enable-tvm-ffi"):
-    """Every compiled function is called through TVM-FFI, so this changes nothing."""
+    """A compile option that changes nothing, as every compiled function is called through TVM-FFI.
+
+    Args:
+        val: True or False.
+    """
 
     def _applied(self, options: Options) -> Options:
         return options

@@ -13,19 +13,30 @@ from cute.errors import RunTimeCheckError
 
 @contextmanager
 def checked() -> Iterator[None]:
-    """A context in which kernels that run on the CPU are searched for races and stray accesses.
+    """Check kernels that run on the CPU for data races and out-of-bounds accesses.
 
     It applies to every thread of the process, as does setting ``CUTE_CHECK=1``.
+
+    Returns:
+        A context manager, inside which the checks are made.
     """
     with executor.checking():
         yield
 
 
 def assert_(cond: Any, msg: str | None = None) -> None:
-    """As an ``assert`` in a jit function, but also in plain helpers, and under ``python -O``.
+    """Assert a condition in traced code. Unlike ``assert``, this also works in plain helpers.
 
-    A false `cond` raises `RunTimeCheckError`: at once if it is a constant, else when the program
-    runs. On a GPU, one that depends on more than the arguments makes the kernel trap.
+    It is also kept under ``python -O``. On a GPU, a false condition that depends on more than the
+    arguments makes the kernel trap.
+
+    Args:
+        cond: A compile-time or run-time condition.
+        msg: The text of the error.
+
+    Raises:
+        RunTimeCheckError: If `cond` is false: at once for a constant, and otherwise when the
+            program runs.
     """
     text = "the condition is false" if msg is None else msg
     fix = "change the arguments, or the code, so that the assertion holds."

@@ -51,9 +51,15 @@ _convert = jit(_convert_all)
 
 
 def convert(src: Any, dst: Any) -> None:
-    """Set each element of `dst` to that of `src`, converted as by `to`, on the arrays' device.
+    """Copy an array into one of another element type, on the arrays' device.
 
-    Each is an array or what `from_dlpack` returns. They have one shape, and any strides.
+    Args:
+        src: An array with any strides, or what `from_dlpack` returns.
+        dst: Another of the same shape. Each element is set to that of `src`, converted as by
+            `Numeric.to`.
+
+    Raises:
+        ArgumentError: If the shapes differ, or `dst` shares memory with itself or with `src`.
     """
     source, target = (
         (isinstance(each, TensorArgument) and each.description) or dlpack.describe(each, name)

@@ -25,19 +25,40 @@ _DEFAULT_STREAMS = (0, 1)  # NULL and CU_STREAM_LEGACY
 
 
 class JitArguments:
-    """The arguments of one call, as `args` and `kwargs`."""
+    """The arguments of one call, for `benchmark`.
+
+    Args:
+        *args: The positional arguments, which are kept as `args`.
+        **kwargs: The keyword arguments, which are kept as `kwargs`.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
         self._kept: list[Any] = []
 
     def add_to_scope(self, references: Any) -> None:
-        """Keep other objects alive with these arguments, such as the owners of raw pointers."""
+        """Keep other objects alive for as long as these arguments.
+
+        Args:
+            references: Any object, such as a list of the arrays that raw pointers point into.
+        """
         self._kept.append(references)
 
 
 def get_workspace_count(one_workspace_bytes: int, warmup_iterations: int, iterations: int) -> int:
-    """How many sets of arguments `benchmark` must rotate through, so that none is still in L2."""
+    """Compute how many sets of arguments `benchmark` must rotate through to keep L2 cold.
+
+    Args:
+        one_workspace_bytes: The total size of the arrays in one set.
+        warmup_iterations: As for `benchmark`.
+        iterations: As for `benchmark`.
+
+    Returns:
+        Enough sets to fill L2 three times, but no more than there are calls.
+
+    Raises:
+        ArgumentError: If the size or `iterations` is not a positive integer.
+    """
     size = immediate(one_workspace_bytes, "one_workspace_bytes", _COUNTS[1:])
     calls = sum(_call_counts(warmup_iterations, iterations))
     info = HardwareInfo(gpu[1] if (gpu := gpus.current()) else 0)
@@ -155,15 +176,28 @@ def benchmark(
     workspace_count: int = 1,
     use_cuda_graphs: bool = False,
 ) -> float:
-    """The mean time of a call, in microseconds, over `iterations` calls that follow a warm-up.
+    """Measure the mean time of a call, after a warm-up.
 
-    Calls rotate through `workspace_count` sets of arguments: `kernel_arguments`, if it is given,
-    and the rest from `workspace_generator`. `get_workspace_count` says how many keep L2 cold.
+    On a GPU, events time one stream. For CPU arrays this measures the wall time.
 
-    On a GPU, events time one stream, which is made current: `stream`, or else the one among the
-    arguments, or else the current one. `use_cuda_graphs` replays the calls as a graph, which leaves
-    out the cost of launching. The CPU has neither streams nor graphs: for its arrays this is the
-    wall time.
+    Args:
+        callable: The function to time.
+        warmup_iterations: How many calls to make before timing.
+        iterations: How many calls to time.
+        stream: The stream to make current and to time. By default it is the one among the
+            arguments, or else the current one.
+        kernel_arguments: The first set of arguments.
+        workspace_generator: A function that returns a new set of arguments.
+        workspace_count: How many sets the calls rotate through. `get_workspace_count` says how many
+            keep L2 cold.
+        use_cuda_graphs: Replay the calls as a CUDA graph, which leaves out the cost of launching.
+
+    Returns:
+        The time of one call, in microseconds.
+
+    Raises:
+        ArgumentError: If there are too few sets of arguments, they are on several GPUs or streams,
+            or a graph is asked for on the default stream or an AMD GPU.
     """
     if not builtins.callable(callable):
         raise ArgumentError(

@@ -75,11 +75,22 @@ class SharedTile(Handle, Operators, holds=SharedTileType):
     element_type = dtype
 
     def load(self) -> Tile:
-        """Its current contents, as a tile."""
+        """Read all of the shared tile.
+
+        Returns:
+            A tile of its current contents.
+        """
         return load(self)
 
     def store(self, x: Tile | SharedTile | Scalar) -> None:
-        """Replace all of it with a tile or a scalar."""
+        """Overwrite all of the shared tile.
+
+        Args:
+            x: A scalar, or a tile of the same element type that broadcasts to this shape.
+
+        Raises:
+            ArgumentError: If `x` is a tile of another element type.
+        """
         store(self, x, shape=self.shape)
 
     @property
@@ -103,7 +114,18 @@ class SharedTile(Handle, Operators, holds=SharedTileType):
 
 
 def shared(shape: Extents, dtype: DType) -> SharedTile:
-    """A new tile in shared memory. Its elements start undefined."""
+    """Allocate a tile in shared memory.
+
+    Args:
+        shape: The extents, which are compile-time integers.
+        dtype: The element type, of 8 bits or more.
+
+    Returns:
+        A `SharedTile`, whose elements are undefined until they are stored.
+
+    Raises:
+        LayoutError: If an extent is not positive, or there are more than 5 axes.
+    """
     block_threads()
     kind = SharedTileType(dtype, tile_type(dtype, shape).shape or (1,))
     return SharedTile(current().emit("tile.alloc_shared", text_of(kind)), kind)
@@ -302,24 +324,35 @@ def load(
     evict_first: bool = False,
     prefetch: bool = True,
 ) -> Any:
-    """The tile of `shape` whose first element is ``source[at]``; by default, all of `source`.
+    """Read a tile from a tensor or a `SharedTile`. Elements out of bounds are filled in.
 
-    `shape` has an extent for each of the last modes, or None for a mode that `at` just picks from.
-    With no extents this gives a scalar. Elements outside `source`, or where `mask` is false, are
-    `fill`.
+    Args:
+        source: A tensor in global or shared memory, or a `SharedTile`.
+        at: The coordinates of the first element, one for each mode; by default, zeros. A tile of
+            integers in place of a coordinate gathers: it gives each element's coordinate in that
+            mode. A one-dimensional index tile lies along that mode's extent, if it has one. Other
+            index tiles broadcast to the result, which may then have more axes than `source` has
+            modes.
+        shape: A compile-time extent for each of the last modes, or None for a mode that `at` only
+            selects from. By default it is the shape of the index tiles, if they give every axis,
+            and otherwise that of `source`.
+        mask: A Boolean tile that broadcasts to `shape`. Only elements where it is true are read.
+        end: An integer or None for each mode. The tensor is treated as ending there, as at the end
+            of one sequence in a packed batch. Unlike a mask, this keeps TMA and vector accesses. In
+            a mode that has a bound, a tile that starts below 0 is wholly outside.
+        fill: The scalar for elements that are outside `source` or masked.
+        evict_first: The data is not needed again, so TMA lets it leave L2 first.
+        prefetch: With False, a load in a pipelined loop stays in its place, and goes straight to
+            registers. That suits a small table that is in L1.
 
-    A tile of integers in `at` gathers: it gives each element's coordinate in that mode. A
-    one-dimensional index tile lies along that mode's extent, if it has one; others broadcast to the
-    result, which may then have more axes than `source` has modes. Where they give every axis,
-    `shape` is by default theirs.
+    Returns:
+        A tile with the element type of `source`, or a scalar if `shape` has no extents.
 
-    `end` has an integer or None for each mode. The tensor is taken to end there, as at the end of
-    one sequence in a packed batch. Unlike a mask, this keeps TMA and vector accesses. In a mode
-    that has a bound, a tile that starts below 0 is wholly outside.
-
-    `evict_first` says that the data is not needed again, so that TMA lets it leave L2 first.
-    With ``prefetch=False`` a load in a pipelined loop stays in its place, and goes straight to
-    registers. That suits a small table that is in L1.
+    Raises:
+        ArgumentError: If `source` is in registers, or a coordinate is not an integer.
+        LayoutError: If `at` or `shape` does not match the modes of `source`, or an extent is not
+            known at compile time.
+        AlignmentError: If an access to 4-bit elements may take half of a byte.
     """
     check_scalar(fill, "`fill`", "choose afterwards with tile.where; or leave it out, for 0.")
     if isinstance(source, Tensor) and _is_packed(source):
@@ -377,10 +410,20 @@ def store(
     end: Bounds = None,
     evict_first: bool = False,
 ) -> None:
-    """Write a tile or a scalar where `load` would read. `shape` is by default that of `x`.
+    """Write a tile or a scalar to a tensor or a `SharedTile`. Elements out of bounds are dropped.
 
-    Elements outside `target`, past `end` or where `mask` is false are dropped. See `load` for the
-    rest.
+    Args:
+        target: A tensor in global or shared memory, or a `SharedTile`.
+        x: A tile with the element type of `target`, or a scalar.
+        at: The coordinates of the first element, as for `load`. Tiles of indices scatter.
+        shape: The region's extents, as for `load`; by default, those of `x`.
+        mask: A Boolean tile that broadcasts to `shape`. Only elements where it is true are written.
+        end: Where the tensor is treated as ending, as for `load`.
+        evict_first: The data is not needed again soon, so TMA lets it leave L2 first.
+
+    Raises:
+        ArgumentError: If `x` is a tile of another element type.
+        LayoutError: If `at` or `shape` does not match the modes of `target`.
     """
     block_threads()
     region = store_operands(target, x, at, shape, mask, end)[1]
@@ -388,11 +431,19 @@ def store(
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    """`tensor`, with the promise that its rows start and end on 16-byte boundaries.
+    """Promise that the rows of a tensor start and end on 16-byte boundaries.
 
-    Rows are along its mode of stride 1. Vector accesses and TMA need this to be known. A plain call
-    finds it out by itself, so this is for `cute.compile`. Call it in host code, where each call
-    checks it.
+    Vector accesses and TMA need this to be known. A plain call finds it out by itself, so this is
+    for `cute.compile`. Call it in host code, where each call checks it.
+
+    Args:
+        tensor: A tensor, whose rows lie along its mode of stride 1.
+
+    Returns:
+        A tensor of the same elements, whose type records the alignment.
+
+    Raises:
+        AlignmentError: If no mode has the stride 1, or a call breaks the promise.
     """
     current().check_on_host("tile.aligned")
     pointer = check_pointer(getattr(tensor, "iterator", None), "the iterator of `tensor`")

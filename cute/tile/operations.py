@@ -39,12 +39,27 @@ MAX_STAGES = 16
 
 
 def zeros(shape: Extents, dtype: DType | None = None) -> Tile:
-    """A tile of zeros. With no `dtype` it is ``full(shape, 0.0)``, which is usually `Float32`."""
+    """Make a tile of zeros.
+
+    Args:
+        shape: The extents, which are compile-time integers.
+        dtype: The element type. By default it is that of ``full(shape, 0.0)``, usually `Float32`.
+
+    Returns:
+        A tile of `shape`.
+    """
     return full(shape, 0.0, dtype)
 
 
 def iota(extent: int) -> Tile:
-    """The tile 0, 1, ..., ``extent - 1``, of `Int32`."""
+    """Make the tile 0, 1, ..., ``extent - 1``, as `numpy.arange` does.
+
+    Args:
+        extent: The number of elements, a compile-time integer.
+
+    Returns:
+        A one-dimensional `Int32` tile.
+    """
     return make("iota", Int32, (extent,))
 
 
@@ -64,7 +79,18 @@ def maximum(a: Scalar, b: Tile) -> Tile: ...
 @overload
 def maximum(a: Scalar, b: Scalar) -> Any: ...
 def maximum(a: Tile | Scalar, b: Tile | Scalar) -> Any:
-    """The greater of each pair of elements. NaNs propagate."""
+    """Take the greater of each pair of elements. NaNs propagate.
+
+    Args:
+        a: A tile or a scalar.
+        b: Another, which broadcasts with `a`.
+
+    Returns:
+        A tile of their common type, or a scalar if both are scalars.
+
+    Raises:
+        LayoutError: If the shapes do not broadcast.
+    """
     return _extreme(ReductionOp.MAX, a, b)
 
 
@@ -75,7 +101,18 @@ def minimum(a: Scalar, b: Tile) -> Tile: ...
 @overload
 def minimum(a: Scalar, b: Scalar) -> Any: ...
 def minimum(a: Tile | Scalar, b: Tile | Scalar) -> Any:
-    """The lesser of each pair of elements. NaNs propagate."""
+    """Take the lesser of each pair of elements. NaNs propagate.
+
+    Args:
+        a: A tile or a scalar.
+        b: Another, which broadcasts with `a`.
+
+    Returns:
+        A tile of their common type, or a scalar if both are scalars.
+
+    Raises:
+        LayoutError: If the shapes do not broadcast.
+    """
     return _extreme(ReductionOp.MIN, a, b)
 
 
@@ -84,9 +121,14 @@ def _value(x: Any, role: str) -> Tile:
 
 
 def all_gather(x: Tile) -> Tile:
-    """The `x` of every block of the cluster, by their ranks along a new first axis.
+    """Collect a tile from every block of the cluster. All the blocks must call it equally often.
 
-    All the blocks must call it equally often. With no cluster it is ``x[None]``.
+    Args:
+        x: This block's tile.
+
+    Returns:
+        The tiles of all the blocks, by their ranks along a new first axis. With no cluster it is
+        ``x[None]``.
     """
     x = _value(x, "`x`")
     blocks = prod(current().scope.function.cluster or ())
@@ -102,12 +144,23 @@ def all_gather(x: Tile) -> Tile:
 def pipelined(
     *bounds: Int, stages: int = 2, overlap: bool = False, alternate: bool = False
 ) -> Range:
-    """A ``range`` whose loop is software-pipelined: its loads run ahead, into `stages` buffers.
+    """Make a ``range`` whose loop is software-pipelined, so that its loads run ahead.
 
-    Two options are for a loop with several GEMMs, on Hopper. With `overlap`, the last GEMM runs
-    concurrently with the work that follows the next iteration's first GEMM. With `alternate`,
-    warpgroups issue their GEMMs alternately (ping-pong). All three change only the speed and the
-    memory that is used, never a result.
+    The options change only the speed and the memory that is used, never a result. `overlap` and
+    `alternate` are for a loop with several GEMMs, on Hopper.
+
+    Args:
+        *bounds: One to three integers, as for ``range``. They may be run-time values.
+        stages: How many buffers each load has, from 1 to 16.
+        overlap: Run the last GEMM concurrently with the work that follows the next iteration's
+            first GEMM.
+        alternate: Let the warpgroups issue their GEMMs alternately (ping-pong).
+
+    Returns:
+        A range to use in a ``for`` statement.
+
+    Raises:
+        ArgumentError: If a bound is not an integer, or `stages` is out of range.
     """
     loop = Range(*bounds, unroll=1)
     loop.attributes[STAGES] = str(immediate(stages, "`stages`", range(1, MAX_STAGES + 1)))
@@ -148,17 +201,36 @@ def _thread_values(layout: Any, shape: Shape) -> Layout:
 
 
 def pin(x: Tile, layout: Layout | TiledMma | TiledCopy) -> Tile:
-    """`x`, with the register layout `layout`, which propagates to the tiles computed with it.
+    """Fix the register layout of a tile. It propagates to the tiles that are computed with it.
 
-    `layout` maps (thread, value) to a column-major index. A tiled MMA stands for the layout of its
-    `partition_C`, and a tiled copy for that of its `partition_S`.
+    Args:
+        x: The tile.
+        layout: A layout from (thread, value) to a column-major index of `x`. A tiled MMA stands for
+            the layout of its `partition_C`, and a tiled copy for that of its `partition_S`.
+
+    Returns:
+        A tile with the elements of `x`.
+
+    Raises:
+        LayoutError: If `layout` does not distribute the tile over the block's threads.
     """
     x = _value(x, "`x`")
     return make("pin", x.dtype, x.shape, x=x, layout=str(_thread_values(layout, x.shape)))
 
 
 def to_threads(x: Tile, layout: Layout | TiledMma | TiledCopy) -> TensorSSA:
-    """This thread's values of `x` under `layout`, which is as for `pin`."""
+    """Give each thread its own elements of a tile, for thread-level code.
+
+    Args:
+        x: The tile.
+        layout: Which thread gets which elements, as for `pin`.
+
+    Returns:
+        This thread's values, with the shape of the layout's value mode.
+
+    Raises:
+        LayoutError: If `layout` does not distribute the tile over the block's threads.
+    """
     x = _value(x, "`x`")
     found = _thread_values(layout, x.shape)
     kind = VectorType(x.dtype, found[1].shape)
@@ -170,7 +242,20 @@ def to_threads(x: Tile, layout: Layout | TiledMma | TiledCopy) -> TensorSSA:
 def from_threads(
     values: TensorSSA | Tensor, shape: Extents, layout: Layout | TiledMma | TiledCopy
 ) -> Tile:
-    """The tile of which each thread has `values`: a `TensorSSA`, or a tensor in registers."""
+    """Assemble a tile from the values of each thread. This is the inverse of `to_threads`.
+
+    Args:
+        values: This thread's values: a `TensorSSA`, or a tensor in registers.
+        shape: The extents of the tile.
+        layout: Which thread has which elements, as for `pin`.
+
+    Returns:
+        A tile of `shape`, with the element type of `values`.
+
+    Raises:
+        LayoutError: If `layout` does not distribute the tile over the block's threads, or gives
+            each another number of values.
+    """
     values = values.load() if isinstance(values, Tensor) else values
     if not isinstance(values, TensorSSA):
         raise ArgumentError(
@@ -187,6 +272,11 @@ def from_threads(
 
 
 def print(x: Tile | SharedTile | Scalar, label: str = "") -> None:
-    """Print a tile or a scalar when the kernel runs, once for each block."""
+    """Print a tile or a scalar when the kernel runs, once for each block.
+
+    Args:
+        x: A tile, a `SharedTile` or a scalar.
+        label: Text to print with it.
+    """
     x = full((), x) if isinstance(x, Numeric | int | float) else _value(x, "`x`")
     current().emit("tile.print", x=x.value, label=str(label))

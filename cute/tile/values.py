@@ -114,7 +114,21 @@ def _default_type(x: Any) -> DType:
 
 
 def full(shape: Extents, value: Scalar, dtype: DType | None = None) -> Tile:
-    """A tile with the scalar `value`, which all threads agree on, in every element."""
+    """Make a tile that has one value in every element.
+
+    Args:
+        shape: The extents, which are compile-time integers.
+        value: A scalar, which must be the same in every thread of the block.
+        dtype: The element type. By default it is that of `value`: for a Python float, usually
+            `Float32`.
+
+    Returns:
+        A tile of `shape`.
+
+    Raises:
+        ArgumentError: If `value` is not a scalar.
+        LayoutError: If an extent is not positive, or there are more than 5 axes.
+    """
     check_scalar(value, "the value for every element", "use `x.broadcast_to(shape)` for a tile.")
     dtype = dtype or _default_type(value)
     numeric.check_dtype(dtype)
@@ -205,10 +219,17 @@ class Tile(Handle, Operators, holds=TileType):
     element_type = dtype
 
     def to(self, dtype: DType) -> Tile:
-        """Convert each element.
+        """Convert each element to another type.
 
         16-bit floats that are widened again after a reduction stay narrow meanwhile, in half the
-        registers. A result of 4 bits is packed along the last axis whose extent is even.
+        registers.
+
+        Args:
+            dtype: The new element type. A result of 4 bits is packed along the last axis whose
+                extent is even.
+
+        Returns:
+            A tile of the same shape.
         """
         if getattr(dtype, "width", None) == 4:
             from cute.tile.packed import narrowed
@@ -228,6 +249,9 @@ class Tile(Handle, Operators, holds=TileType):
                 and the first of several narrow elements is the low bits of a wide one.
             axis: The axis of that extent. By default it is the last, or the one along which a
                 4-bit tile is packed.
+
+        Returns:
+            A tile of `dtype`.
 
         Raises:
             LayoutError: If the axis does not hold a whole number of the new elements.
@@ -289,7 +313,17 @@ class Tile(Handle, Operators, holds=TileType):
         return gemm(self, other)
 
     def broadcast_to(self, shape: Extents) -> Tile:
-        """Repeat the axes of extent 1, and add axes in front."""
+        """Broadcast the tile to a shape, by repeating axes of extent 1 and adding axes in front.
+
+        Args:
+            shape: The extents of the result.
+
+        Returns:
+            A tile of `shape`.
+
+        Raises:
+            LayoutError: If an extent of this tile is neither 1 nor that of `shape`.
+        """
         wanted = tile_type(self.dtype, shape).shape
         own = (1,) * (len(wanted) - len(self.shape)) + self.shape
         if len(own) > len(wanted) or any(a not in (1, b) for a, b in zip(own, wanted, strict=True)):
@@ -301,7 +335,17 @@ class Tile(Handle, Operators, holds=TileType):
         return x if own == wanted else make("broadcast", self.dtype, wanted, x=x)
 
     def reshape(self, *shape: Extents) -> Tile:
-        """The same elements under another shape, last axis fastest. One extent may be -1."""
+        """Give the elements another shape, in row-major order.
+
+        Args:
+            *shape: The new extents, or one tuple of them. One may be -1, and is then inferred.
+
+        Returns:
+            A tile with the same elements.
+
+        Raises:
+            LayoutError: If the number of elements would change.
+        """
         given: list[Any] = [
             as_int(x, "an extent") for x in (as_sequence(*shape) if len(shape) == 1 else shape)
         ]
@@ -322,7 +366,18 @@ class Tile(Handle, Operators, holds=TileType):
         return found
 
     def transpose(self, *order: Any) -> Tile:
-        """The tile with its axes in `order`; by default, reversed."""
+        """Permute the axes, as `numpy.transpose` does.
+
+        Args:
+            *order: Every axis of this tile, in its new place. By default the axes are reversed.
+
+        Returns:
+            A tile whose axis `i` is axis ``order[i]`` of this one.
+
+        Raises:
+            LayoutError: If `order` is not a permutation of the axes, or is written
+                ``transpose(0, 1)``, which would not swap them as PyTorch's does.
+        """
         axes = self._axes(order[0] if len(order) == 1 else order) or self._axes(None)[::-1]
         if len(axes) != len(self.shape):
             raise LayoutError(
@@ -414,7 +469,18 @@ class Tile(Handle, Operators, holds=TileType):
     @overload
     def sum(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Any:
-        """The sum along some axes, or all. Types under 32 bits give `Float32` or `Int32`."""
+        """Compute the sum along some axes.
+
+        Args:
+            axis: An axis or a tuple of them; by default, all.
+            keepdims: Keep the reduced axes, with the extent 1.
+
+        Returns:
+            A tile, or a scalar if no axis is left. Types under 32 bits give `Float32` or `Int32`.
+
+        Raises:
+            LayoutError: If the tile has no such axis.
+        """
         return self.as_accumulator()._reduce("add", axis, keepdims)
 
     def as_accumulator(self) -> Tile:
@@ -427,7 +493,18 @@ class Tile(Handle, Operators, holds=TileType):
     @overload
     def mean(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Any:
-        """The mean along some axes, or all. Integers and narrow floats give `Float32`."""
+        """Compute the mean along some axes.
+
+        Args:
+            axis: An axis or a tuple of them; by default, all.
+            keepdims: Keep the reduced axes, with the extent 1.
+
+        Returns:
+            A tile, or a scalar if no axis is left. Integers and narrow floats give `Float32`.
+
+        Raises:
+            LayoutError: If the tile has no such axis.
+        """
         count = prod(self.shape[each] for each in self._axes(axis))
         wide = self if self.dtype in (Float64, WeakFloat) else self.to(Float32)
         return wide.sum(axis, keepdims) / count
@@ -437,7 +514,18 @@ class Tile(Handle, Operators, holds=TileType):
     @overload
     def max(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
     def max(self, axis: Axes = None, keepdims: bool = False) -> Any:
-        """The greatest element along some axes, or all. NaNs propagate."""
+        """Find the greatest element along some axes. NaNs propagate.
+
+        Args:
+            axis: An axis or a tuple of them; by default, all.
+            keepdims: Keep the reduced axes, with the extent 1.
+
+        Returns:
+            A tile, or a scalar if no axis is left.
+
+        Raises:
+            LayoutError: If the tile has no such axis.
+        """
         return self._reduce("max", axis, keepdims)
 
     @overload
@@ -445,7 +533,18 @@ class Tile(Handle, Operators, holds=TileType):
     @overload
     def min(self, axis: int | tuple[int, ...], keepdims: bool = False) -> Tile: ...
     def min(self, axis: Axes = None, keepdims: bool = False) -> Any:
-        """The least element along some axes, or all. NaNs propagate."""
+        """Find the least element along some axes. NaNs propagate.
+
+        Args:
+            axis: An axis or a tuple of them; by default, all.
+            keepdims: Keep the reduced axes, with the extent 1.
+
+        Returns:
+            A tile, or a scalar if no axis is left.
+
+        Raises:
+            LayoutError: If the tile has no such axis.
+        """
         return self._reduce("min", axis, keepdims)
 
     def _position_of(self, function: str, axis: int | None, keepdims: bool) -> Any:
@@ -465,7 +564,18 @@ class Tile(Handle, Operators, holds=TileType):
     @overload
     def argmax(self, axis: int, keepdims: bool = False) -> Tile: ...
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Any:
-        """The position of the first greatest element, or first NaN, as an `Int32`."""
+        """Find the position of the first greatest element, or of the first NaN.
+
+        Args:
+            axis: The axis to search along. By default the tile is flattened in row-major order.
+            keepdims: Keep the reduced axes, with the extent 1.
+
+        Returns:
+            A tile, or a scalar if no axis is left. Its type is `Int32`.
+
+        Raises:
+            LayoutError: If the tile has no such axis.
+        """
         return self._position_of("max", axis, keepdims)
 
     @overload
@@ -473,7 +583,18 @@ class Tile(Handle, Operators, holds=TileType):
     @overload
     def argmin(self, axis: int, keepdims: bool = False) -> Tile: ...
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Any:
-        """The position of the first least element, or first NaN, as an `Int32`."""
+        """Find the position of the first least element, or of the first NaN.
+
+        Args:
+            axis: The axis to search along. By default the tile is flattened in row-major order.
+            keepdims: Keep the reduced axes, with the extent 1.
+
+        Returns:
+            A tile, or a scalar if no axis is left. Its type is `Int32`.
+
+        Raises:
+            LayoutError: If the tile has no such axis.
+        """
         return self._position_of("min", axis, keepdims)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:

@@ -239,7 +239,7 @@ class Integer(Numeric):
         @overload
         def __add__(self, other: Self | Boolean | int, /) -> Self: ...
         @overload
-        def __add__(self, other: Integer, /) -> Integer: ...
+        def __add__(self, other: Integer, /) -> Integer: ...  # type: ignore[overload-cannot-match]
         @overload
         def __add__(self, other: _Float, /) -> _Float: ...
         @overload
@@ -251,7 +251,7 @@ class Integer(Numeric):
         @overload
         def __and__(self, other: Self | Boolean | int, /) -> Self: ...
         @overload
-        def __and__(self, other: Integer, /) -> Integer: ...
+        def __and__(self, other: Integer, /) -> Integer: ...  # type: ignore[overload-cannot-match]
         def __and__(self, other: Any, /) -> Any: ...
 
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
@@ -351,8 +351,8 @@ class Boolean(Integer):
     short_name, width, signed = "bool", 1, False
 
     if TYPE_CHECKING:
-
-        @overload
+        # Unlike an `Integer`, it does not keep its type, so these overrides are incompatible.
+        @overload  # type: ignore[override]
         def __add__(self, other: Boolean | int, /) -> Int32: ...
         @overload
         def __add__(self, other: _Scalar, /) -> _Scalar: ...
@@ -360,20 +360,19 @@ class Boolean(Integer):
         def __add__(self, other: float, /) -> Float: ...
         def __add__(self, other: Any, /) -> Any: ...
 
-        @overload
+        @overload  # type: ignore[override]
         def __and__(self, other: Boolean | bool, /) -> Boolean: ...
         @overload
         def __and__(self, other: Integer | int, /) -> Integer: ...
         def __and__(self, other: Any, /) -> Any: ...
 
-        def __lshift__(self, other: Integer | int, /) -> Integer: ...
-        def __neg__(self) -> Int32: ...
+        def __neg__(self) -> Int32: ...  # type: ignore[override]
 
-        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = __add__
-        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__
-        __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __and__
-        __rlshift__ = __rshift__ = __rrshift__ = __lshift__
-        __abs__ = __neg__
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __add__  # type: ignore[assignment]
+        __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __add__  # type: ignore[assignment]
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = __add__  # type: ignore[assignment]
+        __pow__ = __rpow__ = __add__  # type: ignore[assignment]
+        __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __and__  # type: ignore[assignment]
 
     @classmethod
     def _represent(cls, number: Any) -> bool:

@@ -57,13 +57,17 @@ enclosing loop retries after an error, so the work would otherwise double with e
 
 
 class Range:
-    """``range`` for run-time loops: its bounds may be run-time integers.
+    """A ``range`` for run-time loops, with options for unrolling.
 
     Args:
-        *bounds: The stop; or the start, the stop and perhaps the step.
-        unroll: How many copies of the body to ask for. 1 forbids unrolling, and 0 leaves it to the
+        *bounds: One to three integers, as for ``range``. They may be run-time values.
+        unroll: How many copies of the body to make. 1 prevents unrolling, and 0 leaves it to the
             compiler.
-        unroll_full: Run a loop with constant bounds at compile time.
+        unroll_full: Run a loop that has constant bounds at compile time.
+
+    Raises:
+        ArgumentError: If a bound is not an integer, or `unroll` is out of range.
+        RunTimeCheckError: If the step is zero.
     """
 
     def __init__(self, *bounds: Any, unroll: int = 0, unroll_full: bool = False) -> None:

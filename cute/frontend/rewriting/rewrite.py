@@ -99,7 +99,7 @@ class _Function:
             name for name in bound_names(body) if not name.startswith(BODY_PREFIX)
         } - self.globals
         self.shared |= names
-        function: Any = ast.FunctionDef(  # type: ignore[call-overload]
+        function: Any = ast.FunctionDef(
             f"{BODY_PREFIX}_{next(self.numbers)}",
             thunk(ast.Constant(None), *parameters).args,
             self._declare(self.globals, names) + body,

@@ -279,7 +279,7 @@ def keys_kernel(
             if config.starts_dv_early or is_serial:
                 dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
             dscores = tile.gemm(values, grad_out.T) if is_serial else dscores
-            dscores = weights * (_dropped(dscores, factors) - delta)
+            dscores = weights * (_dropped(dscores, factors) - delta)  # type: ignore[arg-type]
             dscores = through_slope(dscores, slope).to(keys.dtype)
             if not (config.starts_dv_early or is_serial):
                 dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
@@ -290,7 +290,7 @@ def keys_kernel(
                         tile.atomic_add(
                             statistics.dq_sums, dq, (*statistics.place_of(operands, columns), first)
                         )
-            dq = tile.gemm(dscores.T, keys) if adds_dq and not config.dq_registers else None
+            dq = tile.gemm(dscores.T, keys) if adds_dq and not config.dq_registers else None  # type: ignore[assignment]
             dk_acc = tile.gemm(dscores, queries, dk_acc)
             if dq is not None:  # This runs beside the GEMM for dK.
                 tile.atomic_add(

@@ -100,7 +100,7 @@ def flag_kernel(operands: Operands, lists: BlockLists) -> None:
         is_visible = operands.scoring.is_visible(pairs)
         count = tile.where(is_visible, tile.full(lists.block, 1), 0).sum()
         tile.store(lists.is_kept, count > 0, (*row, block))
-        tile.store(lists.is_partial, count < rows.size * n, (*row, block))
+        tile.store(lists.is_partial, count < rows.size * n, (*row, block))  # type: ignore[arg-type]
 
 
 @cute.kernel

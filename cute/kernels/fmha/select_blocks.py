@@ -87,12 +87,22 @@ _OPERATOR = Operator(
 def select_blocks(
     scores: ArrayT, top_k: int | None = None, *, threshold: float | None = None
 ) -> ArrayT:
-    """A Boolean mask, for `block_sparse_attention`, of the best `scores` along the last axis.
+    """Mark the best scores along the last axis, as a mask for `block_sparse_attention`.
 
-    It marks the `top_k` greatest, or those that reach `threshold`; given both, those that do both.
-    The threshold is rounded to the scores' type, as in ``scores >= threshold``. The earlier of
-    equal scores wins. A score of ``-inf`` or NaN is never marked, so ``-inf`` rules a block out
-    and ``+inf`` forces one in.
+    The earlier of equal scores wins. A score of ``-inf`` or NaN is never marked, so ``-inf`` rules
+    a block out and ``+inf`` forces one in.
+
+    Args:
+        scores: bfloat16, float16 or float32, with up to four axes. The last has the blocks of keys.
+        top_k: Mark only the greatest `top_k` of each row.
+        threshold: Mark only the scores that reach this. It is rounded to their type, as in
+            ``scores >= threshold``.
+
+    Returns:
+        A Boolean array with the shape of `scores`.
+
+    Raises:
+        ArgumentError: If neither `top_k` nor `threshold` is given, or a row is too long.
     """
     if top_k is None and threshold is None:
         raise cute.ArgumentError(

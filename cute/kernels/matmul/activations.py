@@ -86,9 +86,18 @@ _names_lock = Lock()
 
 
 def register_activation(function: Callable[[Tile], Any]) -> str:
-    """A name to pass as `activation` in place of `function`, which `torch.compile` can trace.
+    """Give a custom activation a name, so that `torch.compile` can trace a call that uses it.
 
     The function itself would break the graph. Register it once, outside what is compiled.
+
+    Args:
+        function: A function that maps each element of a tile.
+
+    Returns:
+        A name to pass as `activation` in place of `function`.
+
+    Raises:
+        ArgumentError: If `function` is not callable.
     """
     if not callable(function):
         raise cute.ArgumentError(f"{function!r:.80} is no function", fix="pass one of a tile.")

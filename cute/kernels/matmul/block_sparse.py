@@ -114,11 +114,21 @@ _OPERATOR = Operator(
 
 
 def block_sparse_gemm(a: ArrayT, b: Any, mask: Any, block: tuple[int, int] = (128, 128)) -> ArrayT:
-    """``a @ b``, in which the blocks of `a` where `mask` is false count as zero and are not read.
+    """Compute ``a @ b``, where the blocks of `a` that a mask leaves out are zero and are not read.
 
-    `a` is (M, K) and `b` is (K, N), of bfloat16 or float16. The Boolean `mask` has an element for
-    each `block` of `a`, whose extents are multiples of 16. For a sparse `b`, multiply the
-    transposes: ``block_sparse_gemm(b.T, a.T, mask.T).T``.
+    For a sparse `b`, multiply the transposes: ``block_sparse_gemm(b.T, a.T, mask.T).T``.
+
+    Args:
+        a: (M, K), of bfloat16 or float16.
+        b: (K, N), of the same type.
+        mask: A Boolean for each block of `a`, which is true for the blocks to use.
+        block: The rows and columns of a block, both multiples of 16.
+
+    Returns:
+        A new array of (M, N), with the type of `a`.
+
+    Raises:
+        ArgumentError: If a shape, a type or `block` does not fit.
     """
     if not (
         isinstance(block, tuple | list)

@@ -252,27 +252,36 @@ def gemm(
     fast_accumulation: bool = False,
     accumulate: bool = False,
 ) -> ArrayT:
-    """``activation(scale_a * scale_b * (a @ b) + bias)``, computed in float32 and rounded once.
-
-    `a` is (..., M, K) and `b` is (..., K, N), of bfloat16, float16, float32 or fp8, with any
-    strides. Batches, `bias` and the scales broadcast as in NumPy; `scale_a` has one column, and
-    `scale_b` one row. The result is `out`, or a new row-major array of `out_dtype`: by default the
-    operands' type, or bfloat16 for fp8. With `accumulate`, it is added to what `out` holds.
-
-    Beside an `a` of 16 bits, `b` may also be int8: quantized weights, whose scales are `scale_b`.
+    """Compute ``activation(scale_a * scale_b * (a @ b) + bias)`` in float32, and round it once.
 
     Scales of 8 bits belong to blocks along K: `scale_a` is (..., M, K / 32) of E8M0 for MXFP8 and
     MXFP4, or (..., M, K / 16) of E4M3 for NVFP4, and `scale_b` has the axes of `b`. Operands of 4
     bits are uint8 or ``torch.float4_e2m1fn_x2``, with two neighbours along K in each byte. A pair
     gives both these scales and wider ones, such as NVFP4's for the whole tensor.
 
-    `activation` is "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh"; or a function that
-    maps each element of a `cute.tile.Tile`, and is traced into the kernel. See also
-    `register_activation`.
+    Args:
+        a: (..., M, K), of bfloat16, float16, float32 or fp8, with any strides.
+        b: (..., K, N), of the same type, though E4M3 and E5M2 can be mixed. The batch axes
+            broadcast as in NumPy. With an `a` of 16 bits it may also be int8: quantized weights,
+            whose scales are `scale_b`.
+        out: An array of (..., M, N) to write the result to.
+        bias: Floats that broadcast to the result.
+        activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid" or "tanh"; or a function that
+            maps each element of a `cute.tile.Tile`, and is traced into the kernel. See also
+            `register_activation`.
+        scale_a: Floats with one column, which broadcast to the result; or block scales.
+        scale_b: Floats with one row, which broadcast to the result; or block scales.
+        out_dtype: The result's type. By default it is the operands' type, or bfloat16 for fp8.
+        tf32: Multiply float32 on the tensor cores, which read 10 bits of the mantissa.
+        fast_accumulation: Keep a sum of fp8 products in the tensor cores' accumulator, which has
+            about 14 bits.
+        accumulate: Add the result to what `out` holds.
 
-    With `tf32`, the tensor cores multiply float32, of which they read 10 bits of the mantissa. With
-    `fast_accumulation`, a sum of fp8 products stays in the tensor cores' accumulator, which keeps
-    about 14 bits.
+    Returns:
+        `out`, or a new row-major array of (..., M, N).
+
+    Raises:
+        ArgumentError: If a shape or a type does not fit, or there is no `out` to accumulate into.
     """
     if accumulate and out is None:
         raise cute.ArgumentError("there is no `out` to accumulate into", fix="pass one.")

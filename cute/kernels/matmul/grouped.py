@@ -146,10 +146,22 @@ _OPERATOR = Operator(
 
 
 def grouped_gemm(a: ArrayT, b: Any, group_sizes: Any) -> ArrayT:
-    """The first ``group_sizes[0]`` rows of `a` times ``b[0]``, the next ones times ``b[1]``, ...
+    """Multiply consecutive groups of rows by a matrix each, as the experts of an MoE layer do.
 
-    `a` is (M, K) and `b` is (groups, K, N), of bfloat16 or float16. The sizes are int32 or int64,
-    and stay on the device, so the call waits for nothing. Rows after the last group give zeros.
-    Sizes that are negative or add up to more than M fail an assertion in the kernel.
+    The first ``group_sizes[0]`` rows of `a` are multiplied by ``b[0]``, the next ones by ``b[1]``,
+    and so on.
+
+    Args:
+        a: (M, K), of bfloat16 or float16.
+        b: (groups, K, N), of the same type.
+        group_sizes: (groups,), of int32 or int64. They stay on the device, so the call waits for
+            nothing. Sizes that are negative or add up to more than M fail an assertion in the
+            kernel.
+
+    Returns:
+        A new array of (M, N), with the type of `a`. Rows after the last group are zeros.
+
+    Raises:
+        ArgumentError: If a shape or a type does not fit.
     """
     return _OPERATOR(a, b, group_sizes)

@@ -33,11 +33,18 @@ _MAX_ROWS_TO_OVERLAP = 64
 
 
 class Int4Weights(NamedTuple):
-    """A matrix of (`depth`, N), whose element [k, n] is ``(q - 8) * scales[k // group_size, n]``.
+    """A matrix of (K, N) in 4 bits, as `pack_int4` returns it.
 
-    `packed` is int16, of (ceil(depth / 256), N, 64). `q` is the four bits from ``k % 32 // 8 * 4``
-    up of ``packed[k // 256, n, k % 256 // 32 * 8 + k % 8]``. Neighbours along K are in neighbouring
-    words, so that one instruction works on both, and each thread loads the ones that it multiplies.
+    Its element [k, n] is ``(q - 8) * scales[k // group_size, n]``, where `q` is the four bits from
+    ``k % 32 // 8 * 4`` up of ``packed[k // 256, n, k % 256 // 32 * 8 + k % 8]``. Neighbours along K
+    are in neighbouring words, so that one instruction works on both, and each thread loads the ones
+    that it multiplies.
+
+    Attributes:
+        packed: int16, of (ceil(K / 256), N, 64).
+        scales: A scale for each group of each column.
+        depth: K.
+        group_size: How many weights along K share a scale.
     """
 
     packed: Any
@@ -288,13 +295,22 @@ _GEMM = Operator(
 def pack_int4(
     weights: Any, group_size: int = 128, *, zero_points: bool = False
 ) -> Int4Weights | ZeroPointInt4Weights:
-    """Round a (K, N) matrix of bfloat16 or float16 to 4 bits, for `gemm_int4`.
+    """Quantize a matrix of weights to 4 bits, for `gemm_int4`.
 
-    Each `group_size` elements of a column, 32, 64, 128 or 256, share a scale: a seventh of their
-    greatest magnitude. Each becomes the nearest multiple of that.
+    Each group of a column shares a scale: a seventh of its greatest magnitude. Each weight becomes
+    the nearest multiple of that.
 
-    With `zero_points`, the 16 values instead span the group's range, widened to include zero, and
-    the result is a `ZeroPointInt4Weights`.
+    Args:
+        weights: (K, N), of bfloat16 or float16.
+        group_size: How many weights along K share a scale: 32, 64, 128 or 256.
+        zero_points: Quantize asymmetrically: the 16 values instead span the group's range, widened
+            to include zero.
+
+    Returns:
+        `Int4Weights`, or with `zero_points` a `ZeroPointInt4Weights`.
+
+    Raises:
+        ArgumentError: If the shape, the type or the group size is not supported.
     """
     packed, scales, zeros = _PACK(weights, group_size := _checked(group_size), bool(zero_points))
     fields = packed, scales, weights.shape[0], group_size
@@ -308,10 +324,22 @@ def gemm_int4(
     bias: Any = None,
     activation: str | Callable[[Tile], Tile] | None = None,
 ) -> ArrayT:
-    """``activation(a @ weights + bias)``, for `a` of (M, K) in bfloat16 or float16.
+    """Compute ``activation(a @ weights + bias)`` with 4-bit weights (W4A16).
 
-    It reads a quarter of the bytes that `gemm` would, which is what counts when M is small.
-    `bias` and `activation` are as for `gemm`.
+    It reads a quarter of the bytes of weights that `gemm` would, which is what counts when M is
+    small.
+
+    Args:
+        a: (M, K), of bfloat16 or float16.
+        weights: What `pack_int4` returns for a matrix of (K, N).
+        bias: Floats that broadcast to the result.
+        activation: A name or a function, as for `gemm`.
+
+    Returns:
+        A new array of (M, N), with the type of `a`.
+
+    Raises:
+        ArgumentError: If `weights` is not from `pack_int4`, or a shape or a type does not fit.
     """
     if not isinstance(weights, (Int4Weights, ZeroPointInt4Weights)):
         raise cute.ArgumentError(

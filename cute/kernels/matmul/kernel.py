@@ -127,7 +127,7 @@ def gemm_kernel(
     if not work.is_split:
         epilogue.finish(acc, work.coord, evict_first="c" in config.evict_first)
     else:
-        tile.store(partials, acc, (*work.slot, 0, 0))
+        tile.store(partials, acc, (*work.slot, 0, 0))  # type: ignore[arg-type]
 
 
 @cute.kernel

@@ -62,5 +62,16 @@ _forward = Operator("argmax", "(Tensor x) -> Tensor", _results, _plan)
 
 
 def argmax(x: ArrayT) -> ArrayT:
-    """The position of each row's first greatest element, or of its first NaN, as int64."""
+    """Find the position of the greatest element along the last axis.
+
+    Args:
+        x: An array of floats or integers.
+
+    Returns:
+        An int64 array with the shape of `x` less its last axis. It has the position of each row's
+        first greatest element, or of its first NaN.
+
+    Raises:
+        ArgumentError: If the last axis is empty, or the type is not supported.
+    """
     return _forward(x.detach() if getattr(x, "requires_grad", False) else x)

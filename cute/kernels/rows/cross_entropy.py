@@ -193,12 +193,22 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> ArrayT:
-    """``-log(softmax(logits))`` at the class that `target` gives for each row.
+    """Compute the cross-entropy loss: ``-log(softmax(logits))`` at each row's target class.
 
-    The classes lie along the last axis. A row whose target is `ignore_index` has the loss 0 and
-    does not count towards a mean. Any other target that is not a class fails an assertion in the
-    kernel. `reduction` is "mean", "sum" or "none". The result is float32, or float64 if the logits
-    are. `label_smoothing` is the share of each target that is spread evenly over all the classes.
+    Args:
+        logits: Floats of (..., classes).
+        target: An integer class for each row. One that is neither a class nor `ignore_index` fails
+            an assertion in the kernel.
+        ignore_index: A row with this target has the loss 0, and does not count towards a mean.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of each target that is spread evenly over all the classes.
+
+    Returns:
+        The loss, in float32, or float64 if the logits are. It has no axes, or with "none" the shape
+        of `target`.
+
+    Raises:
+        ArgumentError: If a shape, a type or an option is not valid.
     """
     options = checked_options(ignore_index, reduction, label_smoothing)
     return _forward(logits, target, *options, reduction)

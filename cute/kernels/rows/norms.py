@@ -347,10 +347,35 @@ def _checked(eps: Any) -> float:
 
 
 def rmsnorm(x: ArrayT, weight: Any = None, *, eps: float = 1e-6) -> ArrayT:
-    """``x / sqrt(mean(x * x) + eps) * weight`` along the last axis, in the type of `x`."""
+    """Compute RMSNorm, ``x / sqrt(mean(x * x) + eps) * weight``, along the last axis.
+
+    Args:
+        x: An array of floats, of (..., N).
+        weight: Floats of (N,), or None for no scaling.
+        eps: A number that is not negative.
+
+    Returns:
+        A new array with the shape and type of `x`.
+
+    Raises:
+        ArgumentError: If a shape or a type does not fit, or `eps` is negative.
+    """
     return _forward(x, weight, None, _checked(eps), False)
 
 
 def layernorm(x: ArrayT, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> ArrayT:
-    """``(x - mean) / sqrt(variance + eps) * weight + bias`` along the last axis, likewise."""
+    """Compute LayerNorm along the last axis: ``(x - mean) / sqrt(var + eps) * weight + bias``.
+
+    Args:
+        x: An array of floats, of (..., N).
+        weight: Floats of (N,), or None for no scaling.
+        bias: Floats of (N,), or None.
+        eps: A number that is not negative.
+
+    Returns:
+        A new array with the shape and type of `x`.
+
+    Raises:
+        ArgumentError: If a shape or a type does not fit, or `eps` is negative.
+    """
     return _forward(x, weight, bias, _checked(eps), True)

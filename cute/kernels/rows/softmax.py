@@ -103,8 +103,16 @@ _forward = Operator(
 
 
 def softmax(x: ArrayT) -> ArrayT:
-    """``exp(x) / exp(x).sum()`` along the last axis, as a new array of the type of `x`.
+    """Compute ``exp(x) / exp(x).sum()`` along the last axis.
 
-    A row with a NaN or ``+inf``, or with nothing but ``-inf``, becomes all NaN.
+    Args:
+        x: An array of floats.
+
+    Returns:
+        A new array with the shape and type of `x`. A row with a NaN or ``+inf``, or with nothing
+        but ``-inf``, becomes all NaN.
+
+    Raises:
+        ArgumentError: If `x` has no axes, or its type is not supported.
     """
     return _forward(x)

@@ -44,5 +44,15 @@ _forward = Operator(
 
 
 def transpose(x: ArrayT) -> ArrayT:
-    """A new row-major array that has the last two axes of `x` exchanged."""
+    """Copy an array with its last two axes exchanged.
+
+    Args:
+        x: An array of (..., M, N), with elements of 8 bits or more.
+
+    Returns:
+        A new row-major array of (..., N, M).
+
+    Raises:
+        ArgumentError: If `x` has fewer than two axes, or narrower elements.
+    """
     return _forward(x)

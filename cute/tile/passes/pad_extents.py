@@ -123,7 +123,8 @@ class _Tiles(NamedTuple):
 
 def _held_tiles(nodes: list[Node], groups: AxisGroups) -> dict[_Tiles, int]:
     """Each kind of tile that threads hold, with the most values that one takes without padding."""
-    layouts, kinds, held = LayoutAssignment(nodes), {}, dict[_Tiles, int]()
+    kinds: dict[frozenset[object], _Tiles] = {}
+    layouts, held = LayoutAssignment(nodes), dict[_Tiles, int]()
 
     def add(var: Var, axis: int | None, run: int) -> None:
         own = groups.of(var)

@@ -166,4 +166,4 @@ def specialize_warps(kernel: Kernel, backend: TileBackend) -> None:
 def _program_of(role: str, main: Node) -> Slice:
     main.kernel.reindex()
     own = (each for each in main.walk() if role_of(each) in (role, EVERY_ROLE))
-    return backward_slice(filter(has_effects, own), main)
+    return backward_slice((each for each in own if has_effects(each)), main)
