@@ -329,7 +329,7 @@ class Builder(Static):
         /,
         *,
         may_reuse: Any = True,
-        flags: Sequence[str] = (),
+        flags: Any = (),
         **arguments: Any,
     ) -> Any:
         """Create an op of one of our dialects, from its named operands and attributes.

@@ -116,14 +116,14 @@ def _operands(
     )
     q = given.passed("q", of_queries, variation.query_axes)
     k, v = (given.passed(name, of_keys, variation.key_axes) for name in variation.arrays[1:])
-    v = None if variation.values_are_keys else v
     if variation.converts_fp8 and variation.views(given)[0].shape[2] > decoding.FEW_QUERIES:
         # Many blocks would convert each tile, and could not overlap that with their MMAs.
         half = given.q.dtype if given.q.dtype.width == 16 else cute.BFloat16
         k, v = (_converted(given, x, machine, to) for x, to in ((k, given.q.dtype), (v, half)))
     masking = MaskOptions(*map(cute.Int32, (given.before, given.after, int(given.aligns_ends))))
     counts_back = all(x.may_count_back for x in sequences) and not (has_lists or scoring.arrays)
-    return Operands(q, k, v, *sequences, masking, scoring, counts_back)
+    values = None if variation.values_are_keys else v
+    return Operands(q, k, values, *sequences, masking, scoring, counts_back)
 
 
 def _prepared(variation: Variation, given: Given) -> tuple[Machine, tuple[int, int], Scoring]:

@@ -54,9 +54,16 @@ class Int4Weights(NamedTuple):
 
 
 class ZeroPointInt4Weights(NamedTuple):
-    """As `Int4Weights`, with ``zero_points[k // group_size, n]`` in place of 8.
+    """A matrix in 4 bits with zero points, as ``pack_int4(..., zero_points=True)`` returns it.
 
-    The zero points are whole numbers from 0 to 15, with the shape and the type of the scales.
+    It is laid out as `Int4Weights` is, with ``zero_points[k // group_size, n]`` in place of 8.
+
+    Attributes:
+        packed: int16, of (ceil(K / 256), N, 64).
+        scales: A scale for each group of each column.
+        depth: K.
+        group_size: How many weights along K share a scale.
+        zero_points: Whole numbers from 0 to 15, with the shape and the type of the scales.
     """
 
     packed: Any
