@@ -23,7 +23,8 @@ myst_heading_anchors = 3
 
 autodoc_default_options = {
     "members": True,
-    "exclude-members": "domain, with_domain, slice_at, sliced, restructured",  # The algebra's own.
+    # These are internal, though their names have no underscore.
+    "exclude-members": "domain, with_domain, slice_at, sliced, restructured, family",
 }
 autodoc_member_order = "bysource"
 napoleon_numpy_docstring = False
@@ -33,6 +34,8 @@ toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
 html_title = f"{project} {release}"
+html_static_path = ["manual.css"]
+html_css_files = ["manual.css"]
 html_show_copyright = False
 # The button copies an example's code, without its prompts or its output.
 copybutton_prompt_text = r">>> |\.\.\. ?|\$ "

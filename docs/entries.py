@@ -1,4 +1,4 @@
-"""The reference's entries: the ``names`` directive, their signatures, and links between them."""
+"""The reference's entries: the ``names`` directive, their signatures, and their links."""
 
 import ast
 import builtins
@@ -7,17 +7,23 @@ import inspect
 import re
 import textwrap
 from enum import Enum
+from functools import cache
 from importlib import import_module
 from pkgutil import resolve_name
 
 from docutils import nodes
 from sphinx.addnodes import pending_xref
+from sphinx.ext.napoleon import GoogleDocstring
+from sphinx.pycode import ModuleAnalyzer
 from sphinx.util.docutils import SphinxDirective, SphinxRole
 from sphinx.util.nodes import make_refnode
 
 
 def _entry(module, name):
     value = getattr(module, name)
+    if inspect.ismodule(value):  # `cute.autotune` is both a package and a decorator.
+        text = textwrap.indent(str(GoogleDocstring(inspect.getdoc(value.__call__))), "   ")
+        return f".. function:: {value.__name__}{' -> '.join(_as_written(value.__call__))}\n\n{text}"
     if not inspect.isclass(value):
         return f".. autofunction:: {module.__name__}.{name}"
     # What a class has from a public base is listed under that base.
@@ -42,25 +48,22 @@ class Names(SphinxDirective):
         return self.parse_text_to_nodes("\n\n".join(entries))
 
 
-def _signature_as_written(app, what, name, value, options, signature, returns):
-    """Keep the source's aliases, such as `Shape`, which evaluating an annotation would expand."""
-    is_class = inspect.isclass(value)
-    if is_class and "Args:" not in (value.__doc__ or ""):
-        return "", None  # Programs do not call its constructor.
-    if is_class and dataclasses.is_dataclass(value):
-        return None
-    function = inspect.unwrap(value.__init__ if is_class else getattr(value, "__func__", value))
-    if signature is None or not inspect.isfunction(function):
-        return None
-    try:
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
-    except (OSError, SyntaxError):
-        return None
-    if not isinstance(definition, ast.FunctionDef):
-        return None
+def _as_written(function):
+    """The parameters and the result, with aliases such as `Shape`, which evaluation expands."""
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     parameters = re.sub(r"^(self|cls)\b(: [^,]*)?(, /)?(, )?", "", ast.unparse(definition.args))
-    returns = None if is_class or not definition.returns else ast.unparse(definition.returns)
-    return f"({parameters})", returns
+    return f"({parameters})", definition.returns and ast.unparse(definition.returns)
+
+
+def _signature(app, what, name, value, options, signature, returns):
+    if not inspect.isclass(value):
+        function = inspect.unwrap(getattr(value, "__func__", value))
+        return _as_written(function) if inspect.isfunction(function) else None
+    if "Args:" not in (value.__doc__ or ""):
+        return "", None  # Its constructor takes nothing, or is not for programs to call.
+    if inspect.isfunction(value.__init__) and not dataclasses.is_dataclass(value):
+        return _as_written(value.__init__)[0], None
+    return None
 
 
 class Code(SphinxRole):
@@ -114,9 +117,33 @@ def _prepare_links(app, tree):
         link.setdefault("refdoc", app.env.docname)
 
 
+def _defining_module(app, module, name):
+    """Look through the wrapper that `cute` puts around each function that it exports."""
+    return getattr(inspect.unwrap(_named(f"{module}.{name}")), "__module__", None)
+
+
+@cache
+def _source(app, module):
+    """A module's text, and the lines of each definition, such as ``exp = _function(...)``."""
+    if not module.startswith("cute."):
+        return None
+    analyzer = ModuleAnalyzer.for_module(module)
+    analyzer.find_tags()
+    assignments = [each for each in ast.parse(analyzer.code).body if isinstance(each, ast.Assign)]
+    assigned = {
+        name.id: ("def", each.lineno, each.end_lineno)
+        for each in assignments
+        for name in ast.walk(each.targets[0])
+        if isinstance(name, ast.Name)
+    }
+    return analyzer.code, assigned | analyzer.tags
+
+
 def setup(app):
     app.add_directive("names", Names)
     app.add_role("name-or-code", Code())
-    app.connect("autodoc-process-signature", _signature_as_written)
+    app.connect("autodoc-process-signature", _signature)
     app.connect("doctree-read", _prepare_links)
     app.connect("missing-reference", _link_by_last_name)
+    app.connect("viewcode-follow-imported", _defining_module)
+    app.connect("viewcode-find-source", _source)
