@@ -32,6 +32,16 @@ CASES = {
     "gemm": lambda: [half(2, 20, 37), half(37, 24)],  # `a` is first copied to aligned rows.
     "pack_int4": lambda: [half(128, 16)],
     "attention": qkv,
+    "attention_varlen": lambda: [
+        *(half(20, 1, 64) for _ in "qkv"),
+        *[torch.tensor([0, 7, 20])] * 2,
+    ],
+    "paged_attention": lambda: [
+        half(1, 1, 2, 64),
+        *(half(2, 16, 1, 64) for _ in "kv"),
+        torch.tensor([[1, 0]]),
+        torch.tensor([20]),
+    ],
     "block_sparse_attention": lambda: [*qkv(), torch.ones(1, 1).bool()],
     "select_blocks": lambda: [torch.randn(3, 8), 2],
     "mla_decode": lambda: [

@@ -146,6 +146,18 @@ def test_a_graph_follows_the_lengths(heads, page_size, queries, dtype):
     check(result, gathered(*arguments))
 
 
+@slow
+def test_compiling_for_any_batch():
+    batch, fake = cute.sym_int(), cute.runtime.make_fake_compact_tensor
+    shapes = (4, 1, 64), (2, 300, 64), (2, 300, 64)
+    fakes = (
+        fake(cute.BFloat16, (batch, *x), stride_order=(3, 2, 1, 0), assumed_align=16)
+        for x in shapes
+    )
+    given = [on_the_cpu(3, *shape) for shape in shapes]
+    check(cute.kernels.compile(attention, *fakes, arch="cpu")(*given), exact(*given)[0])
+
+
 def on_the_cpu(*shape, dtype=torch.bfloat16):
     return torch.randn(shape).to(dtype)
 

@@ -119,7 +119,7 @@ def check_scoring(given: Any, limits: dict[Index, Any]) -> None:
 def check_extents(**arrays: Array) -> None:
     """Separate from the shape checks, so that `torch.compile` does not guard on each extent."""
     for name, array in arrays.items():
-        if max(array.shape) > MAX_LENGTH:
+        if any(extent > MAX_LENGTH for extent in array.shape):
             raise cute.ArgumentError(
                 f"`{name}` has the shape {array.shape}",
                 fix=f"pass it in parts, with no extent above {MAX_LENGTH:,}.",

@@ -16,7 +16,7 @@ from cute.kernels.fmha.backward import COLUMNS, Gradients, launch_backward
 from cute.kernels.fmha.config import Config
 from cute.kernels.fmha.expressions import Expression, Index
 from cute.kernels.fmha.forward import PLANES, STATISTICS_COLUMNS, Outputs, Splits, launch_forward
-from cute.kernels.fmha.launching import Call, Passed
+from cute.kernels.fmha.launching import Call
 from cute.kernels.fmha.masks import MaskOptions
 from cute.kernels.fmha.online_softmax import Scale
 from cute.kernels.fmha.operands import Operands
@@ -92,7 +92,7 @@ def _scoring(given: Given) -> Any:
     )
 
 
-def _converted(given: Given, passed: Passed, machine: Machine, dtype: type[cute.Numeric]) -> Passed:
+def _converted(given: Given, passed: Any, machine: Machine, dtype: type[cute.Numeric]) -> Any:
     """If the array has another type, a copy with this one is passed in its place."""
     if (array := given.values[passed.position]).dtype is dtype:
         return passed
