@@ -66,6 +66,11 @@ def _signature(app, what, name, value, options, signature, returns):
     return None
 
 
+def _skip_tuple_field(app, what, name, value, skip, options):
+    """A named tuple's docstring lists its fields, whose own say only "Alias for field number"."""
+    return True if (getattr(value, "__doc__", None) or "").startswith("Alias for field") else None
+
+
 class Code(SphinxRole):
     """Text in single backquotes is code, and a link if it is the name of an entry."""
 
@@ -143,6 +148,7 @@ def setup(app):
     app.add_directive("names", Names)
     app.add_role("name-or-code", Code())
     app.connect("autodoc-process-signature", _signature)
+    app.connect("autodoc-skip-member", _skip_tuple_field)
     app.connect("doctree-read", _prepare_links)
     app.connect("missing-reference", _link_by_last_name)
     app.connect("viewcode-follow-imported", _defining_module)

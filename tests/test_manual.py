@@ -3,9 +3,11 @@
 import doctest
 import importlib
 import inspect
+import pkgutil
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -130,4 +132,41 @@ def test_every_public_name_has_a_contract_and_an_example():
             if not inspect.getdoc(function):
                 faults.append(f"{path}.{member} has no docstring")
     faults += [f"{path} is in no section of docs/reference" for path in unlisted.values()]
+    assert not faults, "\n".join(faults)
+
+
+def described_parameters(function):
+    section = re.search(r"^Args:\n((?: .*\n?)+)", inspect.getdoc(function) or "", re.M)
+    names = re.findall(r"^    ([\w*][\w*, ]*):", section[1], re.M) if section else []
+    return {name.strip("* ") for line in names for name in line.split(",")}
+
+
+def callables():
+    """The functions and methods that the reference shows, and the constructors with `Args`."""
+    hidden = runpy.run_path(str(DOCS / "conf.py"))["autodoc_default_options"]["exclude-members"]
+    for path, _, is_described in entries():
+        value = pkgutil.resolve_name(path)
+        value = value.__call__ if inspect.ismodule(value) and callable(value) else value
+        if inspect.isclass(value):
+            for name, member in members(value):
+                if callable(member) and name not in hidden.split(", "):
+                    yield f"{path}.{name}", member
+        if not is_described and (not inspect.isclass(value) or "Args:" in value.__doc__):
+            yield path, value
+
+
+def test_every_parameter_is_described(monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])  # conf.py extends it.
+    faults = []
+    for path, function in callables():
+        taken, described = inspect.signature(function).parameters, described_parameters(function)
+        if ":meta private:" in (inspect.getdoc(function) or ""):
+            continue
+        # The keywords that ``**options`` stands for may be described one by one instead.
+        rest = {name for name, each in taken.items() if each.kind is each.VAR_KEYWORD}
+        unknown = described - {*taken}
+        if missing := {*taken} - described - {"self", "cls"} - (rest if unknown else set()):
+            faults.append(f"{path} has no entry in Args for {sorted(missing)}")
+        if unknown and not rest:
+            faults.append(f"{path} describes {sorted(unknown)}, which it does not take")
     assert not faults, "\n".join(faults)

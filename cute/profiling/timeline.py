@@ -21,8 +21,14 @@ _SHOWN_LINES = 8
 class TimelineEvent(NamedTuple):
     """One wait, or the issuing of a copy or an MMA, by one warp.
 
-    `start` and `end` count clock cycles from the kernel's first event. `role` is empty in a kernel
-    that has no warp roles of the tile compiler's.
+    Attributes:
+        kernel: The kernel's name.
+        warp: The warp's index.
+        role: The warp's role. It is empty in a kernel that has no warp roles of the tile compiler.
+        name: What the warp did, such as "copy" or "wait for an mbarrier".
+        line: The source line that did it, if that is known.
+        start: The clock cycles from the kernel's first event to the start of this one.
+        end: The same, to its end.
     """
 
     kernel: str

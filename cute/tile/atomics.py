@@ -114,7 +114,13 @@ def atomic_cas(
     Args:
         target: A tensor or a `SharedTile` of 16-, 32- or 64-bit elements.
         expected: A tile or a scalar, which is broadcast to the region.
-        x: A tile or a scalar. It and the remaining arguments are as for `atomic_add`.
+        x: A tile or a scalar.
+        at: As for `atomic_add`.
+        shape: As for `atomic_add`.
+        mask: As for `atomic_add`.
+        end: As for `atomic_add`.
+        sem: As for `atomic_add`.
+        scope: As for `atomic_add`.
 
     Returns:
         The old values, with 0 for elements that are masked or outside `target`.

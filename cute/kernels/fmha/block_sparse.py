@@ -76,12 +76,16 @@ def block_sparse_attention(
     Other blocks are not read. `select_blocks` makes a mask from scores.
 
     Args:
-        q: The queries. They, `k` and `v` are as for `attention`.
+        q: The queries, as for `attention`.
+        k: The keys, likewise.
+        v: The values, likewise.
         block_mask: Booleans, (batch, heads, blocks of queries, blocks of keys). Its batch and heads
             may be 1 or left out, and its heads may be those of `k`.
         causal: Query i sees no key after key i.
         block: How many queries and keys a block has, in multiples of 16.
-        scale: It and the remaining arguments are as for `attention`.
+        scale: It multiplies the scores; by default, ``head_dim ** -0.5``.
+        return_lse: Also return the log-sum-exp of each query's scores.
+        out: An array to write the result to.
 
     Returns:
         As for `attention`, with gradients. A query that sees no key gives zeros.

@@ -88,13 +88,17 @@ def native_sparse_attention(
     """Compute `attention` in which each query sees only the blocks of keys that it has selected.
 
     Args:
-        q: The queries. They, `k` and `v` are as for `attention`.
+        q: The queries, as for `attention`.
+        k: The keys, likewise.
+        v: The values, likewise.
         block_indices: Integers, (batch, heads of `k`, queries, selected blocks): heads of `q` that
             share one of `k` share its selection. Index i stands for the keys from ``i * block`` on.
             One that is out of range, such as -1, selects nothing. A repeated one counts twice.
         causal: Hide the keys after a query's position. The last query's position is the last key.
         block: How many keys a block has, a multiple of 16.
-        scale: It and the remaining arguments are as for `attention`.
+        scale: It multiplies the scores; by default, ``head_dim ** -0.5``.
+        return_lse: Also return the log-sum-exp of each query's scores.
+        out: An array to write the result to.
 
     Returns:
         As for `attention`, with gradients. A query that sees no key gives zeros.

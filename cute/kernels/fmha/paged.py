@@ -119,8 +119,18 @@ def paged_attention(
             ``block_table[b]``, in order.
         seq_lens: How many keys each request has, including those of its queries.
         causal: Hide the keys after a query's position.
-        score_mod: It and `mask_mod` get a query's position as `q_idx`. The remaining arguments are
-            as for `attention`.
+        scale: It multiplies the scores; by default, ``head_dim ** -0.5``.
+        window: As for `attention`.
+        softcap: As for `attention`.
+        sinks: As for `attention`.
+        score_mod: As for `attention`. It gets a query's position as `q_idx`.
+        mask_mod: As for `attention`, with the same indices as `score_mod`.
+        q_scale: As for `attention`.
+        k_scale: As for `attention`.
+        v_scale: As for `attention`.
+        batch_invariant: As for `attention`.
+        return_lse: Also return the log-sum-exp of each query's scores.
+        out: An array to write the result to.
 
     Returns:
         The result, (batch, queries, heads, head_dim of `v_cache`). With `return_lse`, also a

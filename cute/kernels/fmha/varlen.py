@@ -108,10 +108,23 @@ def attention_varlen(
             ``cu_seqlens_q[s + 1]``.
         cu_seqlens_k: The same for the keys and values.
         causal: Hide the keys after a query's position.
+        scale: It multiplies the scores; by default, ``head_dim ** -0.5``.
+        window: As for `attention`.
         align_ends: The position of a sequence's last query is its last key, as in FlashAttention.
             If it is false, the position of its first query is its first key.
-        score_mod: It and `mask_mod` get a sequence's number, and indices within that sequence. The
-            remaining arguments are as for `attention`.
+        softcap: As for `attention`.
+        sinks: As for `attention`.
+        score_mod: As for `attention`. It gets a sequence's number, and indices within that
+            sequence.
+        mask_mod: As for `attention`, with the same indices as `score_mod`.
+        dropout: As for `attention`.
+        seed: As for `attention`.
+        q_scale: As for `attention`.
+        k_scale: As for `attention`.
+        v_scale: As for `attention`.
+        deterministic: As for `attention`.
+        return_lse: Also return the log-sum-exp of each query's scores.
+        out: An array to write the result to.
 
     Returns:
         The result, (tokens, heads, head_dim of `v`). With `return_lse`, also a float32 array of
