@@ -34,8 +34,7 @@ def _words(x: Any, role: str) -> tuple[Any, Any]:
             f"{role} must be of an integer type of up to 64 bits, not {x!r:.80}",
             fix="pass an integer or a tile of them, such as `start + tile.iota(n)`.",
         )
-    high = (x.to(Uint64) >> 32).to(Uint32) if dtype.width == 64 else Uint32(0)
-    return x.to(Uint32), high
+    return x.to(Uint32), (x.to(Uint64) >> 32).to(Uint32)
 
 
 @overload

@@ -275,6 +275,12 @@ def test_philox_gives_the_published_words(check):
     check(lambda offsets: tile.philox(0, offsets), [torch.zeros(1, dtype=torch.int32)], words)
 
 
+def test_random_numbers_do_not_depend_on_the_integers_types(check):
+    offsets = torch.arange(-2, 2, dtype=torch.int32)
+    words = torch.tensor(np.asarray(philox(2**64 - 1, offsets.numpy().astype("u8"))[0]))
+    check(lambda x: tile.randint(cute.Int32(-1), x), [offsets], [words])
+
+
 @slow
 def test_random_numbers_have_the_same_bits_everywhere(results):
     seed, offsets = 0x1234_5678_9ABC, torch.arange(512) * 0x0100_0001
