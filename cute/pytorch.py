@@ -6,6 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from inspect import Parameter
 from typing import Any
 
@@ -52,7 +53,7 @@ class _SpecializingCalls:
                 f"no input of {self._callee.name} is a tensor, so its results have no device",
                 fix="pass the results too, and name them in `mutates`.",
             )
-        return self._callee.results(inputs, lambda shape, dtype: like.new_empty(shape, dtype=dtype))
+        return self._callee.results(inputs, partial(_empty, like))
 
     def fake(self, inputs: dict[str, Any]) -> Any:
         return _as_returned(self._results(inputs))
@@ -71,6 +72,11 @@ class _SpecializingCalls:
             self._checked.add(kind)
             call.run(compiled)
         return _as_returned(results)
+
+
+def _empty(like: Any, shape: tuple[Any, ...], dtype: Any) -> Any:
+    kind = getattr(sys.modules["torch"], dtype) if isinstance(dtype, str) else dtype
+    return like.new_empty(shape, dtype=kind)
 
 
 def _kind_of(value: Any) -> Any:
@@ -95,9 +101,11 @@ def _declaration(position: int, parameter: Parameter, is_mutated: bool) -> str:
     kind, default = parameter.annotation, parameter.default
     if is_mutated:
         kind = kind.replace("Tensor", f"Tensor(a{position}!)")
-    is_number = type(default) in (bool, int, float) and math.isfinite(default)
+    is_list = isinstance(default, tuple | list) and "Tensor" not in kind
+    items = list(default) if is_list else [default]
+    is_number = all(type(x) in (bool, int, float) and math.isfinite(x) for x in items)
     is_literal = is_number or default is None or (type(default) is str and default.isidentifier())
-    return f"{kind} {parameter.name}" + f"={default!r}" * is_literal
+    return f"{kind} {parameter.name}" + f"={items if is_list else default!r}" * is_literal
 
 
 def custom_op(
@@ -193,11 +201,13 @@ def custom_op(
     operator.register_fake(lambda *given: calls.fake(named(given)))
     autograd.refuse_forward_mode(operator)
     if backward:
-        operator.register_autograd(backward, setup_context=setup_context or _save_everything)
+        save = setup_context or partial(_save_everything, [each.annotation for each in inputs])
+        operator.register_autograd(backward, setup_context=save)
     return operator
 
 
-def _save_everything(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def _save_everything(kinds: list[str], ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     made = output if isinstance(output, tuple) else (output,)
     ctx.save_for_backward(*autograd.tensors_in((*inputs, *made)))
-    ctx.scalars = tuple(x for x in inputs if not (hasattr(x, "stride") or isinstance(x, list)))
+    pairs = zip(inputs, kinds, strict=True)
+    ctx.scalars = tuple(x for x, kind in pairs if x is None or "Tensor" not in kind)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from inspect import Parameter, Signature
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ from cute.compiler.decorators import Call, JitFunction
 from cute.core.numeric import DTYPES, Boolean, Float
 from cute.errors import ArgumentError
 from cute.frontend.parameters import passed_in
+from cute.runtime.dlpack import NAMES
 from cute.typing import Constexpr
 
 Outputs: TypeAlias = Mapping[str, Callable[..., Any]]
@@ -37,17 +39,38 @@ def _schema_type(parameter: Parameter, written: Any) -> str | None:
         is_float = issubclass(annotation, Float)
         return ("float" if is_float else "bool" if annotation is Boolean else "SymInt") + suffix
     if annotation is Constexpr:
-        if default is parameter.empty or default is None:
+        if default is parameter.empty or default is None or type(default) is int:
             return "Scalar" + suffix
         return _PLAIN_TYPES.get(type(default))
-    if _SEQUENCE.search(text):
-        return "Tensor[]" + suffix
     named = (
         name for kind, name in _PLAIN_TYPES.items() if re.search(rf"\b{kind.__name__}\b", text)
     )
+    if _SEQUENCE.search(text):
+        return f"{next(named, 'Tensor')}[]{suffix}"
     if found := next(named, None) or _PLAIN_TYPES.get(type(default)):
         return found + suffix
     return "Tensor" + suffix if default is parameter.empty or default is None else None
+
+
+def _is_shape(shape: Sequence[Any]) -> bool:
+    """An extent may be symbolic, and is then not compared."""
+    return all(x >= 0 if type(x) is int else hasattr(x, "__index__") for x in shape)
+
+
+def _result(name: str, described: Any, make: Callable[[tuple[Any, ...], Any], Any]) -> Any:
+    if hasattr(described, "shape") and hasattr(described, "dtype"):
+        return make(tuple(described.shape), described.dtype)
+    is_sequence = isinstance(described, tuple | list)
+    is_pair = is_sequence and len(described) == 2 and isinstance(described[0], tuple | list)
+    shape, dtype = described if is_pair else (described, None)
+    if is_sequence and _is_shape(shape):
+        with suppress(AttributeError, TypeError):  # The framework knows no such dtype.
+            return make(tuple(shape), NAMES.get(dtype, dtype))
+    raise ArgumentError(
+        f"outputs[{name!r}] returns {described!r:.100}",
+        fix="return a tuple of integers from 0 up, a pair of that and a dtype, or an array to "
+        "resemble; for a parameter that is annotated as a list, a list of those.",
+    )
 
 
 class Specializing:
@@ -94,7 +117,9 @@ class Specializing:
             )
 
     def _inputs_of(self, name: str, describe: Any) -> list[str]:
-        wanted = list(inspect.signature(describe).parameters) if callable(describe) else [None]
+        wanted: list[Any] = [None]
+        with suppress(TypeError, ValueError):  # It is no function, or a builtin with no signature.
+            wanted = list(inspect.signature(describe).parameters)
         if not set(wanted) <= self.signature.parameters.keys():
             raise ArgumentError(
                 f"outputs[{name!r}] is no function of ({', '.join(self.signature.parameters)})",
@@ -105,27 +130,17 @@ class Specializing:
     def results(
         self, inputs: Mapping[str, Any], make: Callable[[tuple[Any, ...], Any], Any]
     ) -> dict[str, Any]:
-        """Each result by name, from ``make(shape, dtype)``. The `dtype` may be None."""
-
-        def one(name: str, described: Any) -> Any:
-            if hasattr(described, "shape") and hasattr(described, "dtype"):
-                return make(tuple(described.shape), described.dtype)
-            if not isinstance(described, tuple | list):
-                raise ArgumentError(
-                    f"outputs[{name!r}] returns {described!r:.100}",
-                    fix="return a shape, a pair of a shape and a dtype, or an array to resemble; "
-                    "for a parameter that is annotated as a list, a list of those.",
-                )
-            if len(described) == 2 and isinstance(described[0], tuple | list):
-                return make(tuple(described[0]), described[1])
-            return make(tuple(described), None)
-
+        """Each result by name, from ``make(shape, dtype)``. The `dtype` may be a name or None."""
         made = {}
         for (name, (describe, wanted)), kind in zip(
             self._outputs.items(), self.returns, strict=True
         ):
             found = describe(**{each: inputs[each] for each in wanted})
-            made[name] = [one(name, each) for each in found] if "[]" in kind else one(name, found)
+            made[name] = (
+                [_result(name, each, make) for each in found]
+                if "[]" in kind
+                else _result(name, found, make)
+            )
         return made
 
     def arguments(self, values: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -77,6 +77,12 @@ class Call:
     ) -> tuple[Call, list[Any]]:
         """The call and its operands. A `repr` tells 1 from 1.0, and 0.0 from -0.0."""
         leaves, structure = jax.tree.flatten(tuple(inputs))
+        for each in leaves:
+            if not is_array(each) and dlpack.is_array(each):
+                raise ArgumentError(
+                    f"{callee.name} is given a {type(each).__name__}, which is no array of JAX",
+                    fix="convert it with `jax.numpy.from_dlpack`.",
+                )
         constants = tuple((_ARRAY, "") if is_array(x) else (x, repr(x)) for x in leaves)
         try:
             hash(constants)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tvm_ffi
 
 import cute
 from cute.runtime import make_fake_compact_tensor
@@ -123,5 +124,7 @@ def test_mistakes():
         cute.jax.custom_op(accumulate, mutates=["xs"])([x], x)
     with pytest.raises(cute.ArgumentError, match="for each of its 2 inputs"):
         jax.grad(lambda x: halving(backward=lambda *_: x)(1.0, x).sum())(x)
+    with refused(cute.ArgumentError, "no array of JAX"):
+        halving()(1.0, tvm_ffi.from_dlpack(np.ones(4)))
     with refused(cute.ArgumentError, "cannot call add_pairs"):
         halving()(x)

@@ -140,3 +140,30 @@ def test_under_torch_compile_with_dynamic_shapes(kind, tmp_path):
     assert traced(torch.ones(6)).tolist() == [3] * 3
     with torch.compiler.set_stance("fail_on_recompile"):
         assert traced(torch.ones(10)).tolist() == [3] * 5
+
+
+def test_lists_of_numbers_and_constants_with_an_int_default():
+    @cute.jit
+    def affine(x, y, terms: tuple[int, int] = (2, 3), scale: cute.Constexpr = 1):
+        y[0] = (x[0] * terms[0] + terms[1]) * scale
+
+    def reverse(ctx, gradient):
+        terms, scale = ctx.scalars
+        return gradient * terms[0] * scale, None, None
+
+    operator = custom_op("ops::affine", affine, outputs={"y": lambda x: x}, backward=reverse)
+    x = torch.ones(1, requires_grad=True)
+    assert operator(x).tolist() == [5] and operator(x, (4, 1), 0.5).tolist() == [2.5]
+    assert torch.autograd.grad(operator(x, (4, 1), 0.5), x)[0].tolist() == [2]
+
+
+def test_what_describes_a_result_is_checked():
+    def call(describe):
+        return custom_op("ops::described", add_pairs, outputs={"y": describe})(torch.ones(2))
+
+    assert call(lambda: ((1,), cute.Float64)).dtype == torch.float64
+    for wrong in [(0.5,), (-1,), (1, torch.float32), ((1,), "real"), 1]:
+        with refused(cute.ArgumentError, "outputs['y'] returns"):
+            call(lambda: wrong)  # noqa: B023
+    with refused(cute.ArgumentError, "no function of"):
+        call(torch.empty_like)
