@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import reduce
 from itertools import accumulate, starmap
 from math import gcd, prod
@@ -181,14 +181,15 @@ class _Replay:
             call.function(*bound.args, **bound.kwargs)
 
 
-def _as_result(returned: Placeholder, recorded: Recording) -> Placeholder:
-    """What is all of an allocation is allocated in its place. Any other view is copied."""
-    base = returned.base
-    if base is None or (
-        base in recorded.allocated
-        and returned.is_row_major
-        and prod(base.shape) == prod(returned.shape)
-    ):
+def _as_result(
+    returned: Placeholder, recorded: Recording, earlier: Container[Placeholder]
+) -> Placeholder:
+    """What is all of an allocation is allocated in its place, once. Anything else is copied."""
+    base = returned.base or returned
+    is_whole = base is returned or (
+        returned.is_row_major and prod(base.shape) == prod(returned.shape)
+    )
+    if is_whole and base in recorded.allocated and base not in earlier:
         return returned
     new: Placeholder = Result(returned.described.dtype, returned.shape).allocate(returned)
     source, target = (each[None, None] if each.ndim < 2 else each for each in (returned, new))
@@ -224,13 +225,21 @@ def _machine(arch: str | None, device: tuple[int, int] | None) -> tuple[variants
 
 
 def _map_arrays(replace: Callable[[str, Any], Any], name: str, value: Any) -> Any:
-    if isinstance(value, TensorArgument) or dlpack.is_array(value):
+    if isinstance(value, TensorArgument | Placeholder) or dlpack.is_array(value):
         return replace(name, value)
+    if isinstance(value, dict):
+        return dict(zip(value, _map_arrays(replace, name, list(value.values())), strict=True))
     if not isinstance(value, tuple | list):
         return value
     fields = getattr(value, "_fields", range(len(value)))
     items = [_map_arrays(replace, f"{name}_{key}", x) for key, x in zip(fields, value, strict=True)]
     return getattr(value, "_make", type(value))(items)
+
+
+def _arrays_in(name: str, value: Any) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+    _map_arrays(lambda *named: found.append(named), name, value)
+    return found
 
 
 def _compile(
@@ -286,7 +295,8 @@ def compile(
 
     Returns:
         A function of the tensors alone, in the order of their parameters. It allocates the results
-        and any workspace, and returns the results. It has no derivative.
+        and any workspace, and returns the results: one, or a flat tuple, without any that is an
+        argument. It has no derivative.
 
     Raises:
         ArgumentError: The function refuses these arguments, or needs the value of a `sym_int`.
@@ -306,19 +316,26 @@ def compile(
         ) from None
     stated: dict[str, TensorArgument] = {}
     for name, value in bound.arguments.items():
-        _map_arrays(lambda key, x: stated.setdefault(key, _stated(x, key)), name, value)
+        for key, array in _arrays_in(name, value):
+            if key in stated:
+                raise cute.ArgumentError(
+                    f"two tensors would have the name `{key}`", fix="rename a parameter."
+                )
+            stated[key] = _stated(array, key)
     device = next((each.description.device for each in stated.values() if each.description), None)
     machine, is_cpu = _machine(arch, device)
     place = (dlpack.CPU if is_cpu else dlpack.CUDA, 0)
     inputs = {name: Placeholder(_described(each, place)) for name, each in stated.items()}
     for name, value in bound.arguments.items():
         bound.arguments[name] = _map_arrays(lambda key, _: inputs[key], name, value)
+    results: dict[Placeholder, Placeholder] = {}
     token = recording.active.set(recorded := Recording(machine))
     try:
         returned = function(*bound.args, **bound.kwargs)
-        items = returned if isinstance(returned, tuple | list) else [returned]
-        arrays = [x for x in items if isinstance(x, Placeholder) and x not in inputs.values()]
-        results = {x.base or x: x for x in (_as_result(each, recorded) for each in arrays)}
+        for _, each in _arrays_in("result", returned):
+            if isinstance(each, Placeholder) and each not in inputs.values():
+                result = _as_result(each, recorded, results)
+                results[result.base or result] = result
     finally:
         recording.active.reset(token)
 

@@ -26,6 +26,11 @@ _MAX_PLANS = 1024
 
 def check_torch_tensors(function: str, **arrays: Any) -> None:
     """For a function that also calls PyTorch's operators. A bias may be None."""
+    if any(isinstance(each, recording.Placeholder) for each in arrays.values()):
+        raise cute.ArgumentError(
+            f"{function} also calls PyTorch's operators, so it cannot be compiled by itself",
+            fix="use torch.compile or torch.export.",
+        )
     for name, array in arrays.items():
         is_optional = array is None and name.endswith("bias")
         if not is_optional and not hasattr(array, "requires_grad"):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import cute
 from cute.compiler.decorators import Call
@@ -18,6 +18,10 @@ from cute.runtime.dlpack import Array
 
 _SMALLEST_LIMIT = 1 << 20
 """A plan that compares a size with this or more is checking a limit, which a call then checks."""
+_ONLY_THE_LIBRARY = (
+    "in what cute.kernels.compile takes, use only the library's functions, indexing, `.mT` and "
+    "`.reshape`."
+)
 
 
 class Size:
@@ -93,6 +97,7 @@ class Placeholder:
     described: Array
     base: Placeholder | None = None
     offset: int = 0
+    _hint = _ONLY_THE_LIBRARY
 
     def __post_init__(self) -> None:
         self.shape, self.ndim = self.described.shape, len(self.described.shape)
@@ -148,6 +153,15 @@ class Placeholder:
                 fix="compile for a row-major tensor.",
             )
         return self._view(extents, _row_major(extents))
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise cute.ArgumentError(
+            "a function that is being compiled computes outside the library", fix=_ONLY_THE_LIBRARY
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __rmatmul__ = __setitem__ = _refuse
+    __torch_function__: ClassVar[Any] = classmethod(_refuse)
 
     def __cute_empty__(self, dtype: Any, shape: Sequence[Any], strides: Sequence[Any]) -> Any:
         """`runtime.outputs.empty` calls this."""

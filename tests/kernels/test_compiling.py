@@ -146,3 +146,25 @@ def test_a_size_that_the_plan_reads_must_be_stated():
             kernels.compile(function, *given, arch="sm_90a")
     with refused(cute.ArgumentError, "does not take"):
         kernels.compile(kernels.softmax, rows(cute.Int32, 4, 4))
+
+
+@pytest.mark.slow
+def test_containers_of_arguments_and_results():
+    def function(**given):
+        y = kernels.softmax(given["x"])
+        return y, {"again": y, "nested": [kernels.transpose(y)]}
+
+    x = torch.randn(2, 4)
+    y = x.softmax(1)
+    torch.testing.assert_close(kernels.compile(function, x=x)(x), (y, y, y.T))
+
+
+def test_only_the_library_can_be_compiled():
+    x = half(2, 16)
+    for function in (lambda x: x + 1, lambda x: torch.relu(x), lambda x: x.float()):
+        with refused(cute.ArgumentError, "only the library's functions"):
+            kernels.compile(function, x)
+    with refused(cute.ArgumentError, "also calls PyTorch's operators"):
+        kernels.compile(kernels.linear_cross_entropy, x, x, torch.tensor([0, 1]))
+    with refused(cute.ArgumentError, "`x_0`"):
+        kernels.compile(lambda x, x_0: None, [x], x)
