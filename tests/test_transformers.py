@@ -210,6 +210,15 @@ def test_checkpoints_copies_and_unpatching(tmp_path):
         assert torch.equal(clone.float()(**batch).logits, exact(**batch).logits)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_sparse_and_nested_inputs_take_pytorchs_code():
+    layer, x = torch.nn.Linear(16, 16, dtype=BF16), torch.randn(8, 16, dtype=BF16)
+    wanted = layer.requires_grad_(False)(x)
+    cute.transformers.patch(layer)
+    assert error([layer(x.to_sparse())], [wanted]) < 0.01
+    assert error(layer(torch.nested.nested_tensor([x[:3], x[3:]])).unbind(), [wanted]) < 0.01
+
+
 def test_what_is_not_recognised_is_reported():
     config = transformers.AutoConfig.for_model("llama", **TINY, hidden_act="relu2")
     report = cute.transformers.patch(transformers.AutoModelForCausalLM.from_config(config))

@@ -42,7 +42,8 @@ def can_bypass(*modules: Any) -> bool:
 
 def is_plain(x: Any) -> bool:
     """Whether the kernels can read it. A subclass, such as a quantized weight, has its own ways."""
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and (x.is_cuda or x.is_cpu)
+    is_here = type(x) in (torch.Tensor, torch.nn.Parameter) and (x.is_cuda or x.is_cpu)
+    return is_here and x.layout == torch.strided and not x.is_nested
 
 
 def compute_type(x: Any) -> Any:
