@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import cute
 from cute import kernels
+from tests.helpers import refused
 
 pytestmark = pytest.mark.slow
 BF16 = torch.bfloat16
@@ -60,6 +62,25 @@ def test_per_sample_gradients():
     weight, x = torch.randn(16, 16), torch.randn(8, 3, 16)
     found = [torch.vmap(torch.func.grad(f, (0, 1)), (None, 1))(weight, x) for f in (ours, theirs)]
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gated_linear", "linear_cross_entropy"])
+def test_a_second_derivative_is_refused_and_not_zero(name):
+    """These save results of their own for the backward pass."""
+    x, weight = torch.randn(2, 16, 16, dtype=torch.bfloat16).unbind()
+    last = weight if name == "gated_linear" else torch.arange(16)
+
+    def loss(x):
+        return getattr(kernels, name)(x, weight, last).sum()
+
+    with refused(cute.ArgumentError):
+        torch.autograd.functional.hvp(loss, x, x)
+    with refused(cute.ArgumentError):
+        torch.func.grad(lambda x: torch.func.grad(loss)(x).sum())(x)
+    (wanted,) = torch.autograd.grad(loss(x.requires_grad_()), x)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(torch.autograd.grad(compiled(x), x)[0], wanted)
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(x.detach()[None])[0], wanted)
 
 
 def test_jacobian():

@@ -75,11 +75,17 @@ def _plan(*_: Any) -> Launch:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.options, ctx.has_gradients = inputs[4:6], inputs[7:]
     ctx.save_for_backward(*inputs[:3], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dloss: Any, *_: Any) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, dloss: Any, *of_gradients: Any) -> tuple[Any, ...]:
+    if any(each is not None for each in of_gradients):
+        raise cute.ArgumentError(
+            "linear_cross_entropy has no second derivative",
+            fix="use PyTorch's `linear` and `cross_entropy` for that.",
+        )
+    if dloss is None:
+        return (None,) * 9
     (x, weight, target, dx, dweight), needs = ctx.saved_tensors, ctx.needs_input_grad[:2]
     if all(has or not is_needed for has, is_needed in zip(ctx.has_gradients, needs, strict=True)):
         dx, dweight = dx * dloss, dweight * dloss
