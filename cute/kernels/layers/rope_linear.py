@@ -53,7 +53,7 @@ def rope_gemm(
     config: cute.Constexpr[Config],
     pairs: cute.Constexpr[int],
 ) -> None:
-    epilogue = Epilogue(out, bias, transform=Rotation(cos, sin, pairs).apply)
+    epilogue = Epilogue(out, bias, transform=Rotation(cos, sin, pairs))
     launch_gemm(Mainloop(x, transposed(weight), config), epilogue, partials)
 
 

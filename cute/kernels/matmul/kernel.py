@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import cute
 from cute import arch, tile
@@ -72,6 +72,12 @@ def _as_float(x: Tile) -> Any:
     return (x.to(cute.Int32) + base.bitcast(cute.Int32)).bitcast(cute.Float32) - base
 
 
+class Transform(Protocol):
+    """An object, because a kernel's arguments do not include the tensors of a bound method."""
+
+    def apply(self, x: Tile, coord: TileCoord) -> Tile: ...
+
+
 class Epilogue(NamedTuple):
     """Writes ``activation(acc * scale_a * scale_b + bias) * factor + addend``.
 
@@ -86,14 +92,14 @@ class Epilogue(NamedTuple):
     factor: cute.Tensor | None = None
     activation: Callable[[Tile], Tile] | None = None
     addend: cute.Tensor | None = None
-    transform: Callable[[Tile, TileCoord], Tile] | None = None
+    transform: Transform | None = None
 
     def finish(self, x: Tile, coord: TileCoord, *, evict_first: bool = False) -> None:
         for scale in (self.scale_a, self.scale_b):
             x = x if scale is None else x * _load_broadcast(x, scale, coord)
         x = x if self.bias is None else x + _load_broadcast(x, self.bias, coord)
         x = x if self.activation is None else self.activation(x)
-        x = x if self.transform is None else self.transform(x, coord)
+        x = x if self.transform is None else self.transform.apply(x, coord)
         x = x if self.factor is None else x * _load_broadcast(x, self.factor, coord)
         end = None if coord.end is None else (coord.end, None)
         at = coord.at(self.out, coord.row, coord.column)
