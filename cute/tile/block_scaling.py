@@ -34,7 +34,9 @@ _Multiply = Callable[[Tile, Tile, Tile | None], Tile]
 _Scales = tuple[Tile | None, Tile | None]
 _SHORTEST_PRODUCT, _LONG_BLOCK = 16, 128
 """A block's product is scaled only from the first length along K, and always from the second."""
-_SLICE, _MOST_VALUES = 64, 128
+_SLICE = 128
+"""How much of K is dequantized at a time. Slices of 64 were 5% slower on an H200."""
+_MMA_ROWS, _MOST_VALUES = 64, 128
 
 
 def unpacked(a: Tile, b: Tile) -> tuple[Tile, Tile]:
@@ -90,7 +92,7 @@ def scaled_gemm(
     is_exact = _fits_bfloat16(a, scale_a) and _fits_bfloat16(b, scale_b)
     if block < min(depth, _SHORTEST_PRODUCT) or (is_exact and block < _LONG_BLOCK):
         dtype = BFloat16 if is_exact and acc.dtype is Float32 else acc.dtype
-        if scale_a is None and scale_b is not None and n % _SLICE == 0 and not split:
+        if scale_a is None and scale_b is not None and n % _MMA_ROWS == 0 and not split:
             # Only the first operand can stay in registers, so this computes the transpose.
             return _dequantizing(b.T, a.T, acc.T, (scale_b.T, None), dtype, multiply).T
         return _dequantizing(a, b, acc, scales, dtype, multiply)

@@ -232,7 +232,7 @@ def test_slices_of_dequantized_weights_share_one_wait(checked, device):
     x, y = numbers(32, 1024, dtype=torch.bfloat16), torch.zeros(64, 32)
     found = instructions(run(kernel, x, weights, scales, y, device=device))
     assert torch.equal(y, w @ x.float().T)
-    assert (found["wgmma.commit_group"], found["wgmma.wait_group"]) == (4, 1)
+    assert (found["wgmma.commit_group"], found["wgmma.wait_group"]) == (2, 1)
 
 
 def test_every_e8m0_code_becomes_its_bfloat16(results):  # noqa: F811
