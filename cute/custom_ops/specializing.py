@@ -65,7 +65,7 @@ def _result(name: str, described: Any, make: Callable[[tuple[Any, ...], Any], An
     shape, dtype = described if is_pair else (described, None)
     if is_sequence and _is_shape(shape):
         with suppress(AttributeError, TypeError):  # The framework knows no such dtype.
-            return make(tuple(shape), NAMES.get(dtype, dtype))
+            return make(tuple(shape), None if dtype is None else NAMES.get(dtype, dtype))
     raise ArgumentError(
         f"outputs[{name!r}] returns {described!r:.100}",
         fix="return a tuple of integers from 0 up, a pair of that and a dtype, or an array to "

@@ -154,7 +154,7 @@ class Placeholder:
             )
         return self._view(extents, _row_major(extents))
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self: Any, /, *_: Any, **__: Any) -> NoReturn:
         raise cute.ArgumentError(
             "a function that is being compiled computes outside the library", fix=_ONLY_THE_LIBRARY
         )
