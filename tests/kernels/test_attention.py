@@ -82,9 +82,10 @@ def test_dq_can_be_summed_atomically(heads, machine, device, head_dim):
 
 
 @pytest.mark.slow
-def test_three_warpgroups_take_long_sequences_of_short_heads(heads, machine):
-    machine()
-    compare_with_pytorch(heads, (1, 2, 380, 64), 1, 270, torch.bfloat16, causal=False)
+@pytest.mark.parametrize("queries", [380, 197])
+def test_three_or_four_warpgroups_take_short_heads(heads, machine, queries):
+    machine("sm_90a", 2)
+    compare_with_pytorch(heads, (1, 2, queries, 64), 1, 270, torch.bfloat16, causal=False)
 
 
 @only_on_a_gpu

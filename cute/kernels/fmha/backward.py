@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
-from cute.kernels.fmha.config import Config
+from cute.kernels.fmha.config import DQ_REGISTERS, Config
 from cute.kernels.fmha.forward import LSE, ROW_MAX, ROW_SUM, Outputs
 from cute.kernels.fmha.masks import TileRange
 from cute.kernels.fmha.online_softmax import Exponent, Scale, exp2, reciprocal
@@ -227,6 +227,14 @@ def _dropped(x: Tile, factors: Tile | None) -> Any:
     return x if factors is None else x * factors
 
 
+def _add_to_dq(dscores: Tile, keys: Tile, sums: Any, at: tuple[Any, ...]) -> None:
+    """This needs every warpgroup's part of dS. In a role of its own, it makes none wait."""
+    with tile.role("dq", registers=DQ_REGISTERS, stages=2):
+        for first in range(0, keys.shape[1], _DQ_COLUMNS):
+            part = tile.gemm(dscores.T, keys[:, first : first + _DQ_COLUMNS])
+            tile.atomic_add(sums, part, (*at, first))
+
+
 @cute.kernel
 def keys_kernel(
     tiling: Tiling,
@@ -240,7 +248,9 @@ def keys_kernel(
     (q, k, v, *_), (m, n, (key_dim, value_dim), *_) = operands, (config := tiling.config)
     scoring, grouping = operands.scoring, config.grouping
     scale, dropout = scoring.softmax_scale, scoring.dropout
-    (rows, _), adds_dq = tiling.own(), statistics.dq_sums is not None
+    (rows, _), adds_dq = tiling.own(), config.adds_dq
+    # With too few registers for both S and dP, the weights are rounded before dP is computed.
+    is_serial = adds_dq and not config.starts_dv_early
     band_mask, first_head = operands.mask_of_keys(rows.span), rows.head * operands.group
     span = band_mask.columns
     anchor = span.end if operands.counts_back else span.start
@@ -264,7 +274,6 @@ def keys_kernel(
             pairs = Pairs(columns, rows, is_transposed=True)
             queries, grad_out = columns.load(q, key_dim), columns.load(dout, value_dim)
             lse2, delta = (statistics.read(operands, columns, x) for x in (_LSE2, _DELTA))
-            is_serial = config.dq_registers and not config.starts_dv_early
             scores = tile.gemm(keys, queries.T)
             dscores = None if is_serial else tile.gemm(values, grad_out.T)
             scores, slope = scoring.modified(scores, pairs)
@@ -283,19 +292,11 @@ def keys_kernel(
             dscores = through_slope(dscores, slope).to(keys.dtype)
             if not (config.starts_dv_early or is_serial):
                 dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
-            if adds_dq and config.dq_registers:
-                with tile.role("dq", registers=config.dq_registers, stages=2):
-                    for first in cute.range_constexpr(0, key_dim, _DQ_COLUMNS):
-                        dq = tile.gemm(dscores.T, keys[:, first : first + _DQ_COLUMNS])
-                        tile.atomic_add(
-                            statistics.dq_sums, dq, (*statistics.place_of(operands, columns), first)
-                        )
-            dq = tile.gemm(dscores.T, keys) if adds_dq and not config.dq_registers else None  # type: ignore[assignment]
-            dk_acc = tile.gemm(dscores, queries, dk_acc)
-            if dq is not None:  # This runs beside the GEMM for dK.
-                tile.atomic_add(
-                    statistics.dq_sums, dq, (*statistics.place_of(operands, columns), 0)
+            if adds_dq:
+                _add_to_dq(
+                    dscores, keys, statistics.dq_sums, statistics.place_of(operands, columns)
                 )
+            dk_acc = tile.gemm(dscores, queries, dk_acc)
     for target, acc in ((gradients.k, dk_acc * scoring.scale.value), (gradients.v, dv_acc)):
         rows.store(target, without_padding(rows, acc) if operands.keys.has_padding else acc)
 

@@ -14,11 +14,13 @@ from cute.kernels.variants import Machine
 
 MAX_HEAD_DIM, LONG_HEAD_DIM = 512, 256
 STAGES = 2
+DQ_REGISTERS = 64
+"""Those of each thread that adds to dQ, which the dK/dV kernel's others give up."""
 _PANEL = 64
 _WIDTHS = (128, 64, 32, 16)
 _REGISTERS_FOR_TILES, _MOST_REGISTERS = 192, 208
 _BYTES_BESIDE_TILES = 1024
-_THREE_WARPGROUPS, _MOST_PADDING = 192, 0.04
+_MOST_PADDING = 0.04
 
 
 class Config(NamedTuple):
@@ -32,7 +34,7 @@ class Config(NamedTuple):
     are those of `OnlineSoftmax`; with 0, they suit the threads. With `looks_ahead`, each
     iteration's Q K^T runs beside the exponentials of the iteration before. With `evicts_keys`, no
     other block reads the same keys, so they may leave L2 first. With `has_bias_stages`, TMA loads
-    the bias as it does the keys.
+    the bias as it does the keys. With `adds_dq`, the dK/dV kernel also adds its part to dQ.
     """
 
     rows: int
@@ -48,7 +50,7 @@ class Config(NamedTuple):
     is_transposed: bool = False
     partial_sums: int = 0
     looks_ahead: bool = False
-    dq_registers: int = 0
+    adds_dq: bool = False
     evicts_keys: bool = False
     has_bias_stages: bool = False
 
@@ -56,7 +58,7 @@ class Config(NamedTuple):
     def starts_dv_early(self) -> bool:
         """Whether the dK/dV kernel has the registers to accumulate dV while it computes dS."""
         values = self.rows * (sum(self.head_dims) + 2.5 * self.width)
-        most = _MOST_REGISTERS - self.dq_registers // 2
+        most = _MOST_REGISTERS - self.adds_dq * DQ_REGISTERS // 2
         return self.threads == 2 * self.rows > 128 and values / self.threads <= most
 
     def pipelined(self, *bounds: Any) -> Any:
@@ -146,16 +148,21 @@ def forward(
     return _fitted(machine, config, head_dims[0], lambda n: head_dims[1] + 1.5 * n)
 
 
-def for_short_heads(machine: Machine, config: Config, queries: int | None) -> Config:
+def for_short_heads(machine: Machine, config: Config, heads: int, queries: int) -> Config:
     """At head dimension 64, the exponentials take as long as the MMAs, so more must overlap.
 
-    It needs registers that only plain scores leave free. `queries` is their number, if each sees
-    every key.
+    It needs registers that only plain scores leave free. If every query sees every key, there are
+    `queries` in each of `heads` heads. Otherwise both are 0.
     """
     if not has_wgmma(machine) or machine.runs_loops or config[:3] != (128, 128, (64, 64)):
         return config
-    if queries and cute.round_up(queries, _THREE_WARPGROUPS) <= (1 + _MOST_PADDING) * queries:
-        return config._replace(rows=_THREE_WARPGROUPS, threads=2 * _THREE_WARPGROUPS)
+    three = config._replace(rows=192, threads=384)
+    four = Config(256, 64, config.head_dims, 512, stages=3)
+    for each in (three, four):  # More warpgroups overlap more, if their tiles fill the GPU.
+        tiles, needed = cute.ceil_div(queries, each.rows), cute.round_up(queries, config.rows)
+        is_full = tiles * each.rows <= (1 + _MOST_PADDING) * needed
+        if is_full and heads * tiles >= machine.multiprocessors:
+            return each
     return config._replace(overlap=False, looks_ahead=True)
 
 
@@ -187,6 +194,6 @@ def can_add_dq(machine: Machine, head_dims: tuple[int, int]) -> bool:
     return has_wgmma(machine) and max(head_dims) <= 128 and not machine.runs_loops
 
 
-def for_statistics(head_dims: tuple[int, int]) -> Config:
-    """The configuration of the kernels that run before and after one that adds to dQ."""
-    return Config(64, 0, head_dims, 256)
+def with_atomics(dkv: Config) -> tuple[Config, Config]:
+    """The configurations of the kernels around one that adds to dQ, and of that kernel."""
+    return Config(64, 0, dkv.head_dims, 256), dkv._replace(width=64, adds_dq=True)

@@ -100,7 +100,7 @@ def attention(
         batch_invariant: Make each sequence's result independent of the rest of the batch, bit for
             bit.
         deterministic: With False, the backward pass may sum the gradient of `q` with atomics. That
-            is faster on Hopper, but the last bits can differ from run to run.
+            is faster for long sequences on Hopper, but the last bits can differ from run to run.
         return_lse: Also return the log-sum-exp of each query's scores.
         out: An array to write the result to. Such a call has no gradient.
 

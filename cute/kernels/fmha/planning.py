@@ -184,8 +184,11 @@ def plan_forward(variation: Variation, given: Given) -> Call | None:
         and k.dtype.width == 16
     ):
         sees_all = min(given.before, given.after) >= MAX_LENGTH and variation.may_split
-        is_known = sees_all and isinstance(q.shape[2], int) and not given.batch_invariant
-        tiles = config.for_short_heads(machine, tiles, q.shape[2] if is_known else None)
+        is_known = (
+            sees_all and all(isinstance(x, int) for x in q.shape) and not given.batch_invariant
+        )
+        sizes = (q.shape[0] * q.shape[1], q.shape[2]) if is_known else (0, 0)
+        tiles = config.for_short_heads(machine, tiles, *sizes)
     tiles = tiles._replace(has_bias_stages=_can_stage_bias(given, machine, tiles))
     sequences = variation.sequences(given, tiles, None)
     operands = _operands(
@@ -212,9 +215,9 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
         return None
     machine, head_dims, scoring = _prepared(variation, given)
     dq_tiles, dkv_tiles = variation.backward_tiles(given, machine, head_dims)
-    adds_dq = not (given.deterministic or given.needs_bias or given.key_starts)
+    adds_dq = scoring.is_plain and not (given.deterministic or given.key_starts)
     if adds_dq := adds_dq and config.can_add_dq(machine, head_dims):
-        dq_tiles = config.for_statistics(head_dims)
+        dq_tiles, dkv_tiles = config.with_atomics(dkv_tiles)
     if variation.may_split and not scoring.mask_mod:
         if adds_dq or max(head_dims) <= 64:  # Else it gains nothing, as no next tile fits.
             dkv_tiles = config.persistent(machine, dkv_tiles)
@@ -223,8 +226,6 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
     tiles = dq_tiles, dkv_tiles
     lists = tuple(
         variation.lists(given, each, scoring.mask_mod, of_keys=of_keys)
-        if of_keys or not adds_dq
-        else None
         for each, of_keys in ((dq_tiles, False), (dkv_tiles, True))
     )
     sequences = variation.sequences(given, dq_tiles, dkv_tiles)

@@ -40,8 +40,6 @@ class Alloc(TileOp):
     `depths`, allocate-memory multiplies its stages by the first of them that fits.
     """
 
-    overlaps_mma = True
-
     def lower(self, node: Node, gpu: Any) -> SharedArray:
         """The CPU's checker keeps accesses inside the buffer, and quotes this line for it."""
         var, start = node.result, node["offset"]

@@ -128,17 +128,6 @@ class _Buffers:
         layout = self._layout(root)
         return self._backend.can_read_in_place(layout, window.axes[k_axis] == layout.axis)
 
-    def _is_also_transposed(self, a: Var) -> bool:
-        """Whether it is the transpose of another MMA's A. Registers can hold only one of them.
-
-        The instruction can then transpose a copy in shared memory.
-        """
-        root, window = views.root_of(a), views.window_of(a)
-        if not (window and window.axes == (1, 0) and a.shape == root.shape[::-1]):
-            return False
-        is_direct = any(x.name == "tile.mma" and x["a"] is root for x in root.users)
-        return is_direct and self._backend.can_read_in_place(self._layout(root), False)
-
     def _copy_of(self, var: Var, axis: int) -> Var:
         """It is made as soon as the tile is, and so not in each iteration of an inner loop."""
         is_result = var.node.block is var.block
@@ -164,14 +153,10 @@ class _Buffers:
             if mma.get(f"{name}_in_registers"):  # A back end's pass has chosen that.
                 continue
             if not self._can_read_in_place(mma[name], k_axis, tiling):
-                if name == "a" and tiling.is_async and self._is_also_transposed(mma[name]):
-                    copy = self._copy_of(views.root_of(mma[name]), 1)
-                    update(mma, a=views.same_view_of(mma[name], copy, InsertionPoint.before(mma)))
-                elif name == "a" and tiling.atom:
+                if name == "a" and tiling.atom:
                     mma.named["a_in_registers"] = True
                     continue
-                else:
-                    update(mma, **{name: self._copy_of(mma[name], k_axis)})
+                update(mma, **{name: self._copy_of(mma[name], k_axis)})
             root, unit = views.root_of(mma[name]), 0
             if window := views.window_of(mma[name]):
                 unit = window.starts[axis := self._contiguous_axis(root)]

@@ -21,7 +21,13 @@ from cute.tile.ir.editing import InsertionPoint
 from cute.tile.ir.graph import Block, Kernel, Node, Var
 
 _WORK = ("tile.pointwise", "tile.reduce")
-_PREPARATIONS = ("tile.pipeline_wait", "tile.subview", "tile.fragment_load", "tile.mbarrier_wait")
+_PREPARATIONS = (
+    "tile.alloc",
+    "tile.pipeline_wait",
+    "tile.subview",
+    "tile.fragment_load",
+    "tile.mbarrier_wait",
+)
 """Ops that get the next op's operands ready. They share its wait."""
 
 

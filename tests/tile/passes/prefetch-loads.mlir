@@ -1,14 +1,13 @@
-// Of the loads that have two stages, only the one that is read once is prefetched.
+// There is no room for a second stage of the queries, so they are prefetched. The others are not.
 // RUN: cute opt %s --arch sm_90a --passes prefetch-loads | FileCheck %s --check-prefix CHECK
 
-// CHECK-NOT: prefetch = true
-// CHECK: "tile.async_copy"{{.*}}evict_first = true{{.*}}prefetch = true
+// CHECK: "tile.async_copy"{{.*}}prefetch = true{{.*}}"(128,64)"
 // CHECK-NOT: prefetch = true
 
 !matrix = !cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>
 module attributes {gpu.container_module} {
   gpu.module @kernels {
-    gpu.func @chain_0(%arg0: !matrix, %arg1: !matrix, %arg2: !matrix) kernel attributes {cute.block = array<i32: 256, 1, 1>, cute.min_blocks = 0 : i32, cute.shared_bytes = 0 : i32, tile.multiprocessors = 2 : i64, tile.pure} {
+    gpu.func @chain_0(%arg0: !matrix, %arg1: !matrix, %arg2: !matrix) kernel attributes {cute.block = array<i32: 256, 1, 1>, cute.min_blocks = 0 : i32, cute.shared_bytes = 160000 : i32, tile.multiprocessors = 2 : i64, tile.pure} {
       %0 = "cute.iterator_of"(%arg0) : (!matrix) -> !cute.ptr<"f16", "gmem", 16 : i64, "">
       %2 = "cute.iterator_of"(%arg1) : (!matrix) -> !cute.ptr<"f16", "gmem", 16 : i64, "">
       %4 = "cute.iterator_of"(%arg2) : (!matrix) -> !cute.ptr<"f16", "gmem", 16 : i64, "">
@@ -26,7 +25,7 @@ module attributes {gpu.container_module} {
         %14 = arith.muli %arg3, %c64_i32 : i32
         %15 = "cute.make_tensor"(%2, %6) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
         %16 = "cute.make_coord"(%14) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(?{div=64},0)">
-        %17 = "tile.load"(%15, %16) {axes = "(0,1)", evict_first = true, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=64},0)">) -> !tile.value<"f16", "(64,64)">
+        %17 = "tile.load"(%15, %16) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=64},0)">) -> !tile.value<"f16", "(64,64)">
         %18 = "tile.transpose"(%17) {order = "(1,0)"} : (!tile.value<"f16", "(64,64)">) -> !tile.value<"f16", "(64,64)">
         %19 = "tile.gemm"(%9, %18, %10) {split = "()"} : (!tile.value<"f16", "(128,64)">, !tile.value<"f16", "(64,64)">, !tile.value<"f32", "(128,64)">) -> !tile.value<"f32", "(128,64)">
         %cst_0 = arith.constant 5.000000e-01 : f32

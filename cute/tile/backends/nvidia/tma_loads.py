@@ -38,8 +38,6 @@ from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import for_range, when
 from cute.tile.lowering.launch import Host, is_empty
 
-_FEW_STAGES = 2
-
 
 class Descriptor(NamedTuple):
     """TMA faults at the null address of an empty tensor, even for a box that is all outside it."""
@@ -155,7 +153,10 @@ def prefetch(node: Node, gpu: Emitter) -> None:
 
 
 def prefetch_loads(kernel: Kernel, backend: TileBackend) -> None:
-    """Let a load that must wait long for its stage bring its tile into L2 meanwhile."""
+    """Let a load with one stage bring its tile into L2 while it waits for that stage.
+
+    With two stages, prefetching costs a memory-bound loop a tenth of its bandwidth.
+    """
     for copy in kernel.ops("tile.async_copy"):
         if copy["engine"] != Tma.name or not copy.is_in_loop or copy["window"]:
             continue
@@ -163,10 +164,8 @@ def prefetch_loads(kernel: Kernel, backend: TileBackend) -> None:
             views.allocation_of(copy["dst"]).kind.stages,
             copy["dst"].node["index"].node,
         )
-        # A tile that is read once comes from DRAM, which takes longer than a second stage hides.
-        is_late = stages <= (_FEW_STAGES if copy["evict_first"] else 1)
         places = filter(None, (copy["at"], copy["end"]))
-        if is_late and all(each.node.position < acquire.position for each in places):
+        if stages == 1 and all(each.node.position < acquire.position for each in places):
             copy.named["prefetch"] = True
 
 
