@@ -74,11 +74,15 @@ def test_dq_can_be_summed_atomically(heads, machine, device, head_dim):
     machine()
     q, k = heads(1, 2, 190, head_dim) + 4, heads(1, 1, 270, head_dim) - 4
     inputs, grad_out = (q, k, heads(1, 1, 270, head_dim)), heads(1, 2, 190, head_dim)
-    for options in ({}, {"causal": True, "key_lengths": torch.tensor([200], device=device)}):
+    padded = {"causal": True, "key_lengths": torch.tensor([150], device=device)}
+    causal = band_mask(190, 270, high=0) & (torch.arange(270) < 150)
+    for options, visible in (({}, band_mask(190, 270)), (padded, causal)):
         both = (partial(attention, **options, deterministic=each) for each in (False, True))
-        ours, wanted = (with_gradients(each, inputs, grad_out) for each in both)
-        for own, right in zip(ours, wanted, strict=True):
-            check_close(own, right.double())
+        ours, default = (with_gradients(each, inputs, grad_out) for each in both)
+        reference = partial(lambda *x, visible: exact(*x, visible)[0], visible=visible)
+        wanted = with_gradients(reference, [x.double() for x in inputs], grad_out)
+        for own, other, right in zip(ours, default, wanted, strict=True):
+            assert error(own, right) <= 2 * error(other, right)
 
 
 @pytest.mark.slow
