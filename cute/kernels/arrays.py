@@ -51,7 +51,7 @@ class Result(NamedTuple):
 
 def order_of(array: Array) -> tuple[int, ...]:
     """The `Result.order` that keeps the order in memory of all but the last mode of `array`."""
-    *strides, _ = array.strides
+    strides = array.strides[:-1]
     if any(hasattr(stride, "symbols") or stride <= 0 for stride in strides):
         return ()  # It is stated with a `sym_int`, broadcast or reversed.
     order = (*sorted(range(len(strides)), key=lambda mode: -strides[mode]), len(strides))
