@@ -34,7 +34,7 @@ def test_readme_example(tmp_path, capsys):
     script = tmp_path / "example.py"
     script.write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
     runpy.run_path(str(script))
-    assert ".entry add_kernel" in capsys.readouterr().out
+    assert capsys.readouterr().out == "True True\n"
 
 
 def test_every_public_name_is_exported():
