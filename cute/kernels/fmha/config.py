@@ -32,9 +32,9 @@ class Config(NamedTuple):
     With a `grouping`, a tile of queries has all the heads that share a key head. `resident` blocks
     must fit in a multiprocessor. For `is_transposed`, see `online_softmax.gemm`. `partial_sums`
     are those of `OnlineSoftmax`; with 0, they suit the threads. With `looks_ahead`, each
-    iteration's Q K^T runs beside the exponentials of the iteration before. With `evicts_keys`, no
-    other block reads the same keys, so they may leave L2 first. With `has_bias_stages`, TMA loads
-    the bias as it does the keys. With `adds_dq`, the dK/dV kernel also adds its part to dQ.
+    iteration's Q K^T runs beside the exponentials of the iteration before. With `has_bias_stages`,
+    TMA loads the bias as it does the keys. With `adds_dq`, the dK/dV kernel also adds its part to
+    dQ.
     """
 
     rows: int
@@ -51,7 +51,6 @@ class Config(NamedTuple):
     partial_sums: int = 0
     looks_ahead: bool = False
     adds_dq: bool = False
-    evicts_keys: bool = False
     has_bias_stages: bool = False
 
     @property

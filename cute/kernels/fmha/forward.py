@@ -106,7 +106,7 @@ def forward_kernel(
         launch_dependents()
         tile_range = outputs.part(tile_range, split)
 
-    queries, hint = rows.load(q, key_dim), {"evict_first": config.evicts_keys}
+    queries = rows.load(q, key_dim)
     half = cute.BFloat16 if queries.dtype.width == 8 else queries.dtype
     partial_sums = config.partial_sums or (MMA_COLUMNS if config.threads <= 2 * m else n)
     softmax = OnlineSoftmax(
@@ -127,13 +127,13 @@ def forward_kernel(
         return softmax.exponents(band_mask.apply(scores, rows, columns))
 
     def accumulate(pending: tuple[Tile, Tile], columns: Any, keys: Any = None) -> None:
-        values = keys[:, :value_dim] if v is None else columns.load(v, value_dim, **hint)
+        values = keys[:, :value_dim] if v is None else columns.load(v, value_dim)
         is_kept = scoring.dropout and scoring.dropout.is_kept(Pairs(rows, columns))
         softmax.accumulate(*pending, values.to(half), is_kept)
 
     if not config.looks_ahead:
         for step in config.pipelined(tile_range.steps):
-            keys = (columns := columns_of(step)).load(k, key_dim, **hint)
+            keys = (columns := columns_of(step)).load(k, key_dim)
             accumulate(exponents(multiply(keys), columns, step), columns, keys)
     elif tile_range.steps > 0:
         pending = exponents(multiply(columns_of(0).load(k, key_dim)), columns_of(0), 0)

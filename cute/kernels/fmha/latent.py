@@ -54,7 +54,7 @@ class Latent(PagedVariation):
         _, queries, heads, _ = given.q.shape
         rows, width, threads, is_transposed = tile_shape(machine, queries * heads)
         tiles = Config(rows, width, head_dims, threads, is_transposed=is_transposed)
-        return tiles._replace(grouping=Grouping(heads, heads), evicts_keys=queries * heads <= rows)
+        return tiles._replace(grouping=Grouping(heads, heads))
 
 
 OPERATORS = Operators(Latent())

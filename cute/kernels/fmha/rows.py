@@ -92,14 +92,14 @@ class Rows(NamedTuple):
     def _at(self) -> tuple[Any, Any, Any]:
         return self.span.batch, self.head, self.span.offset + self.first
 
-    def load(self, x: cute.Tensor, columns: int, *, evict_first: bool = False) -> Any:
+    def load(self, x: cute.Tensor, columns: int) -> Any:
         *at, row = self._at
         end = None
         if self.span.is_bounded:
             if arch.target().has(Feature.TMA):
                 x, *at = _heads_in_one_mode(x, *at)
             end = (*[None] * len(at), self.span.offset + self.span.end, None)
-        return tile.load(x, (*at, row, 0), (self.size, columns), end=end, evict_first=evict_first)
+        return tile.load(x, (*at, row, 0), (self.size, columns), end=end)
 
     def store(self, x: cute.Tensor, value: Tile, column: Any = 0) -> None:
         at, end = [*self._at], None

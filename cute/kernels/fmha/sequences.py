@@ -182,13 +182,13 @@ class PagedRows(NamedTuple):
     def positions(self) -> Any:
         return self.first + tile.iota(self.size)
 
-    def load(self, x: cute.Tensor, columns: int, *, evict_first: bool = False) -> Any:
+    def load(self, x: cute.Tensor, columns: int) -> Any:
         span, table, page_size = self.span, self.pages.table, self.pages.page_size
         if not self.pages.is_gathered:
             index = self.first // page_size
             page = span._replace(batch=table[span.number, index], offset=-index * page_size)
             rows = Rows(page, self.head, self.first, self.size)
-            return rows.load(x, columns, evict_first=evict_first)
+            return rows.load(x, columns)
         positions = self.positions[:, None]
         pages = tile.load(table[span.number, None], positions // page_size)
         at = pages, tile.full((1, 1), self.head), positions % page_size, 0

@@ -78,8 +78,7 @@ class Variation:
             return config.forward(machine, head_dims)
         group = q.shape[1] // k.shape[1]
         grouping = Grouping(group, group) if group > 1 else None
-        tiles = decoding.tiles_for(machine, head_dims, queries * group, grouping, 128)
-        return tiles._replace(evicts_keys=queries * group <= tiles.rows)
+        return decoding.tiles_for(machine, head_dims, queries * group, grouping, 128)
 
     def backward_tiles(
         self, given: Given, machine: Machine, head_dims: tuple[int, int]
