@@ -355,7 +355,7 @@ def test_few_configs_cover_every_length(machine, kept_bytes):
     lengths = [*range(1, 5000), *range(5000, 300_000, 251), 262_144]
     configs = {n: choose_config(machine, n, kept_bytes) for n in lengths}
     assert all(each.is_looped or each.width * each.cluster >= n for n, each in configs.items())
-    assert len(set(configs.values())) <= 32
+    assert len(set(configs.values())) <= 33
     assert machine is HOPPER or {each.cluster for each in configs.values()} == {1}
 
 

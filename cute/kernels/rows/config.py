@@ -68,7 +68,9 @@ class RowConfig(NamedTuple):
         """In a large cluster, stage the rows and halve the threads, for more loads in flight."""
         if self.cluster <= 2 or not self.shared_bytes:
             return self
-        halved = self._replace(is_staged=True, threads=self.threads // 2)
+        threads = cute.round_up(self.threads, 2 * machine.target.warp_size)
+        width = self.width // self.threads * threads
+        halved = self._replace(is_staged=True, threads=threads // 2, width=width)
         return halved.within(machine, _STAGED_REGISTERS)
 
     def count(self, x: Any) -> Any:
@@ -123,7 +125,10 @@ def choose_config(machine: Machine, columns: int, kept_bytes: int) -> RowConfig:
         _power_of_two(-(-columns // (_DEFAULT_THREADS * per_thread))), _largest_cluster(machine)
     )
     warp = machine.target.warp_size
-    threads = warp * _rounded(-(-columns // (cluster * warp * per_thread)))
+    # In the largest cluster, a warp too many idles in each of many blocks, so none is added.
+    warps = -(-columns // (cluster * warp * per_thread))
+    is_exact = cluster == _largest_cluster(machine) > 1 and warps * warp <= _DEFAULT_THREADS
+    threads = warp * (warps if is_exact else _rounded(warps))
     if threads <= _MAX_THREADS:
         shared_bytes = _SHARED_BYTES * (threads <= _DEFAULT_THREADS)
         return RowConfig(1, threads * per_thread, threads, cluster, shared_bytes=shared_bytes)
