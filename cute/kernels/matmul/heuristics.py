@@ -276,6 +276,16 @@ def _step_nanoseconds(problem: Problem, config: Config, costs: Costs) -> float:
     return alone * config.blocks
 
 
+def _edge_step_nanoseconds(problem: Problem, config: Config, costs: Costs) -> float:
+    """An iteration in the last row of tiles. TMA is slow to fill rows past the end with zeros.
+
+    It has been fitted only for the short list.
+    """
+    m, _, k = config.tile
+    missing = -problem.shape[0] % m * problem.has_few_binaries
+    return missing * k * problem.kind.dtype.width / 8 / _ROW_BYTES * costs.zero_fill_ns
+
+
 def _memory_nanoseconds(problem: Problem, config: Config, costs: Costs) -> float:
     """The DRAM time. Data that stays in L2 evicts lines that must first be written back."""
     sizes = [problem.batch * each for each in _step_bytes(problem.kind, problem.shape)]
@@ -331,6 +341,8 @@ def nanoseconds(problem: Problem, tiling: Tiling, costs: Costs) -> float:
         after += costs.reduction_launch_ns + summed / (
             costs.reduction_bandwidth * config.multiprocessors
         )
+    delay = max(_edge_step_nanoseconds(problem, config, costs) - step, 0)
+    compute += delay * -(-steps // (split.parts if split else 1))
     compute *= costs.uneven_tile_factor if _is_uneven(config) else 1
     compute += _exposed_store_nanoseconds(config, waves, steps, costs)
     compute *= (

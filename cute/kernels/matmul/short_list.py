@@ -1,7 +1,7 @@
 """The 16 binaries among which `linear` chooses on Hopper, for 16-bit floats.
 
-They are the set that loses least, by the cost model, against a free choice for the layers of
-language models of 1 to 70 billion parameters, at 16 to 8,192 tokens.
+They were picked from 26 that were timed on an H200, for the layers of a language model of 8
+billion parameters at up to 1,024 tokens. The smallest are kept for smaller layers.
 """
 
 from __future__ import annotations
@@ -23,11 +23,9 @@ class Entry(NamedTuple):
 
 
 SHORT_LIST = (
-    Entry((64, 32), streams=True),
-    Entry((64, 32), streams=True, is_split=True),
+    Entry((32, 64), is_transposed=True, streams=True),
+    Entry((32, 64), is_transposed=True, streams=True, is_split=True),
     Entry((64, 64), streams=True),
-    Entry((128, 64), streams=True, is_split=True),
-    Entry((128, 64), (2, 1), streams=True, is_split=True),
     Entry((80, 128), (2, 1), is_transposed=True, streams=True, is_split=True),
     Entry((64, 64)),
     Entry((128, 64)),
@@ -37,6 +35,8 @@ SHORT_LIST = (
     Entry((128, 192)),
     Entry((128, 192), is_split=True),
     Entry((128, 256), (2, 1)),
+    Entry((128, 256), (1, 2)),
     Entry((160, 128), (1, 2), is_transposed=True),
+    Entry((192, 128), (1, 2), is_transposed=True),
     Entry((224, 128), (1, 2), is_transposed=True),
 )
