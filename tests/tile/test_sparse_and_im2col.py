@@ -37,10 +37,10 @@ def test_a_sparse_operand_is_its_dense_one(results, dtype):  # noqa: F811
 @pytest.mark.parametrize("is_computed", [False, True])
 def test_sparse_mmas_in_a_ragged_loop(checked, arch, device, is_computed):
     def kernel(values, metadata, b, c):
-        acc = tile.zeros((128, 64))
+        acc = tile.zeros((64, 64))
         for k in tile.pipelined(cute.ceil_div(values.shape[1], 128), stages=2):
-            a = tile.load(values, (0, k * 128), (128, 128))
-            places = tile.load(metadata, (0, k * 16), (128, 16))
+            a = tile.load(values, (0, k * 128), (64, 128))
+            places = tile.load(metadata, (0, k * 16), (64, 16))
             if is_computed:
                 a, right = -a, -tile.load(b, (0, k * 256), (64, 256)).T
             else:
@@ -48,8 +48,8 @@ def test_sparse_mmas_in_a_ragged_loop(checked, arch, device, is_computed):
             acc = tile.gemm(a, right, acc, metadata=places)
         tile.store(c, acc, (0, 0))
 
-    (values, metadata, dense), b = prune(numbers(120, 384)), numbers(384, 64, seed=1)
-    stored, c = b.T.contiguous() if is_computed else b, torch.zeros(120, 64)
+    (values, metadata, dense), b = prune(numbers(56, 384)), numbers(384, 64, seed=1)
+    stored, c = b.T.contiguous() if is_computed else b, torch.zeros(56, 64)
     function = run(kernel, values, metadata, stored, c, arch=arch, device=device)
     assert torch.equal(c, dense.float() @ b.float())
     assert "mma.sp" in function.ptx or "wgmma.mma_async.sp" in function.ptx
