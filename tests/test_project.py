@@ -8,6 +8,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,11 @@ import pytest
 import cute
 
 ROOT = Path(__file__).resolve().parents[1]
+HAS_TRANSFORMERS = bool(find_spec("transformers"))
 MODULES = [
     each.name
-    for each in pkgutil.walk_packages(cute.__path__, "cute.")
-    if each.name != "cute.__main__"
+    for each in pkgutil.walk_packages(cute.__path__, "cute.", onerror=lambda _: None)
+    if each.name != "cute.__main__" and (each.name != "cute.transformers" or HAS_TRANSFORMERS)
 ]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -40,15 +41,19 @@ def _collector_paused() -> Iterator[None]:
 
 _MAX_USES = 8
 """A context never frees a type, an attribute or a location, so it is dropped after a few uses."""
-_idle: list[tuple[ir.Context, int]] = []
-"""Contexts that nothing is using, each with its count of uses. Making one takes 3 ms."""
+_idle: defaultdict[int, list[tuple[ir.Context, int]]] = defaultdict(list)
+"""Contexts that nothing is using, each with its count of uses. Making one takes 3 ms.
+
+They are listed by how many ops were defined, because a loaded dialect cannot gain one.
+"""
 
 
 @contextmanager
 def new_context() -> Iterator[None]:
     """Enter an MLIR context of this thread's own. It has no threads, for the sake of a fork."""
+    idle = _idle[len(OPS)]
     try:
-        context, uses = _idle.pop()
+        context, uses = idle.pop()
     except IndexError:
         context, uses = ir.Context(load_on_create_dialects=[]), 0
         context.enable_multithreading(False)
@@ -59,7 +64,7 @@ def new_context() -> Iterator[None]:
             _load("cute", "isa")
         yield
     if uses + 1 < _MAX_USES:
-        _idle.append((context, uses + 1))
+        idle.append((context, uses + 1))
 
 
 def _load(*dialects: str) -> None:

@@ -93,6 +93,7 @@ def test_methods_wrapped_arrays_tuples_and_scalars(searches):
     assert verdicts(affine.__call__.tune(pair, shift=0.0)) == [None, None]
 
 
+@pytest.mark.slow
 def test_threads_share_one_search(searches):
     function, pairs = tuned("works"), [arrays() for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:

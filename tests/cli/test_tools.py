@@ -124,6 +124,7 @@ def test_doctor_does_not_wait_for_a_driver_that_hangs(monkeypatch, capsys):
     assert "no answer in 0.1 s" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_file_that_imports_cutlass_is_told_a_fix_that_works(module):
     def explain(start):
         (module / "theirs.py").write_text(f"{start}\nimport cutlass\n{MODULE}")

@@ -73,6 +73,7 @@ def test_another_cutlass_is_refused():
     assert "already imported as `cutlass.x`" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_stays_main_and_its_children_have_the_alias(tmp_path):
     text = """
 import atexit, multiprocessing, pickle, sys, cutlass
@@ -88,12 +89,14 @@ if __name__ == "__main__":
     assert done.stdout == "8 ['--', 'x']\n8\n", done.stderr
 
 
+@pytest.mark.slow
 def test_a_module_and_a_folder(tmp_path):
     (tmp_path / "__main__.py").write_text("import cutlass; exit(3)")
     assert python("-m", "cute", "run", tmp_path).returncode == 3
     assert python("-m", "cute", "run", "-m", "timeit", "-n1", "import cutlass").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_subprocess_has_the_alias(tmp_path):
     text = """
 import subprocess, sys

@@ -149,6 +149,7 @@ def test_a_compiled_function_takes_keywords_defaults_tuples_and_none():
         compute((x, 1), 10, shift=1.5)
 
 
+@pytest.mark.slow
 def test_threads_may_make_the_first_call_together():
     @cute.jit
     def fill(x, value):

@@ -254,6 +254,7 @@ def bump(x, at):
     x[at] += 1
 
 
+@pytest.mark.slow
 def test_tracing_again_reuses_the_machine_code(monkeypatch):
     class PingPong:
         phase = 0

@@ -73,6 +73,7 @@ def test_checks_end_with_their_context():
 
 
 @pytest.mark.parametrize(("setting", "is_on"), [("1", True), ("0", False), ("", False)])
+@pytest.mark.slow
 def test_the_environment_turns_checks_on(setting, is_on):
     script = f"from {__name__} import *; run(reverse, ints(64))"
     environment = os.environ | {"CUTE_CHECK": setting}

@@ -45,6 +45,7 @@ def folder(tmp_path_factory):
     return fake_driver(folder)
 
 
+@pytest.mark.slow
 def test_two_builds_are_called_as_the_compiled_functions_are(folder):
     narrow, wide, x = load(folder, "by48"), load(folder, "by80"), zeros()
     for call, value in [

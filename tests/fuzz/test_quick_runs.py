@@ -9,6 +9,10 @@ from cute.tile.lowering.emitter import Emitter
 from tests.fuzz import invalid_inputs, semantics, state, tiles
 
 
+def slow(*values):
+    return [pytest.param(each, marks=pytest.mark.slow) for each in values]
+
+
 def test_random_programs_match_python():
     report = semantics.check(range(150))
     assert not report.failures, "\n".join(report.failures)
@@ -44,14 +48,14 @@ def test_invalid_inputs_raise_only_our_errors():
     assert report.outcomes["refused"] > 10 * report.outcomes["refused in general terms"]
 
 
-@pytest.mark.parametrize("first", range(0, 16, 4))
+@pytest.mark.parametrize("first", [0, *slow(4, 8, 12)])
 def test_random_tile_programs_agree_with_numpy(first):
     report = tiles.check(range(first, first + 4))
     assert not report.failures, "\n".join(report.failures)
     assert report.outcomes["agreed"] >= 3
 
 
-@pytest.mark.parametrize("first", range(16, 32, 4))
+@pytest.mark.parametrize("first", [16, *slow(20, 24, 28)])
 def test_random_tile_programs_agree_with_numpy_as_loops(first):
     report = tiles.check(range(first, first + 4), "loops")
     assert not report.failures, "\n".join(report.failures)

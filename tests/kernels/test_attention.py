@@ -235,6 +235,7 @@ def test_numpy_and_empty_arrays():
     assert attention(q[:, :, :0], q, q).shape == (1, 2, 0, 64)
 
 
+@pytest.mark.slow
 def test_torch_compile_traces_one_graph_for_all_lengths():
     def layers(x, scores, cache, table):
         window, scale, fixed = x.shape[2] // 2, 1 / np.sqrt(80), x.detach()

@@ -78,6 +78,7 @@ def unpacked(weights):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_four_bit_weights(matrix, tiled, dtype, group_size, shape, split):
     tiled(shape, transposed=True, multiprocessors=8, split=split)
     a, b, bias = (matrix(*each, dtype=dtype) for each in [(19, 600), (600, 136), (1, 136)])

@@ -21,6 +21,7 @@ def targets(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_compiles(name):
     case = CASES[name][1]()
     arguments = [case.wrap(array) for array in (*case.inputs, torch.zeros_like(case.expected))]

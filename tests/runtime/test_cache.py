@@ -187,6 +187,7 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
+@pytest.mark.slow
 def test_compiles_leave_no_threads_or_memory_behind(folder):
     def compile_and_drop(numbers):
         for number in numbers:
