@@ -16,11 +16,11 @@ import pytest
 import cute
 
 ROOT = Path(__file__).resolve().parents[1]
-HAS_TRANSFORMERS = bool(find_spec("transformers"))
+MISSING_EXTRAS = tuple(f"cute.{name}" for name in ("jax", "transformers") if not find_spec(name))
 MODULES = [
     each.name
     for each in pkgutil.walk_packages(cute.__path__, "cute.", onerror=lambda _: None)
-    if each.name != "cute.__main__" and (each.name != "cute.transformers" or HAS_TRANSFORMERS)
+    if each.name != "cute.__main__" and not each.name.startswith(MISSING_EXTRAS)
 ]
 
 
