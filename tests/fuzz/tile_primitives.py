@@ -4,7 +4,7 @@ from math import gcd, prod
 
 from cute.isa.target import Feature, named
 from tests.fuzz.tile_model import LIMITS, item_bytes
-from tests.fuzz.tile_programs import NUMBERS, Program
+from tests.fuzz.tile_programs import MAX_RANK, NUMBERS, Program
 
 AFFINE = "lambda p, q: (p[0] * q[0] % 7, (p[1] * q[0] + q[1]) % 7)"
 """Composes maps ``h -> a h + b`` modulo 7, which is associative but not commutative."""
@@ -129,8 +129,9 @@ class WithPrimitives(Program):
             f"tile.elementwise(lambda a, b: (b, a - {self.scalar()} % 3), {a}, {b})[1]",
             f"tile.mul_hi({a}, 2**30 + 12345)",
             f"(tile.sigmoid({a}.to(cute.Float32) * 3 - 1) > 0.5).to(Int32)",
-            f"(tile.mean(tile.stack([{a}, {a} + 2]).to(cute.Float32), 0)).to(Int32)",
         ]
+        mean = f"(tile.mean(tile.stack([{a}, {a} + 2]).to(cute.Float32), 0)).to(Int32)"
+        forms += [mean] * (len(shape) < MAX_RANK)
         ptx = f'"sub.s32 {{$w0}}, 1, {{$r0}};", write_only_types=[Int32], read_only_args=[{a}]'
         has_ptx = named(self.target).has(Feature.PTX) and not self.is_pure
         forms += [f"tile.inline_ptx({ptx})"] * has_ptx

@@ -27,7 +27,7 @@ OPERAND_TYPES = ("Float16", "BFloat16") * 5 + (
     "Int32",
 )
 ROUND, ODD = (8, 16, 16, 32, 32, 64, 64, 64, 128), (1, 2, 3, 4, 5, 7, 12, 20, 24, 40, 48, 96, 192)
-MAX_VALUES, MAX_ELEMENTS = 64, 8192
+MAX_VALUES, MAX_ELEMENTS, MAX_RANK = 64, 8192, 5
 
 
 class Value(NamedTuple):
@@ -171,7 +171,8 @@ class Program:
 
     def fits(self, shape):
         size = prod(shape)
-        return size <= MAX_ELEMENTS and size // gcd(size, self.threads) <= MAX_VALUES
+        is_small = size <= MAX_ELEMENTS and size // gcd(size, self.threads) <= MAX_VALUES
+        return is_small and len(shape) <= MAX_RANK
 
     def shape(self):
         if self.chance(0.35):  # As wgmma needs.

@@ -30,6 +30,19 @@ def test_a_shared_tile_that_is_read_before_it_is_filled(device, arch, stages):
     assert (out == 6).all()
 
 
+def test_a_vector_that_tma_fills_is_aligned_after_a_smaller_allocation(device):
+    def kernel(a, out):
+        cute.utils.SmemAllocator().allocate_tensor(cute.Float32, 24)
+        acc = tile.zeros(128)
+        for k in tile.pipelined(4, stages=3):
+            acc += tile.load(a, (k, 0), (128,))
+        tile.store(out, acc)
+
+    a, out = numbers(4, 128, dtype=torch.float32), torch.zeros(128)
+    run(kernel, a, out, device=device)
+    assert torch.equal(out, a.sum(0)) and "cp.async.bulk.tensor" in compiled(kernel, a, out).ptx
+
+
 @both
 def test_a_reversed_loop_is_still_pipelined(device, arch):
     def kernel(a, out):

@@ -11,7 +11,7 @@ from cute.core.swizzle import ComposedLayout, Swizzle
 from cute.core.tuples import round_up
 from cute.tile.ir.register_layout import Coordinates, Shape
 
-_PLAIN_ALIGNMENT, _SWIZZLED_ALIGNMENT, _MOST_ALIGNMENT = 16, 128, 1024
+_PLAIN_ALIGNMENT, _BULK_ALIGNMENT, _MOST_ALIGNMENT = 16, 128, 1024
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,14 @@ class SharedLayout:
 
     @property
     def alignment(self) -> int:
-        """At least that of a hardware swizzle's pattern, which acts on whole addresses."""
-        if not self.swizzle:
-            return _PLAIN_ALIGNMENT
-        return min(max(self.swizzle.period, _SWIZZLED_ALIGNMENT), _MOST_ALIGNMENT)
+        """What a swizzle needs, as it acts on whole addresses, and what a bulk copy needs.
+
+        A bulk copy may fill a swizzled buffer, or a vector whose bytes are a multiple of 128.
+        """
+        if self.swizzle:
+            return min(max(self.swizzle.period, _BULK_ALIGNMENT), _MOST_ALIGNMENT)
+        is_bulk_vector = len(self.shape) == 1 and self.row_bytes % _BULK_ALIGNMENT == 0
+        return _BULK_ALIGNMENT if is_bulk_vector else _PLAIN_ALIGNMENT
 
     @property
     def bytes(self) -> int:
