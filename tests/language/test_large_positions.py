@@ -142,6 +142,72 @@ def test_a_raw_pointer_moved_by_a_row_from_memory(moved, row):
     assert x.tolist() == [0, 1, 0, 0]
 
 
+@cute.jit
+def summed_in_a_for_loop(row, count):
+    offset = cute.Int32(0)
+    for _ in range(count):
+        offset += row * 256
+    return offset
+
+
+@cute.jit
+def summed_in_a_while_loop(row, count):
+    offset, other = row * 256, row * 256
+    while count > 1:
+        offset, other, count = other + row * 256, offset + row * 256, count - 1
+    return offset
+
+
+@cute.jit
+def set_in_a_branch_in_a_loop(row, count):
+    offset = cute.Int32(0)
+    for i in range(count):
+        if i == 1:
+            offset = row * 1024
+    return offset
+
+
+@cute.jit
+def clamped(row, count):
+    return max(row * 1024, count)
+
+
+@pytest.mark.parametrize(
+    "offset_of",
+    [
+        summed_in_a_for_loop,
+        summed_in_a_while_loop,
+        set_in_a_branch_in_a_loop,
+        lambda row, count: cute.where(count > 0, row * 1024, 0),
+        clamped,
+    ],
+)
+def test_a_raw_pointer_moved_by_an_offset_from_control_flow(offset_of):
+    def body(x, start, rows, count, low):
+        low[0] = offset = offset_of(rows[0], count)
+        cute.make_tensor(bytes_at(start) + offset, 1)[0] = 1
+        cute.make_tensor(bytes_at(start) + (offset + 2), 1)[0] = 2
+
+    x, row, low = np.zeros(4, np.int8), 2**22 + 1, np.zeros(1, np.int32)
+    launcher(body, 1, 1)(x, np.int64(x.ctypes.data - row * 1024), np.int32([row]), 4, low)
+    assert x.tolist() == [1, 0, 2, 0] and low[0] == 1024
+
+
+def test_a_raw_pointer_moved_in_a_pipelined_loop():
+    def body(x, start, rows, a, out):
+        offset, total = rows[0] * 1024, tile.zeros((16, 64))
+        for k in tile.pipelined(3, stages=2):
+            total += tile.load(a, (k, 0, 0), (16, 64))
+            total += cute.make_tensor(bytes_at(start) + offset, 1)[0]
+            offset += 1
+        tile.store(out, total)
+
+    x, row, out = np.int8([1, 2, 4]), 2**22 + 1, np.zeros((16, 64), np.float32)
+    a = np.ones((3, 16, 64), np.float32)
+    launcher(body, 1, 128)(x, np.int64(x.ctypes.data - row * 1024), np.int32([row]), a, out)
+    assert (out == 10).all()
+
+
 def test_a_hash_that_moves_a_raw_pointer_still_wraps():
     def body(x, start, keys):
         mixed = keys[0] * 1_000_003

@@ -27,7 +27,7 @@ from cute.dialects.lowering.kernels import kernels_of
 from cute.dialects.lowering.overflow import extents, matchers
 from cute.dialects.lowering.overflow.matchers import definition_of, op_of
 from cute.dialects.lowering.overflow.ranges import HostView, Ranges
-from cute.dialects.lowering.overflow.raw_pointers import widen_offset
+from cute.dialects.lowering.overflow.raw_pointers import widen_offsets
 from cute.dialects.lowering.overflow.sources import (
     Link,
     is_among,
@@ -162,9 +162,10 @@ class _Checker:
             return False
         if extents.origin_of(use.memory, self._host).root is not None:
             return False
-        sources = sources_of(use.values, self._host)
-        steps = (x for x, link in sources.items() if link is Link.DIRECT and may_wrap(x))
-        return not all(x and x.is_tight for x in map(self._ranges_at(op).unwrapped, steps))
+        steps = {x: link for x, link in sources_of(use.values, self._host).items() if may_wrap(x)}
+        direct = (x for x, link in steps.items() if link is Link.DIRECT)
+        is_checked = all(x and x.is_tight for x in map(self._ranges_at(op).unwrapped, direct))
+        return Link.SELECTED in steps.values() or not is_checked
 
     def add_comparison(self, op: Any) -> None:
         """An `Int32` that is compared with a size of over 2^31 is meant to count up to that."""
@@ -293,5 +294,4 @@ def add_overflow_checks() -> None:
                     checker.add(use, inner)
                     if checker.is_unbounded(use, inner):
                         unbounded[inner] = None
-    for op in unbounded:
-        widen_offset(op)
+    widen_offsets(unbounded)

@@ -5,44 +5,118 @@ A raw pointer has no size that says whether ``pointer + rows[i] * stride`` fits 
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from mlir import ir
 
-from cute.dialects.lowering.overflow.matchers import op_of
+from cute.dialects.lowering.overflow.matchers import loop_of_index, op_of
 
-_ARITHMETIC = ("arith.addi", "arith.subi", "arith.muli", "arith.shli")
+_ARITHMETIC = ("arith.addi", "arith.subi", "arith.muli", "arith.shli", "arith.extsi")
+_SELECTING = ("arith.select", "arith.minsi", "arith.maxsi")
 _HASHING = ("arith.div", "arith.rem", "arith.shr", "arith.and", "arith.xor")
+
+_Operand = tuple[Any, int]
+"""An op, and the index of one of its operands."""
+
+
+class _Variable(NamedTuple):
+    """What a branch or a loop passes on: its results and block arguments, and what sets them."""
+
+    values: list[Any]
+    assignments: list[_Operand]
+
+
+def _is_hashed(value: Any) -> bool:
+    """A value that may be a hash must keep wrapping."""
+    return any(use.owner.name.startswith(_HASHING) for use in value.uses)
 
 
 def _inputs(value: Any) -> list[Any]:
-    """The operands to compute it again from. A value that may be a hash has none: it must wrap."""
+    """The integer operands to compute it again from, if any."""
     op = op_of(value)
-    if op is None or op.name not in (*_ARITHMETIC, "arith.extsi"):
+    if op is None or op.name not in (*_ARITHMETIC, *_SELECTING) or _is_hashed(value):
         return []
-    is_hashed = any(use.owner.name.startswith(_HASHING) for use in value.uses)
-    is_followed = all(str(each.type) in ("i32", "i64") for each in op.operands)
-    return list(op.operands) if is_followed and not is_hashed else []
+    operands = list(op.operands)[-2:]
+    return operands if all(str(each.type) in ("i32", "i64") for each in operands) else []
 
 
-def widen_offset(op: Any) -> None:
-    """Redo, in 64 bits, the sums and products that give the last operand of `op`."""
-    i64, last = ir.IntegerType.get_signless(64), len(op.operands) - 1
-    wide: dict[Any, Any] = {}
-    pending = [offset := op.operands[last]]
-    with ir.InsertionPoint(op), op.location:
-        while pending:  # Iterative, as chains can be long.
-            inputs = _inputs(value := pending[-1])
+def _variable_of(value: Any) -> _Variable | None:
+    if (op := op_of(value)) is not None:
+        from_end = ir.OpResult(value).result_number - len(op.results)
+    else:
+        op = value.owner.owner.operation
+        from_end = ir.BlockArgument(value).arg_number - len(value.owner.arguments)
+    if op.name not in ("scf.if", "scf.for", "scf.while") or loop_of_index(value):
+        return None
+    blocks = [region.blocks[0] for region in op.regions]
+    terminators = [block.operations[len(block.operations) - 1] for block in blocks]
+    if op.name == "scf.if":
+        groups, setters = [op.results], terminators
+    elif op.name == "scf.for":
+        groups, setters = [op.results, blocks[0].arguments], [op, *terminators]
+    elif value in list(blocks[0].arguments):
+        groups, setters = [blocks[0].arguments], [op, terminators[1]]
+    else:
+        groups, setters = [op.results, blocks[1].arguments], terminators[:1]
+    values = [list(group)[from_end] for group in groups]
+    assignments = [(each, len(each.operands) + from_end) for each in setters]
+    return None if any(map(_is_hashed, values)) else _Variable(values, assignments)
+
+
+class _Widener:
+    def __init__(self, operands: list[_Operand]) -> None:
+        self._pending, self._i64 = operands, ir.IntegerType.get_signless(64)
+        self._before_truncation: dict[Any, Any] = {}
+
+    def run(self) -> None:
+        while self._pending:
+            op, index = self._pending.pop()
+            with ir.InsertionPoint(op), op.location:
+                op.operands[index] = self._recomputed(op, index)
+
+    def _recomputed(self, op: Any, index: int) -> Any:
+        wide: dict[Any, Any] = {}
+        chain: list[Any] = []  # Iterative, as chains can be long.
+        while (root := op.operands[index]) not in wide:
+            value = chain[-1] if chain else root
+            inputs = _inputs(value)
             if missing := [each for each in inputs if each not in wide]:
-                pending.append(missing[0])
+                chain.append(missing[0])
                 continue
-            operands = [wide[each] for each in inputs]
-            if len(operands) == 1:
-                wide[value] = operands[0]
-            elif value.type == i64 and operands == inputs:
-                wide[value] = value
+            if inputs:
+                wide[value] = self._repeated(value, inputs, [wide[each] for each in inputs])
+            elif value in self._before_truncation or value.type == self._i64:
+                wide[value] = self._before_truncation.get(value, value)
+            elif variable := _variable_of(value):
+                self._widen(variable)  # Its users now see a truncation, which is visited next.
             else:
-                name = op_of(value).name if operands else "arith.extsi"
-                wide[value] = ir.Operation.create(name, [i64], operands or [value]).result
-            pending.pop()
-    op.operands[last] = wide[offset]
+                wide[value] = ir.Operation.create("arith.extsi", [self._i64], [value]).result
+            del chain[-1:]
+        return wide[root]
+
+    def _repeated(self, value: Any, inputs: list[Any], wide: list[Any]) -> Any:
+        op = op_of(value)
+        if op.name == "arith.extsi":
+            return wide[0]
+        if value.type == self._i64 and wide == inputs:
+            return value
+        return ir.Operation.create(op.name, [self._i64], [*list(op.operands)[:-2], *wide]).result
+
+    def _widen(self, variable: _Variable) -> None:
+        """Keep it in 64 bits. Its other users get the low 32, as before."""
+        for value in variable.values:
+            if (op := op_of(value)) is None:
+                position = ir.InsertionPoint.at_block_begin(value.owner)
+            else:
+                position = ir.InsertionPoint.after(op)
+            low = ir.Operation.create("arith.trunci", [value.type], [value], ip=position)
+            value.replace_all_uses_except(low.result, low.operation)
+            value.set_type(self._i64)
+            self._before_truncation[low.result] = value
+        self._pending += variable.assignments
+
+
+def widen_offsets(ops: Iterable[Any]) -> None:
+    """Redo, in 64 bits, the sums, products and selections that give the last operand of each op."""
+    _Widener([(op, len(op.operands) - 1) for op in ops]).run()
