@@ -32,15 +32,15 @@ def wheel(tmp_path_factory):
     return built
 
 
-def link_with_dependencies(name, site):
+def link_with_dependencies(name, site, extras=()):
     """Installing torch again would take minutes, so this environment's copy is linked instead."""
     distribution = metadata.distribution(name)
     for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
         if not (site / top).exists():
             (site / top).symlink_to(distribution.locate_file(top))
     for each in map(Requirement, distribution.requires or ()):
-        if not each.marker or each.marker.evaluate({"extra": ""}):
-            link_with_dependencies(each.name, site)
+        if not each.marker or any(each.marker.evaluate({"extra": x}) for x in ("", *extras)):
+            link_with_dependencies(each.name, site, each.extras)
 
 
 def test_auditwheel_accepts_it(wheel):
