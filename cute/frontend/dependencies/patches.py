@@ -13,7 +13,7 @@ from cute.errors import is_library_module
 from cute.frontend.dependencies.origins import package_of
 from cute.frontend.traceable import Traceable
 
-_IMPORTED_BY_US = {"ml_dtypes", "mlir", "nanobind", "numpy", "torch"}
+_IMPORTED_BY_US = {"jax", "ml_dtypes", "mlir", "nanobind", "numpy", "torch", "transformers"}
 _IMPORTED_BY_US |= {*map(package_of, sys.stdlib_module_names)} - {"main__", "unittest"}
 _OURS = ("cute", "cutlass")
 _WRAPPERS: dict[Any, str] = {
