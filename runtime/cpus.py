@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,6 +14,7 @@ from cute.errors import ArgumentError
 
 SETTING = "CUTE_CPU_CAPABILITY"
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 class Caches(NamedTuple):
@@ -41,3 +44,10 @@ def is_limited_to_avx2() -> bool:
     if (stated := os.environ.get(SETTING, "")).lower() not in ("", "avx2"):
         raise ArgumentError(f"{SETTING} is {stated!r:.80}", fix="set it to avx2, or unset it.")
     return bool(stated)
+
+
+@cache
+def enable_amx() -> bool:
+    """Ask Linux to let this process use AMX's tile registers, and return whether it may."""
+    request = map(ctypes.c_long, (_SYS_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    return platform.machine() == "x86_64" and ctypes.CDLL(None).syscall(*request) == 0

@@ -177,7 +177,7 @@ class Program:
 
         key = [*self._key(), objects.processor(), runner, on_gpu and self._assembler_key()]
         if runner.as_loops:
-            key += [cpus.caches(), cpus.is_limited_to_avx2()]
+            key += [cpus.caches(), cpus.is_limited_to_avx2(), cpus.enable_amx()]
         return _cached_record(HostObject, "host", key, build)
 
     def host_function(self, runner: Runner) -> Any:
@@ -185,6 +185,8 @@ class Program:
         on_gpu = self._launches_on_gpu(runner.device_type)
         prefix, finder = self.backend.load_driver() if on_gpu else (abi.PREFIX, executor.address_of)
         host = self.host_objects.get(runner) or self.host_object(runner)
+        if runner.as_loops:
+            cpus.enable_amx()  # A tuner's worker may have built the code.
         self._asks_for_stream |= GET_STREAM in host.imports
         symbols = {name: finder(name) for name in host.imports if name.startswith(prefix)}
         symbols |= {alias: _foreign_address(*found) for alias, found in host.foreign.items()}

@@ -58,7 +58,9 @@ def test_packed_dot_products_need_the_feature_and_whole_groups():
     packed = plain._replace(dot_products=frozenset({"avx512bf16", "avx512vnni"}))
     floats, whole = (cute.BFloat16, cute.BFloat16, cute.Float32), (cute.Int8, cute.Int8, cute.Int32)
     cases = [(packed, 16, 4), (packed, 16, 2), (packed, 8, 4), (plain, 16, 4)]
-    found = [[dot_products.choose(p, *x, n, k).group for x in (floats, whole)] for p, n, k in cases]
+    found = [
+        [dot_products.choose(p, *x, (1, n, k)).group for x in (floats, whole)] for p, n, k in cases
+    ]
     assert found == [[2, 4], [2, 1], [1, 1], [1, 1]]
 
 

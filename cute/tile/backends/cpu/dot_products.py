@@ -9,8 +9,10 @@ from typing import NamedTuple
 from cute.core.numeric import BFloat16, DType, Float32, Int8, Int32, Uint8, Uint32
 from cute.dialects.ir.builder import attribute_of, current
 from cute.dialects.ir.vectors import TensorSSA
+from cute.tile.backends.cpu import amx
 from cute.tile.backends.cpu.functions import multiply_add
 from cute.tile.backends.cpu.processor import Processor
+from cute.tile.ir.register_layout import Shape
 
 SIGN_BITS = 0x80808080
 """The top bit of each byte of a word."""
@@ -21,6 +23,7 @@ class DotProduct(NamedTuple):
 
     The operands are converted to `a` and `b`. A lane holds a group of them as one `word`. If it
     `flips_a`, the top bit of each element of A is flipped, which adds `SIGN_BITS` to each word.
+    With an `amx_instruction`, that multiplies whole tiles of words instead.
     """
 
     a: DType
@@ -29,6 +32,7 @@ class DotProduct(NamedTuple):
     group: int
     apply: Callable[[TensorSSA, TensorSSA, TensorSSA], TensorSSA]
     flips_a: bool = False
+    amx_instruction: str = ""
 
 
 def _instruction(name: str, first: TensorSSA, second: TensorSSA, total: TensorSSA) -> TensorSSA:
@@ -39,7 +43,18 @@ def _instruction(name: str, first: TensorSSA, second: TensorSSA, total: TensorSS
     return TensorSSA(made, total.type)
 
 
-def choose(processor: Processor, a: DType, b: DType, acc: DType, n: int, k: int) -> DotProduct:
+def choose(processor: Processor, a: DType, b: DType, acc: DType, shape: Shape) -> DotProduct:
+    """AMX needs whole tile registers along each of (M, N, K)."""
+    m, n, k = shape
+    dot = _of_vectors(processor, a, b, acc, n, k)
+    if not processor.has_amx or dot.group == 1 or any(x % amx.SIDE for x in (m, k // dot.group)):
+        return dot
+    signs = "".join("s" if each is Int8 else "u" for each in (a, b))
+    name = "tdpbf16ps" if a is BFloat16 else f"tdpb{signs}d"
+    return dot._replace(flips_a=False, amx_instruction=name)
+
+
+def _of_vectors(processor: Processor, a: DType, b: DType, acc: DType, n: int, k: int) -> DotProduct:
     """A packed dot product needs whole vectors along N, and whole groups along K."""
     features = processor.dot_products if 4 * n % processor.vector_bytes == 0 else ()
     if "avx512bf16" in features and (a, b, acc) == (BFloat16, BFloat16, Float32) and k % 2 == 0:

@@ -11,7 +11,7 @@ from typing import Any
 from cute.core.numeric import DTYPES, DType, Int8, Int32, Uint32
 from cute.dialects.ir.vectors import TensorSSA, full
 from cute.dialects.targets import native as c
-from cute.tile.backends.cpu import dot_products
+from cute.tile.backends.cpu import amx, dot_products
 from cute.tile.backends.cpu.dot_products import SIGN_BITS, DotProduct
 from cute.tile.backends.cpu.loops import Vectors, fold, repeat, strips
 from cute.tile.backends.cpu.prefetching import LINE_BYTES, prefetch
@@ -163,8 +163,26 @@ def _fold_in_pairs(count: int, first: Vectors, step: Callable[[Any, Vectors], Ve
 
 def multiply(space: Workspace, out: Array, a: View, b: View, acc: View, shape: Shape) -> None:
     """Write ``a @ b + acc`` to `out`, which is row-major and may be `acc`. `shape` is (M, N, K)."""
+    dot = dot_products.choose(space.processor, a.dtype, b.dtype, out.dtype, shape)
+    (_on_amx if dot.amx_instruction else _on_vectors)(space, dot, out, a, b, acc, shape)
+
+
+def _on_amx(
+    space: Workspace, dot: DotProduct, out: Array, a: View, b: View, acc: View, shape: Shape
+) -> None:
+    m, n, k = shape
+    left = _rows(space, a, (m, k), dot, amx.BLOCK)
+    right = _packed(space, b, (k, n), dot, amx.BLOCK)
+    if acc is not out:
+        assign(space, out, acc, (m, n))
+    space.work += m * n * right.depth // amx.SIDE**2
+    amx.accumulate(dot.amx_instruction, out, left, right.at, (m, n, right.depth))
+
+
+def _on_vectors(
+    space: Workspace, dot: DotProduct, out: Array, a: View, b: View, acc: View, shape: Shape
+) -> None:
     (m, n, k), dtype, processor = shape, out.dtype, space.processor
-    dot = dot_products.choose(processor, a.dtype, b.dtype, dtype, n, k)
     lanes = processor.vector_bytes // bytes_of(dtype)
     across = min(4 if processor.vector_bytes == LINE_BYTES else 2, -(-n // lanes))
     height = min((processor.registers - across - 2) // across, _MAX_ROWS)

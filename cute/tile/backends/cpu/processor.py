@@ -33,6 +33,7 @@ class Processor(NamedTuple):
     caches: Caches = Caches()
     streams: bool = False
     has_fast_l3: bool = False
+    has_amx: bool = False
 
     @property
     def near_bytes(self) -> int:
@@ -54,6 +55,7 @@ def this_machine() -> Processor:
         masked_bytes = 1 if "+avx512bw" in features else 4
         dot_products = frozenset(x for x in ("avx512bf16", "avx512vnni") if f"+{x}" in features)
         found = Processor(64, 32, masked_bytes, dot_products=dot_products, streams=True)
+        found = found._replace(has_amx=cpus.enable_amx())
     else:
         found = _AVX2._replace(name="") if "+avx" in features else _SSE2
     # Zen's L3 is beside its cores. A Xeon's is spread over a mesh, and has a far longer latency.
