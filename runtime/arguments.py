@@ -59,12 +59,13 @@ class TensorArgument(Tensor, AttributeHints):
     follow from its extents. Each ``mark_`` method changes this object, and returns it.
     """
 
-    __slots__ = ("array", "description", "order", "stride_width")
+    __slots__ = ("_summary", "array", "description", "order", "stride_width")
     layout: Layout
     array: Any
     description: dlpack.Array | None
     order: tuple[int, ...] | None
     stride_width: int
+    _summary: tuple[Any, Any, str]
 
     def __init__(
         self,
@@ -76,6 +77,18 @@ class TensorArgument(Tensor, AttributeHints):
     ) -> None:
         super().__init__(pointer, layout)
         self._set(array=array, description=description, order=None, stride_width=stride_width)
+        self._set(_summary=(None, None, ""))
+
+    def compiled_as(self) -> str:
+        """A text that is equal for two wrapped arrays only if they compile alike.
+
+        :meta private:
+        """
+        iterator, layout, text = self._summary
+        if iterator is not self.iterator or layout is not self.layout:
+            text = f"{self.iterator.type!r} {self.layout} {self.order}"
+            self._set(_summary=(self.iterator, self.layout, text))
+        return text
 
     def __tvm_ffi_value__(self) -> Any:
         """Pass the array itself to TVM-FFI, so that its framework supplies the current stream."""

@@ -18,14 +18,15 @@ from cute.dialects.ir.builder import is_building
 from cute.dialects.ir.types import StreamType
 from cute.executor import is_checking
 from cute.frontend.dependencies.guards import Guards
-from cute.frontend.parameters import Constant, Group, Parameter, Passed
+from cute.frontend.parameters import Constant, Fields, Group, Parameter, Passed
 from cute.frontend.traceable import FunctionWrapper
 from cute.runtime import calling, dlpack
+from cute.runtime.arguments import TensorArgument
 from cute.tracebacks import hide_outer_frames
 
 _MAX_ENTRIES = 1024
 _MAX_STRUCTURES = 8
-"""How many shapes of nested tuples, lists and dicts are cached for the same argument types."""
+"""How many shapes of nested containers and dataclasses are cached for the same argument types."""
 _MAX_VALUES = 256
 """A call with more values than this, counting containers and their items, is not cached."""
 
@@ -52,16 +53,14 @@ def _key_template(parameter: Parameter, value: Any) -> str | None:
     return _INT_KEY if type(value) is int and value >> 63 in (0, -1) else None
 
 
-def _is_plain_container(parameter: Parameter, value: Any) -> bool:
-    """Whether its class, and its length or keys, fix how the argument is taken apart."""
-    kind = type(value)
-    if type(parameter) is not Group or parameter.container is not kind:
-        return False
-    if kind is dict:
-        return all(type(key) is str for key in value)
+def _is_plain_sequence(kind: type) -> bool:
     methods = ("__getitem__", "__iter__", "__len__")
     is_tuple = all(getattr(kind, name) is getattr(tuple, name) for name in methods)
-    return kind is list or (is_tuple and not hasattr(value, "__dict__"))
+    return kind is list or (is_tuple and not kind.__dictoffset__)
+
+
+def _has_only_dict(kind: type) -> bool:
+    return bool(kind.__dictoffset__) and not any(vars(x).get("__slots__") for x in kind.__mro__)
 
 
 @lru_cache(maxsize=256)
@@ -91,18 +90,15 @@ class _CallCode:
         """Add the argument that the expression `path` gives. False if it cannot be cached."""
         if len(self.globals) > _MAX_VALUES:
             return False
-        if isinstance(parameter, Group) and _is_plain_container(parameter, value):
-            is_dict = type(value) is dict
-            if is_dict:
-                self.conditions.append(f"(*{path},) == {self.bind((*value,))}")
-            else:
-                self.conditions.append(f"len({path}) == {len(value)}")
-            for key, member in parameter.members.items():
-                item = f"{path}[{self.bind(key) if is_dict else key}]"
-                self.conditions.append(f"type({item}) is {self.bind(type(value[key]))}")
-                if not self.add(member, value[key], item, is_default=is_default):
-                    return False
-            return True
+        if isinstance(parameter, Group):
+            members = self._members(parameter, value, path)
+            return members is not None and all(
+                self._add_part(parameter.members[key], part, at, is_default=is_default)
+                for key, (part, at) in members.items()
+            )
+        if isinstance(parameter, Passed) and isinstance(value, TensorArgument):
+            self.keys.append(f"{path}.compiled_as()")
+            return self._add_part(parameter, value.array, f"{path}.array", is_default=is_default)
         template = _key_template(parameter, value)
         if template is None or (is_default and dlpack.is_array(value)):
             return False
@@ -112,6 +108,31 @@ class _CallCode:
         else:
             self.constants.append(value)
         return True
+
+    def _add_part(self, parameter: Parameter, value: Any, path: str, *, is_default: bool) -> bool:
+        self.conditions.append(f"type({path}) is {self.bind(type(value))}")
+        return self.add(parameter, value, path, is_default=is_default)
+
+    def _members(self, group: Group, value: Any, path: str) -> dict[Any, tuple[Any, str]] | None:
+        """Each member, and its expression. The conditions then hold for this structure alone.
+
+        None if the container's class, with its length or keys, does not fix how it is taken apart.
+        """
+        kind, keys = type(value), (*group.members,)
+        if group.container is not kind:
+            return None
+        if type(group) is Fields and _has_only_dict(kind) and keys == (*vars(value),):
+            self.conditions.append(f"(*{path}.__dict__,) == {self.bind(keys)}")
+            return {x: (getattr(value, x), f"getattr({path}, {self.bind(x)})") for x in keys}
+        if type(group) is not Group:
+            return None
+        if kind is dict and all(type(key) is str for key in keys):
+            self.conditions.append(f"(*{path},) == {self.bind(keys)}")
+            return {key: (value[key], f"{path}[{self.bind(key)}]") for key in keys}
+        if _is_plain_sequence(kind):
+            self.conditions.append(f"len({path}) == {len(value)}")
+            return {index: (value[index], f"{path}[{index}]") for index in keys}
+        return None
 
     def add_alignment(self) -> None:
         """The rest of what chooses a `Variant`, shapes and strides, is in the key already."""

@@ -8,6 +8,7 @@ from copy import copy, deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import compress
+from operator import is_not
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from cute.compiler.program import Program, Runner
@@ -32,10 +33,16 @@ if TYPE_CHECKING:
     from cute.explain import Report
 
 
+def _unwrapped(arguments: Sequence[Any]) -> list[Any]:
+    """The arguments, with its array in place of each result of `from_dlpack`."""
+    return [
+        x.array if isinstance(x, TensorArgument) and x.array is not None else x for x in arguments
+    ]
+
+
 def _device_type_of(arguments: Any) -> int | None:
     """The device type of the arrays, if they all agree. A raw pointer counts as on a GPU."""
-    arrays = [each.array if isinstance(each, TensorArgument) else each for each in arguments]
-    kinds = {dlpack.device_type_of(each) for each in arrays if dlpack.is_array(each)}
+    kinds = {dlpack.device_type_of(each) for each in _unwrapped(arguments) if dlpack.is_array(each)}
     kinds |= {each.device_type() for each in arguments if isinstance(each, HostPointer)}
     return kinds.pop() if len(kinds) == 1 and kinds <= dlpack.DEVICE_NAMES.keys() else None
 
@@ -200,12 +207,18 @@ class CompiledFunction(Static):
         arguments = self._flatten(args, kwargs)
         if not self._outputs:
             result = self.run(*arguments)
-            if self._fast_count != self._flat_count and self._is_direct(arguments):
-                self._fast, self._fast_count = self.runner_for(arguments), self._flat_count
+            if self._fast_count != self._flat_count:
+                self._choose_fast_path(arguments)
             return result
         made = outputs.allocate(self._outputs, arguments, self._names)
         self.run(*arguments)
         return made
+
+    def _choose_fast_path(self, arguments: Sequence[Any]) -> None:
+        if self._is_direct(arrays := _unwrapped(arguments)):
+            run, is_wrapped = self.runner_for(arrays), any(map(is_not, arrays, arguments))
+            self._fast = (lambda *given: run(*_unwrapped(given))) if is_wrapped else run
+            self._fast_count = self._flat_count
 
     def _is_direct(self, arguments: Sequence[Any]) -> bool:
         """Whether TVM-FFI takes these arguments as they are, and gives the result as it is."""

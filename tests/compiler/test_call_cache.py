@@ -271,3 +271,50 @@ def test_containers_are_cached_by_their_structure_and_items(slow_calls):
     assert len(slow_calls) == len(cases)
     assert function((x + 1, 5)) == 12 and len(slow_calls) == len(cases)
     assert function((x, "abc")) == 7
+
+
+def test_wrapped_arrays_are_cached_by_what_they_promise(slow_calls):
+    def describe(x):
+        x[0] += 1
+        return 100 * x.iterator.alignment + 10 * cute.is_static(x.shape) + cute.size(x)
+
+    function, x, wrap = cute.jit(describe), torch.zeros(8), cute.runtime.from_dlpack
+    for _ in range(3):
+        marked = wrap(x)
+        found = [function(marked), function(marked.mark_layout_dynamic()), function(wrap(x, 16))]
+        found += [function(wrap(x[:4]).mark_layout_dynamic()), function(wrap(x.numpy()))]
+        assert found == [418, 408, 1618, 404, 418]
+    assert len(slow_calls) == 5 and x[0] == 15 and x._version == 12
+
+
+def test_a_compiled_function_unwraps_arrays_on_its_fast_path():
+    def increment(x):
+        x[0] += 1
+
+    x, wrap = torch.zeros(4), cute.runtime.from_dlpack
+    compiled = cute.compile(cute.jit(increment), wrap(x))
+    for given in (wrap(x), wrap(x), x, wrap(x.numpy())):
+        compiled(given)
+    assert x[0] == 4 and x._version == 3
+    with refused(cute.ArgumentError, "has no memory"):
+        compiled(cute.runtime.make_fake_compact_tensor(cute.Float32, (4,)))
+
+
+def test_dataclasses_are_cached_by_their_attributes(monkeypatch, slow_calls):
+    @dataclasses.dataclass
+    class Arguments:
+        x: object
+        times: cute.Constexpr
+        plus: object = 0
+
+        def total(self):
+            return self.x[0] * self.times * GAIN + self.plus + getattr(self, "extra", 0)
+
+    function, given = cute.jit(lambda given: given.total()), Arguments(torch.ones(1), 3)
+    assert [function(given), function(Arguments(torch.full((1,), 2.0), 3, 1))] == [6, 13]
+    assert slow_calls == [1]
+    for name, value in {"times": 4, "plus": 0.5, "extra": 7, "x": np.full(1, 2.0)}.items():
+        setattr(given, name, value)
+        assert function(given) == function(given) == given.total()
+    monkeypatch.setitem(globals(), "GAIN", 5)
+    assert function(given) == given.total() and len(slow_calls) == 6
