@@ -217,6 +217,8 @@ def _words(text: Any) -> list[str]:
 
 def parse_options(text: str) -> list[Option]:
     """A switch is ``--flag`` or ``--no-flag``; any other option is ``--flag value``."""
+    if text == "":
+        return []
     parser, words = (
         argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False),
         iter(_words(text)),

@@ -24,7 +24,7 @@ from cute.dialects.ir.context import location_of, new_context, print_module
 from cute.dialects.ir.functions import kernel_block
 from cute.dialects.ir.limits import Budget
 from cute.dialects.ir.settings import Settings
-from cute.dialects.ir.stack import in_one_chunk
+from cute.dialects.ir.stage import compile_stage
 from cute.dialects.ir.types import ScalarType, run_time_leaves, text_of
 from cute.dialects.lowering.contraction import contract
 from cute.dialects.lowering.driver import find_ops
@@ -57,7 +57,7 @@ class Trace:
     is_repeatable: bool = True
 
 
-@in_one_chunk
+@compile_stage
 def trace(
     function: Traceable,
     parameters: dict[str, Parameter],

@@ -21,7 +21,7 @@ from cute.dialects.ir.context import line_of, print_module
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.definitions import ROLES
 from cute.dialects.ir.handles import from_address
-from cute.dialects.ir.stack import in_one_chunk
+from cute.dialects.ir.stage import compile_stage
 from cute.dialects.lowering.driver import find_ops, lowering, operations
 from cute.dialects.lowering.kernels import kernels_of
 from cute.errors import SourceLine
@@ -145,14 +145,14 @@ class _Recorder:
                 self._count[0] = count + 1
 
 
-@in_one_chunk
+@compile_stage
 def count_warps(text: str, target: Target) -> int:
     """How many buffers `instrument` needs."""
     with lowering(text, target) as (module, _):
         return sum(len(_roles_of(each, target)) for each in kernels_of(module))
 
 
-@in_one_chunk
+@compile_stage
 def instrument(
     text: str, target: Target, address: int, capacity: int, block: tuple[int, ...]
 ) -> Instrumented:

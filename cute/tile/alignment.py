@@ -18,7 +18,7 @@ from cute.core.leaves import SymInt
 from cute.core.tensor import PointerType
 from cute.dialects.ir.builder import Function, Scope, current
 from cute.dialects.ir.context import print_module
-from cute.dialects.ir.stack import in_one_chunk
+from cute.dialects.ir.stage import compile_stage
 from cute.dialects.ir.types import CoordType, LayoutType, TensorType, pattern_of, run_time_leaves
 from cute.dialects.lowering.driver import find_ops, lowering, segments
 from cute.isa.target import Target
@@ -147,7 +147,7 @@ def _widen(node: Node, known: _Divisibility) -> bool:
     return False
 
 
-@in_one_chunk
+@compile_stage
 def specialize(text: str, target: Target, arguments: Sequence[Divisors]) -> str | None:
     """The traced module `text`, for host arguments that have these divisors.
 

@@ -10,7 +10,7 @@ from typing import Any
 from cute.dialects.ir.builder import Builder, Function, Scope, current
 from cute.dialects.ir.context import print_module
 from cute.dialects.ir.definitions import PURE, SWIZZLE
-from cute.dialects.ir.stack import in_one_chunk
+from cute.dialects.ir.stage import compile_stage
 from cute.dialects.lowering.driver import find_ops, lowering
 from cute.dialects.lowering.kernels import kernels_of
 from cute.errors import ArgumentError
@@ -87,7 +87,7 @@ def _before(builder: Builder, op: Any) -> Any:
     return builder.entering(Scope(Function(is_kernel=False), op))
 
 
-@in_one_chunk
+@compile_stage
 def lower_tiles(text: str, target: Target, *, but_pure: bool = False) -> str:
     """From a module with `tile` ops, after any pass, to one in the `cute` dialect alone.
 
@@ -109,7 +109,7 @@ def lower_tiles(text: str, target: Target, *, but_pure: bool = False) -> str:
         return print_module(module)
 
 
-@in_one_chunk
+@compile_stage
 def _run_next_pass(text: str, target: Target) -> str:
     with lowering(text, target) as (module, builder):
         for function, _ in tile_kernels(module):

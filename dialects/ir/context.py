@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
 
@@ -18,6 +16,7 @@ from mlir.dialects import arith, builtin, func, gpu, irdl, llvm, nvvm, scf, vect
 from mlir.passmanager import PassManager
 
 from cute.dialects.ir.definitions import OPS, SWIZZLE, irdl_text
+from cute.dialects.ir.stage import collector_paused
 from cute.errors import SourceLine, ToolchainError
 
 # Without these stubs they would retry a failed import for each of our ops, at 20 times the cost.
@@ -27,44 +26,46 @@ for _name in ("mlir.dialects.cute", "mlir.dialects.isa", "mlir.dialects.tile"):
 _UPSTREAM = ["arith", "func", "gpu", "llvm", "math", "nvvm", "scf", "ub", "vector"]
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A compile's many short-lived objects would set off full collections, of 0.1 s with torch."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 _MAX_USES = 8
 """A context never frees a type, an attribute or a location, so it is dropped after a few uses."""
-_idle: defaultdict[int, list[tuple[ir.Context, int]]] = defaultdict(list)
-"""Contexts that nothing is using, each with its count of uses. Making one takes 3 ms.
+_idle: list[tuple[ir.Context, int]] = []
+"""Contexts that nothing is using, each with its count of uses. Making one takes 5 ms."""
+_ops_with_tiles: dict[ir.Context, int] = {}
+"""How many ops were defined when a context loaded the `tile` dialect, which cannot gain one."""
 
-They are listed by how many ops were defined, because a loaded dialect cannot gain one.
-"""
+
+def _take_idle_context() -> tuple[ir.Context, int] | None:
+    with suppress(IndexError):
+        while _ops_with_tiles.get((found := _idle.pop())[0], len(OPS)) != len(OPS):
+            del _ops_with_tiles[found[0]]
+        return found
+    return None
+
+
+def _make_context() -> ir.Context:
+    context = ir.Context(load_on_create_dialects=[])
+    context.enable_multithreading(False)
+    for name in _UPSTREAM:  # This loads it without importing its Python module.
+        context.get_dialect_descriptor(name)
+    with context, ir.Location.unknown():
+        _load("cute", "isa")
+    return context
 
 
 @contextmanager
 def new_context() -> Iterator[None]:
     """Enter an MLIR context of this thread's own. It has no threads, for the sake of a fork."""
-    idle = _idle[len(OPS)]
+    context, uses = _take_idle_context() or (_make_context(), 0)
+    is_kept = False
     try:
-        context, uses = idle.pop()
-    except IndexError:
-        context, uses = ir.Context(load_on_create_dialects=[]), 0
-        context.enable_multithreading(False)
-        for name in _UPSTREAM:  # This loads it without importing its Python module.
-            context.get_dialect_descriptor(name)
-    with _collector_paused(), context, ir.Location.unknown():
-        if not uses:
-            _load("cute", "isa")
-        yield
-    if uses + 1 < _MAX_USES:
-        idle.append((context, uses + 1))
+        with collector_paused(), context, ir.Location.unknown():
+            yield
+        is_kept = uses + 1 < _MAX_USES
+    finally:
+        if is_kept:
+            _idle.append((context, uses + 1))
+        else:
+            _ops_with_tiles.pop(context, None)
 
 
 def _load(*dialects: str) -> None:
@@ -73,9 +74,10 @@ def _load(*dialects: str) -> None:
 
 def load_tile_dialect() -> None:
     """It is loaded on first use, so that a program without tiles does not wait for it."""
-    if not ir.Context.current.is_registered_operation("tile.load"):
+    if (context := ir.Context.current) not in _ops_with_tiles:
         import_module("cute.tile.ops")
         _load("tile")
+        _ops_with_tiles[context] = len(OPS)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from cute.dialects.ir.arithmetic import convert, scalar, value_of
 from cute.dialects.ir.builder import Function, Scope, Value, call_attributes, current
 from cute.dialects.ir.context import SCF_TO_BRANCHES, line_of, run_passes
 from cute.dialects.ir.settings import Settings
-from cute.dialects.ir.stack import in_one_chunk
+from cute.dialects.ir.stage import compile_stage
 from cute.dialects.ir.vectors import elements, from_elements
 from cute.dialects.lowering.driver import find_ops, lowering, named_arguments, operations
 from cute.dialects.lowering.kernels import lower_kernels
@@ -61,7 +61,7 @@ class Source(NamedTuple):
     calls: dict[str, SourceLine | None]
 
 
-@in_one_chunk
+@compile_stage
 def to_llvm(text: str, target: Target) -> Source:
     with lowering(text, target) as (source, builder):
         kernels, settings = lower_kernels(source), Settings.of(source)

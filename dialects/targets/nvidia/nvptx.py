@@ -20,7 +20,7 @@ from cute.dialects.ir.builder import (
 from cute.dialects.ir.context import SCF_TO_BRANCHES, line_of, run_passes
 from cute.dialects.ir.raw import GPU_ONLY
 from cute.dialects.ir.settings import Settings
-from cute.dialects.ir.stack import in_one_chunk
+from cute.dialects.ir.stage import compile_stage
 from cute.dialects.lowering.driver import (
     ENDS_CHAIN,
     find_built,
@@ -63,7 +63,7 @@ _NOT_ARITHMETIC = ("arith.constant", "arith.bitcast")
 _TO_PTX = "gpu-module-to-binary{format=isa}"
 
 
-@in_one_chunk
+@compile_stage
 def to_ptx(text: str, target: Target) -> str:
     if '"cute.call"' in text or GPU_ONLY in text:
         return run_in_subprocess(_to_ptx, text, target, True)
