@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib.util
+import marshal
 import os
 import secrets
-from collections.abc import Iterator
 from functools import cache
 from hashlib import sha256
+from operator import attrgetter
 from pathlib import Path
 
 import tvm_ffi
@@ -21,11 +22,17 @@ def of_file(path: str | Path) -> tuple[object, ...]:
     return os.path.realpath(path), status.st_size, status.st_mtime_ns, status.st_ino
 
 
-def _sources(folder: str) -> Iterator[str]:
+def _sources(folder: str) -> list[str]:
     """A recursive glob, or hundreds of `Path`s, would take longer than reading the files."""
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = sorted(set(folders) - {"__pycache__"})
-        yield from (f"{parent}/{name}" for name in sorted(files) if name.endswith(".py"))
+    found, pending = [], [folder]
+    while pending:
+        with os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                if entry.name.endswith(".py"):
+                    found.append(entry.path)
+                elif entry.name != "__pycache__" and entry.is_dir():
+                    pending.append(entry.path)
+    return sorted(found)
 
 
 @cache
@@ -41,15 +48,13 @@ def of_source() -> str:
 @cache
 def of_compiler() -> str:
     """A fingerprint of this package's source, LLVM, MLIR and TVM-FFI."""
-    package, digest = os.path.dirname(errors.__file__), sha256()
-    for path in _sources(package):
-        status = os.stat(path)  # Every write changes `st_ctime`, and nothing can set it back.
-        digest.update(
-            ascii((path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode()
-        )
-        # If the file changed after the import, this process may be running older code.
-        if status.st_ctime > errors.IMPORTED_AT:
-            digest.update(secrets.token_bytes())
+    paths = _sources(os.path.dirname(errors.__file__))
+    # Every write changes `st_ctime`, and nothing can set it back.
+    states = [*map(attrgetter("st_size", "st_mtime_ns", "st_ctime_ns"), map(os.stat, paths))]
+    digest = sha256(marshal.dumps((paths, states), 2))
+    # If a file changed after the import, this process may be running older code.
+    if max(changed for *_, changed in states) / 1e9 > errors.IMPORTED_AT:
+        digest.update(secrets.token_bytes())
     bindings = importlib.util.find_spec("mlir._mlir_libs._mlir")
     assert bindings and bindings.origin
     tools = (

@@ -69,7 +69,7 @@ class ScaledBasis:
     path: tuple[int, ...]
 
     def __init__(self, value: Any, mode: int | Sequence[int]) -> None:
-        path = tuple(mode) if isinstance(mode, Sequence) else (mode,)
+        path = tuple(mode) if isinstance(mode, (tuple, Sequence)) else (mode,)
         if not all(type(index) is int and index >= 0 for index in path):
             raise LayoutError(f"{mode!r} names no mode", fix="pass an index or a list of them.")
         if isinstance(value, ScaledBasis):

@@ -12,7 +12,15 @@ from typing import Any
 
 from cute.core import leaves, tuples
 from cute.core.basis import ScaledBasis, basis_get, basis_value
-from cute.core.layout import Layout, Shaped, concatenate, domain_of, from_leaves, unchecked_layout
+from cute.core.layout import (
+    Layout,
+    Shaped,
+    concatenate,
+    domain_of,
+    from_leaves,
+    memoized,
+    unchecked_layout,
+)
 from cute.core.leaves import Leaf, same
 from cute.core.numeric import require
 from cute.core.simplify import by_mode, merged
@@ -144,6 +152,7 @@ class _Digits:
         self.require(len(self.signs) < 2 or not self.leaves_first_digit)
 
 
+@memoized
 def _compose(outer: Layout, inner: Layout) -> Layout:
     targets: dict[tuple[int, ...], _Digits] = {}
 

@@ -15,7 +15,7 @@ class Facts(NamedTuple):
 
     @classmethod
     def exactly(cls, value: int) -> Facts:
-        return cls(value, value, abs(value))
+        return tuple.__new__(cls, (value, value, abs(value)))  # In half the time of `cls(...)`.
 
     def within(self, limits: Facts) -> bool:
         return limits.low <= self.low and self.high <= limits.high
@@ -26,6 +26,8 @@ class Facts(NamedTuple):
 
     def clamped(self, limits: Facts) -> Facts:
         """The facts of a value that is also known to lie within `limits`."""
+        if limits.low <= self.low <= self.high <= limits.high:
+            return self
         low, high = (min(max(end, limits.low), limits.high) for end in (self.low, self.high))
         return Facts(low, high, self.divisor)
 

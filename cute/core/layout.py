@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import marshal
 from collections.abc import Callable, Iterable, Iterator
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from cute.core import leaves, tuples
@@ -15,6 +16,10 @@ from cute.errors import LayoutError
 
 _Arguments = ParamSpec("_Arguments")
 _Shaped = TypeVar("_Shaped", bound="Shaped")
+
+
+set_slot = object.__setattr__
+"""Sets an attribute of an `Immutable`. It is quicker than `_set`, for those that are made most."""
 
 
 class Immutable:
@@ -191,23 +196,48 @@ class Layout(Shaped, Drawn):
 def _as_extent(extent: Leaf) -> Leaf:
     if type(extent) is int and extent < 0:
         raise LayoutError(f"the extent {extent} is negative", fix="use extents of 0 or more.")
-    return leaves.natural(extent)
+    return extent if type(extent) is int else leaves.natural(extent)
 
 
 def unchecked_layout(shape: Tree, stride: Tree) -> Layout:
     """A layout from parts that are already checked, as the algebra's own results are."""
     layout = object.__new__(Layout)
-    object.__setattr__(layout, "shape", shape)
-    object.__setattr__(layout, "stride", stride)
+    set_slot(layout, "shape", shape)
+    set_slot(layout, "stride", stride)
     return layout
+
+
+def static_key(layout: Layout) -> bytes | None:
+    """Bytes that identify a layout of Python ints; None if it has any other leaf."""
+    try:  # This checks every leaf at C's speed. Version 2 gives equal trees equal bytes.
+        return marshal.dumps((layout.shape, layout.stride), 2)
+    except ValueError:
+        return None
+
+
+def memoized(function: Callable[[Layout, Layout], Layout]) -> Callable[[Layout, Layout], Layout]:
+    """Remember the results of an operation of the algebra on layouts of Python ints."""
+
+    @lru_cache(maxsize=2048)
+    def of_keys(*keys: bytes) -> Layout:
+        return function(*(unchecked_layout(*marshal.loads(key)) for key in keys))
+
+    @wraps(function)
+    def remembering(a: Layout, b: Layout) -> Layout:
+        if (first := static_key(a)) and (second := static_key(b)):
+            return of_keys(first, second)
+        return function(a, b)
+
+    return remembering
 
 
 def concatenate(layouts: Iterable[Layout]) -> Layout:
     """The layout whose modes are `layouts`."""
-    parts = list(layouts)
-    return unchecked_layout(
-        tuple([part.shape for part in parts]), tuple([part.stride for part in parts])
-    )
+    shapes, strides = [], []
+    for part in layouts:
+        shapes.append(part.shape)
+        strides.append(part.stride)
+    return unchecked_layout(tuple(shapes), tuple(strides))
 
 
 def from_leaves(pairs: list[tuple[Leaf, Leaf]]) -> Layout:

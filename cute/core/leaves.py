@@ -14,12 +14,14 @@ from typing import Any, NoReturn, TypeAlias
 from cute.core import facts as analysis
 from cute.core.basis import ScaledBasis
 from cute.core.facts import Facts
-from cute.core.numeric import Int32, Int64, Integer, facts_of, operate, python_number, require
+from cute.core.numeric import Int32, Int64, Integer, facts_of, python_number, require
+from cute.core.numeric.operations import operate_typed
 from cute.core.numeric.python_ints import common_mark, mark_of, marked
 from cute.errors import ArgumentError, LayoutError, RunTimeCheckError
 
 Leaf: TypeAlias = Any
 
+_RUN_TIME = frozenset({Int32, Int64})
 _NATURAL = Facts(0, Int64.limits.high)
 
 
@@ -124,17 +126,19 @@ def is_integer(x: object) -> bool:
     Returns:
         True for a Python or NumPy integer, an `Integer` and a `SymInt`.
     """
-    return isinstance(x, Integer | SymInt) or isinstance(python_number(x), int)
+    return type(x) is int or isinstance(x, (Integer, SymInt)) or isinstance(python_number(x), int)
 
 
 def as_leaf(x: Any) -> Leaf | None:
     """`x` in the form that layouts store; None if it is no integer."""
+    if type(x) in _RUN_TIME:
+        return x.value if type(x.value) is int else x
     if type(x) is int or isinstance(x, SymInt):
         return x
     if isinstance(x, Integer):
         if x.is_constant:
             return int(x)
-        return x if type(x) in (Int32, Int64) else _narrowest(x.value.facts)(x)
+        return _narrowest(x.value.facts)(x)
     number = python_number(x)
     return int(number) if isinstance(number, int) else None
 
@@ -150,6 +154,8 @@ def describe(leaf: Leaf) -> Leaf:
 
 def divisor(leaf: Leaf) -> int:
     """The largest number known to divide `leaf`. For 0 it is 0."""
+    if type(leaf) is int:
+        return abs(leaf)
     if isinstance(leaf, ScaledBasis):
         return divisor(leaf.value)
     return leaf.divisibility if isinstance(leaf, SymInt) else facts_of(leaf).divisor
@@ -166,17 +172,20 @@ def identity(leaf: Leaf) -> object:
 
 def same(a: Leaf, b: Leaf) -> bool:
     """Whether two leaves are known, at compile time, to be equal."""
-    if type(a) is int and type(b) is int:
-        return a == b
+    if type(b) is int:
+        if type(a) is int:
+            return a == b
+        if type(a) in _RUN_TIME:
+            return type(a.value) is int and a.value == b
     return identity(a) == identity(b)
 
 
 def with_facts(x: Leaf, facts: Facts) -> Leaf:
     """`x`, with a promise that `facts` hold as well."""
-    if not isinstance(x, Integer) or x.is_constant:
+    if type(x) is int or not isinstance(x, Integer) or x.is_constant:
         return x
-    known = x.value.facts.clamped(facts)
-    value = x.value.with_facts(known._replace(divisor=lcm(known.divisor, facts.divisor)))
+    low, high, multiple = x.value.facts.clamped(facts)
+    value = x.value.with_facts(Facts(low, high, lcm(multiple, facts.divisor)))
     return marked(type(x)(value), x.python_int)
 
 
@@ -217,7 +226,10 @@ def assume(src: Any, divby: int | None = None) -> Any:
 
 
 def _narrowest(*facts: Facts) -> type[Integer]:
-    return Int32 if all(each.within(Int32.limits) for each in facts) else Int64
+    for each in facts:
+        if not each.within(Int32.limits):
+            return Int64
+    return Int32
 
 
 def _exact(operator: str, a: Leaf, b: Leaf) -> Leaf:
@@ -228,13 +240,16 @@ def _exact(operator: str, a: Leaf, b: Leaf) -> Leaf:
         raise LayoutError(
             f"`{operator}` is undefined for {a} and {b}", fix="use integer strides here."
         )
-    known = analysis.of_operation(operator, facts_of(a), facts_of(b)) or Int64.limits
-    known = known.clamped(Int64.limits)
-    dtype = _narrowest(facts_of(a), facts_of(b), known)
-    result = operate(operator, dtype(a), dtype(b))
-    result = _narrowest(known)(with_facts(result, known))
-    mark = common_mark(mark_of(a), mark_of(b))
-    return as_leaf(marked(result, mark and mark._replace(dtype=type(result))))
+    given = facts_of(a), facts_of(b)
+    known = (analysis.of_operation(operator, *given) or Int64.limits).clamped(Int64.limits)
+    dtype = _narrowest(*given, known)
+    result = with_facts(operate_typed(operator, dtype(a), dtype(b)), known)
+    if dtype is Int64:
+        result = _narrowest(known)(result)
+    first, second = (b, a) if type(a) is int else (a, b)  # In a kernel, the first has no mark.
+    if (mark := mark_of(first)) and (mark := common_mark(mark, mark_of(second))):
+        result = marked(result, mark._replace(dtype=type(result)))
+    return int(result) if result.is_constant else result
 
 
 def add(a: Leaf, b: Leaf) -> Leaf:

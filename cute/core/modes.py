@@ -25,6 +25,10 @@ def _restructure(x: Any, change: Callable[[Tree], Tree]) -> Any:
 
 def _shape_of(x: Any) -> Tree:
     """The shape of a layout or tensor; for a tuple, the shapes of whatever it holds."""
+    if type(x) is int:
+        return x
+    if isinstance(x, Shaped):
+        return x.shape
     if isinstance(x, tuple | list):
         return tuple(map(_shape_of, x))
     return getattr(x, "shape", x) if not leaves.is_integer(x) else x
@@ -41,7 +45,9 @@ def _mode(x: Tree, index: int) -> Tree:
 
 
 def _follow(x: Tree, path: Path) -> Tree:
-    for index in path if isinstance(path, Sequence) else () if path is None else (path,):
+    if path is None:
+        return x
+    for index in path if type(path) is not int and isinstance(path, Sequence) else (path,):
         x = _mode(x, index)
     return x
 
@@ -118,7 +124,7 @@ def size(a: Any, mode: Path = None) -> Leaf:
         >>> size(Layout((4, (2, 3)))), size(Layout((4, (2, 3))), mode=[1])
         (24, 6)
     """
-    if hasattr(a, "thread_count"):
+    if not isinstance(a, Shaped) and hasattr(a, "thread_count"):
         if mode not in (None, [], ()):
             raise LayoutError(
                 f"{a} has threads, but no mode {mode}",

@@ -8,7 +8,7 @@ from math import gcd
 from typing import Any, NoReturn
 
 from cute.core import leaves, modes, tuples
-from cute.core.layout import Immutable, Layout, Shaped, as_layout, make_identity_layout
+from cute.core.layout import Immutable, Layout, Shaped, as_layout, make_identity_layout, set_slot
 from cute.core.leaves import Leaf
 from cute.core.numeric import DType, Operators, RunTime, python_number
 from cute.core.swizzle import ComposedLayout, Static, Swizzle
@@ -26,6 +26,8 @@ class AddressSpace(Enum):
     smem = 3
     rmem = 5
     tmem = 6
+
+    __hash__ = object.__hash__  # `Enum` hashes its name, in Python.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,11 +54,11 @@ class PointerType(Static):
                 f"this takes elements of whole bytes, unlike {self.dtype}",
                 fix="see the tensor as bytes, with cute.recast_tensor(x, cute.Uint8).",
             )
-        return self.dtype.memory_bits // 8
+        return self.dtype.width // 8 or 1
 
     @property
     def is_packed(self) -> bool:
-        return self.dtype.memory_bits < 8
+        return 1 < self.dtype.width < 8
 
     def advanced(self, elements: Leaf) -> PointerType:
         steps = elements if type(elements) is int else leaves.divisor(elements)
@@ -135,7 +137,8 @@ class Tensor(Shaped, Operators):
     layout: Layout | ComposedLayout
 
     def __init__(self, iterator: Any, layout: Layout | ComposedLayout) -> None:
-        self._set(iterator=iterator, layout=layout)
+        set_slot(self, "iterator", iterator)
+        set_slot(self, "layout", layout)
 
     @property
     def domain(self) -> Layout:

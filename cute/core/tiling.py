@@ -16,6 +16,7 @@ from cute.core.layout import (
     domain_of,
     from_leaves,
     make_ordered_layout,
+    memoized,
     unchecked_layout,
 )
 from cute.core.leaves import Leaf
@@ -29,6 +30,7 @@ Split = Callable[[Layout, Layout], Layout]
 """Gives a layout of two modes: within a tile, and from tile to tile."""
 
 
+@memoized
 def _divide(layout: Layout, tile: Layout) -> Layout:
     require(size(tile) > 0, LayoutError, "the tile {} is empty", tile, fix="use positive extents.")
     extents = from_leaves(merged(layout.leaves(), run_time=True)).shape
@@ -36,6 +38,7 @@ def _divide(layout: Layout, tile: Layout) -> Layout:
     return divided
 
 
+@memoized
 def _multiply(block: Layout, tiler: Layout) -> Layout:
     places = complement(block, leaves.mul(size(block), cosize(tiler)))
     if type(found := size(places)) is type(needed := cosize(tiler)) is int and found < needed:

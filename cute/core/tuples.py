@@ -13,6 +13,9 @@ from cute.core.leaves import Leaf, is_integer
 from cute.core.numeric import Numeric, require
 from cute.errors import LayoutError
 
+_SEQUENCES = (tuple, list)
+_PLAIN_PARTS = frozenset({int, type(None)})
+
 Tree: TypeAlias = Any
 """A leaf, or a tuple of trees."""
 
@@ -41,7 +44,9 @@ def pretty_str(x: Any) -> str:
         >>> pretty_str(((2, 3), (4,), None))
         '((2,3),(4),_)'
     """
-    if isinstance(x, tuple | list):
+    if type(x) is int:
+        return str(x)
+    if isinstance(x, _SEQUENCES):
         return f"({','.join(map(pretty_str, x))})"
     return "_" if x is None else str(leaves.describe(x))
 
@@ -52,14 +57,13 @@ def as_int_tuple(
     """Check and normalise what a user gave as a shape, stride or coordinate."""
     if type(x) is int or (allow_none and x is None):
         return x
-    if isinstance(x, tuple | list):
-        inner = deeper(depth)
-        return tuple(
-            [
-                as_int_tuple(item, role, basis=basis, allow_none=allow_none, depth=inner)
-                for item in x
-            ]
-        )
+    if isinstance(x, _SEQUENCES):
+        inner, items = deeper(depth), []
+        for item in x:
+            if type(item) is not int:
+                item = as_int_tuple(item, role, basis=basis, allow_none=allow_none, depth=inner)
+            items.append(item)
+        return tuple(items)
     if basis and isinstance(x, ScaledBasis):
         scale = leaves.as_leaf(x.value)
         return x if scale is None else ScaledBasis(scale, x.path)
@@ -73,11 +77,15 @@ def as_int_tuple(
 
 def as_tree(x: Any, depth: int = 0) -> Tree:
     """`x` with its lists as tuples, since a list would otherwise count as one leaf."""
-    return tuple([as_tree(item, deeper(depth)) for item in x]) if isinstance(x, tuple | list) else x
+    if not isinstance(x, _SEQUENCES):
+        return x
+    return tuple([item if type(item) is int else as_tree(item, deeper(depth)) for item in x])
 
 
 def as_subscript(key: Any) -> Tree:
     """What stood in square brackets, as a coordinate. A bare ``:`` is None."""
+    if type(key) is tuple and _PLAIN_PARTS.issuperset(map(type, key)):
+        return key
 
     def colon_as_none(part: Any) -> Any:
         return None if isinstance(part, slice) and part == slice(None) else part
@@ -123,7 +131,13 @@ def flatten_to_tuple(x: Tree) -> tuple[Leaf, ...]:
     """
     if not isinstance(x, tuple):
         return (x,)
-    return tuple([leaf for item in x for leaf in flatten_to_tuple(item)])
+    found: list[Leaf] = []
+    for item in x:
+        if isinstance(item, tuple):
+            found += flatten_to_tuple(item)
+        else:
+            found.append(item)
+    return tuple(found)
 
 
 def unflatten(sequence: Iterable[Any], profile: Tree) -> Tree:
@@ -169,6 +183,8 @@ def transform_leaf(f: Callable[..., Any], *args: Tree) -> Tree:
     """
     if not isinstance(args[0], tuple):
         return f(*args)
+    if len(args) == 1:
+        return tuple([transform_leaf(f, x) if isinstance(x, tuple) else f(x) for x in args[0]])
     for other in args[1:]:
         zip_modes(args[0], other, "tuple")
     return tuple([transform_leaf(f, *items) for items in zip(*args, strict=True)])
@@ -337,7 +353,7 @@ def has_underscore(x: Tree) -> bool:
     Returns:
         True if any leaf is None.
     """
-    return any(leaf is None for leaf in flatten_to_tuple(x))
+    return type(None) in map(type, flatten_to_tuple(x))
 
 
 def get_divisibility(x: Leaf) -> int:
@@ -367,7 +383,21 @@ def product(a: Tree) -> Leaf:
     """
     if type(a) is int:
         return a
+    if type(a) is tuple and (plain := _plain_product(a, 1)) is not None:
+        return plain
     return reduce(leaves.mul, flatten_to_tuple(as_int_tuple(a, "shape")), 1)
+
+
+def _plain_product(shape: tuple[Tree, ...], depth: int) -> int | None:
+    """The fast path of `product`. None unless there are only tuples and Python ints."""
+    result = 1
+    for mode in shape:
+        if type(mode) is tuple and depth < MAX_DEPTH:
+            mode = _plain_product(mode, depth + 1)
+        if type(mode) is not int:
+            return None
+        result *= mode
+    return result
 
 
 def total(terms: Sequence[Leaf]) -> Leaf:
@@ -506,8 +536,10 @@ def elem_less(lhs: Tree, rhs: Tree) -> Any:
 def is_inside(coord: Tree, shape: Tree, *, open_ended: bool = False) -> bool:
     """False if a constant in `coord` is negative or, unless `open_ended`, past a known extent."""
     if isinstance(coord, tuple):
-        pairs = zip_modes(coord, shape, "coordinate")
-        return all(is_inside(part, mode, open_ended=open_ended) for part, mode in pairs)
+        for part, mode in zip_modes(coord, shape, "coordinate"):
+            if part is not None and not is_inside(part, mode, open_ended=open_ended):
+                return False
+        return True
     if type(coord) is not int:
         return True
     return coord >= 0 and (
@@ -583,8 +615,11 @@ def _plain_split(index: int, shape: Tree, stride: Tree) -> tuple[int, int]:
             return index // shape, index % shape * stride
         return -1, 0
     total = 0
-    for extent, step in zip(shape, stride, strict=True):
-        index, offset = _plain_split(index, extent, step)
+    for at, extent in enumerate(shape):
+        if type(extent) is type(step := stride[at]) is int and extent > 0:
+            index, offset = index // extent, index % extent * step
+        else:
+            index, offset = _plain_split(index, extent, step)
         total += offset
     return index, total
 
@@ -595,6 +630,8 @@ def offset_of(coord: Tree, shape: Tree, stride: Tree) -> Leaf:
         return 0
     if not isinstance(shape, tuple) and not isinstance(coord, tuple):
         return leaves.mul(coord, stride)
+    if type(coord) is int and (plain := plain_offset(coord, shape, stride)) is not None:
+        return plain
     total = 0
     for index, (part, mode) in enumerate(match_modes(coord, shape)):
         total = leaves.add(total, offset_of(part, mode, stride[index]))
@@ -605,15 +642,23 @@ def keep_modes(x: Tree, coord: Tree, *, sliced: bool) -> Tree:
     """The parts of `x` where `coord` holds None (if `sliced`), or where it does not."""
 
     def kept(part: Tree, at: Tree) -> list[Tree]:
-        if isinstance(at, tuple):
-            return [item for a, p in zip_modes(at, part, "coordinate") for item in kept(p, a)]
-        return [part] if (at is None) == sliced else []
+        if not isinstance(at, tuple):
+            return [part] if (at is None) == sliced else []
+        found = []
+        for inner_at, mode in zip_modes(at, part, "coordinate"):
+            if isinstance(inner_at, tuple):
+                found += kept(mode, inner_at)
+            elif (inner_at is None) == sliced:
+                found.append(mode)
+        return found
 
     whole = not isinstance(coord, tuple) and (coord is None) == sliced
     return x if whole else tuple(kept(x, coord))
 
 
 def is_static_leaf(leaf: object) -> bool:
+    if type(leaf) is int:
+        return True
     if isinstance(leaf, ScaledBasis):
         return leaf.is_static()
     return leaf.is_constant if isinstance(leaf, Numeric) else not isinstance(leaf, leaves.SymInt)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from cute.core.numeric import DTYPES, NumericMeta
@@ -50,6 +51,7 @@ def _value(text: str) -> Any:
     return int(text) if text.isdecimal() else words.get(text, text)
 
 
+@lru_cache(maxsize=1024)
 def parse_record(text: str) -> Any:
     family, *settings = text.split()
     pairs = (setting.split("=") for setting in settings)

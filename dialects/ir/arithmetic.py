@@ -27,6 +27,7 @@ from cute.core.numeric import (
     Numeric,
     Uint8,
 )
+from cute.core.numeric.operations import PLAIN_INTEGERS
 from cute.dialects.ir import builder as building
 from cute.dialects.ir.types import register_text, run_time_leaves
 from cute.errors import CuteError, RunTimeCheckError
@@ -63,6 +64,8 @@ def constant(number: Any, dtype: DType) -> Value:
 
 def value_of(x: Any, dtype: DType) -> Value:
     """Any scalar as an SSA value of `dtype`."""
+    if type(x) is int and dtype in PLAIN_INTEGERS and dtype.limits.low <= x <= dtype.limits.high:
+        return constant(x, dtype)
     value = x.value if type(x) is dtype else dtype(x).value
     return value if isinstance(value, building.Value) else constant(value, dtype)
 
@@ -90,9 +93,8 @@ class _Emitter:
         self.type = register_text(dtype, lanes)
 
     def lift(self, x: Any) -> Value:
-        return broadcast(
-            x if isinstance(x, building.Value) else value_of(x, self.dtype), self.lanes
-        )
+        value = x if isinstance(x, building.Value) else value_of(x, self.dtype)
+        return value if self.lanes is None else broadcast(value, self.lanes)
 
     def op(self, name: str, *operands: Any, **attributes: str) -> Value:
         name = name if "." in name else f"arith.{name}"
@@ -123,11 +125,13 @@ class _IntegerEmitter(_Emitter):
         return self.dtype.limits if is_vector else numeric.facts_of(x)
 
     def apply(self, operator: str, a: Any, b: Any = None) -> Value:
-        signed = "s" if self.dtype.signed else "u"
         if operator in ("add", "mul") and type(a) is int:
             a, b = b, a
         if type(b) is int and _RIGHT_IDENTITY.get(operator) == b:
             return self.lift(a)
+        if operator in _WRAPPING:
+            return self.op(_WRAPPING[operator], a, b)
+        signed = "s" if self.dtype.signed else "u"
         match operator:
             case "neg":
                 return self.op("subi", 0, a)
@@ -141,9 +145,8 @@ class _IntegerEmitter(_Emitter):
                 return self.divide(operator == "mod", a, b)
             case "lshift" | "rshift":
                 return self.shift("shli" if operator == "lshift" else f"shr{signed}i", a, b)
-            case "pow":
-                return self.power(a, numeric.check_exponent(b))
-        return self.op(_WRAPPING[operator], a, b)
+        assert operator == "pow", operator
+        return self.power(a, numeric.check_exponent(b))
 
     def power(self, base: Any, exponent: int) -> Value:
         if exponent < 2:
@@ -238,22 +241,23 @@ class _FloatEmitter(_Emitter):
 
 def apply(operator: str, dtype: DType, *operands: Any) -> Value:
     """Emit `operator`. Constants and scalars are broadcast if another operand is a vector."""
-    values = [x for x in operands if isinstance(x, building.Value)]
-    lanes = None
-    for value in values:
-        lanes = lanes or value.lanes
-    emitter = (_IntegerEmitter if issubclass(dtype, Integer) else _FloatEmitter)(dtype, lanes)
+    lanes, is_integer = None, dtype in PLAIN_INTEGERS or issubclass(dtype, Integer)
+    for x in operands:
+        if lanes is None and isinstance(x, building.Value):
+            lanes = x.lanes
+    emitter = (_IntegerEmitter if is_integer else _FloatEmitter)(dtype, lanes)
     if operator == "select":
         return emitter.op("select", *operands)
     if operator in _FUSED:
         return _FloatEmitter(dtype, lanes).fuse(operator, *operands)
     if operator in COMPARISONS:
         result = emitter.compare(operator, *operands)
+        values = (x for x in operands if isinstance(x, building.Value))
         if operator == "eq" and [value.lane for value in values] == ["distinct"]:
             result.lane = "one"
         return result
     result = emitter.apply(operator, *operands)
-    return result.with_facts(dtype.limits) if issubclass(dtype, Integer) else result
+    return result.with_facts(dtype.limits) if is_integer else result
 
 
 def multiply_add(dtype: DType, a: Any, b: Any, c: Value) -> Value:

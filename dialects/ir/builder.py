@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from types import CellType, CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,6 +26,9 @@ from cute.dialects.ir.limits import Budget
 from cute.errors import CuteError, SourceLine, TraceError, user_frame
 from cute.isa.instructions import INSTRUCTIONS
 from cute.isa.target import Target
+
+_ANYTHING = Int64.limits
+_create, _identity_of = ir.Operation.create, attrgetter("identity")
 
 
 @dataclass(eq=False)
@@ -99,7 +103,7 @@ class Value(RunTime):
 
     def __init__(self, value: Any, type: str, scope: Scope) -> None:
         self.ir, self.type, self.scope = value, type, scope
-        self.facts, self.identity = Int64.limits, object()
+        self.facts, self.identity = _ANYTHING, object()
         self.loops: frozenset[Loop] | None = None
         self.lane: str | None = None
 
@@ -120,7 +124,8 @@ class Value(RunTime):
         return self
 
     def with_facts(self, facts: Facts) -> Value:
-        clone = Value(self.ir, self.type, self.scope)
+        clone = object.__new__(Value)
+        clone.ir, clone.type, clone.scope = self.ir, self.type, self.scope
         clone.facts, clone.identity, clone.loops = facts, self.identity, self.loops
         clone.lane = self.lane
         return clone
@@ -187,6 +192,7 @@ class Builder(Static):
         self.tile_attributes: dict[str, str] = {}
         """Attributes that each new op of the `tile` dialect gets."""
         self._types: dict[str, Any] = {}
+        self._texts: dict[Any, str] = {}
         self._attributes: dict[str, Any] = {}
         self._locations: dict[tuple[int, int], tuple[Any, CodeType]] = {}
         self.module = ir.Module.create(self.here())
@@ -232,6 +238,12 @@ class Builder(Static):
             found = self._types[text] = ir.Type.parse(text)
         return found
 
+    def type_text(self, value: Any) -> str:
+        """The text of the type of one of MLIR's values."""
+        if (text := self._texts.get(kind := value.type)) is None:
+            text = self._texts[kind] = str(kind)
+        return text
+
     def has_type_with(self, element: str) -> bool:
         """If not, the module need not be searched for one."""
         return any(element in text for text in self._types)
@@ -270,32 +282,29 @@ class Builder(Static):
         at: Any = None,
     ) -> Any:
         """Create any op. An attribute is an `ir.Attribute`, or the text of one."""
+        # This is the compiler's innermost function, so it makes few calls and no comprehensions.
         self.budget.spend_operation()
         self.built.add(name)
+        function, types, given, converted = self.scope.function, [], [], None
+        for text in results:
+            types.append(self._types.get(text) or self.type(text))
         if results:
             self.result_types.add((name, results[0]))
-        types, function = self._types, self.scope.function
-        for value in operands:  # As `use` does. This is the compiler's innermost loop.
+        for value in operands:
             if not value.scope.is_open or value.scope.function is not function:
                 _refuse_out_of_scope(value, function)
+            given.append(value.ir)
         if attributes:
             self.built.update(attributes)
-            attributes = {
-                key: self.attribute(each) if isinstance(each, str) else each
-                for key, each in attributes.items()
-            }
-        return ir.Operation.create(
-            name,
-            [types[text] if text in types else self.type(text) for text in results],
-            [value.ir for value in operands],
-            attributes,
-            None,
-            regions,
-            self.here(),
-            at,
-        )
+            converted = {}
+            for key, each in attributes.items():
+                converted[key] = self.attribute(each) if isinstance(each, str) else each
+        location = self.here() if self.location is None else self.location
+        return _create(name, types, given, converted, None, regions, location, at)
 
     def results_of(self, op: Any, types: Sequence[str]) -> list[Value]:
+        if len(types) == 1:
+            return [Value(op.result, types[0], self.scope)]
         return [Value(each, text, self.scope) for each, text in zip(op.results, types, strict=True)]
 
     def value(self, name: str, result: str, *operands: Value, **attributes: Any) -> Value:
@@ -315,10 +324,11 @@ class Builder(Static):
 
     def pure(self, name: str, result: str, *operands: Value, **attributes: Any) -> Value:
         """As `value`, for an op without effects: an equal op that dominates it is reused."""
-        key = (name, result, *[value.identity for value in operands], *attributes.values())
+        key = (name, result, *map(_identity_of, operands), *attributes.values())
         if found := self.find_available(key):
             return found
-        made = self.scope.pure_results[key] = self.value(name, result, *operands, **attributes)
+        op = self.operation(name, (result,), operands, attributes)
+        made = self.scope.pure_results[key] = Value(op.result, result, self.scope)
         made.loops = None if name in OPS else loops_of(operands)
         return made
 
@@ -342,15 +352,19 @@ class Builder(Static):
         elif name.startswith("tile."):
             load_tile_dialect()
         definition = OPS[name]
-        groups = [arguments.get(operand) for operand in definition.operands]
-        lists = [[] if g is None else g if isinstance(g, list) else [g] for g in groups]
-        attributes = {key: attribute_of(arguments[key]) for key in definition.attributes}
-        attributes |= dict.fromkeys(flags, attribute_of(True))
+        operands, groups, attributes = [], [], {}
+        for key in definition.operands:
+            given = arguments.get(key)
+            groups.append([] if given is None else given if isinstance(given, list) else [given])
+            operands += groups[-1]
+        for key in definition.attributes:
+            attributes[key] = attribute_of(arguments[key])
+        for key in flags:
+            attributes[key] = attribute_of(True)
         if self.tile_attributes and name.startswith("tile."):
             attributes |= {key: attribute_of(each) for key, each in self.tile_attributes.items()}
         if definition.has_segments:
-            attributes["operandSegmentSizes"] = segment_sizes(lists)
-        operands = [value for group in lists for value in group]
+            attributes["operandSegmentSizes"] = segment_sizes(groups)
         if result is None:
             return self.operation(name, (), operands, attributes)
         create = self.pure if definition.pure and may_reuse else self.value
@@ -383,7 +397,7 @@ def attribute_of(value: bool | int | str) -> Any:
 
 
 def segment_sizes(groups: Sequence[Sequence[Value]]) -> str:
-    return f"array<i32: {', '.join(str(len(group)) for group in groups)}>"
+    return f"array<i32: {', '.join(map(str, map(len, groups)))}>"
 
 
 def call_attributes(name: str, operands: Sequence[Value]) -> dict[str, str]:

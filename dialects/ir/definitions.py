@@ -34,8 +34,12 @@ class OpDefinition:
         return [values[at : at + 1] for at in range(len(places))]
 
     @cached_property
+    def required_operands(self) -> int:
+        return sum(kind[-1] not in "?*" for kind in self.operands.values())
+
+    @cached_property
     def has_segments(self) -> bool:
-        return sum(kind[-1] in "?*" for kind in self.operands.values()) > 1
+        return len(self.operands) - self.required_operands > 1
 
 
 TYPES = {

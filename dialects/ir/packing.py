@@ -7,7 +7,7 @@ from math import gcd
 from typing import Any
 
 from cute.core import numeric
-from cute.core.layout import Immutable, Layout
+from cute.core.layout import Immutable, Layout, set_slot
 from cute.core.numeric import Integer, Numeric, python_ints
 from cute.core.swizzle import ComposedLayout
 from cute.core.tensor import AddressSpace, PointerType, Tensor
@@ -41,7 +41,8 @@ class Handle(Immutable):
             _HANDLES[holds] = cls
 
     def __init__(self, value: Value, type: Any) -> None:
-        self._set(value=value, type=type)
+        set_slot(self, "value", value)
+        set_slot(self, "type", type)
 
     def __repr__(self) -> str:
         return str(self.type)

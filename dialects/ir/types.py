@@ -140,18 +140,20 @@ def _pointer_text(kind: PointerType) -> str:
 
 def text_of(kind: Any) -> str:
     match kind:
+        case PointerType():
+            return _pointer_text(kind)
+        case LayoutType():
+            return f'!cute.layout<"{kind.text}">'
+        case TensorType():
+            return f"!cute.tensor<{text_of(kind.iterator)}, {text_of(kind.layout)}>"
+        case CoordType():
+            return f'!cute.coord<"{kind.text}">'
         case int():
             return str(kind)
         case ScalarType(dtype):
             return register_text(dtype)
         case VectorType(dtype, shape):
             return register_text(dtype, tuples.product(shape))
-        case PointerType():
-            return _pointer_text(kind)
-        case LayoutType(text) | CoordType(text):
-            return _dialect_text("layout" if isinstance(kind, LayoutType) else "coord", text)
-        case TensorType(iterator, layout):
-            return _dialect_text("tensor", iterator, layout)
         case MatrixFormat():
             return _dialect_text("matrix_desc", str(kind))
         case TensorMapType(box, row_bytes, corners=corners) if corners:
@@ -235,8 +237,8 @@ def _trees(x: Any) -> Tree:
 
 def run_time_leaves(x: Any) -> list[Any]:
     """The leaves of a layout or coordinate that its type leaves open, in the order they print."""
-    found = map(basis_value, tuples.flatten_to_tuple(_trees(x)))
-    return [leaf for leaf in found if not tuples.is_static_leaf(leaf)]
+    found = (leaf for leaf in tuples.flatten_to_tuple(_trees(x)) if type(leaf) is not int)
+    return [leaf for leaf in map(basis_value, found) if not tuples.is_static_leaf(leaf)]
 
 
 @lru_cache(maxsize=4096)

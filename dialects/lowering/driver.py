@@ -43,17 +43,31 @@ def lowers(name: str) -> Callable[[_Rule], _Rule]:
     return register
 
 
+def _integers(array: Any) -> list[int]:
+    """Read by index, as in `attributes_of`."""
+    return [*map(array.__getitem__, range(len(array)))]
+
+
 def named_arguments(op: Any, operands: list[Any]) -> dict[str, Any]:
     """The operands and attributes of a `cute` or `isa` op, by the names in its definition."""
-    definition, remaining = OPS[op.name], iter(operands)
-    spare = len(operands) - sum(kind[-1] not in "?*" for kind in definition.operands.values())
-    sizes = list(op.attributes["operandSegmentSizes"]) if definition.has_segments else None
-    arguments = {name: op.attributes[name].value for name in definition.attributes}
+    definition, attributes = OPS[op.name], op.attributes
+    arguments = {name: attributes[name].value for name in definition.attributes}
+    if len(operands) == len(definition.operands) == definition.required_operands:
+        arguments.update(zip(definition.operands, operands, strict=True))
+        return arguments
+    remaining, spare = iter(operands), len(operands) - definition.required_operands
+    sizes = _integers(attributes["operandSegmentSizes"]) if definition.has_segments else None
     for index, (name, kind) in enumerate(definition.operands.items()):
         count = sizes[index] if sizes else spare if kind[-1] in "?*" else 1
         group = [next(remaining) for _ in range(count)]
         arguments[name] = group if kind[-1] == "*" else next(iter(group), None)
     return arguments
+
+
+def operands_of(op: Any) -> list[Value]:
+    """The operands of an op that is being replaced in place, as values of the current scope."""
+    builder = current()
+    return [Value(each, builder.type_text(each), builder.scope) for each in op.operands]
 
 
 def segments(op: Any, operands: list[Any]) -> list[list[Any]]:
@@ -67,9 +81,11 @@ def operations(block: Any) -> Iterator[Any]:
 
 def attributes_of(op: Any) -> dict[str, Any]:
     """Read by index, as the bindings end an iteration with a C++ exception, which is slow."""
-    attributes = op.attributes
-    named = map(attributes.__getitem__, range(len(attributes)))
-    return {each.name: each.attr for each in named}
+    attributes, found = op.attributes, {}
+    for index in range(len(attributes)):
+        name = attributes[index].name
+        found[name] = attributes[name]
+    return found
 
 
 def find_ops(root: Any, prefix: str | tuple[str, ...]) -> list[Any]:
@@ -125,13 +141,7 @@ class Translator:
         self.builder, self.overrides = current(), overrides
         self.views: dict[Any, Any] = {}
         self._chain_lengths: dict[Value, int] = {}
-        self._texts: dict[Any, str] = {}
-
-    def text_of(self, value: Any) -> str:
-        kind = value.type
-        if (text := self._texts.get(kind)) is None:
-            text = self._texts[kind] = str(kind)
-        return text
+        self.text_of = self.builder.type_text
 
     def lowered_types(self, values: Iterable[Any]) -> list[str]:
         return [part for value in values for part in views.part_types(self.text_of(value))]
@@ -143,17 +153,16 @@ class Translator:
             self.views[value] = next(remaining) if kind is None else views.assemble(kind, remaining)
 
     def block(self, block: Any) -> None:
-        for op in operations(block):
-            self.lower(op)
+        for view in block:
+            self.lower(view.operation)
 
     def lower(self, op: Any) -> None:
         name, self.builder.location = op.name, op.location
-        operands = [self.views[operand] for operand in op.operands]
+        operands = [*map(self.views.__getitem__, op.operands)]
         if name in self.overrides:
             view = self.overrides[name](op, operands)
         elif name in RULES:
-            texts = [self.text_of(result) for result in op.results]
-            kinds = [from_text(text) or text for text in texts]
+            kinds = [from_text(text) or text for text in map(self.text_of, op.results)]
             view = RULES[name](*kinds, **named_arguments(op, operands))
         else:
             return self.copy(op, operands)
@@ -163,10 +172,18 @@ class Translator:
 
     def copy(self, op: Any, operands: list[Any]) -> None:
         builder, name, results = self.builder, op.name, list(op.results)
-        types = self.lowered_types(results)
-        if (split := scalarize.scalarize_op(op, operands, types)) is not None:
+        types, parts, has_vectors = [*map(self.text_of, results)], [], False
+        # Most ops have one result of a builtin type, which is its own view.
+        is_plain = len(types) == 1 and types[0][0] != "!"
+        types = types if is_plain else self.lowered_types(results)
+        for view in operands:
+            if type(view) is Value:
+                parts.append(view)
+                has_vectors = has_vectors or view.type[0] == "v"
+            else:
+                parts += views.parts_of(view)
+        if has_vectors and (split := scalarize.scalarize_op(op, operands, types)) is not None:
             return self.bind(results, [split])
-        parts = [part for view in operands for part in views.parts_of(view)]
         attributes, regions = attributes_of(op), len(op.regions)
         if name.startswith("isa."):
             builder.check_instruction(name)
@@ -174,14 +191,19 @@ class Translator:
         for index in range(regions):
             self._copy_region(op.regions[index], new.regions[index], op.location)
         made = builder.results_of(new, types)
+        if not is_plain:
+            return self.bind(results, made)
         if name == "arith.constant" and types[0] in ("i1", "i32", "i64"):
             made[0].facts = Facts.exactly(int(attributes["value"].value))
-        if types in (["i32"], ["i64"]) and name.startswith("arith."):
+        if types[0] in ("i32", "i64") and name.startswith("arith."):
             self._note_chain(new, made[0], parts)
-        return self.bind(results, made)
+        self.views[results[0]] = made[0]
+        return None
 
     def _note_chain(self, op: Any, result: Value, operands: list[Value]) -> None:
-        length = 1 + max([0, *(self._chain_lengths.get(each, 0) for each in operands)])
+        length = 1
+        for each in operands:
+            length = max(length, 1 + self._chain_lengths.get(each, 0))
         if length < _MAX_CHAIN:
             self._chain_lengths[result] = length
         else:

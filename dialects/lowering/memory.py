@@ -11,7 +11,7 @@ from typing import Any
 from mlir import ir
 
 from cute.core import leaves, modes, tuples
-from cute.core.layout import Layout, unchecked_layout
+from cute.core.layout import Layout, static_key, unchecked_layout
 from cute.core.numeric import Boolean, DType, Int32, Int64, Uint8, operate
 from cute.core.simplify import merged
 from cute.core.tensor import AddressSpace, PointerType, Tensor
@@ -78,9 +78,10 @@ def _pointer(address: Address, lanes: int | None) -> Value:
 
 
 def _attributes(address: Address, lanes: int | None, eviction: str) -> dict[str, Any]:
-    is_hinted = eviction != NORMAL and address.type.space is AddressSpace.gmem
-    hint = {EVICTION: attribute_of(eviction)} if is_hinted else {}
-    return {"alignment": str(address.type.element_bytes * (lanes or 1)), **hint}
+    attributes = {"alignment": str(address.type.element_bytes * (lanes or 1))}
+    if eviction != NORMAL and address.type.space is AddressSpace.gmem:
+        attributes[EVICTION] = attribute_of(eviction)
+    return attributes
 
 
 def load(address: Address, lanes: int | None = None, eviction: str = NORMAL) -> Value:
@@ -136,14 +137,10 @@ def _static_accesses(
 def _accesses(tensor: Tensor, indices: range) -> Iterator[tuple[range, Address]]:
     """Each of the `_groups`, with its address."""
     layout, start = tensor.layout, tensor.iterator
-    if type(layout) is Layout and _has_only_ints((layout.shape, layout.stride)):
+    if type(layout) is Layout and static_key(layout):
         found = _static_accesses(start.type, layout.shape, layout.stride, indices)
         return ((x, Address(kind, start.base, start.steps + steps)) for x, kind, steps in found)
     return ((group, address_at(tensor, group[0])) for group in _groups(tensor, indices))
-
-
-def _has_only_ints(tree: Any) -> bool:
-    return type(tree) is int or (type(tree) is tuple and all(map(_has_only_ints, tree)))
 
 
 def read(tensor: Tensor, indices: range | None = None, eviction: str = NORMAL) -> Value:

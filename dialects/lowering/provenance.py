@@ -40,26 +40,27 @@ def _displaced(origin: Any, op: Any) -> Any:
         op.attributes["rawConstantIndices"][0],
         op.attributes["elem_type"].value.width // 8,
     )
-    return origin._replace(offset=origin.offset + steps * step if len(op.operands) == 1 else None)
+    offset = origin.offset + steps * step if len(op.operands) == 1 else None
+    return InRegisters(origin.allocation, origin.size, offset)
 
 
-def origins_in(kernel: Any) -> dict[Any, Any]:
-    """Map each address to its origin.
+def origins_in(kernel: Any, ops: list[Any] | None = None) -> dict[Any, Any]:
+    """Map each address to its origin. `ops` lists the kernel's ops, if the caller has them.
 
     One that is loaded, or chosen by control flow, has no entry.
     """
     parameters = enumerate(kernel.regions[0].blocks[0].arguments)
     found: dict[Any, Any] = {p: InParameter(n) for n, p in parameters if "ptr" in str(p.type)}
     arrays = 0
-    for op in find_ops(kernel, ("llvm.alloca", "llvm.getelementptr", "isa.shared_array", *_MOVES)):
-        if op.name == "llvm.alloca":
+    for op in find_ops(kernel, "") if ops is None else ops:
+        if (name := op.name) == "llvm.alloca":
             found[op.result] = InRegisters(op.result, allocated_bytes(op), 0)
-        elif op.name == "isa.shared_array":
+        elif name == "isa.shared_array":
             found[op.result], arrays = InShared(arrays), arrays + 1
-        elif op.name == "llvm.getelementptr":
-            if op.operands[0] in found:
-                found[op.result] = _displaced(found[op.operands[0]], op)
-        elif sources := [found[operand] for operand in op.operands if operand in found]:
+        elif name == "llvm.getelementptr":
+            if (base := found.get(op.operands[0])) is not None:
+                found[op.result] = _displaced(base, op)
+        elif name in _MOVES and (sources := [found[x] for x in op.operands if x in found]):
             is_plain = len(sources) == 1 and not isinstance(sources[0], InRegisters)
             found[op.result] = sources[0] if is_plain else _AMBIGUOUS
     return {value: origin for value, origin in found.items() if origin is not _AMBIGUOUS}

@@ -13,7 +13,7 @@ from typing import Any
 
 from cute.core.numeric import DTYPES
 from cute.dialects.ir.builder import Function, Scope, current
-from cute.dialects.lowering.driver import find_built, find_ops, named_arguments
+from cute.dialects.lowering.driver import find_ops, named_arguments
 from cute.dialects.lowering.provenance import InShared, origins_in
 
 _FENCE = "cute.fence_stage"
@@ -26,6 +26,7 @@ _READS_FIRST_OPERAND = (
     "isa.atomic",
     "isa.atomic_load",
 )
+_MAY_ACCESS = ("isa.", "nvvm.", "llvm.load", "llvm.inline_asm", "llvm.addrspacecast", "llvm.atomic")
 _ASSEMBLY = {"isa.inline_ptx": "text", "llvm.inline_asm": "asm_string"}
 _PTX_READ = re.compile(
     r"\b(ld|ldmatrix|atom|wmma\.load)\.(?![\w.:]*\b(global|param|const|local)\b)"
@@ -44,10 +45,10 @@ def _assembly_of(op: Any) -> str:
 class _SharedMemory:
     """Which bytes of a kernel's shared memory its ops may use."""
 
-    def __init__(self, kernel: Any) -> None:
-        self._origins = origins_in(kernel)
+    def __init__(self, kernel: Any, ops: list[Any]) -> None:
+        self._origins = origins_in(kernel, ops)
         self._arrays = []
-        for op in find_ops(kernel, "isa.shared_array"):
+        for op in (each for each in ops if each.name == "isa.shared_array"):
             start, count, element = (op.attributes[x].value for x in ("start", "count", "element"))
             end = start + count * DTYPES[element].width // 8
             # The last array extends over any extra shared memory that the launch requests.
@@ -60,8 +61,8 @@ class _SharedMemory:
 
     def read_by_threads(self, op: Any) -> list[range]:
         if op.name in _READS_FIRST_OPERAND or op.name == "isa.map_shared":
-            is_shared = str(op.operands[0].type) in ("i32", _SHARED_POINTER)
-            return [self.array_of(op.operands[0])] if is_shared else []
+            is_shared = current().type_text(address := op.operands[0]) in ("i32", _SHARED_POINTER)
+            return [self.array_of(address)] if is_shared else []
         if op.name == "isa.call" or _PTX_READ.search(_assembly_of(op)):
             known = [x for x in map(self.array_of, op.operands) if x is not _ANYWHERE]
             return known or [_ANYWHERE]
@@ -93,15 +94,19 @@ def _last_op_before(fence: Any) -> Any:
 
 def insert_proxy_fences(kernel: Any) -> None:
     """Keep each fence that can follow a thread's read of memory that its pipeline refills."""
-    if not (fences := find_built(kernel, _FENCE)):
+    builder = current()
+    ops = find_ops(kernel, "") if _FENCE in builder.built else []
+    if not (fences := [op for op in ops if op.name == _FENCE]):
         return
-    builder, memory, ops = current(), _SharedMemory(kernel), find_ops(kernel, "")
-    refills = set(filter(None, map(memory.refilled_by, ops)))
-    positions = {op: position for position, op in enumerate(ops)}
+    memory, positions = _SharedMemory(kernel, ops), dict(zip(ops, range(len(ops)), strict=True))
+    accesses = [op for op in ops if op.name.startswith(_MAY_ACCESS)]
+    refills = set(
+        filter(None, (memory.refilled_by(op) for op in accesses if op.name != "llvm.load"))
+    )
     first_reads: dict[range, int] = {}
-    for position, op in enumerate(ops):
+    for op in accesses:
         for extent in memory.read_by_threads(op):
-            first_reads.setdefault(extent, position)
+            first_reads.setdefault(extent, positions[op])
     function = Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
     for fence in fences:
         barriers, end = memory.array_of(fence.operands[0]), positions[_last_op_before(fence)]

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cute.core import leaves
-from cute.core.layout import Layout
+from cute.core.layout import Layout, set_slot
 from cute.core.leaves import Leaf
 from cute.core.numeric import Int32, Int64, Uint32, as_numeric
 from cute.core.swizzle import ComposedLayout
@@ -76,7 +76,6 @@ class Address(MemoryIterator):
     steps: int
 
     def __init__(self, type: Any, base: Value, steps: int = 0) -> None:
-        set_slot = object.__setattr__  # Quicker than `_set`, and there is one for each access.
         set_slot(self, "type", type)
         set_slot(self, "base", base)
         set_slot(self, "steps", steps)

@@ -9,7 +9,7 @@ from typing import Any
 from cute.core import facts as analysis
 from cute.core.facts import Facts
 from cute.core.numeric import python_ints
-from cute.core.numeric.dtypes import Float32, Int32
+from cute.core.numeric.dtypes import Float32, Int32, Int64, Uint32, Uint64
 from cute.core.numeric.operators import COMPARISONS, RunTime
 from cute.core.numeric.promotion import (
     as_numeric,
@@ -26,42 +26,74 @@ from cute.core.numeric.scalars import (
 )
 from cute.errors import CuteError, TraceError
 
+PLAIN_INTEGERS: frozenset[Any] = frozenset({Int32, Int64, Uint32, Uint64})
+"""The types of most index arithmetic, which the fast paths take."""
+_PLAIN = PLAIN_INTEGERS | {Float32}
+_ON_FLOATS = frozenset({"add", "sub", "mul", "truediv", "min", "max", *COMPARISONS})
+
 
 def facts_of(x: Any) -> Facts:
-    value = x.value if isinstance(x, Numeric) else x
+    if type(x) is int:
+        return Facts.exactly(x)
+    value = x.value if type(x) in _PLAIN or isinstance(x, Numeric) else x
     return value.facts if isinstance(value, RunTime) else Facts.exactly(int(value))
 
 
 def operate(operator: str, *operands: Any) -> Any:
     """Apply an operator to scalars, of which at least one is a `Numeric`."""
+    has_boolean = False
     for x in operands:
-        if isinstance(x, Integer) and x.python_int:
+        if (type(x) in _PLAIN or (type(x) is not int and isinstance(x, Integer))) and x.python_int:
             return python_ints.operate(operator, *operands)
+        has_boolean = has_boolean or type(x) is Boolean
     result = operate_typed(operator, *operands)
-    if type(result) is Int32 and Boolean in map(type, operands):  # As in `count += x > 0`.
+    if has_boolean and type(result) is Int32:  # As in `count += x > 0`.
         return python_ints.result_of(result, *operands)
     return result
 
 
-def operate_typed(operator: str, *operands: Any) -> Any:
-    """As `operate`, but ignoring the `PythonInt` marks of the operands."""
-    first, last = operands[0], operands[-1]
-    # Fast path: most of a kernel's arithmetic is on Float32 and needs no type promotion.
-    is_plain = type(first) is type(last) is Float32 and operator in ("add", "sub", "mul")
-    if is_plain and isinstance(first.value, RunTime):
-        return Float32(first.value.apply(operator, Float32, first.value, last.value))
+def _without_promotion(operator: str, a: Any, b: Any) -> tuple[Any, list[Any]] | None:
+    """The fast path of `_promoted`, for two operands of one type or an integer and an int."""
+    first, second = type(a), type(b)
+    if first is second is Float32:
+        return (first, [a.value, b.value]) if operator in _ON_FLOATS else None
+    if operator == "truediv":
+        return None
+    if first in PLAIN_INTEGERS:
+        if second is first:
+            return first, [a.value, b.value]
+        if second is int and a.limits.low <= b <= a.limits.high:
+            return first, [a.value, b]
+    elif first is int and second in PLAIN_INTEGERS and b.limits.low <= a <= b.limits.high:
+        return second, [a, b.value]
+    return None
+
+
+def _promoted(operator: str, operands: tuple[Any, ...]) -> tuple[Any, list[Any]] | None:
+    """The type in which `operator` is computed, and the operands' values in it."""
+    if len(operands) == 2 and (found := _without_promotion(operator, *operands)):
+        return found
     numbers = [python_number(x) for x in operands if not isinstance(x, Numeric)]
     if None in numbers:
-        return NotImplemented
+        return None
     dtype = operand_dtype(operator, [type(x) for x in operands if isinstance(x, Numeric)], numbers)
-    values = [x.value if type(x) is dtype else dtype(x).value for x in operands]
+    return dtype, [x.value if type(x) is dtype else dtype(x).value for x in operands]
+
+
+def operate_typed(operator: str, *operands: Any) -> Any:
+    """As `operate`, but ignoring the `PythonInt` marks of the operands."""
+    if (promoted := _promoted(operator, operands)) is None:
+        return NotImplemented
+    dtype, values = promoted
     result = Boolean if operator in COMPARISONS else dtype
-    run_time = next((value for value in values if isinstance(value, RunTime)), None)
-    if run_time is None:
+    for run_time in values:
+        if isinstance(run_time, RunTime):
+            break
+    else:
         return result(_fold(operator, dtype, *values))
-    if not issubclass(dtype, Integer) or len(values) == 1:
+    if dtype is Float32 or not issubclass(dtype, Integer) or len(values) == 1:
         return result(run_time.apply(operator, dtype, *values))
-    a, b = map(facts_of, values)
+    a, b = facts_of(values[0]), facts_of(values[1])
     if operator in COMPARISONS:
         decided = analysis.of_comparison(operator, a, b)
         return Boolean(run_time.apply(operator, dtype, *values) if decided is None else decided)

@@ -40,11 +40,13 @@ def mark_of(x: Any) -> PythonInt | None:
 
 def common_mark(*marks: PythonInt | None) -> PythonInt | None:
     """The mark of a result whose operands have `marks`."""
-    found = [mark for mark in marks if mark]
-    if len(found) < len(marks):
-        return None
-    dtype = Int64 if any(mark.dtype is Int64 for mark in found) else Int32
-    return PythonInt(dtype, any(mark.is_exact for mark in found))
+    dtype: type[Integer] = Int32
+    is_exact = False
+    for mark in marks:
+        if mark is None:
+            return None
+        dtype, is_exact = Int64 if mark.dtype is Int64 else dtype, is_exact or mark.is_exact
+    return PythonInt(dtype, is_exact)
 
 
 def marked(x: Any, mark: PythonInt | None) -> Any:

@@ -70,20 +70,26 @@ class Numeric(Operators, metaclass=NumericMeta):
 
     def __init__(self, value: Any) -> None:
         source = type(value)
-        if isinstance(value, Numeric):
+        if source is type(self):
             value = value.value
-            if isinstance(value, RunTime) and source is not type(self):
-                value = value.convert(source, type(self))
-        elif not isinstance(value, RunTime) and (value := python_number(value)) is None:
-            raise ArgumentError(
-                f"a {source.__name__} cannot be converted to {type(self)}",
-                fix="pass one number; convert a TensorSSA with `.to(dtype)`.",
-            )
+        elif source is int:
+            value = self._represent(value)
+        elif not isinstance(value, RunTime):
+            value = self._converted(value)
         self.python_int: Any = None
         """:meta private:"""
-        self.value: Any = (
-            value if isinstance(value, RunTime) or source is type(self) else self._represent(value)
-        )
+        self.value: Any = value
+
+    @classmethod
+    def _converted(cls, given: Any) -> Any:
+        value = given.value if isinstance(given, Numeric) else python_number(given)
+        if value is None:
+            raise ArgumentError(
+                f"a {type(given).__name__} cannot be converted to {cls}",
+                fix="pass one number; convert a TensorSSA with `.to(dtype)`.",
+            )
+        is_run_time = isinstance(value, RunTime)
+        return value.convert(type(given), cls) if is_run_time else cls._represent(value)
 
     @classmethod
     def _represent(cls, number: Any) -> Any:
@@ -268,6 +274,8 @@ class Integer(Numeric):
     def _represent(cls, number: Any) -> int:
         if cls is Integer:
             super()._represent(number)
+        if type(number) is int and cls.limits.low <= number <= cls.limits.high:
+            return number
         if isinstance(number, float):
             return (
                 0 if math.isnan(number) else int(min(max(number, cls.limits.low), cls.limits.high))
@@ -400,7 +408,7 @@ def python_number(x: object) -> bool | int | float | None:
     """`x` as one of Python's own numbers, if it is one of those or of NumPy's."""
     if type(x) in (bool, int, float):
         return x  # type: ignore[return-value]
-    if isinstance(x, RunTime):
+    if x is None or isinstance(x, (RunTime, tuple)):
         return None
     if getattr(getattr(x, "dtype", None), "kind", None) == "b" and not getattr(x, "ndim", 1):
         return bool(x)

@@ -20,7 +20,7 @@ from cute.frontend.rewriting import patterns
 from cute.frontend.rewriting.exits import is_endless, names_read, set_on_every_exit
 from cute.frontend.rewriting.expressions import Expressions, as_loop_items
 from cute.frontend.rewriting.nodes import assign, call, construct, load, located, thunk
-from cute.frontend.rewriting.scopes import bound_names, contains, own_nodes
+from cute.frontend.rewriting.scopes import bound_names, own_nodes
 
 RESULT = "_cute_result"
 _ITEM = "_cute_item"
@@ -39,15 +39,22 @@ def _jump_target(body: list[ast.stmt], *, of_returns: bool) -> list[ast.stmt]:
     return [ast.With([ast.withitem(call("jump_target", of_returns=of_returns))], body)]
 
 
+def _is_unusual_exit(node: ast.stmt) -> bool:
+    """Whether it is a `break`, or a loop that has an `else` or no end of its own."""
+    if isinstance(node, ast.For | ast.While):
+        return bool(node.orelse) or is_endless(node)
+    return isinstance(node, ast.Break)
+
+
 class _Function:
     """Rewrites the statements of one function. Methods give new statements, and the flags that
     those may leave set."""
 
-    def __init__(self, node: ast.FunctionDef) -> None:
+    def __init__(self, node: ast.FunctionDef, own: list[ast.AST]) -> None:
+        """`own` has the `own_nodes` of the function's body."""
         self.node = node
-        declared = [
-            each for each in own_nodes(node.body) if isinstance(each, ast.Global | ast.Nonlocal)
-        ]
+        statements = [each for each in own if isinstance(each, ast.stmt)]
+        declared = [each for each in statements if isinstance(each, ast.Global | ast.Nonlocal)]
         self.globals = {n for each in declared if isinstance(each, ast.Global) for n in each.names}
         self.nonlocals = {n for each in declared for n in each.names} - self.globals
         parameters = [*node.args.posonlyargs, *node.args.args]
@@ -55,18 +62,14 @@ class _Function:
         self.expression = self.expressions.visit
         self.loops: list[str] = []
         """The flag that `break` sets, for each enclosing loop."""
-        self.bound = [bound_names(node.body) - self.globals - self.nonlocals]
-        """The variables that the function sets, and then those of each enclosing loop."""
-        self.reads = Counter(names_read(node.body))
         self.numbers = count()
         self.shared: set[str] = set()
-        nested = (
-            child
-            for each in node.body
-            for child in ast.iter_child_nodes(each)
-            if not isinstance(each, ast.FunctionDef)
-        )
-        self.returns_early = contains(nested, ast.Return)
+        self.returns_early = any(type(x) is ast.Return and x not in node.body for x in statements)
+        # Only a loop that is left early, or has an `else`, asks which variables are read or set.
+        asks = self.returns_early or any(map(_is_unusual_exit, statements))
+        self.reads = Counter(names_read(node.body) if asks else ())
+        self.bound = [bound_names(node.body if asks else ()) - self.globals - self.nonlocals]
+        """The variables that the function sets, and then those of each enclosing loop."""
 
     def rewrite(self) -> None:
         node, ending = self.node, self.node.body[-1]
@@ -219,7 +222,7 @@ class _Function:
             ast.Expr(call("reserve", thunk(load(name)))) for name in self.results_of(node)
         ]
         self.loops.append(broke := f"_cute_broke_{next(self.numbers)}")
-        self.bound.append(self.bound[0] & bound_names(node.body))
+        self.bound.append(self.bound[0] and self.bound[0] & bound_names(node.body))
         body, flags = self.block(node.body)
         self.loops.pop()
         self.bound.pop()
@@ -290,5 +293,6 @@ def _header(statement: ast.stmt) -> ast.AST:
 
 def rewrite_function(node: ast.FunctionDef) -> None:
     """Rewrite in place. A generator is left alone: its bodies could not yield for it."""
-    if not contains(node.body, ast.Yield, ast.YieldFrom):
-        _Function(node).rewrite()
+    own = list(own_nodes(node.body))
+    if {ast.Yield, ast.YieldFrom}.isdisjoint(map(type, own)):
+        _Function(node, own).rewrite()

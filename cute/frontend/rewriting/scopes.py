@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from functools import partial
 
 _NEW_SCOPE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _HAS_NO_OWN_CHILDREN = (ast.Name, ast.Constant, *_NEW_SCOPE)
+_is_node = partial(type.__instancecheck__, ast.AST)
 
 
 def children(node: ast.AST) -> list[ast.AST]:
@@ -14,7 +16,7 @@ def children(node: ast.AST) -> list[ast.AST]:
     found = []
     for name in node._fields:
         if type(value := getattr(node, name, None)) is list:
-            found += [each for each in value if isinstance(each, ast.AST)]
+            found += filter(_is_node, value)
         elif name != "ctx" and isinstance(value, ast.AST):
             found.append(value)
     return found

@@ -20,7 +20,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from copy import copy
 from operator import is_
-from types import FrameType, GeneratorType
+from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, ClassVar
 
 from cute.errors import is_library_module
@@ -284,7 +284,10 @@ _FOREIGN: dict[tuple[str, str], type[Watch]] = {
 }
 """By package and name, so that neither package has to be imported."""
 
-_WATCHES: dict[type, type[Watch] | None] = {}
+_WATCHES: dict[type, type[Watch] | None] = dict.fromkeys(
+    (tuple, list, dict, set, type, CellType, FunctionType, MethodType, ModuleType)
+)
+"""It starts with the commonest types, as a first test against an abstract class is slow."""
 
 
 def watch_for(kind: type) -> type[Watch] | None:
@@ -305,6 +308,8 @@ def _choose(kind: type) -> type[Watch] | None:
         return None if issubclass(kind, random.SystemRandom) else RandomWatch
     if issubclass(kind, (bytearray, memoryview, array.array, mmap.mmap, _C_DATA)):
         return BufferWatch
+    if kind.__module__.startswith("cute.") and is_library_module(kind.__module__):
+        return None  # It has none of the abstract bases below.
     if issubclass(kind, io.IOBase):
         return StreamWatch
     if issubclass(kind, ContextVar):

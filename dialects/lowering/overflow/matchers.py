@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from mlir import ir
 
+from cute.dialects.ir.builder import current
+
 INTEGERS = ("i32", "u32", "i64")
 """The element types that are followed. Only tiles say that they are unsigned; scalars' ops do."""
 _SCALAR = {
@@ -46,7 +48,7 @@ class Comparison(NamedTuple):
 
 def element_of(value: Any) -> str:
     """The type of a scalar, or of a tile's elements."""
-    text = str(value.type)
+    text = current().type_text(value)
     return text.split('"')[1] if text.startswith("!tile.value") else text
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from mlir import ir
 
 from cute.dialects.ir.builder import Value, current
-from cute.dialects.lowering.driver import named_arguments, operations
+from cute.dialects.lowering.driver import named_arguments, operands_of, operations
 from cute.dialects.lowering.provenance import InRegisters, accumulators_of, origins_in
 from cute.dialects.lowering.views import POINTER
 from cute.dialects.targets.nvidia import ptx
@@ -37,11 +37,11 @@ class _Accumulator(NamedTuple):
 
 
 class Accumulators:
-    """The wgmma accumulators of one kernel, whose `isa` ops are `ops`."""
+    """The wgmma accumulators of one kernel, all of whose ops are in `ops`."""
 
     def __init__(self, kernel: Any, ops: list[Any]) -> None:
         wgmmas = [op for op in ops if op.name == "isa.wgmma"]
-        self._origins = origins = origins_in(kernel) if wgmmas else {}
+        self._origins = origins = origins_in(kernel, ops) if wgmmas else {}
         self._of = {
             op: _Accumulator(at.allocation, at.offset or 0, ptx.accumulator_registers(record))
             for op, (at, record) in zip(wgmmas, accumulators_of(wgmmas, origins), strict=True)
@@ -128,11 +128,11 @@ class Accumulators:
 
         Returns the ops that were lowered.
         """
-        run, scope = self._runs.get(op, []), current().scope
+        run = self._runs.get(op, [])
         named = list(dict.fromkeys(self._of[each] for each in run))
         lines, operands = [], {}
         for number, each in enumerate(run):
-            given = named_arguments(each, [Value(x, str(x.type), scope) for x in each.operands])
+            given = named_arguments(each, operands_of(each))
             first = sum(len(other.types) for other in named[: named.index(self._of[each])])
             text, own = ptx.wgmma(first, str(number), given)
             lines.append(text)

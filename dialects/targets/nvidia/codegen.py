@@ -28,6 +28,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "mlirTranslateModuleToLLVMIR": (_P, _P, _P),
     "LLVMContextCreate": (_P,),
     "LLVMContextDispose": (None, _P),
+    "LLVMContextSetDiscardValueNames": (None, _P, c_int),
     "LLVMGetTargetFromName": (_P, c_char_p),
     "LLVMCreateTargetMachine": (_P, _P, c_char_p, c_char_p, c_char_p, c_int, c_int, c_int),
     "LLVMDisposeTargetMachine": (None, _P),
@@ -112,6 +113,7 @@ def emit_ptx(kernels: Any, chip: str, version: int, opt_level: int, *, packs: bo
             return handle
 
         cleanup.callback(llvm.LLVMContextDispose, context := llvm.LLVMContextCreate())
+        llvm.LLVMContextSetDiscardValueNames(context, True)
         operation = address_in(kernels._CAPIPtr, b"mlir.ir.Operation._CAPIPtr")
         if not (module := llvm.mlirTranslateModuleToLLVMIR(operation, context)):
             raise ToolchainError("MLIR could not translate the kernels", fix=_REPORT)

@@ -27,6 +27,7 @@ from cute.dialects.lowering.driver import (
     find_ops,
     lowering,
     named_arguments,
+    operands_of,
     operations,
 )
 from cute.dialects.lowering.kernels import lower_kernels
@@ -171,19 +172,19 @@ def _declare_entry(kernel: Any) -> None:
 
 def _lower_instructions(kernel: Any) -> None:
     """Replace each `isa` op in place. Accumulators are pinned before a fence and after a wait."""
-    builder, ops = current(), find_ops(kernel, "isa.")
+    builder, ops = current(), find_ops(kernel, "")
     accumulators = Accumulators(kernel, ops)
     function = Function(is_kernel=True, entry=kernel.regions[0].blocks[0])
-    for op in ops:
+    for op in [each for each in ops if each.name.startswith("isa.")]:
         name, builder.location = op.name.removeprefix("isa."), op.location
-        with builder.entering(Scope(function, op)) as scope:
+        with builder.entering(Scope(function, op)):
             if name == "wgmma":
                 done = accumulators.lower(op)
             else:
-                operands, done = [Value(each, str(each.type), scope) for each in op.operands], [op]
+                operands, done = operands_of(op), [op]
                 if name == "wgmma_fence":
                     accumulators.pin(op)
-                types = list(map(str, op.results.types))
+                types = list(map(builder.type_text, op.results))
                 if (result := ptx.lower(name, types, named_arguments(op, operands))) is not None:
                     op.result.replace_all_uses_with(result.ir)
                 if name == "wgmma_wait":
@@ -197,8 +198,8 @@ def _lower_hinted_accesses(kernel: Any) -> None:
     for op in find_ops(kernel, ("llvm.load", "llvm.store")) if EVICTION in builder.built else ():
         if EVICTION in op.attributes:
             builder.location, eviction = op.location, op.attributes[EVICTION].value
-            with builder.entering(Scope(Function(is_kernel=True), op)) as scope:
-                operands = [Value(each, str(each.type), scope) for each in op.operands]
+            with builder.entering(Scope(Function(is_kernel=True), op)):
+                operands = operands_of(op)
                 if op.name == "llvm.store":
                     ptx.hinted_store(eviction, *operands)
                 else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from cute.core.numeric import DTYPES
@@ -49,15 +50,23 @@ def assembly(
 
     `tied` gives the values that the results start from. Several results come as a struct.
     """
-    inputs: list[Value] = list(tied)
-    places = {"out": ", ".join(f"${index}" for index in range(len(results)))}
+    inputs: list[Value] = []
+    counts = []
     for name, given in operands.items():
         group = given if isinstance(given, list) else [] if given is None else [given]
-        first = len(results) + len(inputs)
-        places[name] = ", ".join(f"${first + index}" for index in range(len(group)))
+        counts.append((name, len(group)))
         inputs += group
-    filled = re.sub(r"%(\w+)", lambda match: places[match[1]], text)
-    return llvm_assembly(filled, results, tied, inputs[len(tied) :], pure=pure)
+    numbered = _numbered(text, len(results), len(tied), tuple(counts))
+    return llvm_assembly(numbered, results, tied, inputs, pure=pure)
+
+
+@lru_cache(maxsize=256)
+def _numbered(text: str, results: int, tied: int, counts: tuple[tuple[str, int], ...]) -> str:
+    """`text` with LLVM's numbers in place of the operands' names."""
+    ranges, first = {"out": range(results)}, results + tied
+    for name, count in counts:
+        ranges[name], first = range(first, first + count), first + count
+    return re.sub(r"%(\w+)", lambda name: ", ".join(f"${at}" for at in ranges[name[1]]), text)
 
 
 def llvm_assembly(

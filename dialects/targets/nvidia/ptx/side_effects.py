@@ -7,6 +7,7 @@ mark inline assembly as convergent. So a convergent call that emits no code is p
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import Any
 
 from mlir import ir
@@ -14,6 +15,7 @@ from mlir import ir
 from cute.dialects.ir.builder import call_attributes, current
 
 _MARKER = "llvm.sideeffect"
+_CALL = call_attributes("", []) | {"callee": f"@{_MARKER}", "convergent": "unit"}
 _COLLECTIVE = re.compile(r"\b(?:sync|aligned|bar|barrier|activemask)\b")
 _ORDERS_MEMORY = re.compile(r"\[|\b(?:bar|barrier|membar|fence|wait\w*|griddepcontrol)\b")
 _CLOBBER = "~{memory}"
@@ -25,8 +27,8 @@ def declare_marker() -> None:
 
 
 def _insert_marker(at: Any) -> None:
-    builder, call = current(), {"callee": f"@{_MARKER}", "convergent": "unit"}
-    builder.operation("llvm.call", attributes=call_attributes("", []) | call, at=at)
+    builder = current()
+    builder.operation("llvm.call", attributes=_CALL, at=at)
     # The call is gone by machine-level tail duplication, which only copies blocks of up to two
     # instructions.
     empty = {"asm_string": '""', "constraints": '""', "has_side_effects": "unit"}
@@ -43,15 +45,24 @@ def declare_effects(op: Any) -> None:
         op.attributes["has_side_effects"] = ir.UnitAttr.get()
 
 
-def add_constraints(op: Any) -> None:
-    """Add what the text of an `llvm.inline_asm` implies: early clobbers, memory, convergence."""
-    text, constraints = (op.attributes[name].value for name in ("asm_string", "constraints"))
+@lru_cache(maxsize=256)
+def _implied_by(text: str, constraints: str) -> tuple[str, bool]:
+    """The complete constraints, and whether the assembly is convergent."""
     if text.count(";") > 1:  # A result must not take the register of an input read later.
         constraints = re.sub("=(?![&*])", "=&", constraints)
     if _CLOBBER not in constraints and _ORDERS_MEMORY.search(text):
         constraints = f"{constraints},{_CLOBBER}".lstrip(",")
-    op.attributes["constraints"] = ir.StringAttr.get(constraints)
-    if _COLLECTIVE.search(text):
+    return constraints, bool(_COLLECTIVE.search(text))
+
+
+def add_constraints(op: Any) -> None:
+    """Add what the text of an `llvm.inline_asm` implies: early clobbers, memory, convergence."""
+    attributes = op.attributes
+    given = attributes["constraints"].value
+    constraints, is_convergent = _implied_by(attributes["asm_string"].value, given)
+    if constraints != given:
+        attributes["constraints"] = ir.StringAttr.get(constraints)
+    if is_convergent:
         # Each op needs its own marker, as LLVM can split a block, for example where it inlines a
         # function.
         _insert_marker(ir.InsertionPoint(op))
