@@ -32,10 +32,28 @@ def test_a_scalar_write_means_the_same_as_cpu_loops():
     assert n.tolist() == y[:4].tolist() == [5, 3, 15, 0]
 
 
+def test_so_does_a_write_of_a_vector_or_from_registers(device):
+    def kernel(y, n):
+        pair, held = cute.make_tensor(n.iterator, 2), cute.make_rmem_tensor(2, cute.Int32)
+        pair.store(pair.load() + 1)
+        cute.autovec_copy(pair, held)
+        held[1] *= 2
+        cute.autovec_copy(held, pair)
+        n[2] += held[0]
+        tile.store(y, tile.load(n, 0, 4).to(cute.Float32), 0)
+
+    y, n = torch.ones(4), torch.tensor([4, 3, 0, 0], dtype=torch.int32)
+    run(kernel, y, n, device=device)
+    assert n.tolist() == y.tolist() == [5, 8, 5, 0]
+
+
 def test_a_scalar_write_of_each_thread_stays_its_own(device):
     def kernel(y, n):
         tile.store(y, tile.zeros((128,)), 0)
-        n[cute.arch.thread_idx()[0]] += 1
+        first, second = (cute.make_rmem_tensor(1, cute.Int32) for _ in "ab")
+        first[0] = cute.arch.thread_idx()[0]
+        cute.autovec_copy(first, second)
+        n[second[0]] += 1
 
     y, n = torch.ones(128), torch.arange(128)
     run(kernel, y, n, device=device)

@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from cute.dialects.ir.context import line_of
 from cute.errors import TraceError
+from cute.isa.copy import VectorCopy
 from cute.tile.ir.graph import Kernel, Node, Var
+
+UNIFORM_WRITES = {
+    "cute.store": "tile.store_scalar",
+    "cute.store_vector": "tile.store_vector",
+    "cute.copy": "tile.copy_vector",
+}
+"""The tile op that stands for each thread-level write, where all threads would make it alike."""
 
 _LOADS = ("cute.load", "cute.load_vector")
 _FIX = (
@@ -17,11 +27,15 @@ def _is_per_thread(var: Var) -> bool:
     return var.type.startswith("vector")
 
 
-def _diverges_by_itself(node: Node) -> bool:
+def _is_in_registers(var: Var) -> bool:
+    return '"rmem"' in var.type
+
+
+def _diverges_by_itself(node: Node, uniform_loads: set[Node]) -> bool:
     if node.name == "isa.special_register":
         return bool(node.attribute("register").startswith(("tid.", "laneid")))
     if node.name in _LOADS:
-        return '"rmem"' in node.operands[0].type
+        return _is_in_registers(node.operands[0]) and node not in uniform_loads
     if node.is_tile_op:
         return any(map(_is_per_thread, node.results))
     return not (node.is_pure or node.blocks or node.name.startswith("cute.alloc"))
@@ -29,10 +43,13 @@ def _diverges_by_itself(node: Node) -> bool:
 
 def divergent_values(kernel: Kernel) -> set[Var]:
     """A tile op that depends on one of them is refused."""
+    return _divergent_values(kernel, set())
+
+
+def _divergent_values(kernel: Kernel, uniform_loads: set[Node]) -> set[Var]:
     causes: dict[Var, Node] = {}
-    pending = [
-        (x, node) for node in kernel.ops() if _diverges_by_itself(node) for x in node.results
-    ]
+    sources = (node for node in kernel.ops() if _diverges_by_itself(node, uniform_loads))
+    pending = [(x, node) for node in sources for x in node.results]
     while pending:
         var, cause = pending.pop()
         if var in causes:
@@ -54,6 +71,71 @@ def divergent_values(kernel: Kernel) -> set[Var]:
                 pending += [(x, cause) for x in user.results]
             pending += [(x, cause) for each in carried for x in each.targets]
     return set(causes)
+
+
+def _destination(node: Node) -> Var | None:
+    """What a store, or a copy by plain loads and stores, writes. None for any other op."""
+    if node.name == "cute.copy":
+        return node.operands[2] if isinstance(node.operands[0].kind.record, VectorCopy) else None
+    return node.operands[0] if node.name in UNIFORM_WRITES else None
+
+
+def _allocations_of(var: Var) -> set[Node]:
+    """The ops that make the register tensors which `var` may point into."""
+    pending, seen, found = [var], {var}, set()
+    while pending:
+        var = pending.pop()
+        given = var.carried.given if var.carried else var.node.operands
+        if not (inputs := set(filter(_is_in_registers, given))):
+            found.add(var.node)
+        pending += inputs - seen
+        seen |= inputs
+    return found
+
+
+def _is_uniform(node: Node, divergent: set[Var]) -> bool:
+    controls = (x for outer in node.ancestors() for x in outer.controls())
+    return divergent.isdisjoint([*node.operands, *controls])
+
+
+def uniform_writes(kernel: Kernel, divergent: set[Var]) -> Iterator[Node]:
+    """The thread-level writes to memory that every thread would make alike.
+
+    `divergent` takes all that is read from register tensors to differ between threads. Here a
+    register tensor differs only once something that differs may have been written to it.
+    """
+    owners = {
+        var: _allocations_of(var)
+        for node in kernel.ops()
+        for var in node.operands
+        if _is_in_registers(var)
+    }
+    differing = {x for made in owners.values() for x in made if x.name != "cute.alloc_rmem"}
+    while owners:
+        uniform = {var for var, made in owners.items() if differing.isdisjoint(made)}
+        loads = {node for node in kernel.ops(*_LOADS) if node.operands[0] in uniform}
+        divergent = _divergent_values(kernel, loads) | (owners.keys() - uniform)
+        found = {x for var in uniform if _may_diverge(var, divergent) for x in owners[var]}
+        if not found:
+            break
+        differing |= found
+    for node in kernel.ops(*UNIFORM_WRITES):
+        written = _destination(node)
+        if written and not _is_in_registers(written) and _is_uniform(node, divergent):
+            yield node
+
+
+def _may_diverge(registers: Var, divergent: set[Var]) -> bool:
+    """Whether an op may write, through `registers`, something that differs between threads."""
+    for user in registers.users:
+        if written := _destination(user):
+            if written is registers and not _is_uniform(user, divergent):
+                return True
+        elif user.name == "cute.ptr_to_int" or not (
+            user.is_pure or user.carries or user.name in _LOADS
+        ):
+            return True
+    return False
 
 
 def _check_no_tiles(construct: Node, cause: Node) -> None:

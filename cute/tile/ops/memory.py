@@ -7,6 +7,7 @@ from typing import Any
 
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
+from cute.dialects.ir.definitions import OPS
 from cute.dialects.ir.vectors import TensorSSA
 from cute.tile.analysis.regions import ATTRIBUTES, OPERANDS, PADDING, MemoryRegion
 from cute.tile.backends.cpu import memory as cpu_memory
@@ -171,15 +172,36 @@ class StagedStore(RegionAccess):
         return "private" if name == "staging" else str(node.get("function", "write"))
 
 
-@define("tile.store_scalar", {"pointer": "ptr", "value": "any"})
-class StoreScalar(TileOp):
-    """A `cute.store` that all threads would make alike. The block makes it once."""
+class UniformWrite(TileOp):
+    """Stands for `thread_op`, with the same operands, where all threads would run that alike."""
 
-    writes = ("pointer",)
+    thread_op: str
 
     def lower(self, node: Node, gpu: Any) -> None:
+        operands = {name: node[name] and gpu[node[name]] for name in OPS[node.name].operands}
         with only_if(gpu.thread == 0):
-            current().emit("cute.store", pointer=gpu[node["pointer"]], value=gpu[node["value"]])
+            current().emit(self.thread_op, **operands)
+
+
+@define("tile.store_scalar", OPS["cute.store"].operands)
+class StoreScalar(UniformWrite):
+    """A `cute.store` that all threads would make alike. The block makes it once."""
+
+    thread_op, writes = "cute.store", ("pointer",)
+
+
+@define("tile.store_vector", OPS["cute.store_vector"].operands)
+class StoreVector(UniformWrite):
+    """A `cute.store_vector` that all threads would make alike. The block makes it once."""
+
+    thread_op, writes = "cute.store_vector", ("tensor",)
+
+
+@define("tile.copy_vector", OPS["cute.copy"].operands | {"atom": "any"})
+class CopyVector(UniformWrite):
+    """A `cute.copy` that all threads would make alike. The block makes it once."""
+
+    thread_op, reads, writes = "cute.copy", ("src",), ("dst",)
 
 
 @define("tile.require_disjoint", {"read": "tensor", "written": "tensor"})

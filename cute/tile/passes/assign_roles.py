@@ -21,11 +21,12 @@ from cute.tile.analysis.hoisting import is_scalar_op, may_wait, require_disjoint
 from cute.tile.analysis.hoisting import waits_of_every_role as repeated_waits
 from cute.tile.analysis.roles import COMPUTE, REQUEST, RoleRequest, role_of, user_roles
 from cute.tile.analysis.slices import backward_slice, ops_of, rematerializable
+from cute.tile.analysis.uniformity import UNIFORM_WRITES
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import InsertionPoint, erase_unused, replace_operand
 from cute.tile.ir.graph import CarriedValue, Kernel, Node, Var
 
-_OF_THE_BLOCK = ("tile.pin", "tile.to_threads", "tile.from_threads", "tile.store_scalar")
+_OF_THE_BLOCK = ("tile.pin", "tile.to_threads", "tile.from_threads", *UNIFORM_WRITES.values())
 """Ops that the user has laid out for the block's own threads."""
 _FOR_ALL_THREADS = ("isa.barrier_arrive", "isa.cluster_", "isa.set_max_reg", "tile.all_gather")
 _WARPGROUP = 4

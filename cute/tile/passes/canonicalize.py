@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from cute.dialects.ir.definitions import OPS
 from cute.errors import TraceError
 from cute.tile.analysis import views
 from cute.tile.analysis.effects import has_effects
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.slices import copy_host_value, is_host_check, stages_of
-from cute.tile.analysis.uniformity import divergent_values
+from cute.tile.analysis.uniformity import UNIFORM_WRITES, divergent_values, uniform_writes
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import InsertionPoint, erase, erase_unused, redefine, remove_carried
 from cute.tile.ir.graph import Kernel, Node, Var
@@ -17,11 +18,9 @@ def canonicalize(kernel: Kernel, backend: TileBackend) -> None:
     """Check that all threads reach each tile op together, and simplify the traced program."""
     divergent = divergent_values(kernel)
     if any(node.is_tile_op for node in kernel.ops()):
-        for store in kernel.ops("cute.store"):
-            controls = (x for outer in store.ancestors() for x in outer.controls())
-            pointer, value = store.operands
-            if '"rmem"' not in pointer.type and divergent.isdisjoint([pointer, value, *controls]):
-                redefine(store, "tile.store_scalar", pointer=pointer, value=value)
+        for write in uniform_writes(kernel, divergent):
+            named = dict(zip(OPS[write.name].operands, write.operands, strict=False))
+            redefine(write, UNIFORM_WRITES[write.name], **named)
     simplify_carried_tiles(kernel)
     for node in kernel.ops("tile.alloc_shared"):
         _forward_loads(node.result)
