@@ -142,6 +142,30 @@ def test_a_raw_pointer_moved_by_a_row_from_memory(moved, row):
     assert x.tolist() == [0, 1, 0, 0]
 
 
+def test_a_raw_pointer_moved_by_a_uint32_from_memory():
+    def body(x, starts, words):
+        row, large, back, head, tail = (words[i] for i in range(5))
+        offsets = row * 1024 + 1, large * 4, row * 1024 + back, (head - tail) * 4
+        for at, offset in enumerate(offsets):
+            cute.make_tensor(bytes_at(starts[at]) + offset, 1)[0] = 1
+
+    x, words = np.zeros(4, np.int8), np.uint32([2**22, 2**31 + 1, 2**32 - 8, 1, 2**32 - 1])
+    starts = x.ctypes.data + np.arange(4) - [2**32 + 1, 2**33 + 4, 2**32 - 8, 8]
+    launcher(body, 1, 1)(x, starts, words)
+    assert x.tolist() == [1, 1, 1, 1]
+
+
+def test_a_product_of_extents_does_not_wrap():
+    def body(x, out):
+        out[0] = 1 / (x.shape[0] * x.shape[1])
+
+    for run in (cute.jit(body), launcher(body, 1, 1)):
+        run(ones(2**15, 2**15), out := np.zeros(1))
+        assert out[0] == 2.0**-30
+        with refused():
+            run(ones(2**16, 2**16 + 1), out)
+
+
 @cute.jit
 def summed_in_a_for_loop(row, count):
     offset = cute.Int32(0)
@@ -338,7 +362,16 @@ def clamped(i, last):
     return min(i, last)
 
 
+def through_a_register(i):
+    held = cute.make_rmem_tensor(2, Int32)
+    held[1] = i
+    return held[1]
+
+
 OVERFLOWING = {
+    "shuffled": lambda x, b, t: arch.make_warp_uniform(b * 1024),
+    "kept in a register": lambda x, b, t: through_a_register(b * 1024),
+    "summed over a tile": lambda x, b, t: tile.full((1024,), b).sum(),
     "widened too late": lambda x, b, t: Int64(b * 1024) + t,
     "joined by or": lambda x, b, t: (b << 10) | t,
     "aligned by a mask": lambda x, b, t: (b * 1024 + t) & ~3,
@@ -348,6 +381,7 @@ OVERFLOWING = {
 }
 FITTING = {
     "widened": lambda x, b, t: Int64(b) * 1024 + t,
+    "shuffled": lambda x, b, t: arch.make_warp_uniform(Int64(b) * 4096) // 4,
     "unsigned": lambda x, b, t: Uint32(b) * 1024 + Uint32(t),
     "neighbour": lambda x, b, t: ((b + t) ^ 1) + 5,
     "hash and mask": lambda x, b, t: ((b * 1664525 + t) * 22695477) & 0xFFFFFF,
@@ -369,6 +403,13 @@ def test_valid_positions_in_a_huge_array(launch_on_fake_gpu, name):
 def test_an_unsigned_position_overflows_at_2_to_the_32(launch_on_fake_gpu):
     with refused():
         launch_on_fake_gpu(storing_at(FITTING["unsigned"]), grid=2**22 + 1)
+
+
+def test_an_unsigned_product_of_a_value_from_memory(launch_on_fake_gpu):
+    access = storing_at(lambda x, b, t: Uint32(x[0]) * 1024)
+    assert launch_on_fake_gpu(access) == 1
+    with refused():
+        launch_on_fake_gpu(access, shape=(2**32 + 1,))
 
 
 def test_a_flat_index_into_a_matrix(launch_on_fake_gpu):

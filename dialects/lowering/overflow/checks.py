@@ -32,6 +32,7 @@ from cute.dialects.lowering.overflow.sources import (
     Link,
     is_among,
     is_offset_from,
+    is_product,
     may_wrap,
     sources_of,
 )
@@ -40,6 +41,9 @@ from cute.errors import ArgumentError
 _TILE_ACCESSES = ("tile.load", "tile.store", "tile.atomic")
 _USES = ("cute.offset", "cute.int_to_ptr", "cute.make_layout", "cute.make_coord", *_TILE_ACCESSES)
 _COMPARING = ("arith.cmpi", "tile.pointwise")
+_PRODUCTS = ("arith.muli", "arith.shli")
+_MIXING = ("arith.xor", "arith.and", "arith.rem", "arith.shr", "arith.extui", "arith.uitofp")
+"""The uses of a hash, and those of an unsigned value."""
 _MAX_INT32_EXTENT = Int32.limits.high + 1
 _HASH_RATIO = 64
 """A position may count units smaller than an element, down to the bits of a 64-bit word."""
@@ -157,15 +161,31 @@ class _Checker:
                 self._add_step(value, use, applying, link, is_certain=is_certain)
 
     def is_unbounded(self, use: Use, op: Any) -> bool:
-        """Whether it moves a raw pointer by `Int32` arithmetic that no check can cover."""
+        """Whether it moves a raw pointer by 32-bit arithmetic that no check can cover."""
         if op.name not in ("cute.offset", "cute.int_to_ptr"):
             return False
         if extents.origin_of(use.memory, self._host).root is not None:
             return False
         steps = {x: link for x, link in sources_of(use.values, self._host).items() if may_wrap(x)}
-        direct = (x for x, link in steps.items() if link is Link.DIRECT)
+        has_unsigned = any(link is Link.UNSIGNED and is_product(x) for x, link in steps.items())
+        links = (Link.DIRECT, Link.UNSIGNED) if has_unsigned else (Link.DIRECT,)
+        direct = (x for x, link in steps.items() if link in links)
         is_checked = all(x and x.is_tight for x in map(self._ranges_at(op).unwrapped, direct))
         return Link.SELECTED in steps.values() or not is_checked
+
+    def add_product(self, op: Any, *, is_in_kernel: bool) -> None:
+        """A product of an array's extent is a size, whatever its use, unless it is hashed."""
+        value = op.result
+        if not (may_wrap(value) and self._host.knows(value)):
+            return
+        users = [use.owner.name for use in value.uses]
+        if not users or any(name.startswith(_MIXING) for name in users):
+            return
+        sources = sources_of([value], self._host, are_sizes=True)
+        direct = (x for x, link in sources.items() if link is Link.DIRECT)
+        if any(definition_of(x).operator == "cute.leaf" for x in direct):
+            ranges = self._ranges_at(op) if is_in_kernel else self._outermost
+            self._add_step(value, Use([value]), ranges, Link.DIRECT, is_certain=True)
 
     def add_comparison(self, op: Any) -> None:
         """An `Int32` that is compared with a size of over 2^31 is meant to count up to that."""
@@ -192,20 +212,25 @@ class _Checker:
         origin = None if use.memory is None else extents.origin_of(use.memory, self._host)
         tensor = origin.root if origin else None
         is_host_argument = op_of(value) is None and self._host.knows(value)
-        if is_host_argument or (tensor is None and link < Link.DIRECT):
+        is_raw = origin is not None and tensor is None
+        is_direct = link is Link.DIRECT or (link is Link.UNSIGNED and is_raw)
+        if is_host_argument or (tensor is None and not is_direct):
             return
         if (exact := ranges.unwrapped(value)) is None:
             is_truncated = definition_of(value).operator == "narrow"
-            if origin is None or tensor is None or link < Link.SELECTED or is_truncated:
+            is_unsigned = link is Link.UNSIGNED and is_product(value)
+            is_position = link >= Link.SELECTED or is_unsigned
+            if origin is None or tensor is None or not is_position or is_truncated:
                 return
-            fails = self._needs_64_bit_positions(use, origin)
+            fails = self._needs_64_bit_positions(use, origin, is_unsigned=is_unsigned)
         else:
-            is_raw = origin is not None and tensor is None
-            is_sure = link is Link.DIRECT and exact.is_tight and (is_certain or is_raw)
+            is_sure = is_direct and exact.is_tight and (is_certain or is_raw)
             if not is_sure and tensor is None:
                 return
-            if link is Link.UNSIGNED:
+            if link <= Link.UNSIGNED:
                 fails = exact.high > Uint32.limits.high
+                if is_raw and is_product(value):  # The host reads a large factor as negative.
+                    fails = _either(fails, exact.low < Int32.limits.low)
             else:
                 fails = _either(exact.low < Int32.limits.low, exact.high > Int32.limits.high)
             if not is_sure and not _is_false(fails):
@@ -227,14 +252,18 @@ class _Checker:
             self._sizes[key] = extents.span_of(tensor, view, self._host)
         return self._sizes[key]
 
-    def _needs_64_bit_positions(self, use: Use, origin: extents.Origin) -> Any:
+    def _needs_64_bit_positions(
+        self, use: Use, origin: extents.Origin, *, is_unsigned: bool
+    ) -> Any:
         """For a position that is read from memory: whether a valid one may need over 32 bits."""
         is_pointer = str(use.memory.type).startswith("!cute.ptr")
-        if is_pointer and str(use.values[0].type) == "i32" and not origin.is_moved:
-            return self._span(origin.root, use.memory) > _MAX_INT32_EXTENT
+        limit, offset = _MAX_INT32_EXTENT << is_unsigned, use.values[0]
+        is_narrow = is_pointer and (str(offset.type) == "i32" or matchers.is_unsigned(offset))
+        if is_narrow and not origin.is_moved:
+            return self._span(origin.root, use.memory) > limit
         if origin.nearest not in self._sizes:
-            self._sizes[origin.nearest] = extents.has_long_mode(origin.nearest, self._host)
-        return self._sizes[origin.nearest]
+            self._sizes[origin.nearest] = extents.longest_mode(origin.nearest, self._host)
+        return Boolean(self._sizes[origin.nearest] > limit)
 
     def emit(self) -> None:
         for location, conditions in self._failures.items():
@@ -272,13 +301,17 @@ def _checking_before(op: Any, host: HostView) -> Iterator[_Checker]:
 def add_overflow_checks() -> None:
     """Add the checks to the host function of the module that has just been traced."""
     builder = current()
-    if not any(name.startswith((*_USES, "gpu.launch_func")) for name in builder.built):
+    if not any(name.startswith((*_USES, *_PRODUCTS, "gpu.launch_func")) for name in builder.built):
         return
     kernels = {op.attributes["sym_name"].value: op for op in kernels_of(builder.module)}
     function = next(op for op in operations(builder.module.body) if op.name == "func.func")
     builder.budget = Budget()
     unbounded: dict[Any, None] = {}
-    for op in find_ops(function, (*_USES, "gpu.launch_func")):
+    for op in find_ops(function, (*_USES, *_PRODUCTS, "gpu.launch_func")):
+        if op.name in _PRODUCTS:
+            with _checking_before(op, HostView()) as checker:
+                checker.add_product(op, is_in_kernel=False)
+            continue
         if op.name != "gpu.launch_func":
             if use := _use_by(op):
                 with _checking_before(op, HostView()) as checker:
@@ -287,8 +320,10 @@ def add_overflow_checks() -> None:
         kernel = kernels[op.attributes["kernel"].value[-1]]
         with _checking_before(op, host := HostView(op, kernel)) as checker:
             checker.add(Use(host.sizes, are_sizes=True))
-            for inner in find_ops(kernel, (*_USES, *_COMPARING)):
-                if inner.name in _COMPARING:
+            for inner in find_ops(kernel, (*_USES, *_PRODUCTS, *_COMPARING)):
+                if inner.name in _PRODUCTS:
+                    checker.add_product(inner, is_in_kernel=True)
+                elif inner.name in _COMPARING:
                     checker.add_comparison(inner)
                 elif use := _use_by(inner):
                     checker.add(use, inner)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cute.core.numeric import Boolean, Int32, Int64
+from cute.core.numeric import Int64
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.packing import unpack
 from cute.dialects.ir.types import TensorType, from_text, text_of
@@ -57,10 +57,8 @@ def _element_bits(view: Any) -> int:
     return bits
 
 
-def has_long_mode(tensor: Any, host: HostView) -> Any:
-    """Whether an `Int32` cannot hold every coordinate of some mode."""
-    longest = greatest(Int64(0), *(extent for extent, _ in _modes(tensor, host)))
-    return Boolean(longest > Int32.limits.high + 1)
+def longest_mode(tensor: Any, host: HostView) -> Any:
+    return greatest(Int64(0), *(extent for extent, _ in _modes(tensor, host)))
 
 
 def span_of(tensor: Any, view: Any, host: HostView) -> Any:

@@ -27,6 +27,7 @@ _SCALAR = {
     "tile.slice": "part",
     "tile.item": "same",
 }
+_GROWING = ("arith.addi", "arith.muli", "arith.shli")
 _PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "lt", "le", "gt", "ge")
 _NEGATED = {"eq": "ne", "ne": "eq", "lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 
@@ -71,12 +72,28 @@ def constant_of(value: Any) -> int | None:
     return int(op.attributes["value"].value) if is_constant else None
 
 
+def _combines_elements(op: Any) -> bool:
+    """Whether it gives sums or products of the elements of a tile, or of those of vectors."""
+    if op.name == "vector.extract":
+        return getattr(op_of(op.operands[0]), "name", None) in _GROWING
+    if op.name == "tile.scan":
+        return any(each.name in _GROWING for each in op.regions[0].blocks[0].operations)
+    return bool(op.name == "tile.reduce" and op.attributes["function"].value == "add")
+
+
 def definition_of(value: Any) -> Definition:
     if (op := op_of(value)) is None:
         return Definition("argument", [])
     name, operands = op.name, list(op.operands)
     if name == "arith.cmpi":
         return Definition(_PREDICATES[op.attributes["predicate"].value], operands)
+    if name == "isa.shuffle":  # The words of a wider value are no positions themselves.
+        is_word = getattr(op_of(operands[0]), "name", None) == "arith.trunci"
+        return Definition(name, operands) if is_word else Definition("part", operands[:1])
+    if name == "tile.reduce" and op.attributes["function"].value in ("max", "min"):
+        return Definition("part", operands)
+    if _combines_elements(op):
+        return Definition("combine", [])
     if name != "tile.pointwise":
         return Definition(_SCALAR.get(name, name), operands)
     function = op.attributes["function"].value.removeprefix("math.")
@@ -85,6 +102,30 @@ def definition_of(value: Any) -> Definition:
         if source in INTEGERS and target in INTEGERS:
             function = "narrow" if source == "i64" else "same"
     return Definition(function, operands)
+
+
+def _stores_into(pointer: Any, offset: int | None) -> Iterator[tuple[int | None, Any]]:
+    """The scalars that are stored through a pointer, each with its offset if that is constant."""
+    for user in (use.owner for use in pointer.uses):
+        if user.name == "cute.store":
+            yield offset, user.operands[1]
+        elif user.name == "cute.offset":
+            step = constant_of(user.operands[1])
+            moved = None if offset is None or step is None else offset + step
+            yield from _stores_into(user.result, moved)
+
+
+def values_in_register(load: Any, known: dict[Any, Any]) -> list[Any]:
+    """The scalars that a `cute.load` may read back from a register tensor. `known` is a memo."""
+    pointer, steps = load.operands[0], []
+    if '"rmem"' not in str(pointer.type):
+        return []
+    while (op := op_of(pointer)) is not None and op.name == "cute.offset":
+        pointer, steps = op.operands[0], [*steps, constant_of(op.operands[1])]
+    if pointer not in known:
+        known[pointer] = [*_stores_into(pointer, 0)]
+    offset = None if None in steps else sum(filter(None, steps))
+    return [x for at, x in known[pointer] if offset is None or at in (None, offset)]
 
 
 def yielded(region: Any) -> list[Any]:

@@ -128,6 +128,8 @@ class HostView:
         """The host's value for each of the kernel's arguments."""
         self.sizes: list[Any] = []
         """The extents of the grid, and then those of the block."""
+        self.register_stores: dict[Any, Any] = {}
+        """A memo for `matchers.values_in_register`."""
         self._kernel, self._copies = kernel, dict[Any, Value]()
         self._arguments = kernel and ArgumentValues(kernel)
         self._in_kernel: dict[Any, bool] = {}

@@ -12,9 +12,12 @@ from mlir import ir
 
 from cute.dialects.lowering.overflow.matchers import loop_of_index, op_of
 
-_ARITHMETIC = ("arith.addi", "arith.subi", "arith.muli", "arith.shli", "arith.extsi")
+_SUMS, _PRODUCTS = ("arith.addi", "arith.subi"), ("arith.muli", "arith.shli")
+_ARITHMETIC = (*_SUMS, *_PRODUCTS, "arith.extsi", "arith.extui")
 _SELECTING = ("arith.select", "arith.minsi", "arith.maxsi")
 _HASHING = ("arith.div", "arith.rem", "arith.shr", "arith.and", "arith.xor")
+_MAX_DEPTH = 8
+_SIGNED_LESS = 2
 
 _Operand = tuple[Any, int]
 """An op, and the index of one of its operands."""
@@ -32,12 +35,24 @@ def _is_hashed(value: Any) -> bool:
     return any(use.owner.name.startswith(_HASHING) for use in value.uses)
 
 
+def _has_product(value: Any, depth: int = 0) -> bool:
+    """Whether it is a product, or may be a sum or a selection of values that include one."""
+    op = op_of(value)
+    if op is None or str(value.type) != "i32" or depth > _MAX_DEPTH:
+        return False
+    if op.name in (*_SUMS, *_SELECTING):
+        return any(_has_product(each, depth + 1) for each in list(op.operands)[-2:])
+    return op.name in _PRODUCTS or _variable_of(value) is not None
+
+
 def _inputs(value: Any) -> list[Any]:
     """The integer operands to compute it again from, if any."""
     op = op_of(value)
     if op is None or op.name not in (*_ARITHMETIC, *_SELECTING) or _is_hashed(value):
         return []
     operands = list(op.operands)[-2:]
+    if op.name == "arith.extui" and not _has_product(operands[0]):
+        return []  # Counters that wrap, as in ``head - tail``, must keep wrapping.
     return operands if all(str(each.type) in ("i32", "i64") for each in operands) else []
 
 
@@ -91,7 +106,7 @@ class _Widener:
             elif variable := _variable_of(value):
                 self._widen(variable)  # Its users now see a truncation, which is visited next.
             else:
-                wide[value] = ir.Operation.create("arith.extsi", [self._i64], [value]).result
+                wide[value] = self._create("arith.extsi", value)
             del chain[-1:]
         return wide[root]
 
@@ -99,9 +114,29 @@ class _Widener:
         op = op_of(value)
         if op.name == "arith.extsi":
             return wide[0]
+        if op.name == "arith.extui":
+            # A Uint32 may hold a negative step. The sum is then right only if its terms are read as
+            # signed. If that makes it negative, they must have been large instead.
+            zero = self._create("arith.constant", value=0)
+            less = {"predicate": ir.IntegerAttr.get(self._i64, _SIGNED_LESS)}
+            i1 = ir.IntegerType.get_signless(1)
+            is_negative = ir.Operation.create("arith.cmpi", [i1], [wide[0], zero], less).result
+            large = self._create("arith.maxsi", self._as_unsigned(inputs[0]), value)
+            return self._create("arith.select", is_negative, large, wide[0])
         if value.type == self._i64 and wide == inputs:
             return value
-        return ir.Operation.create(op.name, [self._i64], [*list(op.operands)[:-2], *wide]).result
+        return self._create(op.name, *list(op.operands)[:-2], *wide)
+
+    def _as_unsigned(self, value: Any, depth: int = 0) -> Any:
+        op = op_of(value)
+        is_arithmetic = op is not None and op.name in (*_SUMS, *_PRODUCTS)
+        if not is_arithmetic or _is_hashed(value) or depth > _MAX_DEPTH:
+            return self._create("arith.extui", value)
+        return self._create(op.name, *(self._as_unsigned(x, depth + 1) for x in op.operands))
+
+    def _create(self, name: str, *operands: Any, **numbers: int) -> Any:
+        attributes = {key: ir.IntegerAttr.get(self._i64, x) for key, x in numbers.items()}
+        return ir.Operation.create(name, [self._i64], [*operands], attributes).result
 
     def _widen(self, variable: _Variable) -> None:
         """Keep it in 64 bits. Its other users get the low 32, as before."""

@@ -9,12 +9,14 @@ from cute.dialects.lowering.overflow import matchers
 from cute.dialects.lowering.overflow.matchers import definition_of
 from cute.dialects.lowering.overflow.ranges import HostView
 
-_WRAPPING = ("add", "sub", "mul", "lshift", "narrow")
+_WRAPPING = ("add", "sub", "mul", "lshift", "narrow", "combine")
 
 
 class Link(IntEnum):
     """How a value contributes to a position. A chain of steps counts as its weakest link."""
 
+    UNSIGNED_REDUCED = -1
+    """Through unsigned arithmetic, and also as for `REDUCED`."""
     UNSIGNED = 0
     """Through unsigned arithmetic, which wraps only at 2^32."""
     REDUCED = 1
@@ -23,6 +25,10 @@ class Link(IntEnum):
     """Through a branch or a clamp, which may discard it."""
     DIRECT = 3
     """Through sums and products alone."""
+
+
+def _chained(a: Link, b: Link) -> Link:
+    return Link.UNSIGNED_REDUCED if {a, b} == {Link.UNSIGNED, Link.REDUCED} else min(a, b)
 
 
 Sources = dict[Any, Link]
@@ -35,6 +41,8 @@ def _inputs(value: Any, host: HostView, *, are_sizes: bool) -> list[tuple[Any, L
         return [(host.passed[value], Link.DIRECT)]
     if operator in (*_WRAPPING, "same", "arith.extui"):
         return [(each, Link.DIRECT) for each in operands]
+    if operator == "part" and matchers.op_of(value).name == "isa.shuffle":
+        return [(operands[0], Link.DIRECT)]
     if operator in ("floordiv", "rshift"):
         return [(operands[0], Link.DIRECT if are_sizes else Link.REDUCED)]
     if operator in ("mod", "and", "or", "xor"):
@@ -45,6 +53,9 @@ def _inputs(value: Any, host: HostView, *, are_sizes: bool) -> list[tuple[Any, L
         return []
     if operator == "scf.if":
         return [(each, Link.SELECTED) for each in matchers.branch_values(value)]
+    if operator == "cute.load":
+        stored = matchers.values_in_register(matchers.op_of(value), host.register_stores)
+        return [(each, Link.SELECTED) for each in stored]
     if loop := matchers.loop_of_index(value):
         return [(each, Link.DIRECT) for each in list(loop.operands)[:2]]
     if (carried := matchers.carried_by(value)) is None:
@@ -64,11 +75,11 @@ def sources_of(roots: list[Any], host: HostView, *, are_sizes: bool = False) -> 
         value, link = pending.pop()
         if matchers.element_of(value) not in matchers.INTEGERS:
             continue
-        link = Link.UNSIGNED if matchers.is_unsigned(value) else link
-        if found.get(value, -1) < link:
+        link = _chained(link, Link.UNSIGNED) if matchers.is_unsigned(value) else link
+        if value not in found or found[value] < link:
             found[value] = link
             inputs = _inputs(value, host, are_sizes=are_sizes)
-            pending += [(each, min(link, step)) for each, step in inputs]
+            pending += [(each, _chained(link, step)) for each, step in inputs]
     return found
 
 
@@ -79,6 +90,10 @@ def may_wrap(value: Any) -> bool:
     operator = definition_of(value).operator
     is_carried = operator in ("argument", "scf.for") and (carried := matchers.carried_by(value))
     return operator in _WRAPPING or bool(is_carried and carried and carried.increment())
+
+
+def is_product(value: Any) -> bool:
+    return may_wrap(value) and definition_of(value).operator in ("mul", "lshift")
 
 
 def is_among(value: Any, sources: Sources) -> bool:
