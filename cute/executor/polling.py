@@ -31,6 +31,13 @@ def end_iteration(thread: Thread, site: String) -> None:
 
 
 @native
+def yield_to_others(thread: Thread, site: String) -> None:
+    """Let every other runnable thread run once. The checker finds a race in any order."""
+    if not thread.cluster.launch.is_checked:
+        yield_core(thread, site, Wait.YIELD)
+
+
+@native
 def record_effect(thread: Thread, site: String, is_real: Word) -> None:
     if is_real:
         thread.effects += 1

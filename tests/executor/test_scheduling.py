@@ -75,6 +75,24 @@ def test_each_block_waits_for_the_next():
     assert x.tolist() == list(range(201, 0, -1))
 
 
+def test_a_warp_that_flips_one_shared_bit_flips_it_once():
+    """So does a GPU's warp that has not diverged. It is still a race, which the checker reports."""
+
+    def body(x):
+        bit = cute.utils.SmemAllocator().allocate_tensor(cute.Int32, 1)
+        if thread() == 0:
+            bit[0] = 0
+        arch.sync_warp()
+        bit[0] ^= 1
+        arch.sync_warp()
+        x[thread()] = bit[0]
+
+    run(body, x := ints(32), threads=32)
+    assert x.tolist() == [1] * 32
+    with cute.testing.checked(), refused(cute.RaceError):
+        run(body, x, threads=32)
+
+
 def test_a_long_loop_is_no_deadlock():
     def body(x):
         while x[0] < 100_000:

@@ -25,7 +25,7 @@ from cute.dialects.lowering.provenance import (
     origins_in,
 )
 from cute.dialects.targets import native as c
-from cute.dialects.targets.cpu import abi, load_uses, polling
+from cute.dialects.targets.cpu import abi, load_uses, polling, updates
 from cute.dialects.targets.cpu.abi import Traits, Use
 from cute.dialects.targets.cpu.calls import Calls, as_integer, word
 from cute.dialects.targets.cpu.inline import expansion
@@ -125,6 +125,9 @@ class _Translation:
         for op in load_uses.first_uses(kernel, self.instructions, self.calls.origins):
             with self.before(op):
                 self.calls.call("tcgen05_use_loaded")
+        for op in updates.shared_updates(accesses, self.calls.origins):
+            with self.before(op):
+                self.calls.call("yield_to_others")
         self._mark_loops()
         for op in find_ops(kernel, "llvm.alloca"):
             self._fill_uninitialized(op)
