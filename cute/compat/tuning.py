@@ -12,12 +12,13 @@ from cute.compiler import compile
 from cute.compiler.decorators import JitFunction
 from cute.dialects.ir.builder import is_building
 from cute.errors import ArgumentError, CuteError
-from cute.testing import JitArguments, benchmark
+from cute.testing import JitArguments, timing
 
 __all__ = [
     "CantImplementError",
     "add_tensor_init_args",
     "autotune_jit",
+    "benchmark",
     "tune",
     "validate_tensor_init_args",
 ]
@@ -28,6 +29,11 @@ class CantImplementError(Exception):
 
 
 _REFUSALS = (CantImplementError, CuteError, NotImplementedError, TypeError, ValueError)
+
+
+def benchmark(callable: Callable[..., Any], *, nvtx_tag: str = "", **options: Any) -> float:
+    """`cute.testing.benchmark`. It marks no range for a profiler, so `nvtx_tag` has no effect."""
+    return timing.benchmark(callable, **options)
 
 
 def tune(

@@ -119,6 +119,11 @@ def test_a_fake_torch_tensor_can_be_compiled_for():
     assert x.tolist() == [1] * 5
 
 
+def test_benchmark_takes_a_tag_for_the_profiler():
+    options = {"kernel_arguments": cutlass.testing.JitArguments(1e-3), "nvtx_tag": "sleep"}
+    assert cutlass.testing.benchmark(time.sleep, iterations=1, **options) >= 1000
+
+
 def test_tuning_skips_refused_configurations_and_finds_the_fastest():
     def prepare(pause):
         if pause is None:
