@@ -63,7 +63,11 @@ def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
     sizes = {x["name"]: round_up(x["warps"] * WARP_SIZE, WARPGROUP_SIZE) for x in roles}
     even = _even_share(kernel, threads := sum(sizes.values()))
     spare = even * threads - sum(fixed.get(name, 0) * size for name, size in sizes.items())
-    most = min(_rounded(spare // sum(sizes[x] for x in sizes if x not in fixed)), _MOST)
+    sharing = sum(sizes[x] for x in sizes if x not in fixed)
+    most = min(_rounded(spare // sharing), _MOST)
+    if not asked and not current().target.has(Feature.WGMMA):
+        # Blackwell's producer needs more to load scale factors, so it gets what rounding leaves.
+        fixed[LOAD] += _rounded((spare - most * sharing) // sizes[LOAD])
     if asked and most < _FOR_PRODUCERS:
         raise ArchitectureError(
             f"the roles ask for {asked} registers, which leaves {max(most, 0)} for other threads",
