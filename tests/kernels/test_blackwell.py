@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import cute
 from cute import kernels
 from tests.kernels.compiles import compiled_kernels
+from tests.kernels.test_microscaling import check_ragged
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("checked")]
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -71,6 +72,15 @@ def test_the_other_gemms(no_spills):
 def test_gemm(no_spills):
     a, b = random(200, 320), random(320, 136)
     assert_close(kernels.gemm(a, b), a.double() @ b.double())
+
+
+@pytest.mark.parametrize(("name", "depth"), [("mxfp8", 384), ("nvfp4", 352), ("mxfp4", 352)])
+def test_block_scaled_gemm(arch, monkeypatch, name, depth):
+    """MXFP4's rows of 11 factors are not aligned, so threads load them and issue the MMAs."""
+    with compiled_kernels(monkeypatch) as made:
+        check_ragged(name, shape=(300, 136, depth))
+    assert_no_spills(made[-1])
+    assert ("tcgen05.mma.cta_group::2" in made[-1].ptx) == (arch == "sm_100a" and name != "mxfp4")
 
 
 def test_attention_and_its_gradients(no_spills):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cute
 from cute import tile
 from cute.isa.target import Feature
-from cute.kernels.array_specs import direct_operand, mainloop_operand
+from cute.kernels.array_specs import Argument, direct_operand, mainloop_operand
 from cute.kernels.arrays import Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import activations, checks
 from cute.kernels.matmul.config import Config, Tiling
@@ -19,14 +19,14 @@ from cute.kernels.matmul.kernel import Epilogue, Mainloop, launch_gemm
 from cute.kernels.matmul.launching import Launch, broadcast
 from cute.kernels.matmul.scheduler import TileCoord
 from cute.kernels.operators import Operator
-from cute.kernels.variants import Machine, machine_of
+from cute.kernels.variants import Machine, access_of, machine_of
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
 
 _BLOCKS: dict[type[cute.Numeric], int] = {cute.Float8E8M0FNU: 32, cute.Float8E4M3FN: 16}
 """How many elements share a scale factor of each type."""
 _FP8 = (cute.Float8E4M3FN, cute.Float8E5M2)
-_DEPTH, _MOST_STAGES, _RESERVED_BYTES = 128, 4, 20 << 10
+_DEPTH, _MOST_STAGES, _RESERVED_BYTES, _WORD = 128, 4, 20 << 10, 4
 
 
 class Format(NamedTuple):
@@ -119,17 +119,35 @@ def _no_results(*arguments: Any) -> Sequence[Result]:
     return []
 
 
-def _config(machine: Machine, format: Format) -> Config:
+def _has_scaled_mma(machine: Machine) -> bool:
+    return machine.target.has(Feature.TCGEN05) or machine.target.has(Feature.MMA_SYNC_F8F6F4)
+
+
+def _factors_operand(factors: Array, machine: Machine, along: int) -> Argument:
+    """For a block-scaled MMA, the producer warp loads any rows that are whole 32-bit words."""
+    if not _has_scaled_mma(machine):
+        return direct_operand(factors)
+    if (width := access_of(factors, whole_vectors=True).width) >= _WORD:
+        return direct_operand(factors, widest=width)
+    # NVFP4 has so many factors that threads which loaded them one by one would spill.
+    is_nvfp4 = factors.dtype is cute.Float8E4M3FN
+    return mainloop_operand(factors, machine, along) if is_nvfp4 else direct_operand(factors)
+
+
+def _config(machine: Machine, format: Format, rows: int) -> Config:
     """Blackwell's instructions need 128 rows. Elsewhere B is dequantized into shared memory."""
     target, multiprocessors = machine.target, machine.multiprocessors
-    is_native = target.has(Feature.TCGEN05) or target.has(Feature.MMA_SYNC_F8F6F4)
+    is_native = _has_scaled_mma(machine)
     size = 128 if is_native or machine.has_async_mma or machine.runs_loops else 64
     k = _DEPTH * (format.packing if is_native else 1)
     room = target.shared.capacity - _RESERVED_BYTES - (0 if is_native else 2 * size * k)
     stages = min(room // (2 * size * k // format.packing), _MOST_STAGES)
     if target.has(Feature.MFMA):
         return Config((size, size, k), 2, 256, multiprocessors, is_persistent=False)
-    return Config((size, size, k), 1 if machine.runs_loops else stages, 2 * size, multiprocessors)
+    if machine.runs_loops:
+        return Config((size, size, k), 1, 2 * size, multiprocessors)
+    has_pairs = target.has(Feature.TCGEN05) and not (isinstance(rows, int) and rows <= size)
+    return Config((size, size, k), stages, 2 * size, multiprocessors, (2 if has_pairs else 1, 1))
 
 
 def _plan(a: Array, b: Array, blocks_a: Array, blocks_b: Array, *others: Any) -> Any:
@@ -140,12 +158,12 @@ def _plan(a: Array, b: Array, blocks_a: Array, blocks_b: Array, *others: Any) ->
     machine, format = machine_of(a.device), _format_of(a, b, blocks_a, blocks_b)
     arguments = [
         *map(mainloop_operand, (a, b), (machine, machine), (-1, -2)),
-        *map(direct_operand, (blocks_a, blocks_b)),
+        *map(_factors_operand, (blocks_a, blocks_b), (machine, machine), (-1, -2)),
         *map(broadcast, (bias, scale_a, scale_b)),
         direct_operand(out),
     ]
     problem = Problem(GemmKind(a.dtype), (a.shape[-2], b.shape[-1], a.shape[-1]))
-    constants, tiling = (format, any(accumulates)), Tiling(_config(machine, format))
+    constants, tiling = (format, any(accumulates)), Tiling(_config(machine, format, a.shape[-2]))
     plan = partial(Launch, microscaled_gemm, problem, machine, arguments, *constants, tiling=tiling)
     return activations.planned(activation, plan)
 

@@ -125,6 +125,7 @@ def _purpose(node: Node) -> str:
     return {
         "address": "the address of tensor memory",
         "barriers": "a pipeline's barriers",
+        "scales": "the MMA's copy of its scale factors",
         "conversion": f"{tile}, as it moves between warps",
         "print": f"{tile}, to print it",
         "store": f"storing {tile}",

@@ -13,7 +13,7 @@ from cute.isa.nvidia.targets import WARPGROUP_SIZE
 from cute.isa.target import Target
 from cute.tile.analysis.mma_tiling import MmaTiling
 from cute.tile.backend import Pass, ScaledFormats
-from cute.tile.backends.nvidia import tcgen05, tensor_memory
+from cute.tile.backends.nvidia import scale_factors, tcgen05, tensor_memory
 from cute.tile.backends.nvidia.backend import Nvidia
 from cute.tile.backends.nvidia.deferred_stores import defer_stores
 from cute.tile.backends.nvidia.fit_tensor_memory import fit_tensor_memory
@@ -23,6 +23,7 @@ from cute.tile.backends.nvidia.tensor_memory import COLUMNS, LANES, scale_column
 from cute.tile.ir.register_layout import Shape
 from cute.tile.passes.assign_roles import assign_roles
 from cute.tile.passes.insert_waits import insert_waits
+from cute.tile.passes.schedule_loops import schedule_loops
 from cute.tile.passes.select_mma import select_mma
 from cute.tile.passes.specialize_warps import specialize_warps
 
@@ -32,11 +33,12 @@ _WIDEST = 256
 class Blackwell(Nvidia):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.rules = {**self.rules, **tcgen05.RULES, **tensor_memory.RULES}
+        self.rules = {**self.rules, **tcgen05.RULES, **tensor_memory.RULES, **scale_factors.RULES}
 
     def passes(self) -> Sequence[Pass]:
         added: dict[Pass, list[Pass]] = {
             select_mma: [fit_tensor_memory],
+            schedule_loops: [scale_factors.separate_scales],
             specialize_warps: [specialize_mma, pair_ctas],
             insert_waits: [tcgen05.track_mmas, tensor_memory.allocate_tensor_memory],
         }

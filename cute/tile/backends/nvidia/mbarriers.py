@@ -127,7 +127,8 @@ def _commit(node: Node, gpu: Emitter) -> None:
     if state.barriers.commits:
         arch.sync_warp()
         with only_if(gpu.thread % WARP_SIZE == 0):
-            arch.mbarrier_arrive(state.barriers.full(state.stage))
+            first_of_pair = 0 if state.barriers.cta_group > 1 else None
+            arch.mbarrier_arrive(state.barriers.full(state.stage), first_of_pair)
     elif _copies(node["state"], ProducerCpAsync.name):
         arch.cp_async_mbarrier_arrive_noinc(state.barriers.full(state.stage))
     state.advance()

@@ -16,7 +16,7 @@ from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.handles import Pointer
 from cute.isa.mma import MmaRecord
-from cute.isa.nvidia.shared_tiles import UNIT, tcgen05_format
+from cute.isa.nvidia.shared_tiles import UNIT, Tcgen05Format, tcgen05_format
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.isa.nvidia.tcgen05 import SCALE_A_SHIFT, SCALE_B_SHIFT, Tcgen05Mma, instruction_descriptor
 from cute.isa.target import Feature
@@ -34,6 +34,7 @@ from cute.tile.ir.register_layout import RegisterLayout, digits
 from cute.tile.ir.types import FragmentType
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import when
+from cute.tile.lowering.shared_memory import SharedArray
 
 ENGINE = "tcgen05"
 _ADDRESS_MASK = (1 << 18) - 1
@@ -114,20 +115,22 @@ def _follows_mma(mma: Node) -> bool:
     return previous is not None and previous.name == "tile.async_mma"
 
 
+def matrix_descriptors(array: SharedArray, form: Tcgen05Format) -> Callable[[int], Value]:
+    """A function from a byte offset in `array` to the descriptor of the matrix there."""
+    # In a cluster, an address also holds the block's rank.
+    start = (Uint32(array.address) & _ADDRESS_MASK) // UNIT + form.descriptor % (1 << 32)
+    high = form.descriptor >> 32 << 32
+    return lambda offset: value_of(Uint64(start + offset // UNIT) | high, Uint64)
+
+
 def _descriptors(
     node: Node, gpu: Emitter, name: str, rows: int
 ) -> tuple[str, Callable[..., Value]]:
     """An operand's major mode, and the descriptor of each instruction's part of it."""
     matrix = SharedMatrix(node, gpu, name, rows)
     form = tcgen05_format(matrix.tile, rows, node[name].dtype, matrix.major, matrix.swizzle)
-    # In a cluster, an address also holds the block's rank.
-    start = (Uint32(matrix.array.address) & _ADDRESS_MASK) // UNIT + form.descriptor % (1 << 32)
-
-    def descriptor(index: int, step: int) -> Value:
-        low = Uint64(start + matrix.offset(index * rows, step) // UNIT)
-        return value_of(low | form.descriptor >> 32 << 32, Uint64)
-
-    return matrix.major, descriptor
+    descriptor = matrix_descriptors(matrix.array, form)
+    return matrix.major, lambda index, step: descriptor(matrix.offset(index * rows, step))
 
 
 def _commit(barrier: Pointer, blocks: int = 1, cta_group: int = 1) -> None:

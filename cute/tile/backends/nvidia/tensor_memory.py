@@ -12,6 +12,7 @@ from cute import arch
 from cute.core.layout import Layout
 from cute.core.numeric import Int32
 from cute.core.tensor import Tensor
+from cute.core.tuples import round_up
 from cute.dialects.ir.arithmetic import value_of
 from cute.dialects.ir.builder import Value, current
 from cute.dialects.ir.control import only_if
@@ -33,7 +34,7 @@ from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import assembled, picker, when
 from cute.tile.passes.allocate_memory import live_ends
 
-LANES, COLUMNS, _FEWEST_COLUMNS = 128, 512, 32
+LANES, COLUMNS, COLUMN_ALIGNMENT, _FEWEST_COLUMNS = 128, 512, 8, 32
 _STRIP, _MOST_REGISTERS = 16, 64
 """One load or store moves a strip of 16 rows, and at most this many registers of each thread."""
 
@@ -58,7 +59,7 @@ def allocate_tensor_memory(kernel: Kernel, backend: TileBackend) -> None:
     for node in fragments:
         live = [each for other, each in taken.items() if ends[other.result] >= node.position]
         size = columns_of(node.result) * node.get("stages", 1)
-        starts = sorted({0, *(each.end + -each.end % 8 for each in live)})
+        starts = sorted({0, *(round_up(each.end, COLUMN_ALIGNMENT) for each in live)})
         free = (
             x for x in (ByteRange(at, at + size) for at in starts) if not any(map(x.overlaps, live))
         )
@@ -213,7 +214,7 @@ def _write(fragment: _Fragment, x: Var, gpu: Emitter) -> None:
 def _alloc_fragment(node: Node, gpu: Emitter) -> _Fragment | _Scales:
     var, start = node.result, gpu.number(node["base"], Int32) + node["column"]
     if node.get("holds_scales"):
-        return _write_scales(node, gpu, start)
+        return _write_scales(node, gpu, start) if node["x"] else _Scales(var.shape[0], start)
     mma = next(
         x
         for x in node.kernel.ops("tile.async_mma")
