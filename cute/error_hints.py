@@ -177,6 +177,8 @@ def _bad_call(error: TypeError, suspects: list[Any], where: SourceLine | None) -
             if each.name not in ("self", "cls")
         ]
         fix = f"pass its arguments: {Signature(parameters)}." if parameters else "pass it nothing."
+        if name == "launch" and "num_warps" in complaint:
+            fix = "pass the number of threads, as in `block=32 * num_warps`."
         namesakes = () if "." in called else _public(name)
         others = (path for path, each in namesakes if unwrap(each) is not unwrap(function))
         if guess := _guess(others):

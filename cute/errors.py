@@ -31,7 +31,7 @@ __all__ = [
 _LIBRARY_PACKAGES = frozenset(
     {"cute", "cutlass", "contextlib", "dataclasses", "functools", "tvm_ffi", "runpy"}
 )
-_TORCH_DISPATCH = ("torch._", "torch.autograd", "torch.library", "torch.utils._")
+_DISPATCHERS = ("jax._src.", "torch._", "torch.autograd", "torch.library", "torch.utils._")
 
 BODY_PREFIX = "_cute_body"
 """The prefix of the inner functions that rewriting makes from a user's blocks."""
@@ -139,7 +139,7 @@ def user_frame(also: str | None = None) -> FrameType | None:
 
 @lru_cache(maxsize=1024)
 def _is_users(module: str, also: str | None) -> bool:
-    is_passed_over = is_library_module(module) or module.startswith(_TORCH_DISPATCH)
+    is_passed_over = is_library_module(module) or module.startswith(_DISPATCHERS)
     return not is_passed_over or bool(also and module.startswith(also))
 
 

@@ -6,16 +6,17 @@ import math
 import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, lru_cache, partial
 from inspect import Parameter
 from typing import Any
 
 from cute.custom_ops.precompiled import Precompiled
 from cute.custom_ops.specializing import Outputs, Specializing
-from cute.custom_ops.wrapping import Function, wrap
+from cute.custom_ops.wrapping import Function, check_callback, wrap
 from cute.errors import ArgumentError
 from cute.runtime import autograd
 from cute.runtime.outputs import allocate
+from cute.tracebacks import entry_point
 
 __all__ = ["custom_op"]
 
@@ -41,11 +42,11 @@ class _PrecompiledCalls:
 class _SpecializingCalls:
     def __init__(self, callee: Specializing) -> None:
         self._callee, self._checked = callee, set[Hashable]()
+        parameters = callee.signature.parameters
         self._constants = [
-            name
-            for name, each in callee.signature.parameters.items()
-            if each.annotation and name in callee.constants
+            name for name in parameters if parameters[name].annotation and name in callee.constants
         ]
+        self._lists = [name for name in self._constants if "[]" in parameters[name].annotation]
 
     def _results(self, inputs: dict[str, Any]) -> dict[str, Any]:
         if (like := next(iter(autograd.tensors_in(inputs.values())), None)) is None:
@@ -60,6 +61,8 @@ class _SpecializingCalls:
 
     def run(self, inputs: dict[str, Any]) -> Any:
         """The first call of each kind is checked. Later ones take the function's own fast path."""
+        for name in self._lists:  # PyTorch passes a tuple as a list.
+            inputs[name] = None if inputs[name] is None else _interned(*inputs[name])
         callee, results = self._callee, self._results(inputs)
         kind = *map(_kind_of, inputs.values()), *map(inputs.get, self._constants)
         if kind in self._checked:
@@ -72,6 +75,12 @@ class _SpecializingCalls:
             self._checked.add(kind)
             call.run(compiled)
         return _as_returned(results)
+
+
+@lru_cache(_MAX_CHECKED_CALLS, typed=True)
+def _interned(*items: Any) -> tuple[Any, ...]:
+    """The fast path of a call recognizes a compile-time tuple by its identity."""
+    return items
 
 
 def _empty(like: Any, shape: tuple[Any, ...], dtype: Any) -> Any:
@@ -108,6 +117,41 @@ def _declaration(position: int, parameter: Parameter, is_mutated: bool) -> str:
     return f"{kind} {parameter.name}" + f"={items if is_list else default!r}" * is_literal
 
 
+@cache
+def _operator_class() -> type:
+    import torch
+
+    class Operator(torch.library.CustomOpDef):  # type: ignore[misc]
+        """Says how to declare a parameter, if PyTorch's dispatcher rejects an argument."""
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return self._opoverload(*args, **kwargs)
+            except RuntimeError as error:
+                if not str(error).startswith(f"{self._qualname}() "):
+                    raise
+                problem = re.split(r"\.?\s(?:Position|Declaration):", str(error))[0]
+                raise ArgumentError(
+                    f"{problem}\nThe operator is {self._opoverload._schema}.",
+                    fix="pass arguments of those types, or annotate the function's parameter, as "
+                    "in `float`, `cute.Constexpr[str]` or `cute.Constexpr[tuple[int, int]]`.",
+                ) from None
+
+    return Operator
+
+
+def _checked_backward(backward: Callable[..., Any], ctx: Any, *gradients: Any) -> Any:
+    found = backward(ctx, *gradients)
+    count, needed = len(found) if isinstance(found, tuple) else 1, len(ctx.needs_input_grad)
+    if count < needed:
+        raise ArgumentError(
+            f"`backward` must return {needed} gradients, but returned {count}",
+            fix="return a tuple with one item for each input, and None for each number.",
+        )
+    return found
+
+
+@partial(entry_point, kind=ArgumentError)
 def custom_op(
     name: str,
     compiled: Function,
@@ -158,20 +202,20 @@ def custom_op(
     import torch
 
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", str(name), re.ASCII):
-        raise ArgumentError(f"{name!r} cannot name an operator", fix='write "my_library::my_op".')
+        raise ArgumentError(
+            f"{name!r} cannot name an operator",
+            fix='pass a name such as "my_library::my_op", and then the function.',
+        )
     callee = wrap(compiled, outputs, mutates)
     if backward and (callee.mutates or not callee.returns):
         raise ArgumentError(
             f"{callee.name} has a backward pass but writes {callee.mutates or 'nothing'}",
             fix="make each tensor that it writes a result, with out_idx or `outputs`.",
         )
-    if (backward or setup_context) and not (
-        callable(backward) and callable(setup_context or backward)
-    ):
-        raise ArgumentError(
-            f"backward={backward!r:.80} and setup_context={setup_context!r:.80} do not fit",
-            fix="pass a function as `backward`, and perhaps another as `setup_context`.",
-        )
+    if backward or setup_context:
+        check_callback("backward", backward, "ctx", *["gradient"] * len(callee.returns))
+    if setup_context:
+        check_callback("setup_context", setup_context, "ctx", "inputs", "output")
     inputs = [each for each in callee.signature.parameters.values() if each.annotation]
     for at, each in enumerate(inputs):  # A schema has no default before a required parameter.
         if any(later.default is later.empty for later in inputs[at:]):
@@ -196,13 +240,14 @@ def custom_op(
     except (AttributeError, RuntimeError, ValueError) as error:
         raise ArgumentError(
             f"PyTorch refuses the operator {name}{schema}: {error!s:.300}",
-            fix="use names that are no keywords, and defaults that are plain numbers.",
+            fix="use names that are not keywords, and defaults that are plain numbers.",
         ) from None
+    operator.__class__ = _operator_class()
     operator.register_fake(lambda *given: calls.fake(named(given)))
     autograd.refuse_forward_mode(operator)
     if backward:
         save = setup_context or partial(_save_everything, [each.annotation for each in inputs])
-        operator.register_autograd(backward, setup_context=save)
+        operator.register_autograd(partial(_checked_backward, backward), setup_context=save)
     return operator
 
 

@@ -83,11 +83,11 @@ else:
     class Constexpr:
         """Marks a parameter whose value is known at compile time; each value compiles anew.
 
-        ``Constexpr[int]`` also gives its type, for type checkers.
+        ``Constexpr[int]`` also gives its type, for type checkers and for PyTorch's operators.
         """
 
-        def __class_getitem__(cls, item: Any) -> type:
-            return cls
+        def __class_getitem__(cls, item: Any) -> Any:
+            return Annotated[cls, item]
 
 
 Int: TypeAlias = int | Integer

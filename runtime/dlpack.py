@@ -128,6 +128,11 @@ def _view_of(exporter: Any, name: str) -> Any:
     try:
         return tvm_ffi.from_dlpack(exporter() if isinstance(exporter, partial) else exporter)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        if type(exporter).__name__.endswith("Tracer"):
+            raise ArgumentError(
+                f"{name} is being traced by JAX, so it has no data",
+                fix="call the function through cute.jax.custom_op.",
+            ) from None
         raise ArgumentError(
             f"{name} cannot be shared through DLPack: {error}",
             fix="pass a dense array of a numeric type, in this machine's byte order.",

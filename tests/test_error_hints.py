@@ -11,7 +11,7 @@ import pytest
 import cute
 from cute import arch, tile
 from cute.runtime import from_dlpack
-from tests.helpers import compile_kernel, fake
+from tests.helpers import compile_kernel, fake, refused
 
 ARRAY = np.ones((4, 4), np.float32)
 
@@ -136,3 +136,22 @@ def test_probing_works_and_loads_nothing():
         "assert not {'numpy', 'mlir', 'difflib'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        ({"num_warps": 4}, "block=32 * num_warps"),
+        ({"grid": lambda meta: 1}, "launch from a jit function"),
+        ({"grid": 6 / 2}, "not the float"),
+    ],
+)
+def test_a_launch_written_as_in_triton(options, fix):
+    with refused(cute.CuteError, fix):
+        cute.kernel(lambda x: None)(np.ones(1)).launch(**options)
+
+
+def test_a_row_major_array_for_a_column_major_fake():
+    fake = cute.runtime.make_fake_compact_tensor(cute.Float64, (2, 3))
+    with refused(cute.ArgumentError, "stride_order"):
+        cute.compile(cute.jit(lambda x: None), fake)(np.ones((2, 3)))

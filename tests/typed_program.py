@@ -43,6 +43,12 @@ def scores(
 tuned_scores = cute.autotune({"rows": [16, 32]})(scores)
 
 
+@cute.autotune({"rows": [16, 32]})
+@cute.jit
+def without_a_default(a: cute.Tensor, out: cute.Tensor, rows: cute.Constexpr[int]) -> None:
+    scores(a, a, out, 1.0, rows)
+
+
 class Counter:
     @cute.jit
     def after(self, n: cute.Int32, *, step: cute.Constexpr[int] = 1) -> cute.Int32:
@@ -67,11 +73,14 @@ def with_the_library(a: Matrix, b: Matrix) -> Matrix:
 
 
 def mistakes(a: Matrix, t: cute.Tensor, x: Tile, n: cute.Int32, f: cute.Float32) -> None:
+    without_a_default(a, a)  # This one is right.
     scores_kernel(t, t, t, f, 16).launch(blok=3)  # type: ignore[call-arg]
     scores_kernel(t, t, t, f, 16).launch(block=1.5)  # type: ignore[arg-type]
     scores_kernel(t, t, t).launch(block=32)  # type: ignore[call-overload]
     scores(a, a, a, 1.0, row=16)  # type: ignore[call-overload]
     scores(a, a, a, 1.0, rows="16")  # type: ignore[call-overload]
+    tuned_scores(a, a, a, scal=1.0)  # type: ignore[call-overload]
+    tuned_scores(a, a, a, scale="1")  # type: ignore[call-overload]
     tuned_scores.function(a, a, a, 1.0, row=16)  # type: ignore[call-overload]
     Counter().after(3, steps=2)  # type: ignore[call-overload]
     tile.load(t, (0, 0), (16, 16)).summ()  # type: ignore[attr-defined]

@@ -10,7 +10,7 @@ from functools import partial
 from hashlib import sha256
 from numbers import Real
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from cute.autotune import devices, progress, storage
 from cute.autotune.candidates import Candidate, trace_without_effects
@@ -32,7 +32,7 @@ from cute.runtime.arguments import FakeStream, TensorArgument
 from cute.tracebacks import entry_point
 
 if TYPE_CHECKING:
-    from cute.compiler.typed import Jit, P, R
+    from cute.compiler.typed import Converting, Jit, P, R
 
 
 class _Settings(NamedTuple):
@@ -162,7 +162,17 @@ class TunedFunction(CachedCallable):
         return result
 
     def _key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return _plain(self._settings.key(*args, **kwargs)) if self._settings.key else None
+        if not self._settings.key:
+            return None
+        try:
+            return _plain(self._settings.key(*args, **kwargs))
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # Its body raised this.
+                raise
+            raise ArgumentError(
+                f"`key` cannot take the arguments of {self.__name__}: {error}",
+                fix=f"give it the parameters ({', '.join(self.__signature__.parameters)}).",
+            ) from None
 
     def _configured(self, arguments: Mapping[str, Any], config: Mapping[str, Any]) -> Call:
         parameters, given = self.function.signature.parameters, {**arguments, **config}
@@ -262,20 +272,11 @@ class TunedFunction(CachedCallable):
 
 if TYPE_CHECKING:
 
-    class Tuned(TunedFunction, Generic[P, R]):
-        """A tuned function as a type checker sees it.
-
-        No type can leave the tuned parameters out of `P`, so a call may differ from it.
-        """
+    class Tuned(Converting[P, R], TunedFunction):
+        """A tuned function as a type checker sees it."""
 
         def __init__(self, function: Jit[P, R]) -> None:
             self.function: Jit[P, R] = function
-
-        @overload
-        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
-        @overload
-        def __call__(self, /, *args: Any, **kwargs: Any) -> R: ...
-        def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
 
 def _is_fake(value: Any) -> bool:

@@ -6,6 +6,7 @@ import inspect
 import operator
 from collections.abc import Sequence
 from math import prod
+from types import FunctionType
 from typing import Any
 
 from cute.arch.operands import immediate
@@ -25,6 +26,11 @@ from cute.utils.hardware import launch_hardware
 
 def _extents(given: Any, role: str, least: int, limits: tuple[int, ...]) -> tuple[Any, ...]:
     """Three extents. Those known now are checked now; the host function checks the others."""
+    if isinstance(given, FunctionType):  # Triton's grid may be a function of the constants.
+        raise LaunchError(
+            f"the {role} is a function",
+            fix="pass its extents. To compute them from tuned values, launch from a jit function.",
+        )
     extents = tuples.modes(tuples.as_int_tuple(given, role))
     padded = (*extents, 1, 1)[:3]
     if not 1 <= len(extents) <= 3 or not all(

@@ -7,7 +7,17 @@ type. Missing arguments, and the names and types of keyword arguments, are still
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    overload,
+)
 
 from cute.compiler.decorators import JitFunction, KernelFunction
 from cute.compiler.launcher import KernelLauncher
@@ -17,6 +27,11 @@ Rest = ParamSpec("Rest")
 R = TypeVar("R", covariant=True)
 
 if TYPE_CHECKING:
+
+    class Tunable(Protocol):
+        """No type can leave the tuned parameters out of `P`, so a call may have fewer arguments."""
+
+        def tune(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
     class Converting(Generic[P, R]):
         """A function of the parameters `P` that converts its positional arguments."""
@@ -100,6 +115,8 @@ if TYPE_CHECKING:
             *args: Any,
             **kwargs: Any,
         ) -> R: ...
+        @overload
+        def __call__(self: Tunable, /, *args: Any) -> R: ...
         def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
 
         @overload

@@ -48,7 +48,7 @@ class SymInt:
         if self.width not in (32, 64) or type(self.divisibility) is not int:
             raise ArgumentError(
                 f"no symbolic integer has width {self.width!r}, divisibility {self.divisibility!r}",
-                fix="use a width of 32 or 64 and an int for the divisibility.",
+                fix="use a width of 32 or 64, and an int divisibility. Pass a name as `symbol=`.",
             )
         if self.divisibility < 1:
             raise ArgumentError(

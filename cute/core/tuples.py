@@ -71,7 +71,10 @@ def as_int_tuple(
         fix = "use integers and tuples of them; divide with `//`, not `/`."
         if isinstance(x, slice):
             fix = "write None for a whole mode, and take a part of one with cute.local_tile."
-        raise LayoutError(f"a {role} holds integers, not the {type(x).__name__} {x}", fix=fix)
+        elif x is None or isinstance(x, str):
+            fix = "use integers and tuples of them. A fake tensor's may also be a cute.sym_int()."
+        kind = type(x).__name__.replace("WeakFloat", "float")
+        raise LayoutError(f"a {role} holds integers, not the {kind} {x}", fix=fix)
     return leaf
 
 

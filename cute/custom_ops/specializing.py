@@ -38,16 +38,19 @@ def _schema_type(parameter: Parameter, written: Any) -> str | None:
     if annotation in DTYPES.values():
         is_float = issubclass(annotation, Float)
         return ("float" if is_float else "bool" if annotation is Boolean else "SymInt") + suffix
+    types = (y for x, y in _PLAIN_TYPES.items() if re.search(rf"\b{x.__name__}\b", text))
+    named, is_sequence = next(types, None), _SEQUENCE.search(text)
     if annotation is Constexpr:
+        if named and is_sequence:
+            return f"{named}[]{suffix}"
+        if named == "str":
+            return named + suffix
         if default is parameter.empty or default is None or type(default) is int:
             return "Scalar" + suffix
         return _PLAIN_TYPES.get(type(default))
-    named = (
-        name for kind, name in _PLAIN_TYPES.items() if re.search(rf"\b{kind.__name__}\b", text)
-    )
-    if _SEQUENCE.search(text):
-        return f"{next(named, 'Tensor')}[]{suffix}"
-    if found := next(named, None) or _PLAIN_TYPES.get(type(default)):
+    if is_sequence:
+        return f"{named or 'Tensor'}[]{suffix}"
+    if found := named or _PLAIN_TYPES.get(type(default)):
         return found + suffix
     return "Tensor" + suffix if default is parameter.empty or default is None else None
 
@@ -108,13 +111,19 @@ class Specializing:
                 f"{self.name} has *args or **kwargs, which an operator cannot",
                 fix="name each parameter; one may be a list of tensors.",
             )
-        named = [*outputs, *self.mutates] if isinstance(outputs, Mapping) else [None]
-        if not named or len(set(named)) < len(named) or not set(named) <= declared.keys():
-            raise ArgumentError(
-                f"outputs={outputs!r:.100} and mutates={self.mutates!r:.100} do not say which of "
-                f"({', '.join(declared)}) {self.name} writes",
-                fix='name each once, as in outputs={"y": lambda x: x.shape} or mutates=["x"].',
-            )
+        fix = (
+            f"name each parameter among ({', '.join(declared)}) that it writes, as in "
+            'outputs={"y": lambda x: x.shape} or mutates=["x"].'
+        )
+        if not isinstance(outputs, Mapping):
+            raise ArgumentError(f"`outputs` must be a dict, not {outputs!r:.100}", fix=fix)
+        if not (named := [*outputs, *self.mutates]):
+            raise ArgumentError(f"{self.name} has neither `outputs` nor `mutates`", fix=fix)
+        for name in named:
+            if name not in declared:
+                raise ArgumentError(f"{self.name} has no parameter {name!r:.100}", fix=fix)
+            if named.count(name) > 1:
+                raise ArgumentError(f"`outputs` and `mutates` name {name!r} twice", fix=fix)
 
     def _inputs_of(self, name: str, describe: Any) -> list[str]:
         wanted: list[Any] = [None]
@@ -122,8 +131,9 @@ class Specializing:
             wanted = list(inspect.signature(describe).parameters)
         if not set(wanted) <= self.signature.parameters.keys():
             raise ArgumentError(
-                f"outputs[{name!r}] is no function of ({', '.join(self.signature.parameters)})",
-                fix="pass one whose parameters are named after the inputs that it needs.",
+                f"outputs[{name!r}] must be a function whose parameters are among the inputs, "
+                f"({', '.join(self.signature.parameters)})",
+                fix="write a lambda that names the inputs that it needs, and returns a shape.",
             )
         return [str(each) for each in wanted]
 

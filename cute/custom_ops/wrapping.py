@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from inspect import signature
+from typing import Any, TypeAlias
 
 from cute.autotune.decorator import TunedFunction
 from cute.compiler.compiled import CompiledFunction
@@ -24,7 +25,8 @@ def wrap(
     if not isinstance(function, CompiledFunction | LoadedFunction):
         raise ArgumentError(
             f"{function!r:.100} cannot be an operator",
-            fix="pass a jit or tuned function, or what cute.compile or cute.export.load returns.",
+            fix="pass a jit function that launches the kernel, a tuned function, or what "
+            "cute.compile or cute.export.load returns.",
         )
     if outputs or mutates:
         raise ArgumentError(
@@ -32,3 +34,16 @@ def wrap(
             fix="leave out `outputs` and `mutates`, and give cute.compile an out_idx.",
         )
     return Precompiled(function)
+
+
+def check_callback(name: str, function: Any, *arguments: str) -> None:
+    """Check a rule now, as the framework calls it only later, far from the user's line."""
+    try:
+        signature(function).bind(*arguments)
+    except TypeError as error:
+        raise ArgumentError(
+            f"`{name}` cannot be called with {len(arguments)} arguments: {error}",
+            fix=f"define it as `{name}({', '.join(arguments)})`.",
+        ) from None
+    except ValueError:  # A built-in function may have no signature.
+        pass

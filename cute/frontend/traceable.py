@@ -54,6 +54,9 @@ class FunctionWrapper(Static, AttributeHints):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.__name__}>"
+
     def __copy__(self) -> Self:
         return self
 

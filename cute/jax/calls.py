@@ -17,6 +17,7 @@ from cute.custom_ops.specializing import Specializing
 from cute.errors import ArgumentError
 from cute.runtime import arguments, dlpack, outputs
 
+_NUMBERS = "Scalar", "SymInt", "bool", "float"
 _ARRAY = object()
 """Stands for an operand among the leaves of a call's inputs."""
 
@@ -76,11 +77,20 @@ class Call:
         cls, callee: Precompiled | Specializing, inputs: Sequence[Any]
     ) -> tuple[Call, list[Any]]:
         """The call and its operands. A `repr` tells 1 from 1.0, and 0.0 from -0.0."""
+        for (name, parameter), value in zip(
+            callee.signature.parameters.items(), inputs, strict=True
+        ):
+            if is_array(value) and parameter.annotation in _NUMBERS:
+                raise ArgumentError(
+                    f"`{name}` of {callee.name} is a number, but JAX passes it as an array",
+                    fix="pass a Python number, and list it in static_argnums if it is an argument "
+                    f"of jax.jit; or take it as a tensor, and read `{name}[()]` in the kernel.",
+                )
         leaves, structure = jax.tree.flatten(tuple(inputs))
         for each in leaves:
             if not is_array(each) and dlpack.is_array(each):
                 raise ArgumentError(
-                    f"{callee.name} is given a {type(each).__name__}, which is no array of JAX",
+                    f"{callee.name} is given a {type(each).__name__}, which is not a JAX array",
                     fix="convert it with `jax.numpy.from_dlpack`.",
                 )
         constants = tuple((_ARRAY, "") if is_array(x) else (x, repr(x)) for x in leaves)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from cute.autotune.decorator import TunedFunction
 from cute.custom_ops.specializing import Outputs
-from cute.custom_ops.wrapping import Function, wrap
+from cute.custom_ops.wrapping import Function, check_callback, wrap
 from cute.errors import ArgumentError, ToolchainError
 from cute.tracebacks import entry_point
 
@@ -34,9 +34,12 @@ def _differentiable(run: Callable[..., Any], call: Call, backward: Callable[...,
         inputs = tuple(call.inputs(saved[0]).values())
         found = backward(inputs, _as_returned(saved[1]), *gradients)
         if not isinstance(found, tuple | list) or len(found) != len(inputs):
+            count = len(found) if isinstance(found, tuple | list) else 1
             raise ArgumentError(
-                f"the backward rule of {call.callee.name} returns {found!r:.100}",
-                fix=f"return a gradient, or None, for each of its {len(inputs)} inputs.",
+                f"the backward rule of {call.callee.name} must return a tuple of {len(inputs)} "
+                f"gradients, but returned {count}",
+                fix=f"return a gradient, or None, for each of its {len(inputs)} inputs, "
+                f"({', '.join(call.callee.signature.parameters)}).",
             )
         flat: list[Any] = []
         for value, gradient in zip(inputs, found, strict=True):
@@ -50,6 +53,7 @@ def _differentiable(run: Callable[..., Any], call: Call, backward: Callable[...,
     return function
 
 
+@partial(entry_point, kind=ArgumentError)
 def custom_op(
     function: Function,
     *,
@@ -95,11 +99,14 @@ def custom_op(
     callee = wrap(function, outputs, mutates)
     if not (callee.returns or callee.mutates):
         raise ArgumentError(f"{callee.name} writes nothing", fix="compile it with an out_idx.")
-    if vmap_method not in ("sequential", "broadcast_all") or not callable(backward or print):
+    if vmap_method not in ("sequential", "broadcast_all"):
         raise ArgumentError(
-            f"vmap_method={vmap_method!r:.80} or backward={backward!r:.80} is not valid",
-            fix='pass "sequential" or "broadcast_all", and a function.',
+            f"there is no vmap_method {vmap_method!r:.80}",
+            fix='pass "sequential" or "broadcast_all".',
         )
+    if backward:
+        gradients = ["gradient"] * (len(callee.returns) + len(callee.mutates))
+        check_callback("backward", backward, "inputs", "results", *gradients)
 
     @entry_point
     def operation(*args: Any, **kwargs: Any) -> Any:

@@ -129,7 +129,8 @@ def full(shape: Extents, value: Scalar, dtype: DType | None = None) -> Tile:
         ArgumentError: If `value` is not a scalar.
         LayoutError: If an extent is not positive, or there are more than 5 axes.
     """
-    check_scalar(value, "the value for every element", "use `x.broadcast_to(shape)` for a tile.")
+    fix = "use `x.broadcast_to(shape)` for a tile, and index a tensor to read one element."
+    check_scalar(value, "the value for every element", fix)
     dtype = dtype or _default_type(value)
     numeric.check_dtype(dtype)
     if dtype.width == 4:

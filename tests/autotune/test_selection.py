@@ -68,6 +68,8 @@ def test_a_key_replaces_the_shapes(searches):
         assert np.array_equal(y, 2 * x) and len(searches) == count
     with refused(cute.ArgumentError, "the tuning key holds"):
         tuned("works", key=lambda x, y: x)(x, y)
+    with refused(cute.ArgumentError, "`key` cannot take", "(x, y)"):
+        tuned("works", key=lambda x: len(x))(x, y)
 
 
 def test_methods_wrapped_arrays_tuples_and_scalars(searches):

@@ -118,13 +118,19 @@ def test_the_manuals_example(tmp_path):
 
 def test_mistakes():
     x = jnp.ones(4)
-    with pytest.raises(cute.ArgumentError, match="no derivative"):
+    with refused(cute.ArgumentError, "JAX passes it as an array", "static_argnums"):
+        jax.jit(cute.jax.custom_op(accumulate, mutates=["total"]))([x], x, 2)
+    with refused(cute.ArgumentError, "cute.jax.custom_op"):
+        jax.jit(lambda x: accumulate([x], x))(x)
+    with refused(cute.ArgumentError, "backward(inputs, results, gradient)"):
+        halving(backward=lambda ctx, gradient: gradient)
+    with refused(cute.ArgumentError, "no derivative"):
         jax.grad(lambda x: halving()(1.0, x).sum())(x)
     with pytest.raises(cute.ArgumentError, match="writes `total`"):
         cute.jax.custom_op(accumulate, mutates=["xs"])([x], x)
     with pytest.raises(cute.ArgumentError, match="for each of its 2 inputs"):
         jax.grad(lambda x: halving(backward=lambda *_: x)(1.0, x).sum())(x)
-    with refused(cute.ArgumentError, "no array of JAX"):
+    with refused(cute.ArgumentError, "not a JAX array"):
         halving()(1.0, tvm_ffi.from_dlpack(np.ones(4)))
     with refused(cute.ArgumentError, "cannot call add_pairs"):
         halving()(x)

@@ -165,5 +165,26 @@ def test_what_describes_a_result_is_checked():
     for wrong in [(0.5,), (-1,), (1, torch.float32), ((1,), "real"), 1]:
         with refused(cute.ArgumentError, "outputs['y'] returns"):
             call(lambda: wrong)  # noqa: B023
-    with refused(cute.ArgumentError, "no function of"):
+    with refused(cute.ArgumentError, "must be a function"):
         call(torch.empty_like)
+
+
+def test_constants_that_are_strings_and_tuples():
+    @cute.jit
+    def pick(x, y, how: cute.Constexpr[str], at: "cute.Constexpr[tuple[int, int]]" = (0, 1)):
+        y[0] = x[at[0]] + x[at[1]] if how == "sum" else x[at[0]]
+
+    operator, x = custom_op("ops::pick", pick, outputs={"y": lambda: (1,)}), torch.arange(3.0)
+    assert [operator(x, "sum").item(), operator(x, "first", (2, 1)).item()] == [1, 2]
+    with refused(cute.ArgumentError, "argument 'how'", "Constexpr[str]"):
+        operator(x, 1)
+
+
+def test_a_backward_rule_is_checked():
+    def register(rule):
+        return custom_op("ops::ruled", add_pairs, outputs={"y": half}, backward=rule)
+
+    with refused(cute.ArgumentError, "backward(ctx, gradient)"):
+        register(lambda gradient: gradient)
+    with refused(cute.ArgumentError, "must return 2 gradients"):
+        register(lambda ctx, x: x)(torch.ones(2, requires_grad=True), 2.0).sum().backward()

@@ -51,6 +51,7 @@ _SHAPE, _STRIDES, _BYTE_OFFSET = 24, 32, 40
 
 _NAMED_TYPE, _UNNAMED = Struct("=i19sx"), "something else"
 _RECOMPILE = "pass a tensor like the one that it was compiled with, or compile for this one."
+_COLUMN_MAJOR = " make_fake_compact_tensor is column-major, unless you pass a stride_order."
 
 
 class TensorFields(NamedTuple):
@@ -219,7 +220,7 @@ class Arguments:
             f"must have the layout {literal(layout)}, but has {fields}:{fields}{_legend(layout)}",
             *extents,
             *strides,
-            fix=_RECOMPILE,
+            fix=_RECOMPILE + _COLUMN_MAJOR * (len(expected) > 1 and expected[0][1] == 1),
         )
         address = tensor.address
         self._check((address != 0) | is_empty, "has no memory", fix="pass an array that has data.")
