@@ -38,6 +38,15 @@ def test_a_ragged_gemm_with_any_strides(checked, change):
     assert "isa.buffer_load" in function.mlir and np.array_equal(c, a @ b)
 
 
+def test_a_gemm_by_each_thread_with_fewer_rows_than_a_swizzle_spans(checked):
+    def kernel(a, b, c):
+        tile.store(c, tile.load(a, (0, 0), (2, 64)) @ tile.load(b, (0, 0), (2, 64)).T, (0, 0))
+
+    a, b = np.random.default_rng(0).integers(-3, 4, (2, 2, 64)).astype(np.float32)
+    compiled(kernel, a, b, c := np.zeros((2, 2), np.float32), arch="gfx942", aligned=False)(a, b, c)
+    assert np.array_equal(c, a @ b.T)
+
+
 def test_a_persistent_kernel_that_needs_no_lds(checked):
     def double(x):
         at = (cute.arch.block_idx()[0] * 128,)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import gcd
+from math import gcd, prod
 
 from cute.core.numeric import DType
 from cute.core.swizzle import Swizzle
@@ -76,7 +76,8 @@ class Amd:
         if not shape:
             return SharedLayout.row_major(shape, item)
         banks, vector = self._target.shared.row_bytes, self._target.vector_bytes
-        if (row := gcd(shape[axis] * item, unit * item, banks)) <= vector:
+        row, rows = gcd(shape[axis] * item, unit * item, banks), prod(shape) // shape[axis]
+        if row <= vector or rows % (banks // vector):  # Each panel must start the swizzle anew.
             return SharedLayout(shape, item, axis, shape[axis])
         bits, base, top = ((size - 1).bit_length() for size in (row // vector, vector, banks))
         return SharedLayout(shape, item, axis, row // item, Swizzle(bits, base, top - base))
