@@ -69,7 +69,7 @@ def parse(contents: bytes) -> Manifest | None:
 
 def decode(contents: bytes, file: Path) -> Manifest:
     if not (manifest := parse(contents)):
-        raise damaged(file, "is no manifest of a bundle")
+        raise damaged(file, "is not a manifest of a bundle")
     version = manifest.get("format_version")
     if type(version) is int and version > FORMAT_VERSION:
         raise ArgumentError(

@@ -186,7 +186,7 @@ class TensorArgument(Tensor, AttributeHints):
         extent = _dynamic_extent(array.shape[chosen], divisibility)
         if array.shape[chosen] % divisibility:
             raise LayoutError(
-                f"the extent {array.shape[chosen]} of mode {mode} is no multiple of {divisibility}",
+                f"extent {array.shape[chosen]} of mode {mode} is not a multiple of {divisibility}",
                 fix="pad the array, or promise a smaller divisibility.",
             )
         shape = (*self.layout.shape[:chosen], extent, *self.layout.shape[chosen + 1 :])
@@ -204,7 +204,7 @@ def _dynamic_extent(extent: int, divisibility: int = 1) -> SymInt:
 def _permutation(order: Sequence[int], rank: int) -> tuple[int, ...]:
     if sorted(order) != list(range(rank)):
         raise LayoutError(
-            f"the stride_order {order} is no order of {rank} modes",
+            f"the stride_order {order} is not an order of {rank} modes",
             fix=f"list each number below {rank} once.",
         )
     return tuple(order)

@@ -18,7 +18,7 @@ RESPONSE_BYTES = 16
 def _response(pointer: Pointer) -> Pointer:
     if check_pointer(pointer, "a response", AddressSpace.smem).alignment % RESPONSE_BYTES:
         raise AlignmentError(
-            f"a response needs {RESPONSE_BYTES}-byte alignment, unlike {pointer}",
+            f"a response needs {RESPONSE_BYTES}-byte alignment, but got {pointer}",
             fix=f"allocate it with byte_alignment={RESPONSE_BYTES}, or with cute.struct.Align.",
         )
     return recast_ptr(pointer, dtype=Int32)

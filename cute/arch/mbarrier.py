@@ -26,7 +26,7 @@ def barrier_address(pointer: Pointer) -> Value:
     pointer = getattr(pointer, "ptr", pointer)  # Under the alias, a struct's field is its value.
     if check_pointer(pointer, "an mbarrier", AddressSpace.smem).alignment % 8:
         raise AlignmentError(
-            f"an mbarrier needs 8-byte alignment, unlike {pointer}",
+            f"an mbarrier needs 8-byte alignment, but got {pointer}",
             fix="allocate barriers with allocate_array(cute.Int64, count).",
         )
     return pointer.value

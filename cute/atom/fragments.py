@@ -35,7 +35,7 @@ def steps_in_units(tensor: Tensor, rest: Iterable[Layout], reader: str) -> Layou
     strides = [stride for extent, stride in steps.leaves() if not leaves.same(extent, 1)]
     if tensor.iterator.alignment % UNIT or leaves.common_divisor(*strides) % unit:
         raise AlignmentError(
-            f"{reader} needs each tile to start on a {UNIT}-byte boundary, unlike {tensor}",
+            f"{reader} needs each tile to start on a {UNIT}-byte boundary, but got {tensor}",
             fix="allocate it with byte_alignment=1024, and slice it by whole tiles.",
         )
     in_units = tuples.transform_leaf(lambda stride: leaves.floordiv(stride, unit), steps.stride)

@@ -36,12 +36,12 @@ def untuned_signature(function: Traceable, configs: Sequence[dict[str, Any]]) ->
         each = parameters.get(name)
         if each is None or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             raise ArgumentError(
-                f"a candidate sets {name!r}, which is no parameter of {function.__name__}",
+                f"a candidate sets {name!r}, which is not a parameter of {function.__name__}",
                 fix=f"use names among {', '.join(parameters)}.",
             )
         if each.annotation is not Constexpr:
             raise ArgumentError(
-                f"the tuned parameter `{name}` of {function.__name__} is no compile-time value",
+                f"the tuned parameter `{name}` of {function.__name__} is not a compile-time value",
                 fix=f"annotate it: `{name}: cute.Constexpr`.",
             )
         for config in configs:

@@ -72,7 +72,7 @@ def _compiled(found: Any, archs: list[str]) -> Any:
         return found
     if missing := _required(signature(found)):
         raise ArgumentError(
-            f"{getattr(found, '__name__', found)} is no jit function, and needs ({missing})",
+            f"{getattr(found, '__name__', found)} is not a jit function, and needs ({missing})",
             fix="name a function of no arguments that returns what cute.compile does.",
         )
     return found()

@@ -12,7 +12,7 @@ from cute.errors import ArgumentError
 
 
 def run(options: Namespace) -> None:
-    with redirect_stdout(sys.stderr):  # What the module prints is no part of the report.
+    with redirect_stdout(sys.stderr):  # What the module prints is not part of the report.
         found = find_compiled(options.function, options.arch)
     functions = list(found) if isinstance(found, list | tuple) else [found]
     if not functions or not all(isinstance(each, CompiledFunction) for each in functions):

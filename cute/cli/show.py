@@ -28,7 +28,7 @@ def _dtype(text: str) -> DType:
     bare = re.sub(r"^.*[.:]|^__(nv_)?|_t$", "", text.strip().lower())
     name = bare.replace("_", "").replace("fp", "f")
     if name not in names:
-        raise ArgumentError(f"{text!r:.80} is no type", fix=f"use one of {', '.join(DTYPES)}.")
+        raise ArgumentError(f"{text!r:.80} is not a type", fix=f"use one of {', '.join(DTYPES)}.")
     return names[name]
 
 

@@ -36,7 +36,7 @@ class _Named:
     ) -> None:
         """`remove_cutlass_symbol` is ignored, as no symbol here contains `cutlass`."""
         if not isinstance(name, str) or not (name or keep_mangled_name):
-            raise ArgumentError(f"{name!r} is no prefix for a name", fix="pass a word.")
+            raise ArgumentError(f"{name!r} is not a valid prefix for a name", fix="pass a word.")
         own = self.__wrapped__.__name__ if keep_mangled_name else ""
         self.__name__ = "_".join(filter(None, (name, own)))
 

@@ -65,7 +65,7 @@ def load_module(file_path: str | os.PathLike[str], *, enable_tvm_ffi: bool = Tru
     path = Path(file_path)
     if not enable_tvm_ffi or not path.is_file():
         raise ArgumentError(
-            f"{path} is no file with TVM-FFI's functions",
+            f"{path} is not a file with TVM-FFI's functions",
             fix="give what export_to_c wrote, or a shared library that is linked from it.",
         )
     if path.suffix == ".so":
@@ -73,7 +73,7 @@ def load_module(file_path: str | os.PathLike[str], *, enable_tvm_ffi: bool = Tru
     code, _, text = path.read_bytes().rpartition(_SEPARATOR)
     described = manifest.parse(text)
     if not described or "name" not in described:
-        raise manifest.damaged(path, "is no whole object file of export_to_c")
+        raise manifest.damaged(path, "is not a complete object file of export_to_c")
     name = described["name"]
     described = manifest.decode(text, path.with_name(f"{name}.json"))
     if (digest := manifest.digest(code)) != described["files"][f"{name}.o"]:

@@ -52,7 +52,7 @@ class Vector:
         """The same bits, low ones first, as more or fewer elements."""
         if len(self) * self.dtype.width % dtype.width:
             raise ArgumentError(
-                f"{len(self)} of {self.dtype} are no whole number of {dtype}",
+                f"{len(self)} of {self.dtype} are not a whole number of {dtype}",
                 fix="pad the vector, or choose a narrower type.",
             )
         return Vector(regrouped(self.values, dtype))

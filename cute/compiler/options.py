@@ -40,7 +40,7 @@ class Options:
             option = each() if isinstance(each, type) and issubclass(each, _Switch) else each
             if not isinstance(option, Option):
                 raise ArgumentError(
-                    f"{option!r} is no compile option",
+                    f"{option!r} is not a compile option",
                     fix='write cute.compile[cute.GPUArch("sm_90a")](function, *arguments).',
                 )
             options = option._applied(options)
@@ -211,7 +211,7 @@ def _words(text: Any) -> list[str]:
         return shlex.split(text if isinstance(text, str) else "'")
     except ValueError:
         raise ArgumentError(
-            f"{text!r:.200} is no string of options", fix="pass a str, and close its quotes."
+            f"{text!r:.200} is not a string of options", fix="pass a str, and close its quotes."
         ) from None
 
 

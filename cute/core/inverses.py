@@ -101,7 +101,7 @@ def tile_starts(tile: Layout, extents: Tree) -> Layout:
         require(
             same(stride, covered) or leaves.mod(stride, leaves.at_least_one(covered)) == 0,
             LayoutError,
-            "copies of the tile {} would miss elements: its stride {} is no multiple of {}",
+            "copies of the tile {} would miss elements: its stride {} is not a multiple of {}",
             *(tile, stride, covered),
             fix="make each stride a multiple of all that the smaller strides cover.",
         )
@@ -190,7 +190,7 @@ def left_inverse(input: Layout | ComposedLayout) -> Any:
         require(
             (leaves.mul(ratio, last_stride) == stride) & (ratio >= last_extent),
             LayoutError,
-            "{} has no left inverse: the stride {} is no multiple of {} that clears its {} steps",
+            "{} has no left inverse: stride {} is not a multiple of {} that clears its {} steps",
             *(layout, stride, last_stride, last_extent),
             fix="use modes that do not overlap, each stride a multiple of the next smaller one.",
         )

@@ -106,7 +106,7 @@ def _derived(operator: str, a: Any, b: Any) -> SymInt:
     divides = operator in ("floordiv", "mod")
     if not {type(a), type(b)} <= {int, SymInt} or (divides and (type(b) is not int or b < 1)):
         raise LayoutError(
-            f"`{operator}` of {a!r:.80} and {b!r:.80} is no symbolic extent",
+            f"`{operator}` of {a!r:.80} and {b!r:.80} is not a symbolic extent",
             fix="combine sym_ints with ints, and divide only by a positive int.",
         )
     if operator == "floordiv":
@@ -130,7 +130,7 @@ def is_integer(x: object) -> bool:
 
 
 def as_leaf(x: Any) -> Leaf | None:
-    """`x` in the form that layouts store; None if it is no integer."""
+    """`x` in the form that layouts store; None if it is not an integer."""
     if type(x) in _RUN_TIME:
         return x.value if type(x.value) is int else x
     if type(x) is int or isinstance(x, SymInt):

@@ -51,7 +51,7 @@ class PointerType(Static):
     def element_bytes(self) -> int:
         if self.is_packed:
             raise ArgumentError(
-                f"this takes elements of whole bytes, unlike {self.dtype}",
+                f"this takes elements of whole bytes, not {self.dtype}",
                 fix="see the tensor as bytes, with cute.recast_tensor(x, cute.Uint8).",
             )
         return self.dtype.width // 8 or 1

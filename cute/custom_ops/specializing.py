@@ -127,7 +127,7 @@ class Specializing:
 
     def _inputs_of(self, name: str, describe: Any) -> list[str]:
         wanted: list[Any] = [None]
-        with suppress(TypeError, ValueError):  # It is no function, or a builtin with no signature.
+        with suppress(TypeError, ValueError):  # It may not be callable, or have no signature.
             wanted = list(inspect.signature(describe).parameters)
         if not set(wanted) <= self.signature.parameters.keys():
             raise ArgumentError(

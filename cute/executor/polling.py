@@ -60,7 +60,7 @@ def poll(
 ) -> None:
     """As `end_iteration`, for a `while` loop.
 
-    A loop inside an idle one, such as a delay, is no progress.
+    A loop inside an idle one, such as a delay, is not progress.
     """
     if continues and not has_changed and thread.effects == effects_before:
         thread.idle_loop, thread.idle_iterations = loop, thread.idle_iterations + 1

@@ -28,7 +28,7 @@ def _why_no_tensor_cores(mma: Node, backend: TileBackend) -> _Reason:
     wide, narrow = (Int32, [Int8]) if issubclass(a, Integer) else (Float32, [TFloat32, BFloat16])
     if has_tensor_cores(backend, a, b, c):
         return (
-            "its extents are no multiples of an MMA's, and cannot be padded, as a tile that shares "
+            "its extents are not multiples of an MMA's and cannot be padded, as a tile that shares "
             "them is pinned, passed to threads or gathered in a cluster",
             "make M and N multiples of 16 and K a multiple of 32, or leave out tile.pin.",
         )
@@ -46,7 +46,7 @@ def _why_start_is_unaligned(region: MemoryRegion, elements: int) -> _Reason | No
     if region.mode is None or leaves.divisor(start := region.starts[region.mode]) % elements == 0:
         return None
     if type(start) is int:
-        cause = f"it starts at {start} in mode {region.mode}, which is no multiple of {elements}"
+        cause = f"it starts at {start} in mode {region.mode}, which is not a multiple of {elements}"
         return cause, f"start the tile at a multiple of {elements}."
     return (
         f"its run-time start in mode {region.mode} is not known to be a multiple of {elements}",
@@ -86,7 +86,10 @@ def _why_no_tma(copy: Node, backend: TileBackend, target: Target) -> _Reason:
         cause = f"the tile is padded from {region.extents} to {region.tile.shape}"
         return cause, f"give it the shape {region.tile.shape}."
     if not tma.can_load(region):
-        return "its shape is no whole number of boxes", "use multiples of 8 rows and of 128 bytes."
+        return (
+            "its shape is not a whole number of boxes",
+            "use multiples of 8 rows and of 128 bytes.",
+        )
     if copy.kernel.threads + tma.producer_threads > target.max_block_threads:
         most = target.max_block_threads - tma.producer_threads
         return "the block has no room for a producer warp", f"use at most {most} threads."

@@ -125,7 +125,7 @@ def register_jit_arg_adapter(python_type: type) -> Callable[[_Adapter], _Adapter
     """
     if not isinstance(python_type, type):
         raise ArgumentError(
-            f"{python_type!r:.100} is no class",
+            f"{python_type!r:.100} is not a class",
             fix="write @cute.register_jit_arg_adapter(MyClass).",
         )
 

@@ -108,7 +108,7 @@ def _view(atom: CopyAtom, tensor: Tensor) -> tuple[Pointer, Layout]:
         pointer = recast_ptr(pointer, dtype=atom.value_type)
     if pointer.dtype is not atom.value_type or len(layout.leaves()) != dimensions.leaf_count:
         raise ArgumentError(
-            f"the atom has {dimensions.leaf_count} modes of {atom.value_type}, unlike {tensor}",
+            f"the atom has {dimensions.leaf_count} modes of {atom.value_type}, but got {tensor}",
             fix="pass a tensor with the type and the modes of the one that it was made for.",
         )
     if pointer.memspace is AddressSpace.generic:

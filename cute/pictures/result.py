@@ -34,9 +34,7 @@ class Picture:
             ArgumentError: If it has another suffix.
         """
         if Path(path).suffix.lower() not in (".svg", ""):
-            raise ArgumentError(
-                f"a picture is saved as SVG, unlike {path}", fix="end the file's name in .svg."
-            )
+            raise ArgumentError(f"{path} is not an SVG file", fix="end the file's name in .svg.")
         Path(path).expanduser().write_text(self.svg, encoding="utf-8")
 
     def show(self) -> None:

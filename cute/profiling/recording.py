@@ -49,7 +49,7 @@ def profile(
     position = (*block, 0, 0)[:3] if isinstance(block, Sequence) else (block, 0, 0)
     if not all(type(each) is int and 0 <= each < 2**31 for each in position):
         raise ArgumentError(
-            f"{block!r:.80} is no position in a grid", fix="pass an int, or up to three of them."
+            f"{block!r:.80} is not a position in a grid", fix="pass an int, or up to three of them."
         )
     if type(max_events) is not int or not 0 < max_events <= MAX_EVENTS:
         raise ArgumentError(

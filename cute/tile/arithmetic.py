@@ -70,7 +70,7 @@ def mul_hi(a: Tile | Integer | int, b: Tile | Integer | int) -> Any:
         A tile of that type, or a scalar if both are scalars.
 
     Raises:
-        ArgumentError: If that is no integer type.
+        ArgumentError: If that is not an integer type.
     """
     if is_scalar(a) and is_scalar(b):
         return arch.mul_hi(a, b)

@@ -60,7 +60,7 @@ def _check(x: Tile, scale: Tile | None, name: str) -> None:
         return
     if not issubclass(scale.dtype, Float):
         raise ArgumentError(
-            f"`scale_{name}` must hold floats, unlike the {scale!r}",
+            f"`scale_{name}` must hold floats, but is a {scale!r}",
             fix="if its bytes are exponents, write `.bitcast(cute.Float8E8M0FNU)`.",
         )
     if len(scale.shape) != 2 or any(a % b for a, b in zip(x.shape, scale.shape, strict=True)):

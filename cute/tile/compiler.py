@@ -54,7 +54,7 @@ def run_passes(kernel: Kernel, backend: TileBackend) -> Iterator[str]:
         )
     if done not in (None, *names):
         raise ArgumentError(
-            f"the module has been through {done!r:.80}, which is no pass of this target",
+            f"the module has been through {done!r:.80}, which is not a pass of this target",
             fix="give the same --arch as when it was printed.",
         )
     for run in passes[names.index(done) + 1 if done else 0 :]:

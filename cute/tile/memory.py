@@ -166,7 +166,9 @@ def _check_coordinate(start: Any) -> None:
         fix = "give the first element's coordinates in `at`, and the extents in `shape`."
     else:
         fix = "divide with `//`, or convert with `.to(cute.Int32)`."
-    raise ArgumentError(f"the coordinate {start!r:.80} is no integer, nor a tile of them", fix=fix)
+    raise ArgumentError(
+        f"the coordinate {start!r:.80} is not an integer, nor a tile of them", fix=fix
+    )
 
 
 def _ends(memory: Any, starts: list[Any], end: Any) -> Any:
@@ -184,7 +186,8 @@ def _ends(memory: Any, starts: list[Any], end: Any) -> Any:
             return -1
         if (leaf := None if isinstance(bound, Tile) else leaves.as_leaf(bound)) is None:
             raise ArgumentError(
-                f"the bound {bound!r:.80} is no integer", fix="give a scalar integer, or a `mask`."
+                f"the bound {bound!r:.80} is not an integer",
+                fix="give a scalar integer, or a `mask`.",
             )
         leaf = leaves.minimum(leaves.maximum(leaf, 0), extent)
         if numeric.facts_of(start).low >= 0:
@@ -271,7 +274,7 @@ def _in_bytes(memory: Tensor, at: Any, shape: Any, mask: Any, end: Any) -> tuple
     spans = [None] * (rank - len(spans)) + spans
     if {len(pairs), len(starts), len(spans), len(ends)} != {rank} or spans[mode] is None:
         raise LayoutError(
-            f"a tile of {shape} at {at} is no region of {memory!r}",
+            f"a tile of {shape} at {at} is not a region of {memory!r}",
             fix="give a coordinate for each mode, and an extent for the mode of stride 1.",
         )
     later = sum(each is not None for each in spans[mode + 1 :])

@@ -265,7 +265,7 @@ def from_threads(
     found = _thread_values(layout, extents)
     if modes.size(values) != modes.size(found, 1):
         raise LayoutError(
-            f"{found} gives each thread {modes.size(found, 1)} values, unlike {values!r}",
+            f"{found} gives each thread {modes.size(found, 1)} values, but got {values!r}",
             fix="pass as many values as the layout's second mode has.",
         )
     return make("from_threads", values.dtype, extents, values=values, layout=str(found))

@@ -54,7 +54,7 @@ def role(name: str, warps: int = 4, *, registers: int | None = None, stages: int
     """
     if not (isinstance(name, str) and name.isidentifier() and name.isascii()):
         raise ArgumentError(
-            f"the role's name {name!r:.80} is no identifier", fix='pass one such as "softmax".'
+            f"the role's name {name!r:.80} is not an identifier", fix='pass one such as "softmax".'
         )
     if name in RESERVED_NAMES:
         raise ArgumentError(

@@ -53,7 +53,7 @@ def _check_function(function: Any, count: int) -> None:
         inspect.signature(function).bind(*range(count))
     except TypeError:
         raise ArgumentError(
-            f"{function!r:.80} is no function of {count} arguments",
+            f"{function!r:.80} is not a function of {count} arguments",
             fix="pass the function first. To combine tuples of tiles, it takes two tuples.",
         ) from None
     except ValueError:  # A builtin may have no signature.

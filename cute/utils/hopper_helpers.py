@@ -110,7 +110,7 @@ def get_smem_layout_atom(
         if extent * element_type.memory_bits % (8 * row_bytes) == 0:
             return SmemLayoutAtomKind(("MN" if is_by_column(layout) else "K", row_bytes))
     raise LayoutError(
-        f"{extent} contiguous elements of {element_type} are no multiple of {ROW_BYTES[0]} bytes",
+        f"{extent} contiguous {element_type} elements are not a multiple of {ROW_BYTES[0]} bytes",
         fix=f"use a multiple of {8 * ROW_BYTES[0] // element_type.memory_bits} elements.",
     )
 

@@ -121,7 +121,7 @@ class StaticPersistentTileScheduler:
     ) -> None:
         if modes.rank(block_idx) != 3 or modes.rank(grid_dim) != 3:
             raise ArgumentError(
-                f"{block_idx} and {grid_dim} are no block index and grid of three modes",
+                f"{block_idx} and {grid_dim} are not a block index and grid of three modes",
                 fix="pass cute.arch.block_idx() and cute.arch.grid_dim().",
             )
         self.params, self.position, self.step = params, block_idx[2], grid_dim[2]

@@ -116,7 +116,7 @@ def count_kernels(text: str, attribute: str = "") -> int:
 def parse_module(text: str) -> ir.Module:
     if has_tiles(text):
         load_tile_dialect()
-    with diagnosing("this is no valid module", "pass the text of `compiled.mlir`."):
+    with diagnosing("this is not a valid module", "pass the text of `compiled.mlir`."):
         return ir.Module.parse(text)
 
 

@@ -100,7 +100,7 @@ def _check_columns(record: Any, tensor: Tensor, role: str, count: int) -> None:
         or gcd(8 * tensor.iterator.type.alignment, bits * leaves.common_divisor(*starts)) % 32
     ):
         raise LayoutError(
-            f"`{record}` moves whole columns with the layout {wanted}, unlike `{role}`, {tensor}",
+            f"`{record}` moves whole columns with the layout {wanted}, but `{role}` is {tensor}",
             fix="partition it with the copy from make_tmem_copy or make_s2t_copy.",
         )
 
@@ -326,7 +326,7 @@ def _check_fragment(record: Any, role: str, tensor: Tensor, values: int) -> None
         values //= 2
     elif not fits or not can_hold(record, operand, tensor.element_type):
         raise ArgumentError(
-            f"`{role}` is no operand of `{record}`: it is {tensor}",
+            f"`{role}` is not an operand of `{record}`: it is {tensor}",
             fix=f"make it with make_fragment_{operand}, from elements of {dtype}.",
         )
     if space is AddressSpace.tmem:

@@ -31,7 +31,7 @@ def combine(op: ReductionOp, a: Any, b: Any) -> Any:
             f"cannot reduce by {op!r}", fix="pass one such as cute.ReductionOp.ADD."
         )
     if not isinstance(a, Numeric):
-        as_numeric(a)  # It refuses what is no number.
+        as_numeric(a)  # It refuses what is not a number.
     result = operate(op.value, a, b)
     if op in (ReductionOp.MAX, ReductionOp.MIN) and isinstance(result, Float):
         x, y = (value_of(each, result.dtype) for each in (a, b))

@@ -180,7 +180,7 @@ def text_of(kind: Any) -> str:
             return f'!tile.{name}<"{dtype.short_name}", "{pretty_str(shape)}">'
         case BuiltinType(text):
             return text
-    raise TypeError(f"{kind!r} is no type of the dialect")
+    raise TypeError(f"{kind!r} is not a type of the dialect")
 
 
 @lru_cache(maxsize=4096)

@@ -238,7 +238,7 @@ class TensorSSA(Handle, Operators, holds=VectorType):
             return arithmetic.scalar(chosen, self.dtype)
         if type(start) is not int:
             raise LayoutError(
-                f"{pretty_str(coord)} is no compile-time coordinate of {self!r}",
+                f"{pretty_str(coord)} is not a compile-time coordinate of {self!r}",
                 fix="slice with constants, or slice the tensor before loading it.",
             )
         if not tuples.has_underscore(coord):

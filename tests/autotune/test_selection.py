@@ -132,7 +132,7 @@ def test_only_a_terminal_gets_a_progress_bar(is_terminal, monkeypatch):
         ([], {}, "no candidates"),
         ({"how": "works"}, {}, "no candidates"),
         (double, {}, "no candidates"),
-        ({"tile": [1]}, {}, "no parameter of double"),
+        ({"tile": [1]}, {}, "not a parameter of double"),
         ({"x": [1]}, {}, "x: cute.Constexpr"),
         ({"threads": [32]}, {"key": ["n"]}, "`key` is ['n']"),
         ({"threads": [32]}, {"rtol": float("nan")}, "`rtol` is nan"),

@@ -53,7 +53,7 @@ def test_wrappers_refuse_what_is_untrue():
     x = np.zeros((4, 8), np.float32)
     with refused(cute.LayoutError, "stride 8"):
         from_dlpack(x).mark_layout_dynamic(leading_dim=0)
-    with refused(cute.LayoutError, "no multiple of 3"):
+    with refused(cute.LayoutError, "not a multiple of 3"):
         from_dlpack(x).mark_compact_shape_dynamic(0, divisibility=3)
     with refused(cute.LayoutError, "not compact"):
         from_dlpack(x[:, :4]).mark_compact_shape_dynamic(0)

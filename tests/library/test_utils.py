@@ -60,7 +60,7 @@ def test_epilogue_tiles_divide_the_tile():
 
 
 def test_mistakes_with_the_hopper_helpers():
-    with refused(cute.LayoutError, "12 contiguous elements"):
+    with refused(cute.LayoutError, "12 contiguous"):
         sm90.make_smem_layout_a(ROW, (64, 64, 12), Float16, 2)
     with refused(cute.LayoutError, "12 contiguous lines"):
         sm90.make_smem_layout_b(ROW, (64, 12, 64), Float16, 2)

@@ -225,13 +225,13 @@ def test_pasted_text_is_read_as_clean_text_is(pasted, clean):
         (["1" * 10**6], "characters long"),
         (["(4,8):(1@0,1@1)", "--dtype", "f16"], "coordinates"),
         (["S<3,4,3> o smem_ptr[16b] o 8:1", "--dtype", "f32"], "16 bits, not of 32"),
-        (["8:1", "--dtype", "f17"], "no type"),
+        (["8:1", "--dtype", "f17"], "not a type"),
         (["8:1", "--limit", "1000,4"], "from 1 to 256"),
         (["8:1", "--tile", "2,4"], "not a thread-value layout"),
         (["(4,8):(8,1)", "--tile", "4x4"], "index 31"),
         (["(4,8):(8,1)", "--tile", "big"], "cannot read --tile"),
         (["(99999,99999):(0,0)", "--tile", "4"], "values in all"),
-        (["8:1", "--svg", "picture.png"], "saved as SVG"),
+        (["8:1", "--svg", "picture.png"], "not an SVG"),
     ],
 )
 def test_bad_input_names_its_cause(arguments, cause, capsys):

@@ -163,7 +163,7 @@ def test_bounds_keep_tma_and_keep_out_what_follows(checked, device):
         (lambda x: tile.atomic_add(x, 1, (0, 0), sem="strong"), "`sem` cannot be"),
         (lambda x: tile.atomic_cas(x, "one", 1, (0, 0)), "`expected` must be"),
         (lambda x: tile.load(x, (0, 0), (4, 4), end=3), "`end` cannot be"),
-        (lambda x: tile.load(x, (0, 0), (4, 4), end=(1.5, None)), "is no integer"),
+        (lambda x: tile.load(x, (0, 0), (4, 4), end=(1.5, None)), "is not an integer"),
     ],
 )
 def test_mistakes_are_refused(mistake, message):

@@ -313,7 +313,7 @@ def test_what_does_not_fit_names_the_tile(body, kind, phrases, at):
     [
         (lambda x, t: tile.load(x), "run-time shape"),
         (lambda x, t: tile.load(x, 0, (8, 8)), "2 modes"),
-        (lambda x, t: tile.load(x, (0.5, 0), (8, 8)), "no integer"),
+        (lambda x, t: tile.load(x, (0.5, 0), (8, 8)), "not an integer"),
         (lambda x, t: tile.load(x, (slice(8), 0)), "extents in `shape`"),
         (lambda x, t: tile.load(x, (t > 0, 0), (16, 8)), "as `mask`"),
         (lambda x, t: tile.load(x, (0, 0), (16, 8), fill=t), "`fill` must be a scalar"),

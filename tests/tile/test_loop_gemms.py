@@ -28,7 +28,7 @@ def integers(*shape, dtype):
         (I8, I8, (7, 80, 36), ""),
         (U8, U8, (7, 16, 36), "b"),
         pytest.param(BF16, BF16, (1, 16, 2), "b", marks=SLOW),
-        pytest.param(BF16, BF16, (5, 16, 7), "", marks=SLOW),  # K is no whole number of pairs.
+        pytest.param(BF16, BF16, (5, 16, 7), "", marks=SLOW),  # K is not a whole number of pairs.
         pytest.param(BF16, BF16, (5, 17, 8), "b", marks=SLOW),
         pytest.param(I8, I8, (1, 32, 4), "b", marks=SLOW),
         pytest.param(I8, I8, (3, 16, 6), "a", marks=SLOW),

@@ -320,8 +320,8 @@ def _differs_by_thread(x, _):
     [
         (lambda x, _: tile.cumsum(x, 2), "has no axes 2"),
         (lambda x, _: tile.cumsum(3), "must be a tile"),
-        (lambda x, _: tile.scan(x, operator.add), "no function of 2"),
-        (lambda x, _: tile.scan(lambda a, b, c, d: (a, b), (x, x)), "no function of 2"),
+        (lambda x, _: tile.scan(x, operator.add), "not a function of 2"),
+        (lambda x, _: tile.scan(lambda a, b, c, d: (a, b), (x, x)), "not a function of 2"),
         (lambda x, _: tile.scan(lambda a, b: a[0], (x, x)), "returns 1 values"),
         (lambda x, _: tile.scan(lambda a, b: a + x, x), "must return"),
         (lambda x, _: tile.reduce(lambda a, b: a / b, x.to(cute.Int32)), "combines .Int32"),

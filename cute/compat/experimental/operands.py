@@ -26,7 +26,7 @@ def choice(given: Any, choices: Iterable[str], what: str) -> str:
     name = plain(given.name if isinstance(given, Enum) else str(given))
     if (found := next((each for each in choices if plain(each) == name), None)) is None:
         raise ArgumentError(
-            f"{given!r} is no {what}", fix=f"use one of {[*filter(None, choices)]}."
+            f"{given!r} is not a valid {what}", fix=f"use one of {[*filter(None, choices)]}."
         )
     return found
 

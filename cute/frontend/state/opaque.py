@@ -237,7 +237,7 @@ class ContextWatch(Watch):
 
 
 class CollectionWatch(Watch):
-    """A container of the standard library that is no list, dict, set or deque."""
+    """A container of the standard library that is not a list, dict, set or deque."""
 
     noun = "container"
 

@@ -171,7 +171,7 @@ def _default(owner: Any, key: Any) -> Any:
 
 
 def parts_of(value: Any) -> dict[Any, Any]:
-    """The parts of a value that is no atom, by index, key or name."""
+    """The parts of a value that is not an atom, by index, key or name."""
     if isinstance(value, tuple | list | deque):
         return dict(enumerate(value))
     if isinstance(value, dict | set):

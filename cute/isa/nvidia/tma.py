@@ -242,7 +242,7 @@ def plan(
         )
     if unpacked_bits and extents[0] != UNPACKED_ROW:
         raise LayoutError(
-            f"TMA unpacks rows of {UNPACKED_ROW} elements, unlike the box {pretty_str(extents)}",
+            f"TMA unpacks rows of {UNPACKED_ROW} elements, but the box is {pretty_str(extents)}",
             fix=f"give the tile a multiple of {UNPACKED_ROW} contiguous elements.",
         )
     units = tuple(leaf for leaf in dropped if leaves.same(pairs[leaf][0], 1))

@@ -119,7 +119,7 @@ def moe(
         x: The tokens, of (..., hidden), in bfloat16 or float16.
         gate_up: The gate's and then the up projection's rows, (experts, 2 * intermediate, hidden).
         down: The down projections, of (experts, hidden, intermediate).
-        experts: Each token's k experts, of (..., k). A number that is no expert's adds nothing.
+        experts: Each token's k experts, of (..., k). A number that is not an expert's adds nothing.
         weights: The weight of each of those, of (..., k).
         gate_up_bias: An optional bias of (experts, 2 * intermediate).
         down_bias: An optional bias of (experts, hidden).

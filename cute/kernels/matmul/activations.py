@@ -100,7 +100,9 @@ def register_activation(function: Callable[[Tile], Any]) -> str:
         ArgumentError: If `function` is not callable.
     """
     if not callable(function):
-        raise cute.ArgumentError(f"{function!r:.80} is no function", fix="pass one of a tile.")
+        raise cute.ArgumentError(
+            f"{function!r:.80} is not a function", fix="pass a function that maps a tile to a tile."
+        )
     with _names_lock:
         _registered[name := f"registered function {len(_registered)}"] = function
     return name

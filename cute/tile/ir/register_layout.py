@@ -131,7 +131,7 @@ class RegisterLayout:
     def parse(cls, layout: Layout, shape: Shape) -> RegisterLayout:
         """As `of`, for a layout that is known to be valid."""
         found = cls.of(layout, shape)
-        assert found, f"{layout} is no register layout for {shape}"
+        assert found, f"{layout} is not a register layout for {shape}"
         return found
 
     @classmethod

@@ -87,7 +87,7 @@ def definition_of(value: Any) -> Definition:
     name, operands = op.name, list(op.operands)
     if name == "arith.cmpi":
         return Definition(_PREDICATES[op.attributes["predicate"].value], operands)
-    if name == "isa.shuffle":  # The words of a wider value are no positions themselves.
+    if name == "isa.shuffle":  # The words of a wider value are not positions themselves.
         is_word = getattr(op_of(operands[0]), "name", None) == "arith.trunci"
         return Definition(name, operands) if is_word else Definition("part", operands[:1])
     if name == "tile.reduce" and op.attributes["function"].value in ("max", "min"):

@@ -19,7 +19,7 @@ from cute.dialects.targets.native import Native, array, load, store
 
 ENTRY = "call_with_tensors"
 OTHER, READ, WRITTEN = range(3)
-"""The roles of an argument: it is no tensor, a tensor that is only read, or one that is written."""
+"""The roles of an argument: not a tensor, a tensor that is only read, or one that is written."""
 
 TYPE_OFFSET, TENSOR_OFFSET, STORAGE_OFFSET, DATA_OFFSET = 8, 16, 16, 16
 """Byte offsets of: a PyObject's type; a tensor object's at::Tensor, which points to a TensorImpl;
