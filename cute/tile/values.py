@@ -501,13 +501,15 @@ class Tile(Handle, Operators, holds=TileType):
             keepdims: Keep the reduced axes, with the extent 1.
 
         Returns:
-            A tile, or a scalar if no axis is left. Integers and narrow floats give `Float32`.
+            A tile, or a scalar if no axis is left. Narrow floats give `Float32`, and so do
+            integers, unless the kernel has a float64 argument.
 
         Raises:
             LayoutError: If the tile has no such axis.
         """
         count = prod(self.shape[each] for each in self._axes(axis))
-        wide = self if self.dtype in (Float64, WeakFloat) else self.to(Float32)
+        target = numeric.default_float() if issubclass(self.dtype, Integer) else Float32
+        wide = self if self.dtype in (Float64, WeakFloat) else self.to(target)
         return wide.sum(axis, keepdims) / count
 
     @overload

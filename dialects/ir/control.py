@@ -6,17 +6,26 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
+from cute.core.conventions import NATIVE, current_conventions
 from cute.core.facts import Facts
 from cute.core.numeric import Boolean, Int32, Int64, Numeric, facts_of
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import Scope, Value, current
+from cute.dialects.ir.handles import Pointer
 from cute.dialects.ir.types import register_text
+from cute.errors import TraceError
 
 _Key = TypeVar("_Key")
 
 
 def truth(condition: Any) -> bool | Value:
     """Python's truth value of `condition`, or the SSA value that holds it."""
+    may_be_null = isinstance(condition, Pointer) and condition.memspace.name in ("gmem", "generic")
+    if may_be_null and (current_conventions.get() or NATIVE) is NATIVE:
+        raise TraceError(
+            f"{condition} has no truth value",
+            fix="write `pointer.toint() != 0`, or `pointer is not None`.",
+        )
     value: bool | Value = (
         Boolean(condition).value if isinstance(condition, Numeric) else bool(condition)
     )

@@ -80,6 +80,9 @@ STORED = {
     "number with a name": kernel(
         "x[0] = int(a)", before="class C(int): __repr__ = lambda _: 'C'\na = C(GIVEN)"
     ),
+    "deque": kernel(
+        "x[0] = q.maxlen", before="from collections import deque\nq = deque([], GIVEN)"
+    ),
     "name": kernel("x[0] = 1") + "kernel.__name__ = f'kernel{GIVEN}'",
     "struct": kernel(
         "x[0] = S.size_in_bytes()",
@@ -103,6 +106,15 @@ NOT_STORED = {
     "a function's globals": kernel("x[0] = f.__globals__['GIV' + 'EN']", before="f = lambda: 0"),
     "subclasses": kernel(
         "x[0] = C.__subclasses__()[0].a", before="class C: pass\nclass D(C): a = GIVEN"
+    ),
+    "field's metadata": kernel(
+        "x[0] = fields(C)[0].metadata[0]",
+        before="from dataclasses import dataclass, field, fields\n"
+        "@dataclass\nclass C: a: int = field(metadata={0: GIVEN})",
+    ),
+    "class in a type": kernel(
+        "x[0] = T.__args__[0].a",
+        before="from typing import Optional\nclass C: a = GIVEN\nT = Optional[C]",
     ),
     "ufunc": kernel(
         "x[0] = f(0)", before="import numpy\nf = numpy.frompyfunc(lambda _: GIVEN, 1, 1)"

@@ -131,7 +131,26 @@ def from_torch_generator(torch):
     return lambda: int(torch.randint(100, (), generator=source))
 
 
+def from_attribute(owner):
+    owner.number = 0
+
+    def step():
+        owner.number += 1
+        return owner.number
+
+    return step
+
+
+def from_gradient(torch):
+    weight = torch.zeros(1, requires_grad=True)
+    weight.grad = torch.zeros(1)
+    return lambda: int(weight.grad.add_(1))
+
+
 SOURCES = {
+    "tensor's attribute": lambda: from_torch(lambda torch: from_attribute(torch.zeros(1))),
+    "gradient": lambda: from_torch(from_gradient),
+    "exception": lambda: from_attribute(ValueError()),
     "count": lambda: drawing(itertools.count(1)),
     "cycle": lambda: drawing(itertools.cycle([1, 2, 3])),
     "list iterator": lambda: drawing(iter([3, 1, 4, 1, 5, 9])),
@@ -202,6 +221,19 @@ def test_a_run_time_branch_is_refused(name):
 
     with refused(cute.TraceError, at="if n > 0"):
         cute.compile(function, 0)
+
+
+def test_a_setting_is_not_changed_in_a_branch():
+    torch = pytest.importorskip("torch")
+
+    @cute.jit
+    def function(n):
+        if n > 0:
+            torch.set_grad_enabled(False)
+
+    with refused(cute.TraceError, "setting `grad_enabled`"):
+        cute.compile(function, 0)
+    assert torch.is_grad_enabled()
 
 
 def test_a_run_time_loop_over_an_iterator_is_refused():

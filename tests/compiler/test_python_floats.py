@@ -93,6 +93,15 @@ def test_tiles(way):
     assert out.tolist() == expected(0.1)
 
 
+def test_the_mean_of_integers():
+    @cute.kernel
+    def mean(out):
+        out[0] = (tile.iota(3) // 2).mean()
+
+    launching(mean)(out := np.zeros(1))
+    assert out[0] == 1 / 3
+
+
 @pytest.mark.parametrize("kernel", [by_threads, by_tiles])
 def test_a_kernel_with_no_float64_argument_has_no_doubles(kernel):
     @cute.kernel

@@ -20,6 +20,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -110,6 +111,11 @@ class Five:
     gain = 5
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: int = 2
+
+
 def settings(patch):
     """For each kind of state, what reads 2 from it, and what makes that 5."""
     weights, tensor, half = np.full(3, 2), torch.full((3,), 2), torch.full((), 2.0).bfloat16()
@@ -121,6 +127,10 @@ def settings(patch):
     helper, context = cute.jit(lambda: 0), decimal.getcontext()
     local.gain = helper.gain = parser["DEFAULT"]["gain"] = "2"
     model.weight.data.fill_(2)
+    model.weight.grad, tensor.gain = torch.full((1, 1), 2.0), 2
+    local.held, fields = Slotted(), np.array([(2,)], [("gain", "i4")])
+    weak, module, name = weakref.WeakKeyDictionary({owner: 2}), types.ModuleType("own"), "gain"
+    module.__file__, module.gain, held = __file__, 2, local.held
 
     def environment(read):
         return lambda: int(read() or 2), lambda: patch.setenv("GAIN", "5")
@@ -148,6 +158,20 @@ def settings(patch):
         "record": (lambda: int(record["gain"]), lambda: record.__setitem__("gain", 5)),
         "objects": (lambda: objects[0], lambda: objects.fill(5)),
         "tensor": (lambda: tensor[0].item(), lambda: tensor.numpy().fill(5)),
+        "field": (lambda: int(fields["gain"][0]), lambda: fields.fill(5)),
+        "gradient": (lambda: int(model.weight.grad), lambda: model.weight.grad.fill_(5)),
+        "tensor's attribute": member(lambda: tensor.gain, tensor, "gain"),
+        "held by a thread-local": member(lambda: local.held.gain, held, "gain"),
+        "weak dict": (lambda: weak[owner], lambda: weak.update({owner: 5})),
+        "computed name": member(lambda: getattr(module, name), module, "gain"),
+        "loaded module": (
+            lambda: 5 if "own" in sys.modules else 2,
+            lambda: patch.setitem(sys.modules, "own", module),
+        ),
+        "named logger": (
+            lambda: logging.getLogger("own").level or 2,
+            lambda: patch.setattr(logging.getLogger("own"), "level", 5),
+        ),
         "bfloat16": (lambda: int(half), lambda: half.fill_(5)),
         "parameter": (lambda: int(model.weight.item()), lambda: model.weight.data.fill_(5)),
         "parameters": (

@@ -1,5 +1,6 @@
 """Control flow that cannot mean what it does in Python is refused, at its line."""
 
+import threading
 from enum import IntEnum
 from itertools import count
 
@@ -115,7 +116,7 @@ def test_the_identity_of_an_object_chosen_at_run_time_is_refused():
 
 
 def test_a_value_cannot_escape_its_branch_or_its_compile():
-    hidden = Exception()  # Tracing does not look into one.
+    hidden = threading.Event()  # Tracing does not look into one.
 
     @cute.jit
     def leak(n):
@@ -296,3 +297,21 @@ def test_numpy_and_torch_cannot_take_a_run_time_value(use):
     table = np.ones((3, 3))
     with refused(cute.TraceError, "a run-time", at="lambda table, i"):
         cute.jit(lambda i: use(table, i))(1)
+
+
+def test_comparisons_do_not_fall_back_on_identity():
+    @cute.jit
+    def compare(a, b, index: cute.Constexpr):
+        return (
+            lambda: a[0] in table,
+            lambda: a == b,
+            lambda: a.iterator != b.iterator,
+            lambda: a[0] == table,
+            lambda: not a.iterator,
+        )[index]()
+
+    table = np.array([1, 5])
+    assert [compare(np.array([x]), table, 0) for x in (5, 2)] == [True, False]
+    for index, phrase in enumerate(["compared"] * 3 + ["truth value"], 1):
+        with refused(cute.TraceError, phrase):
+            compare(table, table, index)

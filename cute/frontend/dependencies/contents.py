@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -15,6 +16,7 @@ from itertools import count
 from numbers import Number
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from cute.errors import Identity
 from cute.frontend.dependencies.origins import may_have_state
@@ -27,6 +29,7 @@ MAX_COMPARED_BYTES = 1 << 20
 
 _MAX_OBJECTS, _MAX_DEPTH = 4096, 6
 _SCALARS = (int, bool, str, bytes, type(None))
+_WEAK_DICTS = (WeakKeyDictionary, WeakValueDictionary)
 _SINGLETONS = {
     ("builtins", "bool"),
     ("builtins", "NoneType"),
@@ -69,6 +72,8 @@ def has_hidden_state(value: Any) -> bool:
         return True
     if isinstance(value, ContextVar | threading.local | memoryview | CachedFunction):
         return True
+    if isinstance(value, (*_WEAK_DICTS, WeakSet, BaseException)):
+        return True
     if kind.__hash__ not in (None, object.__hash__):
         with suppress(TypeError):  # A record of a NumPy array has no hash, as it is a view.
             hash(value)
@@ -76,6 +81,28 @@ def has_hidden_state(value: Any) -> bool:
     if isinstance(value, type | ModuleType) or (callable(value) and kind.__module__ == "builtins"):
         return False
     return _is_buffer(value) or may_have_state(kind.__module__)
+
+
+def objects_in(value: Any) -> list[Any]:
+    """The objects that one with hidden state holds for the program. They may change in turn."""
+    if isinstance(value, ContextVar):
+        return [value.get(None)]
+    if isinstance(value, threading.local):
+        return [*vars(value).values()]
+    if isinstance(value, _WEAK_DICTS):
+        return [*value.values()]
+    is_numpy = dlpack.is_array(value) and dlpack.framework_of(value) == "numpy"
+    return [*value.flat[:_MAX_OBJECTS]] if is_numpy and value.dtype == object else []
+
+
+def array_attributes(array: Any, names: Iterable[str]) -> object:
+    """A `summary` of what an array holds under these names, beside its elements."""
+    own = getattr(array, "__dict__", {})
+    found = [own.get(name, ABSENT) for name in names]
+    if dlpack.framework_of(array) == "torch":
+        has_gradient = "grad" in names and (array.is_leaf or array.retains_grad)
+        found += [has_gradient and array.grad, "_version" in names and array._version]
+    return summary(found)
 
 
 def array_metadata(array: Any) -> object:
@@ -124,9 +151,9 @@ def _summary(value: Any, depth: int, counter: Iterator[int]) -> object:
     if depth == _MAX_DEPTH:
         return Identity(value)
     inner = partial(_summary, depth=depth + 1, counter=counter)
-    if isinstance(value, dict):
+    if isinstance(value, (dict, *_WEAK_DICTS)):
         return kind, [*map(inner, value)], [*map(inner, value.values())]
-    if isinstance(value, tuple | list | deque | set | frozenset):
+    if isinstance(value, tuple | list | deque | set | frozenset | WeakSet):
         return kind, [*map(inner, value)]
     if dlpack.is_array(value):
         return array_metadata(value), _elements(value)
@@ -138,6 +165,10 @@ def _summary(value: Any, depth: int, counter: Iterator[int]) -> object:
         return value.getEffectiveLevel(), value.disabled, value.manager.disable
     if value is os.environ:
         return environment()
+    if isinstance(value, BaseException):
+        return Identity(value), inner((value.args, vars(value)))
+    if isinstance(value, ctypes._Pointer):  # Nothing says how much of its memory is read.
+        raise UnreadableError
     if _is_buffer(value):
         return _bytes_of(value)
     if isinstance(value, type | ModuleType) or callable(value):

@@ -7,16 +7,16 @@ anything that is not understood: it is then made again, which is always right.
 
 from __future__ import annotations
 
-import builtins
 import marshal
 import re
 import sys
 from collections.abc import Hashable, Iterator
+from dataclasses import fields
 from enum import Enum
 from functools import partial, reduce
 from hashlib import sha256
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, get_args
 
 from cute.core.numeric import Numeric
 from cute.errors import Identity, is_library_module
@@ -24,9 +24,10 @@ from cute.frontend.annotations import resolved_signature
 from cute.frontend.dependencies import patches
 from cute.frontend.dependencies.contents import is_constant
 from cute.frontend.dependencies.fingerprint import Fingerprint, StructuralType
-from cute.frontend.dependencies.name_uses import imports_in
+from cute.frontend.dependencies.name_uses import strings_in
 from cute.frontend.dependencies.origins import is_users, is_users_class, may_have_state
-from cute.frontend.state.snapshot import names_in, parts_of
+from cute.frontend.state.mentions import imports_in
+from cute.frontend.state.snapshot import parts_of
 from cute.frontend.traceable import Traceable
 
 _PLAIN = (int, bool, float, str, bytes, type(None))
@@ -45,7 +46,6 @@ _DERIVED = frozenset(
 """The members that Python gives a class, and which follow from its others."""
 _WRITE_METHODS = ("dataclasses", "reprlib")
 """The modules whose functions stand in for a dataclass's methods, under its module's name."""
-_BUILTIN_HOMES = ("builtins", "io", "_io", "_sitebuiltins")
 _MAX_DEPTH = 200
 
 
@@ -55,12 +55,7 @@ class _UnknownError(Exception):
 
 def _words_in(code: CodeType) -> Iterator[str]:
     """The words in its strings, as an annotation that is evaluated later is a string."""
-    for each in code.co_consts:
-        for part in each if type(each) is tuple else (each,):
-            if isinstance(part, CodeType):
-                yield from _words_in(part)
-            elif isinstance(part, str):
-                yield from re.findall(r"\w+", part)
+    return (word for each in strings_in(code) for word in re.findall(r"\w+", each))
 
 
 class PortableFingerprint(Fingerprint):
@@ -75,6 +70,7 @@ class PortableFingerprint(Fingerprint):
         if self.opaque or self.packages:
             return None  # There can be no digest, and a library's walk would take seconds.
         if isinstance(value, FunctionType) and value.__globals__.get("__name__") in _WRITE_METHODS:
+            self._own_names.add("__dataclass_fields__" if value is fields else "")
             return value.__qualname__, self._of(getattr(value, "__wrapped__", None))
         if isinstance(value, BuiltinFunctionType) or is_library_module(_module_of(value)):
             # It may be known by another name, as in ``log = print``.
@@ -97,8 +93,7 @@ class PortableFingerprint(Fingerprint):
             parameters = resolved_signature(value).parameters.values()
             annotations = [_name_of(each.annotation) for each in parameters]
             names = value.__name__, value.__qualname__, value.__doc__
-            added = self._named(vars(builtins), tuple(_added_builtins(value.__code__)))
-            return *names, *annotations, added, self._named_in_strings(value)
+            return *names, *annotations, self._named_in_strings(value)
         if isinstance(value, type) and is_users_class(value):
             members = vars(value).items()
             data = {key: x for key, x in members if key[:2] == "__" and key not in _DERIVED}
@@ -188,21 +183,12 @@ class PortableFingerprint(Fingerprint):
         elif kind.__module__ in ("builtins", "collections", "_collections", "typing"):
             is_accessor = callable(value) or hasattr(kind, "__get__") or kind.__module__ == "typing"
             if is_accessor and " at 0x" not in (text := ascii(value)):
-                return text
+                return f"{text} {inner(get_args(value))}"
         raise _UnknownError
 
 
 def _module_of(value: Any) -> str:
     return (value.__module__ if isinstance(value, FunctionType) else None) or ""
-
-
-def _added_builtins(code: CodeType) -> Iterator[str]:
-    """The names that it may find in `builtins`, where a program has put data or its own code."""
-    for name in names_in(code):
-        value = vars(builtins).get(name, len)
-        is_standard = callable(value) and getattr(value, "__module__", "") in _BUILTIN_HOMES
-        if not (is_standard or name.startswith("__") or name in ("NotImplemented", "Ellipsis")):
-            yield name
 
 
 def _name_of(annotation: Any) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import builtins
 import sys
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, ValuesView
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping, ValuesView
 from enum import Enum
 from functools import cached_property, partial
 from numbers import Number
@@ -17,17 +17,17 @@ from cute.core.numeric import Numeric
 from cute.core.swizzle import Static
 from cute.dialects.ir.packing import Handle
 from cute.errors import Identity, is_library_module
-from cute.frontend.dependencies.contents import has_hidden_state, is_constant
+from cute.frontend.dependencies.contents import has_hidden_state, is_constant, objects_in
 from cute.frontend.dependencies.guards import Guards
-from cute.frontend.dependencies.name_uses import imports_in
+from cute.frontend.dependencies.name_uses import computes_names, strings_in
 from cute.frontend.dependencies.origins import is_users, is_users_class, may_have_state, package_of
 from cute.frontend.state.caches import CachedFunction
+from cute.frontend.state.mentions import imports_in, names_in
 from cute.frontend.state.snapshot import (
     ABSENT,
     Mutability,
     held_by,
     mutability_of,
-    names_in,
     parts_of,
 )
 from cute.frontend.traceable import Traceable
@@ -35,6 +35,9 @@ from cute.frontend.traceable import Traceable
 _METHODS = (FunctionType, Traceable, staticmethod, classmethod, partial)
 _SCALARS = (int, bool, str, bytes, type(None))
 _CONTAINERS = (tuple, list, dict, set)
+_BUILTIN_HOMES = ("builtins", "io", "_io", "_sitebuiltins")
+_ANY_NAME = "*"
+"""Among the names that a function mentions, it stands for those that the function computes."""
 _Names = tuple[str, ...]
 
 
@@ -58,6 +61,32 @@ def _has_members(kind: type, members: tuple[Any, ...]) -> bool:
 
 def _is_users_module(module: ModuleType) -> bool:
     return is_users(module.__name__, vars(module).get("__file__"))
+
+
+def _is_users_object(value: Any) -> bool:
+    is_code = isinstance(value, (*_METHODS, MethodType, type))
+    return is_code or is_users_class(type(value))
+
+
+def _added_builtins(names: _Names) -> Iterator[str]:
+    """Those under which a program has put data, or its own code, into `builtins`."""
+    for name in filter(vars(builtins).__contains__, names):
+        value = vars(builtins)[name]
+        is_standard = callable(value) and getattr(value, "__module__", "") in _BUILTIN_HOMES
+        if not (is_standard or name.startswith("__") or name in ("NotImplemented", "Ellipsis")):
+            yield name
+
+
+def _with_all_names(names: _Names, namespace: Mapping[str, Any]) -> _Names:
+    """For code that computes names: `names`, and those of the module's data and own functions."""
+
+    def is_own(value: Any) -> bool:
+        has_home = isinstance(value, (*_METHODS, type, BuiltinFunctionType))
+        home = getattr(value, "__module__", None) if has_home else namespace.get("__name__")
+        return home == namespace.get("__name__") and not isinstance(value, ModuleType)
+
+    others = (name for name, value in namespace.items() if name[:2] != "__" and is_own(value))
+    return tuple(dict.fromkeys((*names, *others)))
 
 
 class Fingerprint:
@@ -214,8 +243,12 @@ class Fingerprint:
         own = names_in(code)
         if is_users(function.__module__, code.co_filename):
             self._mentioned |= dict.fromkeys(own)
-            read = self._named(function.__globals__, own, is_globals="globals" not in own)
-            read = read, self._imports(function, own)
+            own += (_ANY_NAME,) * computes_names(code)
+            reads_all = _ANY_NAME in own and not {"eval", "globals"}.isdisjoint(own)
+            wanted = _with_all_names(own, function.__globals__) if reads_all else own
+            read = self._named(function.__globals__, wanted, is_globals="globals" not in own)
+            added = self._named(vars(builtins), tuple(_added_builtins(own)))
+            read = read, added, self._imports(function, own)
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
                 if getattr(function, name) is not None:
                     self.guards.add(getattr, function, name)
@@ -235,12 +268,16 @@ class Fingerprint:
 
     def _imports(self, function: FunctionType, names: _Names) -> Hashable:
         """A function can import any module that it names."""
-        if not {"__import__", "import_module", "input", "open"}.isdisjoint(names):
+        if not {"__import__", "__subclasses__", "import_module", "input", "open"}.isdisjoint(names):
             self.packages.add("io")
         modules = [name for name in names if isinstance(sys.modules.get(name), ModuleType)]
         own = tuple(name for name in modules if _is_users_module(sys.modules[name]))
         imported = imports_in(function.__code__) if len(own) < len(modules) else ()
-        return self._named(sys.modules, own + tuple(name for name in modules if name in imported))
+        tested = [*strings_in(function.__code__)] if "modules" in names else []
+        for name in tested:  # As in ``"torch" in sys.modules``.
+            self.guards.add(sys.modules.__contains__, name)
+        found = self._named(sys.modules, own + tuple(name for name in modules if name in imported))
+        return found, tuple(name in sys.modules for name in tested)
 
     def _module(self, module: ModuleType, names: _Names) -> Hashable:
         namespace, is_own = vars(module), _is_users_module(module)
@@ -251,12 +288,16 @@ class Fingerprint:
             self._guard_new_names(namespace, names)
         self._namespaces[id(module)] = namespace, is_own
         wanted = names or tuple(name for name in namespace if not name.startswith("__"))
+        if is_own and _ANY_NAME in names:
+            wanted = _with_all_names(names, namespace)
         return self._named(namespace, wanted) if is_own else None
 
     def _parts(self, value: Any, names: _Names) -> Hashable:
         kind, parts = type(value), parts_of(value)
         if isinstance(value, CellType) and parts:
             self.guards.add(getattr, value, "cell_contents")
+        elif kind in (list, dict, set, OrderedDict) and not parts:
+            self.guards.add(len, value)  # It is quicker, and each torch module has a dozen.
         elif mutability_of(value) is Mutability.MUTABLE:
             self.guards.add(_has_parts, value, kind, (*parts,), (*parts.values(),))
         is_container = isinstance(value, _CONTAINERS)
@@ -270,7 +311,9 @@ class Fingerprint:
         if any(base.__module__ in ("_random", "array", "_ctypes") for base in kind.__mro__):
             self.opaque.append(value)  # Its base class keeps state in C.
         attributes = getattr(value, "__dict__", None) if is_container else None
-        return found, self._of(attributes, names), self._of(kind)
+        settings = ("default_factory", "maxlen") if isinstance(value, defaultdict | deque) else ()
+        extras = [getattr(value, name, None) for name in settings]
+        return found, self._of(attributes, names), self._of(kind), *map(self._of, extras)
 
     def _reachable_from(self, atom: Any, names: _Names) -> Hashable:
         """The objects that an atom views or wraps, and what its methods read."""
@@ -278,6 +321,7 @@ class Fingerprint:
             self.guards.add(_is_shown_as, atom, repr(atom))
         wrapped = atom.__wrapped__ if isinstance(atom, CachedFunction) else None
         held = [each for each in held_by(atom) if not isinstance(each, ModuleType)]
+        held += filter(_is_users_object, objects_in(atom))
         return self._of((*held, wrapped), names), self._of_users_object(atom)
 
     def _atom(self, value: Any) -> Hashable:
@@ -310,7 +354,8 @@ class Fingerprint:
         members = [
             (name, self._of(member, (), name))
             for name, member in vars(kind).items()
-            if isinstance(member, _METHODS) or not name.startswith(("__", "_abc"))
+            if isinstance(member, (*_METHODS, int, float, str))
+            or not name.startswith(("__", "_abc"))
         ]
         return *members, *map(self._of, (*kind.__bases__, type(kind)))
 

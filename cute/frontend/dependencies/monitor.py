@@ -7,6 +7,7 @@ fingerprint has met installed code, or an object with hidden state.
 from __future__ import annotations
 
 import dis
+import logging
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
+from threading import get_ident
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -30,7 +32,7 @@ _DEPENDENCIES = {*map(package_of, sys.stdlib_module_names), "ml_dtypes", "numpy"
 
 _RANDOM = re.compile(r"rand|seed|dropout|bernoulli|multinomial|poisson|^normal|(uniform|tial)_$")
 _GETTER = re.compile(r"(_cuda)?_?(get|is|has|are)")
-_INPUT_AND_OUTPUT = frozenset({"fromfile", "from_file", "input", "open", "tofile"})
+_VOLATILE = {"__subclasses__", "fromfile", "from_file", "input", "locked", "open", "tofile"}
 _HARMLESS = frozenset(
     """_getframe _getframemodulename _get_device_properties _has_torch_function
     _has_torch_function_unary _has_torch_function_variadic _make_extobj _set_grad_enabled
@@ -119,9 +121,16 @@ class Monitor:
         elif function is not None:
             if self._is_for_program(frame):
                 self.note_c_function(function, has_arguments=_passes_arguments(frame))
+                # Locks and imports ask for the thread too, but their results do not depend on it.
+                is_own = is_users(module, frame.f_code.co_filename)
+                if function is get_ident and (is_own or frame.f_code.co_name == "current_thread"):
+                    self.guard(get_ident, get_ident)
         elif id(code := frame.f_code) not in self._entered and self._is_for_program(frame):
             if code.co_name == "__getattr__":
                 self._note_computed_attribute(frame)
+            elif code is logging.getLogger.__code__:
+                name = frame.f_locals.get("name")
+                self.guard((code, name), lambda: contents.summary(logging.getLogger(name)))
             else:
                 self._entered[id(code)] = code
             is_own = is_users(module, code.co_filename)
@@ -188,7 +197,7 @@ class Monitor:
         name, (package, kind) = function.__name__, _home_of(function)
         if kind is ContextVar:
             self.guard(id(function.__self__), contents.reader_of(function.__self__))
-        elif name in _INPUT_AND_OUTPUT:
+        elif name in _VOLATILE:
             self.is_volatile = True
         elif name in _HARMLESS or not may_have_state(package):
             return

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
@@ -80,6 +80,7 @@ def uses_in(code: CodeType) -> NameUses:
     uses, instructions, at = NameUses(), _instructions(code), 0
     uses.attributes = {str(name) for op, name in instructions if op in _ATTRIBUTE_LOADS}
     uses.globals = {str(name) for op, name in instructions if op == "LOAD_GLOBAL"}
+    uses.is_reflective = any(op == "MATCH_CLASS" and count for op, count in instructions)
     previous, previous_end = "", -1
     while at < len(instructions):
         if not instructions[at][0].startswith(_VARIABLE_LOADS + _ATTRIBUTE_LOADS):
@@ -134,9 +135,17 @@ def uses_in_all(program: Iterable[CodeType], installed: Iterable[CodeType]) -> N
 
 
 @lru_cache(maxsize=1024)
-def imports_in(code: CodeType) -> frozenset[str]:
-    """The modules that the code, or a function that it defines, imports."""
-    inner = (imports_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    has_import = dis.opmap["IMPORT_NAME"] in code.co_code[::2]
-    instructions = _instructions(code) if has_import else []
-    return frozenset(str(name) for op, name in instructions if op == "IMPORT_NAME").union(*inner)
+def computes_names(code: CodeType) -> bool:
+    """Whether the code, or a function that it defines, may read a name that it does not mention."""
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    is_possible = not {"getattr", *_REFLECTION}.isdisjoint(code.co_names)
+    return (is_possible and uses_in(code).is_reflective) or any(map(computes_names, inner))
+
+
+def strings_in(code: CodeType) -> Iterator[str]:
+    for each in code.co_consts:
+        for part in each if type(each) is tuple else (each,):
+            if isinstance(part, CodeType):
+                yield from strings_in(part)
+            elif isinstance(part, str):
+                yield part

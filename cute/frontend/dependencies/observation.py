@@ -76,6 +76,10 @@ class Observation:
             )
             if not is_read and not (own | of_containers) & uses.loaded:
                 continue
+            if dlpack.is_array(value):
+                self._guard_array_attributes(value, uses.loaded)
+                # A string key may be the name of a field.
+                is_read |= bool(getattr(getattr(value, "dtype", None), "names", None))
             if not is_read and dlpack.is_array(value):
                 read = partial(contents.array_metadata, value)
                 self.guards.add_equal(read, read())
@@ -84,6 +88,20 @@ class Observation:
             elif id(value) in copies:
                 self.guards.add_equal(*copies[id(value)])
             else:
+                self.is_volatile = True
+
+    def _guard_array_attributes(self, array: Any, loaded: set[str]) -> None:
+        """A program may read a tensor's gradient, or attributes that it has given the tensor."""
+        own = getattr(array, "__dict__", None)
+        if own is None:
+            return
+        if not loaded.isdisjoint(("getattr", "hasattr")):
+            self.guards.add_equal(own.__len__, len(own))
+        if names := sorted(loaded & {*own, "grad", "_version"}):
+            read = partial(contents.array_attributes, array, names)
+            try:
+                self.guards.add_equal(read, read())
+            except (contents.UnreadableError, RuntimeError):  # An inference tensor has no version.
                 self.is_volatile = True
 
 

@@ -8,13 +8,17 @@ from enum import Enum
 from functools import partial, reduce
 from typing import Any
 
+from cute.core.conventions import NATIVE, current_conventions
 from cute.core.numeric import Boolean, Int64, Integer, Numeric
+from cute.core.tensor import Tensor
 from cute.dialects.ir.control import truth
+from cute.dialects.ir.handles import Pointer
 from cute.errors import TraceError
 from cute.frontend.control.branches import and_, not_
 from cute.frontend.control.carried import Body
 from cute.frontend.state.merging import check_distinct
 from cute.frontend.state.snapshot import Undefined
+from cute.runtime import dlpack
 
 _SEARCHED = (tuple, list, set, frozenset, dict, range, KeysView, ValuesView)
 
@@ -26,7 +30,9 @@ def _varies(x: Any) -> bool:
 
 
 def _equal_items(a: Any, b: Any) -> Any:
-    return a is b or not_(not_(_order(operator.eq, a, b)))
+    if a is b or isinstance(a, Tensor | Pointer):  # A container finds those by their identity.
+        return a is b
+    return not_(not_(_order(operator.eq, a, b)))
 
 
 def _any(conditions: Iterable[Any]) -> Any:
@@ -42,9 +48,30 @@ def _are_sequences(test: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
     )
 
 
+def _check_comparable(a: Any, b: Any) -> None:
+    """Python would fall back on identity for these, and call them different."""
+    if isinstance(a, Numeric) and _varies(a) and dlpack.is_array(b):
+        raise TraceError(
+            "a run-time number is compared with a whole array",
+            fix="compare it with one element, or use `in`.",
+        )
+    if (current_conventions.get() or NATIVE) is not NATIVE:
+        return
+    if isinstance(a, Pointer) and isinstance(b, Pointer | Numeric | int):
+        raise TraceError(f"{a} cannot be compared", fix="compare its address, `pointer.toint()`.")
+    if all(isinstance(x, Tensor) and isinstance(x.iterator, Pointer) for x in (a, b)):
+        raise TraceError(
+            "two tensors cannot be compared as a whole",
+            fix="compare elements, or `x.load() == y.load()`; or use `is`.",
+        )
+
+
 def _order(test: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if isinstance(a, tuple | list) and _are_sequences(test, a, b) and _varies((a, b)):
         return _order_sequences(test, a, b)
+    if test in (operator.eq, operator.ne) and a is not b:
+        _check_comparable(a, b)
+        _check_comparable(b, a)
     return test(a, b)
 
 
@@ -72,6 +99,8 @@ def _is_in(item: Any, container: Any) -> Any:
         return lowest <= highest and (lowest <= wide) & (wide <= highest) & (
             wide % step == low % step
         )
+    if _varies(item) and dlpack.is_array(container):
+        container = container.reshape(-1).tolist()
     if isinstance(container, _SEARCHED) and (_varies(item) or _varies(container)):
         return _any(_equal_items(item, each) for each in container)
     return item in container

@@ -21,13 +21,13 @@ from cute.dialects.ir.builder import Value, current, is_building
 from cute.dialects.ir.packing import Handle
 from cute.dialects.ir.types import ScalarType, text_of
 from cute.errors import TraceError, is_library_module, user_frame, user_line
+from cute.frontend.state.mentions import names_in
 from cute.frontend.state.snapshot import (
     Globals,
     Mutability,
     Snapshot,
     extra_attributes,
     mutability_of,
-    names_in,
     parts_of,
     rebuilt,
 )

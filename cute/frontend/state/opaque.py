@@ -15,6 +15,7 @@ import queue
 import random
 import sys
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator, MutableMapping, MutableSet
 from contextlib import suppress
 from contextvars import ContextVar
@@ -271,6 +272,63 @@ class MembersWatch(Watch):
         for name, member in zip(self._names, self.before.items, strict=True):
             if vars(self.value).get(name, _UNSET) is not member:
                 setattr(self.value, name, member)
+
+
+class AttributesWatch(Watch):
+    """The attributes of an array, or of an object of the standard library.
+
+    Such an object fills private caches as it is used, so only its first attributes are compared,
+    and those that are public.
+    """
+
+    noun = "object"
+
+    def __init__(self, label: str, value: Any) -> None:
+        self._first = dict(vars(value))
+        super().__init__(label, value)
+
+    @staticmethod
+    def held_by(value: Any) -> Iterable[Any]:
+        if str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names:
+            return ()  # They can reach most of the process.
+        has_gradient = getattr(value, "is_leaf", False)
+        held = [*vars(value).values()] if hasattr(value, "__dlpack__") else []
+        return [*held, value.grad if has_gradient else None]
+
+    def _attributes(self) -> dict[str, Any]:
+        return {k: x for k, x in vars(self.value).items() if k in self._first or k[:1] != "_"}
+
+    def read(self) -> Any:
+        found = self._attributes().values()
+        return Same(found), [len(each) for each in found if type(each) in (list, deque)]
+
+    def restore(self) -> None:
+        for name in self._attributes().keys() - self._first.keys():
+            del vars(self.value)[name]
+        vars(self.value).update(self._first)
+
+
+class SettingWatch(Watch):
+    """A setting of an installed package. `value` is the pair of its getter and its setter."""
+
+    noun = "setting"
+
+    def read(self) -> Any:
+        with suppress(Exception):  # The getter may need arguments.
+            if type(found := self.value[0]()).__name__ in ("bool", "int", "str", "dtype", "device"):
+                return found
+        return None
+
+    def restore(self) -> None:
+        self.value[1](self.before)
+
+
+def settings_of(module: ModuleType, names: Iterable[str]) -> Iterator[SettingWatch]:
+    """A watch for each `set_x` among `names`, if the module also has a `get_x` or an `is_x`."""
+    members = vars(module)
+    for name in (x.removeprefix("set_") for x in names if x.startswith("set_") and x in members):
+        if getter := members.get(f"get_{name}") or members.get(f"is_{name}"):
+            yield SettingWatch(name, (getter, members[f"set_{name}"]))
 
 
 _FOREIGN: dict[tuple[str, str], type[Watch]] = {

@@ -14,7 +14,7 @@ from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from types import (
     BuiltinMethodType,
     CellType,
@@ -28,7 +28,7 @@ from types import (
     SimpleNamespace,
 )
 from typing import Any, NamedTuple, NoReturn
-from weakref import ReferenceType
+from weakref import ProxyTypes, ReferenceType
 
 from cute.core.layout import Immutable, Shaped
 from cute.core.numeric import Numeric, Operators
@@ -36,7 +36,8 @@ from cute.core.swizzle import Static
 from cute.dialects.ir.packing import Handle
 from cute.errors import BODY_PREFIX, TraceError, is_library_module
 from cute.frontend.state import caches
-from cute.frontend.state.opaque import Watch, watch_for
+from cute.frontend.state.mentions import imports_in, names_in
+from cute.frontend.state.opaque import AttributesWatch, Watch, watch_for
 
 ABSENT: Any = object()
 """What an unbound variable, or a missing attribute or item, holds."""
@@ -51,9 +52,8 @@ _RECORDS = (SimpleNamespace, UserDict, UserList, ChainMap)
 """The standard classes whose attributes are the user's data."""
 _VIEWS: tuple[Any, ...] = (frozenset, type({}.keys()), type({}.values()), type({}.items()))
 _DESCRIPTORS = (property, classmethod, cached_property)
-_REFERRING = (ModuleType, MappingProxyType, *_DESCRIPTORS, *_VIEWS)
+_REFERRING = (ModuleType, MappingProxyType, *ProxyTypes, *_DESCRIPTORS, *_VIEWS)
 """The atoms, other than callables, through which further objects can be reached."""
-_BY_NAME = frozenset({"getattr", "globals", "hasattr", "setattr", "vars"})
 
 
 @dataclass(frozen=True)
@@ -92,18 +92,6 @@ class Undefined(Operators, Static):
         return f"<`{self._label}`, which has no value: {self._reason}>"
 
     _operate = __bool__ = __index__ = __call__ = __getitem__ = __setitem__ = __iter__ = refuse
-
-
-@lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> tuple[str, ...]:
-    """The globals and attributes that it mentions. With ``getattr``, a string may be one."""
-    names = [*code.co_names]
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            names += names_in(each)
-        elif isinstance(each, str) and not _BY_NAME.isdisjoint(code.co_names):
-            names.append(each)
-    return tuple(dict.fromkeys(names))
 
 
 def _slot_names(kind: type) -> list[str]:
@@ -205,6 +193,8 @@ def extra_attributes(value: Any) -> dict[str, Any]:
 
 def held_by(value: Any) -> tuple[Any, ...]:
     """What can be reached through one of the standard atoms that wrap or show other objects."""
+    if type(value) in ProxyTypes:
+        return (value.__repr__.__self__,)
     if isinstance(value, BuiltinMethodType | MethodWrapperType):
         return (value.__self__,)
     if isinstance(value, ReferenceType):
@@ -274,11 +264,14 @@ def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, _DESCRIPTORS):
         yield from (("", getattr(value, n, None)) for n in ("fget", "fset", "func", "__func__"))
     elif isinstance(value, partial):
-        yield "", (value.func, value.args, *value.keywords.values())
+        yield from (("", (value.func, value.args)), ("keywords", value.keywords or None))
     elif isinstance(value, FunctionType):
         yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         if not is_library_module(value.__globals__.get("__name__") or ""):
             yield "", Globals(value.__globals__, names_in(value.__code__))
+            yield from (
+                (name, sys.modules.get(name)) for name in sorted(imports_in(value.__code__))
+            )
             defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
             if not _PLAIN.issuperset(map(type, defaults)):
                 yield "", (value.__defaults__, *(value.__kwdefaults__ or {}).values())
@@ -294,6 +287,17 @@ def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
             yield from (("", member) for member in vars(value).values() if not _is_data(member))
     else:
         yield "", getattr(value, "__wrapped__", None)
+
+
+def _has_uncarried_attributes(atom: Any, watch: type[Watch] | None) -> bool:
+    """Whether a program may keep state in its attributes, as in those of an array or an error."""
+    kind = type(atom)
+    if not kind.__dictoffset__ or is_library_module(kind.__module__) or callable(atom):
+        return False
+    is_excluded = isinstance(atom, (Numeric, Handle, Static, *_REFERRING))
+    # A signal to another thread is an effect of tracing, as printing is.
+    is_excluded |= kind.__module__.startswith(("asyncio", "concurrent", "multiproc", "threading"))
+    return hasattr(kind, "__dlpack__") or not (watch or is_excluded)
 
 
 def _label(owner: Any, name: str, key: Any) -> str:
@@ -349,11 +353,16 @@ class Snapshot:
             form = (
                 Mutability.MUTABLE if isinstance(value, threading.local) else mutability_of(value)
             )
-            if watch := watch_for(type(value)):
+            watches = [watch] if (watch := watch_for(type(value))) else []
+            if form is Mutability.ATOM and _has_uncarried_attributes(value, watch):
+                watches.append(AttributesWatch)
+            for watch in watches:
                 self.opaque.append((name, value, watch))
                 pending.extend((name, each) for each in watch.held_by(value))
-            elif form is Mutability.ATOM and not (
-                self._follows_code and (callable(value) or isinstance(value, _REFERRING))
+            if (
+                not watches
+                and form is Mutability.ATOM
+                and not (self._follows_code and (callable(value) or isinstance(value, _REFERRING)))
             ):
                 continue
             self._seen[id(value)] = value

@@ -60,6 +60,7 @@ class TrackingSnapshot(Snapshot):
         for each in self.installed:
             yield MembersWatch(each.__name__, each, names)
             module = each.__name__ if isinstance(each, ModuleType) else ""
+            yield from opaque.settings_of(each, names) if module else ()
             for generator in opaque.default_generators(module, names):
                 yield opaque.RandomWatch(module, generator)
             if module == "os" and "environ" in names:

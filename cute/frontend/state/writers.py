@@ -16,7 +16,8 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from cute.frontend.state.snapshot import Globals, holds_users_data, names_in
+from cute.frontend.state.mentions import names_in
+from cute.frontend.state.snapshot import Globals, holds_users_data
 
 _NAMED_STORES = frozenset(
     f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "DEREF")
