@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from cute.core import leaves, modes, tuples
 from cute.core.basis import ScaledBasis
 from cute.core.layout import Layout, as_layout, fragment_layout
-from cute.core.numeric import Boolean, DType, check_dtype, require
+from cute.core.numeric import Boolean, DType, Scalar, check_dtype, require
 from cute.core.recast import recast_layout
 from cute.core.simplify import filter_zeros
 from cute.core.swizzle import ComposedLayout, Swizzle
@@ -289,7 +289,7 @@ def make_fragment_like(src: Any, dtype: DType | None = None) -> Any:
     return layout if dtype is None else make_rmem_tensor(layout, dtype)
 
 
-def full_like(a: Any, fill_value: Any, dtype: DType | None = None) -> TensorSSA:
+def full_like(a: Any, fill_value: Scalar, dtype: DType | None = None) -> TensorSSA:
     """Make a `TensorSSA` with the shape of `a`, and `fill_value` in every element.
 
     Args:
@@ -350,7 +350,7 @@ def _truths(x: TensorSSA) -> TensorSSA:
     return x.to(Boolean)
 
 
-def any_(x: TensorSSA) -> Any:
+def any_(x: TensorSSA) -> Boolean:
     """Test whether any element is true.
 
     Args:
@@ -362,7 +362,7 @@ def any_(x: TensorSSA) -> Any:
     return _truths(x).reduce(ReductionOp.OR, False, 0)
 
 
-def all_(x: TensorSSA) -> Any:
+def all_(x: TensorSSA) -> Boolean:
     """Test whether every element is true.
 
     Args:

@@ -10,6 +10,7 @@ from enum import Enum
 from functools import cache
 from importlib import import_module
 from pkgutil import resolve_name
+from typing import get_overloads
 
 from docutils import nodes
 from sphinx.addnodes import pending_xref
@@ -37,14 +38,26 @@ def _entry(module, name):
     return "\n   ".join(lines + [f"\n   Base class: `{base}`." for base in bases[:1]])
 
 
+def _summary(module, names):
+    """A table of the names, each with the first paragraph of its docstring."""
+    rows = []
+    for name in names:
+        value = getattr(module, name)
+        text = inspect.getdoc(value.__call__ if inspect.ismodule(value) else value)
+        summary = " ".join(text.partition("\n\n")[0].split())
+        rows.append(f"   * - :obj:`~{module.__name__}.{name}`\n     - {summary}\n")
+    return ".. list-table::\n   :class: summary\n\n" + "".join(rows)
+
+
 class Names(SphinxDirective):
-    """``.. names:: module`` documents each name in its body."""
+    """``.. names:: module`` documents each name in its body, after a table if there are several."""
 
     required_arguments, has_content = 1, True
 
     def run(self):
-        module = import_module(self.arguments[0])
-        entries = [_entry(module, name) for name in " ".join(self.content).split()]
+        module, names = import_module(self.arguments[0]), " ".join(self.content).split()
+        entries = [_summary(module, names)] if len(names) > 2 else []
+        entries += [_entry(module, name) for name in names]
         return self.parse_text_to_nodes("\n\n".join(entries))
 
 
@@ -52,7 +65,12 @@ def _as_written(function):
     """The parameters and the result, with aliases such as `Shape`, which evaluation expands."""
     (definition,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     parameters = re.sub(r"^(self|cls)\b(: [^,]*)?(, /)?(, )?", "", ast.unparse(definition.args))
-    return f"({parameters})", definition.returns and ast.unparse(definition.returns)
+    returns = definition.returns and ast.unparse(definition.returns)
+    if returns == "Any" and (overloads := get_overloads(function)):
+        # An overload leaves its result open only if that is a scalar.
+        results = (each.__annotations__["return"].replace("Any", "Numeric") for each in overloads)
+        returns = " | ".join(sorted(set(results), reverse=True))
+    return f"({parameters})", returns
 
 
 def _signature(app, what, name, value, options, signature, returns):
@@ -144,11 +162,17 @@ def _source(app, module):
     return analyzer.code, assigned | analyzer.tags
 
 
+def _trim_examples(app, page, source):
+    """doctest needs a blank line after an example's output, but the page need not show it."""
+    source[0] = re.sub(r"\n\n```\n(?=\n|\Z)", "\n```\n", source[0])
+
+
 def setup(app):
     app.add_directive("names", Names)
     app.add_role("name-or-code", Code())
     app.connect("autodoc-process-signature", _signature)
     app.connect("autodoc-skip-member", _skip_tuple_field)
+    app.connect("source-read", _trim_examples)
     app.connect("doctree-read", _prepare_links)
     app.connect("missing-reference", _link_by_last_name)
     app.connect("viewcode-follow-imported", _defining_module)

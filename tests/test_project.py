@@ -11,7 +11,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import cute
 
@@ -22,12 +24,16 @@ MODULES = [
     for each in pkgutil.walk_packages(cute.__path__, "cute.", onerror=lambda _: None)
     if each.name != "cute.__main__" and not each.name.startswith(MISSING_EXTRAS)
 ]
+COMPILE_KERNELS = "cute.autotune", "cute.compiler", "cute.kernels", "cute.testing", "cute.tile"
 
 
-def test_docstring_examples():
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_docstring_examples(compiles):
+    names = {"cute": cute, "np": np, "tile": cute.tile, "torch": torch}
     results = [
-        doctest.testmod(importlib.import_module(name), extraglobs={"cute": cute})
-        for name in MODULES
+        doctest.testmod(module, extraglobs=names, optionflags=doctest.ELLIPSIS)
+        for module in map(importlib.import_module, MODULES)
+        if module.__name__.startswith(COMPILE_KERNELS) == compiles
     ]
     assert sum(each.attempted for each in results) > 40 and not any(each.failed for each in results)
 

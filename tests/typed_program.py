@@ -49,6 +49,16 @@ def without_a_default(a: cute.Tensor, out: cute.Tensor, rows: cute.Constexpr[int
     scores(a, a, out, 1.0, rows)
 
 
+@cute.kernel
+def sums_kernel(x: cute.Tensor, out: cute.Tensor) -> None:
+    rows = assert_type(cute.zipped_divide(x, (1, 4)), cute.Tensor)
+    assert_type(cute.logical_divide(cute.make_layout(8), 4), cute.Layout)
+    mine = assert_type(cute.local_tile(rows, (4,), (0,)).load(), cute.TensorSSA)
+    total = assert_type(cute.arch.warp_reduction_sum(cute.Float32(mine[0])), cute.Float32)
+    if assert_type(cute.arch.vote_any_sync(total > 0), cute.Boolean):
+        cute.arch.atomic_add(out.iterator, total)
+
+
 class Counter:
     @cute.jit
     def after(self, n: cute.Int32, *, step: cute.Constexpr[int] = 1) -> cute.Int32:
@@ -87,6 +97,8 @@ def mistakes(a: Matrix, t: cute.Tensor, x: Tile, n: cute.Int32, f: cute.Float32)
     tile.load(t, (f, 0), (16, 16))  # type: ignore[arg-type]
     tile.store(x, t)  # type: ignore[arg-type]
     tile.gemm(t, x)  # type: ignore[arg-type]
+    cute.local_tile(t, (4,), (0,)).load().sum()  # type: ignore[attr-defined]
+    cute.arch.shuffle_sync(f, offset=f)  # type: ignore[arg-type]
     _ = x + "1"  # type: ignore[operator]
     _ = f * None  # type: ignore[operator]
     n = n * f  # type: ignore[assignment]

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from cute.arch.operands import register
-from cute.core.numeric import DTYPES, BFloat16, DType, Float
+from cute.core.numeric import DTYPES, BFloat16, DType, Float, Scalar
 from cute.core.tensor import AddressSpace
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import current
@@ -25,6 +25,7 @@ from cute.isa.instructions import ATOMIC_TYPES, CHOICES, WORD_TYPES
 from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
 from cute.isa.target import Feature
 from cute.tensor import check_pointer, recast_ptr
+from cute.typing import Int
 
 _TYPES: dict[str, tuple[str, ...]] = dict.fromkeys(("add", "cas", "max", "min"), ATOMIC_TYPES)
 _TYPES |= {"exch": (*WORD_TYPES, "f32", "f64"), "inc": ("u32",), "dec": ("u32",)}
@@ -129,7 +130,9 @@ Raises:
 
 
 def _atomic(operation: str, meaning: str) -> Callable[..., Any]:
-    def atomic(ptr: Pointer, val: Any, *, sem: str | None = None, scope: str | None = None) -> Any:
+    def atomic(
+        ptr: Pointer, val: Scalar, *, sem: str | None = None, scope: str | None = None
+    ) -> Any:
         return _update(operation, ptr, val, None, sem, scope)
 
     atomic.__name__ = atomic.__qualname__ = f"atomic_{operation}"
@@ -149,7 +152,7 @@ atomic_exch = _atomic("exch", "`val`")
 
 
 def atomic_cas(
-    ptr: Pointer, *, cmp: Any, val: Any, sem: str | None = None, scope: str | None = None
+    ptr: Pointer, *, cmp: Scalar, val: Scalar, sem: str | None = None, scope: str | None = None
 ) -> Any:
     """Atomically write `val` if the element at `ptr` has the bits of `cmp`.
 
@@ -182,7 +185,7 @@ def load(ptr: Pointer, dtype: DType, *, sem: str | None = None, scope: str | Non
     return scalar(current().emit("isa.atomic_load", register_text(dtype), **access), dtype)
 
 
-def store(ptr: Pointer, val: Any, *, sem: str | None = None, scope: str | None = None) -> None:
+def store(ptr: Pointer, val: Scalar, *, sem: str | None = None, scope: str | None = None) -> None:
     """Write an element that another thread may be reading.
 
     Args:
@@ -210,7 +213,7 @@ fence_acq_rel_gpu = _fence("gpu", "the whole GPU")
 fence_acq_rel_sys = _fence("sys", "the host and other GPUs too")
 
 
-def map_dsmem_ptr(smem_ptr: Pointer, cta_rank_in_cluster: Any) -> Pointer:
+def map_dsmem_ptr(smem_ptr: Pointer, cta_rank_in_cluster: Int) -> Pointer:
     """Map a pointer into the shared memory of another block of the cluster.
 
     Args:

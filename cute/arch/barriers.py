@@ -10,6 +10,7 @@ from cute.dialects.ir.builder import Value, current
 from cute.errors import ArgumentError
 from cute.isa.nvidia.targets import NAMED_BARRIERS
 from cute.isa.target import Feature
+from cute.typing import Int
 
 PENDING_GROUPS = range(64)
 _PROXY_SPACES = {
@@ -30,7 +31,7 @@ def _threads(count: Any) -> Value:
     return register(count, "number_of_threads", range(warp, most + 1, warp))
 
 
-def barrier(*, barrier_id: Any = 0, number_of_threads: Any = None) -> None:
+def barrier(*, barrier_id: Int = 0, number_of_threads: Int | None = None) -> None:
     """Arrive at a named barrier, and wait for the other threads.
 
     Args:
@@ -43,7 +44,7 @@ def barrier(*, barrier_id: Any = 0, number_of_threads: Any = None) -> None:
     current().emit("isa.barrier_sync", name=_name(barrier_id), threads=threads)
 
 
-def barrier_arrive(*, barrier_id: Any = 0, number_of_threads: Any) -> None:
+def barrier_arrive(*, barrier_id: Int = 0, number_of_threads: Int) -> None:
     """Arrive at a named barrier without waiting.
 
     Args:

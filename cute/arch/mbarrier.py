@@ -18,6 +18,7 @@ from cute.errors import AlignmentError
 from cute.isa.nvidia.targets import MAX_CLUSTER_BLOCKS
 from cute.isa.target import Feature
 from cute.tensor import check_pointer
+from cute.typing import Int
 
 _COUNTS = range(1 << 20)
 
@@ -32,7 +33,7 @@ def barrier_address(pointer: Pointer) -> Value:
     return pointer.value
 
 
-def mbarrier_init(mbar_ptr: Pointer, cnt: Any) -> None:
+def mbarrier_init(mbar_ptr: Pointer, cnt: Int) -> None:
     """Initialize an mbarrier. One thread calls this.
 
     Args:
@@ -49,7 +50,7 @@ def mbarrier_init_fence() -> None:
         current().emit("isa.mbarrier_init_fence")
 
 
-def mbarrier_arrive(mbar_ptr: Pointer, peer_cta_rank_in_cluster: Any = None) -> None:
+def mbarrier_arrive(mbar_ptr: Pointer, peer_cta_rank_in_cluster: Int | None = None) -> None:
     """Arrive at a barrier of this block, or at the same barrier of another block of the cluster.
 
     To pass data too, call `fence_acq_rel_cluster` before this, and in that block after its wait.
@@ -76,7 +77,9 @@ def _expect(mbar_ptr: Pointer, count: Any, peer: Any, *, arrive: bool) -> None:
         current().emit("isa.mbarrier_expect_at", block=block, **operands)
 
 
-def mbarrier_expect_tx(mbar_ptr: Pointer, bytes: Any, peer_cta_rank_in_cluster: Any = None) -> None:
+def mbarrier_expect_tx(
+    mbar_ptr: Pointer, bytes: Int, peer_cta_rank_in_cluster: Int | None = None
+) -> None:
     """Make the current phase wait for `bytes` more bytes from TMA, here or in another block.
 
     Args:
@@ -89,7 +92,7 @@ def mbarrier_expect_tx(mbar_ptr: Pointer, bytes: Any, peer_cta_rank_in_cluster: 
 
 
 def mbarrier_arrive_and_expect_tx(
-    mbar_ptr: Pointer, bytes: Any, peer_cta_rank_in_cluster: Any = None
+    mbar_ptr: Pointer, bytes: Int, peer_cta_rank_in_cluster: Int | None = None
 ) -> None:
     """Make the current phase wait for `bytes` more bytes from TMA, and then arrive.
 
@@ -102,7 +105,7 @@ def mbarrier_arrive_and_expect_tx(
     _expect(mbar_ptr, bytes, peer_cta_rank_in_cluster, arrive=True)
 
 
-def mbarrier_wait(mbar_ptr: Pointer, phase: Any) -> None:
+def mbarrier_wait(mbar_ptr: Pointer, phase: Int) -> None:
     """Wait until the phase of parity `phase` completes. On a new barrier, parity 1 is complete.
 
     Args:
@@ -113,7 +116,7 @@ def mbarrier_wait(mbar_ptr: Pointer, phase: Any) -> None:
     current().emit("isa.mbarrier_wait", barrier=barrier_address(mbar_ptr), phase=parity)
 
 
-def mbarrier_try_wait(mbar_ptr: Pointer, phase: Any) -> Boolean:
+def mbarrier_try_wait(mbar_ptr: Pointer, phase: Int) -> Boolean:
     """Test whether a phase has completed. It may wait for a short time.
 
     Args:

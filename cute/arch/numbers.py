@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from cute.arch.operands import immediate
-from cute.core.numeric import DTYPES, Int32, Integer
+from cute.core.numeric import DTYPES, Float32, Int32, Integer, Scalar
 from cute.dialects.ir.arithmetic import scalar, value_of
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.types import register_text
 from cute.dialects.ir.vectors import common_type
 from cute.errors import ArgumentError
 from cute.math import approximate, elementwise
+from cute.typing import Int
 
 
 def fmax(a: Any, b: Any) -> Any:
@@ -40,7 +41,7 @@ def fmin(a: Any, b: Any) -> Any:
     return elementwise("minnumf", False, a, b)
 
 
-def rcp_approx(a: Any) -> Any:
+def rcp_approx(a: Scalar) -> Float32:
     """Approximate ``1 / a`` in one instruction.
 
     Args:
@@ -52,7 +53,7 @@ def rcp_approx(a: Any) -> Any:
     return approximate("rcp", a)
 
 
-def exp2(a: Any) -> Any:
+def exp2(a: Scalar) -> Float32:
     """Approximate ``2 ** a`` in one instruction.
 
     Args:
@@ -78,7 +79,7 @@ def _count_bits(name: str, value: Any, **attributes: str) -> Any:
     )
 
 
-def popc(value: Any) -> Any:
+def popc(value: Int) -> Integer:
     """Count the bits of an integer that are set.
 
     Args:
@@ -90,7 +91,7 @@ def popc(value: Any) -> Any:
     return _count_bits("llvm.intr.ctpop", value)
 
 
-def clz(value: Any) -> Any:
+def clz(value: Int) -> Integer:
     """Count the leading zero bits of an integer.
 
     Args:
@@ -102,7 +103,7 @@ def clz(value: Any) -> Any:
     return _count_bits("llvm.intr.ctlz", value, is_zero_poison="false")
 
 
-def mul_wide(a: Any, b: Any) -> Any:
+def mul_wide(a: Any, b: Any) -> Integer:
     """Multiply two integers without overflow.
 
     Args:
@@ -115,11 +116,11 @@ def mul_wide(a: Any, b: Any) -> Any:
     a, b = _integers(a, b)
     if a.width > 32:
         raise ArgumentError(f"no type is twice as wide as {a.dtype}", fix="use mul_hi, and `*`.")
-    wide = DTYPES[f"{a.short_name[0]}{2 * a.width}"]
+    wide: Any = DTYPES[f"{a.short_name[0]}{2 * a.width}"]
     return wide(a) * wide(b)
 
 
-def mul_hi(a: Any, b: Any) -> Any:
+def mul_hi(a: Any, b: Any) -> Integer:
     """Compute the upper half of the full product of two integers.
 
     Args:
@@ -136,7 +137,7 @@ def mul_hi(a: Any, b: Any) -> Any:
     return scalar(builder.results_of(op, types)[1], a.dtype)
 
 
-def prmt(src: Any, src_reg_shifted: Any, prmt_indices: Any) -> Any:
+def prmt(src: Int, src_reg_shifted: Int, prmt_indices: Int) -> Int32:
     """Select four of the eight bytes of two 32-bit integers.
 
     Args:
@@ -153,7 +154,7 @@ def prmt(src: Any, src_reg_shifted: Any, prmt_indices: Any) -> Any:
     return scalar(made, Int32)
 
 
-def lop3(a: Any, b: Any, c: Any, lut: int) -> Any:
+def lop3(a: Int, b: Int, c: Int, lut: int) -> Int32:
     """Compute any bitwise function `f` of three 32-bit integers, in one instruction.
 
     Args:

@@ -13,6 +13,7 @@ from cute.errors import ArgumentError
 from cute.isa.nvidia.targets import TMEM_ALLOCATION_COLUMNS, TMEM_COLUMNS
 from cute.isa.target import TARGETS, Feature, named
 from cute.tensor import check_pointer, make_ptr, recast_ptr
+from cute.typing import Int
 
 
 def _check_has_tmem(compute_capability: str) -> None:
@@ -61,7 +62,7 @@ def _word(pointer: Pointer) -> Pointer:
 
 
 def alloc_tmem(
-    num_columns: Any, smem_ptr_to_write_address: Pointer, is_two_cta: bool | None = False
+    num_columns: Int, smem_ptr_to_write_address: Pointer, is_two_cta: bool | None = False
 ) -> None:
     """Allocate columns of tensor memory, in all lanes. One whole warp calls this, and may wait.
 
@@ -107,7 +108,7 @@ def relinquish_tmem_alloc_permit(is_two_cta: bool | None = False) -> None:
     current().emit("isa.tcgen05_relinquish", cta_group=1 + bool(is_two_cta))
 
 
-def dealloc_tmem(tmem_ptr: Pointer, num_columns: Any, is_two_cta: bool | None = False) -> None:
+def dealloc_tmem(tmem_ptr: Pointer, num_columns: Int, is_two_cta: bool | None = False) -> None:
     """Free what `alloc_tmem` gave. One whole warp must, before the block ends.
 
     Args:

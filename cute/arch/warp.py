@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from cute.arch.indices import kernel, lane_idx
 from cute.arch.numbers import fmax, fmin
@@ -16,6 +16,7 @@ from cute.core.numeric import (
     Int32,
     Integer,
     Numeric,
+    Scalar,
     Uint32,
     as_numeric,
     facts_of,
@@ -27,6 +28,9 @@ from cute.dialects.ir.vectors import TensorSSA, elements, from_elements, from_sc
 from cute.errors import ArgumentError, TraceError
 from cute.frontend.control.branches import Predicated
 from cute.isa.target import Feature
+from cute.typing import Int
+
+ValueT = TypeVar("ValueT", bound=Scalar | TensorSSA)
 
 _ALL_LANES = -1
 _FOR_BUILTINS: dict[Any, Any] = {max: fmax, min: fmin}
@@ -44,7 +48,7 @@ def _mask(mask: Any) -> Value:
     return register(mask, "the mask", range(-(2 ** (dtype.width - 1)), 2**dtype.width), dtype)
 
 
-def sync_warp(mask: Any = _ALL_LANES) -> None:
+def sync_warp(mask: Int = _ALL_LANES) -> None:
     """Wait for the lanes in `mask`. Their earlier writes are visible afterwards.
 
     Args:
@@ -95,8 +99,8 @@ def _shuffle(mode: str, value: Any, lane: Any, mask: Any, clamp: Any) -> Any:
 
 
 def shuffle_sync(
-    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
-) -> Any:
+    value: ValueT, offset: Int, mask: Int = _ALL_LANES, mask_and_clamp: Int | None = None
+) -> ValueT:
     """Read a value from one lane of the warp.
 
     Args:
@@ -113,8 +117,8 @@ def shuffle_sync(
 
 
 def shuffle_sync_up(
-    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = 0
-) -> Any:
+    value: ValueT, offset: Int, mask: Int = _ALL_LANES, mask_and_clamp: Int = 0
+) -> ValueT:
     """Read a value from a lane with a lower index.
 
     Args:
@@ -131,8 +135,8 @@ def shuffle_sync_up(
 
 
 def shuffle_sync_down(
-    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
-) -> Any:
+    value: ValueT, offset: Int, mask: Int = _ALL_LANES, mask_and_clamp: Int | None = None
+) -> ValueT:
     """Read a value from a lane with a higher index.
 
     Args:
@@ -149,8 +153,8 @@ def shuffle_sync_down(
 
 
 def shuffle_sync_bfly(
-    value: Any, offset: Any, mask: Any = _ALL_LANES, mask_and_clamp: Any = None
-) -> Any:
+    value: ValueT, offset: Int, mask: Int = _ALL_LANES, mask_and_clamp: Int | None = None
+) -> ValueT:
     """Exchange values between lanes in a butterfly pattern.
 
     Args:
@@ -174,7 +178,7 @@ def _vote(question: str, pred: Any, mask: Any) -> Any:
     )
 
 
-def vote_ballot_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
+def vote_ballot_sync(pred: Boolean | bool, mask: Int = _ALL_LANES) -> Integer:
     """Collect the condition of every lane into one integer.
 
     Args:
@@ -187,7 +191,7 @@ def vote_ballot_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
     return _vote("ballot", pred, mask)
 
 
-def vote_any_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
+def vote_any_sync(pred: Boolean | bool, mask: Int = _ALL_LANES) -> Boolean:
     """Test whether `pred` holds in any lane of `mask`.
 
     Args:
@@ -200,7 +204,7 @@ def vote_any_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
     return _vote("any", pred, mask)
 
 
-def vote_all_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
+def vote_all_sync(pred: Boolean | bool, mask: Int = _ALL_LANES) -> Boolean:
     """Test whether `pred` holds in every lane of `mask`.
 
     Args:
@@ -213,7 +217,7 @@ def vote_all_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
     return _vote("all", pred, mask)
 
 
-def vote_uni_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
+def vote_uni_sync(pred: Boolean | bool, mask: Int = _ALL_LANES) -> Boolean:
     """Test whether the lanes of `mask` agree on `pred`.
 
     Args:
@@ -227,8 +231,8 @@ def vote_uni_sync(pred: Any, mask: Any = _ALL_LANES) -> Any:
 
 
 def warp_reduction(
-    val: Any, op: Callable[[Any, Any], Any], *, threads_in_group: int | None = None
-) -> Any:
+    val: ValueT, op: Callable[[Any, Any], Any], *, threads_in_group: int | None = None
+) -> ValueT:
     """Reduce `val` over each group of adjacent lanes. The whole warp calls this.
 
     Args:
@@ -251,7 +255,7 @@ def warp_reduction(
     return val
 
 
-def warp_reduction_sum(val: Any, *, threads_in_group: int | None = None) -> Any:
+def warp_reduction_sum(val: ValueT, *, threads_in_group: int | None = None) -> ValueT:
     """Sum `val` over each group of adjacent lanes. The whole warp calls this.
 
     Args:
@@ -265,7 +269,7 @@ def warp_reduction_sum(val: Any, *, threads_in_group: int | None = None) -> Any:
     return warp_reduction(val, operator.add, threads_in_group=threads_in_group)
 
 
-def warp_reduction_max(val: Any, *, threads_in_group: int | None = None) -> Any:
+def warp_reduction_max(val: ValueT, *, threads_in_group: int | None = None) -> ValueT:
     """Reduce `val` with `fmax` over each group of adjacent lanes. The whole warp calls this.
 
     Args:
@@ -279,7 +283,7 @@ def warp_reduction_max(val: Any, *, threads_in_group: int | None = None) -> Any:
     return warp_reduction(val, fmax, threads_in_group=threads_in_group)
 
 
-def warp_redux_sync(value: Any, kind: str, mask_and_clamp: Any = _ALL_LANES) -> Any:
+def warp_redux_sync(value: Int, kind: str, mask_and_clamp: Int = _ALL_LANES) -> Integer:
     """Reduce a 32-bit integer over the lanes of a mask, in one instruction.
 
     Args:
@@ -306,7 +310,7 @@ def warp_redux_sync(value: Any, kind: str, mask_and_clamp: Any = _ALL_LANES) -> 
     return scalar(made, dtype)
 
 
-def nanosleep(*, sleep_time: Any) -> None:
+def nanosleep(*, sleep_time: Int) -> None:
     """Let other warps run for about `sleep_time` nanoseconds, as a loop that polls may.
 
     Args:
@@ -315,7 +319,7 @@ def nanosleep(*, sleep_time: Any) -> None:
     current().emit("isa.sleep", nanoseconds=register(sleep_time, "sleep_time", range(2**31)))
 
 
-def make_warp_uniform(value: Any) -> Any:
+def make_warp_uniform(value: ValueT) -> ValueT:
     """Mark a value as equal in all lanes, so that it can be kept in a scalar register.
 
     Args:

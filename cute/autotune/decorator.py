@@ -324,6 +324,19 @@ def autotune(
 
     Raises:
         ArgumentError: If there are no candidates, or an option is not valid.
+
+    Example:
+        >>> @cute.kernel
+        ... def double_kernel(x, size: cute.Constexpr):
+        ...     start = cute.arch.block_idx()[0] * size
+        ...     tile.store(x, 2 * tile.load(x, start, size), start)
+        >>> @cute.autotune({"size": [256, 1024]}, reference=lambda x: 2 * x)
+        ... @cute.jit
+        ... def double(x, size: cute.Constexpr):
+        ...     double_kernel(x, size).launch(grid=cute.ceil_div(cute.size(x), size), block=128)
+        >>> double(x := np.arange(4))
+        >>> x
+        array([0, 2, 4, 6])
     """
     configs = configs_of(candidates)
     for name, function in {"reference": reference, "key": key}.items():

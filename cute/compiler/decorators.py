@@ -394,6 +394,15 @@ def jit(function: Callable[..., Any] | None = None) -> Any:
 
     Raises:
         ArgumentError: If `function` is a generator, a coroutine or not a plain function.
+
+    Example:
+        >>> @cute.jit
+        ... def relu(x):
+        ...     for i in range(cute.size(x)):
+        ...         x[i] = max(x[i], 0)
+        >>> relu(x := np.array([-1, 2]))
+        >>> x
+        array([0, 2])
     """
     return JitFunction if function is None else JitFunction(function)
 
@@ -416,6 +425,14 @@ def kernel(function: Callable[..., Any] | None = None) -> Any:
 
     Raises:
         ArgumentError: If `function` is a generator, a coroutine or not a plain function.
+
+    Example:
+        >>> @cute.kernel
+        ... def square(x):
+        ...     x[cute.arch.thread_idx()[0]] **= 2
+        >>> square(x := np.arange(4)).launch(grid=1, block=4)
+        >>> x
+        array([0, 1, 4, 9])
     """
     return KernelFunction if function is None else KernelFunction(function)
 
@@ -439,6 +456,14 @@ class Compiler:
 
     Raises:
         ArgumentError: If `func` is not a jit function, or an argument or an option is not valid.
+
+    Example:
+        >>> @cute.jit
+        ... def first(x):
+        ...     return x[0]
+        >>> fake = cute.runtime.make_fake_compact_tensor(cute.Int64, (cute.sym_int(),))
+        >>> cute.compile(first, fake)(np.arange(5, 9))
+        5
     """
 
     def __init__(self, options: Options) -> None:

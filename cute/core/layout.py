@@ -15,7 +15,8 @@ from cute.core.tuples import Tree, flatten_to_tuple, modes, pretty_str, product,
 from cute.errors import LayoutError
 
 _Arguments = ParamSpec("_Arguments")
-_Shaped = TypeVar("_Shaped", bound="Shaped")
+ShapedT = TypeVar("ShapedT", bound="Shaped")
+"""A layout or a tensor. A result has the class of the argument."""
 
 
 set_slot = object.__setattr__
@@ -269,11 +270,11 @@ def as_layout(x: Any) -> Layout:
 
 def on_domain(
     function: Callable[Concatenate[Layout, _Arguments], Layout],
-) -> Callable[Concatenate[_Shaped, _Arguments], _Shaped]:
+) -> Callable[Concatenate[ShapedT, _Arguments], ShapedT]:
     """Extend a function of a layout, named `input`, to composed layouts and tensors."""
 
     @wraps(function)
-    def extended(input: _Shaped, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Shaped:
+    def extended(input: ShapedT, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> ShapedT:
         domain = function(domain_of(input), *args, **kwargs)
         return input.with_domain(domain)
 

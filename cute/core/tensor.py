@@ -5,15 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 from math import gcd
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from cute.core import leaves, modes, tuples
 from cute.core.layout import Immutable, Layout, Shaped, as_layout, make_identity_layout, set_slot
 from cute.core.leaves import Leaf
-from cute.core.numeric import DType, Operators, RunTime, python_number
+from cute.core.numeric import DType, Operators, RunTime, Scalar, python_number
 from cute.core.swizzle import ComposedLayout, Static, Swizzle
 from cute.core.tuples import Tree, pretty_str
 from cute.errors import ArgumentError, TraceError
+
+if TYPE_CHECKING:
+    from cute.dialects.ir.vectors import TensorSSA
 
 MAX_ALIGNMENT = 1024
 
@@ -97,7 +100,7 @@ class MemoryIterator(Immutable):
         """:meta private:"""
         self._refuse()
 
-    def fill(self, tensor: Tensor, value: Any) -> None:
+    def fill(self, tensor: Tensor, value: Scalar) -> None:
         """:meta private:"""
         self._refuse()
 
@@ -265,7 +268,7 @@ class Tensor(Shaped, Operators):
 
     __int__ = __float__
 
-    def load(self) -> Any:
+    def load(self) -> TensorSSA:
         """Read all the elements, with the widest accesses that are safe.
 
         Returns:
@@ -285,7 +288,7 @@ class Tensor(Shaped, Operators):
         """
         self._memory.write_all(self, data)
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: Scalar) -> None:
         """Set every element to one value.
 
         Args:

@@ -11,6 +11,7 @@ from cute.core.inverses import complement, tile_starts
 from cute.core.layout import (
     Layout,
     Shaped,
+    ShapedT,
     as_layout,
     concatenate,
     domain_of,
@@ -85,7 +86,7 @@ def _apply(form: Callable[[Split, Layout, Any], Layout], split: Split, x: Any, t
     return x.with_domain(domain)
 
 
-def logical_divide(target: Shaped, tiler: Any) -> Any:
+def logical_divide(target: ShapedT, tiler: Any) -> ShapedT:
     """Split `target` into (tile, rest); with a tuple for `tiler`, split each mode in that way.
 
     A last tile that reaches past the end is kept, so the rest rounds up.
@@ -109,7 +110,7 @@ def logical_divide(target: Shaped, tiler: Any) -> Any:
     return _apply(_logical, _divide, target, tiler)
 
 
-def zipped_divide(target: Shaped, tiler: Any) -> Any:
+def zipped_divide(target: ShapedT, tiler: Any) -> ShapedT:
     """Divide into tiles, with the tile as the first mode and the choice of tile as the second.
 
     Args:
@@ -126,7 +127,7 @@ def zipped_divide(target: Shaped, tiler: Any) -> Any:
     return _apply(_zipped, _divide, target, tiler)
 
 
-def tiled_divide(target: Shaped, tiler: Any) -> Any:
+def tiled_divide(target: ShapedT, tiler: Any) -> ShapedT:
     """Divide into tiles, with the tile as the first mode and the rest as separate modes.
 
     Args:
@@ -143,7 +144,7 @@ def tiled_divide(target: Shaped, tiler: Any) -> Any:
     return _apply(_tiled, _divide, target, tiler)
 
 
-def flat_divide(target: Shaped, tiler: Any) -> Any:
+def flat_divide(target: ShapedT, tiler: Any) -> ShapedT:
     """Divide into tiles, with every part as a top-level mode.
 
     Args:
@@ -160,7 +161,7 @@ def flat_divide(target: Shaped, tiler: Any) -> Any:
     return _apply(_flat, _divide, target, tiler)
 
 
-def logical_product(block: Shaped, tiler: Any) -> Any:
+def logical_product(block: ShapedT, tiler: Any) -> ShapedT:
     """Repeat `block` in the pattern of `tiler`; with a tuple for `tiler`, repeat each mode.
 
     Law: mode 0 is `block`, and mode 1 is ``composition(complement(block), tiler)``.
@@ -179,7 +180,7 @@ def logical_product(block: Shaped, tiler: Any) -> Any:
     return _apply(_logical, _multiply, block, tiler)
 
 
-def zipped_product(block: Shaped, tiler: Any) -> Any:
+def zipped_product(block: ShapedT, tiler: Any) -> ShapedT:
     """Repeat `block`, with the block as the first mode and the copies as the second.
 
     Args:
@@ -192,7 +193,7 @@ def zipped_product(block: Shaped, tiler: Any) -> Any:
     return _apply(_zipped, _multiply, block, tiler)
 
 
-def tiled_product(block: Shaped, tiler: Any) -> Any:
+def tiled_product(block: ShapedT, tiler: Any) -> ShapedT:
     """Repeat `block`, with the block as the first mode and the copies as separate modes.
 
     Args:
@@ -205,7 +206,7 @@ def tiled_product(block: Shaped, tiler: Any) -> Any:
     return _apply(_tiled, _multiply, block, tiler)
 
 
-def flat_product(block: Shaped, tiler: Any) -> Any:
+def flat_product(block: ShapedT, tiler: Any) -> ShapedT:
     """Repeat `block`, with every part as a top-level mode.
 
     Args:
@@ -228,7 +229,7 @@ def _interleave(block: Shaped, tiler: Any, *, block_first: bool) -> Any:
     )
 
 
-def blocked_product(block: Shaped, tiler: Layout) -> Any:
+def blocked_product(block: ShapedT, tiler: Layout) -> ShapedT:
     """Arrange whole copies of `block` side by side, in the pattern of `tiler`.
 
     Args:
@@ -245,7 +246,7 @@ def blocked_product(block: Shaped, tiler: Layout) -> Any:
     return _interleave(block, tiler, block_first=True)
 
 
-def raked_product(block: Shaped, tiler: Layout) -> Any:
+def raked_product(block: ShapedT, tiler: Layout) -> ShapedT:
     """Interleave copies of `block`, in the pattern of `tiler`.
 
     Args:
@@ -262,7 +263,7 @@ def raked_product(block: Shaped, tiler: Layout) -> Any:
     return _interleave(block, tiler, block_first=False)
 
 
-def tile_to_shape(atom: Shaped, trg_shape: Tree, order: Tree = None) -> Any:
+def tile_to_shape(atom: ShapedT, trg_shape: Tree, order: Tree = None) -> ShapedT:
     """Repeat `atom` until it fills `trg_shape`.
 
     Args:
@@ -318,7 +319,7 @@ def ceil_div(input: Any, tiler: Any) -> Tree:
     return tuples.ceil_div(modes.shape(input), modes.shape(tiler))
 
 
-def local_tile(input: Shaped, tiler: Any, coord: Tree, proj: Tree = None) -> Any:
+def local_tile(input: ShapedT, tiler: Any, coord: Tree, proj: Tree = None) -> ShapedT:
     """Divide `input` into tiles, and select one, as a block does to find its part of a tensor.
 
     Args:
@@ -348,7 +349,7 @@ def local_tile(input: Shaped, tiler: Any, coord: Tree, proj: Tree = None) -> Any
     return slice_(tiles, (inside, coord))
 
 
-def local_partition(target: Shaped, tiler: Any, index: Leaf, proj: Tree = 1) -> Any:
+def local_partition(target: ShapedT, tiler: Any, index: Leaf, proj: Tree = 1) -> ShapedT:
     """Tile `target` with a grid of threads, and select the elements of one thread.
 
     Args:

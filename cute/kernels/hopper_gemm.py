@@ -92,7 +92,7 @@ def hopper_gemm(
     )
     tiles = (*cute.ceil_div(mC.shape, (tile_m, tile_n)), 1)
     schedule = utils.PersistentTileSchedulerParams(tiles, (*config.cluster, 1), config.band)
-    clusters = max(multiprocessors // (cluster_m * cluster_n), 1)
+    clusters: Any = max(multiprocessors // (cluster_m * cluster_n), 1)
     assert mA.shape[1] > 0, "K is 0, and this kernel never clears its accumulator"
     hopper_gemm_kernel(*operands, mma, schedule, config).launch(
         grid=utils.StaticPersistentTileScheduler.get_grid_shape(schedule, clusters),

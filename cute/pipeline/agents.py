@@ -10,6 +10,7 @@ from cute import arch
 from cute.atom.base import expect
 from cute.core.modes import size
 from cute.errors import ArgumentError
+from cute.typing import Int
 
 
 class Agent(Enum):
@@ -69,7 +70,7 @@ def agent_sync(group: Agent, is_relaxed: bool = False) -> None:
         arch.sync_threads()
 
 
-def arrive(barrier_id: Any, num_threads: Any) -> None:
+def arrive(barrier_id: Int, num_threads: Int) -> None:
     """Arrive at a named barrier of `num_threads` threads, without waiting.
 
     Args:
@@ -79,7 +80,7 @@ def arrive(barrier_id: Any, num_threads: Any) -> None:
     arch.barrier_arrive(barrier_id=barrier_id, number_of_threads=num_threads)
 
 
-def arrive_and_wait(barrier_id: Any, num_threads: Any) -> None:
+def arrive_and_wait(barrier_id: Int, num_threads: Int) -> None:
     """Arrive at a named barrier of `num_threads` threads, and wait for the others.
 
     Args:
@@ -89,7 +90,7 @@ def arrive_and_wait(barrier_id: Any, num_threads: Any) -> None:
     arch.barrier(barrier_id=barrier_id, number_of_threads=num_threads)
 
 
-def sync(barrier_id: Any = 0) -> None:
+def sync(barrier_id: Int = 0) -> None:
     """Wait for the whole block at a named barrier.
 
     Args:

@@ -151,7 +151,9 @@ class PipelineTmaUmma(_UmmaPipeline):
         barriers = set_up_stages(barrier_storage, num_stages, arrivals, cluster.layout, defer_sync)
         return cls(*barriers, cluster.group, cluster.is_leader, None, mask, tx_count)
 
-    def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
+    def producer_acquire(
+        self, state: PipelineState, try_acquire_token: Boolean | bool | None = None
+    ) -> None:
         """Wait until the stage is empty; the leader then expects its bytes. A warp calls this.
 
         Args:
@@ -394,7 +396,9 @@ class PipelineClcFetchAsync(MbarrierPipeline):
         barriers = set_up_stages(barrier_storage, num_stages, arrivals, cluster.layout, defer_sync)
         return cls(*barriers, tx_count, cluster.size)
 
-    def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
+    def producer_acquire(
+        self, state: PipelineState, try_acquire_token: Boolean | bool | None = None
+    ) -> None:
         """Wait until the stage is empty, and expect a response in each block. A warp calls this.
 
         Args:

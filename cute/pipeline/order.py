@@ -12,6 +12,7 @@ from cute.dialects.ir.handles import Pointer
 from cute.pipeline.agents import CooperativeGroup, threads_in
 from cute.pipeline.pipelines import set_up_barriers
 from cute.pipeline.state import STAGE_COUNTS, PipelineState
+from cute.typing import Int
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class PipelineOrder:
         *,
         depth: int,
         length: int,
-        group_id: Any,
+        group_id: Int,
         producer_group: CooperativeGroup,
         barrier_storage: Pointer | None = None,
         defer_sync: bool = False,

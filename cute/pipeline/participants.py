@@ -83,7 +83,7 @@ class PipelineProducer(_Participant):
         is_empty: Boolean = self._pipeline.producer_try_acquire(self._state)
         return is_empty
 
-    def acquire(self, try_acquire_token: Any = None) -> ProducerHandle:
+    def acquire(self, try_acquire_token: Boolean | bool | None = None) -> ProducerHandle:
         """Wait until the current stage is empty.
 
         Args:
@@ -96,7 +96,9 @@ class PipelineProducer(_Participant):
         self._pipeline.producer_acquire(self._state, try_acquire_token)
         return ProducerHandle(*self._position())
 
-    def acquire_and_advance(self, try_acquire_token: Any = None) -> ProducerHandle:
+    def acquire_and_advance(
+        self, try_acquire_token: Boolean | bool | None = None
+    ) -> ProducerHandle:
         """Wait until the current stage is empty, and move on to the next.
 
         Args:
@@ -133,7 +135,7 @@ class PipelineConsumer(_Participant):
         is_full: Boolean = self._pipeline.consumer_try_wait(self._state)
         return is_full
 
-    def wait(self, try_wait_token: Any = None) -> ConsumerHandle:
+    def wait(self, try_wait_token: Boolean | bool | None = None) -> ConsumerHandle:
         """Wait until the current stage is full.
 
         Args:
@@ -146,7 +148,7 @@ class PipelineConsumer(_Participant):
         self._pipeline.consumer_wait(self._state, try_wait_token)
         return ConsumerHandle(*self._position())
 
-    def wait_and_advance(self, try_wait_token: Any = None) -> ConsumerHandle:
+    def wait_and_advance(self, try_wait_token: Boolean | bool | None = None) -> ConsumerHandle:
         """Wait until the current stage is full, and move on to the next.
 
         Args:

@@ -37,6 +37,7 @@ from cute.pipeline.state import (
     make_pipeline_state,
 )
 from cute.tensor import check_pointer, recast_ptr
+from cute.typing import Int
 from cute.utils.smem import SmemAllocator, lengthened
 
 
@@ -124,7 +125,9 @@ class MbarrierPipeline:
         """
         return arch.mbarrier_try_wait(self._barrier(self.full, state), _parity(state))
 
-    def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
+    def producer_acquire(
+        self, state: PipelineState, try_acquire_token: Boolean | bool | None = None
+    ) -> None:
         """Wait until the stage is empty.
 
         Args:
@@ -134,7 +137,9 @@ class MbarrierPipeline:
         """
         self._wait(self.empty, state, try_acquire_token)
 
-    def consumer_wait(self, state: PipelineState, try_wait_token: Any = None) -> None:
+    def consumer_wait(
+        self, state: PipelineState, try_wait_token: Boolean | bool | None = None
+    ) -> None:
         """Wait until the stage is full.
 
         Args:
@@ -307,7 +312,7 @@ class PipelineTmaAsync(MbarrierPipeline):
         tx_count: int,
         barrier_storage: Pointer | None = None,
         cta_layout_vmnk: Layout | None = None,
-        tidx: Any = None,
+        tidx: Int | None = None,
         mcast_mode_mn: tuple[int, int] = (1, 1),
         defer_sync: bool = False,
     ) -> PipelineTmaAsync:
@@ -376,7 +381,9 @@ class PipelineTmaAsync(MbarrierPipeline):
         shares = in_row | in_column if shares_a and shares_b else in_row if shares_a else in_column
         return cls(*barriers, tx_count, is_launched & shares, lane)
 
-    def producer_acquire(self, state: PipelineState, try_acquire_token: Any = None) -> None:
+    def producer_acquire(
+        self, state: PipelineState, try_acquire_token: Boolean | bool | None = None
+    ) -> None:
         """Wait until the stage is empty, and expect its bytes. The whole warp calls this.
 
         Args:

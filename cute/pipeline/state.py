@@ -9,6 +9,7 @@ from cute.arch.operands import immediate
 from cute.atom.base import expect
 from cute.core.numeric import Int32, select
 from cute.frontend.control.loops import LoopCounters
+from cute.typing import Int
 
 STAGE_COUNTS = range(1, 1025)
 ANY_STAGES = 1 << 30
@@ -39,7 +40,7 @@ class PipelineState(LoopCounters):
         phase: The parity to wait for, which flips when `index` wraps around.
     """
 
-    def __init__(self, stages: int, count: Any, index: Any, phase: Any) -> None:
+    def __init__(self, stages: int, count: Any, index: Any, phase: Int) -> None:
         is_unsized = type(stages) is int and stages in (0, ANY_STAGES)
         self.stages = ANY_STAGES if is_unsized else _checked_stages(stages)
         self.count, self.index, self.phase = Int32(count), Int32(index), Int32(phase)

@@ -19,6 +19,15 @@ def checked() -> Iterator[None]:
 
     Returns:
         A context manager, inside which the checks are made.
+
+    Example:
+        >>> @cute.kernel
+        ... def count(total):
+        ...     total[0] += 1
+        >>> with cute.testing.checked():
+        ...     count(np.zeros(1, np.int32)).launch(grid=2)
+        Traceback (most recent call last):
+        cute.errors.RaceError: ... a race on global memory, at element offset 0 of `total`...
     """
     with executor.checking():
         yield

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, Protocol
 
 from cute.arch.atomics import check_choice
-from cute.core.numeric import Float
+from cute.core.numeric import Float, Scalar
 from cute.core.tensor import Tensor
 from cute.errors import ArgumentError
 from cute.isa.instructions import ATOMIC_TYPES, CHOICES
 from cute.tile.memory import Bounds, Coordinates, Mask, SharedTile, store_operands
-from cute.tile.values import Scalar, Tile, as_tile, check_tile, is_scalar, make
+from cute.tile.values import Tile, as_tile, check_tile, is_scalar, make
 
 _TYPES = (*ATOMIC_TYPES, "i16", "u16")
 _BITWISE = ("and", "or", "xor")

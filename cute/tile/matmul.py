@@ -72,6 +72,16 @@ def gemm(
 
     Example:
         ``acc = tile.gemm(a, b.T, acc, scale_a=a_scales, scale_b=b_scales.T)``
+
+    Example:
+        >>> @cute.kernel
+        ... def gram(x, out):
+        ...     rows = tile.load(x, (0, 0), (16, 16))
+        ...     tile.store(out, tile.gemm(rows, rows.T), (0, 0))
+        >>> x, out = np.float16([[1, 2], [3, 4]]), np.zeros((2, 2), np.float32)
+        >>> gram(x, out).launch(block=32)
+        >>> out.tolist()
+        [[5.0, 11.0], [11.0, 25.0]]
     """
     if acc is not None and _drops_result(sys._getframe(1)):
         raise TraceError(

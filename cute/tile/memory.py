@@ -16,6 +16,7 @@ from cute.core.numeric import (
     Integer,
     Numeric,
     Operators,
+    Scalar,
     Uint4,
     Uint8,
     adapts_to,
@@ -33,7 +34,6 @@ from cute.tile.ir.register_layout import Shape
 from cute.tile.packed import packed
 from cute.tile.values import (
     Extents,
-    Scalar,
     Tile,
     as_sequence,
     as_tile,
@@ -356,6 +356,14 @@ def load(
         LayoutError: If `at` or `shape` does not match the modes of `source`, or an extent is not
             known at compile time.
         AlignmentError: If an access to 4-bit elements may take half of a byte.
+
+    Example:
+        >>> @cute.kernel
+        ... def shift(x, y):
+        ...     tile.store(y, tile.load(x, at=2, shape=4, fill=-1), at=0)
+        >>> shift(np.arange(4), y := np.zeros(4, int)).launch(block=32)
+        >>> y
+        array([ 2,  3, -1, -1])
     """
     check_scalar(fill, "`fill`", "choose afterwards with tile.where; or leave it out, for 0.")
     if isinstance(source, Tensor) and _is_packed(source):
@@ -427,6 +435,14 @@ def store(
     Raises:
         ArgumentError: If `x` is a tile of another element type.
         LayoutError: If `at` or `shape` does not match the modes of `target`.
+
+    Example:
+        >>> @cute.kernel
+        ... def number_row(x):
+        ...     tile.store(x, tile.iota(8) + 1, at=(1, 0))  # The row has room for three.
+        >>> number_row(x := np.zeros((2, 3), np.int32)).launch(block=32)
+        >>> x.tolist()
+        [[0, 0, 0], [1, 2, 3]]
     """
     block_threads()
     region = store_operands(target, x, at, shape, mask, end)[1]

@@ -10,7 +10,7 @@ from cute.atom.copy import TiledCopy
 from cute.atom.mma import TiledMma
 from cute.core import modes, numeric
 from cute.core.layout import Layout, concatenate, from_leaves
-from cute.core.numeric import Boolean, DType, Int32, Numeric
+from cute.core.numeric import Boolean, DType, Int32, Numeric, Scalar
 from cute.core.tensor import Tensor
 from cute.dialects.ir.builder import current
 from cute.dialects.ir.definitions import ALTERNATE, OVERLAP, STAGES
@@ -23,7 +23,6 @@ from cute.tile.ir.register_layout import RegisterLayout, Shape, digits, weighted
 from cute.tile.memory import SharedTile
 from cute.tile.values import (
     Extents,
-    Scalar,
     Tile,
     block_threads,
     check_tile,
@@ -161,6 +160,18 @@ def pipelined(
 
     Raises:
         ArgumentError: If a bound is not an integer, or `stages` is out of range.
+
+    Example:
+        >>> @cute.kernel
+        ... def column_sums(x, out):
+        ...     total = tile.zeros((64,), cute.Float32)
+        ...     for step in tile.pipelined(cute.ceil_div(x.shape[0], 32), stages=3):
+        ...         total += tile.load(x, (step * 32, 0), (32, 64)).sum(axis=0)
+        ...     tile.store(out, total, 0)
+        >>> x, out = np.ones((100, 2), np.float32), np.zeros(2, np.float32)
+        >>> column_sums(x, out).launch(block=128)
+        >>> out.tolist()
+        [100.0, 100.0]
     """
     loop = Range(*bounds, unroll=1)
     loop.attributes[STAGES] = str(immediate(stages, "`stages`", range(1, MAX_STAGES + 1)))

@@ -159,6 +159,14 @@ def scan(
         The recurrence ``h[t] = a[t] * h[t - 1] + b[t]``::
 
             _, h = tile.scan(lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]), (a, b))
+
+    Example:
+        >>> @cute.kernel
+        ... def running_max(x):
+        ...     tile.store(x, tile.scan(tile.maximum, tile.load(x, 0, 8)), 0)
+        >>> running_max(x := np.int32([2, 1, 5, 3])).launch(block=32)
+        >>> x.tolist()
+        [2, 2, 5, 5]
     """
     tiles, _ = _combining("tile.scan", combine, x, axis, reverse=bool(reverse))
     return tiles[0] if isinstance(x, Tile) else tuple(tiles)

@@ -174,6 +174,15 @@ def topk(x: Tile, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Tile
         ::
 
             weights, experts = tile.topk(logits, 2)
+
+    Example:
+        >>> @cute.kernel
+        ... def best_two(x, out):
+        ...     values, positions = tile.topk(tile.load(x, 0, 4), 2)
+        ...     tile.store(out, tile.stack([values, positions]), (0, 0))
+        >>> best_two(np.int32([30, 10, 40, 20]), out := np.zeros((2, 2), np.int32)).launch(block=32)
+        >>> out.tolist()
+        [[40, 30], [2, 0]]
     """
     check_tile(x, "`x`")
     axis, k = axis_of(x, axis), as_int(k, "`k`")

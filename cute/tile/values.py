@@ -21,6 +21,7 @@ from cute.core.numeric import (
     Integer,
     Numeric,
     Operators,
+    Scalar,
     WeakFloat,
 )
 from cute.core.tensor import NoLengthError
@@ -41,7 +42,6 @@ MAX_ELEMENTS = 1 << 18
 MAX_RANK = 5
 
 Axes = int | tuple[int, ...] | None
-Scalar: TypeAlias = Numeric | float
 _Subscript: TypeAlias = int | Integer | slice | EllipsisType | None
 Extents: TypeAlias = int | Integer | Sequence[int | Integer]
 

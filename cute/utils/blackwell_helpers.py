@@ -25,6 +25,7 @@ from cute.isa.nvidia.tcgen05 import Tcgen05Mma
 from cute.nvgpu import CopyUniversalOp, cpasync, tcgen05, warp
 from cute.nvgpu.tcgen05 import CtaGroup, OperandMajorMode, OperandSource, SmemLayoutAtomKind
 from cute.tensor import make_rmem_tensor
+from cute.typing import Int
 from cute.utils import hopper_helpers
 from cute.utils.hopper_helpers import extents_of, is_by_column, make_smem_layout_epi
 from cute.utils.layout_enum import LayoutEnum
@@ -508,7 +509,7 @@ def _scale_fragment(operand: str, scales: Tensor, mma: TiledMma) -> Tensor:
     return make_rmem_tensor(fragment_layout(part), scales.element_type)
 
 
-def partition_fragment_SFA(sfa_tensor: Tensor, thr_mma: ThrMma, tidx: Any = None) -> Tensor:
+def partition_fragment_SFA(sfa_tensor: Tensor, thr_mma: ThrMma, tidx: Int | None = None) -> Tensor:
     """Registers for a thread's scale factors of A.
 
     Args:
@@ -522,7 +523,7 @@ def partition_fragment_SFA(sfa_tensor: Tensor, thr_mma: ThrMma, tidx: Any = None
     return _scale_fragment("A", sfa_tensor, thr_mma)
 
 
-def partition_fragment_SFB(sfb_tensor: Tensor, thr_mma: ThrMma, tidx: Any = None) -> Tensor:
+def partition_fragment_SFB(sfb_tensor: Tensor, thr_mma: ThrMma, tidx: Int | None = None) -> Tensor:
     """Registers for a thread's scale factors of B.
 
     Args:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 from cute import arch
 from cute.core import leaves
 from cute.core.numeric import Boolean, Int32
 from cute.dialects.ir.handles import Pointer
+from cute.typing import Int
 from cute.utils.scheduler import PersistentTileSchedulerParams, WorkTileInfo, cluster_at
 
 
@@ -21,7 +23,7 @@ class ClcDynamicPersistentTileSchedulerParams(PersistentTileSchedulerParams):
         raster_along_m: Whether the sweeps run along M, or else along N.
     """
 
-    def get_grid_shape(self, max_active_clusters: Any = None) -> tuple[Any, Any, Any]:
+    def get_grid_shape(self, max_active_clusters: Int | None = None) -> tuple[Any, Any, Any]:
         """Compute the grid to launch on.
 
         Args:
@@ -50,8 +52,8 @@ class ClcDynamicPersistentTileScheduler:
     def __init__(
         self,
         params: ClcDynamicPersistentTileSchedulerParams,
-        block_idx: Any,
-        grid_dim: Any,
+        block_idx: Sequence[Int],
+        grid_dim: Sequence[Int],
         clc_response_ptr: Pointer,
     ) -> None:
         self.params, self._block_idx, self._response = params, tuple(block_idx), clc_response_ptr
@@ -64,8 +66,8 @@ class ClcDynamicPersistentTileScheduler:
     def create(
         cls,
         params: ClcDynamicPersistentTileSchedulerParams,
-        block_idx: Any,
-        grid_dim: Any,
+        block_idx: Sequence[Int],
+        grid_dim: Sequence[Int],
         clc_response_ptr: Pointer,
     ) -> Self:
         """Make the scheduler of one block, as the constructor does.

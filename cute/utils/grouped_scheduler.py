@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from cute.core.numeric import Boolean, Int32, require, select
 from cute.core.tensor import Tensor, check_tensor
 from cute.errors import ArgumentError
 from cute.frontend.control.loops import while_loop
+from cute.typing import Int
 from cute.utils.scheduler import (
     PersistentTileSchedulerParams,
     StaticPersistentTileScheduler,
@@ -73,7 +75,7 @@ class GroupedGemmTileSchedulerHelper:
 
     def __init__(
         self,
-        group_count: Any,
+        group_count: Int,
         tile_sched_params: PersistentTileSchedulerParams,
         cluster_tile_shape_mnk: tuple[int, int, int],
         search_state: GroupedGemmGroupSearchState,
@@ -178,11 +180,11 @@ class StaticPersistentGroupTileScheduler(StaticPersistentTileScheduler):
     def __init__(
         self,
         params: PersistentTileSchedulerParams,
-        block_idx: Any,
-        grid_dim: Any,
+        block_idx: Sequence[Int],
+        grid_dim: Sequence[Int],
         cluster_tile_shape_mnk: tuple[int, int, int],
         initial_search_state: GroupedGemmGroupSearchState,
-        group_count: Any,
+        group_count: Int,
         problem_shape_mnkl: Tensor,
     ) -> None:
         super().__init__(params, block_idx, grid_dim)
@@ -212,8 +214,8 @@ class StaticPersistentRuntimeTileScheduler(StaticPersistentTileScheduler):
     def __init__(
         self,
         params: PersistentTileSchedulerParams,
-        block_idx: Any,
-        grid_dim: Any,
+        block_idx: Sequence[Int],
+        grid_dim: Sequence[Int],
         inner_mode: int = 1,
     ) -> None:
         super().__init__(params, block_idx, grid_dim)

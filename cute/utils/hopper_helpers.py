@@ -10,6 +10,7 @@ from cute.atom.base import expect
 from cute.core import modes, tile_to_shape, tuples
 from cute.core.numeric import DType, check_dtype
 from cute.core.swizzle import ComposedLayout
+from cute.core.tuples import Tree
 from cute.errors import ArgumentError, LayoutError
 from cute.isa.nvidia.shared_tiles import ROW_BYTES
 from cute.nvgpu import CopyUniversalOp, warp, warpgroup
@@ -53,8 +54,8 @@ def make_trivial_tiled_mma(
     a_leading_mode: OperandMajorMode,
     b_leading_mode: OperandMajorMode,
     acc_dtype: DType,
-    atom_layout_mnk: Any,
-    tiler_mn: Any,
+    atom_layout_mnk: Tree,
+    tiler_mn: Tree,
     a_source: OperandSource = OperandSource.SMEM,
 ) -> TiledMma:
     """Make a tiled MMA that runs one wgmma on each warpgroup.
@@ -118,9 +119,9 @@ def get_smem_layout_atom(
 def make_smem_layout_epi(
     epi_dtype: DType,
     epi_layout: LayoutEnum,
-    epi_tile: Any,
+    epi_tile: Tree,
     epi_stage: int,
-    smem_trg_shape: Any = None,
+    smem_trg_shape: Tree = None,
     smem_order: tuple[int, ...] | None = None,
 ) -> ComposedLayout:
     """Lay out the stages of the epilogue's subtiles of C in shared memory.
@@ -158,7 +159,7 @@ def make_smem_layout_epi(
 
 
 def make_smem_layout_a(
-    a_layout: LayoutEnum, mma_tiler_mnk: Any, a_dtype: DType, num_stages: int
+    a_layout: LayoutEnum, mma_tiler_mnk: Tree, a_dtype: DType, num_stages: int
 ) -> ComposedLayout:
     """Lay out the stages of A in shared memory, which TMA writes and wgmma reads.
 
@@ -180,7 +181,7 @@ def make_smem_layout_a(
 
 
 def make_smem_layout_b(
-    b_layout: LayoutEnum, mma_tiler_mnk: Any, b_dtype: DType, num_stages: int
+    b_layout: LayoutEnum, mma_tiler_mnk: Tree, b_dtype: DType, num_stages: int
 ) -> ComposedLayout:
     """Lay out the stages of B in shared memory, which TMA writes and wgmma reads.
 
@@ -219,7 +220,7 @@ sm90_get_smem_store_op = get_smem_store_op
 
 
 def compute_tile_shape_or_override(
-    tile_shape_mnk: Any,
+    tile_shape_mnk: Tree,
     element_type: DType,
     is_cooperative: bool = False,
     epi_tile_override: tuple[int, int] | None = None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,6 +11,7 @@ from cute.core.facts import Facts
 from cute.core.layout import Layout
 from cute.core.numeric import Int32, require
 from cute.errors import ArgumentError
+from cute.typing import Int
 
 _LIMIT = 1 << 30
 _COUNTS = Facts(0, _LIMIT)
@@ -88,7 +90,7 @@ class PersistentTileSchedulerParams:
         """The column-major layout of the clusters that cover the tiles."""
         return Layout(self.problem_shape_ncluster_mnl)
 
-    def get_grid_shape(self, max_active_clusters: Any) -> tuple[Any, Any, Any]:
+    def get_grid_shape(self, max_active_clusters: Int) -> tuple[Any, Any, Any]:
         """Compute the grid to launch on.
 
         Args:
@@ -117,7 +119,10 @@ class StaticPersistentTileScheduler:
     """
 
     def __init__(
-        self, params: PersistentTileSchedulerParams, block_idx: Any, grid_dim: Any
+        self,
+        params: PersistentTileSchedulerParams,
+        block_idx: Sequence[Int],
+        grid_dim: Sequence[Int],
     ) -> None:
         if modes.rank(block_idx) != 3 or modes.rank(grid_dim) != 3:
             raise ArgumentError(
@@ -134,8 +139,8 @@ class StaticPersistentTileScheduler:
     def create(
         cls,
         params: PersistentTileSchedulerParams,
-        block_idx: Any,
-        grid_dim: Any,
+        block_idx: Sequence[Int],
+        grid_dim: Sequence[Int],
         *more: Any,
         **named: Any,
     ) -> Self:
@@ -155,7 +160,7 @@ class StaticPersistentTileScheduler:
 
     @staticmethod
     def get_grid_shape(
-        params: PersistentTileSchedulerParams, max_active_clusters: Any
+        params: PersistentTileSchedulerParams, max_active_clusters: Int
     ) -> tuple[Any, Any, Any]:
         """Compute the grid to launch on.
 

@@ -19,6 +19,7 @@ from cute.errors import ArgumentError
 from cute.isa.nvidia.tma import MAP_ALIGNMENT, MAP_BYTES
 from cute.nvgpu import cpasync
 from cute.tensor import check_pointer, make_ptr
+from cute.typing import Int
 
 
 class TensorMapUpdateMode(Enum):
@@ -70,7 +71,7 @@ class TensorMapManager:
             )
         return make_ptr(Int64, ptr.toint(), address_space, assumed_align=MAP_ALIGNMENT)
 
-    def init_tensormap_from_atom(self, copy_atom: CopyAtom, dst_ptr: Pointer, warp_id: Any) -> None:
+    def init_tensormap_from_atom(self, copy_atom: CopyAtom, dst_ptr: Pointer, warp_id: Int) -> None:
         """Copy an atom's descriptor to where it will be edited.
 
         Args:
@@ -91,7 +92,7 @@ class TensorMapManager:
         tensor_gmem: Sequence[Tensor],
         tma_copy_atom: Sequence[CopyAtom],
         tensormap_gmem_ptr: Sequence[Pointer],
-        warp_id: Any,
+        warp_id: Int,
         tensormap_smem_ptr: Sequence[Pointer] = (),
     ) -> None:
         """Point each descriptor at its tensor, and release it.

@@ -231,6 +231,7 @@ class Numeric(Operators, metaclass=NumericMeta):
 
 
 DType: TypeAlias = type[Numeric]
+Scalar: TypeAlias = Numeric | float
 
 
 class Integer(Numeric):

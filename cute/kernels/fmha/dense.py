@@ -113,6 +113,13 @@ def attention(
         ArgumentError: If a type, a shape or an option is not one of those above.
         TraceError: If `score_mod` or `mask_mod` does something that cannot be traced.
         RunTimeCheckError: On the CPU, if a start or a length is outside its array. A GPU traps.
+
+    Example:
+        >>> q = torch.randn(1, 4, 32, 64).half()  # Four query heads share two key heads.
+        >>> k, v = torch.randn(2, 1, 2, 32, 64).half()
+        >>> out = cute.kernels.attention(q, k, v, causal=True)
+        >>> torch.equal(out[:, ::2, 0], v[:, :, 0])  # The first query sees only the first key.
+        True
     """
     shared = arguments.shared(
         *(q, causal, scale, align_ends, window, softcap, sinks, score_mod, mask_mod),

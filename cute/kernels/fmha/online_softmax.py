@@ -27,7 +27,7 @@ class Scale(NamedTuple):
     value: Any
     is_positive: bool
 
-    def prescale(self, scores: Tile) -> Any:
+    def prescale(self, scores: Tile | cute.TensorSSA) -> Any:
         """Apply a scale that is not positive.
 
         Call this before the scores are masked or compared.

@@ -282,6 +282,11 @@ def gemm(
 
     Raises:
         ArgumentError: If a shape or a type does not fit, or there is no `out` to accumulate into.
+
+    Example:
+        >>> a, b = torch.ones(2, 8).bfloat16(), torch.ones(8, 2).bfloat16()
+        >>> cute.kernels.gemm(a, b, bias=torch.tensor([1.0, -9.0]), activation="relu").tolist()
+        [[9.0, 0.0], [9.0, 0.0]]
     """
     if accumulate and out is None:
         raise cute.ArgumentError("there is no `out` to accumulate into", fix="pass one.")

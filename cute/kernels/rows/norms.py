@@ -359,6 +359,10 @@ def rmsnorm(x: ArrayT, weight: Any = None, *, eps: float = 1e-6) -> ArrayT:
 
     Raises:
         ArgumentError: If a shape or a type does not fit, or `eps` is negative.
+
+    Example:
+        >>> cute.kernels.rmsnorm(torch.tensor([[3.0, -3.0]]), torch.tensor([1.0, 2.0]))
+        tensor([[ 1.0000, -2.0000]])
     """
     return _forward(x, weight, None, _checked(eps), False)
 

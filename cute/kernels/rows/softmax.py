@@ -114,5 +114,9 @@ def softmax(x: ArrayT) -> ArrayT:
 
     Raises:
         ArgumentError: If `x` has no axes, or its type is not supported.
+
+    Example:
+        >>> cute.kernels.softmax(torch.zeros(1, 4))
+        tensor([[0.2500, 0.2500, 0.2500, 0.2500]])
     """
     return _forward(x)
