@@ -155,6 +155,16 @@ def test_a_raw_pointer_moved_by_a_uint32_from_memory():
     assert x.tolist() == [1, 1, 1, 1]
 
 
+def test_a_raw_pointer_moved_by_a_shuffled_offset():
+    def body(x, start, rows):
+        offset = arch.shuffle_sync(rows[arch.thread_idx()[0]] * 1024, 5)
+        cute.make_tensor(bytes_at(start) + offset, 1)[0] = 1
+
+    x, rows = np.zeros(1, np.int8), np.arange(32, dtype=np.int32) * 2**22 + 1
+    launcher(body, 1)(x, np.int64(x.ctypes.data - int(rows[5]) * 1024), rows)
+    assert x[0] == 1
+
+
 def test_a_product_of_extents_does_not_wrap():
     def body(x, out):
         out[0] = 1 / (x.shape[0] * x.shape[1])

@@ -45,6 +45,12 @@ def _has_product(value: Any, depth: int = 0) -> bool:
     return op.name in _PRODUCTS or _variable_of(value) is not None
 
 
+def _is_shuffled_product(value: Any) -> bool:
+    op = op_of(value)
+    is_shuffle = op is not None and op.name == "isa.shuffle" and not _is_hashed(value)
+    return is_shuffle and _variable_of(op.operands[0]) is None and _has_product(op.operands[0])
+
+
 def _inputs(value: Any) -> list[Any]:
     """The integer operands to compute it again from, if any."""
     op = op_of(value)
@@ -103,6 +109,8 @@ class _Widener:
                 wide[value] = self._repeated(value, inputs, [wide[each] for each in inputs])
             elif value in self._before_truncation or value.type == self._i64:
                 wide[value] = self._before_truncation.get(value, value)
+            elif _is_shuffled_product(value):
+                self._before_truncation[value] = self._shuffled(op_of(value))
             elif variable := _variable_of(value):
                 self._widen(variable)  # Its users now see a truncation, which is visited next.
             else:
@@ -126,6 +134,20 @@ class _Widener:
         if value.type == self._i64 and wide == inputs:
             return value
         return self._create(op.name, *list(op.operands)[:-2], *wide)
+
+    def _shuffled(self, shuffle: Any) -> Any:
+        """Its result in 64 bits. A second shuffle, right after it, moves the high word."""
+        low, (given, *rest) = shuffle.result, shuffle.operands
+        with ir.InsertionPoint.after(shuffle):
+            zero, bits = (self._create("arith.constant", value=each) for each in (0, 32))
+            whole = self._create("arith.addi", self._create("arith.extsi", given), zero)
+            self._pending.append((op_of(whole), 0))
+            shifted = self._create("arith.shrsi", whole, bits)
+            word = ir.Operation.create("arith.trunci", [low.type], [shifted]).result
+            attributes = {name: shuffle.attributes[name] for name in shuffle.attributes}
+            high = ir.Operation.create(shuffle.name, [low.type], [word, *rest], attributes).result
+            upper = self._create("arith.shli", self._create("arith.extsi", high), bits)
+            return self._create("arith.ori", upper, self._create("arith.extui", low))
 
     def _as_unsigned(self, value: Any, depth: int = 0) -> Any:
         op = op_of(value)
