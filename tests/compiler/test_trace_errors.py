@@ -315,3 +315,11 @@ def test_comparisons_do_not_fall_back_on_identity():
     for index, phrase in enumerate(["compared"] * 3 + ["truth value"], 1):
         with refused(cute.TraceError, phrase):
             compare(table, table, index)
+
+
+def test_layouts_are_compared_by_their_run_time_values():
+    @cute.jit
+    def is_square(n):
+        return cute.make_layout((n, 4)) == cute.make_layout((4, 4))
+
+    assert [is_square(4), is_square(5)] == [True, False]

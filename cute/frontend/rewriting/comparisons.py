@@ -9,6 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from cute.core.conventions import NATIVE, current_conventions
+from cute.core.layout import Layout
 from cute.core.numeric import Boolean, Int64, Integer, Numeric
 from cute.core.tensor import Tensor
 from cute.dialects.ir.control import truth
@@ -48,6 +49,10 @@ def _are_sequences(test: Callable[[Any, Any], Any], a: Any, b: Any) -> bool:
     )
 
 
+def _is_native() -> bool:
+    return (current_conventions.get() or NATIVE) is NATIVE
+
+
 def _check_comparable(a: Any, b: Any) -> None:
     """Python would fall back on identity for these, and call them different."""
     if isinstance(a, Numeric) and _varies(a) and dlpack.is_array(b):
@@ -55,7 +60,7 @@ def _check_comparable(a: Any, b: Any) -> None:
             "a run-time number is compared with a whole array",
             fix="compare it with one element, or use `in`.",
         )
-    if (current_conventions.get() or NATIVE) is not NATIVE:
+    if not _is_native():
         return
     if isinstance(a, Pointer) and isinstance(b, Pointer | Numeric | int):
         raise TraceError(f"{a} cannot be compared", fix="compare its address, `pointer.toint()`.")
@@ -70,6 +75,10 @@ def _order(test: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if isinstance(a, tuple | list) and _are_sequences(test, a, b) and _varies((a, b)):
         return _order_sequences(test, a, b)
     if test in (operator.eq, operator.ne) and a is not b:
+        if isinstance(a, Layout) and isinstance(b, Layout) and _is_native() and a != b:
+            # `Layout.__eq__` takes two run-time leaves to be equal only if they are one value.
+            sides = (a.shape, a.stride), (b.shape, b.stride)
+            return _order_sequences(test, *sides) if _varies(sides) else test(a, b)
         _check_comparable(a, b)
         _check_comparable(b, a)
     return test(a, b)
