@@ -117,7 +117,7 @@ def _stores_into(pointer: Any, offset: int | None) -> Iterator[tuple[int | None,
 
 def values_in_register(load: Any, known: dict[Any, Any]) -> list[Any]:
     """The scalars that a `cute.load` may read back from a register tensor. `known` is a memo."""
-    pointer, steps = load.operands[0], []
+    pointer, steps = load.operands[0], list[int | None]()
     if '"rmem"' not in str(pointer.type):
         return []
     while (op := op_of(pointer)) is not None and op.name == "cute.offset":
