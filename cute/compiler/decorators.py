@@ -24,6 +24,7 @@ from cute.compiler.variants import Variant
 from cute.core.numeric import Integer
 from cute.dialects.ir.builder import Builder, is_building
 from cute.dialects.ir.functions import symbol
+from cute.dialects.ir.stage import collector_paused
 from cute.dialects.targets.backend import backend_for
 from cute.errors import ArgumentError, LaunchError
 from cute.frontend import argument_changes, tracing
@@ -149,6 +150,7 @@ class Call:
             return stored_trace(trace, partial(self.fingerprint, kind=PortableFingerprint), key)
         return tracing.Trace(cached("trace", key, lambda: trace().mlir.encode()).decode(), True)
 
+    @collector_paused()
     def compile(
         self,
         options: Options,

@@ -15,6 +15,7 @@ from cute import executor
 from cute.compiler.options import Options
 from cute.dialects.ir.context import count_kernels, has_tiles
 from cute.dialects.ir.definitions import PURE
+from cute.dialects.ir.stage import collector_paused
 from cute.dialects.lowering.argument_effects import written_arguments
 from cute.dialects.targets.backend import backend_for
 from cute.dialects.targets.binary import Binary
@@ -31,6 +32,7 @@ from cute.runtime.cache import cached
 _Record = TypeVar("_Record", Binary, HostObject)
 
 
+@collector_paused()
 def _cached_record(
     record: type[_Record], kind: str, key: list[Any], build: Callable[[], _Record]
 ) -> _Record:

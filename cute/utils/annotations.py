@@ -10,7 +10,9 @@ import ast
 import inspect
 import symtable
 import sys
+import tokenize
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -64,6 +66,19 @@ def _definition_at(file: str, source: str, line: int) -> _Definition:
     return found
 
 
+def _only_decorated_class(lines: list[str], line: int) -> list[str]:
+    """The file with blank lines before the class that is decorated on `line`, and none after it.
+
+    It is far quicker to parse. Without such a class, this gives the whole file.
+    """
+    if line < 2 or not (first := "".join(lines[line - 1 : line])).lstrip().startswith("@"):
+        return lines
+    with suppress(SyntaxError, tokenize.TokenError):  # The file has been edited.
+        header = "if 1:\n" if first[0].isspace() else "\n"
+        return ["\n" * (line - 2), header, *inspect.getblock(lines[line - 1 :])]
+    return lines
+
+
 def _running_locals(function: str, innermost: FrameType) -> dict[str, Any]:
     """The variables of the latest call of a function from the same file, if it has not returned."""
     frame: FrameType | None = innermost
@@ -110,10 +125,12 @@ def _evaluate(text: str, kind: type, frame: FrameType, definition: _Definition, 
 
 def annotations_of(kind: type, frame: FrameType) -> Iterator[Annotation]:
     """`frame` is the one that runs the class statement and its decorators."""
-    file = frame.f_code.co_filename
-    source = "".join(lines_of(file, frame.f_globals))
-    definition = _definition_at(file, source, frame.f_lineno)
-    for name, value in inspect.get_annotations(kind).items():
+    file, annotations = frame.f_code.co_filename, inspect.get_annotations(kind)
+    lines = lines_of(file, frame.f_globals)
+    if not any(isinstance(each, str) for each in annotations.values()):
+        lines = _only_decorated_class(lines, frame.f_lineno)
+    definition = _definition_at(file, "".join(lines), frame.f_lineno)
+    for name, value in annotations.items():
         line = definition.lines.get(name)
         if isinstance(value, str):
             value = _evaluate(value, kind, frame, definition, line)

@@ -14,6 +14,7 @@ from cute.dialects.ir.context import line_of
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.definitions import OPS
 from cute.dialects.ir.packing import Handle
+from cute.dialects.ir.stage import compile_stage
 from cute.dialects.ir.types import from_text
 from cute.dialects.lowering.checks import ArgumentChecks
 from cute.dialects.lowering.driver import Translator, find_ops, lowering, operations, segments
@@ -228,6 +229,7 @@ class Host:
         self.builder.operation("llvm.return", (), [value_of(0, Int32)])
 
 
+@compile_stage
 def compile_host(
     text: str,
     target: Target,
@@ -245,5 +247,6 @@ def compile_host(
             host.device.allow_unloading()
         host.build()
         imports = sorted(host.native.imports)
-        code = object_code(ENTRY, 1, [*imports, *host.foreign])
+        # Code that only checks arguments and launches gains some 10 ns from LLVM's optimizer.
+        code = object_code(ENTRY, 0 if binary else 1, [*imports, *host.foreign])
         return HostObject(code, imports, host.foreign, unloading.USAGE in host.native.own)
