@@ -14,7 +14,6 @@ from cute.dialects.ir.vectors import TensorSSA, multiply_add
 from cute.tensor import make_rmem_tensor
 from cute.tile.analysis import views
 from cute.tile.analysis.mma_tiling import K_AXES, SCALED_MODES, MmaTiling, tiling_of
-from cute.tile.backends.cpu.gemm import converted, multiply
 from cute.tile.backends.cpu.values import Array, View, extents
 from cute.tile.ir.definition import Anchor, Priority, TileOp, define
 from cute.tile.ir.editing import InsertionPoint, update
@@ -58,6 +57,8 @@ class Gemm(TileOp):
                 update(node, **{name: padding.filled(InsertionPoint.before(node), x, axis, "gemm")})
 
     def lower_on_cpu(self, node: Node, cpu: Any) -> View:
+        from cute.tile.backends.cpu.gemm import converted, multiply  # Slow to import.
+
         (a, b, acc), dtype, shape = (
             map(cpu.view, node.operands),
             node.result.dtype,

@@ -6,7 +6,6 @@ from typing import Any
 
 from cute.core.numeric import Float32, Int32, Uint16
 from cute.tile.backends.cpu import sweeps
-from cute.tile.backends.cpu.gemm import converted, multiply
 from cute.tile.backends.cpu.loops import sweep
 from cute.tile.backends.cpu.values import Array, Splat, extents
 from cute.tile.ir.definition import TileOp, define
@@ -20,6 +19,8 @@ class SparseGemm(TileOp):
     """`a @ b + acc`, where `a` has two elements of each four, and `metadata` their positions."""
 
     def lower_on_cpu(self, node: Node, cpu: Any) -> Array:
+        from cute.tile.backends.cpu.gemm import converted, multiply  # Slow to import.
+
         (m, n), k, space = node.result.shape, node["b"].shape[0], cpu.space
         values, acc = (
             sweeps.stored(space, converted(cpu.view(x), Float32), extents(x.shape), None)
