@@ -4,7 +4,8 @@
 
 A cell is the least CPU seconds of the runs, and the megabytes by which the stage raised the peak
 of a forked process. The last row of a case is its growth from the first scale to the last, over
-the growth in operations: 1 is linear. Assembly is PTX, or machine code for the CPU, and includes
+the growth in operations: 1 is linear. A tile program has a second count, of the operations that
+the tile passes give to the later stages. Assembly is PTX, or machine code for the CPU, and includes
 the lowering. The memory of ptxas is its peak, which never reads below that of the Python process
 that starts it.
 """
@@ -146,8 +147,12 @@ def for_the_cpu(text):
     return program.host_object(Runner(dlpack.CPU, as_loops=True))
 
 
+def operations_in(text):
+    return sum(" loc(#" in line for line in text.splitlines())
+
+
 def stages(case, scale, options):
-    """The count of operations, and the seconds and megabytes of each stage that the case has."""
+    """The seconds and megabytes of each stage that the case has, and its count of operations."""
     costs = {}
 
     def stage(name, function, *arguments):
@@ -159,17 +164,18 @@ def stages(case, scale, options):
         return result
 
     text = stage("Trace", traced, case, scale)
-    count = sum(" loc(#" in line for line in text.splitlines())
+    counts = dict.fromkeys(STAGES, operations_in(text))
     if case == ON_THE_CPU:
         stage("Assembly", for_the_cpu, text)
-        return count, costs
+        return costs, counts
     if has_tiles(text):
         text = stage("Tile passes", lower_tiles, text, DEFAULT)
+        counts |= dict.fromkeys(STAGES[2:], operations_in(text))
     stage("Lowering", to_lowered, text, DEFAULT)
     ptx = stage("Assembly", nvptx.to_ptx, text, DEFAULT)
     if not options.no_ptxas:
         stage("ptxas", ptxas.assemble, ptx, DEFAULT, Settings())
-    return count, costs
+    return costs, counts
 
 
 def main():
@@ -190,10 +196,10 @@ def main():
     for case in options.case or CASES:
         rows = []
         for scale in options.scales:
-            count, costs = stages(case, scale, options)
+            costs, counts = stages(case, scale, options)
             cells = {name: f"{cost[0]:.2f} s, {cost[1]:.0f} MB" for name, cost in costs.items()}
-            show(f"{case} x{scale}", count, cells)
-            rows.append({name: cost[0] / count for name, cost in costs.items()})
+            show(f"{case} x{scale}", ", ".join(map(str, dict.fromkeys(counts.values()))), cells)
+            rows.append({name: cost[0] / counts[name] for name, cost in costs.items()})
         show("growth in time", "", {x: f"{rows[-1][x] / rows[0][x]:.1f}" for x in rows[0]})
 
 

@@ -21,6 +21,15 @@ def test_cases_that_are_easy_to_get_wrong():
     assert cute.make_layout([np.int64(4), cute.Int32(8)]) == L("(4,8):(1,4)")
 
 
+def test_a_remembered_result_is_given_only_for_the_same_nesting_and_order():
+    layout = L("(4,8):(8,1)")
+    for _ in range(2):
+        assert cute.composition(layout, L("4:1")) == L("4:8")
+        assert cute.composition(layout, L("(4):(1)")) == L("(4):(8)")
+        assert cute.composition(L("32:2"), layout) == L("(4,8):(16,2)")
+        assert cute.composition(layout, L("32:2")) == L("(2,16):(16,1)")
+
+
 @pytest.mark.parametrize(
     ("action", "phrase"),
     [

@@ -9,6 +9,8 @@ import torch
 
 import cute
 from cute import arch, tile
+from cute.dialects.targets.nvidia import nvptx
+from cute.isa.nvidia.targets import DEFAULT
 from cute.runtime import driver
 from tests.fake_gpu import OnGpu
 from tests.helpers import compile_kernel, fake, refused
@@ -89,3 +91,24 @@ def test_static_shared_memory_counts_towards_the_limits(gpu):
 def test_static_and_dynamic_shared_memory_launch_together(kibibytes):
     with_static_shared_memory(kibibytes * 256)(x := torch.zeros(4, dtype=torch.int32).cuda())
     assert x[2].item() == 7
+
+
+@pytest.mark.parametrize(
+    "ops",
+    [
+        "%m = vector.from_elements {a}, {b} : vector<2xf32>\n"
+        "{sum} = vector.reduction <add>, %m : vector<2xf32> into f32",
+        "%m = vector.from_elements {a}, {b}, {a}, {a} : vector<2x2xf32>\n"
+        "%u = arith.addf %m, %m : vector<2x2xf32>\n"
+        "%e:4 = vector.to_elements %u : vector<2x2xf32>\n"
+        "{sum} = arith.addf %e#1, %e#2 : f32",
+    ],
+)
+def test_vector_ops_that_the_compiler_itself_never_builds(ops):
+    def add(x):
+        x[0] = x[1] + x[2]
+
+    text = compile_kernel(add, fake((4,), cute.Float32)).mlir
+    found = re.search(r"(?P<sum>%\w+) = arith.addf (?P<a>%\w+), (?P<b>%\w+) : f32", text)
+    edited = text.replace(found[0], ops.format_map(found.groupdict()))
+    assert "add.rn.f32" in nvptx.to_ptx(edited, DEFAULT)

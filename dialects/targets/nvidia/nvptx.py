@@ -49,8 +49,10 @@ _LLVM_PTX_VERSION = 90
 _NEEDS_PTX_9_1 = re.compile(r"\bmma\.\S*scale_vec::4X\S*\.ue8m0")
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64, nvvm.grid_constant}"
 _TO_NVVM = ("gpu.module(convert-gpu-to-nvvm)", "convert-nvvm-to-llvm", "reconcile-unrealized-casts")
-_UNROLL_VECTORS = "gpu.module(convert-vector-to-llvm)"
-_LINE_INFO = "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"
+_VECTORS_TO_LLVM = ("gpu.module(convert-vector-to-llvm)",)
+_VECTOR_MOVES = re.compile(r"vector\.(from_elements|to_elements|extract|insert|shuffle|broadcast)")
+_FLAT_VECTOR = re.compile(r"vector<(?!1x)\d+x[a-z]\w*>")
+_LINE_INFO = ("ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}",)
 _IN_THE_DRIVER = ("vprintf", "malloc", "free", "__assertfail")
 _LINK_FIX = (
     "give cute.ffi a file of LLVM bitcode or text as its `source`; or name a `__nv_` function."
@@ -90,8 +92,10 @@ def _to_ptx(text: str, target: Target, has_foreign_code: bool) -> str:
             _LLVM_FALLBACK_TARGETS.get(target.name, target.name),
             min(ptx_version(target), _LLVM_PTX_VERSION),
         )
+        passes = *_VECTORS_TO_LLVM * _has_other_vector_code(builder), *_TO_NVVM
+        run_passes(builder.module, SCF_TO_BRANCHES, *passes, *_LINE_INFO * settings.line_info)
         # Not earlier: some of the NVVM ops that users can build have only now become assembly.
-        for op in _convert_to_nvvm(builder.module, settings):
+        for op in find_ops(builder.module.operation, "llvm.inline_asm"):
             builder.location = op.location
             side_effects.add_constraints(op)
         if has_foreign_code:
@@ -107,16 +111,16 @@ def _to_ptx(text: str, target: Target, has_foreign_code: bool) -> str:
     return _with_plain_paths(assembly) if settings.line_info else assembly
 
 
-def _convert_to_nvvm(module: Any, settings: Settings) -> list[Any]:
-    """Leave only the LLVM and NVVM dialects. Returns the ops of inline assembly."""
-    run_passes(module, SCF_TO_BRANCHES, *_TO_NVVM)
-    found = find_ops(module.operation, ("llvm.inline_asm", "vector."))
-    if any(op.name != "llvm.inline_asm" for op in found):  # Only users' own ops need this pass.
-        run_passes(module, _UNROLL_VECTORS, *_TO_NVVM)
-        found = find_ops(module.operation, "llvm.inline_asm")
-    if settings.line_info:
-        run_passes(module, _LINE_INFO, is_verified=True)
-    return found
+def _has_other_vector_code(builder: Builder) -> bool:
+    """Whether it does more with vectors than move the lanes of flat ones, as a user's ops may.
+
+    If not, the conversion to NVVM handles them, and saves a pass over the whole module.
+    """
+    names = (name for name in builder.built if name.startswith("vector."))
+    kinds = (kind for _, kind in builder.result_types if kind.startswith("vector<"))
+    return not (
+        all(map(_VECTOR_MOVES.fullmatch, names)) and all(map(_FLAT_VECTOR.fullmatch, kinds))
+    )
 
 
 def _serialized(kernels: Any, chip: str, version: int, opt_level: int, linked: str) -> str:
