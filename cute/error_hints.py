@@ -6,6 +6,7 @@ They are recognised after they are raised, so tracing pays nothing for this.
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
@@ -25,6 +26,16 @@ _HINTS = {
     FunctionType: "call it, and use what it returns.",
 }
 """Hints for Python's classes. This package's classes have a `_hint` attribute."""
+
+_FROM_TRITON = {
+    "arange": "cute.tile.iota",
+    "associative_scan": "cute.tile.scan",
+    "cdiv": "cute.ceil_div",
+    "dot": "cute.tile.gemm",
+    "num_programs": "cute.arch.grid_dim",
+    "program_id": "cute.arch.block_idx",
+    "static_range": "cute.range_constexpr",
+}
 
 _MISUSE = re.compile(
     r"(unsupported|bad) operand type|'.+' not supported between|can't multiply sequence"
@@ -109,6 +120,7 @@ def _attribute_fix(owner: Any, name: str) -> str:
     own = [each for each in dir(owner) if not each.startswith("_") and each != name]
     if isinstance(owner, ModuleType):
         own, named = vars(owner).get("__all__", own), [path for path, _ in _public(name)]
+        named = [_FROM_TRITON[name]] if name in _FROM_TRITON else named
         classes = (x for each in own if isinstance(x := vars(owner).get(each), type))
         named = named or [f"{x.__name__}.{name}" for x in classes if hasattr(x, name)][:2]
     else:
@@ -164,7 +176,8 @@ def _callee(frame: FrameType, where: SourceLine) -> Any:
 def _bad_call(error: TypeError, suspects: list[Any], where: SourceLine | None) -> CallError | None:
     called, _, complaint = str(error).partition("() ")
     if "." in called:  # The receiver may have no name, as with `launch`.
-        suspects = [*suspects, _follow(import_module("cute"), called.split("."))]
+        homes = map(sys.modules.get, ("cute", "cute.tile"))
+        suspects = [*suspects, *(_follow(home, called.split(".")) for home in homes)]
     for suspect in suspects:
         function = _follow(suspect, ["__init__"]) if isinstance(suspect, type) else suspect
         is_ours = isinstance(function, FunctionType) and _is_ours(function)

@@ -74,7 +74,7 @@ def _call_counts(warmup_iterations: int, iterations: int) -> tuple[int, int]:
 
 def _workspaces(given: Any, generate: Callable[[], Any] | None, count: int) -> list[JitArguments]:
     count = immediate(count, "workspace_count", _COUNTS[1:])
-    if generate is None and (given is None or count > 1):
+    if generate is None and count > 1:
         raise ArgumentError(
             f"there is no workspace_generator to make {count} sets of arguments",
             fix="pass one that returns a new JitArguments; or, for one set, `kernel_arguments`.",
@@ -82,6 +82,7 @@ def _workspaces(given: Any, generate: Callable[[], Any] | None, count: int) -> l
     made = [] if given is None else [given]
     while generate and len(made) < count:
         made.append(generate())
+    made = made or [JitArguments()]
     return [expect(each, JitArguments, "cute.testing.JitArguments") for each in made]
 
 
@@ -186,7 +187,7 @@ def benchmark(
         iterations: How many calls to time.
         stream: The stream to make current and to time. By default it is the one among the
             arguments, or else the current one.
-        kernel_arguments: The first set of arguments.
+        kernel_arguments: The first set of arguments. By default the function is given none.
         workspace_generator: A function that returns a new set of arguments.
         workspace_count: How many sets the calls rotate through. `get_workspace_count` says how many
             keep L2 cold.
@@ -198,6 +199,10 @@ def benchmark(
     Raises:
         ArgumentError: If there are too few sets of arguments, they are on several GPUs or streams,
             or a graph is asked for on the default stream or an AMD GPU.
+
+    Example:
+        >>> x = np.ones((64, 512), np.float32)
+        >>> microseconds = cute.testing.benchmark(lambda: cute.kernels.softmax(x))
     """
     if not builtins.callable(callable):
         raise ArgumentError(

@@ -205,6 +205,7 @@ class Tile(Handle, Operators, holds=TileType):
 
     __slots__ = ()
     __hash__ = None  # type: ignore[assignment]
+    _hint = "use `x.to(dtype)`, `x[:, None]`, `x.reshape`, or a function of cute.tile or cute.math."
     type: TileType
 
     @property

@@ -262,11 +262,18 @@ def test_a_setting_that_is_read_with_an_argument():
         assert function() is True
 
 
+def test_a_package_may_be_installed_outside_this_environment():
+    """Following all of such a package's code, as if it were the user's, overflows the stack."""
+    assert not origins.is_users("scipy", "/home/me/.local/lib/python3.11/site-packages/scipy/a.py")
+    assert not origins.is_users("torch.nn", "/home/me/pytorch/torch/nn/__init__.py")
+    assert origins.is_users("kernels", "/home/me/project/kernels.py")
+
+
 def test_the_globals_of_an_installed_function_are_followed(monkeypatch):
     installed = types.ModuleType("installed")
     text = "GAIN, calls = 2, 0\ndef gain(): return GAIN\n"
     text += "def count():\n global calls\n calls += 1\n return calls"
-    exec(compile(text, f"{origins.INSTALLED[0]}/installed.py", "exec"), vars(installed))
+    exec(compile(text, "/elsewhere/site-packages/installed.py", "exec"), vars(installed))
     gain, count = cute.jit(lambda: installed.gain()), cute.jit(lambda: installed.count())
     assert [gain(), gain(), count(), count(), count()] == [2, 2, 1, 2, 3]
     installed.GAIN = 5

@@ -120,13 +120,18 @@ def test_events_are_recorded_on_the_stream_of_the_launches(counter, fake, how, u
     assert device == 1 and (stream >= 1000 if is_its_own else stream == 77 * (how != "default"))
 
 
+def test_timing_a_function_of_no_arguments():
+    calls = []
+    assert benchmark(lambda: calls.append(1), warmup_iterations=1, iterations=2) >= 0
+    assert len(calls) == 3
+
+
 def test_mistakes_in_timing(counter, fake):
     x = OnGpu(np.zeros(1))
     one = {"kernel_arguments": JitArguments(x)}
     for phrase, options in {
         "iterations cannot be 0": {**one, "iterations": 0},
         "to make 2 sets": {**one, "workspace_count": 2},
-        "to make 1 sets": {},
         "expected a JitArguments": {"workspace_generator": lambda: (x,)},
         "0x5, 0x6": {"kernel_arguments": JitArguments(x, Stream(5)), "stream": 6},
         "is not a stream": {**one, "stream": "main"},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from cute.errors import is_library_module
-from cute.frontend.state.snapshot import INSTALLED
+from cute.frontend.state.snapshot import is_installed
 
 STATELESS_PACKAGES = frozenset(
     """abc binascii bisect builtins cmath collections copy enum fractions functools hashlib heapq
@@ -23,11 +23,7 @@ def package_of(module: object) -> str:
 def is_users(module: str | None, file: str | None) -> bool:
     if is_library_module(module or "") or file is None:
         return False
-    return not file.startswith((*INSTALLED, "<frozen "))
-
-
-def is_users_module(name: str) -> bool:
-    return is_users(name, getattr(sys.modules.get(name), "__file__", None))
+    return not (is_installed(module or "", file) or file.startswith("<frozen "))
 
 
 def is_users_class(kind: type) -> bool:

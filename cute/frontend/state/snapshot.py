@@ -44,8 +44,9 @@ ABSENT: Any = object()
 
 GIVE_A_VALUE = "give it a value of one type before the branch or loop, and keep that type."
 
-_NOT_USERS = sys.stdlib_module_names | {"cupy", "jax", "numpy", "torch"}
-INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_FRAMEWORKS = frozenset({"cupy", "jax", "numpy", "torch"})
+_NOT_USERS = sys.stdlib_module_names | _FRAMEWORKS
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = frozenset({int, bool, float, str, type(None)})
 _CONTAINERS = (list, dict, set, deque)
 _RECORDS = (SimpleNamespace, UserDict, UserList, ChainMap)
@@ -251,10 +252,16 @@ def _is_users(module: str) -> bool:
     return not is_library_module(package) and package not in _NOT_USERS
 
 
+def is_installed(module: str, file: str) -> bool:
+    """A package may be outside this environment, as in the user's or the system's site folder."""
+    is_in_site = "/site-packages/" in file or "/dist-packages/" in file
+    return is_in_site or file.startswith(_INSTALLED) or module.partition(".")[0] in _FRAMEWORKS
+
+
 def holds_users_data(module: str) -> bool:
     """Whether to look into this module's data. An installed package's can reach almost anything."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return _is_users(module) and not file.startswith(INSTALLED)
+    return _is_users(module) and not is_installed(module, file)
 
 
 def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:

@@ -20,7 +20,7 @@ _WIDE_READ_LANES = tuple(
 )
 """`ds_read_b128` serves lanes 0-3 with 20-23, then 4-7 with 16-19, and so on."""
 
-GFX942 = TARGETS["gfx942"] = Target(
+TARGETS["gfx942"] = Target(
     name="gfx942",
     vendor="amd",
     generation=942,

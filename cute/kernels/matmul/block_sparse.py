@@ -40,7 +40,6 @@ class SparseMainloop(Mainloop):
 
     table: cute.Tensor
     block: tuple[int, int]
-    has_work_list: bool = True
 
     @property
     def _steps_in_block(self) -> int:
