@@ -50,6 +50,8 @@ class Model:
             self.registers = {number: np.zeros(x, np.uint8) for number, x in enumerate(shapes)}
         elif name == "tilerelease":
             self.registers = {}
+        elif name == "tilezero":
+            named[0][:] = 0
         elif name in ("tileloadd", "tilestored"):
             for number, row in enumerate(named[0]):
                 ends = row.ctypes.data, address + number * stride

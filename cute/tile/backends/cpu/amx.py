@@ -42,11 +42,18 @@ def _load(register: int, matrix: Array, *at: Any) -> None:
 
 
 def accumulate(
-    instruction: str, out: Array, a: Array, panel_at: Callable[[Any], Array], shape: Shape
+    instruction: str,
+    out: Array,
+    a: Array,
+    panel_at: Callable[[Any], Array],
+    shape: Shape,
+    *,
+    from_zero: bool,
 ) -> None:
     """Add ``a @ b`` to `out`. `shape` is (M, N, K), with K in words; all are multiples of `SIDE`.
 
-    `panel_at` gives the `BLOCK` columns of B that start at a column.
+    `panel_at` gives the `BLOCK` columns of B that start at a column. With `from_zero`, `out` is
+    not read.
     """
     m, n, depth = shape
 
@@ -64,7 +71,10 @@ def accumulate(
                 emit(f"{instruction} %tmm{right}, %tmm{left}, %tmm{register}")
 
         for (row, column), register in accumulators.items():
-            _load(register, out, i + row * SIDE, j + column * SIDE)
+            if from_zero:
+                emit(f"tilezero %tmm{register}")
+            else:
+                _load(register, out, i + row * SIDE, j + column * SIDE)
         repeat((0, depth, SIDE), step)
         for (row, column), register in accumulators.items():
             address = out([i + row * SIDE, j + column * SIDE])

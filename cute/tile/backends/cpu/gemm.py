@@ -173,10 +173,11 @@ def _on_amx(
     m, n, k = shape
     left = _rows(space, a, (m, k), dot, amx.BLOCK)
     right = _packed(space, b, (k, n), dot, amx.BLOCK)
-    if acc is not out:
+    is_zero = isinstance(acc, Splat) and acc.value.is_constant and not acc.value
+    if acc is not out and not is_zero:
         assign(space, out, acc, (m, n))
     space.work += m * n * right.depth // amx.SIDE**2
-    amx.accumulate(dot.amx_instruction, out, left, right.at, (m, n, right.depth))
+    amx.accumulate(dot.amx_instruction, out, left, right.at, (m, n, right.depth), from_zero=is_zero)
 
 
 def _on_vectors(
