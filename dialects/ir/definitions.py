@@ -229,6 +229,7 @@ UNIONS = {
     "memory": ("ptr", "i32", "global_ptr", "llvm_ptr"),
     "map": ("tensor_map", "llvm_ptr"),
 }
+_ALL_TYPES = TYPES | TILE_TYPES
 _CONSTRAINTS = {
     "any": "irdl.any",
     "string": 'irdl.base "#builtin.string"',
@@ -241,20 +242,28 @@ _CONSTRAINTS = {
 }
 
 
+def _constraint(name: str, kind: str, dialect: str) -> str:
+    if kind in TYPES and dialect == "tile":  # It is loaded later, so it cannot name their symbols.
+        return f'irdl.base "!cute.{kind}"'
+    if kind not in _ALL_TYPES:
+        return _CONSTRAINTS[kind]
+    parameters = ", ".join(f"%{name}_{parameter}" for parameter in _ALL_TYPES[kind])
+    # Not `irdl.base`, on which `irdl.any_of` aborts.
+    return f"irdl.parametric @{'tile' if kind in TILE_TYPES else 'cute'}::@{kind}<{parameters}>"
+
+
+@cache
 def _declare(name: str, kind: str, dialect: str) -> str:
     """Each use gets a variable of its own: IRDL gives a shared variable a single type."""
-    if kind in TYPES and dialect == "tile":  # It is loaded later, so it cannot name their symbols.
-        return f'%{name} = irdl.base "!cute.{kind}"\n'
-    home, types = ("tile", TILE_TYPES) if kind in TILE_TYPES else ("cute", TYPES)
-    if kind in types:  # Not `irdl.base`, on which `irdl.any_of` aborts.
-        parameters = [f"%{name}_{parameter}" for parameter in types[kind]]
-        free = "".join(f"{parameter} = irdl.any\n" for parameter in parameters)
-        return f"{free}%{name} = irdl.parametric @{home}::@{kind}<{', '.join(parameters)}>\n"
+    members = UNIONS.get(kind, (kind,))
+    # Only one member of a union can match, so they may share the variables of their parameters.
+    types = TILE_TYPES if dialect == "tile" else TYPES
+    free = dict.fromkeys(each for member in members for each in types.get(member, ()))
+    text = "".join(f"%{name}_{parameter} = irdl.any\n" for parameter in free)
     if kind not in UNIONS:
-        return f"%{name} = {_CONSTRAINTS[kind]}\n"
-    members = "".join(_declare(f"{name}_{member}", member, dialect) for member in UNIONS[kind])
-    options = ", ".join(f"%{name}_{member}" for member in UNIONS[kind])
-    return f"{members}%{name} = irdl.any_of({options})\n"
+        return f"{text}%{name} = {_constraint(name, kind, dialect)}\n"
+    text += "".join(f"%{name}.{each} = {_constraint(name, each, dialect)}\n" for each in members)
+    return f"{text}%{name} = irdl.any_of({', '.join(f'%{name}.{each}' for each in members)})\n"
 
 
 def _group(clause: str, entries: dict[str, str], dialect: str) -> str:

@@ -68,8 +68,9 @@ def _is_left_to_threads(var: Var, backend: TileBackend) -> bool:
     is_small = is_thin and max(var.shape) <= 2 * var.node.threads
     has_mma = any(x.name == "tile.mma" and tiling_of(x).is_async for x in var.block.nodes)
     producers = [each for each in backend.copy_engines() if each.producer_threads]
-    is_produced = any(each.can_load_small(MemoryRegion(var.node)) for each in producers)
-    return is_small and has_mma and bool(producers) and not is_produced
+    if not (is_small and has_mma and producers):
+        return False
+    return not any(each.can_load_small(MemoryRegion(var.node)) for each in producers)
 
 
 def _address_tiles(kernel: Kernel) -> set[Var]:
