@@ -302,6 +302,20 @@ def test_moe(new):
     assert_agrees(ours, exact, *inputs, tolerance=0.025)
 
 
+@pytest.mark.parametrize("expert", [-2, 3, 2**32])
+def test_an_invalid_expert_fails_an_assertion(expert):
+    x, gate_up, down = (torch.ones(x).bfloat16() for x in [(3, 32), (2, 48, 32), (2, 32, 24)])
+    with pytest.raises(cute.RunTimeCheckError, match="above the number of experts"):
+        kernels.moe(x, gate_up, down, torch.tensor([[0], [2], [expert]]), torch.ones(3, 1))
+
+
+@pytest.mark.parametrize("row", [(0, torch.nan), (torch.inf, 0), (-torch.inf, -torch.inf)])
+def test_a_row_with_no_distribution_fails_an_assertion(row):
+    assert kernels.sample(torch.tensor([(-torch.inf, 0)] * 3)).tolist() == [1] * 3
+    with pytest.raises(cute.RunTimeCheckError, match="or only -inf"):
+        kernels.sample(torch.tensor([(0, 0), (0, 0), row]))
+
+
 def test_bad_arguments():
     x, labels = torch.ones(4, 8), torch.zeros(4, dtype=torch.int64)
     for phrase, call in {

@@ -17,17 +17,23 @@ from cute.kernels.rows.blocks import widened
 from cute.kernels.rows.launching import launcher, spec_of
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
+from cute.testing import assert_
 
 
 @cute.kernel
 def gather_sum_kernel(
     tiling: Tiling, y: cute.Tensor, x: cute.Tensor, rows: cute.Tensor, weights: cute.Tensor | None
 ) -> None:
-    """``y[i] = sum(weights[i, j] * x[rows[i, j]] for j in ...)``. It needs no atomics."""
+    """``y[i] = sum(weights[i, j] * x[rows[i, j]] for j in ...)``. It needs no atomics.
+
+    A negative row stands for an invalid expert, reported here so that the host need not wait.
+    """
     chunk = tiling.chunk(y)
     total = tile.zeros(chunk.shape)
     for j in range(rows.shape[1]):
-        values = widened(tile.load(x, (chunk.for_rows(rows, j), chunk.column), chunk.shape))
+        chosen = chunk.for_rows(rows, j)
+        assert_(chosen.min() >= 0, "`experts` has a value below -1, or above the number of experts")
+        values = widened(tile.load(x, (chosen, chunk.column), chunk.shape))
         total += values if weights is None else values * widened(chunk.for_rows(weights, j))
     chunk.store(y, total)
 
@@ -119,7 +125,8 @@ def moe(
         x: The tokens, of (..., hidden), in bfloat16 or float16.
         gate_up: The gate's and then the up projection's rows, (experts, 2 * intermediate, hidden).
         down: The down projections, of (experts, hidden, intermediate).
-        experts: Each token's k experts, of (..., k). A number that is not an expert's adds nothing.
+        experts: Each token's k experts, of (..., k). -1 and the number of experts mean none, and
+            add nothing. Any other value that is no expert's fails an assertion in the kernel.
         weights: The weight of each of those, of (..., k).
         gate_up_bias: An optional bias of (experts, 2 * intermediate).
         down_bias: An optional bias of (experts, hidden).
@@ -151,4 +158,5 @@ def moe(
     gate, up = both.unflatten(1, (-1, 2)).unbind(2) if interleaved else both.chunk(2, 1)
     results = project(activation(gate, up), down, down_bias)
     weights = torch.where(is_expert, weights.flatten(), 0).view(tokens, k)
+    slots = torch.where(chosen.clamp(-1, count) == chosen, slots.flatten(), -1).view(tokens, k)
     return _gather_sum(results, slots, weights, order).view(x.shape)

@@ -22,6 +22,7 @@ from cute.kernels.rows.blocks import Chunk, Rows, widened
 from cute.kernels.rows.config import RowConfig
 from cute.kernels.rows.launching import check_rows, row_launcher, spec_of
 from cute.runtime.dlpack import Array
+from cute.testing import assert_
 from cute.tile import Tile
 
 _SIGNIFICANT_BITS: dict[Any, int] = {cute.BFloat16: 16, cute.Float16: 19, cute.Float32: 32}
@@ -93,7 +94,10 @@ def sample_kernel(
         wanted = tile.maximum(top_p * _sum_from(rows, keys, weights, least), 0.5)
         least = tile.maximum(least, _cutoff(rows, keys, weights, wanted, bits))
     key = seed if seeds is None else tile.load(seeds, (0, 0), ())
-    starts = (rows.first.row + tile.iota(config.rows)[:, None]) * rows.length
+    numbers = rows.first.row + tile.iota(config.rows)[:, None]
+    is_valid = (abs(peak) < math.inf) | (numbers >= cute.size(logits.shape[:-1]))
+    assert_(is_valid.to(cute.Int32).min() == 1, "a row of `logits` has NaN or +inf, or only -inf")
+    starts = numbers * rows.length
 
     def best(chunk: Chunk) -> Any:
         scores = weights(chunk) / _exponential(key, starts + chunk.columns)
@@ -150,7 +154,8 @@ def sample(
     last one kept are kept too.
 
     Args:
-        logits: An array of (..., vocabulary), in bfloat16, float16 or float32.
+        logits: An array of (..., vocabulary), in bfloat16, float16 or float32. A row with a NaN or
+            ``+inf``, or with nothing but ``-inf``, fails an assertion in the kernel.
         temperature: It divides the logits. With 0 the result is `argmax`.
         top_k: Keep only this many of the likeliest tokens.
         top_p: Keep only the fewest likeliest tokens whose probabilities add up to this.
