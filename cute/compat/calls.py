@@ -10,7 +10,7 @@ from cute.compat import events
 from cute.compat.arguments import CONVENTIONS
 from cute.compat.experimental.arrays import Array
 from cute.compat.targets import chosen_arch
-from cute.compiler import CompiledFunction, GPUArch, decorators, launcher
+from cute.compiler import CompiledFunction, GPUArch, ahead_of_time, decorators, launcher
 from cute.compiler.options import Options
 from cute.core.tensor import Tensor
 from cute.errors import ArgumentError
@@ -78,12 +78,12 @@ class KernelFunction(decorators.KernelFunction, _Named):
         return KernelLauncher(self, given, {name: adapted(name, x) for name, x in kwargs.items()})
 
 
-class Compiler(decorators.Compiler):
+class Compiler(ahead_of_time.Compiler):
     def __call__(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CompiledFunction:
         """Compile for `CUTE_DSL_ARCH`, if it is set and no option names a target."""
         arch = None if self._options.target else chosen_arch()
         options = self._options.updated([GPUArch(arch)] if arch else [])
-        made: CompiledFunction = decorators.Compiler(options)(func, *args, **kwargs)
+        made: CompiledFunction = ahead_of_time.Compiler(options)(func, *args, **kwargs)
         return made
 
 

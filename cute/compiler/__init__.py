@@ -1,7 +1,8 @@
 """Turning Python functions into callables: `jit`, `kernel` and `compile`."""
 
+from cute.compiler.ahead_of_time import compile
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.decorators import compile, jit, kernel
+from cute.compiler.decorators import jit, kernel
 from cute.compiler.launcher import KernelLauncher
 from cute.compiler.options import (
     ContractFMA,

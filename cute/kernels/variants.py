@@ -12,7 +12,7 @@ from math import gcd
 from typing import Any, NamedTuple, TypeVar, cast
 
 import cute
-from cute.compiler.decorators import Compiler
+from cute.compiler.ahead_of_time import Compiler
 from cute.compiler.options import Options
 from cute.executor import is_checking
 from cute.isa.cpu import cpu_target

@@ -10,8 +10,8 @@ import numpy as np
 
 from cute import executor
 from cute.autotune import devices
+from cute.compiler.ahead_of_time import compile_as_called
 from cute.compiler.compiled import CompiledFunction
-from cute.compiler.decorators import compile_as_called
 from cute.errors import ArgumentError
 from cute.profiling.timeline import Timeline, TimelineEvent
 from cute.profiling.timers import RECORD_WORDS, Site, TimedKernel, count_warps, instrument

@@ -1,34 +1,36 @@
 """The usual choices for a Blackwell GEMM: its MMA, TMA loads, shared layouts and epilogue.
 
-The last six functions are for sm_120a's mma.sync. The others are for tcgen05.
+The functions defined here are for tcgen05. Those from `sm120_helpers` are for sm_120a's mma.sync.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import gcd
 from typing import Any
 
-from cute.atom import CopyAtom, ThrMma, TiledMma, make_copy_atom, make_tiled_mma
+from cute.atom import CopyAtom, TiledMma, make_copy_atom, make_tiled_mma
 from cute.atom.base import expect
 from cute.core import modes, tile_to_shape, tuples
-from cute.core.layout import Layout, fragment_layout
+from cute.core.layout import Layout
 from cute.core.numeric import DType, Float4E2M1FN, Float32, TFloat32, check_dtype
-from cute.core.partition import MmaTiling
 from cute.core.simplify import coalesce
 from cute.core.swizzle import ComposedLayout
-from cute.core.tensor import Tensor, check_tensor
 from cute.core.tuples import Tree
 from cute.errors import ArgumentError, LayoutError
-from cute.isa.nvidia.mma import NarrowWarpMma
 from cute.isa.nvidia.tcgen05 import Tcgen05Mma
 from cute.nvgpu import CopyUniversalOp, cpasync, tcgen05, warp
 from cute.nvgpu.tcgen05 import CtaGroup, OperandMajorMode, OperandSource, SmemLayoutAtomKind
-from cute.tensor import make_rmem_tensor
-from cute.typing import Int
 from cute.utils import hopper_helpers
 from cute.utils.hopper_helpers import extents_of, is_by_column, make_smem_layout_epi
 from cute.utils.layout_enum import LayoutEnum
+from cute.utils.sm120_helpers import (
+    get_layoutSFA_TV,
+    get_layoutSFB_TV,
+    get_permutation_mnk,
+    partition_fragment_SFA,
+    partition_fragment_SFB,
+    sm120_get_smem_store_op,
+)
 
 __all__ = [
     "cluster_shape_to_tma_atom_A",
@@ -449,106 +451,3 @@ def get_smem_store_op(
     elif (lanes, *widths) == (16, 256, 32, 8) and by_column:
         op = warp.StMatrix16x8x8bOp(True, min(repeat, 4))
     return make_copy_atom(op, elem_ty_d)
-
-
-def get_permutation_mnk(
-    tile_shape_mnk: Tree, sf_vec_size: int, use_mxf8f6f4: bool
-) -> tuple[int, Layout, int]:
-    """The `permutation_mnk` of a block-scaled mma.sync, under which ldmatrix can load B.
-
-    Args:
-        tile_shape_mnk: The block's tile.
-        sf_vec_size: The elements under one scale factor. Both sizes have the same permutation.
-        use_mxf8f6f4: Whether each element takes a byte, so that the MMA's K is 32.
-
-    Returns:
-        What `cute.make_tiled_mma` takes.
-    """
-    m, n, _ = extents_of(tile_shape_mnk, 3, "`tile_shape_mnk`")
-    columns = Layout((8, 2, 2), (1, 16, 8)) if n >= 32 else Layout(n)
-    return min(m, 128), columns, 32 if use_mxf8f6f4 else 64
-
-
-def _scale_tiling(mma: TiledMma) -> MmaTiling:
-    """The MMA's tiling, with the layouts of the scale factors in place of those of A and B."""
-    record = expect(mma, TiledMma, "cute.make_tiled_mma").type.record
-    if not isinstance(record, NarrowWarpMma) or not record.scale:
-        raise ArgumentError(
-            f"`{record}` keeps no scale factors in registers",
-            fix="use an MX op of cute.nvgpu.warp.",
-        )
-    return replace(mma.tiling, atom_tv=(*record.scale_layouts, record.layouts[2]))
-
-
-def get_layoutSFA_TV(tiled_mma: TiledMma) -> Layout:
-    """The thread-value layout of A's scale factors in registers.
-
-    Args:
-        tiled_mma: A block-scaled mma.sync.
-
-    Returns:
-        (thread, value) -> the element of A's tile whose scale factor that thread holds.
-    """
-    return _scale_tiling(tiled_mma).tv("A")
-
-
-def get_layoutSFB_TV(tiled_mma: TiledMma) -> Layout:
-    """The thread-value layout of B's scale factors in registers.
-
-    Args:
-        tiled_mma: A block-scaled mma.sync.
-
-    Returns:
-        (thread, value) -> the element of B's tile whose scale factor that thread holds.
-    """
-    return _scale_tiling(tiled_mma).tv("B")
-
-
-def _scale_fragment(operand: str, scales: Tensor, mma: TiledMma) -> Tensor:
-    part = _scale_tiling(mma).partition(operand, check_tensor(scales, "the scales").domain, 0)
-    return make_rmem_tensor(fragment_layout(part), scales.element_type)
-
-
-def partition_fragment_SFA(sfa_tensor: Tensor, thr_mma: ThrMma, tidx: Int | None = None) -> Tensor:
-    """Registers for a thread's scale factors of A.
-
-    Args:
-        sfa_tensor: One stage of them in shared memory, as (M, K).
-        thr_mma: A block-scaled mma.sync.
-        tidx: Unused, as every thread's fragment has the same layout.
-
-    Returns:
-        A tensor of (values, M, K), with a stride of 0 under each factor.
-    """
-    return _scale_fragment("A", sfa_tensor, thr_mma)
-
-
-def partition_fragment_SFB(sfb_tensor: Tensor, thr_mma: ThrMma, tidx: Int | None = None) -> Tensor:
-    """Registers for a thread's scale factors of B.
-
-    Args:
-        sfb_tensor: One stage of them in shared memory, as (N, K).
-        thr_mma: A block-scaled mma.sync.
-        tidx: Unused, as every thread's fragment has the same layout.
-
-    Returns:
-        A tensor of (values, N, K), with a stride of 0 under each factor.
-    """
-    return _scale_fragment("B", sfb_tensor, thr_mma)
-
-
-def sm120_get_smem_store_op(layout_d: LayoutEnum, elem_ty_d: DType, elem_ty_acc: DType) -> CopyAtom:
-    """The atom that writes one mma.sync's accumulator to shared memory, once it is converted.
-
-    Args:
-        layout_d: The order of the result.
-        elem_ty_d: Its type.
-        elem_ty_acc: The accumulator's type, which does not change the choice.
-
-    Returns:
-        stmatrix of two matrices for a 16-bit type, else ordinary stores.
-    """
-    check_dtype(elem_ty_d)
-    check_dtype(elem_ty_acc)
-    stmatrix = warp.StMatrix8x8x16bOp(is_by_column(layout_d), num_matrices=2)
-    return make_copy_atom(stmatrix if elem_ty_d.width == 16 else CopyUniversalOp(), elem_ty_d)
