@@ -104,4 +104,5 @@ def mistakes(a: Matrix, t: cute.Tensor, x: Tile, n: cute.Int32, f: cute.Float32)
     n = n * f  # type: ignore[assignment]
     cute.kernels.attention(a, a, a, casual=True)  # type: ignore[call-arg]
     cute.kernels.attention(a, a, a).cuda()  # type: ignore[union-attr]
+    cute.kernels.gemm(a, [[1.0]])  # type: ignore[arg-type]
     cute.kernels.gemm(a, a).cuda()  # type: ignore[attr-defined]

@@ -6,14 +6,26 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from math import prod
 from operator import mul
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import cute
 from cute.runtime import dlpack, outputs
 from cute.runtime.dlpack import Array
 
+
+class ArrayLike(Protocol):
+    """An array of PyTorch, NumPy or another framework."""
+
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
+    @property
+    def ndim(self) -> int: ...
+
+
 ArrayT = TypeVar("ArrayT", bound=Any)
-"""An array of PyTorch, NumPy or another framework. A result has the class of the first input."""
+"""The first input of a function, whose class the result has too."""
 
 HALF_TYPES = (cute.BFloat16, cute.Float16)
 VECTOR_BYTES = 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cute
-from cute.kernels.arrays import ArrayT, check_rank, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, check_rank, check_type
 from cute.kernels.fmha import arguments, checks, config
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.block_lists import BlockLists
@@ -61,15 +61,15 @@ _OPERATORS = Operators(BlockSparse())
 
 def block_sparse_attention(
     q: ArrayT,
-    k: Any,
-    v: Any,
-    block_mask: Any,
+    k: ArrayLike,
+    v: ArrayLike,
+    block_mask: ArrayLike,
     causal: bool = False,
     *,
     block: int | tuple[int, int] = (128, 128),
     scale: float | None = None,
     return_lse: bool = False,
-    out: Any = None,
+    out: ArrayT | None = None,
 ) -> ArrayT | Any:
     """Compute `attention` in which queries see only the blocks of keys that `block_mask` marks.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from cute.kernels.arrays import ArrayT
+from cute.kernels.arrays import ArrayLike, ArrayT
 from cute.kernels.fmha import arguments, checks
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
@@ -36,21 +36,21 @@ _OPERATORS = Operators(Dense())
 
 def attention(
     q: ArrayT,
-    k: Any,
-    v: Any,
+    k: ArrayLike,
+    v: ArrayLike,
     causal: bool = False,
     *,
     scale: float | None = None,
     window: Window = None,
     align_ends: bool = False,
-    query_starts: Any = None,
-    query_lengths: Any = None,
-    key_starts: Any = None,
-    key_lengths: Any = None,
+    query_starts: ArrayLike | None = None,
+    query_lengths: ArrayLike | None = None,
+    key_starts: ArrayLike | None = None,
+    key_lengths: ArrayLike | None = None,
     softcap: float | None = None,
-    sinks: Any = None,
-    mask: Any = None,
-    bias: Any = None,
+    sinks: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
     dropout: float = 0.0,
@@ -61,7 +61,7 @@ def attention(
     batch_invariant: bool = False,
     deterministic: bool = True,
     return_lse: bool = False,
-    out: Any = None,
+    out: ArrayT | None = None,
 ) -> ArrayT | Any:
     """Compute ``softmax(scale * q @ k.mT) @ v``, as PyTorch's `scaled_dot_product_attention`.
 

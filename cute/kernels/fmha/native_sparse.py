@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import cute
-from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.fmha import arguments, checks, config, decoding
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
@@ -75,15 +75,15 @@ _OPERATORS = Operators(NativeSparse())
 
 def native_sparse_attention(
     q: ArrayT,
-    k: Any,
-    v: Any,
-    block_indices: Any,
+    k: ArrayLike,
+    v: ArrayLike,
+    block_indices: ArrayLike,
     causal: bool = True,
     *,
     block: int = 64,
     scale: float | None = None,
     return_lse: bool = False,
-    out: Any = None,
+    out: ArrayT | None = None,
 ) -> ArrayT | Any:
     """Compute `attention` in which each query sees only the blocks of keys that it has selected.
 

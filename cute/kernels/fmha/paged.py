@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cute
-from cute.kernels.arrays import ArrayT, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, check_rank, check_shape, check_type
 from cute.kernels.fmha import arguments, checks
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
@@ -87,16 +87,16 @@ _OPERATORS = Operators(PagedVariation())
 
 def paged_attention(
     q: ArrayT,
-    k_cache: Any,
-    v_cache: Any,
-    block_table: Any,
-    seq_lens: Any,
+    k_cache: ArrayLike,
+    v_cache: ArrayLike,
+    block_table: ArrayLike,
+    seq_lens: ArrayLike,
     causal: bool = True,
     *,
     scale: float | None = None,
     window: Window = None,
     softcap: float | None = None,
-    sinks: Any = None,
+    sinks: ArrayLike | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
     q_scale: float | None = None,
@@ -104,7 +104,7 @@ def paged_attention(
     v_scale: float | None = None,
     batch_invariant: bool = False,
     return_lse: bool = False,
-    out: Any = None,
+    out: ArrayT | None = None,
 ) -> ArrayT | Any:
     """Compute `attention` on a paged cache. The position of a request's last query is its last key.
 

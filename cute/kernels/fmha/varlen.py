@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cute
-from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.fmha import arguments, checks, config
 from cute.kernels.fmha.arguments import Given
 from cute.kernels.fmha.config import Config
@@ -73,17 +73,17 @@ _OPERATORS = Operators(Varlen())
 
 def attention_varlen(
     q: ArrayT,
-    k: Any,
-    v: Any,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
+    k: ArrayLike,
+    v: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
     causal: bool = False,
     *,
     scale: float | None = None,
     window: Window = None,
     align_ends: bool = True,
     softcap: float | None = None,
-    sinks: Any = None,
+    sinks: ArrayLike | None = None,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
     dropout: float = 0.0,
@@ -93,7 +93,7 @@ def attention_varlen(
     v_scale: float | None = None,
     deterministic: bool = True,
     return_lse: bool = False,
-    out: Any = None,
+    out: ArrayT | None = None,
 ) -> ArrayT | Any:
     """Compute `attention` within each of several sequences that are packed end to end.
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
-from cute.kernels.arrays import VECTOR_BYTES, ArrayT, Result, check_shape, check_type
+from cute.kernels.arrays import VECTOR_BYTES, ArrayLike, ArrayT, Result, check_shape, check_type
 from cute.kernels.layers.gated_linear import checked_activation
 from cute.kernels.layers.tiling import FLOATS
 from cute.kernels.matmul.activations import WITH_DERIVATIVES
@@ -164,14 +164,14 @@ _gemv = Operator(
 
 def gemv(
     x: ArrayT,
-    weight: Any,
-    bias: Any = None,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
     *,
-    norm_weight: Any = None,
+    norm_weight: ArrayLike | None = None,
     eps: float = 1e-6,
     activation: str | None = None,
-    up_weight: Any = None,
-    residual: Any = None,
+    up_weight: ArrayLike | None = None,
+    residual: ArrayLike | None = None,
 ) -> ArrayT:
     """Apply a linear layer to at most four tokens, with the steps before and after it.
 

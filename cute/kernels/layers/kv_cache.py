@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import cute
 from cute import tile
-from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, Result, check_rank, check_shape, check_type
 from cute.kernels.layers.tiling import FLOATS, INDICES, Tiling, heads_spec, heads_tiling
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.launching import launcher, spec_of
@@ -85,7 +83,13 @@ _append = Operator(
 
 
 def append_kv(
-    k: Any, v: Any, k_cache: Any, v_cache: Any, lengths: Any, *, page_table: Any = None
+    k: ArrayLike,
+    v: ArrayLike,
+    k_cache: ArrayLike,
+    v_cache: ArrayLike,
+    lengths: ArrayLike,
+    *,
+    page_table: ArrayLike | None = None,
 ) -> None:
     """Write new keys and values after those that a cache holds, in one launch.
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import ArrayT, Result, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_type
 from cute.kernels.layers.gated import swiglu
 from cute.kernels.layers.tiling import FLOATS, Tiling
 from cute.kernels.matmul.grouped import grouped_gemm
@@ -106,13 +106,13 @@ def _check_shapes(**given: Any) -> None:
 
 def moe(
     x: ArrayT,
-    gate_up: Any,
-    down: Any,
-    experts: Any,
-    weights: Any,
+    gate_up: ArrayLike,
+    down: ArrayLike,
+    experts: ArrayT,
+    weights: ArrayT,
     *,
-    gate_up_bias: Any = None,
-    down_bias: Any = None,
+    gate_up_bias: ArrayLike | None = None,
+    down_bias: ArrayLike | None = None,
     activation: Callable[[Any, Any], Any] = swiglu,
     interleaved: bool = False,
 ) -> ArrayT:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import arch, tile
-from cute.kernels.arrays import Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, Result, check_rank, check_shape, check_type
 from cute.kernels.layers.gemv import GemvConfig, check_tokens, part_of, products, start_early
 from cute.kernels.layers.tiling import FLOATS, INDICES
 from cute.kernels.matmul.checks import check_broadcasts
@@ -148,16 +148,16 @@ _qkv_gemv = Operator(
 
 
 def qkv_gemv(
-    x: Any,
+    x: ArrayLike,
     weights: Sequence[Any],
     out: Sequence[Any],
     *,
     biases: Sequence[Any] = (None, None, None),
-    norm_weight: Any = None,
+    norm_weight: ArrayLike | None = None,
     eps: float = 1e-6,
-    cos: Any = None,
-    sin: Any = None,
-    lengths: Any = None,
+    cos: ArrayLike | None = None,
+    sin: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
 ) -> None:
     """Normalize one token of each sequence, project it, apply RoPE, and append it to a cache.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.layers.tiling import FLOATS, Tiling, heads_spec, heads_tiling
 from cute.kernels.matmul.checks import check_broadcasts
 from cute.kernels.operators import Launch, Operator
@@ -102,7 +102,7 @@ rotate: Operator = Operator(
 )
 
 
-def rope(x: ArrayT, cos: Any, sin: Any, *, interleaved: bool = False) -> ArrayT:
+def rope(x: ArrayT, cos: ArrayLike, sin: ArrayLike, *, interleaved: bool = False) -> ArrayT:
     """Rotate pairs of elements of each head: the rotary position embedding.
 
     Args:

@@ -6,7 +6,7 @@ from typing import Any
 
 import cute
 from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainloop_operand
-from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_rank, check_shape, check_type
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.dense import name_of_type
@@ -77,7 +77,13 @@ _OPERATOR = Operator(
 
 
 def block_scaled_gemm(
-    a: ArrayT, b: Any, scale_a: Any, scale_b: Any, *, group_sizes: Any = None, out_dtype: Any = None
+    a: ArrayT,
+    b: ArrayLike,
+    scale_a: ArrayLike,
+    scale_b: ArrayLike,
+    *,
+    group_sizes: ArrayLike | None = None,
+    out_dtype: Any = None,
 ) -> ArrayT:
     """Multiply fp8 matrices that are scaled in blocks, as DeepSeek-V3's are.
 

@@ -9,7 +9,15 @@ from typing import Any
 import cute
 from cute import arch, tile
 from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import (
+    HALF_TYPES,
+    ArrayLike,
+    ArrayT,
+    Result,
+    check_rank,
+    check_shape,
+    check_type,
+)
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.heuristics import GemmKind, Problem
@@ -112,7 +120,9 @@ _OPERATOR = Operator(
 )
 
 
-def block_sparse_gemm(a: ArrayT, b: Any, mask: Any, block: tuple[int, int] = (128, 128)) -> ArrayT:
+def block_sparse_gemm(
+    a: ArrayT, b: ArrayLike, mask: ArrayLike, block: tuple[int, int] = (128, 128)
+) -> ArrayT:
     """Compute ``a @ b``, where the blocks of `a` that a mask leaves out are zero and are not read.
 
     For a sparse `b`, multiply the transposes: ``block_sparse_gemm(b.T, a.T, mask.T).T``.

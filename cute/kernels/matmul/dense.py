@@ -10,7 +10,7 @@ from typing import Any
 import cute
 from cute.isa.target import Feature
 from cute.kernels.array_specs import direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank
+from cute.kernels.arrays import HALF_TYPES, ArrayLike, ArrayT, Result, check_rank
 from cute.kernels.matmul import activations, checks, microscaling
 from cute.kernels.matmul.checks import FLOATS, FP8
 from cute.kernels.matmul.config import Config
@@ -240,10 +240,10 @@ def _is_one_matrix(a: Any, b: Any, out: Any, bias: Any, scale_a: Any, scale_b: A
 
 def gemm(
     a: ArrayT,
-    b: Any,
-    out: Any = None,
+    b: ArrayLike,
+    out: ArrayT | None = None,
     *,
-    bias: Any = None,
+    bias: ArrayLike | None = None,
     activation: str | Callable[[Tile], Tile] | None = None,
     scale_a: Any = None,
     scale_b: Any = None,

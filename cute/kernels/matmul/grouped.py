@@ -9,7 +9,15 @@ from typing import Any
 import cute
 from cute import arch, tile
 from cute.kernels.array_specs import Argument, ArraySpec, direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import (
+    HALF_TYPES,
+    ArrayLike,
+    ArrayT,
+    Result,
+    check_rank,
+    check_shape,
+    check_type,
+)
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.grouped_gradient import transposed_grouped_gemm
@@ -145,7 +153,7 @@ _OPERATOR = Operator(
 )
 
 
-def grouped_gemm(a: ArrayT, b: Any, group_sizes: Any) -> ArrayT:
+def grouped_gemm(a: ArrayT, b: ArrayLike, group_sizes: ArrayLike) -> ArrayT:
     """Multiply consecutive groups of rows by a matrix each, as the experts of an MoE layer do.
 
     The first ``group_sizes[0]`` rows of `a` are multiplied by ``b[0]``, the next ones by ``b[1]``,

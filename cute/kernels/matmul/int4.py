@@ -11,7 +11,15 @@ from typing import Any, NamedTuple
 import cute
 from cute import arch, tile
 from cute.kernels.array_specs import ArraySpec, direct_operand, mainloop_operand
-from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_rank, check_shape, check_type
+from cute.kernels.arrays import (
+    HALF_TYPES,
+    ArrayLike,
+    ArrayT,
+    Result,
+    check_rank,
+    check_shape,
+    check_type,
+)
 from cute.kernels.matmul import activations, checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.heuristics import GemmKind, Problem
@@ -300,7 +308,7 @@ _GEMM = Operator(
 
 
 def pack_int4(
-    weights: Any, group_size: int = 128, *, zero_points: bool = False
+    weights: ArrayLike, group_size: int = 128, *, zero_points: bool = False
 ) -> Int4Weights | ZeroPointInt4Weights:
     """Quantize a matrix of weights to 4 bits, for `gemm_int4`.
 
@@ -328,7 +336,7 @@ def gemm_int4(
     a: ArrayT,
     weights: Int4Weights | ZeroPointInt4Weights,
     *,
-    bias: Any = None,
+    bias: ArrayLike | None = None,
     activation: str | Callable[[Tile], Tile] | None = None,
 ) -> ArrayT:
     """Compute ``activation(a @ weights + bias)`` with 4-bit weights (W4A16).

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cute
-from cute.kernels.arrays import ArrayT, Result, check_shape
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_shape
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.options import real
 from cute.kernels.rows import norms
@@ -77,7 +77,7 @@ _forward = Operator(
 
 
 def add_rmsnorm(
-    x: ArrayT, residual: Any, weight: Any = None, *, eps: float = 1e-6
+    x: ArrayT, residual: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6
 ) -> tuple[ArrayT, ArrayT]:
     """Add `x` to a residual stream, and normalize the sum as `rmsnorm` does.
 
