@@ -131,9 +131,12 @@ __all__ = [*core.__all__, *_errors, *typing.__all__, *_MODULE_OF, *_PACKAGES, "c
 if _TYPE_CHECKING:
     from cute import amdgpu as amdgpu
     from cute import arch, kernels, math, nvgpu, pipeline, pytorch, runtime, testing, utils  # noqa: F401
+    from cute import compat as compat
+    from cute import explain as explain
     from cute import export as export
     from cute import jax as jax
     from cute import tile as tile
+    from cute import transformers as transformers
     from cute.algorithm import *  # noqa: F403
     from cute.atom import *  # noqa: F403
     from cute.autotune.decorator import autotune as autotune
