@@ -162,8 +162,7 @@ def load(folder: str | os.PathLike[str], name: str) -> LoadedFunction:
         A function to call as the compiled one was called.
 
     Raises:
-        FileNotFoundError: If the folder has no such bundle.
-        ArgumentError: If the bundle is damaged, or was saved without a shared library.
+        ArgumentError: If the bundle is missing or damaged, or was saved without a shared library.
         ArchitectureError: If it is for another platform, or for none of this machine's GPUs.
     """
     manifest, files = BundleStore(folder, name).read()

@@ -29,11 +29,13 @@ def save(
         compiled: A compiled function, or a list of them that have the same run-time parameters.
             They may differ in architecture, in device, and in the types, shapes, strides and
             alignments of their tensors. A call runs the most specific one that takes its tensors.
-            A dict has such a list for each device, such as "cuda" and "cpu".
+            To include several devices, pass a dict of such lists, with keys such as "cuda" and
+            "cpu".
         folder: Where the files go. It is created if need be.
         name: The stem of the files and of the native symbols.
-        device: "cuda", "rocm" or "cpu", for all the functions. By default one has GPU code if a
-            `GPUArch` was named or its arguments were CUDA or fake tensors, and CPU code otherwise.
+        device: "cuda", "rocm" or "cpu", for all the functions. By default a function has GPU code
+            if a `GPUArch` was named or its arguments were CUDA or fake tensors, and CPU code
+            otherwise.
         shared_library: With False no C compiler is needed, but `load` cannot open the bundle.
 
     Returns:

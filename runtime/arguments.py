@@ -263,7 +263,7 @@ def sym_int(width: int = 32, *, divisibility: int = 1, symbol: str | None = None
     Args:
         width: Its width in bits, 32 or 64.
         divisibility: A number that always divides it.
-        symbol: Its name in errors. Extents that have one name must be equal at each call.
+        symbol: Its name in errors. Extents with the same name must be equal at each call.
 
     Returns:
         The symbolic integer. Arithmetic on it, such as ``n // 2``, gives another.

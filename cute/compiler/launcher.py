@@ -81,8 +81,8 @@ class KernelLauncher:
                 it ends, and must call `griddepcontrol_wait` before it uses global memory.
             cooperative: Run all the blocks at once, so that they can wait for each other. The GPU
                 refuses the launch if they do not fit.
-            swizzle: Run the blocks in bands of this many along x, each band through every y, so
-                that those which run together share more of L2.
+            swizzle: Run the blocks in groups of this many along x, finishing all y for one group
+                before the next. This improves reuse in L2.
             persistent: Start only as many blocks as fit on the arrays' GPU, or on this many
                 multiprocessors. Each runs the kernel for several blocks of the grid. Neither this
                 nor `swizzle` changes what `block_idx` and `grid_dim` mean.

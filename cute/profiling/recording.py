@@ -41,7 +41,8 @@ def profile(
         max_events: How many events each warp records. Later ones are left out.
 
     Returns:
-        The events of each kernel. Of a kernel that is launched several times, those of the last.
+        The events of each kernel. If a kernel is launched several times, only its last launch is
+        recorded.
 
     Raises:
         ArgumentError: If no argument is an array, or if the block records no event.

@@ -58,17 +58,19 @@ def gemm(
             formats it is (M, K / 32). It can have any type of float.
         scale_b: The same for `b`: (K / 32, N) for MX formats, and (K / 128, N / 128) for blocks of
             128 by 128.
-        metadata: With this, `a` is 2:4 sparse, and has only its K / 2 stored columns. Each 16-bit
-            integer of this (M, K / 16) tile has the places of eight, in two bits each, low bits
-            first. A place counts within a group of four columns, and the two of a group increase.
-        warps: Among how many warps to split the rows, and among how many the columns.
+        metadata: For a 2:4 sparse `a` of shape (M, K / 2), a tile of (M, K / 16) 16-bit integers.
+            Each holds the positions of eight elements of `a`, in two bits each, low bits first. A
+            position is an index into a group of four columns, and a group's two positions must be
+            in increasing order.
+        warps: The arrangement of the block's warps over the result, as (rows, columns).
 
     Returns:
         A tile of (..., M, N), with the type of `acc`.
 
     Raises:
         LayoutError: If the shapes do not match.
-        ArgumentError: If the types cannot be multiplied, or not be summed in that of `acc`.
+        ArgumentError: If the types cannot be multiplied, or cannot be accumulated in the type of
+            `acc`.
 
     Example:
         ``acc = tile.gemm(a, b.T, acc, scale_a=a_scales, scale_b=b_scales.T)``

@@ -331,21 +331,21 @@ def load(
 
     Args:
         source: A tensor in global or shared memory, or a `SharedTile`.
-        at: The coordinates of the first element, one for each mode; by default, zeros. A tile of
-            integers in place of a coordinate gathers: it gives each element's coordinate in that
-            mode. A one-dimensional index tile lies along that mode's extent, if it has one. Other
-            index tiles broadcast to the result, which may then have more axes than `source` has
-            modes.
-        shape: A compile-time extent for each of the last modes, or None for a mode that `at` only
-            selects from. By default it is the shape of the index tiles, if they give every axis,
-            and otherwise that of `source`.
+        at: The coordinates of the first element, one for each mode; by default, zeros. To gather,
+            pass a tile of integers as a coordinate: it gives each element's index in that mode. A
+            one-dimensional index tile runs along the result's axis for that mode, if there is one.
+            Other index tiles broadcast to the result, which may then have more axes than `source`
+            has modes.
+        shape: A compile-time extent for each of the last modes, or None to take a single index of
+            that mode. By default it is the shape of the index tiles, if they give every axis, and
+            otherwise that of `source`.
         mask: A Boolean tile that broadcasts to `shape`. Only elements where it is true are read.
         end: An integer or None for each mode. The tensor is treated as ending there, as at the end
             of one sequence in a packed batch. Unlike a mask, this keeps TMA and vector accesses. In
             a mode that has a bound, a tile that starts below 0 is wholly outside.
         fill: The scalar for elements that are outside `source` or masked.
-        evict_first: The data is not needed again, so TMA lets it leave L2 first.
-        prefetch: With False, a load in a pipelined loop stays in its place, and goes straight to
+        evict_first: Hint that the data is read only once. A TMA load then evicts it from L2 first.
+        prefetch: If False, a pipelined loop does not start this load early, and it goes straight to
             registers. That suits a small table that is in L1.
 
     Returns:
@@ -430,7 +430,8 @@ def store(
         shape: The region's extents, as for `load`; by default, those of `x`.
         mask: A Boolean tile that broadcasts to `shape`. Only elements where it is true are written.
         end: Where the tensor is treated as ending, as for `load`.
-        evict_first: The data is not needed again soon, so TMA lets it leave L2 first.
+        evict_first: Hint that the data is not needed soon. A TMA store then evicts it from L2
+            first.
 
     Raises:
         ArgumentError: If `x` is a tile of another element type.
@@ -452,8 +453,8 @@ def store(
 def aligned(tensor: Tensor) -> Tensor:
     """Promise that the rows of a tensor start and end on 16-byte boundaries.
 
-    Vector accesses and TMA need this to be known. A plain call finds it out by itself, so this is
-    for `cute.compile`. Call it in host code, where each call checks it.
+    Vector accesses and TMA need this alignment. A direct call detects it, so you need this function
+    only with `cute.compile`. Call it in host code, where each call checks it.
 
     Args:
         tensor: A tensor, whose rows lie along its mode of stride 1.

@@ -126,8 +126,8 @@ def all_gather(x: Tile) -> Tile:
         x: This block's tile.
 
     Returns:
-        The tiles of all the blocks, by their ranks along a new first axis. With no cluster it is
-        ``x[None]``.
+        The tiles of all the blocks, stacked along a new first axis in rank order. With no cluster
+        it is ``x[None]``.
     """
     x = _value(x, "`x`")
     blocks = prod(current().scope.function.cluster or ())
@@ -265,7 +265,7 @@ def from_threads(
 
     Raises:
         LayoutError: If `layout` does not distribute the tile over the block's threads, or gives
-            each another number of values.
+            each thread a different number of values than `values` has.
     """
     values = values.load() if isinstance(values, Tensor) else values
     if not isinstance(values, TensorSSA):

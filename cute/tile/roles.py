@@ -42,9 +42,9 @@ def role(name: str, warps: int = 4, *, registers: int | None = None, stages: int
     Args:
         name: An identifier. The statements that give the same name share their warps.
         warps: How many warps to add to the block for this role: a multiple of 4.
-        registers: The registers of each of its threads: a multiple of 8. By default, the roles
-            that give none and the block's own threads get equal numbers.
-        stages: How many buffers each tile has that passes from this role to another, or to it.
+        registers: The number of registers per thread, a multiple of 8. By default, the remaining
+            registers are divided equally among the other roles and the block's own threads.
+        stages: The number of buffers for each tile that this role exchanges with another.
 
     Returns:
         A context manager.

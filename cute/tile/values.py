@@ -223,8 +223,8 @@ class Tile(Handle, Operators, holds=TileType):
     def to(self, dtype: DType) -> Tile:
         """Convert each element to another type.
 
-        16-bit floats that are widened again after a reduction stay narrow meanwhile, in half the
-        registers.
+        If you convert a 16-bit tile to `Float32` both before and after a reduction, it is kept in
+        16 bits in between, which halves its registers.
 
         Args:
             dtype: The new element type. A result of 4 bits is packed along the last axis whose
@@ -371,7 +371,7 @@ class Tile(Handle, Operators, holds=TileType):
         """Permute the axes, as `numpy.transpose` does.
 
         Args:
-            *order: Every axis of this tile, in its new place. By default the axes are reversed.
+            *order: A permutation of the axes. By default the axes are reversed.
 
         Returns:
             A tile whose axis `i` is axis ``order[i]`` of this one.
