@@ -40,10 +40,10 @@ def test_a_ragged_gemm_with_any_strides(checked, change):
 
 def test_a_gemm_by_each_thread_with_fewer_rows_than_a_swizzle_spans(checked):
     def kernel(a, b, c):
-        tile.store(c, tile.load(a, (0, 0), (2, 64)) @ tile.load(b, (0, 0), (2, 64)).T, (0, 0))
+        tile.store(c, tile.load(a, (0, 0), (8, 64)) @ tile.load(b, (0, 0), (2, 64)).T, (0, 0))
 
-    a, b = np.random.default_rng(0).integers(-3, 4, (2, 2, 64)).astype(np.float32)
-    compiled(kernel, a, b, c := np.zeros((2, 2), np.float32), arch="gfx942", aligned=False)(a, b, c)
+    a, b = np.split(np.random.default_rng(0).integers(-3, 4, (10, 64), np.int32), [8])
+    compiled(kernel, a, b, c := np.zeros((8, 2), np.int32), arch="gfx942", aligned=False)(a, b, c)
     assert np.array_equal(c, a @ b.T)
 
 
