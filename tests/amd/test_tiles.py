@@ -38,6 +38,7 @@ def test_a_ragged_gemm_with_any_strides(checked, change):
     assert "isa.buffer_load" in function.mlir and np.array_equal(c, a @ b)
 
 
+@pytest.mark.slow
 def test_a_gemm_by_each_thread_with_fewer_rows_than_a_swizzle_spans(checked):
     def kernel(a, b, c):
         tile.store(c, tile.load(a, (0, 0), (8, 64)) @ tile.load(b, (0, 0), (2, 64)).T, (0, 0))
@@ -45,6 +46,17 @@ def test_a_gemm_by_each_thread_with_fewer_rows_than_a_swizzle_spans(checked):
     a, b = np.split(np.random.default_rng(0).integers(-3, 4, (10, 64), np.int32), [8])
     compiled(kernel, a, b, c := np.zeros((8, 2), np.int32), arch="gfx942", aligned=False)(a, b, c)
     assert np.array_equal(c, a @ b.T)
+
+
+@pytest.mark.slow
+def test_a_16_bit_accumulator_gets_mfmas_and_is_rounded_once(checked):
+    def kernel(a, c):
+        x, acc = tile.load(a, (0, 0), (32, 32)), tile.full((32, 32), 2048, cute.Float16)
+        tile.store(c, tile.gemm(x, x, acc, warps=(2, 1)), (0, 0))
+
+    a, c = np.ones((2, 32, 32), np.float16)
+    (function := compiled(kernel, a, c, arch="gfx942"))(a, c)
+    assert (c == 2080).all() and "mfma" in function.mlir
 
 
 def test_a_persistent_kernel_that_needs_no_lds(checked):

@@ -13,7 +13,7 @@ from cute.isa.mma import MmaRecord
 from cute.isa.target import Target
 from cute.tile.backend import CopyEngine, Pass
 from cute.tile.backends.amd import buffer_loads
-from cute.tile.backends.amd.mfma import interleave_mfma, keep_a_in_registers
+from cute.tile.backends.amd.mfma import interleave_mfma, keep_a_in_registers, widen_accumulators
 from cute.tile.backends.amd.prefetching import copy_through_registers
 from cute.tile.ir.register_layout import Shape
 from cute.tile.ir.shared_layout import SharedLayout
@@ -31,6 +31,7 @@ from cute.tile.passes.select_mma import select_mma
 
 _PASSES = (
     canonicalize,
+    widen_accumulators,
     pad_extents,
     select_mma,
     keep_a_in_registers,

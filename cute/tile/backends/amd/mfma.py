@@ -1,10 +1,11 @@
-"""The passes that fit MFMAs to their operands: keep-a-in-registers and interleave-mfma."""
+"""The passes for MFMAs: widen-accumulators, keep-a-in-registers and interleave-mfma."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from math import gcd
 
+from cute.core.numeric import BFloat16, Float16, Float32
 from cute.core.swizzle import Swizzle
 from cute.dialects.ir.builder import current
 from cute.isa.amd.mma import Mfma
@@ -12,8 +13,9 @@ from cute.tile.analysis import views
 from cute.tile.analysis.mma_tiling import K_AXES, tiling_of
 from cute.tile.analysis.slices import backward_slice
 from cute.tile.backend import TileBackend
+from cute.tile.ir.editing import InsertionPoint, arguments_of, redefine
 from cute.tile.ir.graph import LOOPS, Kernel, Node, Var
-from cute.tile.ir.types import buffer
+from cute.tile.ir.types import TileType, buffer
 
 _OPERAND_BYTES = 8
 """What a lane holds of A or B for one MFMA. `ds_read_b64` serves 16 lanes at a time."""
@@ -23,6 +25,17 @@ _SHARE_OF_REGISTERS = 3
 
 def _mfmas(kernel: Kernel) -> list[Node]:
     return [each for each in kernel.ops("tile.mma") if each["atom"]]
+
+
+def widen_accumulators(kernel: Kernel, backend: TileBackend) -> None:
+    """Let each GEMM with a 16-bit accumulator sum in f32, as MFMAs must, and round its result."""
+    for gemm in kernel.ops("tile.gemm"):
+        narrow, wide = gemm.result.kind, TileType(Float32, gemm.result.shape)
+        if narrow.dtype in (Float16, BFloat16):
+            at = InsertionPoint.before(gemm)
+            acc = at.add("tile.pointwise", wide, function="convert", a=gemm["acc"]).result
+            total = at.add("tile.gemm", wide, **arguments_of(gemm) | {"acc": acc}).result
+            redefine(gemm, "tile.pointwise", function="convert", a=total)
 
 
 def keep_a_in_registers(kernel: Kernel, backend: TileBackend) -> None:
