@@ -682,6 +682,7 @@ class Program:
         if self.chance(0.25):
             first = self.cast(self.tile(shape, total), total, -99, 99)
         self.line(f"{(acc := self.name('acc'))} = {first}")
+        start = len(self.lines) - 1
         with self.loop_body() as outer:
             if self.chance(0.15):
                 with self.loop_body() as inner:
@@ -691,6 +692,8 @@ class Program:
                 inner, (text, magnitude) = 1, self.gemm_call(shape, dtype, depth, acc)
                 self.line(f"{acc} = {text}")
         magnitude = magnitude * outer * inner + 99
+        if total == "Float16" and magnitude > LIMITS[total][1]:  # Its sums would be rounded.
+            self.lines[start] += f".to({(total := 'Float32')})"
         return self.let(acc, shape, total, -magnitude, magnitude)
 
     def variable(self, shape, dtype):

@@ -11,8 +11,10 @@ from typing import NamedTuple
 from cute.tile.analysis import views
 from cute.tile.ir.graph import Block, Kernel, Node, Var
 
-COMPUTE, LOAD, EVERY_ROLE = "compute", "load", "all"
-RESERVED_NAMES = (COMPUTE, LOAD, "mma", EVERY_ROLE)
+COMPUTE, LOAD, MMA, EVERY_ROLE = "compute", "load", "mma", "all"
+SCALES = "mma.scales"
+"""No user's role can have this name, as it is no identifier."""
+RESERVED_NAMES = (COMPUTE, LOAD, MMA, EVERY_ROLE)
 REQUEST = "requested_role"
 """The attribute that tracing gives the ops inside `tile.role`. Only assign-roles reads it."""
 

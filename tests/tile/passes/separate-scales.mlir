@@ -8,7 +8,7 @@
 // ROLES-COUNT-2: "tile.store_scales"
 // ROLES-NEXT: "tile.proxy_fence"
 // ROLES-NEXT: "tile.pipeline_commit"
-// ROLES: {first_warp = 6 : i64, name = "scales"
+// ROLES: {first_warp = 6 : i64, name = "mma.scales"
 // ROLES-COUNT-2: "tile.copy_scales"
 // ROLES-NEXT: "tile.pipeline_release"{{.*}}engine = "tcgen05"
 // ROLES: "tile.async_mma"

@@ -15,7 +15,7 @@ from cute.core.tuples import round_up
 from cute.dialects.ir.builder import current
 from cute.tile.analysis import views
 from cute.tile.analysis.mma_tiling import SCALED_MODES, tiling_of
-from cute.tile.analysis.roles import EVERY_ROLE
+from cute.tile.analysis.roles import EVERY_ROLE, MMA, SCALES
 from cute.tile.analysis.slices import accumulator_chain, backward_slice
 from cute.tile.backend import TileBackend
 from cute.tile.backends.nvidia.scale_factors import pass_scales, source_of
@@ -42,10 +42,10 @@ def specialize_mma(kernel: Kernel, backend: TileBackend) -> None:
     if not mmas or kernel.launched_threads == current().target.max_block_threads:
         return
     fits_twice = sum(columns_of(each.result) for each in mmas) <= spare and mmas == everything
-    main, role = kernel.main_block.owner, _add_role(kernel, "mma")
+    main, role = kernel.main_block.owner, _add_role(kernel, MMA)
     moved: dict[Node, list[Node]] = {role: []}
     if scaled := [each for each in mmas if each["scale_a"]]:
-        moved[scales := _add_role(kernel, "scales")] = []
+        moved[scales := _add_role(kernel, SCALES)] = []
     for mma in scaled:
         kernel.reindex()
         moved[scales] += _take_stages([source_of(mma, name)[0] for name in SCALED_MODES], scales)

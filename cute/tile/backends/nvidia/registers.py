@@ -13,13 +13,13 @@ from cute.errors import ArchitectureError
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.isa.target import Feature
 from cute.tile.analysis.mma_tiling import tiling_of
-from cute.tile.analysis.roles import LOAD, user_roles
+from cute.tile.analysis.roles import LOAD, MMA, SCALES, user_roles
 from cute.tile.backend import Rules, TileBackend
 from cute.tile.ir.graph import Kernel, Node
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import when
 
-_FEWEST, _FOR_PRODUCERS, _MOST = 24, 32, 248
+_FEWEST, _FOR_PRODUCERS, _FOR_SCALES, _MOST = 24, 32, 72, 248
 _MANY_MMAS = 4
 """With so many accumulators, the last registers are worth more to the consumers."""
 _BESIDE_ACCUMULATOR = 26
@@ -47,7 +47,10 @@ def allocate_registers(kernel: Kernel, backend: TileBackend) -> None:
     # On Hopper, a kernel with mma.sync alone has small tiles, and gains more from a second block.
     target, asked = current().target, user_roles(kernel)
     has_large_tiles = wgmmas if target.has(Feature.WGMMA) else kernel.ops("tile.mma")
-    is_worthwhile = asked or (has_large_tiles and len(kernel.ops("tile.role")) == 2)
+    roles = kernel.ops("tile.role")
+    # Beside an MMA warp, the epilogue holds the whole accumulator.
+    has_mma_warp = any(each["name"] == MMA for each in roles)
+    is_worthwhile = asked or has_mma_warp or (has_large_tiles and len(roles) == 2)
     if is_worthwhile and target.has(Feature.SETMAXNREG) and kernel.threads % WARPGROUP_SIZE == 0:
         _share_out(kernel, {name: x.registers for name, x in asked.items() if x.registers})
     for mma in (each for each in wgmmas if tiling_of(each).accumulates_in_registers):
@@ -60,7 +63,11 @@ def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
         n >= _MANY_MMAS for n in Counter(x.block for x in kernel.ops("tile.mma")).values()
     )
     roles, fixed = kernel.ops("tile.role"), {LOAD: _FEWEST if is_tight else _FOR_PRODUCERS, **asked}
-    sizes = {x["name"]: round_up(x["warps"] * WARP_SIZE, WARPGROUP_SIZE) for x in roles}
+    # Blackwell's MMA warp and the warp for its scale factors are in the producer's warpgroup.
+    groups = {x: LOAD if x["name"] in (MMA, SCALES) else x["name"] for x in roles}
+    sizes = {groups[x]: round_up(x["warps"] * WARP_SIZE, WARPGROUP_SIZE) for x in roles}
+    if any(x["name"] == SCALES for x in roles):
+        fixed[LOAD] = _FOR_SCALES
     even = _even_share(kernel, threads := sum(sizes.values()))
     spare = even * threads - sum(fixed.get(name, 0) * size for name, size in sizes.items())
     sharing = sum(sizes[x] for x in sizes if x not in fixed)
@@ -73,10 +80,10 @@ def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
             f"the roles ask for {asked} registers, which leaves {max(most, 0)} for other threads",
             fix=f"ask for fewer. The average of all {threads} threads can be {even}.",
         )
-    if asked or _FOR_PRODUCERS < even < most:
+    if asked or max(fixed[LOAD], _FOR_PRODUCERS) < even < most:
         kernel.named["block_threads"] = threads
         for role in roles:
-            role.named["registers"] = fixed.get(role["name"], most)
+            role.named["registers"] = fixed.get(groups[role], most)
 
 
 def _fit(mma: Node, kernel: Kernel) -> None:
