@@ -60,7 +60,7 @@ class RowConfig(NamedTuple):
         The kernels' limits are for ptxas. For another target they would cause spills.
         """
         if self.rows > 1 or self.is_looped or not machine.target.has(Feature.PTX):
-            return self
+            return _with_bound(self, machine)
         available = machine.target.registers.per_multiprocessor
         return self._replace(min_blocks=available // (registers * self.threads))
 
@@ -87,6 +87,13 @@ class RowConfig(NamedTuple):
             min_blocks_per_mp=self.min_blocks,
             use_pdl=has_pdl(),
         )
+
+
+def _with_bound(config: RowConfig, machine: Machine) -> RowConfig:
+    """For sm_100, ptxas spills to fit more blocks, unless it is told how many will run."""
+    if not machine.target.has(Feature.TCGEN05):
+        return config
+    return config._replace(min_blocks=max(_RESIDENT_THREADS // config.threads, 1))
 
 
 def _rounded(count: int, bits: int = 2) -> int:
@@ -149,7 +156,8 @@ class ColumnSumConfig(NamedTuple):
 def persistent(config: RowConfig, machine: Machine) -> RowConfig:
     """With as many blocks as run at once."""
     blocks = max(_RESIDENT_THREADS // config.threads, 1)
-    return config._replace(grid=max(machine.multiprocessors * blocks // config.cluster, 1))
+    grid = max(machine.multiprocessors * blocks // config.cluster, 1)
+    return _with_bound(config._replace(grid=grid), machine)
 
 
 class TotalConfig(NamedTuple):
