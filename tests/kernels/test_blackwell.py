@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import layer_norm, scaled_dot_product_attention
 
 import cute
 from cute import kernels
@@ -83,31 +83,53 @@ def test_block_scaled_gemm(arch, monkeypatch, name, depth):
     assert ("tcgen05.mma.cta_group::2" in made[-1].ptx) == (arch == "sm_100a" and name != "mxfp4")
 
 
-def test_attention_and_its_gradients(no_spills):
-    q, k, v = (random(1, 1, n, 64).requires_grad_() for n in (150, 160, 160))
-    exact = scaled_dot_product_attention(q.double(), k.double(), v.double())
-    result, upstream = kernels.attention(q, k, v), random(1, 1, 150, 64)
+def assert_close_with_gradients(result, exact, inputs):
     assert_close(result, exact)
-    ours, theirs = (
-        torch.autograd.grad(x, (q, k, v), upstream.to(x.dtype)) for x in (result, exact)
-    )
+    upstream = random(*result.shape, 1)[..., 0]
+    ours, theirs = (torch.autograd.grad(x, inputs, upstream.to(x.dtype)) for x in (result, exact))
     for gradient, wanted in zip(ours, theirs, strict=True):
         assert_close(gradient, wanted.double())
 
 
+def test_attention_and_its_gradients(no_spills):
+    q, k, v = (random(1, 1, n, 64).requires_grad_() for n in (150, 160, 160))
+    exact = scaled_dot_product_attention(q.double(), k.double(), v.double())
+    assert_close_with_gradients(kernels.attention(q, k, v), exact, (q, k, v))
+
+
+def test_block_sparse_attention_with_long_heads(no_spills):
+    q, k, v = (each.requires_grad_() for each in random(3, 1, 1, 150, 256))
+    mask = torch.tensor([[True, False], [True, True]])
+    visible = mask.repeat_interleave(128, 0).repeat_interleave(128, 1)[:150, :150]
+    exact = scaled_dot_product_attention(q.double(), k.double(), v.double(), visible)
+    assert_close_with_gradients(kernels.block_sparse_attention(q, k, v, mask), exact, (q, k, v))
+
+
+@pytest.mark.parametrize("width", [1024, 131072])
+def test_layernorm_and_its_gradients(no_spills, width):
+    x = random(5, width).requires_grad_()
+    weight, bias = (each.requires_grad_() for each in random(2, width, dtype=torch.float32))
+    exact = layer_norm(x.double(), (width,), weight.double(), bias.double())
+    assert_close_with_gradients(kernels.layernorm(x, weight, bias), exact, (x, weight, bias))
+
+
 @pytest.mark.parametrize(
-    ("function", "shapes"),
-    [(kernels.gemm, [(4096, 4096)] * 2), (kernels.attention, [(2, 16, 4096, 128)] * 3)],
-    ids=["gemm", "attention"],
+    ("function", "shapes", "options"),
+    [
+        (kernels.gemm, [(4096, 4096)] * 2, {}),
+        (kernels.gemm, [(4096, 4096)] * 2, {"activation": "gelu", "out_dtype": torch.float32}),
+        (kernels.attention, [(2, 16, 4096, 128)] * 3, {}),
+    ],
+    ids=["gemm", "epilogue", "attention"],
 )
-def test_large_problems_use_tma_and_spill_nothing(arch, function, shapes):
+def test_large_problems_use_tma_and_spill_nothing(arch, function, shapes, options):
     fakes = (
         cute.runtime.make_fake_compact_tensor(
             cute.BFloat16, shape, stride_order=tuple(range(len(shape)))[::-1], assumed_align=16
         )
         for shape in shapes
     )
-    compiled = kernels.compile(function, *fakes, arch=arch)
+    compiled = kernels.compile(function, *fakes, **options, arch=arch)
     assert "cp.async.bulk.tensor" in compiled.ptx
     assert ("tcgen05.mma" in compiled.ptx) == (arch == "sm_100a") != ("mma.sync" in compiled.ptx)
     assert_no_spills(compiled)

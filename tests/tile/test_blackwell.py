@@ -48,7 +48,10 @@ def test_a_gemm_has_load_mma_and_epilogue_roles(rows, columns, launch):
     function = multiply(rows, columns, **launch)
     used = instructions(function)
     assert used["tcgen05.mma.cta_group::1"] and not used["mma.sync"] + used["tcgen05.st"]
-    assert f".reqntid {launch.get('block', 128) + 64}," in function.ptx
+    block = launch.get("block", 128)
+    shares_registers = block > 128  # Then the two extra warps are padded to a warpgroup.
+    assert f".reqntid {block + (128 if shares_registers else 64)}," in function.ptx
+    assert bool(used["setmaxnreg"]) == shares_registers
 
 
 @pytest.mark.parametrize("persistent", [2, pytest.param(False, marks=slow)])

@@ -173,6 +173,8 @@ def backward_dq(machine: Machine, head_dims: tuple[int, int]) -> Config:
         return _for_mfma(head_dims, 64, 32)
     rows = 128 if has_wgmma(machine) else 64
     config = Config(rows, _WIDTHS[0], head_dims, 2 * rows)
+    if head_dims[0] == LONG_HEAD_DIM and machine.target.has(Feature.MMA_SYNC_F8F6F4):
+        config = config._replace(threads=4 * rows)  # Warps split each row, or they would spill.
     return _fitted(machine, config, sum(head_dims), lambda n: head_dims[0] + 2 * n)
 
 
@@ -183,7 +185,8 @@ def backward_dkv(machine: Machine, head_dims: tuple[int, int]) -> Config:
     if machine.target.has(Feature.MFMA):
         return _for_mfma(head_dims, 64, 32)
     is_long = sum(head_dims) > 256
-    rows = (128 if has_wgmma(machine) else 64) // (1 + is_long)
+    has_room = machine.has_async_mma if is_long else has_wgmma(machine)
+    rows = (128 if has_room else 64) // (1 + is_long)
     config = Config(rows, _WIDTHS[0], head_dims, 2 * rows * (1 + is_long))
     return _fitted(machine, config, sum(head_dims), lambda n: sum(head_dims) + 2 * n)
 

@@ -21,7 +21,7 @@ from cute.tile.lowering.helpers import when
 
 _FEWEST, _FOR_PRODUCERS, _FOR_SCALES, _MOST = 24, 32, 72, 248
 _MANY_MMAS = 4
-"""With so many accumulators, the last registers are worth more to the consumers."""
+"""With so many accumulators in registers, the last ones are worth more to the consumers."""
 _BESIDE_ACCUMULATOR = 26
 """The registers that ptxas needs around a wgmma's own."""
 _HALVED_COLUMNS = 128
@@ -59,9 +59,9 @@ def allocate_registers(kernel: Kernel, backend: TileBackend) -> None:
 
 def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
     """Roles that have not `asked` for a number of registers get equal ones."""
-    is_tight = bool(asked) or any(
-        n >= _MANY_MMAS for n in Counter(x.block for x in kernel.ops("tile.mma")).values()
-    )
+    counts = Counter(x.block for x in kernel.ops("tile.mma")).values()
+    has_many = not current().target.has(Feature.TCGEN05) and any(n >= _MANY_MMAS for n in counts)
+    is_tight = bool(asked) or has_many
     roles, fixed = kernel.ops("tile.role"), {LOAD: _FEWEST if is_tight else _FOR_PRODUCERS, **asked}
     # Blackwell's MMA warp and the warp for its scale factors are in the producer's warpgroup.
     groups = {x: LOAD if x["name"] in (MMA, SCALES) else x["name"] for x in roles}
