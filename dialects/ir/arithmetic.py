@@ -64,7 +64,7 @@ def constant(number: Any, dtype: DType) -> Value:
 
 def value_of(x: Any, dtype: DType) -> Value:
     """Any scalar as an SSA value of `dtype`."""
-    if type(x) is int and dtype in PLAIN_INTEGERS and dtype.limits.low <= x <= dtype.limits.high:
+    if type(x) is int and (limits := PLAIN_INTEGERS.get(dtype)) and limits.low <= x <= limits.high:
         return constant(x, dtype)
     value = x.value if type(x) is dtype else dtype(x).value
     return value if isinstance(value, building.Value) else constant(value, dtype)
@@ -241,11 +241,11 @@ class _FloatEmitter(_Emitter):
 
 def apply(operator: str, dtype: DType, *operands: Any) -> Value:
     """Emit `operator`. Constants and scalars are broadcast if another operand is a vector."""
-    lanes, is_integer = None, dtype in PLAIN_INTEGERS or issubclass(dtype, Integer)
+    lanes, limits = None, dtype.limits if issubclass(dtype, Integer) else None
     for x in operands:
         if lanes is None and isinstance(x, building.Value):
             lanes = x.lanes
-    emitter = (_IntegerEmitter if is_integer else _FloatEmitter)(dtype, lanes)
+    emitter = (_IntegerEmitter if limits else _FloatEmitter)(dtype, lanes)
     if operator == "select":
         return emitter.op("select", *operands)
     if operator in _FUSED:
@@ -257,7 +257,7 @@ def apply(operator: str, dtype: DType, *operands: Any) -> Value:
             result.lane = "one"
         return result
     result = emitter.apply(operator, *operands)
-    return result.with_facts(dtype.limits) if is_integer else result
+    return result.with_facts(limits) if limits else result
 
 
 def multiply_add(dtype: DType, a: Any, b: Any, c: Value) -> Value:

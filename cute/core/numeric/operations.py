@@ -26,9 +26,9 @@ from cute.core.numeric.scalars import (
 )
 from cute.errors import CuteError, TraceError
 
-PLAIN_INTEGERS: frozenset[Any] = frozenset({Int32, Int64, Uint32, Uint64})
-"""The types of most index arithmetic, which the fast paths take."""
-_PLAIN = PLAIN_INTEGERS | {Float32}
+PLAIN_INTEGERS: dict[type, Facts] = {each: each.limits for each in (Int32, Int64, Uint32, Uint64)}
+"""The types of most index arithmetic, which the fast paths take, with their limits."""
+_PLAIN = frozenset({*PLAIN_INTEGERS, Float32})
 _ON_FLOATS = frozenset({"add", "sub", "mul", "truediv", "min", "max", *COMPARISONS})
 
 

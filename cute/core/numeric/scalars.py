@@ -88,8 +88,9 @@ class Numeric(Operators, metaclass=NumericMeta):
                 f"a {type(given).__name__} cannot be converted to {cls}",
                 fix="pass one number; convert a TensorSSA with `.to(dtype)`.",
             )
-        is_run_time = isinstance(value, RunTime)
-        return value.convert(type(given), cls) if is_run_time else cls._represent(value)
+        if isinstance(value, RunTime):
+            return value.convert(type(given), cls)
+        return cls._represent(value)
 
     @classmethod
     def _represent(cls, number: Any) -> Any:

@@ -13,7 +13,7 @@ _is_node = partial(type.__instancecheck__, ast.AST)
 
 def children(node: ast.AST) -> list[ast.AST]:
     """As `ast.iter_child_nodes`, in a third of the time, and without contexts such as `Load`."""
-    found = []
+    found: list[ast.AST] = []
     for name in node._fields:
         if type(value := getattr(node, name, None)) is list:
             found += filter(_is_node, value)
