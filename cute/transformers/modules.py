@@ -18,6 +18,19 @@ def replace_forward(module: Any, forward: Callable[..., Any]) -> None:
     """A `partial`, unlike a bound method, survives both `deepcopy` and `pickle`."""
     module.forward = partial(forward, module)
     module._cute_forward = forward
+    module._replicate_for_data_parallel = partial(_replica_of, module)
+
+
+def restore_forward(module: Any) -> None:
+    del module.forward, module._cute_forward, module._replicate_for_data_parallel
+
+
+def _replica_of(module: Any) -> Any:
+    """`DataParallel` copies a module's attributes, so its replicas would all call the original."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    if is_patched(module):
+        replace_forward(replica, module._cute_forward)
+    return replica
 
 
 def is_patched(module: Any) -> bool:
@@ -29,15 +42,15 @@ def stock(module: Any, *arguments: Any, **options: Any) -> Any:
     return type(module).forward(module, *arguments, **options)
 
 
+def has_hooks(module: Any) -> bool:
+    is_global = hooks._global_forward_hooks or hooks._global_forward_pre_hooks
+    is_forward = is_global or module._forward_hooks or module._forward_pre_hooks
+    return bool(is_forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def can_bypass(*modules: Any) -> bool:
     """Whether a fused kernel may do their work: nothing wraps them, and no hook watches them."""
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
-        return False
-    for module in modules:
-        has_hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-        if has_hooks or module._backward_pre_hooks or not is_patched(module):
-            return False
-    return True
+    return all(is_patched(module) and not has_hooks(module) for module in modules)
 
 
 def is_plain(x: Any) -> bool:

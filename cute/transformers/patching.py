@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 import cute
 from cute.transformers import attention, decoder, layers, masks
-from cute.transformers.modules import is_patched, replace_forward
+from cute.transformers.modules import is_patched, replace_forward, restore_forward
 
 AttentionInterface.register(attention.NAME, attention.attend)
 AttentionMaskInterface.register(attention.NAME, masks.make_mask)
@@ -149,6 +149,6 @@ def unpatch(model: Any) -> None:
     """
     _check_module(model)
     for module in filter(is_patched, model.modules()):
-        del module.forward, module._cute_forward
+        restore_forward(module)
         if "_cute_previous_attention" in vars(module):
             module.config._attn_implementation = vars(module).pop("_cute_previous_attention")
