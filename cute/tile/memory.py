@@ -300,9 +300,11 @@ def load(
     *,
     mask: Mask = None,
     end: Bounds = None,
+    rows: int | Integer | None = None,
     fill: Scalar = 0,
     evict_first: bool = False,
     prefetch: bool = True,
+    ahead: Sequence[int | Integer] | None = None,
 ) -> Any: ...
 @overload
 def load(
@@ -312,9 +314,11 @@ def load(
     *,
     mask: Mask = None,
     end: Bounds = None,
+    rows: int | Integer | None = None,
     fill: Scalar = 0,
     evict_first: bool = False,
     prefetch: bool = True,
+    ahead: Sequence[int | Integer] | None = None,
 ) -> Tile: ...
 def load(
     source: Tensor | SharedTile,
@@ -323,9 +327,11 @@ def load(
     *,
     mask: Mask = None,
     end: Bounds = None,
+    rows: int | Integer | None = None,
     fill: Scalar = 0,
     evict_first: bool = False,
     prefetch: bool = True,
+    ahead: Sequence[int | Integer] | None = None,
 ) -> Any:
     """Read a tile from a tensor or a `SharedTile`. Elements out of bounds are filled in.
 
@@ -343,10 +349,15 @@ def load(
         end: An integer or None for each mode. The tensor is treated as ending there, as at the end
             of one sequence in a packed batch. Unlike a mask, this keeps TMA and vector accesses. In
             a mode that has a bound, a tile that starts below 0 is wholly outside.
+        rows: Only this many of the tile's first rows are needed, and the others may hold anything.
+            If the count follows from the kernel's arguments alone, and the tile is only the
+            transposed B of GEMMs, Hopper neither loads nor multiplies most of the others.
         fill: The scalar for elements that are outside `source` or masked.
         evict_first: Hint that the data is read only once. A TMA load then evicts it from L2 first.
         prefetch: If False, a pipelined loop does not start this load early, and it goes straight to
             registers. That suits a small table that is in L1.
+        ahead: An integer for each mode. Unless all are 0, TMA also starts to bring the tile that
+            lies so much further on into L2. That hides more latency than the stages can.
 
     Returns:
         A tile with the element type of `source`, or a scalar if `shape` has no extents.
@@ -374,11 +385,34 @@ def load(
         loaded = load(data, at, shape, mask=mask, end=end, fill=byte, **hints)
         return packed(loaded, source.element_type, axis)
     dimensions, region = region_operands(source, at, shape, mask, end)
+    region["rows"] = None if rows is None else _row_count(rows)
+    region["ahead"] = None if ahead is None else _distances(source, ahead)
     is_zero = repr(numeric.python_number(fill)) in ("0", "0.0", "False")
     other = None if is_zero else value_of(fill, source.element_type)
     region |= {"fill": other, "evict_first": bool(evict_first)}
     region |= {"flags": () if prefetch else ("stays",)}
     return make("load", source.element_type, dimensions, **region).or_scalar()
+
+
+def _row_count(rows: Any) -> Any:
+    if not isinstance(rows, int | Integer):
+        raise ArgumentError(
+            f"`rows` must be an integer, not {rows!r:.80}",
+            fix="pass a count; or a `mask`, to choose single elements.",
+        )
+    return value_of(Int32(numeric.operate("min", Int64(rows), Int32.limits.high)), Int32)
+
+
+def _distances(source: Any, ahead: Any) -> Any:
+    given = as_sequence(ahead)
+    is_integers = all(isinstance(each, int | Integer) for each in given)
+    if not is_integers or len(given) != len(_extents_of(source)):
+        raise LayoutError(
+            f"`ahead` cannot be {ahead!r:.80} for {source!r}",
+            fix="give an integer for each of its modes.",
+        )
+    distances = tuple(map(leaves.as_leaf, given))
+    return pack(distances, CoordType(pretty_str(distances)))
 
 
 def store_operands(

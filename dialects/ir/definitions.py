@@ -144,7 +144,9 @@ _CUTE = {
         {"tensor": "tensor", "values": "vector"},
     ),
     "make_tensor_map": OpDefinition(
-        "Encode a tensor's TMA descriptor, in host code.", {"tensor": "tensor"}, "tensor_map"
+        "Encode a tensor's TMA descriptor, in host code. `rows` replaces its box's second extent.",
+        {"tensor": "tensor", "rows": "i32?"},
+        "tensor_map",
     ),
     "make_matrix_desc": OpDefinition(
         "The descriptor by which an MMA reads a tile of shared memory.",

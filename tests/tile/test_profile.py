@@ -71,7 +71,11 @@ def test_a_function_has_timers_only_while_it_is_profiled():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"block": 2}, "recorded no"), ({"block": -1}, "not a position"), ({"max_events": 0}, "cannot")],
+    [
+        ({"block": 2}, "recorded no"),
+        ({"block": -1}, "not a position"),
+        ({"max_events": 0}, "cannot"),
+    ],
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(cute.ArgumentError, match=message):

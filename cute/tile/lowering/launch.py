@@ -37,16 +37,16 @@ class Host:
         self.kernel, self.clusters = kernel, clusters
         self._known = dict(zip(kernel.body.arguments, arguments, strict=True))
 
-    def _value(self, var: Var) -> Value:
+    def value(self, var: Var) -> Value:
         if var not in self._known:
             builder, node = current(), var.node
-            types, operands = [x.type for x in node.results], list(map(self._value, node.operands))
+            types, operands = [x.type for x in node.results], list(map(self.value, node.operands))
             made = builder.operation(node.name, types, operands, foreign_attributes(node))
             self._known.update(zip(node.results, builder.results_of(made, types), strict=True))
         return self._known[var]
 
     def tensor(self, var: Var) -> Tensor:
-        found: Tensor = unpack(self._value(var), var.kind)
+        found: Tensor = unpack(self.value(var), var.kind)
         return found
 
 

@@ -71,7 +71,8 @@ class FragmentStore(TileOp):
     "tile.async_mma",
     {"a": "tile", "b": "tile", "acc": "tile"} | EXTRAS | _OPTIONAL,
     attributes={"atom": str, "split": tuple, "accumulate": bool},
-    decisions={"stage": int, "ping_pong": bool, "delayed_wait": bool, "cta_group": int},
+    decisions={"ping_pong": bool, "delayed_wait": bool}
+    | {"stage": int, "cta_group": int, "columns": int},
 )
 class AsyncMma(TileOp):
     """Start to compute `a @ b` in the fragment `acc`, or with `accumulate` to add it there.
@@ -81,6 +82,7 @@ class AsyncMma(TileOp):
 
     With `delayed_wait`, it is waited for one iteration later. With
     `ping_pong`, each warpgroup first waits for the `tile.ping_pong` of the one before it.
+    With `columns`, it computes only that many, and leaves the others as they are.
     """
 
     writes = ("acc",)

@@ -22,6 +22,7 @@ from cute.tile.lowering.global_memory import ThreadAccesses
 from cute.tile.lowering.helpers import picker, when
 
 _WITH_HINT = {**ATTRIBUTES, "evict_first": bool}
+_HINTS = {"rows": "i32?", "ahead": "coord?"}
 
 
 class RegionAccess(TileOp):
@@ -51,7 +52,7 @@ def follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None 
 
 @define(
     "tile.load",
-    {**OPERANDS, "fill": "any?", "window": "coord?"},
+    {**OPERANDS, "fill": "any?", "window": "coord?", **_HINTS},
     "tile",
     _WITH_HINT,
     decisions={**PADDING, "stays": bool},
@@ -60,7 +61,9 @@ class Load(RegionAccess):
     """Read a tile, with `fill` for what is outside or masked.
 
     A `window` says that its indices are those of `tile.im2col`, which an engine may not need. It
-    has the first pixel, and then the geometry of each spatial axis from the last.
+    has the first pixel, and then the geometry of each spatial axis from the last. With `rows`,
+    all but that many of the first rows may hold anything. The tile that lies `ahead` may be
+    prefetched.
     """
 
     reads = ("memory",)
@@ -90,6 +93,7 @@ class Load(RegionAccess):
         "state": "state?",
         "descriptor": "state?",
         "window": "coord?",
+        **_HINTS,
     },
     attributes=_WITH_HINT,
     decisions={

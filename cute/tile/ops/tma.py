@@ -7,10 +7,10 @@ from cute.tile.ir.definition import TileOp, define
 
 @define(
     "tile.tensor_map",
-    {"tensor": "tensor"},
+    {"tensor": "tensor", "rows": "i32?"},
     "state",
     {"order": tuple, "box": tuple, "row_bytes": int},
-    decisions={"limits": tuple, "bounded": tuple, "corners": tuple},
+    decisions={"limits": tuple, "bounded": tuple, "corners": tuple, "blocks": int},
     pure=True,
 )
 class TensorMap(TileOp):
@@ -20,6 +20,8 @@ class TensorMap(TileOp):
 
     Each of the `bounded` modes adds two more after the tensor's own, so that a copy can choose
     where that mode ends. With `corners` it is for im2col, as a `TensorMapType` is.
+
+    With `rows`, the box is just high enough for `blocks` of them to cover that many.
     """
 
 

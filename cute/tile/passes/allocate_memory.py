@@ -13,7 +13,7 @@ from cute.tile.analysis import views
 from cute.tile.analysis.effects import ByteRange, Effect, buffer_effects, completions
 from cute.tile.analysis.roles import LOAD
 from cute.tile.backend import TileBackend
-from cute.tile.ir.editing import arguments_of, erase, redefine
+from cute.tile.ir.editing import arguments_of, erase, redefine, update
 from cute.tile.ir.graph import Kernel, Node, Var
 from cute.tile.ir.shared_layout import SharedLayout
 from cute.tile.ir.types import buffer
@@ -31,21 +31,35 @@ def allocate_memory(kernel: Kernel, backend: TileBackend) -> None:
     for pipeline in kernel.ops("tile.make_pipeline"):
         if pipeline.named.pop("may_double", False):
             _double_if_free(pipeline, ends)
-    dropped = []
+    dropped, staging = list[tuple[Node, Var | None]](), dict[object, Var]()
     for node in kernel.ops("tile.alloc"):
         memory.free_before(node.position)
-        if node.get("depths") and not _choose_depth(node, memory):
-            dropped.append(node)
-        else:
-            memory.take(node, inf if node.get("permanent") else ends[node.result])
-    for node in dropped:  # With no room to stage a store, the threads make it themselves.
-        (store,) = node.result.users
+        if depths := node.get("depths"):
+            boxes = node.result.users[0].block, node.result.users[0].role, node.result.kind, depths
+            if not _choose_depth(node, memory):
+                dropped.append((node, staging.get(boxes)))
+                continue
+            staging[boxes] = node.result
+        memory.take(node, inf if node.get("permanent") else ends[node.result])
+    for node, other in dropped:
+        _drop_staging(node, other)
+    kernel.named["shared_bytes"] = memory.peak
+
+
+def _drop_staging(node: Node, other: Var | None) -> None:
+    """A store with no room for a buffer shares that of an `other` one with the same boxes.
+
+    If there is none, the threads make the store themselves.
+    """
+    (store,) = node.result.users
+    if other:
+        update(store, staging=other)
+    else:
         own = ("staging", "descriptor", "deferred", "engine")
         redefine(
             store, "tile.store", **{k: x for k, x in arguments_of(store).items() if k not in own}
         )
-        erase(node)
-    kernel.named["shared_bytes"] = memory.peak
+    erase(node)
 
 
 def _double_if_free(pipeline: Node, ends: dict[Var, float]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cute.core.numeric import DTYPES, Boolean, Int32, Int64
@@ -183,7 +184,10 @@ class Host:
 
     def _make_tensor_map(self, op: Any, operands: list[Any]) -> Handle:
         kind = from_text(str(op.result.type))
-        value = self.device.encode_tensor_map(kind, operands[0]) if self.device else c.as_pointer(0)
+        box = (kind.box[0], *(scalar(rows, Int32) for rows in operands[1:]))
+        encoded = replace(kind, box=(*box, *kind.box[len(box) :]))
+        device = self.device
+        value = device.encode_tensor_map(encoded, operands[0]) if device else c.as_pointer(0)
         return Handle(value, kind)
 
     def _launch(self, op: Any, operands: list[Any]) -> None:

@@ -30,6 +30,10 @@ class _Accumulator(NamedTuple):
     offset: int
     types: tuple[str, ...]
 
+    def is_part_of(self, other: _Accumulator) -> bool:
+        """Whether it is the start of a longer one, which can then be pinned for both."""
+        return self[:2] == other[:2] and len(self.types) < len(other.types)
+
     def partly_overlaps(self, other: _Accumulator) -> bool:
         start = max(self.offset, other.offset)
         end = min(each.offset + 4 * len(each.types) for each in (self, other))
@@ -46,7 +50,8 @@ class Accumulators:
             op: _Accumulator(at.allocation, at.offset or 0, ptx.accumulator_registers(record))
             for op, (at, record) in zip(wgmmas, accumulators_of(wgmmas, origins), strict=True)
         }
-        self._all = dict.fromkeys(self._of.values())
+        named = dict.fromkeys(self._of.values())
+        self._all = [each for each in named if not any(map(each.is_part_of, named))]
         allocations = {each.allocation for each in self._all}
         self._pins = needed_pins(kernel, origins, allocations) if wgmmas else set()
         blocks = dict.fromkeys(op.block for op in wgmmas)

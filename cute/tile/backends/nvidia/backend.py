@@ -21,6 +21,7 @@ from cute.tile.backends.nvidia import (
     deferred_stores,
     fences,
     mbarriers,
+    partial_loads,
     reductions,
     registers,
     scaled_mma,
@@ -76,6 +77,7 @@ _PASSES = (
     deferred_stores.defer_stores,
     fences.insert_fences,
     insert_barriers,
+    partial_loads.narrow_mmas,
 )
 _WITH_RULES = (
     clusters,

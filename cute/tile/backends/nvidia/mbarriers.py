@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any, NamedTuple
 
 from cute import arch
@@ -114,8 +113,7 @@ def _acquire(node: Node, gpu: Emitter) -> Value:
     state.wait(state.barriers.empty)
     if state.barriers.commits:
         return value_of(state.stage, Int32)
-    sizes = ((gpu[x["descriptor"]].has_elements, x["dst"].layout) for x in copies)
-    total = sum(select(is_loaded, prod(x.shape) * x.item, 0) for is_loaded, x in sizes)
+    total = sum(tma_loads.loaded_bytes(each, gpu) for each in copies)
     group = state.barriers.cta_group  # In a pair, the first block's barrier counts for both.
     with when(group == 1 or arch.block_idx_in_cluster() == 0), arch.elect_one():
         arch.mbarrier_arrive_and_expect_tx(state.barriers.full(state.stage), total * group)

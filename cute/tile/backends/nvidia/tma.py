@@ -18,7 +18,7 @@ from cute.tile.analysis.effects import effects_of, global_writes
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.slices import copy_host_value, program_of
 from cute.tile.backend import CopyEngine, TileBackend
-from cute.tile.backends.nvidia import im2col
+from cute.tile.backends.nvidia import im2col, partial_loads
 from cute.tile.ir.editing import InsertionPoint, update
 from cute.tile.ir.graph import Kernel, Node, Var
 from cute.tile.ir.register_layout import Coordinates, Digit, RegisterLayout, Shape, count, weighted
@@ -27,7 +27,8 @@ from cute.tile.ir.types import STATE, BufferType, buffer
 from cute.tile.lowering.emitter import Emitter
 
 SWIZZLE_ROWS = 8
-_MOST_STORED_ROWS = 16
+_STORED_BOX_BYTES = 2048
+"""Narrow boxes are higher, as each takes a wait, a fence and an instruction."""
 _OUTSIDE = -(1 << 30)
 WINDOW_END, WRAP_BYTES = 1 << 30, 1 << 34
 """TMA clips only at a descriptor's extents. So a mode with a bound gets the extent `WINDOW_END`,
@@ -94,8 +95,9 @@ def box_to_store(region: MemoryRegion) -> RegisterLayout | None:
     """How one warp holds a box of a stored tile that is all its own, and has all its lanes."""
     layout, axis, extents = region.node["layout"], region.axis or 0, [1, 1]
     lanes = tuple(digit for weight, digit in weighted(layout.threads) if weight < WARP_SIZE)
-    for digit in sorted((*lanes, *layout.values), key=lambda each: each.stride):
-        most = ROW_BYTES[-1] // region.item if digit.axis == axis else _MOST_STORED_ROWS
+    for digit in sorted((*lanes, *layout.values), key=lambda x: (x.axis != axis, x.stride)):
+        most_bytes = ROW_BYTES[-1] if digit.axis == axis else _STORED_BOX_BYTES // extents[axis]
+        most = most_bytes // region.item
         grown = digit.stride * digit.extent
         if digit.axis is not None and digit.stride == extents[digit.axis] and most % grown == 0:
             extents[digit.axis] = grown
@@ -170,6 +172,8 @@ def create_descriptors(kernel: Kernel, backend: TileBackend) -> None:
             "row_bytes": shared.row_bytes if shared.swizzle else UNIT,
             "limits": _limits(region) if any(_limits(region)) else None,
         }
+        if partial_loads.can_leave_out_rows(node):
+            arguments |= {"rows": copy_host_value(node["rows"], at, copies), "blocks": blocks}
         if (key := tuple(arguments.values())) not in made:
             made[key] = at.add("tile.tensor_map", STATE, **arguments).result
         update(node, descriptor=made[key])

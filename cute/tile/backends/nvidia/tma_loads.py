@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, product
+from functools import reduce
+from itertools import accumulate, product, zip_longest
 from math import prod
-from operator import mul
+from operator import mul, or_
 from typing import Any, NamedTuple
 
 from cute import arch
@@ -24,7 +25,7 @@ from cute.isa.nvidia import tma
 from cute.tile.analysis import views
 from cute.tile.analysis.vectorization import WORD
 from cute.tile.backend import Rules, TileBackend
-from cute.tile.backends.nvidia import im2col
+from cute.tile.backends.nvidia import im2col, partial_loads
 from cute.tile.backends.nvidia.tma import (
     WINDOW_END,
     WRAP_BYTES,
@@ -40,10 +41,14 @@ from cute.tile.lowering.launch import Host, is_empty
 
 
 class Descriptor(NamedTuple):
-    """TMA faults at the null address of an empty tensor, even for a box that is all outside it."""
+    """TMA faults at the null address of an empty tensor, even for a box that is all outside it.
+
+    If the host chooses the height of its box, that is `rows`.
+    """
 
     map: Value
     is_present: Value
+    rows: Value | None = None
 
     @property
     def has_elements(self) -> Any:
@@ -53,6 +58,10 @@ class Descriptor(NamedTuple):
 def _tensor_map(node: Node, gpu: Emitter) -> Descriptor:
     form = tma.TensorMapType(node["box"], node["row_bytes"], corners=node.get("corners", ()))
     var, kind = node["tensor"], text_of(form)
+
+    def height(host: Host) -> Value:
+        needed, blocks = scalar(host.value(node["rows"]), Int32), node["blocks"]
+        return value_of(partial_loads.box_rows(needed, node["box"][1] * blocks, blocks), Int32)
 
     def encode(host: Host) -> Any:
         # TMA cannot describe an extent of 0, and even an unused descriptor is prefetched.
@@ -70,13 +79,32 @@ def _tensor_map(node: Node, gpu: Emitter) -> Descriptor:
         view = Tensor(
             tensor.iterator, concatenate(unchecked_layout(*pairs[mode]) for mode in node["order"])
         )
-        return current().emit("cute.make_tensor_map", kind, tensor=pack(view))
+        rows = height(host) if node["rows"] else None
+        return current().emit("cute.make_tensor_map", kind, tensor=pack(view), rows=rows)
 
     def is_present(host: Host) -> Value:
         return value_of(Int32(~is_empty(host.tensor(var))), Int32)
 
     add = gpu.parameters.get
-    return Descriptor(add(node, kind, encode), add((Descriptor, var), "i32", is_present))
+    found = Descriptor(add(node, kind, encode), add((Descriptor, var), "i32", is_present))
+    return found._replace(rows=add((node,), "i32", height)) if node["rows"] else found
+
+
+def _sharers(copy: Node) -> int:
+    return prod(copy.kernel.cluster[axis] for axis in copy.get("multicast", ()))
+
+
+def _share_of_rows(copy: Node, gpu: Emitter) -> Any:
+    """How many of a tile's rows each block loads."""
+    rows = gpu[copy["descriptor"]].rows
+    return copy["dst"].layout.rows // _sharers(copy) if rows is None else scalar(rows, Int32)
+
+
+def loaded_bytes(copy: Node, gpu: Emitter) -> Any:
+    """What a load brings into each block, from all those that share it."""
+    shared, descriptor = copy["dst"].layout, gpu[copy["descriptor"]]
+    rows = _share_of_rows(copy, gpu) * _sharers(copy)
+    return select(descriptor.has_elements, rows * shared.shape[shared.axis] * shared.item, 0)
 
 
 def _clear_if_empty(node: Node, gpu: Emitter) -> None:
@@ -109,15 +137,14 @@ def _boxes(node: Node, gpu: Emitter, share: Any) -> Iterator[tuple[list[Any], li
     """For each box of this block's `share` of a load, its corner in the tile and in the tensor."""
     shared, starts = node["dst"].layout, starts_of(node, gpu)
     columns, rows = (*node["descriptor"].node["box"], 1)[:2]
-    height = shared.rows // prod(node.kernel.cluster[axis] for axis in node.get("multicast", ()))
+    height = shared.rows // _sharers(node)
+    first = share * _share_of_rows(node, gpu)
     if (axis := node.get("halved_axis")) is not None:
         starts[node["axes"].index(axis)] += arch.block_idx_in_cluster() * shared.shape[axis]
     for column, row in product(
         range(0, shared.shape[shared.axis], columns), range(0, height, rows)
     ):
-        at = [
-            column if x == shared.axis else share * height + row for x in range(len(shared.shape))
-        ]
+        at = [column if x == shared.axis else first + row for x in range(len(shared.shape))]
         if node["window"]:
             yield at, im2col.coordinates(node, gpu, starts[-1] + column, at[0])
         else:
@@ -141,15 +168,20 @@ def _load(node: Node, gpu: Emitter) -> None:
                 blocks=receivers,
                 **box_operands(node, gpu, corner),
             )
+    if node["ahead"] and not (node["window"] or node["end"]):
+        distances = [Int32(each) for each in gpu.unpacked(node["ahead"])]
+        with when(reduce(or_, (each != 0 for each in distances))):
+            prefetch(node, gpu, [distances[mode] for mode in node["descriptor"].node["order"]])
 
 
-def prefetch(node: Node, gpu: Emitter) -> None:
-    """Start to bring the tile of a load into L2."""
+def prefetch(node: Node, gpu: Emitter, distances: Sequence[Any] = ()) -> None:
+    """Start to bring the tile of a load into L2; or the one at those `distances` from it."""
     share, _ = _multicast(node.kernel.cluster, node.get("multicast", ()))
     with when(gpu[node["descriptor"]].has_elements), arch.elect_one():
         for _, corner in _boxes(node, gpu, share):
-            operands = box_operands(node, gpu, corner)
-            current().emit("isa.tma_prefetch", map=operands["map"], coord=operands["coord"])
+            moved = [a + b for a, b in zip_longest(corner, distances, fillvalue=0)]
+            operands = box_operands(node, gpu, moved)
+            current().emit("isa.tma_prefetch", **operands | {"policy": None})
 
 
 def prefetch_loads(kernel: Kernel, backend: TileBackend) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import reduce
+from operator import and_
 from typing import Any
 
 from cute import arch
@@ -20,7 +22,14 @@ from cute.isa.nvidia.targets import WARP_SIZE
 from cute.tensor import make_rmem_tensor
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.backend import Rules
-from cute.tile.backends.nvidia.tma import Tma, box_operands, box_to_store, corner_of, starts_of
+from cute.tile.backends.nvidia.tma import (
+    WINDOW_END,
+    Tma,
+    box_operands,
+    box_to_store,
+    corner_of,
+    starts_of,
+)
 from cute.tile.ir.graph import Node
 from cute.tile.lowering import shared_memory
 from cute.tile.lowering.emitter import Emitter
@@ -51,31 +60,54 @@ class Boxes:
     ) -> None:
         """One box of the tile at `starts`. Its `number` may be a run-time one, except for box 0."""
         store, first_thread = self._store, gpu.warp * WARP_SIZE
-        depth = store["staging"].kind.stages // (store.threads // WARP_SIZE)
         with when(self._layout.is_first(first_thread)):
-            stage = gpu[store["staging"]].stage(gpu.warp * depth + number % depth)
-            if max(among) >= depth or store.is_in_loop:  # An earlier box may still be in the stage.
-                follows_itself = min(among) == 0 and self.count % depth
-                arch.cp_async_bulk_wait_group(0 if follows_itself else depth - 1, read=True)
-                arch.sync_warp()
-            options = ((number == each, values) for each, values in among.items())
-            shared_memory.write(stage, self._box, gpu.thread % WARP_SIZE, *options)
-            arch.fence_view_async_shared()
-            arch.sync_warp()
+            if not (bounded := store["descriptor"].node.get("bounded")):
+                self._send(gpu, number, among, starts, commits=True)
+                return
+            # A box past a bound is skipped. It still counts as a group, for the others' waits.
             corner = corner_of(store, starts, self._corners(first_thread, number))
-            is_inside = gpu[store["descriptor"]].has_elements
-            for each in corner:
-                is_inside &= each >= 0
+            order = store["descriptor"].node["order"]
+            with when(reduce(and_, (corner[order.index(mode)] < WINDOW_END for mode in bounded))):
+                self._send(gpu, number, among, starts, commits=False)
             with arch.elect_one():
-                with when(is_inside):
-                    source = stage.pointer(0, tma.SHARED_ALIGNMENT).value
-                    given = {
-                        "operation": store.get("function", "exch"),
-                        "element": stage.dtype.short_name,
-                    }
-                    current().emit(
-                        "isa.tma_store", src=source, **box_operands(store, gpu, corner), **given
-                    )
+                arch.cp_async_bulk_commit_group()
+
+    def _send(
+        self,
+        gpu: Emitter,
+        number: Any,
+        among: dict[int, TensorSSA],
+        starts: list[Any],
+        *,
+        commits: bool,
+    ) -> None:
+        store = self._store
+        depth = store["staging"].kind.stages // (store.threads // WARP_SIZE)
+        stage = gpu[store["staging"]].stage(gpu.warp * depth + number % depth)
+        is_reused = store.is_in_loop or len(set(store["staging"].users)) > 1
+        if max(among) >= depth or is_reused:  # An earlier box may still be in the stage.
+            follows_itself = min(among) == 0 and self.count % depth
+            arch.cp_async_bulk_wait_group(0 if follows_itself else depth - 1, read=True)
+            arch.sync_warp()
+        options = ((number == each, values) for each, values in among.items())
+        shared_memory.write(stage, self._box, gpu.thread % WARP_SIZE, *options)
+        arch.fence_view_async_shared()
+        arch.sync_warp()
+        corner = corner_of(store, starts, self._corners(gpu.warp * WARP_SIZE, number))
+        is_inside = gpu[store["descriptor"]].has_elements
+        for each in corner:
+            is_inside &= each >= 0
+        with arch.elect_one():
+            with when(is_inside):
+                source = stage.pointer(0, tma.SHARED_ALIGNMENT).value
+                given = {
+                    "operation": store.get("function", "exch"),
+                    "element": stage.dtype.short_name,
+                }
+                current().emit(
+                    "isa.tma_store", src=source, **box_operands(store, gpu, corner), **given
+                )
+            if commits:
                 arch.cp_async_bulk_commit_group()
 
 

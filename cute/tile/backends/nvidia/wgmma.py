@@ -23,7 +23,7 @@ from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.nvgpu import warpgroup
 from cute.tile.analysis import views
 from cute.tile.analysis.effects import MMA_QUEUE
-from cute.tile.analysis.mma_tiling import K_AXES, tiling_of
+from cute.tile.analysis.mma_tiling import tiling_of
 from cute.tile.backend import Rules
 from cute.tile.backends.nvidia.matrices import SharedMatrix
 from cute.tile.backends.nvidia.sparse_mma import SparseAtom, metadata_words
@@ -52,7 +52,8 @@ def _descriptors(node: Node, gpu: Emitter, name: str, first_row: Any) -> tuple[s
     """An operand's major mode, and its descriptors from `first_row` on."""
     atom = tiling_of(node).atom
     assert atom
-    matrix = SharedMatrix(node, gpu, name, rows := atom.shape[1 - K_AXES[name]])
+    rows = atom.m if name == "a" else node.get("columns", atom.n)
+    matrix = SharedMatrix(node, gpu, name, rows)
     dtype = node[name].dtype
     form = matrix_format(matrix.tile, rows, dtype, matrix.major, matrix.swizzle, matrix.k_bytes)
     first = matrix.offset(first_row, 0)
@@ -99,6 +100,7 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
     b_major, b = _descriptors(node, gpu, "b", group // down % across * (n // across))
     record: Any = tiling.atom
     record = replace(record, a_in_registers=in_registers, a_major=a_major, b_major=b_major)
+    whole, record = record.n, replace(record, n=node.get("columns", record.n))
     atom: Any = (SparseAtom if record.is_sparse else MmaAtom)(MmaOp(record))
     acc = _parts(gpu[node["acc"]], rows, columns)
     words = metadata_words(node, gpu) if record.is_sparse else None
@@ -113,7 +115,8 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
         atom.set(Field.ACCUMULATE, node["accumulate"] or k > 0)
         if words:
             atom.metadata = words[k][i]
-        gemm(atom, acc(i, j), a(i, k), b(j, k), acc(i, j))
+        total = Tensor(acc(i, j).iterator, Layout(size(acc(i, j)) * record.n // whole))
+        gemm(atom, total, a(i, k), b(j, k), total)
     warpgroup.commit_group()
     chain = [each for each in node["acc"].users if each.name == "tile.async_mma"]
     if (

@@ -89,12 +89,13 @@ class _Recorder(Device):
         if contents.kind.corners:
             raise NotDescribable("it uses TMA's im2col mode")
         address, codes = _word(contents.address), tensor_map_codes(contents)
-        extents, strides = (list(map(_word, each)) for each in (contents.extents, contents.strides))
+        lists = contents.extents, contents.strides, contents.kind.box
+        extents, strides, box = (list(map(_word, each)) for each in lists)
         self._last_map = lambda steps: {
             "address": steps.operand(address),
             "extents": list(map(steps.operand, extents)),
             "strides": list(map(steps.operand, strides)),
-            "box": list(contents.kind.box),
+            "box": list(map(steps.operand, box)),
             **codes,
         }
 
