@@ -26,7 +26,7 @@ FLOP_PER_CANDIDATE = 4e12
 
 
 def neighbours(problem, machine, chosen):
-    config, split = chosen
+    config, split, _ = chosen
     changed = [config._replace(group_m=group_m) for group_m in (8, 32)]
     changed += [config._replace(evict_first=x) for x in ("", config.evict_first + "c")]
     yield from (Tiling(each, split) for each in changed)
@@ -43,7 +43,7 @@ def candidates(problem, machine, count):
     estimate = partial(heuristics.nanoseconds, problem, costs=costs_for(machine.target))
     ranked = sorted(heuristics.options(problem, machine), key=estimate)
     first = {}
-    for config, split in ranked:
+    for config, split, _ in ranked:
         first.setdefault((config, not split), Tiling(config, split))
     best = list(first.values())[:count]
     return list(dict.fromkeys([*best, *neighbours(problem, machine, best[0])]))

@@ -30,12 +30,16 @@ def matrix(device):
 def tiled(monkeypatch):
     """Sets the tiles and few multiprocessors, so that small arrays take the paths of large ones."""
 
-    def use(shape, *, transposed=False, cluster=(1, 1), multiprocessors=4, split=False):
+    def use(shape, *, transposed=False, cluster=(1, 1), multiprocessors=4, split=False, rows=0):
         def choose(problem, machine):
             few = machine._replace(multiprocessors=multiprocessors)
             config = heuristics.configured(problem.kind, few, shape, transposed, cluster)
-            splits = list(filter(None, heuristics.splits(problem, config)))
-            return Tiling(config._replace(group_m=2 * cluster[0]), splits[-1] if split else None)
+            config = config._replace(takes_rows=bool(rows), steps_ahead=2 * bool(rows))
+            splits = list(
+                filter(None, heuristics.splits(problem, Tiling(config, rows=rows).as_run))
+            )
+            config = config._replace(group_m=2 * cluster[0])
+            return Tiling(config, splits[-1] if split else None, rows)
 
         variants.clear_caches()
         monkeypatch.setattr(heuristics, "choose", choose)

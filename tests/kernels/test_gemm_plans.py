@@ -76,6 +76,7 @@ def test_large_gemms_stay_in_registers_and_asynchronous(binaries, name):
 def test_both_mmas_of_a_gated_gemm_run_into_the_next_iteration(binaries):
     gated_linear._plan(*[SQUARE_ARRAY] * 3, "silu", True, *[SQUARE_ARRAY] * 3)
     assert re.search(r"wgmma.wait_group.sync.aligned\s+2;", binaries[0].ptx)
+    assert "st.global" not in binaries[0].ptx, "TMA stores all three results, through one buffer"
     assert not re.search("serializ|[1-9]\\d* bytes spill", binaries[0].ptxas_report)
 
 
@@ -85,7 +86,7 @@ def test_linear_needs_few_binaries():
         for sizes in [(512, 2048), (4096, 4096), (4096, 14336), (128256, 4096)]
         for m in range(16, 4096, 48)
     )
-    chosen = {(config, not split) for config, split in (choose(x, HOPPER) for x in problems)}
+    chosen = {(config, not split) for config, split, _ in (choose(x, HOPPER) for x in problems)}
     assert 8 < len(chosen) <= 16
 
 
@@ -105,7 +106,7 @@ def test_other_targets(binaries, monkeypatch, arch):
     ids=str,
 )
 def test_the_heuristic_keeps_the_multiprocessors_busy(shape):
-    config, split = choose(Problem(GemmKind(cute.BFloat16), shape), HOPPER)
+    config, split, _ = choose(Problem(GemmKind(cute.BFloat16), shape), HOPPER)
     tiles = cute.size(cute.ceil_div(shape[:2], config.tile[:2]))
     whole = tiles - (split.tiles if split else 0)
     waves = cute.ceil_div(whole, 132) + (1 / split.parts if split else 0)
@@ -114,7 +115,7 @@ def test_the_heuristic_keeps_the_multiprocessors_busy(shape):
 
 @pytest.mark.parametrize(("along_k", "columns"), [("ab", 144), ("", 192)])
 def test_a_tile_ends_inside_a_panel_only_if_its_operand_runs_along_k(along_k, columns):
-    config, _ = choose(Problem(GemmKind(cute.BFloat16), (1536,) * 3, along_k=along_k), HOPPER)
+    config, *_ = choose(Problem(GemmKind(cute.BFloat16), (1536,) * 3, along_k=along_k), HOPPER)
     assert config.tile[:2] == (128, columns)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import cute
-from cute.kernels import gemm, variants
+from cute.kernels import gemm, linear, variants
 from cute.kernels.matmul import dense
 from tests.helpers import refused
 from tests.kernels.gemm_support import check, matmul_f64, only_on_a_gpu
@@ -279,3 +279,25 @@ def test_an_activation_must_keep_the_shape():
     a = torch.ones(8, 8, dtype=torch.bfloat16)
     with refused(cute.ArgumentError, "the activation is given"):
         gemm(a, a, activation=lambda x: x.sum(1))
+
+
+@pytest.mark.parametrize(
+    ("shape", "cluster", "rows", "split"),
+    [
+        ((64, 64), (1, 1), 8, False),
+        ((64, 64), (1, 1), 40, True),
+        ((128, 128), (1, 2), 88, False),
+        ((128, 128), (2, 1), 128, False),
+        ((128, 128), (1, 2), 72, True),
+        ((256, 128), (1, 2), 232, False),
+        ((256, 128), (1, 2), 48, False),
+        ((192, 192), (2, 1), 136, False),
+    ],
+    ids=str,
+)
+def test_tiles_whose_rows_are_chosen_at_run_time(matrix, tiled, shape, cluster, rows, split):
+    tiled(shape, transposed=True, cluster=cluster, rows=rows, split=split)
+    tokens = 2 * rows + 5 if cluster[0] == 1 else 5 * rows + 3
+    x, weight, residual = matrix(tokens, 328), matrix(136, 328), matrix(tokens, 136)
+    check(linear(x, weight), matmul_f64(x, weight.T))
+    check(linear(x, weight, residual=residual), matmul_f64(x, weight.T) + residual)

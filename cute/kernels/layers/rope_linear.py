@@ -52,9 +52,10 @@ def rope_gemm(
     partials: cute.Tensor | None,
     config: cute.Constexpr[Config],
     pairs: cute.Constexpr[int],
+    rows: cute.Int32 | None = None,
 ) -> None:
     epilogue = Epilogue(out, bias, transform=Rotation(cos, sin, pairs))
-    launch_gemm(Mainloop(x, transposed(weight), config), epilogue, partials)
+    launch_gemm(Mainloop(x, transposed(weight), config, rows=rows), epilogue, partials)
 
 
 def _results(x: Array, weight: Array, bias: Array | None, *_: Array) -> list[Result]:

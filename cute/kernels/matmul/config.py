@@ -12,6 +12,9 @@ class Config(NamedTuple):
     tensor cores can make narrow. Tiles are rasterized in groups of `group_m` rows, for reuse in L2.
     `blocks` blocks run on each of the `multiprocessors`. `evict_first` names those of "a", "b" and
     "c" that L2 evicts first. Unless it `is_persistent`, the GPU hands out tiles as blocks end.
+
+    If it `takes_rows`, the tile's M is only the most: each launch says how many rows a tile has.
+    With `steps_ahead`, B is prefetched into L2 that many iterations before it is loaded.
     """
 
     tile: tuple[int, int, int]
@@ -24,6 +27,8 @@ class Config(NamedTuple):
     blocks: int = 1
     evict_first: str = ""
     is_persistent: bool = True
+    takes_rows: bool = False
+    steps_ahead: int = 0
 
 
 class SplitK(NamedTuple):
@@ -34,5 +39,13 @@ class SplitK(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """If the `config` takes rows, each tile has that many `rows`."""
+
     config: Config
     split: SplitK | None = None
+    rows: int = 0
+
+    @property
+    def as_run(self) -> Config:
+        """The configuration, with the tile that this launch has."""
+        return self.config._replace(tile=(self.rows or self.config.tile[0], *self.config.tile[1:]))

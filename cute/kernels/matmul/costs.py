@@ -34,8 +34,6 @@ class Costs:
     reduction_launch_ns: float
     narrow_store_ns: float
     exposed_epilogue_ns: float
-    zero_fill_ns: float
-    """For each 128 bytes of a tile that lie past the last row of A."""
 
     data_movement_factor: float
     """The fraction of hidden data movement that still costs time, as its power lowers the clock."""
@@ -70,7 +68,6 @@ _HOPPER = Costs(
     reduction_launch_ns=1300,
     narrow_store_ns=60,
     exposed_epilogue_ns=500,
-    zero_fill_ns=4.5,
     data_movement_factor=0.1,
     unaligned_factor=2,
     transposed_store_factor=2.5,

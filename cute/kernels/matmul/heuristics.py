@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from itertools import product
 from math import gcd, isqrt, prod
@@ -11,9 +11,10 @@ from typing import NamedTuple
 import cute
 from cute import ceil_div
 from cute.isa.target import Feature
+from cute.kernels.matmul import short_list_costs
 from cute.kernels.matmul.config import Config, SplitK, Tiling
 from cute.kernels.matmul.costs import Costs, costs_for
-from cute.kernels.matmul.short_list import SHORT_LIST
+from cute.kernels.matmul.short_list import FEW_TOKENS, ROW_COUNTS, ROW_STEP, SHORT_LIST, Entry
 from cute.kernels.variants import Machine
 from cute.runtime.dlpack import Array
 
@@ -36,9 +37,8 @@ class GemmKind(NamedTuple):
     in registers, and `group_arrays` hold its scales and zero points. Along M and K, a tile divides
     `block`, and along N `block_columns`. If `is_ragged_in_m`, only the GPU knows which rows belong
     together. If it `needs_registers`, a second tile is live beside the accumulator. If it
-    `accumulates`, the result is added to what the output holds. If it `is_gated`, half of a tile's
-    columns come from each of two matrices. It stores that many `results`, each through shared
-    memory of its own.
+    `accumulates`, the result is added to an array of its shape. If it `is_gated`, half of a tile's
+    columns come from each of two matrices.
     """
 
     dtype: type[cute.Numeric]
@@ -49,7 +49,6 @@ class GemmKind(NamedTuple):
     is_ragged_in_m: bool = False
     accumulates: bool = False
     is_gated: bool = False
-    results: int = 1
     packed_bits: int = 4
     group_arrays: int = 1
     block_columns: int = 0
@@ -86,6 +85,9 @@ def choose(problem: Problem, machine: Machine) -> Tiling:
     """The one place where a GEMM's configuration is decided."""
     if machine.runs_loops:
         return Tiling(_cpu_config(problem, machine))
+    has_list = machine.target.has(Feature.WGMMA) and problem.kind.dtype.width == 16
+    if problem.has_few_binaries and has_list:
+        return _choose_listed(problem, machine)
     costs = costs_for(machine.target)
     return min(options(problem, machine), key=lambda each: nanoseconds(problem, each, costs))
 
@@ -106,27 +108,56 @@ def _cpu_config(problem: Problem, machine: Machine) -> Config:
 
 
 def options(problem: Problem, machine: Machine) -> Iterator[Tiling]:
-    has_list = machine.target.has(Feature.WGMMA) and problem.kind.dtype.width == 16
-    if problem.has_few_binaries and has_list:
-        yield from _listed_options(problem, machine)
-        return
     for config in filter(partial(_suits, problem), configs(problem.kind, machine)):
         hinted = with_hints(problem, config)
         yield from (Tiling(hinted, split) for split in splits(problem, config))
 
 
-def _listed_options(problem: Problem, machine: Machine) -> Iterator[Tiling]:
-    for shape, cluster, is_transposed, streams, is_split in SHORT_LIST:
-        config = configured(problem.kind, machine, shape, is_transposed, cluster)
-        if _suits(problem, config) and not (streams and problem.shape[0] > shape[0] * cluster[0]):
-            config = config._replace(evict_first="b" * streams)
-            yield from (Tiling(config, x) for x in splits(problem, config) if bool(x) == is_split)
+@cache
+def _choose_listed(problem: Problem, machine: Machine) -> Tiling:
+    """With many tokens, the weight is mostly read from L2, as the general model has it."""
+    found = [x for entry in SHORT_LIST for x in listed_options(problem, machine, entry)]
+    if problem.shape[0] > FEW_TOKENS:
+        fixed, costs = (x for x in found if not x.config.takes_rows), costs_for(machine.target)
+        return min(fixed, key=lambda each: nanoseconds(problem, each, costs))
+    others = problem.unaligned, problem.kind.accumulates
+    return min(found, key=lambda each: short_list_costs.nanoseconds(problem.shape, each, *others))
+
+
+def listed_options(problem: Problem, machine: Machine, entry: Entry) -> Iterator[Tiling]:
+    config = _listed_config(problem.kind, machine, entry)
+    if not _suits(problem, config):
+        return
+    for rows in _row_counts(problem.shape[0], config) if entry.takes_rows else [0]:
+        found = splits(problem, Tiling(config, rows=rows).as_run) if entry.is_split else [None]
+        yield from (Tiling(config, x, rows) for x in found if bool(x) == entry.is_split)
+
+
+@cache
+def _listed_config(kind: GemmKind, machine: Machine, entry: Entry) -> Config:
+    config = configured(kind, machine, entry.tile, entry.takes_rows, entry.cluster)
+    return config._replace(
+        takes_rows=entry.takes_rows,
+        evict_first="b" * entry.takes_rows,
+        steps_ahead=config.stages * entry.prefetches,
+    )
+
+
+def _row_counts(tokens: int, config: Config) -> Iterable[int]:
+    """For each number of tiles that runs together, the fewest rows with which they cover M."""
+    counts = range(config.tile[0], 0, -ROW_STEP)[:ROW_COUNTS]
+    by_tiles = {-(-tokens // rows): rows for rows in counts}
+    return (rows for tiles, rows in by_tiles.items() if tiles <= config.group_m)
 
 
 def _suits(problem: Problem, config: Config) -> bool:
-    # Any other would get a narrow swizzle, and so small boxes from TMA.
-    loads_well = not _is_uneven(config) or "ba"[config.is_transposed] in problem.along_k
-    return loads_well and config.tile[1] % problem.column_unit == 0
+    # Any other would get a narrow swizzle, and so small boxes from TMA, or could not skip rows.
+    needs_k = _is_uneven(config) or config.takes_rows
+    loads_well = not needs_k or "ba"[config.is_transposed] in problem.along_k
+    # An epilogue that mixes columns takes a transposed tile through shared memory.
+    can_mix = not config.is_transposed or 4 * prod(config.tile[:2]) <= _STORE_BYTES
+    is_whole = problem.column_unit == 1 or (can_mix and config.tile[1] % problem.column_unit == 0)
+    return loads_well and is_whole
 
 
 def _is_uneven(config: Config) -> bool:
@@ -223,7 +254,7 @@ def configured(
         is_small = m + n <= 128 and not kind.promotes and kind.dtype is not cute.Float32
         depth = depth or gcd(kind.block[1], (1 + is_small) * _ROW_BYTES * 8 // kind.dtype.width)
     stage = sum(_step_bytes(kind, (m, n, depth))) + 16 * n * kind.is_packed * kind.group_arrays
-    staging = kind.results * min(_STORE_BYTES, 4 * m * n)
+    staging = min(_STORE_BYTES, 4 * m * n)
     available = machine.target.shared.capacity // blocks - _BARRIER_BYTES - staging
     limit = _MAX_STAGES if has_async_mma else _MAX_STAGES // 2
     threads = 2 * (n >> kind.is_gated if is_transposed else m)
@@ -276,16 +307,6 @@ def _step_nanoseconds(problem: Problem, config: Config, costs: Costs) -> float:
     return alone * config.blocks
 
 
-def _edge_step_nanoseconds(problem: Problem, config: Config, costs: Costs) -> float:
-    """An iteration in the last row of tiles. TMA is slow to fill rows past the end with zeros.
-
-    It has been fitted only for the short list.
-    """
-    m, _, k = config.tile
-    missing = -problem.shape[0] % m * problem.has_few_binaries
-    return missing * k * problem.kind.dtype.width / 8 / _ROW_BYTES * costs.zero_fill_ns
-
-
 def _memory_nanoseconds(problem: Problem, config: Config, costs: Costs) -> float:
     """The DRAM time. Data that stays in L2 evicts lines that must first be written back."""
     sizes = [problem.batch * each for each in _step_bytes(problem.kind, problem.shape)]
@@ -310,7 +331,7 @@ def _exposed_store_nanoseconds(config: Config, waves: int, steps: int, costs: Co
 
 def nanoseconds(problem: Problem, tiling: Tiling, costs: Costs) -> float:
     """The estimated time of a GEMM, without its launch."""
-    config, split = tiling
+    config, split, _ = tiling
     (m, n, k), (cluster_tiles, per_wave) = config.tile, _cluster_tiles(problem, config)
     steps, step = (
         -(-problem.shape[2] // k),
@@ -341,8 +362,6 @@ def nanoseconds(problem: Problem, tiling: Tiling, costs: Costs) -> float:
         after += costs.reduction_launch_ns + summed / (
             costs.reduction_bandwidth * config.multiprocessors
         )
-    delay = max(_edge_step_nanoseconds(problem, config, costs) - step, 0)
-    compute += delay * -(-steps // (split.parts if split else 1))
     compute *= costs.uneven_tile_factor if _is_uneven(config) else 1
     compute += _exposed_store_nanoseconds(config, waves, steps, costs)
     compute *= (

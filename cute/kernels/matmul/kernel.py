@@ -9,7 +9,7 @@ body of the main loop, which their `Mainloop` gives.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import cute
@@ -29,7 +29,8 @@ class Mainloop:
 
     With `promotes`, each iteration's MMA result is added to a float32 accumulator, as the tensor
     cores keep only about 14 bits of a sum of fp8. It is first multiplied by the `block_scales`, if
-    there are any: one for each row of A, and one for B's block.
+    there are any: one for each row of A, and one for B's block. If the `config` takes rows, a
+    tile has that many `rows`. B is prefetched by the distance `ahead` along K.
     """
 
     a: cute.Tensor
@@ -37,6 +38,8 @@ class Mainloop:
     config: Config
     promotes: bool = False
     block_scales: tuple[cute.Tensor, cute.Tensor] | None = None
+    rows: Any = None
+    ahead: Any = None
 
     def steps(self, coord: TileCoord) -> Any:
         return cute.ceil_div(self.a.shape[-1], self.config.tile[2])
@@ -47,8 +50,9 @@ class Mainloop:
     def accumulate(self, acc: Tile, coord: TileCoord, step: Any) -> Tile:
         (m, n, k), evict_first = self.config.tile, self.config.evict_first
         in_a, in_b = coord.at(self.a, coord.row, step * k), coord.at(self.b, step * k, coord.column)
-        left = tile.load(self.a, in_a, (m, k), evict_first="a" in evict_first)
-        right = tile.load(self.b, in_b, (k, n), evict_first="b" in evict_first)
+        left = tile.load(self.a, in_a, (m, k), rows=self.rows, evict_first="a" in evict_first)
+        ahead = None if self.ahead is None else (*[0] * (len(in_b) - 2), self.ahead, 0)
+        right = tile.load(self.b, in_b, (k, n), evict_first="b" in evict_first, ahead=ahead)
         if right.dtype is cute.Int8:
             right = _as_float(right).to(left.dtype)
         if self.config.is_transposed:
@@ -104,7 +108,7 @@ class Epilogue(NamedTuple):
         end = None if coord.end is None else (coord.end, None)
         at = coord.at(self.out, coord.row, coord.column)
         if self.addend is not None:
-            x = x + tile.load(self.addend, at, x.shape).to(cute.Float32)
+            x = x + tile.load(self.addend, at, x.shape, end=end).to(cute.Float32)
         tile.store(self.out, x.to(self.out.element_type), at, end=end, evict_first=evict_first)
 
 
@@ -128,12 +132,14 @@ def gemm_kernel(
     m, n, _ = config.tile
     acc = tile.zeros((n, m) if config.is_transposed else (m, n))
     for step in tile.pipelined(work.first_step, work.end_step, stages=config.stages):
-        acc = mainloop.accumulate(acc, work.coord, step)
+        ahead = scheduler.distance_to_prefetch(work, step) if config.steps_ahead else None
+        acc = replace(mainloop, ahead=ahead).accumulate(acc, work.coord, step)
     acc = acc.T if config.is_transposed else acc
     if not work.is_split:
         epilogue.finish(acc, work.coord, evict_first="c" in config.evict_first)
     else:
-        tile.store(partials, acc, (*work.slot, 0, 0))  # type: ignore[arg-type]
+        end = (None, None, mainloop.rows, None) if config.takes_rows else None
+        tile.store(partials, acc, (*work.slot, 0, 0), end=end)  # type: ignore[arg-type]
 
 
 @cute.kernel
@@ -156,11 +162,11 @@ def launch_gemm(
 ) -> None:
     """Launch the kernels, for tiles that cover `shape`; by default, that of the result."""
     config = mainloop.config
-    scheduler = TileScheduler(shape or epilogue.out.shape, partials, config)
+    scheduler = TileScheduler(shape or epilogue.out.shape, partials, config, mainloop.rows)
     scheduler.launch(gemm_kernel(mainloop, epilogue, partials, scheduler))
     if partials is not None:
         split_k_reduce_kernel(epilogue, partials, scheduler).launch(
-            grid=(partials.shape[1], config.tile[0] // _REDUCTION_ROWS),
+            grid=(partials.shape[1], scheduler.tile_rows // _REDUCTION_ROWS),
             block=_REDUCTION_THREADS,
             use_pdl=has_pdl(),
         )

@@ -44,7 +44,8 @@ def compile_gemm(
     is_ours = all(getattr(each, "is_built_in", True) for each in constants)
     fakes = (spec and spec.fake() for spec in specs)
     variant = (specs, config, constants) if is_ours else None
-    return variants.compile_for(arch, variant, function, *fakes, config, *constants)
+    rows = [cute.Int32(0)] * config.takes_rows
+    return variants.compile_for(arch, variant, function, *fakes, config, *constants, *rows)
 
 
 def specs_for(arguments: Sequence[Argument | None], tiling: Tiling) -> tuple[ArraySpec | None, ...]:
@@ -54,6 +55,8 @@ def specs_for(arguments: Sequence[Argument | None], tiling: Tiling) -> tuple[Arr
 
 class Launch:
     """Calls ``function(*arrays, partials, config, *constants)``. Arrays may be None.
+
+    If the `config` takes rows, their count is one more argument.
 
     It is called as an operator's plan is: the last array comes last, after any options.
     """
@@ -67,8 +70,8 @@ class Launch:
         *constants: Hashable,
         tiling: Tiling | None = None,
     ) -> None:
-        config, split = tiling = tiling or heuristics.choose(problem, machine)
-        self.config = config
+        config, split, rows = tiling = tiling or heuristics.choose(problem, machine)
+        self.config, self._rows = config, [rows] * config.takes_rows
         self._partials = split and Result(
             cute.Float32, (split.parts, split.tiles, *config.tile[:2])
         )
@@ -80,8 +83,10 @@ class Launch:
         self._runners: dict[Hashable, Callable[..., Any]] = {}
 
     def on_tensors(self, given: Sequence[Any]) -> Callable[..., Any] | None:
-        is_direct = not (self._realigned or self._partials)
-        return self._compiled.runner_for(self._arrays(given)) if is_direct else None
+        if self._realigned or self._partials:
+            return None
+        run, rows = self._compiled.runner_for([*self._arrays(given), *self._rows]), self._rows
+        return (lambda *tensors: run(*tensors, *rows)) if rows else run
 
     def __call__(self, *given: Any) -> None:
         # Whatever is allocated here is freed in the order of the stream that the kernels run on.
@@ -90,6 +95,7 @@ class Launch:
             passed[at] = realign(passed[at])
         if self._partials:
             passed.append(self._partials.scratch(given[0]))
+        passed += self._rows
         if not (run := self._runners.get(classes := tuple(map(type, passed)))):
             run = self._runners[classes] = self._compiled.runner_for(passed)
         run(*passed)

@@ -19,7 +19,7 @@ from cute.kernels.operators import Operator
 from cute.kernels.variants import Machine, library_cache, machine_of
 from cute.runtime.dlpack import Array
 
-TOKEN_UNIT = 16
+TOKEN_UNIT = 8
 """It divides the rows of every tile, so counts that round up alike have the same tiles."""
 
 
@@ -36,8 +36,9 @@ def linear_gemm(
     out: cute.Tensor,
     partials: cute.Tensor | None,
     config: cute.Constexpr[Config],
+    rows: cute.Int32 | None = None,
 ) -> None:
-    mainloop = Mainloop(x, transposed(weight), config)
+    mainloop = Mainloop(x, transposed(weight), config, rows=rows)
     launch_gemm(mainloop, Epilogue(out, bias, addend=residual), partials)
 
 
@@ -95,7 +96,8 @@ class Plan:
     def __init__(
         self, x: Array, weight: Array, bias: Array | None, residual: Array | None, out: Array
     ) -> None:
-        self._problem, self.machine, operands = described(GemmKind(x.dtype), x, weight)
+        kind = GemmKind(x.dtype, accumulates=residual is not None)
+        self._problem, self.machine, operands = described(kind, x, weight)
         epilogue = broadcast(bias), residual and direct_operand(residual), direct_operand(out)
         self.arguments = *operands, *epilogue
 

@@ -42,6 +42,11 @@ class Work(NamedTuple):
     slot: tuple[Any, Any] = (0, 0)
 
 
+def _turns_among(clusters: Any) -> Any:
+    """A power of two up to `clusters`, so that a turn takes no division to find."""
+    return cute.where(clusters >= 4, 4, cute.where(clusters >= 2, 2, 1))
+
+
 class TileScheduler:
     """Maps clusters to cluster tiles, each of which is the output tiles of one cluster's blocks.
 
@@ -49,11 +54,22 @@ class TileScheduler:
     `unsplit` take one cluster each. The `split` ones after them are split along K into `parts`.
     """
 
-    def __init__(self, shape: tuple[Any, ...], partials: cute.Tensor | None, config: Config):
-        """For a result of `shape`. `partials` is (parts, tiles, M, N). Make it in host code."""
+    def __init__(
+        self,
+        shape: tuple[Any, ...],
+        partials: cute.Tensor | None,
+        config: Config,
+        tile_rows: Any = None,
+    ):
+        """For a result of `shape`. `partials` is (parts, tiles, M, N). Make it in host code.
+
+        If the `config` takes rows, each tile has `tile_rows`.
+        """
+        self.tile_rows = tile_rows if config.takes_rows else config.tile[0]
+        self.all_rows = cute.Int32(shape[-2]) if config.takes_rows else None
+        sizes = zip(shape[-2:], (self.tile_rows, config.tile[1]), config.cluster, strict=True)
         rows, columns = (
-            cute.Int32(cute.ceil_div(extent, size * blocks))
-            for extent, size, blocks in zip(shape[-2:], config.tile, config.cluster, strict=False)
+            cute.Int32(cute.ceil_div(extent, size * blocks)) for extent, size, blocks in sizes
         )
         self.config, self.height = config, max(config.group_m // config.cluster[0], 1)
         self.full_groups = rows // self.height
@@ -62,6 +78,7 @@ class TileScheduler:
         self.per_group = Divisor(tile.minimum(rows, self.height) * columns)
         self.last_height = Divisor(tile.maximum(rows % self.height, 1))
         self.unsplit = cute.Int32(prod(shape[:-2]) * rows * columns)
+        self.turns = _turns_among(tile.minimum(rows, self.height)) if config.steps_ahead else None
         self.split, self.parts = None, None
         if partials is not None:
             self.split = Divisor(partials.shape[1] // prod(config.cluster))
@@ -87,7 +104,7 @@ class TileScheduler:
         )
 
     def coord(self, cluster_tile: Any, member: tuple[Any, ...]) -> TileCoord:
-        (m, n, _), (down, across) = self.config.tile, self.config.cluster
+        m, n, (down, across) = self.tile_rows, self.config.tile[1], self.config.cluster
         batch: tuple[Any, ...] = ()
         if self.per_matrix:
             rest, cluster_tile = divmod(cluster_tile, self.per_matrix)
@@ -98,8 +115,19 @@ class TileScheduler:
         group, cluster_tile = divmod(cluster_tile, self.per_group)
         in_full, in_last = divmod(cluster_tile, self.height), divmod(cluster_tile, self.last_height)
         column, row = map(partial(cute.where, group < self.full_groups), in_full, in_last)
-        row += group * self.height
-        return TileCoord(batch, (row * down + member[0]) * m, (column * across + member[1]) * n)
+        row = ((row + group * self.height) * down + member[0]) * m
+        end = None if self.all_rows is None else tile.minimum(row + m, self.all_rows)
+        return TileCoord(batch, row, (column * across + member[1]) * n, end)
+
+    def distance_to_prefetch(self, work: Work, step: Any) -> Any:
+        """How far along K this block prefetches B in that step, or 0.
+
+        The clusters that run together and load the same tiles of B take turns.
+        """
+        config = self.config
+        turn = (work.coord.row // (self.tile_rows * config.cluster[0]) + step) & (self.turns - 1)
+        is_due = (turn == 0) & (step + config.steps_ahead < work.end_step)
+        return cute.where(is_due, config.steps_ahead * config.tile[2], 0)
 
     def coord_of_split(self, number: Any) -> TileCoord:
         """The output tile that the partial sums with this number belong to."""

@@ -1,42 +1,47 @@
 """The 16 binaries among which `linear` chooses on Hopper, for 16-bit floats.
 
-They were picked from 26 that were timed on an H200, for the layers of a language model of 8
-billion parameters at up to 1,024 tokens. The smallest are kept for smaller layers.
+Most compute the transpose, so that tokens are wgmma's columns, and take their number at run time.
+The tokens are then divided evenly among the tiles, and TMA fills next to no rows with zeros.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+ROW_STEP, ROW_COUNTS = 8, 8
+"""A binary that takes rows has main loops for that many multiples of the step, up to its M."""
+FEW_TOKENS = 2048
+"""With more, a last row of tiles that is mostly empty costs little."""
+
 
 class Entry(NamedTuple):
     """A `Config`, less what follows from the machine. Split-K takes a binary of its own.
 
-    One that `streams` has L2 evict the weight first, so it is only for a single row of clusters.
+    One that `takes_rows` has L2 evict the weight first, so all its rows of tiles must run together.
     """
 
     tile: tuple[int, int]
     cluster: tuple[int, int] = (1, 1)
-    is_transposed: bool = False
-    streams: bool = False
+    takes_rows: bool = True
     is_split: bool = False
+    prefetches: bool = False
 
 
 SHORT_LIST = (
-    Entry((32, 64), is_transposed=True, streams=True),
-    Entry((32, 64), is_transposed=True, streams=True, is_split=True),
-    Entry((64, 64), streams=True),
-    Entry((80, 128), (2, 1), is_transposed=True, streams=True, is_split=True),
+    Entry((32, 64)),
     Entry((64, 64)),
-    Entry((128, 64)),
-    Entry((128, 96)),
+    Entry((64, 64), is_split=True),
+    Entry((64, 128)),
     Entry((128, 128)),
-    Entry((128, 144)),
+    Entry((128, 128), is_split=True),
+    Entry((192, 128)),
+    Entry((192, 128), is_split=True),
+    Entry((256, 128)),
     Entry((128, 192)),
-    Entry((128, 192), is_split=True),
-    Entry((128, 256), (2, 1)),
-    Entry((128, 256), (1, 2)),
-    Entry((160, 128), (1, 2), is_transposed=True),
-    Entry((192, 128), (1, 2), is_transposed=True),
-    Entry((224, 128), (1, 2), is_transposed=True),
+    Entry((192, 192)),
+    Entry((128, 64), takes_rows=False),
+    Entry((128, 128), takes_rows=False),
+    Entry((128, 192), (2, 1), takes_rows=False),
+    Entry((128, 256), (2, 1), takes_rows=False),
+    Entry((128, 256), (1, 2), takes_rows=False),
 )
