@@ -13,7 +13,7 @@ import cute
 from cute.kernels import argmax, cross_entropy, layernorm, rmsnorm, softmax, transpose, variants
 from cute.kernels.arrays import Result
 from cute.kernels.rows import launching
-from cute.kernels.rows.config import RowConfig, choose_config
+from cute.kernels.rows.config import RowConfig, choose_config, persistent
 from cute.kernels.rows.norms import norm_kernel
 from cute.kernels.rows.softmax import softmax_kernel
 from tests.fake_gpu import OnGpu
@@ -128,6 +128,27 @@ def test_a_loop_over_chunks_and_its_gradients(device, split, name):
     check(name, x[:9] if "norm" in name or name == "cross_entropy" else x)
     for columns in (4, 260, 700):
         check(name, random(5, columns, device=device), backward=True)
+
+
+@pytest.mark.parametrize("name", ["rmsnorm", "layernorm"])
+@pytest.mark.parametrize("shape", [(45, 400), (23, 2048), (9, 9000)], ids=str)
+def test_the_backward_pass_loads_rows_ahead(device, monkeypatch, name, shape):
+    def on_two(config, machine, loaded_bytes):
+        found = persistent(config, machine._replace(multiprocessors=1), loaded_bytes)
+        assert found.stages > 1
+        return found._replace(grid=2)
+
+    monkeypatch.setattr("cute.kernels.rows.norms.persistent", on_two)
+    variants.clear_caches()
+    check(name, random(*shape, dtype=torch.bfloat16, device=device) + 3, backward=True)
+    variants.clear_caches()
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("columns", [20_000, 20_001])
+def test_a_cluster_that_is_tightened(device, name, columns):
+    assert choose_config(HOPPER, columns, 4).tightened(HOPPER, columns, 0).width == 5120
+    check(name, random(3, columns, dtype=torch.bfloat16, device=device))
 
 
 def test_16_bit_rows_whose_first_columns_are_unlike_the_rest(device):

@@ -53,9 +53,8 @@ def _results(x: Array) -> list[Result]:
 
 
 def _plan(x: Array, positions: Array) -> Launch | None:
-    return row_launcher(
-        x, argmax_kernel, spec_of(x), spec_of(positions, kept=0), keeps=0, may_peel=[x]
-    )
+    specs = spec_of(x), spec_of(positions, kept=0)
+    return row_launcher(x, argmax_kernel, *specs, keeps=0, may_peel=[x], may_tighten=True)
 
 
 _forward = Operator("argmax", "(Tensor x) -> Tensor", _results, _plan)

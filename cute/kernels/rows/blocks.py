@@ -19,6 +19,8 @@ from cute.kernels.pdl import overlap_launches
 from cute.kernels.rows.config import RowConfig
 from cute.tile import Tile
 
+SHIFTS = 8
+"""The most elements in a vector of floats."""
 _Result = TypeVar("_Result")
 Summary = tuple[Tile, ...]
 """The partial result of a reduction over some columns. Each tile has one column."""
@@ -92,15 +94,17 @@ class Body(Chunk):
     length: Any
 
     def _view(self, x: cute.Tensor) -> cute.Tensor:
-        start = (x[self.row, None].iterator + self.head).align(VECTOR_BYTES)
-        return cute.make_tensor(start, cute.make_layout(self.length))
+        start = x[self.row, None].iterator + self.head
+        # `align` would go through an integer, for which the compiler adds barriers.
+        start = start.cast(replace(start.type, alignment=VECTOR_BYTES))
+        return cute.make_tensor(start, cute.make_layout((1, self.length), stride=(0, 1)))
 
     def load(self, x: cute.Tensor, fill: Any = 0) -> Tile:
-        loaded: Tile = tile.load(self._view(x), self.column, self.shape[1], fill=fill)[None]
+        loaded: Tile = tile.load(self._view(x), (0, self.column), self.shape, fill=fill)
         return loaded
 
     def store(self, y: cute.Tensor, values: Tile) -> None:
-        tile.store(self._view(y), values.to(y.element_type)[0], self.column)
+        tile.store(self._view(y), values.to(y.element_type), (0, self.column))
 
     @property
     def columns(self) -> Tile:
@@ -114,7 +118,9 @@ class Body(Chunk):
         return super().count_before(self.length)
 
     def for_columns(self, vector: cute.Tensor) -> Tile:
-        return Chunk(0, self.head + self.column, self.shape).load(vector)
+        """Row i of `vector` must lack its first i elements, as `ShiftedCopies` makes it."""
+        whole = self.head // SHIFTS * SHIFTS
+        return Chunk(self.head - whole, whole + self.column, self.shape).load(vector)
 
 
 @dataclass(frozen=True)
@@ -131,13 +137,6 @@ class Edges(Chunk):
 
     def count_before(self, end: Any) -> Any:
         return self.is_before(end).to(cute.Int32).sum()
-
-
-def stage_in_shared(loaded: Tile) -> Callable[[Chunk], Tile]:
-    """Start copying the tile to shared memory, so that it takes no registers until it is read."""
-    staged = tile.shared(loaded.shape, loaded.dtype)
-    staged.store(loaded)
-    return lambda _: staged.load()
 
 
 class Rows:
@@ -158,9 +157,9 @@ class Rows:
     def _peel(self, like: cute.Tensor) -> None:
         item = like.element_type.width // 8
         start, vector = like[self.first.row, None].iterator.toint(), VECTOR_BYTES // item
-        head = cute.Int32(-start % VECTOR_BYTES // item)
+        head = cute.Int32(-start % self._config.peel_bytes // item)
         body = (self.length - head) // vector * vector
-        places = tile.iota(2 * vector)[None]
+        places = tile.iota(2 * self._config.peel_bytes // item)[None]
         columns = tile.where(places < head, places, places + body)
         columns = tile.where(self._rank == 0, tile.minimum(columns, self.length), self.length)
         self._edges = [Edges(self.first.row, columns, columns.shape)]
@@ -190,20 +189,30 @@ class Rows:
         """How many of its columns are inside the rows, as a float."""
         return tile.full((chunk.shape[0], 1), self.dtype(chunk.count_before(self.length)))
 
-    def sample(self, count: int) -> Chunk:
-        """The rows' first columns, which all the blocks of a cluster then read."""
-        return Chunk(self.first.row, 0, (self._config.rows, min(count, self._config.width)))
+    def sample(self, x: cute.Tensor, read: Callable[[Chunk], Tile], count: int) -> Tile:
+        """The first columns of `x`, in each block of a cluster. `read` is its reader."""
+        if self._config.stages > 1 and self._config.cluster == 1:  # They are in shared memory.
+            first: Tile = read(self.first)[:, :count]
+            return first
+        return Chunk(self.first.row, 0, (self._config.rows, count)).load(x)
 
     def cached(self, step: Callable[[Chunk], _Result]) -> Callable[[Chunk], _Result]:
         """`step`, cached: if the block has only one chunk, it is evaluated once, now."""
         if self.is_looped:
             return step
-        results = {type(chunk): step(chunk) for chunk in (self.first, *self._edges)}
+        results = {type(chunk): step(chunk) for chunk in (*self._edges, self.first)}
         return lambda chunk: results[type(chunk)]
+
+    def staged(self, load: Callable[[Chunk], Tile]) -> Callable[[Chunk], Tile]:
+        """Start to copy the block's chunk to shared memory, where it takes no registers."""
+        edges, loaded = [load(each) for each in self._edges], load(self.first)
+        staged = tile.shared(loaded.shape, loaded.dtype)
+        staged.store(loaded)
+        return lambda chunk: edges[0] if isinstance(chunk, Edges) else staged.load()
 
     def reader(self, x: cute.Tensor, fill: Any = 0) -> Callable[[Chunk], Tile]:
         if self._config.is_staged:
-            return stage_in_shared(self.first.load(x, fill))
+            return self.staged(lambda chunk: chunk.load(x, fill))
         return self.cached(lambda chunk: chunk.load(x, fill))
 
     @cute.jit
@@ -218,14 +227,15 @@ class Rows:
         `merge` takes summaries side by side, and makes one. `identity` is the summary of no
         columns.
         """
+        of_edges = [summarize(each) for each in self._edges]  # The body's loads hide this.
         if self.is_looped:
             summary = tuple(tile.full((self._config.rows, 1), each) for each in identity)
             for column in self._columns():
                 summary = merge(*map(_side_by_side, summary, summarize(self._part(column))))
         else:
             summary = summarize(self.first)
-        for chunk in self._edges:
-            summary = merge(*map(_side_by_side, summary, summarize(chunk)))
+        for each in of_edges:
+            summary = merge(*map(_side_by_side, summary, each))
         if self._config.cluster > 1:
             summary = merge(*[tile.all_gather(each[:, 0]).T for each in summary])
         return summary

@@ -17,10 +17,15 @@ _KEPT_BYTES = 128
 _MIN_THREADS, _DEFAULT_THREADS, _MAX_THREADS = 128, 256, 512
 _RESIDENT_THREADS = 512
 """The threads of a persistent kernel on a multiprocessor, so each may have 128 registers."""
+_MAX_STAGES, _REDUCTION_BYTES = 3, 4 << 10
+_MAX_PIPELINED_ROWS = 4
+"""TMA would load a tile with more, and its producer warp would take registers that are needed."""
 _SHARED_BYTES = 32 << 10
 """With no more than this for each block, registers limit how many run, not shared memory."""
 _STAGED_REGISTERS = 80
 """Enough for a thread's part of a weight, and few enough that shared memory limits occupancy."""
+_TIGHTER = 0.9
+"""A tile must shrink to this fraction to be worth a binary of its own."""
 _MIN_WIDTH, _MAX_ROWS = 8, 128
 _MAX_SHORT_ROW_ELEMENTS = 32
 """The most elements for a thread that has several rows, and so several partial sums too."""
@@ -41,6 +46,7 @@ class RowConfig(NamedTuple):
     may keep up to `shared_bytes` in shared memory. If it `is_staged`, the rows are kept there. If
     it `is_peeled`, the elements before a row's first aligned vector and after its last are handled
     apart. With a `grid`, only that many clusters start, and the kernel loops over the rows.
+    That loop loads them into `stages` buffers in shared memory.
     """
 
     rows: int
@@ -53,6 +59,8 @@ class RowConfig(NamedTuple):
     is_staged: bool = False
     is_peeled: bool = False
     grid: int = 0
+    stages: int = 1
+    peel_bytes: int = 16
 
     def within(self, machine: Machine, registers: int) -> RowConfig:
         """Limit each thread to `registers`, unless it has several rows or chunks to sum.
@@ -72,6 +80,22 @@ class RowConfig(NamedTuple):
         width = self.width // self.threads * threads
         halved = self._replace(is_staged=True, threads=threads // 2, width=width)
         return halved.within(machine, _STAGED_REGISTERS)
+
+    def tightened(self, machine: Machine, columns: int, registers: int) -> RowConfig:
+        """If much of a cluster would be idle, give fewer warps a quarter more elements each.
+
+        Its blocks then have even shares, and more of them run at once. `registers` is a thread's
+        limit, or 0.
+        """
+        if self.cluster == 1 or self.is_looped:
+            return self
+        kept = _KEPT_BYTES // 4 if self.is_staged else self.width // self.threads
+        warp, per_thread = machine.target.warp_size, kept * 5 // 4
+        threads = warp * -(-columns // (self.cluster * warp * per_thread))
+        if threads * per_thread > _TIGHTER * self.width:
+            return self
+        tight = self._replace(threads=threads, width=threads * per_thread)
+        return tight.within(machine, registers) if registers else tight
 
     def count(self, x: Any) -> Any:
         """How many times `rows` rows it takes to cover `x`."""
@@ -153,11 +177,16 @@ class ColumnSumConfig(NamedTuple):
         kernel(self, result, *others).launch(grid=grid, block=_DEFAULT_THREADS, use_pdl=has_pdl())
 
 
-def persistent(config: RowConfig, machine: Machine) -> RowConfig:
-    """With as many blocks as run at once."""
+def persistent(config: RowConfig, machine: Machine, loaded_bytes: int) -> RowConfig:
+    """With as many blocks as run at once, for a kernel that loads so many bytes for an element."""
     blocks = max(_RESIDENT_THREADS // config.threads, 1)
-    grid = max(machine.multiprocessors * blocks // config.cluster, 1)
-    return _with_bound(config._replace(grid=grid), machine)
+    config = config._replace(grid=max(machine.multiprocessors * blocks // config.cluster, 1))
+    is_pipelined = config.rows <= _MAX_PIPELINED_ROWS and not config.is_looped
+    if not is_pipelined or machine.runs_loops or not machine.target.has(Feature.PTX):
+        return _with_bound(config, machine)
+    room = machine.target.shared.capacity // blocks - _REDUCTION_BYTES
+    stages = min(room // (config.rows * config.width * loaded_bytes), _MAX_STAGES)
+    return config._replace(stages=max(stages, 1), min_blocks=blocks)
 
 
 class TotalConfig(NamedTuple):

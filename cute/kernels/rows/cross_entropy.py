@@ -13,12 +13,52 @@ from cute.kernels.options import integer, real
 from cute.kernels.rows.blocks import Chunk, Rows, wide_type, widened
 from cute.kernels.rows.config import RowConfig, TotalConfig, choose_total_config
 from cute.kernels.rows.launching import INTEGERS, check_rows, launcher, row_launcher, spec_of
-from cute.kernels.rows.softmax import exponentials, max_and_sum, probabilities
+from cute.kernels.rows.softmax import Softmax, exponentials, max_and_sum, probabilities
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
 from cute.testing import assert_
+from cute.tile import Tile
 
 _REDUCTIONS = ("mean", "sum", "none")
+
+
+class _Targets:
+    """The class of each of a block's rows, and the loss and gradient that follow from it."""
+
+    def __init__(
+        self, rows: Rows, logits: cute.Tensor, target: cute.Tensor, ignored: Any, smoothing: Any
+    ) -> None:
+        self._rows, self._smoothing = rows, smoothing
+        self.read = rows.reader(logits, fill=-math.inf)
+        self.labels = rows.first.for_rows(target).to(cute.Int64)
+        self._is_ignored = self.labels == ignored
+
+    def write_losses(self, loss: cute.Tensor, chosen: Tile, row_max: Tile, total: Tile) -> None:
+        """`chosen` has the logit of each row's class."""
+        rows, labels, gap = self._rows, self.labels, row_max - widened(chosen)
+        if self._smoothing is not None:
+            (mean_gap,) = rows.means(
+                lambda x: [tile.where(rows.in_bounds(x), row_max - widened(self.read(x)), 0)]
+            )
+            gap = (1 - self._smoothing) * gap + self._smoothing * mean_gap
+        rows.write_per_row(loss, tile.where(self._is_ignored, 0, gap + cute.log(total)))
+        is_valid = self._is_ignored | ((labels >= 0) & (labels < rows.length))
+        assert_(
+            is_valid.to(cute.Int32).min() == 1,
+            "`target` has a value that is neither `ignore_index` nor a class of `logits`",
+        )
+
+    def write_gradients(self, dlogits: cute.Tensor, softmax: Softmax, dloss: Tile) -> None:
+        rows, smoothing, classes = self._rows, self._smoothing, self.labels.to(cute.Int32)
+        factor = tile.where(self._is_ignored, 0, dloss)
+
+        def wanted(chunk: Chunk) -> Any:
+            is_target = chunk.columns == classes
+            if smoothing is None:
+                return is_target
+            return tile.where(is_target, 1 - smoothing, 0) + smoothing / rows.dtype(rows.length)
+
+        rows.write(dlogits, lambda chunk: (softmax.read(chunk) - wanted(chunk)) * factor)
 
 
 @cute.kernel
@@ -31,23 +71,10 @@ def cross_entropy_kernel(
     loss: cute.Tensor,
 ) -> None:
     rows = Rows(config, logits)
-    read = rows.reader(logits, fill=-math.inf)
-    labels = rows.first.for_rows(target).to(cute.Int64)
-    chosen = rows.first.for_rows(logits, labels)
-    row_max, total = max_and_sum(rows, lambda chunk: exponentials(read(chunk)))
-    gap = row_max - widened(chosen)
-    if smoothing is not None:
-        (mean_gap,) = rows.means(
-            lambda chunk: [tile.where(rows.in_bounds(chunk), row_max - widened(read(chunk)), 0)]
-        )
-        gap = (1 - smoothing) * gap + smoothing * mean_gap
-    losses = gap + cute.log(total)
-    rows.write_per_row(loss, tile.where(labels == ignored, 0, losses))
-    is_valid = (labels == ignored) | ((labels >= 0) & (labels < rows.length))
-    assert_(
-        is_valid.to(cute.Int32).min() == 1,
-        "`target` has a value that is neither `ignore_index` nor a class of `logits`",
-    )
+    targets = _Targets(rows, logits, target, ignored, smoothing)
+    chosen = rows.first.for_rows(logits, targets.labels)
+    row_max, total = max_and_sum(rows, lambda chunk: exponentials(targets.read(chunk)))
+    targets.write_losses(loss, chosen, row_max, total)
 
 
 @cute.kernel
@@ -61,18 +88,28 @@ def cross_entropy_backward_kernel(
     dlogits: cute.Tensor,
 ) -> None:
     rows = Rows(config, logits)
-    read = rows.reader(logits, fill=-math.inf)
-    labels, factor = rows.first.for_rows(target).to(cute.Int64), rows.first.for_rows(dloss)
-    factor = tile.where(labels == ignored, 0, factor)
-    predicted, classes = probabilities(rows, read), labels.to(cute.Int32)
+    targets, factor = _Targets(rows, logits, target, ignored, smoothing), rows.first.for_rows(dloss)
+    targets.write_gradients(dlogits, probabilities(rows, targets.read), factor)
 
-    def wanted(chunk: Chunk) -> Any:
-        is_target = chunk.columns == classes
-        if smoothing is None:
-            return is_target
-        return tile.where(is_target, 1 - smoothing, 0) + smoothing / rows.dtype(rows.length)
 
-    rows.write(dlogits, lambda chunk: (predicted(chunk) - wanted(chunk)) * factor)
+@cute.kernel
+def cross_entropy_in_place_kernel(
+    config: RowConfig,
+    logits: cute.Tensor,
+    target: cute.Tensor,
+    ignored: cute.Int64,
+    smoothing: Any,
+    dloss: cute.Tensor,
+    chosen: cute.Tensor,
+    loss: cute.Tensor,
+) -> None:
+    """`chosen` is a copy of the targets' logits, which another block may overwrite at any time."""
+    rows = Rows(config, logits)
+    targets = _Targets(rows, logits, target, ignored, smoothing)
+    factor, own = rows.first.for_rows(dloss), rows.first.for_rows(chosen)
+    softmax = probabilities(rows, targets.read)
+    targets.write_losses(loss, own, softmax.row_max, softmax.total)
+    targets.write_gradients(logits, softmax, factor)
 
 
 @cute.kernel
@@ -120,7 +157,8 @@ def _plan(
     losses, labels = Result(result.dtype, target.shape), spec_of(target, kept=0)
     loss = spec_of(losses.described(logits.device), kept=0)
     specs = spec_of(logits), labels, cute.Int64, _smoothing_type(logits, smoothing), loss
-    each = row_launcher(logits, cross_entropy_kernel, *specs, keeps=0, may_peel=[logits])
+    options: Any = {"keeps": 0, "may_peel": [logits], "may_tighten": not smoothing}
+    each = row_launcher(logits, cross_entropy_kernel, *specs, **options)
     if reduction == "none":
         return each and (lambda *given: each(*given[:4], given[-1]))
     parameters = loss, labels, cute.Int64, reduction == "mean", spec_of(result, kept=0)
@@ -161,12 +199,29 @@ def _differentiate(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     return logits_gradient(logits, target, ctx.ignored, ctx.smoothing, dloss), *[None] * 4
 
 
+def _plan_in_place(
+    logits: Array, target: Array, ignore_index: int, smoothing: float, *per_row: Array
+) -> Launch | None:
+    _results(logits, target, ignore_index, smoothing, "none")
+    specs = spec_of(logits), spec_of(target, kept=0), cute.Int64, _smoothing_type(logits, smoothing)
+    others = (spec_of(each, kept=0) for each in per_row)
+    return row_launcher(logits, cross_entropy_in_place_kernel, *specs, *others, may_peel=[logits])
+
+
 logits_gradient = Operator(
     "cross_entropy_backward",
     "(Tensor logits, Tensor target, SymInt ignore_index, float smoothing, Tensor dloss) -> Tensor",
     lambda logits, *_: [Result(logits.dtype, logits.shape)],
     _plan_backward,
 )
+cross_entropy_in_place = Operator(
+    "cross_entropy_in_place",
+    "(Tensor(a!) logits, Tensor target, SymInt ignore_index, float smoothing, Tensor dloss, "
+    "Tensor chosen, Tensor(b!) loss) -> ()",
+    lambda *_: [],
+    _plan_in_place,
+)
+"""Writes each row's loss, and replaces the logits with their gradient, in one pass."""
 _forward = Operator(
     "cross_entropy",
     "(Tensor logits, Tensor target, SymInt ignore_index, float smoothing, str reduction) -> Tensor",

@@ -25,6 +25,7 @@ from cute.runtime.dlpack import Array
 
 MAX_COLUMNS = 1 << 30
 _REGISTER_BYTES = 4
+_TIGHT_REGISTERS, _TIGHT_STAGED_REGISTERS = 64, 56
 _MIN_PEELED_COLUMNS = 4096
 """With this many, a block has only one row."""
 FLOATS = (cute.Float32, cute.Float16, cute.BFloat16, cute.Float64)
@@ -154,9 +155,11 @@ def has_narrow_vectors(array: Array | None) -> bool:
     return 2 * access_of(array, whole_vectors=True).width == VECTOR_BYTES
 
 
-def _can_peel(arrays: Sequence[Array]) -> bool:
-    """Whether the rows are long, and each is misaligned alike in all the arrays."""
-    if not arrays or arrays[0].shape[-1] < _MIN_PEELED_COLUMNS:
+def is_peeled(x: Array, arrays: Sequence[Array]) -> bool:
+    """Whether the rows of `x` are long and misaligned, and alike so in all the arrays."""
+    if not arrays or x.shape[-1] < _MIN_PEELED_COLUMNS or machine_of(x.device).runs_loops:
+        return False
+    if access_of(x, whole_vectors=True).width * x.dtype.memory_bits == 8 * VECTOR_BYTES:
         return False
     starts = {(x.dtype, x.address, x.strides) for x in arrays}
     is_matrix = (spec := spec_of(arrays[0])) is not None and len(spec.bounds) == 2
@@ -171,25 +174,31 @@ def row_launcher(
     registers: int = 0,
     may_stage: bool = False,
     may_peel: Sequence[Array] = (),
+    may_tighten: bool = False,
 ) -> Launch | None:
     """The launcher of a kernel over the rows of `x`.
 
     The kernel holds `keeps` wide floats for each element, or 0 if it only reads. `registers` limits
     a thread that loads vectors of 16-bit elements. With that limit, `may_stage` allows the rows to
     be staged in shared memory. They may be peeled if `may_peel` lists all the kernel's arrays that
-    have the shape of `x`.
+    have the shape of `x`. If it `may_tighten`, or is staged, a thread has room for a quarter more
+    elements of 16 bits.
     """
     if 0 in x.shape:
         return None
     item, machine = x.dtype.memory_bits // 8, machine_of(x.device)
     width = access_of(x, whole_vectors=True).width
-    is_peeled = width * item < VECTOR_BYTES and not machine.runs_loops and _can_peel(may_peel)
-    is_packed = is_peeled or width * item >= _REGISTER_BYTES
+    peels = is_peeled(x, may_peel)
+    is_packed = peels or width * item >= _REGISTER_BYTES
     kept_bytes = max(item, _REGISTER_BYTES) * (keeps or 1) if keeps or not is_packed else item
-    config = choose_config(machine, x.shape[-1], kept_bytes)._replace(is_peeled=is_peeled)
-    if registers and has_narrow_vectors(x):
+    config = choose_config(machine, x.shape[-1], kept_bytes)._replace(is_peeled=peels)
+    is_narrow = has_narrow_vectors(x) or (peels and item == 2)
+    if registers and is_narrow:
         config = config.within(machine, registers)
         config = config.staged(machine) if may_stage else config
+    if is_narrow and (may_tighten or config.is_staged):
+        limit = _TIGHT_STAGED_REGISTERS if config.is_staged else _TIGHT_REGISTERS
+        config = config.tightened(machine, x.shape[-1], limit if keeps else 0)
     return launcher(machine, kernel, config, *parameters)
 
 

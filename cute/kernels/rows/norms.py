@@ -11,17 +11,19 @@ import cute
 from cute import tile
 from cute.kernels.arrays import ArrayT, Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
-from cute.kernels.rows.blocks import Chunk, Rows, Summary, stage_in_shared, wide_type, widened
+from cute.kernels.rows.blocks import Chunk, Rows, Summary, wide_type, widened
 from cute.kernels.rows.columns import ColumnSums, add_partials_kernel
 from cute.kernels.rows.config import ColumnSumConfig, RowConfig, choose_config, persistent
 from cute.kernels.rows.launching import (
     FLOATS,
     check_rows,
     has_narrow_vectors,
+    is_peeled,
     launcher,
     row_launcher,
     spec_of,
 )
+from cute.kernels.rows.shifting import ShiftedCopies
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
 from cute.tile import Tile
@@ -35,18 +37,41 @@ ptxas would otherwise take more, and lower the occupancy.
 """
 
 
+_Reader = Callable[[Chunk], Tile]
+
+
 class Normalized(NamedTuple):
-    """`read` gives chunks of ``(x - mean) * scale``. Past the rows' end they are only finite."""
+    """`read` gives chunks of ``(x - mean) * scale``. Past the rows' end they are only finite.
 
-    read: Callable[[Chunk], Tile]
-    mean: Any
+    A backward pass gives its gradient too, whose sums share the reduction over the rows. Then
+    `slope` is the mean of its products with those chunks, and `offset` its own mean, if the rows
+    are centred.
+    """
+
+    read: _Reader
     scale: Tile
+    slope: Any = None
+    offset: Any = None
 
 
-def by_root_mean_square(rows: Rows, read: Callable[[Chunk], Tile], eps: Any) -> Normalized:
-    (square,) = rows.means(lambda chunk: [(values := widened(read(chunk))) * values])
+def _kept_wide(rows: Rows, read: _Reader) -> _Reader:
+    """Otherwise each use would read a pipeline's stage again, and convert it again."""
+    return rows.cached(lambda chunk: widened(read(chunk)))
+
+
+def by_root_mean_square(
+    rows: Rows, read: _Reader, eps: Any, gradient: _Reader | None = None
+) -> Normalized:
+    read = _kept_wide(rows, read) if gradient else read
+
+    def terms(chunk: Chunk) -> list[Tile]:
+        values = widened(read(chunk))
+        return [values * values, *([gradient(chunk) * values] if gradient else [])]
+
+    square, *product = rows.means(terms)
     scale = cute.rsqrt(square + eps)
-    return Normalized(lambda chunk: widened(read(chunk)) * scale, None, scale)
+    slope = product[0] * scale if gradient else None
+    return Normalized(lambda chunk: widened(read(chunk)) * scale, scale, slope)
 
 
 def _merged(first: Tile, counts: Tile, centres: Tile, errors: Tile, variances: Tile) -> Summary:
@@ -66,7 +91,7 @@ def _merged(first: Tile, counts: Tile, centres: Tile, errors: Tile, variances: T
     return count, centre, error, weighted(variances + (offsets - error) * (offsets - error))
 
 
-def _deviations(rows: Rows, read: Callable[[Chunk], Tile], centre: Tile) -> Callable[[Chunk], Any]:
+def _deviations(rows: Rows, read: _Reader, centre: Tile) -> Callable[[Chunk], Any]:
     return lambda chunk: widened(read(chunk)) - tile.where(rows.in_bounds(chunk), centre, 0)
 
 
@@ -74,7 +99,7 @@ def _mean(rows: Rows, chunk: Chunk, values: Tile) -> Any:
     return values.sum(1, keepdims=True) * (1 / tile.maximum(rows.count(chunk), 1))
 
 
-def _centre(rows: Rows, read: Callable[[Chunk], Tile], chunk: Chunk, first: Tile) -> Any:
+def _centre(rows: Rows, read: _Reader, chunk: Chunk, first: Tile) -> Any:
     """A chunk's approximate mean, summed relative to the `first` element of each row.
 
     So the sum overflows only if the variance does, and the mean of equal values is exact.
@@ -82,17 +107,15 @@ def _centre(rows: Rows, read: Callable[[Chunk], Tile], chunk: Chunk, first: Tile
     return first + _mean(rows, chunk, _deviations(rows, read, first)(chunk))
 
 
-def _standardized(
-    deviations: Callable[[Chunk], Any], centre: Tile, error: Tile, variance: Tile, eps: Any
-) -> Normalized:
-    """A mean is kept as a centre and its error, so a large one costs no precision."""
+def _standardized(deviations: _Reader, error: Tile, variance: Tile, eps: Any) -> Normalized:
+    """A mean is kept as a centre and its `error`, so a large one costs no precision."""
     scale = cute.rsqrt(tile.maximum(variance, 0) + eps)
-    return Normalized(
-        lambda chunk: deviations(chunk) * scale - error * scale, centre + error, scale
-    )
+    return Normalized(lambda chunk: deviations(chunk) * scale - error * scale, scale)
 
 
-def _by_chunks(rows: Rows, read: Callable[[Chunk], Tile], x: cute.Tensor, eps: Any) -> Normalized:
+def _by_chunks(
+    rows: Rows, read: _Reader, x: cute.Tensor, eps: Any, gradient: _Reader | None
+) -> Normalized:
     first = widened(rows.first.for_rows(x))
 
     def summarize(chunk: Chunk) -> Summary:
@@ -105,11 +128,15 @@ def _by_chunks(rows: Rows, read: Callable[[Chunk], Tile], x: cute.Tensor, eps: A
     _, centre, error, variance = rows.reduce(
         summarize, partial(_merged, first), [rows.dtype(0)] * 4
     )
-    return _standardized(_deviations(rows, read, centre), centre, error, variance, eps)
+    found = _standardized(_deviations(rows, read, centre), error, variance, eps)
+    if not gradient:
+        return found
+    slope, offset = rows.means(lambda chunk: [(g := gradient(chunk)) * found.read(chunk), g])
+    return found._replace(slope=slope, offset=offset)
 
 
 def _around_a_sample(
-    rows: Rows, read: Callable[[Chunk], Tile], x: cute.Tensor, eps: Any
+    rows: Rows, read: _Reader, x: cute.Tensor, eps: Any, gradient: _Reader | None
 ) -> Normalized:
     """One pass. The squared error of the sample's mean is at most ``length / _SAMPLE`` variances.
 
@@ -118,23 +145,39 @@ def _around_a_sample(
     the row is scaled by `_HEADROOM`, unless `eps` is too small to hide the squares that underflow.
     """
     unit = tile.where(eps >= _MIN_EPS, _HEADROOM, 1.0)
-    sample = widened(rows.sample(_SAMPLE).load(x))
+    sample = widened(rows.sample(x, read, _SAMPLE))
     centre = (sample * (unit * (1 / _SAMPLE))).sum(1, keepdims=True)
     deviations = _deviations(rows, lambda chunk: widened(read(chunk)) * unit, centre)
-    error, square = rows.means(lambda chunk: [values := deviations(chunk), values * values])
-    scaled = _standardized(deviations, centre, error, square - error * error, eps * unit * unit)
-    return Normalized(scaled.read, scaled.mean / unit, scaled.scale * unit)
+    deviations = rows.cached(deviations) if gradient else deviations
+
+    def terms(chunk: Chunk) -> list[Tile]:
+        values = deviations(chunk)
+        others = [gradient(chunk) * values, gradient(chunk)] if gradient else []
+        return [values, values * values, *others]
+
+    error, square, *others = rows.means(terms)
+    scaled = _standardized(deviations, error, square - error * error, eps * unit * unit)
+    found = Normalized(scaled.read, scaled.scale * unit)
+    if not gradient:
+        return found
+    product, offset = others
+    return found._replace(slope=(product - error * offset) * scaled.scale, offset=offset)
 
 
 def _normalized(
-    rows: Rows, read: Callable[[Chunk], Tile], x: cute.Tensor, eps: Any, is_centred: bool
+    rows: Rows,
+    read: _Reader,
+    x: cute.Tensor,
+    eps: Any,
+    is_centred: bool,
+    gradient: _Reader | None = None,
 ) -> Normalized:
     if not is_centred:
-        return by_root_mean_square(rows, read, eps)
+        return by_root_mean_square(rows, read, eps, gradient)
     # Only rows of more than `_SAMPLE` columns are given a wider tile than that.
     if x.element_type.width == 16 and not rows.is_looped and rows.first.shape[1] > _SAMPLE:
-        return _around_a_sample(rows, read, x, eps)
-    return _by_chunks(rows, read, x, eps)
+        return _around_a_sample(rows, read, x, eps, gradient)
+    return _by_chunks(rows, read, x, eps, gradient)
 
 
 def parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable[[Chunk], Any]:
@@ -145,7 +188,7 @@ def parameter(rows: Rows, vector: cute.Tensor | None, absent: float) -> Callable
 
 
 def _stage_in_shared(rows: Rows, vector: cute.Tensor) -> Callable[[Chunk], Any]:
-    read = stage_in_shared(rows.first.for_columns(vector))
+    read = rows.staged(lambda chunk: chunk.for_columns(vector))
     return lambda chunk: read(chunk).to(rows.dtype)
 
 
@@ -164,8 +207,7 @@ def norm_kernel(
     # The reduction can hide the parameters' latency, which counts most in a large cluster. But
     # there are registers for only one of them meanwhile, and for a wide bias not even afterwards.
     offset = None
-    room = 0 if config.is_peeled else 8 * config.shared_bytes
-    if bias is not None and config.width * bias.element_type.width <= room:
+    if bias is not None and config.width * bias.element_type.width <= 8 * config.shared_bytes:
         is_wide = bias.element_type.width > x.element_type.width
         offset = _stage_in_shared(rows, bias) if config.cluster > 2 or is_wide else None
     is_early = not is_centred or (offset and config.cluster > 1)
@@ -180,26 +222,21 @@ def _differentiate_rows(
 ) -> Callable[[Chunk], list[Tile]]:
     """Write `dx`. The result gives the terms of the weight's gradient, and of the bias's."""
     x, dy, addend, eps, is_centred = inputs
-    read, read_dy = rows.reader(x), rows.reader(dy)
+    read, read_dy = rows.reader(x), _kept_wide(rows, rows.reader(dy))
     read_addend = None if addend is None else rows.reader(addend)
-    normalized = _normalized(rows, read, x, eps, is_centred)
 
     def gradient(chunk: Chunk) -> Any:
-        return widened(read_dy(chunk)) * gain(chunk)
+        return read_dy(chunk) * gain(chunk)
 
-    slope, *offset = rows.means(
-        lambda chunk: [(values := gradient(chunk)) * normalized.read(chunk), values][
-            : 1 + is_centred
-        ]
-    )
+    normalized = _normalized(rows, read, x, eps, is_centred, gradient)
 
     def result(chunk: Chunk) -> Any:
-        values = gradient(chunk) - normalized.read(chunk) * slope
-        values = (values - offset[0] if is_centred else values) * normalized.scale
+        values = gradient(chunk) - normalized.read(chunk) * normalized.slope
+        values = (values - normalized.offset if is_centred else values) * normalized.scale
         return values if read_addend is None else values + widened(read_addend(chunk))
 
     def terms(chunk: Chunk) -> list[Tile]:
-        values = widened(read_dy(chunk))
+        values = read_dy(chunk)
         products = values * normalized.read(chunk)
         if chunk.shape[0] > 1:  # Without `eps`, rows past the last are normalized to NaNs.
             is_row = tile.iota(chunk.shape[0])[:, None] < cute.size(x.shape[:-1]) - chunk.row
@@ -230,7 +267,8 @@ def norm_backward_kernel(
         _differentiate_rows(own, inputs, gain, dx)
     else:
         sums = ColumnSums(own, partials, count)
-        for number in range(cute.arch.block_idx()[0], config.count(x), cute.arch.grid_dim()[0]):
+        first, step = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        for number in tile.pipelined(first, config.count(x), step, stages=config.stages):
             sums.add(_differentiate_rows(own.at(number), inputs, gain, dx))
         sums.finish()
 
@@ -247,14 +285,19 @@ def results(x: Array, weight: Array | None, bias: Array | None, *_: Any) -> list
 def _plan(
     x: Array, weight: Array | None, bias: Array | None, eps: float, is_centred: bool, y: Array
 ) -> Launch | None:
-    specs = map(spec_of, (x, weight, bias))
+    is_shifted = is_peeled(x, (x, y))
+    weights, biases = copies = [ShiftedCopies(each, is_shifted) for each in (weight, bias)]
+    specs = map(spec_of, (x, weights.described, biases.described))
     parameters = *specs, wide_type(x.dtype), is_centred, spec_of(y)
     bits = sum(each.dtype.width for each in (weight, bias) if each)
     registers = _LAYERNORM_REGISTERS.get(bits, 0) * is_centred
-    may_stage = has_narrow_vectors(weight) and has_narrow_vectors(bias)
-    return row_launcher(
+    may_stage = all(has_narrow_vectors(each.described) for each in copies)
+    launch = row_launcher(
         x, norm_kernel, *parameters, registers=registers, may_stage=may_stage, may_peel=(x, y)
     )
+    if not (launch and is_shifted):
+        return launch
+    return lambda x, weight, bias, *rest: launch(x, weights(weight), biases(bias), *rest)
 
 
 def _backward_results(
@@ -285,7 +328,8 @@ def _plan_backward(
     if not for_parameters:
         alone = launcher(machine, norm_backward_kernel, config, *specs, None, 0)
         return None if 0 in x.shape else lambda *given: alone(*given[:2], *given[3:7], given[8])
-    config, count = persistent(config, machine), 1 if bias is None else 2
+    loaded_bytes = sum(each.dtype.width // 8 for each in (x, dy, addend) if each)
+    config, count = persistent(config, machine, loaded_bytes), 1 if bias is None else 2
     partials = Result(wide, (min(config.count(x), config.grid), count, x.shape[-1]))
     in_partials = spec_of(partials.described(x.device), kept=2)
     first = launcher(machine, norm_backward_kernel, config, *specs, in_partials, count)

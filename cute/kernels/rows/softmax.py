@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,7 +48,15 @@ def max_and_sum(rows: Rows, chunks: Callable[[Chunk], Summary]) -> Summary:
     return found
 
 
-def probabilities(rows: Rows, read: Callable[[Chunk], Tile]) -> Callable[[Chunk], Tile]:
+class Softmax(NamedTuple):
+    """`read` gives chunks of ``exp(x - row_max) / total``."""
+
+    read: Callable[[Chunk], Tile]
+    row_max: Tile
+    total: Tile
+
+
+def probabilities(rows: Rows, read: Callable[[Chunk], Tile]) -> Softmax:
     chunks = rows.cached(lambda chunk: exponentials(read(chunk)))
     row_max, total = max_and_sum(rows, chunks)
 
@@ -56,13 +64,13 @@ def probabilities(rows: Rows, read: Callable[[Chunk], Tile]) -> Callable[[Chunk]
         chunk_max, values = chunks(chunk)
         return values * (_exp(chunk_max - row_max) / total)
 
-    return rescaled
+    return Softmax(rescaled, row_max, total)
 
 
 @cute.kernel
 def softmax_kernel(config: RowConfig, x: cute.Tensor, y: cute.Tensor) -> None:
     rows = Rows(config, x)
-    rows.write(y, probabilities(rows, rows.reader(x, fill=-math.inf)))
+    rows.write(y, probabilities(rows, rows.reader(x, fill=-math.inf)).read)
 
 
 @cute.kernel
@@ -81,7 +89,8 @@ def _results(x: Array, *_: Array) -> list[Result]:
 
 
 def _plan(x: Array, y: Array) -> Launch | None:
-    return row_launcher(x, softmax_kernel, spec_of(x), spec_of(y), may_peel=(x, y))
+    specs = spec_of(x), spec_of(y)
+    return row_launcher(x, softmax_kernel, *specs, may_peel=(x, y), may_tighten=True)
 
 
 def _plan_backward(y: Array, dy: Array, dx: Array) -> Launch | None:
