@@ -5,6 +5,7 @@ import inspect
 import os
 import pickle
 from statistics import median
+from unittest import mock
 
 import pytest
 import torch
@@ -82,7 +83,10 @@ def gradients(model, batch):
         is_real = batch["attention_mask"].bool()
         labels = labels.masked_fill(~(is_real & is_real.roll(1, 1)), -100)
     loss = model.train()(**batch, labels=labels, use_cache=False).loss
-    return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+    return [
+        loss.detach(),
+        *torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad]),
+    ]
 
 
 def assert_trains_alike(ours, exact, batch):
@@ -132,6 +136,17 @@ def test_packed_sequences(device, family):
     assert_trains_alike(*pair(family), batch)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_a_call_with_only_tokens_is_not_searched_for_packing(device, family):
+    (ours, exact), batch = pair(family), {"input_ids": batch_of()["input_ids"]}
+    wanted = gradients(exact, batch), exact.eval()(**batch).logits.detach()
+    with mock.patch("transformers.masking_utils.find_packed_sequence_indices", None):
+        assert error(gradients(ours, batch), wanted[0]) < 0.04
+        for use_cache in (False, True):
+            found = ours.eval()(batch["input_ids"], use_cache=use_cache).logits.detach()
+            assert error([found], wanted[1:]) < 0.03
+
+
 def test_autocast_and_checkpointing(device):
     ours, exact = pair()
     ours.float().gradient_checkpointing_enable()
@@ -171,7 +186,11 @@ def test_a_compiled_decode_step(device):
 def test_a_compiled_training_step(device):
     ours, exact = pair(num_hidden_layers=1)
     ours.compile(fullgraph=True, backend="aot_eager")
-    assert_trains_alike(ours, exact, batch_of())
+    assert_trains_alike(ours, exact, batch := batch_of())
+    assert_trains_alike(ours, exact, batch := {"input_ids": batch["input_ids"]})
+    with torch.no_grad():
+        found, wanted = (x.eval()(**batch, logits_to_keep=1).logits for x in (ours, exact))
+    assert error([found], [wanted]) < 0.03
 
 
 def sharded_rank(rank, store):
@@ -208,6 +227,50 @@ def test_checkpoints_copies_and_unpatching(tmp_path):
         assert clone(**batch).logits.shape == (2, 12, 96)
         cute.transformers.unpatch(clone)
         assert torch.equal(clone.float()(**batch).logits, exact(**batch).logits)
+
+
+def replica_of(module, weights):
+    """As `DataParallel` makes one for another GPU. `weights` maps each parameter to its copy."""
+    replica = module._replicate_for_data_parallel()
+    for name, child in module._modules.items():
+        replica._modules[name] = replica_of(child, weights)
+    for name, parameter in module._parameters.items():
+        setattr(replica, name, weights.get(parameter))
+    return replica
+
+
+def test_copies_and_replicas_use_their_own_weights():
+    (ours, _), (other, _), batch = pair(), pair(), batch_of()
+    clone = copy.deepcopy(ours)
+    clone.load_state_dict(other.state_dict())
+    weights = {a: b.detach() for a, b in zip(ours.parameters(), other.parameters(), strict=True)}
+    with torch.no_grad():
+        wanted = other(**batch).logits
+        assert not torch.equal(ours(**batch).logits, wanted)
+        for each in (clone, replica_of(ours, weights)):
+            assert torch.equal(each(**batch).logits, wanted)
+
+
+def test_the_last_mlp_takes_only_the_tokens_whose_logits_are_kept(device):
+    ours, exact = (each.eval() for each in pair())
+    options, seen = batch_of() | {"logits_to_keep": 3}, []
+    watching = mock.patch.object(cute.kernels, "gated_linear", wraps=cute.kernels.gated_linear)
+    with torch.no_grad(), watching as mlp:
+        assert error([ours(**options).logits], [exact(**options).logits]) < 0.03
+        assert [call.args[0].shape[1] for call in mlp.call_args_list] == [12, 3]
+        assert ours(**options, output_hidden_states=True).hidden_states[-1].shape[1] == 12
+        ours.model.norm.register_forward_hook(lambda module, inputs, y: seen.append(y.shape[1]))
+        assert ours(**options).logits.shape[1] == 3 and seen == [12]
+
+
+def test_training_does_not_keep_the_mlps_activation(device):
+    (ours, exact), saved = pair(num_hidden_layers=1, intermediate_size=80), []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        ours.train()(**batch_of())
+    assert len({x.data_ptr() for x in saved if x.shape == (24, 80)}) == 2
+    for model in (ours, exact):
+        model.model.layers[0].mlp.down_proj.requires_grad_(False)
+    assert_trains_alike(ours, exact, batch_of())
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

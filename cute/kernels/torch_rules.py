@@ -189,5 +189,6 @@ RULES = {
     "transpose": Rules(batched=("x",)),
     "gated": _elementwise("gate", "up"),
     "gated_backward": _elementwise("gate", "up", "dy", results=2),
+    "gated_backward_and_forward": _elementwise("gate", "up", "dy", results=3),
     "rope": Rules(shardings=_rope_shardings),
 }

@@ -39,6 +39,7 @@ def attend(module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> An
     if gives_weights or mask is None or q.shape[3] > MAX_HEAD_DIM or not multiplies_halves(q, k, v):
         return _attend_in_pytorch(module, q, k, v, mask, gives_weights, options)
     shared = {ours: options[name] for name, ours in _OPTIONS.items() if name in options}
+    shared["deterministic"] = torch.are_deterministic_algorithms_enabled()  # As for SDPA.
     if not isinstance(mask, CausalMask):
         shared["mask" if mask.dtype == torch.bool else "bias"] = mask
         return kernels.attention(q, k, v, **shared).transpose(1, 2), None

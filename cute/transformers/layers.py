@@ -6,12 +6,17 @@ it to its result. Only a decoder layer passes those.
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
 import torch
 
 from cute import kernels
+from cute.kernels.layers.gated import gated_gradients, gated_gradients_and_result
+from cute.kernels.layers.gated_linear import gated_projections
+from cute.kernels.matmul.dense import bias_gradient
+from cute.kernels.matmul.linear import as_rows, like_rows_of, weight_gradient
 from cute.kernels.rows import norms
 from cute.transformers.modules import can_fuse, is_decoding, is_plain, multiplies_halves, stock
 
@@ -83,6 +88,46 @@ def normalized(norm: Any, x: Any, residual: Any) -> tuple[Any, Any]:
     return rmsnorm(norm, x), residual
 
 
+class _DownProjection(torch.autograd.Function):  # type: ignore[misc]
+    """A linear layer of `y`, which is the activation of `gate` and `up`, and is not kept.
+
+    The kernel that differentiates the activation computes it again.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        gate: Any, up: Any, weight: Any, bias: Any, residual: Any, y: Any, activation: str
+    ) -> Any:
+        return kernels.linear(y, weight, bias, residual=residual)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:4])
+        ctx.activation = inputs[-1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        (gate, up, weight, bias), needs = ctx.saved_tensors, ctx.needs_input_grad
+        narrow, dweight = gradient.to(gate.dtype), None
+        given = gate, up, ctx.activation, 1.0, math.inf, 0.0, kernels.linear(narrow, weight.mT)
+        if needs[2]:
+            dgate, dup, y = gated_gradients_and_result(*given)
+            dweight = weight_gradient(narrow, y, weight)
+        else:
+            dgate, dup = gated_gradients(*given)
+        dbias = bias_gradient(gradient, bias) if needs[3] else None
+        return dgate, dup, dweight, dbias, gradient if needs[4] else None, None, None
+
+
+def _trained_mlp(module: Any, x: Any, residual: Any, activation: str) -> Any:
+    down, weights = module.down_proj, (module.gate_proj.weight, module.up_proj.weight)
+    y, gate, up = gated_projections(as_rows("x", x, x), *weights, activation, True)
+    given = gate, up, down.weight.to(y.dtype), down.bias, as_rows("residual", residual, x)
+    return like_rows_of(x, _DownProjection.apply(*given, y.detach(), activation))
+
+
 def mlp(module: Any, x: Any, *, norm: Any = None, residual: Any = None) -> Any:
     gate, up, down = module.gate_proj, module.up_proj, module.down_proj
     activation = ACTIVATIONS[type(module.act_fn).__name__]
@@ -92,6 +137,8 @@ def mlp(module: Any, x: Any, *, norm: Any = None, residual: Any = None) -> Any:
         y = kernels.gemv(x, gate.weight, up_weight=up.weight, activation=activation, **options)
         return project(down, y, residual)
     x, residual = normalized(norm, x, residual)
+    if is_fused and x.requires_grad and torch.is_grad_enabled() and can_fuse(x, down):
+        return _trained_mlp(module, x, residual, activation)
     if is_fused:
         y = kernels.gated_linear(x, gate.weight, up.weight, activation=activation)
     else:

@@ -43,6 +43,17 @@ class CausalMask:
         return seen.expand(batch, 1, queries, len(keys))
 
 
+@dataclass(frozen=True)
+class NoMask:
+    """Stands for an `attention_mask` of this `shape`, in a call with no padding and no packing.
+
+    Given None, transformers looks for packed sequences in the positions, and so waits for the GPU.
+    """
+
+    shape: tuple[int, ...]
+    ndim = 4
+
+
 def _can_read_values(device: Any) -> bool:
     if torch.compiler.is_compiling() or device.type == "meta":
         return False
@@ -118,4 +129,6 @@ def make_mask(**given: Any) -> Any:
     """The mask function that transformers calls. What the kernels cannot take stays a tensor."""
     if isinstance(given["attention_mask"], CausalMask):
         return given["attention_mask"]
+    if isinstance(given["attention_mask"], NoMask):
+        given["attention_mask"] = None
     return _described(**given) or masking_utils.sdpa_mask(**given | {"allow_is_causal_skip": False})

@@ -217,11 +217,11 @@ def test_add_rmsnorm(new):
     assert_agrees(kernels.add_rmsnorm, exact, new(7, 200), new(7, 200), new(200))
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_linear_cross_entropy_with_smoothing(new, reduction, monkeypatch):
+@pytest.mark.parametrize(("reduction", "tokens"), [("mean", 256), ("sum", 300), ("none", 256)])
+def test_linear_cross_entropy_with_smoothing(new, reduction, tokens, monkeypatch):
     monkeypatch.setattr("cute.kernels.layers.linear_cross_entropy._CHUNK_LOGITS", 1)
-    x, weight = new(256, 32), new(200, 32) / 4
-    target = torch.arange(256, device=x.device) * 7 % 200
+    x, weight = new(tokens, 32), new(200, 32) / 4
+    target = torch.arange(tokens, device=x.device) * 7 % 200
     target[3] = -100
     options = {"reduction": reduction, "label_smoothing": 0.25}
     assert_agrees(

@@ -51,14 +51,17 @@ def gated_backward_kernel(
     dy: cute.Tensor,
     dgate: cute.Tensor,
     dup: cute.Tensor,
+    y: cute.Tensor | None = None,
 ) -> None:
     chunk, (function, derivative) = tiling.chunk(gate), WITH_DERIVATIVES[activation]
     raw_gates, raw_ups, gradient = [widened(chunk.load(each)) for each in (gate, up, dy)]
     gates, ups = _clamped(raw_gates, raw_ups, limit)
     for_gate = gradient * (ups + offset) * derivative(gates * alpha)
-    for_up = gradient * function(gates * alpha) * (1 / alpha)
+    activated = function(gates * alpha) * (1 / alpha)
     chunk.store(dgate, tile.where(raw_gates > limit, 0, for_gate))
-    chunk.store(dup, tile.where(abs(raw_ups) > limit, 0, for_up))
+    chunk.store(dup, tile.where(abs(raw_ups) > limit, 0, gradient * activated))
+    if y is not None:
+        chunk.store(y, activated * (ups + offset))
 
 
 def _results(gate: Array, up: Array, *_: Any) -> list[Result]:
@@ -90,6 +93,13 @@ gated_gradients = Operator(
     lambda *given: _results(*given) * 2,
     _planner(gated_backward_kernel),
 )
+gated_gradients_and_result = Operator(
+    "gated_backward_and_forward",
+    f"({_PARAMETERS}, Tensor dy) -> (Tensor, Tensor, Tensor)",
+    lambda *given: _results(*given) * 3,
+    _planner(gated_backward_kernel),
+)
+"""For a caller that has not kept the forward pass's result."""
 _forward = Operator(
     "gated",
     f"({_PARAMETERS}) -> Tensor",

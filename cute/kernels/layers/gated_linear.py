@@ -101,7 +101,7 @@ def _plan(
 ) -> Any:
     if 0 in made[0].shape:
         return None
-    kind = GemmKind(x.dtype, is_gated=True, results=3 if saves else 1)
+    kind = GemmKind(x.dtype, is_gated=True)
     problem, machine, arguments = described(kind, x, gate_weight, up_weight)
     arguments += [*[direct_operand(made[0]) if saves else None] * 2, direct_operand(made[0])]
     launch = Launch(gated_gemm, problem, machine, arguments, activation)
@@ -116,13 +116,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dy: Any, *_: Any) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, dy: Any, *of_saved: Any) -> tuple[Any, ...]:
     (x, gate_weight, up_weight, gate, up), needs = ctx.saved_tensors, ctx.needs_input_grad
-    if dy is None:
+    dgate, dup = of_saved if ctx.has_saved else (None, None)
+    if dy is not None:
+        if not ctx.has_saved:
+            gate, up = linear(x, gate_weight), linear(x, up_weight)
+        found = gated_gradients(gate, up, ctx.activation, 1.0, math.inf, 0.0, dy)
+        dgate, dup = (a if b is None else a + b for a, b in zip(found, (dgate, dup), strict=True))
+    if dgate is None or dup is None:  # Callers use both projections, or neither.
         return (None,) * 5
-    if not ctx.has_saved:
-        gate, up = linear(x, gate_weight), linear(x, up_weight)
-    dgate, dup = gated_gradients(gate, up, ctx.activation, 1.0, math.inf, 0.0, dy)
     return (
         linear(dup, up_weight.mT, residual=linear(dgate, gate_weight.mT)) if needs[0] else None,
         weight_gradient(dgate, x, gate_weight) if needs[1] else None,
@@ -132,7 +135,7 @@ def _differentiate(ctx: Any, dy: Any, *_: Any) -> tuple[Any, ...]:
     )
 
 
-_gated_linear = Operator(
+gated_projections = Operator(
     "gated_linear",
     "(Tensor x, Tensor gate_weight, Tensor up_weight, str activation, bool saves)"
     " -> (Tensor, Tensor, Tensor)",
@@ -165,4 +168,5 @@ def gated_linear(
     check_weight("gate_weight", gate_weight, x)
     needs = any(getattr(each, "requires_grad", False) for each in (x, gate_weight, up_weight))
     options = checked_activation(activation), needs and sys.modules["torch"].is_grad_enabled()
-    return like_rows_of(x, _gated_linear(as_rows("x", x, x), gate_weight, up_weight, *options)[0])
+    y, *_ = gated_projections(as_rows("x", x, x), gate_weight, up_weight, *options)
+    return like_rows_of(x, y)
