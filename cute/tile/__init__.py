@@ -25,6 +25,7 @@ from cute.tile.memory import (
 from cute.tile.operations import (
     all_gather,
     from_threads,
+    in_registers,
     iota,
     maximum,
     minimum,
@@ -64,6 +65,7 @@ __all__ = [
     "gemm",
     "histogram",
     "im2col",
+    "in_registers",
     "inline_ptx",
     "iota",
     "load",

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias, overload
 
+from cute.arch.operands import immediate
 from cute.core import leaves, modes, numeric, tuples
 from cute.core.layout import Layout, unchecked_layout
 from cute.core.numeric import (
@@ -46,6 +47,7 @@ from cute.tile.values import (
 )
 from cute.typing import Int
 
+_MAX_STAGES = 16
 Coordinates: TypeAlias = Int | Tile | Sequence[Int | Tile] | None
 Bounds: TypeAlias = Int | Sequence[Int | None] | None
 Mask: TypeAlias = Tile | Boolean | bool | None
@@ -292,6 +294,10 @@ def _in_bytes(memory: Tensor, at: Any, shape: Any, mask: Any, end: Any) -> tuple
     return data, starts, spans, None if end is None else ends, -1 - later
 
 
+def stage_count(stages: Any) -> int:
+    return immediate(stages, "`stages`", range(1, _MAX_STAGES + 1))
+
+
 @overload
 def load(
     source: Tensor | SharedTile,
@@ -305,6 +311,7 @@ def load(
     evict_first: bool = False,
     prefetch: bool = True,
     ahead: Sequence[int | Integer] | None = None,
+    stages: int | None = None,
 ) -> Any: ...
 @overload
 def load(
@@ -319,6 +326,7 @@ def load(
     evict_first: bool = False,
     prefetch: bool = True,
     ahead: Sequence[int | Integer] | None = None,
+    stages: int | None = None,
 ) -> Tile: ...
 def load(
     source: Tensor | SharedTile,
@@ -332,6 +340,7 @@ def load(
     evict_first: bool = False,
     prefetch: bool = True,
     ahead: Sequence[int | Integer] | None = None,
+    stages: int | None = None,
 ) -> Any:
     """Read a tile from a tensor or a `SharedTile`. Elements out of bounds are filled in.
 
@@ -358,6 +367,8 @@ def load(
             registers. That suits a small table that is in L1.
         ahead: An integer for each mode. Unless all are 0, TMA also starts to bring the tile that
             lies so much further on into L2. That hides more latency than the stages can.
+        stages: The most buffers that TMA fills for this load, if that is fewer than its pipelined
+            loop has. That saves shared memory on a tile that each iteration holds only briefly.
 
     Returns:
         A tile with the element type of `source`, or a scalar if `shape` has no extents.
@@ -381,7 +392,7 @@ def load(
         data, at, shape, end, axis = _in_bytes(source, at, shape, mask, end)
         code = Uint8(source.element_type(fill).bitcast(Uint4))
         byte = int(code) * 0x11 if code.is_constant else code * 0x11
-        hints: dict[str, Any] = {"evict_first": evict_first, "prefetch": prefetch}
+        hints: dict[str, Any] = {"evict_first": evict_first, "prefetch": prefetch, "stages": stages}
         loaded = load(data, at, shape, mask=mask, end=end, fill=byte, **hints)
         return packed(loaded, source.element_type, axis)
     dimensions, region = region_operands(source, at, shape, mask, end)
@@ -390,8 +401,10 @@ def load(
     is_zero = repr(numeric.python_number(fill)) in ("0", "0.0", "False")
     other = None if is_zero else value_of(fill, source.element_type)
     region |= {"fill": other, "evict_first": bool(evict_first)}
-    region |= {"flags": () if prefetch else ("stays",)}
-    return make("load", source.element_type, dimensions, **region).or_scalar()
+    optional: dict[str, Any] = {} if prefetch else {"stays": True}
+    if stages is not None:
+        optional["most_stages"] = stage_count(stages)
+    return make("load", source.element_type, dimensions, **region, optional=optional).or_scalar()
 
 
 def _row_count(rows: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from math import prod
 from typing import Any, overload
 
-from cute.arch.operands import immediate
 from cute.atom.copy import TiledCopy
 from cute.atom.mma import TiledMma
 from cute.core import modes, numeric
@@ -20,7 +19,7 @@ from cute.dialects.ir.vectors import TensorSSA
 from cute.errors import ArgumentError, LayoutError
 from cute.frontend.control.loops import Range
 from cute.tile.ir.register_layout import RegisterLayout, Shape, digits, weighted
-from cute.tile.memory import SharedTile
+from cute.tile.memory import SharedTile, stage_count
 from cute.tile.values import (
     Extents,
     Tile,
@@ -33,8 +32,6 @@ from cute.tile.values import (
     tile_type,
 )
 from cute.typing import Int
-
-MAX_STAGES = 16
 
 
 def zeros(shape: Extents, dtype: DType | None = None) -> Tile:
@@ -174,7 +171,7 @@ def pipelined(
         [100.0, 100.0]
     """
     loop = Range(*bounds, unroll=1)
-    loop.attributes[STAGES] = str(immediate(stages, "`stages`", range(1, MAX_STAGES + 1)))
+    loop.attributes[STAGES] = str(stage_count(stages))
     loop.attributes |= {
         name: "1" for name, on in {OVERLAP: overlap, ALTERNATE: alternate}.items() if on
     }
@@ -227,6 +224,22 @@ def pin(x: Tile, layout: Layout | TiledMma | TiledCopy) -> Tile:
     """
     x = _value(x, "`x`")
     return make("pin", x.dtype, x.shape, x=x, layout=str(_thread_values(layout, x.shape)))
+
+
+def in_registers(x: Tile) -> Tile:
+    """Copy a tile into registers, in a layout that the compiler chooses.
+
+    A loaded tile that a `gemm` reads normally stays in shared memory. As a left operand it can be
+    in registers instead, which saves that memory and its bandwidth.
+
+    Args:
+        x: The tile.
+
+    Returns:
+        A tile with the elements of `x`.
+    """
+    x = _value(x, "`x`")
+    return make("pointwise", x.dtype, x.shape, function="convert", a=x)
 
 
 def to_threads(x: Tile, layout: Layout | TiledMma | TiledCopy) -> TensorSSA:

@@ -8,7 +8,7 @@ from cute.arch.operands import immediate
 from cute.dialects.ir.builder import current
 from cute.errors import ArgumentError, TraceError
 from cute.tile.analysis.roles import REQUEST, RESERVED_NAMES, RoleRequest
-from cute.tile.operations import MAX_STAGES
+from cute.tile.memory import stage_count
 from cute.tile.values import block_threads
 
 
@@ -66,6 +66,6 @@ def role(name: str, warps: int = 4, *, registers: int | None = None, stages: int
             name,
             immediate(warps, "`warps`", range(4, 29, 4)),
             0 if registers is None else immediate(registers, "`registers`", range(24, 257, 8)),
-            immediate(stages, "`stages`", range(1, MAX_STAGES + 1)),
+            stage_count(stages),
         )
     )

@@ -339,12 +339,12 @@ class Builder(Static):
         /,
         *,
         may_reuse: Any = True,
-        flags: Any = (),
+        optional: Any = None,
         **arguments: Any,
     ) -> Any:
         """Create an op of one of our dialects, from its named operands and attributes.
 
-        `flags` names optional attributes to set.
+        `optional` has the values of attributes that the op need not have.
         """
         if name.startswith("isa."):
             self.check_instruction(name)
@@ -359,8 +359,8 @@ class Builder(Static):
             operands += groups[-1]
         for key in definition.attributes:
             attributes[key] = attribute_of(arguments[key])
-        for key in flags:
-            attributes[key] = attribute_of(True)
+        for key in optional or ():
+            attributes[key] = attribute_of(optional[key])
         if self.tile_attributes and name.startswith("tile."):
             attributes |= {key: attribute_of(each) for key, each in self.tile_attributes.items()}
         if definition.has_segments:

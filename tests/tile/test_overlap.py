@@ -72,6 +72,34 @@ def test_a_gemm_is_not_delayed_past_a_reader_of_its_result(device):
     assert torch.equal(out, expected(*arrays, range(3), sign=1)) and waits(function) == [0, 0]
 
 
+def tied(**options):
+    """The keys are also the values, and the queries stay in registers."""
+
+    def kernel(q, k, out):
+        queries, acc = tile.in_registers(tile.load(q, shape=(64, 64))), tile.zeros((64, 64))
+        for step in tile.pipelined(k.shape[0] // 64, **options):
+            keys = tile.load(k, (64 * step, 0), (64, 64))
+            signs = tile.where(tile.gemm(queries, keys.T) > 0, 1.0, -1.0)
+            acc = tile.gemm(signs.to(keys.dtype), keys, acc)
+        tile.store(out, acc)
+
+    return kernel
+
+
+def test_a_delayed_gemm_can_share_its_operand_with_the_first(device):
+    for count in (0, 1, 7):
+        q, k, out = numbers(64, 64), numbers(64 * count, 64, seed=1), torch.ones(64, 64)
+        function = run(tied(overlap=True, stages=3), q, k, out, device=device)
+        assert torch.equal(out, torch.where(q.float() @ k.float().T > 0, 1.0, -1.0) @ k.float())
+    assert 1 in waits(function) and "serialized" not in function.ptxas_report
+
+
+def test_an_operand_that_a_loop_keeps_in_registers_is_used_again_after_it():
+    """Without that use, ptxas 12.9 can overwrite it with another wgmma's operand."""
+    ptx = compiled(tied(), numbers(64, 64), numbers(128, 64), torch.zeros(64, 64)).ptx
+    assert ptx.rpartition("wgmma.mma_async")[2].count("nanosleep") == 64 * 64 // 128 // 2
+
+
 def test_a_wgmma_is_waited_for_where_its_result_is_read():
     def kernel(a, out):
         x = tile.load(a, (0, 0), (64, 64))

@@ -1,5 +1,7 @@
 """Warp roles that the user writes. They must change no result."""
 
+import re
+
 import pytest
 import torch
 
@@ -105,7 +107,60 @@ def test_a_role_gets_the_registers_that_it_asks_for():
     arrays = numbers(64, 64), numbers(128, 64), torch.zeros(64, 64)
     ptx = compiled(chain(registers=96), *arrays).ptx
     assert "setmaxnreg.dec.sync.aligned.u32 96" in ptx
-    assert "setmaxnreg.inc.sync.aligned.u32 248" in ptx
+    assert "setmaxnreg.inc.sync.aligned.u32 256" in ptx
+
+
+def relay(**options):
+    """As MLA: the queries borrow the stages of the keys, and a result those of the signs."""
+
+    def kernel(q, k, counts, out):
+        scoring, block = tile.role("scores", stages=2), cute.arch.block_idx()[0]
+        for request in tile.pipelined(counts.shape[0]):
+            with scoring:
+                queries = tile.in_registers(tile.load(q, (block, request, 0, 0), (64, 64)))
+                top = tile.zeros((64, 64))
+            acc = tile.zeros((64, 64))
+            for step in tile.pipelined(counts[request], stages=3, **options):
+                keys = tile.load(k, (step * 64, 0), (64, 64))
+                extra = tile.load(k, (step * 64, 64), (64, 64), stages=1)
+                with scoring:
+                    scores = tile.gemm(queries, extra.T, tile.gemm(queries, keys.T))
+                    signs = tile.where(scores > 0, 1.0, -1.0).to(keys.dtype)
+                    top = tile.maximum(top, scores)
+                acc = tile.gemm(signs, keys, acc)
+            with scoring:
+                passed = top.to(q.element_type)
+            tile.store(out, acc + passed, (block, request, 0, 0))
+
+    return kernel
+
+
+def relay_arrays():
+    q, k = numbers(2, 4, 64, 64), numbers(320, 128, seed=1)
+    return q, k, torch.tensor([5, 0, 1, 2], dtype=torch.int32), torch.zeros(q.shape)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("overlap", "cluster"), [(True, 2), pytest.param(False, 1, marks=slow)])
+def test_tiles_outside_a_loop_borrow_its_stages(device, overlap, cluster):
+    q, k, counts, out = arrays = relay_arrays()
+    function = run(relay(overlap=overlap), *arrays, device=device, grid=2, cluster=cluster)
+    for request, count in enumerate(counts):
+        keys, extra = k[: 64 * count].float().split(64, 1)
+        scores = q[:, request].float() @ (keys + extra).T
+        tops = torch.cat([torch.zeros(2, 64, 64), scores], 2).unflatten(2, (-1, 64)).amax(2)
+        assert torch.equal(out[:, request], torch.where(scores > 0, 1.0, -1.0) @ keys + tops)
+    tiles = int(re.search(r"shared_bytes = (\d+)", function.mlir)[1]) // (2 * 64 * 64)
+    assert tiles == 3 + 1 + 2  # The keys, the other columns and the signs.
+
+
+def test_overlap_passes_an_operand_on_after_the_next_gemm_has_started():
+    def events(**options):
+        ptx = compiled(relay(**options), *relay_arrays()).ptx
+        return " ".join(re.findall(r"wgmma\.(?:commit|wait)|mbarrier\.arrive", ptx))
+
+    early_commit = "wgmma.commit wgmma.commit mbarrier.arrive wgmma.wait"
+    assert early_commit in events(overlap=True) and early_commit not in events()
 
 
 def scalar_of_another_role(x, out):

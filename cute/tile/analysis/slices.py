@@ -89,6 +89,12 @@ def program_of(kernel: Kernel) -> list[Node]:
 
 
 def stages_of(node: Node) -> int:
+    """As `loop_stages`, unless it is a load that asks for fewer."""
+    count = loop_stages(node)
+    return min(count, int(node.get("most_stages", count)))
+
+
+def loop_stages(node: Node) -> int:
     """The stage count of the innermost pipelined loop around it, or 1 for a load that `stays`."""
     if node.get("stays"):
         return 1

@@ -119,6 +119,13 @@ def last_use(var: Var) -> Node:
     return max(_uses_in_block(var), key=position_of, default=var.node)
 
 
+def operand_copies(var: Var) -> list[Var]:
+    """The copies in registers that `tile.in_registers` makes of a tile for an MMA."""
+    converted = (x.result for x in readers(var) if x.get("function") == "convert")
+    copies = (each for each in converted if each.dtype is var.dtype)
+    return [each for each in copies if any(x.name == "tile.mma" for x in readers(each))]
+
+
 def unconverted(var: Var) -> Var:
     """The tile before any conversion of its layout."""
     while var.node.name == "tile.convert_layout":

@@ -52,6 +52,13 @@ class FragmentLoad(TileOp):
         return gpu[node["fragment"]].load().reshape(node.result.layout.size)
 
 
+@define("tile.keep_alive", {"fragment": "tile"})
+class KeepAlive(TileOp):
+    """Do nothing, but make the assembler keep a fragment's values until here."""
+
+    has_other_effects = overlaps_mma = True
+
+
 @define("tile.fragment_store", {"x": "tile", "fragment": "tile"})
 class FragmentStore(TileOp):
     """Replace what a fragment holds."""

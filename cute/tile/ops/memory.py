@@ -55,7 +55,7 @@ def follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None 
     {**OPERANDS, "fill": "any?", "window": "coord?", **_HINTS},
     "tile",
     _WITH_HINT,
-    decisions={**PADDING, "stays": bool},
+    decisions={**PADDING, "stays": bool, "most_stages": int},
 )
 class Load(RegionAccess):
     """Read a tile, with `fill` for what is outside or masked.
@@ -104,6 +104,7 @@ class Load(RegionAccess):
         "multicast": tuple,
         "stage": int,
         "stays": bool,
+        "most_stages": int,
         "prefetch": bool,
     },
 )

@@ -46,7 +46,7 @@ class PipelineAcquire(PipelineOp):
     """Wait until the next stage is empty, and give its index."""
 
 
-@define("tile.pipeline_commit", _STATE)
+@define("tile.pipeline_commit", _STATE, decisions={"stage": int})
 class PipelineCommit(PipelineOp):
     """The copies into the acquired stage have all been issued. Move on to the next."""
 

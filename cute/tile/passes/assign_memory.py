@@ -30,6 +30,8 @@ def assign_memory(kernel: Kernel, backend: TileBackend) -> None:
         is_pipelined = is_pipelined and not _is_left_to_threads(node.result, backend)
         if node.name == "tile.alloc_shared" or (is_pipelined and node.result not in addressing):
             buffers.panel_units[node.result] = 0
+        elif _is_global_load(node.result) and views.operand_copies(node.result):
+            buffers.panel_units[node.result] = 0  # Threads would load an MMA's layout slowly.
     for mma in kernel.ops("tile.mma"):
         buffers.place_operands(mma)
     stores = (x for x in kernel.ops("tile.store") if x["x"] not in buffers.panel_units)

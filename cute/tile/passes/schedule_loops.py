@@ -25,9 +25,10 @@ def schedule_loops(kernel: Kernel, backend: TileBackend) -> None:
     producers = {x.name: x for x in backend.copy_engines() if x.producer_threads}
     copies = [x for x in kernel.ops("tile.async_copy") if not x["dst"].node.get("mutable")]
     produced = [copy for copy in copies if copy["engine"] in producers]
-    pipelines: dict[tuple[Node, Node], int] = {}
+    pipelines: dict[tuple[Node, Node, int], int] = {}
     for copy, live_range in _live_ranges(produced).items():
-        copy.named |= {"role": LOAD, "pipeline": pipelines.setdefault(live_range, len(pipelines))}
+        number = pipelines.setdefault((*live_range, stages_of(copy)), len(pipelines))
+        copy.named |= {"role": LOAD, "pipeline": number}
         if axes := _multicast_axes(copy, producers[copy["engine"]]):
             copy.named["multicast"] = axes
     for wait in waits_of_every_role(kernel) if produced or user_roles(kernel) else ():
@@ -50,7 +51,9 @@ def _live_ranges(copies: list[Node]) -> dict[Node, tuple[Node, Node]]:
         carried = [x.result.users == block.nodes[-1:] for x in block.nodes if x.name == "tile.mma"]
         if any(carried) and (len(carried) == 1 or not all(carried)):
             continue
-        own = [copy for copy in copies if copy.block is block]
+        own = [
+            copy for copy in copies if copy.block is block and stages_of(copy) >= _PLENTY_OF_STAGES
+        ]
         first = min((ranges[copy][0] for copy in own), key=position_of)
         own = [copy for copy in own if copy.position < first.position]
         last = max((ranges[copy][1] for copy in own), key=position_of)
@@ -61,7 +64,8 @@ def _live_ranges(copies: list[Node]) -> dict[Node, tuple[Node, Node]]:
         is_inside = (
             small.position < start.position <= first.position <= last.position <= end.position
         )
-        if is_small and is_inside and small.block is large.block:
+        is_alike = small.block is large.block and stages_of(small) == stages_of(large)
+        if is_small and is_inside and is_alike:
             ranges[small] = start, end
     return ranges
 

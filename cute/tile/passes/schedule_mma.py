@@ -4,23 +4,31 @@ An asynchronous MMA accumulates in a fragment. Three schedules keep the tensor c
 
 - If a loop only accumulates its MMAs, the wait for them is delayed by one iteration.
 - With ``overlap=True``, a loop's last MMA moves to stage 1. It then starts right after the first
-  MMA of the next iteration, and runs beside that iteration's pointwise work.
+  MMA of the next iteration, and runs beside that iteration's pointwise work. If that MMA is in
+  another role, the commit that passes its operand moves instead.
 - With ``alternate=True``, the warpgroups start their first MMA one after another (ping-pong).
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import pairwise
+
+from cute.dialects.ir.builder import current
 from cute.tile.analysis import views
 from cute.tile.analysis.effects import MMA_QUEUE, can_overlap_mma
 from cute.tile.analysis.mma_tiling import SCALED_MODES, tiling_of
+from cute.tile.analysis.roles import user_roles
 from cute.tile.analysis.slices import accumulator_chain, backward_slice, ops_of
 from cute.tile.backend import TileBackend
-from cute.tile.ir.editing import InsertionPoint, erase, erase_unused, remove_carried
-from cute.tile.ir.graph import CarriedValue, Kernel, Node, Var
+from cute.tile.ir.editing import InsertionPoint, erase, erase_unused, remove_carried, update
+from cute.tile.ir.graph import LOOPS, CarriedValue, Kernel, Node, Var
 from cute.tile.ir.register_layout import RegisterLayout
 from cute.tile.ir.types import FragmentType, registers
 
 _MAY_NAME_BARRIERS = ("isa.barrier", "isa.inline_ptx")
+_BESIDE_FRAGMENTS = 26
+"""The registers that a thread needs around those of its MMAs."""
 
 
 def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
@@ -30,13 +38,17 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
         return
     delayed = {mma: group for mma in mmas if (group := _group_to_delay(mma))}
     is_async = set(mmas)
-    overlapped, ping_pong = dict[Node, Node](), set[Node]()
+    overlapped, late_commits, ping_pong = dict[Node, Node](), dict[Node, Node](), set[Node]()
     for loop in kernel.ops("scf.for"):
         own = [mma for mma in loop.blocks[0].nodes if mma in is_async]
         if len(own) > 1 and loop.get("overlap") and _can_overlap(loop, own[0], own[-1]):
             overlapped[own[-1]] = own[0]
         if len(own) > 1 and loop.get("alternate") and _can_ping_pong(own[0]):
             ping_pong.add(own[0])
+        if own and loop.get("overlap") and own[-1] not in overlapped:
+            leader = _end_of_chain(own)
+            late_commits |= dict.fromkeys(_commits_to_delay(loop, leader), leader)
+    _keep_operands_alive(mmas)
     started: dict[Node, Node] = {}
     for mma in mmas:
         # An MMA that starts alone edits only ops that no later MMA asks about. So straight code
@@ -59,10 +71,33 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
         if mma in ping_pong:
             started[mma].named["ping_pong"] = True
             InsertionPoint.after(started[mma]).add("tile.ping_pong", step="next")
+    for commit, leader in late_commits.items():
+        commit.named["stage"] = 1
+        InsertionPoint.after(started[leader]).put(commit)
     if ping_pong:
         InsertionPoint.at_start(kernel.main_block, kernel).add("tile.ping_pong", step="start")
         InsertionPoint.at_end(kernel.main_block, kernel).add("tile.ping_pong", step="finish")
     erase_unused(kernel, views.is_view)
+
+
+def _keep_operands_alive(mmas: list[Node]) -> None:
+    """Use each A that is in registers again after the loops that only read it.
+
+    Otherwise ptxas 12.9 may give those registers to another wgmma in the loop.
+    """
+    kept: dict[tuple[Var, Node], None] = {}
+    for mma in mmas:
+        if mma.get("a_in_registers") and tiling_of(mma).accumulates_in_registers:
+            root = views.root_of(mma["a"])
+            outer = {root.block.owner, *root.block.owner.ancestors()}
+            loops = [x for x in mma.ancestors() if x.name in LOOPS and x not in outer]
+            is_held = isinstance(root.layout, RegisterLayout)
+            if loops and is_held and root.layout.size * root.dtype.memory_bits % 32 == 0:
+                kept[root, loops[-1]] = None
+    for root, loop in kept:
+        at = InsertionPoint.after(loop)
+        at.add("tile.keep_alive", fragment=_fragment(at, root, root.layout, root))
+    mmas[0].kernel.reindex()
 
 
 def _fragment(at: InsertionPoint, like: Var, layout: RegisterLayout, x: Var | None) -> Var:
@@ -95,16 +130,20 @@ def _start(mma: Node, acc: Var, a: Var, *, accumulate: bool = True) -> Node:
 def _continued_fragment(mma: Node) -> Var | None:
     """The accumulator of the MMA whose result only this one adds to, if they can share it.
 
-    Then A is computed for the second while the first runs, and no wait comes between them.
+    One of them has its A in registers. No wait comes between them, so the second's A is computed,
+    or arrives, while the first runs.
     """
     load = mma["acc"].node
     if load.name != "tile.fragment_load" or load.block is not mma.block:
         return None
-    if not (mma.get("a_in_registers") and tiling_of(mma).accumulates_in_registers):
+    if not tiling_of(mma).accumulates_in_registers:
+        return None
+    fragment: Var = load["fragment"]
+    earlier = (x["a"].kind for x in fragment.users if x.name == "tile.async_mma")
+    if not (mma.get("a_in_registers") or any(isinstance(x, FragmentType) for x in earlier)):
         return None
     mma.kernel.reindex()
-    fragment: Var = load["fragment"]
-    others = (x for x in fragment.users if x is not load)
+    others = [x for x in fragment.users if x is not load]
     is_same = all((x.get("atom"), x.get("split")) == (mma["atom"], mma["split"]) for x in others)
     is_own = fragment.block is mma.block and load.result.users == [mma]
     return fragment if is_same and is_own else None
@@ -213,7 +252,7 @@ def _can_overlap(loop: Node, leader: Node, mma: Node) -> bool:
     for index in (views.stage_index(mma[name]) for name in streamed):
         if not (index and index.block is body and _can_hold(index, mma)):
             return False
-        if any(views.first_use(each) is not mma for each in views.stage_views(index)):
+        if _has_earlier_readers(index, mma) and not _can_share_stage(index, leader, mma):
             return False
     crossed = (x for x in body.nodes if not leader.position <= x.position <= mma.position)
     is_read_later = (
@@ -222,8 +261,50 @@ def _can_overlap(loop: Node, leader: Node, mma: Node) -> bool:
     return (is_read_later or not argument.users) and all(map(can_overlap_mma, crossed))
 
 
+def _has_earlier_readers(index: Var, mma: Node) -> bool:
+    return any(views.first_use(each) is not mma for each in views.stage_views(index))
+
+
+def _can_share_stage(index: Var, leader: Node, mma: Node) -> bool:
+    """Whether `mma` can come back to a stage an iteration after its other readers.
+
+    No other transfer may use the ring, and the registers must hold both MMAs.
+    """
+    waits = [x for x in index.node["state"].users if x.name == "tile.pipeline_wait"]
+    roles = (x for x in mma.ancestors() if x.name == "tile.role")
+    available = next(roles).get("registers", current().target.registers.per_thread)
+    needed = _registers_of(leader) + _registers_of(mma) + _BESIDE_FRAGMENTS
+    return len(waits) == 1 and bool(needed <= available)
+
+
+def _registers_of(mma: Node) -> int:
+    tiling = tiling_of(mma)
+    bits = tiling.c.size * mma.result.dtype.width * tiling.accumulates_in_registers
+    return (
+        int(bits + (tiling.a.size * mma["a"].dtype.width if mma.get("a_in_registers") else 0)) // 32
+    )
+
+
+def _wait_again(index: Var, mma: Node) -> None:
+    """Give `mma` a position of its own in the ring, from which the stage is then released."""
+    state = index.node["state"]
+    InsertionPoint.after(state.node).clone([state.node], values := {})
+    own, at = values[state], InsertionPoint.before(mma)
+    again = at.add("tile.pipeline_wait", "i32", state=own).result
+    for old in views.stage_views(index):
+        if mma in views.readers(old):
+            stage = at.add("tile.subview", old.kind, buffer=old.node["buffer"], index=again)
+            views.redirect_readers(old, stage.result, [mma])
+    update(release := _release_of(index), state=own, index=again)
+    InsertionPoint.after(release).add("tile.pipeline_advance", state=own)
+    mma.kernel.reindex()
+
+
 def _overlap(mma: Node, leader: Node) -> None:
     """Its operands wait in fragments for the next iteration. Its pipelines' ops move with it."""
+    for name in "b" if mma.get("a_in_registers") else "ab":
+        if (index := views.stage_index(mma[name])) and _has_earlier_readers(index, mma):
+            _wait_again(index, mma)
     carried, tiling, a = _carried_result(mma), tiling_of(mma), mma["a"]
     loop, (result, argument) = carried.owner, carried.targets
     before, here = InsertionPoint.before(loop), InsertionPoint.before(mma)
@@ -235,7 +316,8 @@ def _overlap(mma: Node, leader: Node) -> None:
     mma.kernel.reindex()
     moved = ops_of(backward_slice([started], loop))
     for wait in [each for each in moved if each.name == "tile.pipeline_wait"]:
-        advance = next(x for x in wait["state"].users if x.name == "tile.pipeline_advance")
+        own = (x for x in wait["state"].users if x.block is wait.block)
+        advance = next(x for x in own if x.name == "tile.pipeline_advance")
         moved += [_release_of(wait.result), advance]
     for node in moved:
         node.named["stage"] = 1
@@ -249,6 +331,51 @@ def _overlap(mma: Node, leader: Node) -> None:
     mma.kernel.reindex()
     remove_carried([_carried_result(mma)])
     erase(mma)
+
+
+def _commits_to_delay(loop: Node, leader: Node) -> list[Node]:
+    """Those that pass an MMA's operand to another role, if they can wait for the next `leader`.
+
+    That role then works an iteration behind, so this one must need nothing more from it: it may
+    wait only for loads, and each load that the other role holds must have another stage.
+    """
+    kernel, body = loop.kernel, loop.blocks[0]
+    if not user_roles(kernel) or any(x.get("stage") for x in loop.walk()):
+        return []
+    waits = (x for x in loop.walk() if x.name == "tile.pipeline_wait")
+    if any(_pipeline_of(each).get("commits") for each in waits):
+        return []
+    commits = [
+        x
+        for x in body.nodes
+        if x.name == "tile.pipeline_commit"
+        and x.position > leader.position
+        and any(each.name == "tile.mma" for each in _readers_of(_pipeline_of(x)))
+    ]
+    passed = {_pipeline_of(x) for x in loop.walk() if x.name == "tile.pipeline_commit"}
+    waits = (x for x in kernel.ops("tile.pipeline_wait") if x.role != loop.role)
+    held = (_pipeline_of(each) for each in waits if each.is_in_loop)
+    return commits if all(x["stages"] > 1 or x in passed for x in held) else []
+
+
+def _end_of_chain(mmas: list[Node]) -> Node:
+    """The last of the MMAs that sum one product with the first."""
+    pairs = pairwise(mmas)
+    return next(
+        (a for a, b in pairs if a.result.users != [b] or b["acc"] is not a.result), mmas[-1]
+    )
+
+
+def _pipeline_of(node: Node) -> Node:
+    pipeline: Node = node["state"].node["pipeline"].node
+    return pipeline
+
+
+def _readers_of(pipeline: Node) -> Iterator[Node]:
+    states = (x.result for x in pipeline.result.users if x.name == "tile.pipeline_state")
+    waits = (x for state in states for x in state.users if x.name == "tile.pipeline_wait")
+    for stage in (each for wait in waits for each in views.stage_views(wait.result)):
+        yield from views.readers(stage)
 
 
 def _can_ping_pong(mma: Node) -> bool:

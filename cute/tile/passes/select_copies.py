@@ -8,7 +8,7 @@ from cute.tile.analysis.effects import effects_of
 from cute.tile.analysis.hoisting import Disjoint, Hoisting, is_scalar_op, require_disjoint
 from cute.tile.analysis.regions import MemoryRegion
 from cute.tile.analysis.roles import crosses_roles
-from cute.tile.analysis.slices import backward_slice, is_known_on_host, ops_of, stages_of
+from cute.tile.analysis.slices import backward_slice, is_known_on_host, loop_stages, ops_of
 from cute.tile.backend import CopyEngine, TileBackend
 from cute.tile.ir.editing import InsertionPoint, arguments_of, redefine, update
 from cute.tile.ir.graph import LOOPS, CarriedValue, Kernel, Node
@@ -50,13 +50,14 @@ def _for_producer(kernel: Kernel, copies: list[Node], engine: CopyEngine) -> lis
     if not copies or is_full or kernel.ops(*_FOR_ALL_THREADS):
         return []
     hoisting, chosen = Hoisting(kernel), dict[Node, Disjoint]()
-    is_pipelined = any(stages_of(x) > 1 for x in kernel.ops("tile.async_copy") if _is_load(x))
+    is_pipelined = any(loop_stages(x) > 1 for x in kernel.ops("tile.async_copy") if _is_load(x))
     for copy in filter(_is_load, copies):
         indices = copy["indices"]
         if copy["window"]:  # The engine finds them by itself.
             update(copy, indices=[])
         part = backward_slice([copy], kernel)
-        feeds_pipeline = max(stages_of(copy), views.first_use(copy["dst"]).get("stages", 1)) > 1
+        uses = map(views.first_use, (copy["dst"], *views.operand_copies(copy["dst"])))
+        feeds_pipeline = max(loop_stages(copy), *(x.get("stages", 1) for x in uses)) > 1
         if (
             is_known_on_host(copy["memory"])
             and all(is_scalar_op(x) for x in ops_of(part) if x not in (copy, copy["dst"].node))
@@ -105,7 +106,7 @@ def _to_finish_late(store: Node) -> Disjoint | None:
     others = [x.argument for x in effects if (x.argument, x.kind) != (own.argument, own.kind)]
     pairs = [(each, own.argument) for each in others if each not in (None, own.argument) and each]
     # Only a pipelined loop may require its arguments to be disjoint.
-    is_allowed = len(pairs) == len(others) and (not pairs or stages_of(store) > 1)
+    is_allowed = len(pairs) == len(others) and (not pairs or loop_stages(store) > 1)
     return pairs if is_allowed else None
 
 

@@ -54,11 +54,20 @@ def _fence_releases(kernel: Kernel) -> None:
     for release in kernel.ops("tile.pipeline_release"):
         if release["state"].node["pipeline"].node.get("commits"):
             continue
-        waits = (x for x in release["state"].users if x.name == "tile.pipeline_wait")
-        stages = (each for wait in waits for each in views.stage_views(wait.result))
+        stages = (each for wait in _waits_for(release) for each in views.stage_views(wait.result))
         readers = (x for each in filter(_is_filled_by_tma, stages) for x in views.readers(each))
         if any(each.name != "tile.async_mma" for each in readers):
             InsertionPoint.before(release).add("tile.proxy_fence")
+
+
+def _waits_for(release: Node) -> list[Node]:
+    """Those that may have given the stage. A role can wait for one stage from two states."""
+    pipeline, index = release["state"].node["pipeline"], release["index"]
+    states = (x.result for x in pipeline.users if x.name == "tile.pipeline_state")
+    waits = (x for state in states for x in state.users if x.name == "tile.pipeline_wait")
+    if index:
+        return [each for each in waits if each.block is index.block]
+    return [each for each in waits if each["state"] is release["state"]]
 
 
 def _is_filled_by_tma(stage: Var) -> bool:

@@ -107,7 +107,7 @@ def _initialize(node: Node, gpu: Emitter) -> None:
 
 def _acquire(node: Node, gpu: Emitter) -> Value:
     state = gpu[node["state"]]
-    copies = _copies(node["state"], Tma.name)
+    copies = [x for x in _copies(node["state"], Tma.name) if x["dst"].node["index"] is node.result]
     for copy in (each for each in copies if each.get("prefetch")):
         tma_loads.prefetch(copy, gpu)
     state.wait(state.barriers.empty)

@@ -19,7 +19,7 @@ from cute.tile.ir.graph import Kernel, Node
 from cute.tile.lowering.emitter import Emitter
 from cute.tile.lowering.helpers import when
 
-_FEWEST, _FOR_PRODUCERS, _FOR_SCALES, _MOST = 24, 32, 72, 248
+_FEWEST, _FOR_PRODUCERS, _FOR_SCALES, _MOST, _MOST_WHEN_ASKED = 24, 32, 72, 248, 256
 _MANY_MMAS = 4
 """With so many accumulators in registers, the last ones are worth more to the consumers."""
 _BESIDE_ACCUMULATOR = 26
@@ -71,7 +71,7 @@ def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
     even = _even_share(kernel, threads := sum(sizes.values()))
     spare = even * threads - sum(fixed.get(name, 0) * size for name, size in sizes.items())
     sharing = sum(sizes[x] for x in sizes if x not in fixed)
-    most = min(_rounded(spare // sharing), _MOST)
+    most = min(_rounded(spare // sharing), _MOST_WHEN_ASKED if asked else _MOST)
     if not asked and not current().target.has(Feature.WGMMA):
         # Blackwell's producer needs more to load scale factors, so it gets what rounding leaves.
         fixed[LOAD] += _rounded((spare - most * sharing) // sizes[LOAD])

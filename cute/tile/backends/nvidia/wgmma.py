@@ -18,6 +18,7 @@ from cute.dialects.ir.builder import current
 from cute.dialects.ir.control import only_if
 from cute.dialects.ir.handles import MatrixDescriptor
 from cute.dialects.ir.types import text_of
+from cute.dialects.ir.vectors import regrouped
 from cute.isa.nvidia.shared_tiles import UNIT, matrix_format
 from cute.isa.nvidia.targets import WARP_SIZE, WARPGROUP_SIZE
 from cute.nvgpu import warpgroup
@@ -121,16 +122,28 @@ def _async_mma(node: Node, gpu: Emitter) -> None:
     chain = [each for each in node["acc"].users if each.name == "tile.async_mma"]
     if (
         in_registers
-        and node is not chain[-1]
         and node.block is node["acc"].block is chain[-1].block
+        and any(map(_computes_a, chain[chain.index(node) + 1 :]))
     ):
         _end_block()  # Or ptxas would compute every A first, and start most of the MMAs after that.
+
+
+def _computes_a(mma: Node) -> bool:
+    """Whether its A is in registers that are filled in its own block."""
+    source = mma["a"].node.get("x") if isinstance(mma["a"].kind, FragmentType) else None
+    return source is not None and views.root_of(source).block is mma.block
 
 
 def _end_block() -> None:
     """A loop of no iterations ends a basic block, and ptxas schedules each block alone."""
     with for_range(0, hidden_zero()):
         arch.sync_warp()
+
+
+def _keep_alive(node: Node, gpu: Emitter) -> None:
+    with only_if(hidden_zero() != 0):
+        for word in regrouped(gpu[node["fragment"]].load(), Int32).scalars():
+            arch.nanosleep(sleep_time=word)
 
 
 def _wait(node: Node, gpu: Emitter) -> None:
@@ -165,6 +178,7 @@ def _ping_pong(node: Node, gpu: Emitter) -> None:
 RULES: Rules = {
     "tile.async_mma": _async_mma,
     ("tile.async_wait", MMA_QUEUE): _wait,
+    "tile.keep_alive": _keep_alive,
     "tile.mma_fence": lambda node, gpu: warpgroup.fence(),
     "tile.ping_pong": _ping_pong,
 }
