@@ -105,7 +105,7 @@ def test_block_sparse_attention_with_long_heads(no_spills):
     assert_close_with_gradients(kernels.block_sparse_attention(q, k, v, mask), exact, (q, k, v))
 
 
-@pytest.mark.parametrize("width", [1024, 131072])
+@pytest.mark.parametrize("width", [1024, 3072, 131072])
 def test_layernorm_and_its_gradients(no_spills, width):
     x = random(5, width).requires_grad_()
     weight, bias = (each.requires_grad_() for each in random(2, width, dtype=torch.float32))

@@ -65,10 +65,12 @@ class RowConfig(NamedTuple):
     def within(self, machine: Machine, registers: int) -> RowConfig:
         """Limit each thread to `registers`, unless it has several rows or chunks to sum.
 
-        The kernels' limits are for ptxas. For another target they would cause spills.
+        The kernels' limits are for ptxas up to Hopper. For another target they would cause spills.
         """
+        if _is_blackwell(machine):
+            return _with_bound(self)
         if self.rows > 1 or self.is_looped or not machine.target.has(Feature.PTX):
-            return _with_bound(self, machine)
+            return self
         available = machine.target.registers.per_multiprocessor
         return self._replace(min_blocks=available // (registers * self.threads))
 
@@ -113,10 +115,12 @@ class RowConfig(NamedTuple):
         )
 
 
-def _with_bound(config: RowConfig, machine: Machine) -> RowConfig:
-    """For sm_100, ptxas spills to fit more blocks, unless it is told how many will run."""
-    if not machine.target.has(Feature.TCGEN05):
-        return config
+def _is_blackwell(machine: Machine) -> bool:
+    return machine.target.has(Feature.PACKED_F32)
+
+
+def _with_bound(config: RowConfig) -> RowConfig:
+    """For Blackwell, ptxas spills to fit more blocks, unless it is told how many will run."""
     return config._replace(min_blocks=max(_RESIDENT_THREADS // config.threads, 1))
 
 
@@ -183,7 +187,7 @@ def persistent(config: RowConfig, machine: Machine, loaded_bytes: int) -> RowCon
     config = config._replace(grid=max(machine.multiprocessors * blocks // config.cluster, 1))
     is_pipelined = config.rows <= _MAX_PIPELINED_ROWS and not config.is_looped
     if not is_pipelined or machine.runs_loops or not machine.target.has(Feature.PTX):
-        return _with_bound(config, machine)
+        return _with_bound(config) if _is_blackwell(machine) else config
     room = machine.target.shared.capacity // blocks - _REDUCTION_BYTES
     stages = min(room // (config.rows * config.width * loaded_bytes), _MAX_STAGES)
     return config._replace(stages=max(stages, 1), min_blocks=blocks)
