@@ -7,7 +7,7 @@ from typing import Any
 
 import cute
 from cute.core import leaves
-from cute.core.layout import concatenate
+from cute.core.layout import Layout, concatenate
 from cute.core.numeric import DTYPES
 from cute.core.swizzle import ComposedLayout
 from cute.core.tensor import AddressSpace, Tensor
@@ -56,10 +56,17 @@ def make_tensor(iterator: Any, layout: Any) -> Tensor:
 
 
 def local_tile(input: Any, tiler: Any, coord: Any, proj: Any = None) -> Any:
-    """The one mode of a tiler such as ``(128,)`` is a mode of the result, not a tuple of one."""
+    """The one mode of a tiler such as ``(128,)`` is a mode of the result, not a tuple of one.
+
+    A last mode of one element has stride 0, so an index past the tile wraps round.
+    """
     tile = cute.local_tile(input, tiler, coord, proj)
     kept = tiler if proj is None else cute.dice(tiler, proj)
-    if not isinstance(kept, tuple | list) or len(kept) != 1:
+    if not isinstance(kept, tuple | list):
         return tile
-    first, *rest = tile.domain
-    return tile.with_domain(concatenate([first[0], *rest]))
+    modes = list(tile.domain)
+    if len(kept) == 1:
+        return tile.with_domain(concatenate([modes[0][0], *modes[1:]]))
+    if len(modes) == len(kept) and type(kept[-1]) is int and kept[-1] == 1:
+        return tile.with_domain(concatenate([*modes[:-1], Layout(1, 0)]))
+    return tile

@@ -276,6 +276,16 @@ def _cuda_stubs() -> dict[str, Any]:
     }
 
 
+def _redirect_profiler() -> None:
+    """With no GPU, torch refuses a profile that asks only for the GPU's activity."""
+    original = torch.profiler.profile.__init__
+
+    def initialize(self: Any, **options: Any) -> None:
+        original(self, **options | {"activities": [torch.profiler.ProfilerActivity.CPU]})
+
+    torch.profiler.profile.__init__ = initialize  # type: ignore[method-assign]
+
+
 def redirect() -> None:
     """For the rest of the process; but torch redirects tensors only in the calling thread."""
     stubs = _cuda_stubs()
@@ -288,4 +298,5 @@ def redirect() -> None:
 
     torch.cuda.__class__ = Redirected
     _redirect_custom_operators()
+    _redirect_profiler()
     _Redirection().__enter__()

@@ -453,6 +453,19 @@ def new_memory_is_aligned_as_a_gpus_is():
 
 
 @check
+def an_index_past_a_column_wraps_round():
+    column = cute.local_tile(cute.make_layout((8, 3)), (4, 1), (1, 2))
+    assert column(5) == column(1)
+
+
+@check
+def the_gpu_can_be_profiled():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.ones(4, device="cuda").sum()
+    assert profile.key_averages()
+
+
+@check
 def a_tile_of_one_mode_is_not_nested():
     whole, tiler = cute.make_layout(64), (cute.make_layout((4, 2)),)
     assert cute.local_tile(whole, tiler, (None,)).shape == ((4, 2), 8)
