@@ -91,6 +91,14 @@ def test_an_accumulator_that_starts_elsewhere_stays_in_tensor_memory():
 
 
 @slow
+def test_a_spare_warpgroup_reads_an_accumulator_that_no_mma_has_followed():
+    """Both warpgroups hold all 64 x 8 values, and only the first stores them in tensor memory."""
+    a, c = numbers(64, 32), torch.zeros(64, 8)
+    run(gemm_kernel(64, 8, start=2.0), a, a, c, arch="sm_100a", block=256)
+    assert (c == 2).all()
+
+
+@slow
 @pytest.mark.parametrize(("rows", "block"), [(128, 128), (128, 256), (64, 128), (64, 256)])
 @pytest.mark.parametrize("overlap", [False, True])
 def test_chained_gemms_take_a_from_tensor_memory(rows, block, overlap):

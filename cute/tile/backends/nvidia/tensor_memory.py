@@ -79,8 +79,11 @@ def allocate_tensor_memory(kernel: Kernel, backend: TileBackend) -> None:
         is_shared = node.result.layout.is_replicated and not node.get("holds_scales")
         if kernel.threads > WARPGROUP_SIZE and (is_reused or is_shared):
             stores = [x for x in node.result.users if x.name == "tile.fragment_store"]
+            is_loaded = any(x.name == "tile.fragment_load" for x in node.result.users)
             for store in [node] * bool(node["x"]) + stores:
                 InsertionPoint.before(store).add("tile.barrier")
+                if is_shared and is_loaded:  # A loop may run no MMA, whose barrier would do.
+                    InsertionPoint.after(store).add("tile.barrier")
 
 
 def _allocate(kernel: Kernel, needed: int) -> Var:
