@@ -83,7 +83,7 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
 def _keep_operands_alive(mmas: list[Node]) -> None:
     """Use each A that is in registers again after the loops that only read it.
 
-    Otherwise ptxas 12.9 may give those registers to another wgmma in the loop.
+    Otherwise ptxas 12.9 and 13.0 may give those registers to another wgmma in the loop.
     """
     kept: dict[tuple[Var, Node], None] = {}
     for mma in mmas:
@@ -288,7 +288,7 @@ def _registers_of(mma: Node) -> int:
 def _wait_again(index: Var, mma: Node) -> None:
     """Give `mma` a position of its own in the ring, from which the stage is then released."""
     state = index.node["state"]
-    InsertionPoint.after(state.node).clone([state.node], values := {})
+    InsertionPoint.after(state.node).clone([state.node], values := dict[Var, Var]())
     own, at = values[state], InsertionPoint.before(mma)
     again = at.add("tile.pipeline_wait", "i32", state=own).result
     for old in views.stage_views(index):
