@@ -154,7 +154,7 @@ def test_many_heads_keep_their_wgmmas_asynchronous(checked):
     arrays = Q[:, :1].repeat(1, 128, 1), CACHE, TABLE, LENGTHS
     q, *others = (describe(each, "an array") for each in arrays)
     call = mla._plan(q, *others, None, mla._results(q, *others)[0].described(q.device))
-    assert "warp_specialized_decode_kernel" in call.compiled.ptx
+    assert "many_heads_kernel" in call.compiled.ptx
     assert not re.search("serializ|ignored", call.compiled.ptxas_report)
 
 

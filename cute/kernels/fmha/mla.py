@@ -10,7 +10,7 @@ from cute import arch, tile
 from cute.kernels import scan
 from cute.kernels.array_specs import direct_operand, mainloop_operand
 from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape
-from cute.kernels.fmha import arguments, checks, config, latent, mla_warp_specialized
+from cute.kernels.fmha import arguments, checks, config, latent, mla_many_heads
 from cute.kernels.fmha.launching import Call, Passed, elementwise_operand
 from cute.kernels.fmha.online_softmax import Merger, OnlineSoftmax, Scale, gemm
 from cute.kernels.fmha.paged_cache import KEY_DIM, PAGE, VALUE_DIM, PagedCache, Partials, TileConfig
@@ -73,7 +73,7 @@ def merge_kernel(
     (request, head_group, _), n, m = (
         arch.block_idx(),
         tiles.merge_width,
-        _MERGED_ROWS // tiles.merge_width,
+        cute.ceil_div(_MERGED_ROWS, tiles.merge_width),
     )
     wait_for_previous_kernel()
     first_worker, last_worker = splits.worker_range(request)
@@ -104,17 +104,15 @@ def decode(
     plan_splits_kernel(cache.lengths, cache.longest, tiles.width, splits).launch(
         grid=count, block=scan.THREADS
     )
-    given = q, cache, scaling, splits, partials, out
-    if tiles.cluster_blocks:
-        mla_warp_specialized.launch(tiles, *given)
-    else:
-        decode_kernel(tiles, *given).launch(
-            grid=(cute.ceil_div(heads, tiles.heads), count),
-            block=tiles.threads,
-            use_pdl=has_pdl(),
-        )
+    kernel = mla_many_heads.many_heads_kernel if tiles.cluster_blocks else decode_kernel
+    kernel(tiles, q, cache, scaling, splits, partials, out).launch(
+        grid=(cute.ceil_div(heads, tiles.heads), count),
+        block=mla_many_heads.THREADS if tiles.cluster_blocks else tiles.threads,
+        cluster=(tiles.cluster_blocks, 1) if tiles.cluster_blocks else None,
+        use_pdl=has_pdl(),
+    )
     merge_kernel(tiles, scaling, splits, partials, out).launch(
-        grid=(batch, cute.ceil_div(heads, _MERGED_ROWS // tiles.merge_width)),
+        grid=(batch, cute.ceil_div(heads, cute.ceil_div(_MERGED_ROWS, tiles.merge_width))),
         block=_MERGING_THREADS,
         use_pdl=has_pdl(),
     )
@@ -129,15 +127,14 @@ def _results(q: Array, pages: Array, table: Array, lengths: Array, *_: Any) -> l
     return [Result(q.dtype, (*q.shape[:2], VALUE_DIM))]
 
 
-def choose(machine: Machine, batch: int, heads: int, pages: int) -> tuple[TileConfig, int]:
+def choose(machine: Machine, batch: int, heads: int) -> tuple[TileConfig, int]:
     """The tile configuration and the number of workers, each with a block for every head group."""
     shape = latent.tile_shape(machine, heads)
     head_groups = cute.ceil_div(heads, shape[0])
     workers = max(machine.multiprocessors // head_groups, 1)
-    # The warp-specialized kernel cannot make a TMA descriptor for an empty cache.
-    is_specialized = shape[0] == mla_warp_specialized.HEADS and pages > 0 and not machine.runs_loops
+    is_specialized = shape[0] == mla_many_heads.HEADS and not machine.runs_loops
     is_specialized &= config.has_wgmma(machine)
-    merge_width = 2 if 4 * batch > workers else 16
+    merge_width = 2 if 4 * batch > workers else 32
     cluster_blocks = math.gcd(head_groups, 2) * is_specialized
     return TileConfig(
         *shape, merge_width, cluster_blocks, is_read_once=head_groups == max(cluster_blocks, 1)
@@ -155,7 +152,7 @@ def _plan(*given: Any) -> Call | None:
             f"`block_table` has the shape {table.shape}",
             fix=f"pass at most {MAX_LENGTH // PAGE:,} columns, and {MAX_LENGTH // 8:,} elements.",
         )
-    tiles, workers = choose(machine, batch, heads, pages.shape[0])
+    tiles, workers = choose(machine, batch, heads)
     arrays = [
         *(mainloop_operand(x, machine, along=-1) for x in (q, pages)),
         *map(elementwise_operand, (table, lengths)),

@@ -133,8 +133,11 @@ class OnlineSoftmax:
 
     def accumulate(
         self, exponents: Tile, rescale: Tile, values: Tile, is_kept: Tile | None = None
-    ) -> None:
-        """A weight that is not `is_kept` counts in its row's sum, but not in the result."""
+    ) -> Tile:
+        """Add the weighted values, and return the rounded weights.
+
+        A weight that is not `is_kept` counts in its row's sum, but not in the result.
+        """
         (rows, partial_sums), weights = self._row_sums.shape, exp2(exponents)
         self._row_sums = self._row_sums * rescale + weights.reshape(rows, -1, partial_sums).sum(1)
         # This waits for the previous GEMM, whose operand registers the 16-bit weights can reuse.
@@ -142,6 +145,11 @@ class OnlineSoftmax:
         weights = weights if is_kept is None else tile.where(is_kept, weights, 0.0)
         weights = weights.to(values.dtype)
         self._acc = gemm(weights, values, acc, is_transposed=self._is_transposed)
+        return weights
+
+    def row_sum(self) -> Tile:
+        """The sum of each row's weights so far."""
+        return self._row_sums.sum(1, keepdims=True)
 
     def result(self) -> tuple[Tile, Tile, Tile]:
         """The result, each row's greatest score, and its sum of weights relative to that score.
@@ -149,7 +157,7 @@ class OnlineSoftmax:
         The last two are kept separate, as a large maximum would absorb the sum in a float32
         log-sum-exp. A row that saw no key gives zeros, `LOWEST` and 0.
         """
-        row_sum = self._row_sums.sum(1, keepdims=True)
+        row_sum = self.row_sum()
         exact_sum = Exponent.of(self._row_max, self._scale).without_error(row_sum)
         return self._acc * reciprocal(row_sum), self._row_max, exact_sum
 

@@ -16,7 +16,7 @@ class TileConfig(NamedTuple):
     """A block takes `heads` heads, and `width` keys in each iteration.
 
     The merge kernel combines `merge_width` partial results at a time. If `cluster_blocks` is not 0,
-    the warp-specialized kernel runs, in clusters of that many blocks. If the cache `is_read_once`,
+    the kernel for many heads runs, in clusters of that many blocks. If the cache `is_read_once`,
     it is loaded with the evict-first policy.
     """
 

@@ -16,7 +16,7 @@ from cute.kernels.scan import SCAN_WIDTH, exclusive_sum
 from cute.testing import assert_
 
 STARTUP_COST = 2
-_MIN_CHUNK = 4
+_MIN_CHUNK = 2
 
 
 class SplitKV(NamedTuple):
