@@ -7,6 +7,8 @@ The method is that of `gemm.py`. The ratio is the peer's time over ours; for `ml
 no peer in PyTorch, it is our rate over a device copy's or cuBLAS's. A rate counts only the scores
 that are seen, and a backward pass as 2.5 forward ones. Every head of each result is checked against
 float64, and so are the peers'. A case or a peer that fails is reported, and the others go on.
+Autograd runs in the calling thread, as waking its own can take longer than a short backward pass.
+FlashAttention-4 is a further peer if `flash_attn.cute` can be imported; our compiler builds it.
 With `--cpu` the sizes are tiny, and PyTorch's math backend stands in for cuDNN.
 """
 
@@ -363,7 +365,8 @@ def compare(bench, case, rounds, clean=False):
 
 def measure(bench, make, arguments, rounds, clean):
     torch.manual_seed(0)
-    return compare(bench, make(bench, *arguments), rounds, clean)
+    with torch.autograd.set_multithreading_enabled(False):
+        return compare(bench, make(bench, *arguments), rounds, clean)
 
 
 def print_result(row):
@@ -395,6 +398,16 @@ def ratios_of(rows):
     return [(row, row["peers"][0]) for row in rows if "ratio" in row.get("peers", [{}])[0]]
 
 
+def print_means(rows):
+    """For each title and each peer."""
+    pairs = ((row, peer) for row in rows for peer in row.get("peers", ()) if "ratio" in peer)
+    measuring.print_means([(f"{row['case']}, beside {x['name']}", x["ratio"]) for row, x in pairs])
+
+
+def is_chosen(options, title, shape):
+    return any(text in f"{title}: {shape}" for text in options.only)
+
+
 def panels(rows):
     bars = {}
     for row, peer in ratios_of(rows):
@@ -417,12 +430,12 @@ def add_options(parser, rounds, patience):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", default=[""], help="run the cases with such titles")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of 'title: shape' to run")
     parser.add_argument("--clean", action="store_true", help="leave L2 nothing to write back")
     add_options(parser, rounds=5, patience=90)
     options = parser.parse_args()
     bench = CPU if options.cpu else GPU
-    chosen = [case for case in cases(bench) if any(text in case[0] for text in options.only)]
+    chosen = [case for case in cases(bench) if is_chosen(options, *case[:2])]
     if not chosen:
         parser.error("the titles are " + "; ".join(dict.fromkeys(x[0] for x in cases(bench))))
     card, rows, hung = measuring.card_of(bench.device), [], set()
@@ -442,8 +455,7 @@ def main():
             print_result(rows[-1])
             measuring.write_files(options, card, rows, panels(rows))
     # The other cases sweep a size, so their means would say nothing.
-    dense = [x for x in ratios_of(rows) if x[0]["case"].startswith(("forward", "backward"))]
-    measuring.print_means([(f"{row['case']}, beside {x['name']}", x["ratio"]) for row, x in dense])
+    print_means(row for row in rows if row["case"].startswith(("forward", "backward")))
     if failures := sum("failure" in row for row in rows):
         raise SystemExit(f"{failures} of {len(rows)} cases failed")
 

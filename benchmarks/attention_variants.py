@@ -35,6 +35,7 @@ CACHES = {
     "decode, pages of 256": (256, torch.bfloat16),
     "decode, fp8 pages of 16": (16, torch.float8_e4m3fn),
 }
+WAYS = {"forward": (False,), "backward": (True,), "backward with atomics": (True, False)}
 
 
 def exact_head(q, k, v, modify=None):
@@ -118,7 +119,7 @@ def causal_work(bench, ends, is_backward):
     return (10 if is_backward else 4) * pairs * bench.heads * HEAD_DIM
 
 
-def packed(bench, longest, is_backward):
+def packed(bench, longest, is_backward, deterministic=True):
     """Causal. The arrays are (tokens, heads, dim) in memory, and are checked as one long batch."""
     ends = mixed_lengths(bench, longest)
     *inputs, grad_out = bench.random(4, 1, bench.tokens, bench.heads, HEAD_DIM).transpose(2, 3)
@@ -134,7 +135,9 @@ def packed(bench, longest, is_backward):
         return differentiated(on_views, inputs, grad_out)
 
     def ours(*arrays):
-        return kernels.attention_varlen(*arrays, offsets, offsets, True)
+        return kernels.attention_varlen(
+            *arrays, offsets, offsets, True, deterministic=deterministic
+        )
 
     def flash_2(*arrays):
         from torch.nn.attention.varlen import varlen_attn
@@ -214,11 +217,11 @@ def cases(bench):
     """Each is a title, a shape in words, a function that makes the case, and its arguments."""
     for (title, pages), shape in product(CACHES.items(), DECODED[bench.device]):
         yield title, "{} x {}".format(*shape), decode, (*shape, pages)
-    for is_backward, way in enumerate(("forward", "backward")):
+    for way, options in WAYS.items():
         for longest in (bench.tokens // 32, bench.tokens // 8, bench.tokens // 2):
-            yield f"packed, {way}", f"lengths up to {longest}", packed, (longest, is_backward)
-        for kind in ("ALiBi", "soft cap", "documents"):
-            yield f"functions, {way}", kind, flexible, (kind, is_backward)
+            yield f"packed, {way}", f"lengths up to {longest}", packed, (longest, *options)
+    for way, kind in product(("forward", "backward"), ("ALiBi", "soft cap", "documents")):
+        yield f"functions, {way}", kind, flexible, (kind, *WAYS[way])
 
 
 def host_microseconds(bench):
@@ -238,19 +241,19 @@ def host_microseconds(bench):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", nargs="+", default=[""], help="run the cases with such titles")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of 'title: shape' to run")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu", action="store_true", help="run tiny cases on the CPU")
     options = parser.parse_args()
-    bench, ratios = attention.CPU if options.cpu else attention.GPU, []
+    bench, rows = attention.CPU if options.cpu else attention.GPU, []
     heads = "Case", "Shape", "µs", "Rate", "Peer", "Ratio", "Range", "Also", "Error"
     measuring.print_head(measuring.card_of(bench.device), *heads)
     for title, shape, make, arguments in cases(bench):
-        if any(text in title for text in options.only):
+        if attention.is_chosen(options, title, shape):
             row = attention.measure(bench, make, arguments, options.rounds, clean=True)
-            attention.print_result({"case": title, "shape": shape, **row})
-            ratios += [(title, peer["ratio"]) for peer in row["peers"][:1] if "ratio" in peer]
-    measuring.print_means(ratios)
+            rows.append({"case": title, "shape": shape, **row})
+            attention.print_result(rows[-1])
+    attention.print_means(rows)
     ours, add = host_microseconds(bench)
     print(f"\nA call on a growing cache costs the host {ours:.1f} µs, and torch.add {add:.1f} µs.")
 
