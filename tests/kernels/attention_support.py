@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import pad
 
 from cute.kernels import variants
+from cute.kernels.arrays import Result
 
 TOLERANCE = {torch.bfloat16: 4e-3, torch.float16: 5e-4, torch.float32: 1e-2}
 """Only the gradient of sinks is in float32. It is a sum of products of 16-bit numbers."""
@@ -22,7 +23,14 @@ def heads(device):
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Plans for another target, and for few multiprocessors, as a large job would find them."""
+    """Plans for another target, and for few multiprocessors, as a large job would find them.
+
+    Scratch arrays start as NaNs, which a kernel that read an unwritten element would pass on.
+    """
+
+    def scratch(result, like):
+        made = result.allocate(like)
+        return made.fill_(torch.nan) if made.is_floating_point() else made
 
     def use(arch="sm_90a", multiprocessors=3):
         real = variants.machine_of
@@ -33,6 +41,7 @@ def machine(monkeypatch):
             return variants.Machine(own if arch == "sm_90a" else older, multiprocessors)
 
         variants.clear_caches()
+        monkeypatch.setattr(Result, "scratch", scratch)
         for name in ("planning", "mla"):
             monkeypatch.setattr(f"cute.kernels.fmha.{name}.machine_of", machine_of)
 

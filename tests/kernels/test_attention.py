@@ -25,6 +25,7 @@ from tests.kernels.attention_support import (
     cases,
     check,
     check_close,
+    check_with_gradients,
     error,
     exact,
     with_gradients,
@@ -65,6 +66,21 @@ def test_errors_are_within_twice_those_of_pytorch(heads, machine, arch, head_dim
     machine(arch)
     compare_with_pytorch(heads, (1, 2, 150, head_dim), 1, 270, dtype, causal=False)
     compare_with_pytorch(heads, (1, 2, 270, head_dim), 2, 270, dtype, causal=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [None, 4001])
+def test_long_queries_overlap_the_gemms_of_the_keys_gradient(heads, machine, device, length):
+    machine()
+    (q, grad_out), (k, v) = heads(2, 1, 2, 4100, 128), heads(2, 1, 1, 130, 128)
+    lengths = length and torch.tensor([length], device=device)
+    visible = band_mask(4100, 130, high=0) & (torch.arange(4100) < (length or 4100))[:, None]
+    check_with_gradients(
+        lambda *x: attention(*x, True, query_lengths=lengths),
+        lambda *x: exact(*x, visible)[0],
+        (q, k, v),
+        grad_out,
+    )
 
 
 @pytest.mark.slow
@@ -277,6 +293,23 @@ def test_a_persistent_grid_takes_each_tile_once_and_balances_causal_work(multipr
     assert set(work) == {28}
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 3, 7), (3, 5, 100), (1, 2, 500)], ids=str)
+def test_a_sorted_tail_takes_each_tile_once_and_ends_with_the_shortest(shape):
+    @cute.kernel
+    def record(x, grid):
+        x[grid.own(sorts_tail=True)] += 1 + cute.arch.block_idx()[0]
+
+    @cute.jit
+    def host(x):
+        grid = Grid.of(*x.shape, 0)
+        record(x, grid).launch(grid=grid.size)
+
+    host(numbers := np.zeros(shape, np.int32))
+    assert sorted(numbers.flat) == list(range(1, numbers.size + 1))
+    last_heads = numbers.reshape(-1, shape[2])[-cute.ceil_div(384, shape[2]) :]
+    assert (np.diff(last_heads[:, ::-1].T.ravel()) == 1).all()
+
+
 def planned(monkeypatch, arch, head_dim, **options):
     """The binaries of the forward and the backward pass. Nothing is launched."""
     calls, x = [], torch.zeros(2, 2, 512, head_dim, dtype=torch.bfloat16, requires_grad=True)
@@ -296,6 +329,15 @@ def test_ptxas_neither_spills_nor_serialises(machine, monkeypatch, arch):
     assert not re.search(r"warning|serializ|Performance Loss|[1-9]\d* bytes spill", report)
 
 
+@pytest.mark.slow
+def test_functions_of_the_scores_leave_both_passes_their_registers(machine, monkeypatch):
+    machine()
+    slopes = torch.ones(2)
+    for options in ({"score_mod": lambda x, b, h, i, j: x + slopes[h] * (j - i)}, {"softcap": 30}):
+        for each in planned(monkeypatch, "sm_90a", 128, **options):
+            assert not re.search(r"serializ|\d{3} bytes spill", each.ptxas_report)
+
+
 @pytest.mark.parametrize("head_dim", [256, pytest.param(512, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
 def test_the_largest_tiles_fit_shared_memory(machine, monkeypatch, arch, head_dim):
@@ -309,6 +351,14 @@ def test_a_float32_bias_fits_shared_memory(machine, monkeypatch):
     machine()
     bias = torch.zeros(512, 512, requires_grad=True)
     assert all("wgmma" in each.ptx for each in planned(monkeypatch, "sm_90a", 128, bias=bias))
+
+
+@pytest.mark.slow
+def test_a_table_of_distances_fits_shared_memory(machine, monkeypatch):
+    machine()
+    table = torch.zeros(1024)
+    both = planned(monkeypatch, "sm_90a", 128, score_mod=lambda x, b, h, i, j: x + table[i - j])
+    assert all("wgmma" in each.ptx for each in both)
 
 
 X = torch.zeros(2, 4, 8, 16, dtype=torch.float16)

@@ -68,6 +68,29 @@ def test_a_bias_and_a_mask(heads, machine, shapes):
     )
 
 
+@pytest.mark.parametrize(
+    ("device", "deterministic"), cases([True], [False]), indirect=["device"], ids=str
+)
+def test_functions_of_distances_at_head_dimension_128(heads, machine, device, deterministic):
+    machine()
+    inputs, grad_out = operands(heads, 200, 270, 128)
+    at = indices(*inputs[:2])
+
+    def score_mod(score, b, h, i, j):
+        return score.tanh() * 3 + (i - j) % 5 / 2 + (j - i) / 100
+
+    def mask_mod(b, h, i, j):
+        return (i - j < 70) & (j != 3 * h)
+
+    options = {"score_mod": score_mod, "mask_mod": mask_mod, "deterministic": deterministic}
+    check_with_gradients(
+        lambda *x: attention(*x, **options),
+        lambda *x: exact(*x, mask_mod(*at), None, lambda s: score_mod(s, *at))[0],
+        inputs,
+        grad_out,
+    )
+
+
 @ARCHS
 def test_alibi_within_documents_with_left_padding(heads, machine, device, arch):
     machine(arch)

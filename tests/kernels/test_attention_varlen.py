@@ -80,6 +80,17 @@ def test_dq_can_be_summed_atomically(heads, machine, device, head_dim):
     compare(heads, device, (QUERIES, KEYS), causal, head_dim, causal=True, deterministic=False)
 
 
+@slow
+def test_a_function_gets_distances_within_a_sequence(heads, machine, device):
+    def modify(scores):
+        i, j = (torch.arange(n, device=device) for n in scores.shape[2:])
+        return scores + (j - i[:, None]) / 50
+
+    machine()
+    options = {"causal": True, "score_mod": lambda x, b, h, i, j: x + (j - i) / 50}
+    compare(heads, device, (QUERIES, KEYS), causal, 128, {"modify": modify}, **options)
+
+
 @only_on_a_gpu
 def test_a_mask_gets_the_sequence_and_indices_within_it(heads, machine, device):
     machine()

@@ -35,7 +35,7 @@ def test_blocks_that_are_masked_are_not_read(heads, machine, arch, block):
 
 @pytest.mark.parametrize(
     ("device", "arch", "block"),
-    cases(["sm_90a", (128, 64)], on_a_gpu=[["sm_80", (32, 48)]]),
+    cases(["sm_90a", (128, 64)], ["sm_90a", (192, 128)], on_a_gpu=[["sm_80", (32, 48)]]),
     indirect=["device"],
     ids=str,
 )

@@ -78,20 +78,27 @@ class Statistics(NamedTuple):
         return span._replace(offset=offset, limit=None if span.limit is None else offset + span.end)
 
     def write(self, operands: Operands, rows: AnyRows, *columns: Any) -> None:
+        """A sequence's first block also clears the part of a tile that lies outside it."""
         span = self.in_table(operands, rows.span)
+        # A listed block may have tiles past the end. A packed sequence has the next one's there.
+        count = self.width * (2 if span.limit is None else 1)
+        end, places = span.offset + span.end, tile.iota(count)
+        if operands.counts_back:
+            first, is_unused = 0, places < span.offset
+        else:
+            first = (cute.ceil_div(end, self.width) - 1) * self.width
+            is_unused = (first + places >= end) & (span.start < span.end)
         for which, each in enumerate(columns):
-            rows._replace(span=span).store_vector(self.table, which, each)
-            if operands.counts_back:
-                is_unused = (rows.first == 0) & (tile.iota(self.width) < span.offset)
-                at = which, span.batch, rows.head, 0
-                tile.store(self.table, tile.zeros(self.width), at, mask=is_unused)
+            rows._replace(span=span._replace(limit=end)).store_vector(self.table, which, each)
+            if isinstance(rows, Rows):
+                at, mask = (which, span.batch, rows.head, first), is_unused & (rows.first == 0)
+                tile.store(self.table, tile.zeros(count), at, mask=mask)
 
     def read(self, operands: Operands, queries: AnyRows, column: int) -> Any:
         span = self.in_table(operands, queries.span)
         if isinstance(queries, GroupedRows):
             return queries._replace(span=span).load_vector(self.table, column)
-        found = tile.load(self.table, (column, *self.place_of(operands, queries)), self.width)
-        return found if operands.counts_back else tile.where(is_padding(queries), 0.0, found)
+        return tile.load(self.table, (column, *self.place_of(operands, queries)), self.width)
 
     def place_of(self, operands: Operands, queries: Rows) -> tuple[Any, Any, Any]:
         """The batch, head and row at which a tile of `width` queries starts."""
@@ -203,18 +210,23 @@ def queries_kernel(
     inverse = exponent.without_error(reciprocal(row_sums))
     scaled_delta = delta * inverse
 
+    queries = tile.in_registers(queries) if config.holds_queries else queries
     acc = tile.zeros((m, key_dim))
     for step in config.pipelined(tile_range.steps):
         columns = Rows(band_mask.columns, kv_head, tile_range.start(step), n)
         pairs, keys = Pairs(rows, columns), columns.load(k, key_dim)
-        scores = tile.gemm(queries, keys.T)
-        dscores = tile.gemm(grad_out, columns.load(v, value_dim).T)
+        scores, values = tile.gemm(queries, keys.T), columns.load(v, value_dim)
         scores, slope = scoring.modified(scores, pairs)
         scores = scoring.masked(scores, pairs, tile_range.is_partial(step))
-        scores = band_mask.apply(scores, rows, columns)
+        is_late = isinstance(slope, Tile)  # It takes the registers of dP.
+        dscores: Any = None if is_late else tile.gemm(grad_out, values.T)
+        weights = exponent.weights(band_mask.apply(scores, rows, columns))
+        if gradients.bias is None:
+            weights, slope = through_slope(weights, slope), None
+        dscores = tile.gemm(grad_out, values.T) if is_late else dscores
         if dropout:
             dscores = tile.where(dropout.is_kept(pairs), dscores * dropout.factor, 0.0)
-        dscores = exponent.weights(scores) * (dscores * inverse - scaled_delta)
+        dscores = weights * (dscores * inverse - scaled_delta)
         if gradients.bias is not None:
             rows.store(gradients.bias, without_junk(dscores), columns.first)
         acc = tile.gemm(through_slope(dscores, slope).to(keys.dtype), keys, acc)
@@ -249,8 +261,6 @@ def keys_kernel(
     scoring, grouping = operands.scoring, config.grouping
     scale, dropout = scoring.softmax_scale, scoring.dropout
     (rows, _), adds_dq = tiling.own(), config.adds_dq
-    # With too few registers for both S and dP, the weights are rounded before dP is computed.
-    is_serial = adds_dq and not config.starts_dv_early
     band_mask, first_head = operands.mask_of_keys(rows.span), rows.head * operands.group
     span = band_mask.columns
     anchor = span.end if operands.counts_back else span.start
@@ -274,24 +284,25 @@ def keys_kernel(
             pairs = Pairs(columns, rows, is_transposed=True)
             queries, grad_out = columns.load(q, key_dim), columns.load(dout, value_dim)
             lse2, delta = (statistics.read(operands, columns, x) for x in (_LSE2, _DELTA))
-            scores = tile.gemm(keys, queries.T)
-            dscores = None if is_serial else tile.gemm(values, grad_out.T)
-            scores, slope = scoring.modified(scores, pairs)
+            scores, slope = scoring.modified(tile.gemm(keys, queries.T), pairs)
             scores = scoring.masked(scores, pairs, tile_range.is_partial(step))
+            # dP starts after the weights if something else needs its registers until then.
+            is_late = config.rounds_weights or config.overlap or isinstance(slope, Tile)
+            dscores: Any = None if is_late else tile.gemm(values, grad_out.T)
             scores = band_mask.apply(scores, rows, columns, masks_rows=adds_dq)
             if has_large_max:
                 scores -= statistics.read(operands, columns, _LARGE_MAX)
             weights, factors = exp2(scores * scale.factor - lse2), None
             if dropout:
                 factors = tile.where(dropout.is_kept(pairs), dropout.factor, 0.0)
-            weights = weights.to(keys.dtype) if is_serial else weights
-            if config.starts_dv_early or is_serial:
-                dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
-            dscores = tile.gemm(values, grad_out.T) if is_serial else dscores
-            dscores = weights * (_dropped(dscores, factors) - delta)  # type: ignore[arg-type]
-            dscores = through_slope(dscores, slope).to(keys.dtype)
-            if not (config.starts_dv_early or is_serial):
-                dv_acc = tile.gemm(_dropped(weights, factors).to(keys.dtype), grad_out, dv_acc)
+            weights = weights.to(keys.dtype) if config.rounds_weights else weights
+            kept, weights = _dropped(weights, factors).to(keys.dtype), through_slope(weights, slope)
+            dscores = tile.gemm(values, grad_out.T) if is_late else dscores
+            if config.starts_dv_early:
+                dv_acc = tile.gemm(kept, grad_out, dv_acc)
+            dscores = (weights * (_dropped(dscores, factors) - delta)).to(keys.dtype)
+            if not config.starts_dv_early:
+                dv_acc = tile.gemm(kept, grad_out, dv_acc)
             if adds_dq:
                 _add_to_dq(
                     dscores, keys, statistics.dq_sums, statistics.place_of(operands, columns)

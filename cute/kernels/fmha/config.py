@@ -21,6 +21,7 @@ _WIDTHS = (128, 64, 32, 16)
 _REGISTERS_FOR_TILES, _MOST_REGISTERS = 192, 208
 _BYTES_BESIDE_TILES = 1024
 _MOST_PADDING = 0.04
+_LONG_QUERIES = 4096
 
 
 class Config(NamedTuple):
@@ -34,7 +35,8 @@ class Config(NamedTuple):
     are those of `OnlineSoftmax`; with 0, they suit the threads. With `looks_ahead`, each
     iteration's Q K^T runs beside the exponentials of the iteration before. With `has_bias_stages`,
     TMA loads the bias as it does the keys. With `adds_dq`, the dK/dV kernel also adds its part to
-    dQ.
+    dQ. With `holds_queries`, the dQ kernel keeps them in registers. For `sorts_tail`, see
+    `scheduling.Grid.own`.
     """
 
     rows: int
@@ -52,13 +54,25 @@ class Config(NamedTuple):
     looks_ahead: bool = False
     adds_dq: bool = False
     has_bias_stages: bool = False
+    holds_queries: bool = False
+    sorts_tail: bool = False
+
+    @property
+    def _has_room_for_dv(self) -> bool:
+        values = self.rows * (sum(self.head_dims) + 2.5 * self.width)
+        most = _MOST_REGISTERS - self.adds_dq * DQ_REGISTERS // 2
+        has_neighbour = self.threads > 128 or self.resident > 1
+        return has_neighbour and self.threads == 2 * self.rows and values / self.threads <= most
+
+    @property
+    def rounds_weights(self) -> bool:
+        """Whether the dK/dV kernel, short of registers, rounds the weights before it starts dP."""
+        return self.adds_dq and not self._has_room_for_dv
 
     @property
     def starts_dv_early(self) -> bool:
         """Whether the dK/dV kernel has the registers to accumulate dV while it computes dS."""
-        values = self.rows * (sum(self.head_dims) + 2.5 * self.width)
-        most = _MOST_REGISTERS - self.adds_dq * DQ_REGISTERS // 2
-        return self.threads == 2 * self.rows > 128 and values / self.threads <= most
+        return self._has_room_for_dv or self.rounds_weights
 
     def pipelined(self, *bounds: Any) -> Any:
         return tile.pipelined(
@@ -189,6 +203,25 @@ def backward_dkv(machine: Machine, head_dims: tuple[int, int]) -> Config:
     rows = (128 if has_room else 64) // (1 + is_long)
     config = Config(rows, _WIDTHS[0], head_dims, 2 * rows * (1 + is_long))
     return _fitted(machine, config, sum(head_dims), lambda n: sum(head_dims) + 2 * n)
+
+
+def for_head_dim_128(
+    machine: Machine, tiles: tuple[Config, Config], *, has_score_mod: bool, queries: int
+) -> tuple[Config, Config]:
+    """Faster schedules of the backward pass, if it has Hopper's usual `tiles`.
+
+    A block of keys iterates over so many `queries`, or they are 0 if that is not known. On a short
+    loop, two small blocks hide each other's loads and stores. A long one overlaps its own GEMMs.
+    """
+    (dq, dkv), dims = tiles, (128, 128)
+    usual = backward_dq(machine, dims), backward_dkv(machine, dims)
+    if not has_wgmma(machine) or machine.runs_loops or tiles != usual:
+        return tiles
+    if has_score_mod:  # Narrow tiles leave the registers to run the function beside a GEMM.
+        dq = dq._replace(width=64, stages=4, overlap=True, holds_queries=True)
+    if queries >= _LONG_QUERIES:
+        return dq, dkv._replace(stages=3, overlap=True)
+    return dq, dkv._replace(rows=64, threads=128, resident=2)
 
 
 def can_add_dq(machine: Machine, head_dims: tuple[int, int]) -> bool:

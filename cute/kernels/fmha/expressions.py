@@ -29,6 +29,9 @@ class Index(Enum):
     BATCH, HEAD, QUERY, KEY = "batch", "head", "query", "key"
 
 
+_POSITIONS = {("index", Index.QUERY.value), ("index", Index.KEY.value)}
+
+
 class Function(NamedTuple):
     """`partials` takes the result and the operands. It is None where the derivative is 0.
 
@@ -138,6 +141,15 @@ def depends_on(expression: Expression, index: Index) -> bool:
     return ("index", index.value) in expression
 
 
+def has_gather(expression: Expression) -> bool:
+    """Whether it may read an element for each score: at both positions, or at a computed index."""
+    loads = ({expression[at] for at in node[2:]} for node in expression if node[0] == "load")
+    return any(
+        _POSITIONS.issubset(indices) or any(x[0] not in ("index", "constant") for x in indices)
+        for indices in loads
+    )
+
+
 def indexed_modes(expression: Expression) -> list[tuple[int, int, Index]]:
     """Each array and mode that is read at one of the four indices as it stands."""
     return [
@@ -220,6 +232,7 @@ def evaluate(
 
     None stands for a slope of 1. The compiler removes a derivative that is not used.
     """
+    pairs = pairs._replace(splits_positions=not has_gather(expression))
     values: list[Any] = []
     tangents: list[Any] = []
     for node in expression:
@@ -234,6 +247,8 @@ def evaluate(
             given = ((expression[at], values[at]) for at in operands)
             indices = [Index(x[1]) if x[0] == "index" else value for x, value in given]
             value = _load(pairs, arrays[node[1]], indices)
+        elif name == "sub" and {expression[at] for at in operands} == _POSITIONS:
+            value = pairs.difference(*(Index(expression[at][1]) for at in operands))
         else:
             value, tangent = _apply(name, *([x[at] for at in operands] for x in (values, tangents)))
         values.append(value)

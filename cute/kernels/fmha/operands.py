@@ -107,7 +107,9 @@ class Tiling(NamedTuple):
     def own(self) -> tuple[AnyRows, Any]:
         """This block's rows, and the number of its split."""
         size, split = self.config.rows, 0
-        batch, head, number = self.grid.own(last_first=self.last_first)
+        batch, head, number = self.grid.own(
+            last_first=self.last_first, sorts_tail=self.config.sorts_tail
+        )
         if self.is_split:
             split, batch = divmod(batch, self.x.shape[0])
         span, row = self.sequences.locate(self.x, batch, number * size, size)

@@ -215,17 +215,24 @@ def plan_backward(variation: Variation, given: Given) -> Call | None:
         return None
     machine, head_dims, scoring = _prepared(variation, given)
     dq_tiles, dkv_tiles = variation.backward_tiles(given, machine, head_dims)
-    adds_dq = scoring.is_plain and not (given.deterministic or given.key_starts)
+    adds_dq = not (given.deterministic or given.key_starts or given.bias or given.dropout)
     if adds_dq := adds_dq and config.can_add_dq(machine, head_dims):
         dq_tiles, dkv_tiles = config.with_atomics(dkv_tiles)
-    if variation.may_split and not scoring.mask_mod:
-        if adds_dq or max(head_dims) <= 64:  # Else it gains nothing, as no next tile fits.
-            dkv_tiles = config.persistent(machine, dkv_tiles)
-        if not adds_dq and max(head_dims) <= 64:
-            dq_tiles = config.persistent(machine, dq_tiles)
-    tiles = dq_tiles, dkv_tiles
+    elif not (given.bias or given.dropout or scoring.has_gather):  # Those need more room.
+        is_known = scoring.is_plain and variation.may_split and isinstance(q.shape[2], int)
+        dq_tiles, dkv_tiles = config.for_head_dim_128(
+            machine,
+            (dq_tiles, dkv_tiles),
+            has_score_mod=bool(scoring.score_mod),
+            queries=q.shape[2] if is_known and given.before >= MAX_LENGTH else 0,
+        )
+    # With larger head dimensions a persistent launch gains nothing, as no next tile fits.
+    if variation.may_split and not scoring.mask_mod and max(head_dims) <= 64:
+        dq_tiles = dq_tiles if adds_dq else config.persistent(machine, dq_tiles)
+        dkv_tiles = config.persistent(machine, dkv_tiles)
+    tiles = dq_tiles._replace(sorts_tail=not adds_dq), dkv_tiles._replace(sorts_tail=True)
     lists = tuple(
-        variation.lists(given, each, scoring.mask_mod, of_keys=of_keys)
+        variation.lists(given, each, scoring.mask_mod, of_keys=of_keys) if each.width else None
         for each, of_keys in ((dq_tiles, False), (dkv_tiles, True))
     )
     sequences = variation.sequences(given, dq_tiles, dkv_tiles)

@@ -3,46 +3,82 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import cute
 from cute import tile
 from cute.core import leaves
 from cute.kernels.fmha import expressions
 from cute.kernels.fmha.expressions import Expression, Index
+from cute.kernels.fmha.masks import MMA_COLUMNS
 from cute.kernels.fmha.online_softmax import LOG2_E, Scale
-from cute.kernels.fmha.rows import AnyRows, Rows
+from cute.kernels.fmha.rows import MAX_LENGTH, AnyRows, Rows
 from cute.kernels.fmha.sequences import PagedRows
 from cute.tile import Tile
 
 _MIXING_STEPS = ((16, 0x21F0AAAD), (15, 0x735A2D97))
 _GOLDEN_RATIO = 0x9E3779B9
 _RANDOM_BITS = 24
+_MMA_ROWS = 16
 
 
 class Pairs(NamedTuple):
     """The queries and keys of a tile of scores. If it `is_transposed`, its rows are the keys.
 
-    With `prefetches`, a tile of a matrix is loaded through the loop's pipeline.
+    With `prefetches`, a tile of a matrix is loaded through the loop's pipeline. With
+    `splits_positions`, arithmetic on positions takes fewer registers. But they are then too long to
+    be rematerialized, so a gather would have to move its indices between threads.
     """
 
     queries: AnyRows
     keys: Any
     is_transposed: bool = False
     prefetches: bool = False
+    splits_positions: bool = False
 
     def value_of(self, which: Index) -> Any:
         """A scalar, or a tile that broadcasts to the scores."""
         if which is Index.BATCH:
             return cute.Int32(self.queries.span.number)
         if which is Index.KEY:
-            return self.keys.positions.reshape((-1, 1) if self.is_transposed else (1, -1))
-        found = self.queries.heads if which is Index.HEAD else self.queries.positions
+            found = self.keys.positions if self.is_transposed else self._of_columns(self.keys)
+            return found.reshape((-1, 1) if self.is_transposed else (1, -1))
+        if which is Index.HEAD:
+            found = self.queries.heads
+        else:
+            found = self._of_columns(self.queries) if self.is_transposed else self.queries.positions
         if which is Index.QUERY and isinstance(self.keys, PagedRows):
             found += self.keys.span.end - self.queries.span.end
         if not isinstance(found, Tile):
             return cute.Int32(found)
         return found.reshape((1, -1) if self.is_transposed else (-1, 1))
+
+    def _can_split(self, rows: Any, multiple: int) -> TypeGuard[Rows]:
+        return self.splits_positions and isinstance(rows, Rows) and rows.size % multiple == 0
+
+    def _of_columns(self, columns: Any) -> Any:
+        if not self._can_split(columns, MMA_COLUMNS):
+            return columns.positions
+        bases, constants = _in_parts(columns, columns.size)
+        return _opaque(bases) + constants
+
+    def difference(self, a: Index, b: Index) -> Any:
+        """``a - b``, which are a query's and a key's index in either order.
+
+        In this form the compilers see that half of a thread's distances repeat the others.
+        """
+        rows, columns = (self.keys, self.queries) if self.is_transposed else self[:2]
+        if not (self._can_split(rows, _MMA_ROWS) and self._can_split(columns, MMA_COLUMNS)):
+            return self.value_of(a) - self.value_of(b)
+        of_rows = (x.reshape(-1, 1) for x in _in_parts(rows, _MMA_ROWS))
+        of_columns = (x.reshape(1, -1) for x in _in_parts(columns, columns.size))
+        sides = (
+            (of_columns, of_rows)
+            if (a is Index.QUERY) == self.is_transposed
+            else (of_rows, of_columns)
+        )
+        bases, constants = (x - y for x, y in zip(*sides, strict=True))
+        return _opaque(bases) + constants
 
     def load(self, array: cute.Tensor, indices: list[Any]) -> Any:
         """``array[indices]``, with 0 outside it. Each index is an `Index`, a scalar or a tile."""
@@ -58,6 +94,25 @@ class Pairs(NamedTuple):
             return found.T if self.is_transposed else found
         at = [x if isinstance(x, Tile) else tile.full((1, 1), x) for x in at]
         return tile.load(array, at, prefetch=False)
+
+
+def _opaque(x: Tile) -> Any:
+    """The same positions or distances, but LLVM cannot take them apart.
+
+    It would move a part of each score's index out of the loop, where that takes a register.
+    """
+    return tile.minimum(x, 2 * MAX_LENGTH)
+
+
+def _in_parts(rows: Rows, period: int) -> tuple[Any, Any]:
+    """Two tiles that add up to the positions. The second has the multiples of 8 below `period`.
+
+    In an MMA's layout those are constants, and only the first differs among threads.
+    """
+    shape = rows.size // period, period // MMA_COLUMNS, MMA_COLUMNS
+    bases = rows.first + period * tile.iota(shape[0])[:, None, None] + tile.iota(MMA_COLUMNS)
+    constants = MMA_COLUMNS * tile.iota(shape[1])[:, None]
+    return bases.broadcast_to(shape), constants.broadcast_to(shape)
 
 
 def _aligned_start(rows: Any) -> Any:
@@ -120,6 +175,10 @@ class Scoring(NamedTuple):
         return self.softcap is None and not (self._has_expression or self.mask_mod or self.dropout)
 
     @property
+    def has_gather(self) -> bool:
+        return any(expressions.has_gather(x) for x in (self.score_mod, self.mask_mod) if x)
+
+    @property
     def softmax_scale(self) -> Scale:
         """The scale that is left for the softmax to apply to the results of `modified`."""
         if self._has_expression:
@@ -163,8 +222,8 @@ class Scoring(NamedTuple):
         return sinks * (LOG2_E / self.softmax_scale.factor)
 
 
-def through_slope(dscores: Tile, slope: Any) -> Any:
-    """The chain rule. Where a score is masked, its derivative may be anything, even NaN."""
+def through_slope(x: Tile, slope: Any) -> Any:
+    """The chain rule, for `x` that is 0 where a score is masked. The slope may be NaN there."""
     if isinstance(slope, Tile):
-        return tile.where(dscores == 0, 0.0, dscores * slope)
-    return dscores if slope is None else dscores * slope
+        return tile.where(x == 0, 0.0, x.to(cute.Float32) * slope)
+    return x if slope is None else x.to(cute.Float32) * slope
