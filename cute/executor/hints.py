@@ -15,9 +15,7 @@ def sleep(thread: Thread, site: String, nanoseconds: Word) -> None:
 
 
 @native
-def tma_prefetch(
-    thread: Thread, site: String, policy: Word, map: Word, corner: Word, rank: Word
-) -> None:
+def tma_prefetch(thread: Thread, site: String, map: Word, corner: Word, rank: Word) -> None:
     pass
 
 

@@ -310,7 +310,6 @@ def load(
     fill: Scalar = 0,
     evict_first: bool = False,
     prefetch: bool = True,
-    ahead: Sequence[int | Integer] | None = None,
     stages: int | None = None,
 ) -> Any: ...
 @overload
@@ -325,7 +324,6 @@ def load(
     fill: Scalar = 0,
     evict_first: bool = False,
     prefetch: bool = True,
-    ahead: Sequence[int | Integer] | None = None,
     stages: int | None = None,
 ) -> Tile: ...
 def load(
@@ -339,7 +337,6 @@ def load(
     fill: Scalar = 0,
     evict_first: bool = False,
     prefetch: bool = True,
-    ahead: Sequence[int | Integer] | None = None,
     stages: int | None = None,
 ) -> Any:
     """Read a tile from a tensor or a `SharedTile`. Elements out of bounds are filled in.
@@ -365,8 +362,6 @@ def load(
         evict_first: Hint that the data is read only once. A TMA load then evicts it from L2 first.
         prefetch: If False, a pipelined loop does not start this load early, and it goes straight to
             registers. That suits a small table that is in L1.
-        ahead: An integer for each mode. Unless all are 0, TMA also starts to bring the tile that
-            lies so much further on into L2. That hides more latency than the stages can.
         stages: The most buffers that TMA fills for this load, if that is fewer than its pipelined
             loop has. That saves shared memory on a tile that each iteration holds only briefly.
 
@@ -397,7 +392,6 @@ def load(
         return packed(loaded, source.element_type, axis)
     dimensions, region = region_operands(source, at, shape, mask, end)
     region["rows"] = None if rows is None else _row_count(rows)
-    region["ahead"] = None if ahead is None else _distances(source, ahead)
     is_zero = repr(numeric.python_number(fill)) in ("0", "0.0", "False")
     other = None if is_zero else value_of(fill, source.element_type)
     region |= {"fill": other, "evict_first": bool(evict_first)}
@@ -414,18 +408,6 @@ def _row_count(rows: Any) -> Any:
             fix="pass a count; or a `mask`, to choose single elements.",
         )
     return value_of(Int32(numeric.operate("min", Int64(rows), Int32.limits.high)), Int32)
-
-
-def _distances(source: Any, ahead: Any) -> Any:
-    given = as_sequence(ahead)
-    is_integers = all(isinstance(each, int | Integer) for each in given)
-    if not is_integers or len(given) != len(_extents_of(source)):
-        raise LayoutError(
-            f"`ahead` cannot be {ahead!r:.80} for {source!r}",
-            fix="give an integer for each of its modes.",
-        )
-    distances = tuple(map(leaves.as_leaf, given))
-    return pack(distances, CoordType(pretty_str(distances)))
 
 
 def store_operands(

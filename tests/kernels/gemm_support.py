@@ -34,7 +34,7 @@ def tiled(monkeypatch):
         def choose(problem, machine):
             few = machine._replace(multiprocessors=multiprocessors)
             config = heuristics.configured(problem.kind, few, shape, transposed, cluster)
-            config = config._replace(takes_rows=bool(rows), steps_ahead=2 * bool(rows))
+            config = config._replace(takes_rows=bool(rows))
             splits = list(
                 filter(None, heuristics.splits(problem, Tiling(config, rows=rows).as_run))
             )

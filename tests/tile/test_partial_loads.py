@@ -1,6 +1,4 @@
-"""`tile.load` with `rows`, which Hopper turns into a lower TMA box and a narrower wgmma;
-and with `ahead`.
-"""
+"""`tile.load` with `rows`, which Hopper turns into a lower TMA box and a narrower wgmma."""
 
 import numpy as np
 import pytest
@@ -21,7 +19,7 @@ def product(x, w, out, count, use: cute.Constexpr[str]):
     acc, total = tile.zeros((64, ROWS)), tile.zeros((ROWS,))
     for step in tile.pipelined(x.shape[1] // DEPTH, stages=2):
         tokens = tile.load(x, (0, step * DEPTH), (ROWS, DEPTH), rows=rows)
-        weights = tile.load(w, (0, step * DEPTH), (64, DEPTH), ahead=(0, step % 2 * DEPTH))
+        weights = tile.load(w, (0, step * DEPTH), (64, DEPTH))
         acc = tile.gemm(weights, tokens.T, acc)
         if use == "also summed":
             total += tokens.to(cute.Float32).sum(1)
@@ -46,7 +44,7 @@ def test_the_needed_rows_are_right(device, use):
     exact = x.float() @ w.float().T + (use == "also summed") * x.float().sum(1, keepdim=True)
     compiled = for_hopper(use, x, w, out := torch.empty_like(exact))
     assert ("m64n88k16" in compiled.ptx) == (use == "only multiplied")
-    assert "serializ" not in compiled.ptxas_report and "prefetch.tensor.2d.L2" in compiled.ptx
+    assert "serializ" not in compiled.ptxas_report
     for count in (-1, 0, 3, 88, 89, 120, 143, 144, 1000):
         compiled(x, w, out.fill_(0.5), count)
         kept = max(count, 0)
@@ -63,18 +61,10 @@ def test_a_manifest_has_the_height_of_the_box(gpu, tmp_path):
         assert [DEPTH, height] in [list(box) for *_, box, _ in gpu.tensor_maps]
 
 
-@pytest.mark.parametrize(
-    ("hint", "error", "phrase"),
-    [
-        ({"rows": 2.5}, cute.ArgumentError, "`rows` must be an integer"),
-        ({"ahead": (8,)}, cute.LayoutError, "`ahead` cannot be"),
-        ({"ahead": (0, 0.5)}, cute.LayoutError, "`ahead` cannot be"),
-    ],
-)
-def test_bad_hints(hint, error, phrase):
+def test_rows_must_be_an_integer():
     @cute.kernel
     def body(x):
-        tile.load(x, (0, 0), (8, 8), **hint)
+        tile.load(x, (0, 0), (8, 8), rows=2.5)
 
-    with refused(error, phrase):
+    with refused(cute.ArgumentError, "`rows` must be an integer"):
         body(np.zeros((8, 8), np.float32)).launch(grid=1, block=32)

@@ -117,7 +117,7 @@ register(
     tma_store=Instruction(
         "`cp.async.bulk.tensor` to global memory.", {"src": "smem", **_POLICY, **_BOX}, None, _STORE
     ),
-    tma_prefetch=Instruction("`cp.async.bulk.prefetch.tensor`", {**_POLICY, **_BOX}),
+    tma_prefetch=Instruction("`cp.async.bulk.prefetch.tensor`", _BOX),
     tma_prefetch_map=Instruction("`prefetch.tensormap`", {"map": "map"}),
     bulk_commit=Instruction("`cp.async.bulk.commit_group`"),
     bulk_wait=Instruction("`cp.async.bulk.wait_group`", modifiers=("pending", "read")),

@@ -14,7 +14,6 @@ class Config(NamedTuple):
     "c" that L2 evicts first. Unless it `is_persistent`, the GPU hands out tiles as blocks end.
 
     If it `takes_rows`, the tile's M is only the most: each launch says how many rows a tile has.
-    With `steps_ahead`, B is prefetched into L2 that many iterations before it is loaded.
     """
 
     tile: tuple[int, int, int]
@@ -28,7 +27,6 @@ class Config(NamedTuple):
     evict_first: str = ""
     is_persistent: bool = True
     takes_rows: bool = False
-    steps_ahead: int = 0
 
 
 class SplitK(NamedTuple):

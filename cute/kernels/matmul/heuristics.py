@@ -116,7 +116,7 @@ def options(problem: Problem, machine: Machine) -> Iterator[Tiling]:
 @cache
 def _choose_listed(problem: Problem, machine: Machine) -> Tiling:
     """With many tokens, the weight is mostly read from L2, as the general model has it."""
-    found = [x for entry in SHORT_LIST for x in listed_options(problem, machine, entry)]
+    found = [x for entry in SHORT_LIST for x in _listed_options(problem, machine, entry)]
     if problem.shape[0] > FEW_TOKENS:
         fixed, costs = (x for x in found if not x.config.takes_rows), costs_for(machine.target)
         return min(fixed, key=lambda each: nanoseconds(problem, each, costs))
@@ -124,7 +124,7 @@ def _choose_listed(problem: Problem, machine: Machine) -> Tiling:
     return min(found, key=lambda each: short_list_costs.nanoseconds(problem.shape, each, *others))
 
 
-def listed_options(problem: Problem, machine: Machine, entry: Entry) -> Iterator[Tiling]:
+def _listed_options(problem: Problem, machine: Machine, entry: Entry) -> Iterator[Tiling]:
     config = _listed_config(problem.kind, machine, entry)
     if not _suits(problem, config):
         return
@@ -136,11 +136,7 @@ def listed_options(problem: Problem, machine: Machine, entry: Entry) -> Iterator
 @cache
 def _listed_config(kind: GemmKind, machine: Machine, entry: Entry) -> Config:
     config = configured(kind, machine, entry.tile, entry.takes_rows, entry.cluster)
-    return config._replace(
-        takes_rows=entry.takes_rows,
-        evict_first="b" * entry.takes_rows,
-        steps_ahead=config.stages * entry.prefetches,
-    )
+    return config._replace(takes_rows=entry.takes_rows, evict_first="b" * entry.takes_rows)
 
 
 def _row_counts(tokens: int, config: Config) -> Iterable[int]:

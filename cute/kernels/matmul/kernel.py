@@ -9,7 +9,7 @@ body of the main loop, which their `Mainloop` gives.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import cute
@@ -30,7 +30,7 @@ class Mainloop:
     With `promotes`, each iteration's MMA result is added to a float32 accumulator, as the tensor
     cores keep only about 14 bits of a sum of fp8. It is first multiplied by the `block_scales`, if
     there are any: one for each row of A, and one for B's block. If the `config` takes rows, a
-    tile has that many `rows`. B is prefetched by the distance `ahead` along K.
+    tile has that many `rows`.
     """
 
     a: cute.Tensor
@@ -39,7 +39,6 @@ class Mainloop:
     promotes: bool = False
     block_scales: tuple[cute.Tensor, cute.Tensor] | None = None
     rows: Any = None
-    ahead: Any = None
 
     def steps(self, coord: TileCoord) -> Any:
         return cute.ceil_div(self.a.shape[-1], self.config.tile[2])
@@ -51,8 +50,7 @@ class Mainloop:
         (m, n, k), evict_first = self.config.tile, self.config.evict_first
         in_a, in_b = coord.at(self.a, coord.row, step * k), coord.at(self.b, step * k, coord.column)
         left = tile.load(self.a, in_a, (m, k), rows=self.rows, evict_first="a" in evict_first)
-        ahead = None if self.ahead is None else (*[0] * (len(in_b) - 2), self.ahead, 0)
-        right = tile.load(self.b, in_b, (k, n), evict_first="b" in evict_first, ahead=ahead)
+        right = tile.load(self.b, in_b, (k, n), evict_first="b" in evict_first)
         if right.dtype is cute.Int8:
             right = _as_float(right).to(left.dtype)
         if self.config.is_transposed:
@@ -132,8 +130,7 @@ def gemm_kernel(
     m, n, _ = config.tile
     acc = tile.zeros((n, m) if config.is_transposed else (m, n))
     for step in tile.pipelined(work.first_step, work.end_step, stages=config.stages):
-        ahead = scheduler.distance_to_prefetch(work, step) if config.steps_ahead else None
-        acc = replace(mainloop, ahead=ahead).accumulate(acc, work.coord, step)
+        acc = mainloop.accumulate(acc, work.coord, step)
     acc = acc.T if config.is_transposed else acc
     if not work.is_split:
         epilogue.finish(acc, work.coord, evict_first="c" in config.evict_first)

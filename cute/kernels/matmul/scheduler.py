@@ -42,11 +42,6 @@ class Work(NamedTuple):
     slot: tuple[Any, Any] = (0, 0)
 
 
-def _turns_among(clusters: Any) -> Any:
-    """A power of two up to `clusters`, so that a turn takes no division to find."""
-    return cute.where(clusters >= 4, 4, cute.where(clusters >= 2, 2, 1))
-
-
 class TileScheduler:
     """Maps clusters to cluster tiles, each of which is the output tiles of one cluster's blocks.
 
@@ -78,7 +73,6 @@ class TileScheduler:
         self.per_group = Divisor(tile.minimum(rows, self.height) * columns)
         self.last_height = Divisor(tile.maximum(rows % self.height, 1))
         self.unsplit = cute.Int32(prod(shape[:-2]) * rows * columns)
-        self.turns = _turns_among(tile.minimum(rows, self.height)) if config.steps_ahead else None
         self.split, self.parts = None, None
         if partials is not None:
             self.split = Divisor(partials.shape[1] // prod(config.cluster))
@@ -118,16 +112,6 @@ class TileScheduler:
         row = ((row + group * self.height) * down + member[0]) * m
         end = None if self.all_rows is None else tile.minimum(row + m, self.all_rows)
         return TileCoord(batch, row, (column * across + member[1]) * n, end)
-
-    def distance_to_prefetch(self, work: Work, step: Any) -> Any:
-        """How far along K this block prefetches B in that step, or 0.
-
-        The clusters that run together and load the same tiles of B take turns.
-        """
-        config = self.config
-        turn = (work.coord.row // (self.tile_rows * config.cluster[0]) + step) & (self.turns - 1)
-        is_due = (turn == 0) & (step + config.steps_ahead < work.end_step)
-        return cute.where(is_due, config.steps_ahead * config.tile[2], 0)
 
     def coord_of_split(self, number: Any) -> TileCoord:
         """The output tile that the partial sums with this number belong to."""

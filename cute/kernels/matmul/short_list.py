@@ -24,14 +24,13 @@ class Entry(NamedTuple):
     cluster: tuple[int, int] = (1, 1)
     takes_rows: bool = True
     is_split: bool = False
-    prefetches: bool = False
 
 
 SHORT_LIST = (
     Entry((32, 64)),
     Entry((64, 64)),
-    Entry((64, 64), is_split=True),
     Entry((64, 128)),
+    Entry((96, 128)),
     Entry((128, 128)),
     Entry((128, 128), is_split=True),
     Entry((192, 128)),

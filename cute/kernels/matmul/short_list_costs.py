@@ -16,31 +16,30 @@ class ListCosts:
     They were fitted to an H200's times for the layers of two language models.
     """
 
-    mma_rate: float = 3450
+    mma_rate: float = 3500
     loaded_byte_ns: float = 0.0012
     """What a byte from L2 adds to multiplying, as its power lowers the clock."""
-    shared_bandwidth: float = 145
+    shared_bandwidth: float = 154
     """At which a multiprocessor takes in tiles, while wgmma reads them."""
     unaligned_bandwidth: float = 70
-    """Likewise from L2, for an operand whose rows do not start on its lines."""
-    latency_ns: float = 1100
+    """Likewise from L2, for an operand whose rows do not start on its lines. An estimate."""
+    latency_ns: float = 1120
     """Of a stage that is loaded from DRAM."""
-    prefetched_latency_ns: float = 700
-    cluster_step_ns: float = 9
-    zero_fill_ns: float = 3.5
+    cluster_step_ns: float = 14
+    zero_fill_ns: float = 2.8
     """For each 128 bytes of a tile that lie past the last row of an operand."""
-    tile_start_ns: float = 580
-    store_bandwidth: float = 200
-    transposed_store_bandwidth: float = 50
-    partial_store_bandwidth: float = 85
-    dram_bandwidth: float = 3940
+    tile_start_ns: float = 340
+    store_bandwidth: float = 190
+    transposed_store_bandwidth: float = 53
+    partial_store_bandwidth: float = 61
+    dram_bandwidth: float = 3820
     overlap_exponent: float = 3.6
     """Compute time and memory time are combined by the p-norm with this exponent."""
-    writeback_fraction: float = 0.4
+    writeback_fraction: float = 0.18
     """A weight that L2 does not evict first pushes out dirty lines, which cost this much more."""
     writeback_bytes: int = 32 << 20
-    reduction_launch_ns: float = 1700
-    reduction_bandwidth: float = 2800
+    reduction_launch_ns: float = 1950
+    reduction_bandwidth: float = 3100
 
 
 _HOPPER = ListCosts()
@@ -50,13 +49,12 @@ def _step_nanoseconds(config: Config, unaligned: str, costs: ListCosts) -> float
     """The slowest of multiplying, loading, and a stage's round trip shared among the stages."""
     (m, n, k), (down, across) = config.tile, config.cluster
     multiplying = m * n * k / costs.mma_rate
-    latency = costs.prefetched_latency_ns if config.steps_ahead else costs.latency_ns
     misaligned = m / across * ("a" in unaligned) + n / down * ("b" in unaligned)
     slowest = max(
         multiplying + (m / across + n / down) * k * _ITEM * costs.loaded_byte_ns,
         (m + n) * k * _ITEM / costs.shared_bandwidth,
         misaligned * k * _ITEM / costs.unaligned_bandwidth,
-        (latency + 2 * multiplying) / config.stages,
+        (costs.latency_ns + 2 * multiplying) / config.stages,
     )
     return slowest + costs.cluster_step_ns * (down * across > 1)
 
@@ -66,10 +64,9 @@ def nanoseconds(
     tiling: Tiling,
     unaligned: str = "",
     has_addend: bool = False,
-    costs: ListCosts = _HOPPER,
 ) -> float:
     """The estimated time of a GEMM of (M, N, K), without its launch."""
-    config, split = tiling.as_run, tiling.split
+    config, split, costs = tiling.as_run, tiling.split, _HOPPER
     (m, n, k), (down, across) = config.tile, config.cluster
     rows, steps = -(-shape[0] // (m * down)), -(-shape[2] // k)
     step = _step_nanoseconds(config, unaligned, costs)

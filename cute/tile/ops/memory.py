@@ -22,7 +22,6 @@ from cute.tile.lowering.global_memory import ThreadAccesses
 from cute.tile.lowering.helpers import picker, when
 
 _WITH_HINT = {**ATTRIBUTES, "evict_first": bool}
-_HINTS = {"rows": "i32?", "ahead": "coord?"}
 
 
 class RegionAccess(TileOp):
@@ -52,7 +51,7 @@ def follow_by_conversion(node: Node, layout: RegisterLayout, method: str | None 
 
 @define(
     "tile.load",
-    {**OPERANDS, "fill": "any?", "window": "coord?", **_HINTS},
+    {**OPERANDS, "fill": "any?", "window": "coord?", "rows": "i32?"},
     "tile",
     _WITH_HINT,
     decisions={**PADDING, "stays": bool, "most_stages": int},
@@ -62,8 +61,7 @@ class Load(RegionAccess):
 
     A `window` says that its indices are those of `tile.im2col`, which an engine may not need. It
     has the first pixel, and then the geometry of each spatial axis from the last. With `rows`,
-    all but that many of the first rows may hold anything. The tile that lies `ahead` may be
-    prefetched.
+    all but that many of the first rows may hold anything.
     """
 
     reads = ("memory",)
@@ -93,7 +91,7 @@ class Load(RegionAccess):
         "state": "state?",
         "descriptor": "state?",
         "window": "coord?",
-        **_HINTS,
+        "rows": "i32?",
     },
     attributes=_WITH_HINT,
     decisions={

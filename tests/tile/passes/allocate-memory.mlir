@@ -13,12 +13,12 @@ module attributes {gpu.container_module} {
       %4 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
       %5 = "cute.make_tensor"(%0, %4) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
       %6 = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(0,0)">
-      %7 = "tile.load"(%5, %6) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f32", "(64,64)">
+      %7 = "tile.load"(%5, %6) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f32", "(64,64)">
       %8 = "tile.transpose"(%7) {order = "(1,0)"} : (!tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">
       %9 = "cute.make_tensor"(%2, %4) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
       "tile.store"(%9, %6, %8) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 1>} : (!matrix, !cute.coord<"(0,0)">, !tile.value<"f32", "(64,64)">) -> ()
       %10 = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(64,0)">
-      %11 = "tile.load"(%5, %10) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(64,0)">) -> !tile.value<"f32", "(64,64)">
+      %11 = "tile.load"(%5, %10) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(64,0)">) -> !tile.value<"f32", "(64,64)">
       %12 = "tile.transpose"(%11) {order = "(1,0)"} : (!tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">
       %13 = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(0,64)">
       "tile.store"(%9, %13, %12) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 1>} : (!matrix, !cute.coord<"(0,64)">, !tile.value<"f32", "(64,64)">) -> ()

@@ -28,10 +28,10 @@ module attributes {gpu.container_module} {
         %21 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
         %22 = "cute.make_tensor"(%0, %21) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
         %23 = "cute.make_coord"(%19, %20) {operandSegmentSizes = array<i32: 2, 0>} : (i32, i32) -> !cute.coord<"(?{div=128},?{div=64})">
-        %24 = "tile.load"(%22, %23) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=128},?{div=64})">) -> !tile.value<"f16", "(128,64)">
+        %24 = "tile.load"(%22, %23) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=128},?{div=64})">) -> !tile.value<"f16", "(128,64)">
         %25 = "cute.make_tensor"(%2, %21) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
         %26 = "cute.make_coord"(%20) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?{div=64})">
-        %27 = "tile.load"(%25, %26) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(128,64)">
+        %27 = "tile.load"(%25, %26) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(128,64)">
         %28 = "tile.transpose"(%27) {order = "(1,0)"} : (!tile.value<"f16", "(128,64)">) -> !tile.value<"f16", "(64,128)">
         %29 = "tile.gemm"(%24, %28, %arg4) {split = "()"} : (!tile.value<"f16", "(128,64)">, !tile.value<"f16", "(64,128)">, !tile.value<"f32", "(128,128)">) -> !tile.value<"f32", "(128,128)">
         scf.yield %29 : !tile.value<"f32", "(128,128)">

@@ -27,7 +27,7 @@ module attributes {gpu.container_module} {
       %one = arith.constant 1.0 : f32
       %ones = "tile.full"(%one) : (f32) -> !value
       %at = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(0,0)">
-      %loaded = "tile.load"(%x, %at) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !value
+      %loaded = "tile.load"(%x, %at) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !value
       %sum = "tile.pointwise"(%loaded, %ones) {function = "add", operandSegmentSizes = array<i32: 1, 1, 0>, requested_role = "other warps=4 registers=0 stages=1"} : (!value, !value) -> !value
       "tile.store"(%out, %at, %sum) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 1>} : (!matrix, !cute.coord<"(0,0)">, !value) -> ()
       gpu.return

@@ -22,17 +22,17 @@ module attributes {gpu.container_module} {
       %5 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
       %6 = "cute.make_tensor"(%0, %5) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
       %7 = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(0,0)">
-      %8 = "tile.load"(%6, %7) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f32", "(32,32)">
+      %8 = "tile.load"(%6, %7) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f32", "(32,32)">
       %cst = arith.constant 1.000000e+00 : f32
       %9 = "tile.full"(%cst) : (f32) -> !tile.value<"f32", "(32,32)">
       %10 = "tile.pointwise"(%8, %9) {function = "add", operandSegmentSizes = array<i32: 1, 1, 0>} : (!tile.value<"f32", "(32,32)">, !tile.value<"f32", "(32,32)">) -> !tile.value<"f32", "(32,32)">
       "tile.store"(%4, %7, %10) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 1>} : (!tile.shared<"f32", "(32,32)">, !cute.coord<"(0,0)">, !tile.value<"f32", "(32,32)">) -> ()
       %11 = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(32,0)">
-      %12 = "tile.load"(%6, %11) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(32,0)">) -> !tile.value<"f32", "(32,32)">
+      %12 = "tile.load"(%6, %11) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(32,0)">) -> !tile.value<"f32", "(32,32)">
       %cst_0 = arith.constant 2.000000e+00 : f32
       %13 = "tile.full"(%cst_0) : (f32) -> !tile.value<"f32", "(32,32)">
       %14 = "tile.pointwise"(%12, %13) {function = "mul", operandSegmentSizes = array<i32: 1, 1, 0>} : (!tile.value<"f32", "(32,32)">, !tile.value<"f32", "(32,32)">) -> !tile.value<"f32", "(32,32)">
-      %15 = "tile.load"(%4, %7) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!tile.shared<"f32", "(32,32)">, !cute.coord<"(0,0)">) -> !tile.value<"f32", "(32,32)">
+      %15 = "tile.load"(%4, %7) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!tile.shared<"f32", "(32,32)">, !cute.coord<"(0,0)">) -> !tile.value<"f32", "(32,32)">
       %16 = "cute.make_tensor"(%2, %5) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
       "tile.store"(%16, %7, %15) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 1>} : (!matrix, !cute.coord<"(0,0)">, !tile.value<"f32", "(32,32)">) -> ()
       %c10240_i32 = arith.constant 10240 : i32

@@ -23,7 +23,7 @@ module attributes {gpu.container_module} {
       %8 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
       %9 = "cute.make_tensor"(%0, %8) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
       %10 = "cute.make_coord"(%7) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(?{div=8},0)">
-      %11 = "tile.load"(%9, %10) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=8},0)">) -> !tile.value<"f32", "(8,32)">
+      %11 = "tile.load"(%9, %10) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=8},0)">) -> !tile.value<"f32", "(8,32)">
       %12 = "tile.all_gather"(%11) : (!tile.value<"f32", "(8,32)">) -> !tile.value<"f32", "(2,8,32)">
       %13 = "tile.reduce"(%12) {axis = 0 : i64, function = "add"} : (!tile.value<"f32", "(2,8,32)">) -> !tile.value<"f32", "(1,8,32)">
       %14 = "tile.reshape"(%13) : (!tile.value<"f32", "(1,8,32)">) -> !tile.value<"f32", "(8,32)">

@@ -33,7 +33,7 @@ module attributes {gpu.container_module} {
         %10 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
         %11 = "cute.make_tensor"(%0, %10) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
         %12 = "cute.make_coord"(%9) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(?{div=32},0)">
-        %13 = "tile.load"(%11, %12) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=32},0)">) -> !tile.value<"f32", "(32,32)">
+        %13 = "tile.load"(%11, %12) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=32},0)">) -> !tile.value<"f32", "(32,32)">
         %14 = "tile.pointwise"(%arg3, %13) {function = "add", operandSegmentSizes = array<i32: 1, 1, 0>} : (!tile.value<"f32", "(32,32)">, !tile.value<"f32", "(32,32)">) -> !tile.value<"f32", "(32,32)">
         scf.yield %14 : !tile.value<"f32", "(32,32)">
       } {loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>, tile.stages = 2 : i64}

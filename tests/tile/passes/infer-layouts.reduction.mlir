@@ -13,7 +13,7 @@ module attributes {gpu.container_module} {
       %4 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
       %5 = "cute.make_tensor"(%0, %4) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
       %6 = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(0,0)">
-      %7 = "tile.load"(%5, %6) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f32", "(32,128)">
+      %7 = "tile.load"(%5, %6) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f32", "(32,128)">
       %8 = "tile.reduce"(%7) {axis = 0 : i64, function = "add"} : (!tile.value<"f32", "(32,128)">) -> !tile.value<"f32", "(1,128)">
       %9 = "tile.broadcast"(%8) : (!tile.value<"f32", "(1,128)">) -> !tile.value<"f32", "(32,128)">
       %10 = "tile.pointwise"(%7, %9) {function = "sub", operandSegmentSizes = array<i32: 1, 1, 0>} : (!tile.value<"f32", "(32,128)">, !tile.value<"f32", "(32,128)">) -> !tile.value<"f32", "(32,128)">

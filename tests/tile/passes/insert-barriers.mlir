@@ -26,7 +26,7 @@ module attributes {gpu.container_module} {
         %5 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
         %6 = "cute.make_tensor"(%0, %5) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
         %7 = "cute.make_coord"(%4) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(?{div=64},0)">
-        %8 = "tile.load"(%6, %7) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=64},0)">) -> !tile.value<"f32", "(64,64)">
+        %8 = "tile.load"(%6, %7) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=64},0)">) -> !tile.value<"f32", "(64,64)">
         %9 = "tile.transpose"(%8) {order = "(1,0)"} : (!tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">
         %10 = "cute.make_tensor"(%2, %5) : (!cute.ptr<"f32", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
         %11 = "cute.make_coord"(%4) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?{div=64})">

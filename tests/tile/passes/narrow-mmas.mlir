@@ -24,8 +24,8 @@ module attributes {gpu.container_module} {
       %1 = scf.for %arg3 = %c0_i32 to %c4_i32 step %c1_i32 iter_args(%arg4 = %0) -> (!tile.value<"f32", "(64,24)">)  : i32 {
         %3 = arith.muli %arg3, %c64_i32 : i32
         %4 = "cute.make_coord"(%3) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?{div=64})">
-        %5 = "tile.load"(%arg0, %4) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
-        %6 = "tile.load"(%arg0, %4, %arg2) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 1, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">, i32) -> !tile.value<"f16", "(24,64)">
+        %5 = "tile.load"(%arg0, %4) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
+        %6 = "tile.load"(%arg0, %4, %arg2) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 1>} : (!matrix, !cute.coord<"(0,?{div=64})">, i32) -> !tile.value<"f16", "(24,64)">
         %7 = "tile.transpose"(%6) {order = "(1,0)"} : (!tile.value<"f16", "(24,64)">) -> !tile.value<"f16", "(64,24)">
         %8 = "tile.gemm"(%5, %7, %arg4) {split = "()"} : (!tile.value<"f16", "(64,64)">, !tile.value<"f16", "(64,24)">, !tile.value<"f32", "(64,24)">) -> !tile.value<"f32", "(64,24)">
         scf.yield %8 : !tile.value<"f32", "(64,24)">

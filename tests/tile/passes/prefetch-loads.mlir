@@ -14,7 +14,7 @@ module attributes {gpu.container_module} {
       %6 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
       %7 = "cute.make_tensor"(%0, %6) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
       %8 = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(0,0)">
-      %9 = "tile.load"(%7, %8) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f16", "(128,64)">
+      %9 = "tile.load"(%7, %8) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f16", "(128,64)">
       %cst = arith.constant 0.000000e+00 : f32
       %10 = "tile.full"(%cst) : (f32) -> !tile.value<"f32", "(128,64)">
       %c0_i32 = arith.constant 0 : i32
@@ -25,7 +25,7 @@ module attributes {gpu.container_module} {
         %14 = arith.muli %arg3, %c64_i32 : i32
         %15 = "cute.make_tensor"(%2, %6) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
         %16 = "cute.make_coord"(%14) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(?{div=64},0)">
-        %17 = "tile.load"(%15, %16) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=64},0)">) -> !tile.value<"f16", "(64,64)">
+        %17 = "tile.load"(%15, %16) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=64},0)">) -> !tile.value<"f16", "(64,64)">
         %18 = "tile.transpose"(%17) {order = "(1,0)"} : (!tile.value<"f16", "(64,64)">) -> !tile.value<"f16", "(64,64)">
         %19 = "tile.gemm"(%9, %18, %10) {split = "()"} : (!tile.value<"f16", "(128,64)">, !tile.value<"f16", "(64,64)">, !tile.value<"f32", "(128,64)">) -> !tile.value<"f32", "(128,64)">
         %cst_0 = arith.constant 5.000000e-01 : f32
@@ -33,7 +33,7 @@ module attributes {gpu.container_module} {
         %21 = "tile.pointwise"(%19, %20) {function = "mul", operandSegmentSizes = array<i32: 1, 1, 0>} : (!tile.value<"f32", "(128,64)">, !tile.value<"f32", "(128,64)">) -> !tile.value<"f32", "(128,64)">
         %22 = "tile.pointwise"(%21) {function = "convert", operandSegmentSizes = array<i32: 1, 0, 0>} : (!tile.value<"f32", "(128,64)">) -> !tile.value<"f16", "(128,64)">
         %23 = "cute.make_coord"(%14) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(?{div=64},64)">
-        %24 = "tile.load"(%15, %23) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=64},64)">) -> !tile.value<"f16", "(64,64)">
+        %24 = "tile.load"(%15, %23) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(?{div=64},64)">) -> !tile.value<"f16", "(64,64)">
         %25 = "tile.gemm"(%22, %24, %arg4) {split = "()"} : (!tile.value<"f16", "(128,64)">, !tile.value<"f16", "(64,64)">, !tile.value<"f32", "(128,64)">) -> !tile.value<"f32", "(128,64)">
         scf.yield %25 : !tile.value<"f32", "(128,64)">
       } {loop_annotation = #llvm.loop_annotation<unroll = <disable = true>>, tile.alternate = 1 : i64, tile.overlap = 1 : i64, tile.stages = 2 : i64}

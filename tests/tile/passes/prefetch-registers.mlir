@@ -29,12 +29,12 @@ module attributes {gpu.container_module} {
         %12 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
         %13 = "cute.make_tensor"(%0, %12) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>
         %14 = "cute.make_coord"(%11) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?{div=64})">
-        %15 = "tile.load"(%13, %14) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
+        %15 = "tile.load"(%13, %14) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
         %16 = "tile.full"(%cst) : (f32) -> !tile.value<"f32", "()">
         %17 = "tile.gemm"(%15, %15, %6) {split = "()"} : (!tile.value<"f16", "(64,64)">, !tile.value<"f16", "(64,64)">, !tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">
         %18 = "cute.make_tensor"(%2, %12) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>
         %19 = "cute.make_coord"(%arg3) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?)">
-        %20 = "tile.load"(%18, %19) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, !cute.coord<"(0,?)">) -> !tile.value<"f16", "(64,1)">
+        %20 = "tile.load"(%18, %19) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!cute.tensor<!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">>, !cute.coord<"(0,?)">) -> !tile.value<"f16", "(64,1)">
         %21 = "tile.pointwise"(%20) {function = "convert", operandSegmentSizes = array<i32: 1, 0, 0>} : (!tile.value<"f16", "(64,1)">) -> !tile.value<"f32", "(64,1)">
         %22 = "tile.broadcast"(%21) : (!tile.value<"f32", "(64,1)">) -> !tile.value<"f32", "(64,64)">
         %23 = "tile.pointwise"(%17, %22, %arg4) {function = "fma", operandSegmentSizes = array<i32: 1, 1, 1>} : (!tile.value<"f32", "(64,64)">, !tile.value<"f32", "(64,64)">, !tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">

@@ -39,16 +39,16 @@ module attributes {gpu.container_module} {
         %12 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,512):(512,1)">
         %13 = "cute.make_tensor"(%0, %12) : (!cute.ptr<"e4m3", "gmem", 16 : i64, "">, !cute.layout<"(256,512):(512,1)">) -> !matrix
         %14 = "cute.make_coord"(%11) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?{div=128})">
-        %15 = "tile.load"(%13, %14) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=128})">) -> !tile.value<"e4m3", "(128,128)">
+        %15 = "tile.load"(%13, %14) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=128})">) -> !tile.value<"e4m3", "(128,128)">
         %16 = "cute.make_coord"(%11) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(128,?{div=128})">
-        %17 = "tile.load"(%13, %16) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(128,?{div=128})">) -> !tile.value<"e4m3", "(128,128)">
+        %17 = "tile.load"(%13, %16) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(128,?{div=128})">) -> !tile.value<"e4m3", "(128,128)">
         %18 = arith.muli %arg3, %c4_i32 : i32
         %19 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,16):(16,1)">
         %20 = "cute.make_tensor"(%2, %19) : (!cute.ptr<"e8m0", "gmem", 16 : i64, "">, !cute.layout<"(256,16):(16,1)">) -> !scales
         %21 = "cute.make_coord"(%18) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?{div=4})">
-        %22 = "tile.load"(%20, %21) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!scales, !cute.coord<"(0,?{div=4})">) -> !tile.value<"e8m0", "(128,4)">
+        %22 = "tile.load"(%20, %21) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!scales, !cute.coord<"(0,?{div=4})">) -> !tile.value<"e8m0", "(128,4)">
         %23 = "cute.make_coord"(%18) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(128,?{div=4})">
-        %24 = "tile.load"(%20, %23) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!scales, !cute.coord<"(128,?{div=4})">) -> !tile.value<"e8m0", "(128,4)">
+        %24 = "tile.load"(%20, %23) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!scales, !cute.coord<"(128,?{div=4})">) -> !tile.value<"e8m0", "(128,4)">
         %25 = "tile.transpose"(%17) {order = "(1,0)"} : (!tile.value<"e4m3", "(128,128)">) -> !tile.value<"e4m3", "(128,128)">
         %26 = "tile.transpose"(%24) {order = "(1,0)"} : (!tile.value<"e8m0", "(128,4)">) -> !tile.value<"e8m0", "(4,128)">
         %27 = "tile.full"(%cst) : (f32) -> !tile.value<"f32", "()">

@@ -17,9 +17,9 @@ module attributes {gpu.container_module} {
       %6 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
       %7 = "cute.make_tensor"(%0, %6) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
       %8 = "cute.make_coord"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.coord<"(0,0)">
-      %9 = "tile.load"(%7, %8) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f16", "(64,64)">
+      %9 = "tile.load"(%7, %8) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f16", "(64,64)">
       %10 = "cute.make_tensor"(%2, %6) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
-      %11 = "tile.load"(%10, %8) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f16", "(64,64)">
+      %11 = "tile.load"(%10, %8) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,0)">) -> !tile.value<"f16", "(64,64)">
       %cst = arith.constant 2.000000e+00 : f16
       %12 = "tile.full"(%cst) : (f16) -> !tile.value<"f16", "(64,64)">
       %13 = "tile.pointwise"(%11, %12) {function = "mul", operandSegmentSizes = array<i32: 1, 1, 0>} : (!tile.value<"f16", "(64,64)">, !tile.value<"f16", "(64,64)">) -> !tile.value<"f16", "(64,64)">

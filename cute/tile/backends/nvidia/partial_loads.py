@@ -25,10 +25,13 @@ def _widths(most: int) -> range:
     return range(most, 0, -STEP)[:COUNT]
 
 
+def _stages(copy: Node) -> list[Var]:
+    """Each view of one stage of the buffer that a copy fills."""
+    return [x.result for x in views.allocation_of(copy["dst"]).users if x.name == "tile.subview"]
+
+
 def _readers(copy: Node) -> list[Node]:
-    """The ops that read any stage of the buffer that a copy fills."""
-    stages = (x.result for x in views.allocation_of(copy["dst"]).users if x.name == "tile.subview")
-    return [reader for stage in stages for reader in views.readers(stage)]
+    return [reader for stage in _stages(copy) for reader in views.readers(stage)]
 
 
 def _takes_rows_as_columns(mma: Node, buffer: Var) -> bool:
@@ -47,6 +50,8 @@ def can_leave_out_rows(copy: Node) -> bool:
     if not (copy.get("rows") and is_known_on_host(copy["rows"])):
         return False
     if copy["dst"].layout.axis != 1 or copy["window"] or copy.get("extents"):
+        return False
+    if any(x is not copy and x.get("dst") is stage for stage in _stages(copy) for x in stage.users):
         return False
     readers, buffer = _readers(copy), views.allocation_of(copy["dst"])
     loops = {each.block.owner for each in readers if each.block}

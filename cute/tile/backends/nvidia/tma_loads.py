@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
-from itertools import accumulate, product, zip_longest
+from itertools import accumulate, product
 from math import prod
-from operator import mul, or_
+from operator import mul
 from typing import Any, NamedTuple
 
 from cute import arch
@@ -168,20 +167,15 @@ def _load(node: Node, gpu: Emitter) -> None:
                 blocks=receivers,
                 **box_operands(node, gpu, corner),
             )
-    if node["ahead"] and not (node["window"] or node["end"]):
-        distances = [Int32(each) for each in gpu.unpacked(node["ahead"])]
-        with when(reduce(or_, (each != 0 for each in distances))):
-            prefetch(node, gpu, [distances[mode] for mode in node["descriptor"].node["order"]])
 
 
-def prefetch(node: Node, gpu: Emitter, distances: Sequence[Any] = ()) -> None:
-    """Start to bring the tile of a load into L2; or the one at those `distances` from it."""
+def prefetch(node: Node, gpu: Emitter) -> None:
+    """Start to bring the tile of a load into L2."""
     share, _ = _multicast(node.kernel.cluster, node.get("multicast", ()))
     with when(gpu[node["descriptor"]].has_elements), arch.elect_one():
         for _, corner in _boxes(node, gpu, share):
-            moved = [a + b for a, b in zip_longest(corner, distances, fillvalue=0)]
-            operands = box_operands(node, gpu, moved)
-            current().emit("isa.tma_prefetch", **operands | {"policy": None})
+            operands = box_operands(node, gpu, corner)
+            current().emit("isa.tma_prefetch", map=operands["map"], coord=operands["coord"])
 
 
 def prefetch_loads(kernel: Kernel, backend: TileBackend) -> None:

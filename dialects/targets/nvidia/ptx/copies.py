@@ -136,9 +136,9 @@ def tma_store(coord: list[Value], operation: str, element: str, **operands: Any)
 
 
 @lowers
-def tma_prefetch(policy: Value | None, map: Value, coord: list[Value]) -> None:
+def tma_prefetch(map: Value, coord: list[Value]) -> None:
     instruction = f"cp.async.bulk.prefetch.tensor.{len(coord)}d.L2.global"
-    _bulk(instruction, "[%map, {%coord}]", map=map, coord=coord, policy=policy)
+    _bulk(instruction, "[%map, {%coord}]", map=map, coord=coord)
 
 
 @lowers

@@ -30,9 +30,9 @@ module attributes {gpu.container_module} {
         %13 = "cute.make_layout"() {operandSegmentSizes = array<i32: 0, 0>} : () -> !cute.layout<"(256,256):(256,1)">
         %14 = "cute.make_tensor"(%0, %13) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
         %15 = "cute.make_coord"(%12) {operandSegmentSizes = array<i32: 1, 0>} : (i32) -> !cute.coord<"(0,?{div=64})">
-        %16 = "tile.load"(%14, %15) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
+        %16 = "tile.load"(%14, %15) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
         %17 = "cute.make_tensor"(%2, %13) : (!cute.ptr<"f16", "gmem", 16 : i64, "">, !cute.layout<"(256,256):(256,1)">) -> !matrix
-        %18 = "tile.load"(%17, %15) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
+        %18 = "tile.load"(%17, %15) {axes = "(0,1)", evict_first = false, gathered = "()", operandSegmentSizes = array<i32: 1, 1, 0, 0, 0, 0, 0, 0>} : (!matrix, !cute.coord<"(0,?{div=64})">) -> !tile.value<"f16", "(64,64)">
         %19 = "tile.transpose"(%18) {order = "(1,0)"} : (!tile.value<"f16", "(64,64)">) -> !tile.value<"f16", "(64,64)">
         %20 = "tile.gemm"(%16, %19, %arg4) {split = "()"} : (!tile.value<"f16", "(64,64)">, !tile.value<"f16", "(64,64)">, !tile.value<"f32", "(64,64)">) -> !tile.value<"f32", "(64,64)">
         scf.yield %20 : !tile.value<"f32", "(64,64)">
