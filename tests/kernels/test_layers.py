@@ -232,6 +232,18 @@ def test_linear_cross_entropy_with_smoothing(new, reduction, tokens, monkeypatch
     )
 
 
+@pytest.mark.parametrize("classes", [20_000, 20_001])
+def test_linear_cross_entropy_over_a_cluster(new, classes):
+    x, weight = new(3, 16), new(classes, 16) / 4
+    target = torch.tensor([0, classes - 1, 9000], device=x.device)
+    assert_agrees(
+        lambda x, weight: 3 * kernels.linear_cross_entropy(x, weight, target),
+        lambda x, weight: 3 * F.cross_entropy(x @ weight.T, target),
+        x,
+        weight,
+    )
+
+
 @pytest.mark.parametrize("is_paged", [False, True])
 def test_append_kv(new, is_paged):
     k, v = new(2, 2, 3, 3, 40).transpose(2, 3)

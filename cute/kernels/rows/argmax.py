@@ -14,6 +14,7 @@ from cute.kernels.rows.launching import (
     FLOATS,
     INTEGERS,
     check_rows,
+    is_peeled,
     row_launcher,
     spec_of,
 )
@@ -54,7 +55,8 @@ def _results(x: Array) -> list[Result]:
 
 def _plan(x: Array, positions: Array) -> Launch | None:
     specs = spec_of(x), spec_of(positions, kept=0)
-    return row_launcher(x, argmax_kernel, *specs, keeps=0, may_peel=[x], may_tighten=True)
+    peels = is_peeled(x, [x])  # Aligned rows are no faster for a tighter tile.
+    return row_launcher(x, argmax_kernel, *specs, keeps=0, may_peel=[x], may_tighten=peels)
 
 
 _forward = Operator("argmax", "(Tensor x) -> Tensor", _results, _plan)

@@ -19,8 +19,6 @@ from cute.kernels.pdl import overlap_launches
 from cute.kernels.rows.config import RowConfig
 from cute.tile import Tile
 
-SHIFTS = 8
-"""The most elements in a vector of floats."""
 _Result = TypeVar("_Result")
 Summary = tuple[Tile, ...]
 """The partial result of a reduction over some columns. Each tile has one column."""
@@ -119,8 +117,7 @@ class Body(Chunk):
 
     def for_columns(self, vector: cute.Tensor) -> Tile:
         """Row i of `vector` must lack its first i elements, as `ShiftedCopies` makes it."""
-        whole = self.head // SHIFTS * SHIFTS
-        return Chunk(self.head - whole, whole + self.column, self.shape).load(vector)
+        return Chunk(self.head, self.column, self.shape).load(vector)
 
 
 @dataclass(frozen=True)
@@ -157,9 +154,9 @@ class Rows:
     def _peel(self, like: cute.Tensor) -> None:
         item = like.element_type.width // 8
         start, vector = like[self.first.row, None].iterator.toint(), VECTOR_BYTES // item
-        head = cute.Int32(-start % self._config.peel_bytes // item)
+        head = cute.Int32(-start % VECTOR_BYTES // item)
         body = (self.length - head) // vector * vector
-        places = tile.iota(2 * self._config.peel_bytes // item)[None]
+        places = tile.iota(2 * vector)[None]
         columns = tile.where(places < head, places, places + body)
         columns = tile.where(self._rank == 0, tile.minimum(columns, self.length), self.length)
         self._edges = [Edges(self.first.row, columns, columns.shape)]

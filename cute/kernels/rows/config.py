@@ -60,7 +60,6 @@ class RowConfig(NamedTuple):
     is_peeled: bool = False
     grid: int = 0
     stages: int = 1
-    peel_bytes: int = 16
 
     def within(self, machine: Machine, registers: int) -> RowConfig:
         """Limit each thread to `registers`, unless it has several rows or chunks to sum.

@@ -20,6 +20,8 @@ from cute.testing import assert_
 from cute.tile import Tile
 
 _REDUCTIONS = ("mean", "sum", "none")
+_IN_PLACE_REGISTERS = 80
+"""Enough for 64 exponentials in each thread, with which more of a row is in flight."""
 
 
 class _Targets:
@@ -205,7 +207,9 @@ def _plan_in_place(
     _results(logits, target, ignore_index, smoothing, "none")
     specs = spec_of(logits), spec_of(target, kept=0), cute.Int64, _smoothing_type(logits, smoothing)
     others = (spec_of(each, kept=0) for each in per_row)
-    return row_launcher(logits, cross_entropy_in_place_kernel, *specs, *others, may_peel=[logits])
+    limits: Any = {} if smoothing else {"keeps": 0, "registers": _IN_PLACE_REGISTERS}
+    kernel = cross_entropy_in_place_kernel
+    return row_launcher(logits, kernel, *specs, *others, may_peel=[logits], **limits)
 
 
 logits_gradient = Operator(

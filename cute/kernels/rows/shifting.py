@@ -12,11 +12,12 @@ import cute
 from cute import tile
 from cute.kernels.arrays import Result
 from cute.kernels.pdl import has_pdl, overlap_launches
-from cute.kernels.rows.blocks import SHIFTS
 from cute.kernels.rows.launching import launcher, spec_of
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
 
+_SHIFTS = 8
+"""The most elements in a vector of floats."""
 _LINE_ELEMENTS = 64
 """Each copy starts on a line of L2."""
 
@@ -35,7 +36,7 @@ class ShiftConfig(NamedTuple):
 def shift_kernel(config: ShiftConfig, vector: cute.Tensor, copies: cute.Tensor) -> None:
     overlap_launches()
     first = cute.arch.block_idx()[0] * config.width
-    columns = first + tile.iota(SHIFTS)[:, None] + tile.iota(config.width)
+    columns = first + tile.iota(_SHIFTS)[:, None] + tile.iota(config.width)
     tile.store(copies, tile.load(vector[0, None], (columns,)), (0, first))
 
 
@@ -49,7 +50,7 @@ class ShiftedCopies:
         self.described, self._launch = vector, None
         if vector and is_wanted:
             columns = cute.round_up(vector.shape[0], _LINE_ELEMENTS)
-            self._result = Result(vector.dtype, (SHIFTS, columns))
+            self._result = Result(vector.dtype, (_SHIFTS, columns))
             self.described = self._result.described(vector.device)
             specs = spec_of(vector), spec_of(self.described)
             self._launch = launcher(machine_of(vector.device), shift_kernel, ShiftConfig(), *specs)
