@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import pickle
+from itertools import product
 from statistics import median
 from unittest import mock
 
@@ -113,8 +114,8 @@ def test_families(device, family):
     ours, exact = pair(family)
     assert_trains_alike(ours, exact, batch_of())
     ours.config.output_router_logits = False
-    for cache in ("dynamic", "static"):
-        assert_generates_alike(ours, exact, batch_of(), cache_implementation=cache)
+    for cache, rows in product(("dynamic", "static"), (1, 2)):
+        assert_generates_alike(ours, exact, batch_of(rows=rows), cache_implementation=cache)
 
 
 def test_a_larger_batch_with_a_static_cache(device):
@@ -175,12 +176,13 @@ def test_hooks_and_adapters_are_not_bypassed(device):
     assert error(found.hidden_states, wanted.hidden_states) < 0.03
 
 
-def test_a_compiled_decode_step(device):
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_compiled_decode_step(device, rows):
     ours, exact = pair(num_hidden_layers=1)
     compiled = torch.compile(stock := ours.forward, fullgraph=True, backend="aot_eager")
     ours.forward = lambda **x: (compiled if x["input_ids"].shape[1] == 1 else stock)(**x)
     ours.forward.__signature__ = inspect.signature(stock)
-    assert_generates_alike(ours, exact, batch_of(), cache_implementation="static")
+    assert_generates_alike(ours, exact, batch_of(rows=rows), cache_implementation="static")
 
 
 def test_a_compiled_training_step(device):

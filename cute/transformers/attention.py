@@ -151,7 +151,7 @@ def _advanced(layer: Any, count: int) -> tuple[Any, Any]:
 
 
 def _decoded(module: Any, x: Any, norm: Any, cos: Any, sin: Any, cache: Any) -> Any:
-    """The operands of the attention function, for one token of each of a few sequences."""
+    """The operands of the attention function, for one token of one sequence."""
     linears, head_dim = (module.q_proj, module.k_proj, module.v_proj), module.head_dim
     weights, rotates = [each.weight for each in linears], not hasattr(module, "q_norm")
     options = {} if norm is None else norm_options(norm)

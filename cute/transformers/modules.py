@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as hooks
 
-from cute.kernels.layers.gemv import MAX_FEATURES, MAX_TOKENS
+from cute.kernels.layers.gemv import MAX_FEATURES
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -76,7 +76,7 @@ def can_fuse(x: Any, *linears: Any) -> bool:
 
 
 def is_decoding(x: Any) -> bool:
-    """Whether `gemv` can take `x`."""
+    """Whether `x` is one token that `gemv` can take. For two, the tensor cores are faster."""
     if torch.is_grad_enabled() or x.dtype != compute_type(x):
         return False
-    return bool(0 < x.numel() <= MAX_TOKENS * x.shape[-1] and x.shape[-1] <= MAX_FEATURES)
+    return bool(0 < x.numel() == x.shape[-1] <= MAX_FEATURES)
