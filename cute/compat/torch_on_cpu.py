@@ -283,7 +283,7 @@ def _redirect_profiler() -> None:
     def initialize(self: Any, **options: Any) -> None:
         original(self, **options | {"activities": [torch.profiler.ProfilerActivity.CPU]})
 
-    torch.profiler.profile.__init__ = initialize  # type: ignore[method-assign]
+    torch.profiler.profile.__init__ = initialize
 
 
 def redirect() -> None:

@@ -8,6 +8,7 @@ from math import gcd
 from cute.core.numeric import BFloat16, Float16, Float32
 from cute.core.swizzle import Swizzle
 from cute.dialects.ir.builder import current
+from cute.dialects.ir.types import TileType
 from cute.isa.amd.mma import Mfma
 from cute.tile.analysis import views
 from cute.tile.analysis.mma_tiling import K_AXES, tiling_of
@@ -15,7 +16,7 @@ from cute.tile.analysis.slices import backward_slice
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import InsertionPoint, arguments_of, redefine
 from cute.tile.ir.graph import LOOPS, Kernel, Node, Var
-from cute.tile.ir.types import TileType, buffer
+from cute.tile.ir.types import buffer
 
 _OPERAND_BYTES = 8
 """What a lane holds of A or B for one MFMA. `ds_read_b64` serves 16 lanes at a time."""
