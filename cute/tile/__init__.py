@@ -13,11 +13,11 @@ from cute.tile.atomics import (
     atomic_xor,
 )
 from cute.tile.convolution import im2col
+from cute.tile.declared_alignment import aligned
 from cute.tile.joining import concatenate, flip, histogram, split, stack, take_along_axis
 from cute.tile.matmul import gemm
 from cute.tile.memory import (
     SharedTile,
-    aligned,
     load,
     shared,
     store,

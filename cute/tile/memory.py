@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NoReturn, TypeAlias, overload
 
 from cute.arch.operands import immediate
-from cute.core import leaves, modes, numeric, tuples
-from cute.core.layout import Layout, unchecked_layout
+from cute.core import leaves, numeric, tuples
+from cute.core.layout import unchecked_layout
 from cute.core.numeric import (
     Boolean,
     DType,
     Int32,
     Int64,
     Integer,
-    Numeric,
     Operators,
     Scalar,
     Uint4,
@@ -30,7 +28,6 @@ from cute.dialects.ir.nibbles import as_bytes
 from cute.dialects.ir.packing import Handle, pack
 from cute.dialects.ir.types import CoordType, SharedTileType, text_of
 from cute.errors import AlignmentError, ArgumentError, LayoutError, TraceError
-from cute.tensor import check_pointer, recast_tensor
 from cute.tile.ir.register_layout import Shape
 from cute.tile.packed import packed
 from cute.tile.values import (
@@ -258,7 +255,7 @@ def _with_modes(tensor: Tensor) -> Tensor:
     return tensor.with_domain(unchecked_layout((tensor.shape,), (tensor.stride,)))
 
 
-def _is_packed(memory: Any) -> bool:
+def is_packed(memory: Any) -> bool:
     return isinstance(memory, Tensor) and memory.in_memory and memory.element_type.width == 4
 
 
@@ -383,7 +380,7 @@ def load(
         array([ 2,  3, -1, -1])
     """
     check_scalar(fill, "`fill`", "choose afterwards with tile.where; or leave it out, for 0.")
-    if isinstance(source, Tensor) and _is_packed(source):
+    if isinstance(source, Tensor) and is_packed(source):
         data, at, shape, end, axis = _in_bytes(source, at, shape, mask, end)
         code = Uint8(source.element_type(fill).bitcast(Uint4))
         byte = int(code) * 0x11 if code.is_constant else code * 0x11
@@ -430,7 +427,7 @@ def store_operands(
             f"cannot write the {x!r} into elements of {dtype}",
             fix=f"convert it with `.to(cute.{dtype})`.",
         )
-    if _is_packed(target):
+    if is_packed(target):
         target, at, shape, end, axis = _in_bytes(target, at, shape, mask, end)
         whole = [each for each in shape if each is not None]
         whole[axis] *= 2
@@ -477,48 +474,3 @@ def store(
     block_threads()
     region = store_operands(target, x, at, shape, mask, end)[1]
     current().emit("tile.store", **region, evict_first=bool(evict_first))
-
-
-def aligned(tensor: Tensor) -> Tensor:
-    """Promise that the rows of a tensor start and end on 16-byte boundaries.
-
-    Vector accesses and TMA need this alignment. A direct call detects it, so you need this function
-    only with `cute.compile`. Call it in host code, where each call checks it.
-
-    Args:
-        tensor: A tensor, whose rows lie along its mode of stride 1.
-
-    Returns:
-        A tensor of the same elements, whose type records the alignment.
-
-    Raises:
-        AlignmentError: If no mode has the stride 1, or a call breaks the promise.
-    """
-    current().check_on_host("tile.aligned")
-    pointer = check_pointer(getattr(tensor, "iterator", None), "the iterator of `tensor`")
-    if _is_packed(tensor):
-        return recast_tensor(aligned(as_bytes(tensor)), pointer.dtype)
-    width = current().target.vector_bytes
-    layout, unit = tensor.layout, width // pointer.type.element_bytes
-    pairs = layout.leaves() if isinstance(layout, Layout) else []
-    rows = [(leaves.same(e, 1), -at) for at, (e, step) in enumerate(pairs) if leaves.same(step, 1)]
-    fix = f"pass contiguous rows of a multiple of {unit} elements; or leave out tile.aligned."
-    if not rows:
-        raise AlignmentError(f"no mode of {tensor} has the stride 1", fix=fix)
-    row, is_empty = -min(rows)[1], modes.size(tensor) == 0
-
-    def checked(leaf: Any, or_else: Any) -> Any:
-        message = f"the rows of the layout {{}} of {pointer.dtype} are not {width}-byte aligned"
-        numeric.require((leaf % unit == 0) | or_else, AlignmentError, message, layout, fix=fix)
-        return leaf // unit * unit if leaves.divisor(leaf) % unit else leaf  # Now provably aligned.
-
-    shape = [checked(e, is_empty) if at == row else e for at, (e, _) in enumerate(pairs)]
-    stride = [
-        s if at == row else checked(s, (e == 1) | is_empty) for at, (e, s) in enumerate(pairs)
-    ]
-    address: Numeric = pointer.toint()
-    message = f"the tensor starts {{}} bytes past a {width}-byte boundary"
-    numeric.require(address % width == 0, AlignmentError, message, address % width, fix=fix)
-    start = pointer.cast(replace(pointer.type, alignment=max(pointer.alignment, width)))
-    trees = (tuples.unflatten(each, layout.shape) for each in (shape, stride))
-    return Tensor(start, unchecked_layout(*trees))

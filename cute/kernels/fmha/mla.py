@@ -9,7 +9,7 @@ import cute
 from cute import arch, tile
 from cute.kernels import scan
 from cute.kernels.array_specs import direct_operand, mainloop_operand
-from cute.kernels.arrays import ArrayT, Result, check_rank, check_shape
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_rank, check_shape
 from cute.kernels.fmha import arguments, checks, config, latent, mla_many_heads
 from cute.kernels.fmha.launching import Call, Passed, elementwise_operand
 from cute.kernels.fmha.online_softmax import Merger, OnlineSoftmax, Scale, gemm
@@ -185,7 +185,12 @@ _OPERATOR = Operator(
 
 
 def mla_decode(
-    q: ArrayT, kv_cache: Any, block_table: Any, seq_lens: Any, *, scale: float | None = None
+    q: ArrayT,
+    kv_cache: ArrayLike,
+    block_table: ArrayLike,
+    seq_lens: ArrayLike,
+    *,
+    scale: float | None = None,
 ) -> ArrayT:
     """Compute one step of DeepSeek's multi-head latent attention on a paged cache.
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import ArrayT, Result, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_shape, check_type
 from cute.kernels.layers.tiling import FLOATS, Tiling
 from cute.kernels.matmul.activations import WITH_DERIVATIVES
 from cute.kernels.operators import Launch, Operator
@@ -111,7 +111,7 @@ _forward = Operator(
 
 
 def swiglu(
-    gate: ArrayT, up: Any, *, alpha: float = 1.0, limit: float = math.inf, offset: float = 0.0
+    gate: ArrayT, up: ArrayLike, *, alpha: float = 1.0, limit: float = math.inf, offset: float = 0.0
 ) -> ArrayT:
     """Compute ``silu(gate) * up`` in float32, and round it once.
 
@@ -134,7 +134,7 @@ def swiglu(
     return _forward(gate, up, "silu", *options)
 
 
-def geglu(gate: ArrayT, up: Any, *, approximate: str = "none") -> ArrayT:
+def geglu(gate: ArrayT, up: ArrayLike, *, approximate: str = "none") -> ArrayT:
     """Compute ``gelu(gate) * up`` in float32, and round it once.
 
     Args:

@@ -9,7 +9,7 @@ from typing import Any
 import cute
 from cute import tile
 from cute.kernels.array_specs import direct_operand
-from cute.kernels.arrays import HALF_TYPES, ArrayT, Result, check_shape, check_type
+from cute.kernels.arrays import HALF_TYPES, ArrayLike, ArrayT, Result, check_shape, check_type
 from cute.kernels.layers.gated import gated_gradients
 from cute.kernels.matmul.activations import WITH_DERIVATIVES
 from cute.kernels.matmul.config import Config
@@ -147,7 +147,7 @@ gated_projections = Operator(
 
 
 def gated_linear(
-    x: ArrayT, gate_weight: Any, up_weight: Any, *, activation: str = "silu"
+    x: ArrayT, gate_weight: ArrayLike, up_weight: ArrayLike, *, activation: str = "silu"
 ) -> ArrayT:
     """Compute ``activation(linear(x, gate_weight)) * linear(x, up_weight)`` in one kernel.
 

@@ -128,8 +128,8 @@ _head: Operator = Operator(
 
 def linear_cross_entropy(
     x: ArrayT,
-    weight: Any,
-    target: Any,
+    weight: ArrayT,
+    target: ArrayT,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",

@@ -8,7 +8,7 @@ from typing import Any
 
 import cute
 from cute.kernels.array_specs import Argument, direct_operand, mainloop_operand
-from cute.kernels.arrays import ArrayT, Result, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_shape, check_type
 from cute.kernels.matmul import checks
 from cute.kernels.matmul.config import Config
 from cute.kernels.matmul.dense import bias_gradient, gemm, operand_gradient
@@ -190,7 +190,13 @@ def like_rows_of(x: Any, y: Any) -> Any:
     return y if x.ndim == 2 else y.reshape((*x.shape[:-1], y.shape[1]))
 
 
-def linear(x: ArrayT, weight: Any, bias: Any = None, *, residual: Any = None) -> ArrayT:
+def linear(
+    x: ArrayT,
+    weight: ArrayT,
+    bias: ArrayLike | None = None,
+    *,
+    residual: ArrayLike | None = None,
+) -> ArrayT:
     """Compute ``x @ weight.T + bias``, as `torch.nn.functional.linear` does.
 
     Args:

@@ -7,7 +7,7 @@ from typing import Any
 
 import cute
 from cute import tile
-from cute.kernels.arrays import ArrayT, Result, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.options import integer, real
 from cute.kernels.rows.blocks import Chunk, Rows, wide_type, widened
@@ -246,7 +246,7 @@ def checked_options(ignore_index: Any, reduction: Any, smoothing: Any) -> tuple[
 
 def cross_entropy(
     logits: ArrayT,
-    target: Any,
+    target: ArrayLike,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",

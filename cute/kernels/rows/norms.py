@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cute
 from cute import tile
-from cute.kernels.arrays import ArrayT, Result, check_shape, check_type
+from cute.kernels.arrays import ArrayLike, ArrayT, Result, check_shape, check_type
 from cute.kernels.operators import Launch, Operator
 from cute.kernels.rows.blocks import Chunk, Rows, Summary, wide_type, widened
 from cute.kernels.rows.columns import ColumnSums, add_partials_kernel
@@ -390,7 +390,7 @@ def _checked(eps: Any) -> float:
     return float(eps)
 
 
-def rmsnorm(x: ArrayT, weight: Any = None, *, eps: float = 1e-6) -> ArrayT:
+def rmsnorm(x: ArrayT, weight: ArrayLike | None = None, *, eps: float = 1e-6) -> ArrayT:
     """Compute RMSNorm, ``x / sqrt(mean(x * x) + eps) * weight``, along the last axis.
 
     Args:
@@ -411,7 +411,9 @@ def rmsnorm(x: ArrayT, weight: Any = None, *, eps: float = 1e-6) -> ArrayT:
     return _forward(x, weight, None, _checked(eps), False)
 
 
-def layernorm(x: ArrayT, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> ArrayT:
+def layernorm(
+    x: ArrayT, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *, eps: float = 1e-5
+) -> ArrayT:
     """Compute LayerNorm along the last axis: ``(x - mean) / sqrt(var + eps) * weight + bias``.
 
     Args:
