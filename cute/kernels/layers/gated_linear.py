@@ -93,7 +93,8 @@ def _results(x: Array, gate_weight: Array, up_weight: Array, _: str, saves: bool
     check_type("up_weight", up_weight, [x.dtype])
     check_shape("up_weight", up_weight, gate_weight.shape, fix="give both weights one shape.")
     rows, columns = x.shape[0], gate_weight.shape[0]
-    return [Result(x.dtype, (count, columns)) for count in (rows, rows * saves, rows * saves)]
+    kept = rows if saves else 0
+    return [Result(x.dtype, (count, columns)) for count in (rows, kept, kept)]
 
 
 def _plan(
