@@ -100,6 +100,36 @@ def test_an_operand_that_a_loop_keeps_in_registers_is_used_again_after_it():
     assert ptx.rpartition("wgmma.mma_async")[2].count("nanosleep") == 64 * 64 // 128 // 2
 
 
+def test_so_is_an_invariant_operand_that_the_loop_computes(device):
+    def kernel(q, k, out):
+        x = tile.load(q, shape=(64, 64))
+        queries, acc = tile.gemm(x, x), tile.zeros((64, 64))
+        for step in tile.pipelined(k.shape[0] // 64):
+            keys = tile.load(k, (64 * step, 0), (64, 64))
+            scores = tile.gemm(tile.where(queries > 0, 1.0, 0.0).to(keys.dtype), keys.T)
+            acc = tile.gemm(scores.to(keys.dtype), keys, acc)
+        tile.store(out, acc)
+
+    q, k, out = numbers(64, 64), numbers(192, 64, seed=1), torch.ones(64, 64)
+    ptx = run(kernel, q, k, out, device=device).ptx
+    q, k = q.float(), k.float()
+    assert torch.equal(out, (q @ q > 0).float() @ k.T @ k)
+    assert ptx.rpartition("wgmma.mma_async")[2].count("nanosleep") == 64 * 64 // 128 // 2
+
+
+def test_an_operand_from_a_shared_tile_that_the_loop_writes_is_not_invariant(device):
+    def kernel(k, out):
+        staged, acc = tile.shared((64, 64), cute.Float16), tile.zeros((64, 64))
+        for step in range(k.shape[0] // 64):
+            staged.store(keys := tile.load(k, (64 * step, 0), (64, 64)))
+            acc = tile.gemm(tile.in_registers(staged.load() + 1), keys, acc)
+        tile.store(out, acc)
+
+    k, out = numbers(128, 64), torch.ones(64, 64)
+    run(kernel, k, out, device=device)
+    assert torch.equal(out, sum((x + 1) @ x for x in k.float().split(64)))
+
+
 def test_a_wgmma_is_waited_for_where_its_result_is_read():
     def kernel(a, out):
         x = tile.load(a, (0, 0), (64, 64))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from cute.tile.analysis.views import is_in_shared_memory
 from cute.tile.ir.editing import InsertionPoint, Slice
 from cute.tile.ir.graph import LOOPS, CarriedValue, Kernel, Node, Var, position_of
 
@@ -40,6 +41,24 @@ def backward_slice(
 
 def ops_of(part: Slice) -> list[Node]:
     return sorted((each for each in part if isinstance(each, Node)), key=position_of)
+
+
+def invariant_ops(var: Var, loop: Node) -> list[Node] | None:
+    """The ops in `loop` that compute `var`, if all are pure and give the same in each iteration.
+
+    Neither an MMA's result nor a tile in shared memory, which the loop may write, is invariant.
+    """
+    pending, found = [var], set[Node]()
+    while pending:
+        node = (each := pending.pop()).node
+        if is_in_shared_memory(each):
+            return None
+        if (node is loop or loop in node.ancestors()) and node not in found:
+            if node.blocks or not node.is_pure or node.name == "tile.mma":
+                return None
+            found.add(node)
+            pending += node.operands
+    return sorted(found, key=position_of)
 
 
 def rematerializable(nodes: list[Node]) -> set[Var]:

@@ -19,7 +19,7 @@ from cute.tile.analysis import views
 from cute.tile.analysis.effects import MMA_QUEUE, can_overlap_mma
 from cute.tile.analysis.mma_tiling import SCALED_MODES, tiling_of
 from cute.tile.analysis.roles import user_roles
-from cute.tile.analysis.slices import accumulator_chain, backward_slice, ops_of
+from cute.tile.analysis.slices import accumulator_chain, backward_slice, invariant_ops, ops_of
 from cute.tile.backend import TileBackend
 from cute.tile.ir.editing import InsertionPoint, erase, erase_unused, remove_carried, update
 from cute.tile.ir.graph import LOOPS, CarriedValue, Kernel, Node, Var
@@ -36,6 +36,8 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
     mmas = [each for each in kernel.ops("tile.mma") if tiling_of(each).is_async]
     if not mmas:
         return
+    for mma in filter(_reads_a_from_registers, mmas):
+        _hoist_invariant_a(mma)
     delayed = {mma: group for mma in mmas if (group := _group_to_delay(mma))}
     is_async = set(mmas)
     overlapped, late_commits, ping_pong = dict[Node, Node](), dict[Node, Node](), set[Node]()
@@ -80,6 +82,27 @@ def schedule_mma(kernel: Kernel, backend: TileBackend) -> None:
     erase_unused(kernel, views.is_view)
 
 
+def _reads_a_from_registers(mma: Node) -> bool:
+    return bool(mma.get("a_in_registers")) and tiling_of(mma).accumulates_in_registers
+
+
+def _hoist_invariant_a(mma: Node) -> None:
+    """Compute it before the loops that do not change it, so that `_keep_operands_alive` sees it.
+
+    LLVM would hoist it anyway.
+    """
+    a, root = mma["a"], views.root_of(mma["a"])
+    for loop in [x for x in mma.ancestors() if x.name in LOOPS][::-1]:
+        if isinstance(root.layout, RegisterLayout) and loop not in root.node.ancestors():
+            return
+        if (ops := invariant_ops(a, loop)) is not None:
+            (at := InsertionPoint.before(loop, mma)).put(*ops)
+            kind = registers(a.dtype, tiling_of(mma).a)
+            update(mma, a=at.add("tile.convert_layout", kind, x=a).result)
+            mma.kernel.reindex()
+            return
+
+
 def _keep_operands_alive(mmas: list[Node]) -> None:
     """Use each A that is in registers again after the loops that only read it.
 
@@ -87,7 +110,7 @@ def _keep_operands_alive(mmas: list[Node]) -> None:
     """
     kept: dict[tuple[Var, Node], None] = {}
     for mma in mmas:
-        if mma.get("a_in_registers") and tiling_of(mma).accumulates_in_registers:
+        if _reads_a_from_registers(mma):
             root = views.root_of(mma["a"])
             outer = {root.block.owner, *root.block.owner.ancestors()}
             loops = [x for x in mma.ancestors() if x.name in LOOPS and x not in outer]
