@@ -244,16 +244,18 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="parts of 'title: shape' to run")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--cpu", action="store_true", help="run tiny cases on the CPU")
+    measuring.add_files(parser)
     options = parser.parse_args()
     bench, rows = attention.CPU if options.cpu else attention.GPU, []
     heads = "Case", "Shape", "µs", "Rate", "Peer", "Ratio", "Range", "Also", "Error"
-    measuring.print_head(measuring.card_of(bench.device), *heads)
+    measuring.print_head(card := measuring.card_of(bench.device), *heads)
     for title, shape, make, arguments in cases(bench):
         if attention.is_chosen(options, title, shape):
             row = attention.measure(bench, make, arguments, options.rounds, clean=True)
             rows.append({"case": title, "shape": shape, **row})
             attention.print_result(rows[-1])
     attention.print_means(rows)
+    measuring.write_files(options, card, rows, attention.panels(rows))
     ours, add = host_microseconds(bench)
     print(f"\nA call on a growing cache costs the host {ours:.1f} µs, and torch.add {add:.1f} µs.")
 

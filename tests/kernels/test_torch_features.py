@@ -159,6 +159,7 @@ def tensor_parallel_rank(rank, store):
         tolerance = 0.02 if function is fused else 1e-4  # Its partial sums are rounded to 16 bits.
         for part, exact in zip(found, wanted, strict=True):
             assert (part.full_tensor() - exact).norm() <= tolerance * exact.norm()
+    dist.barrier()  # Or one rank may close its connections while the other still uses them.
     dist.destroy_process_group()
 
 
