@@ -66,6 +66,18 @@ def test_other_targets_run_the_sequential_program(arch):
     assert torch.equal(out, wanted)
 
 
+@slow
+def test_roles_with_no_producer_warp_on_sm_120():
+    def kernel(x):
+        value = tile.load(x, shape=(32, 32))
+        with tile.role("doubling"):
+            doubled = value * 2
+        tile.store(x, doubled)
+
+    run(kernel, x := torch.ones(32, 32), arch="sm_120a")
+    assert (x == 2).all()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_tile_can_go_there_and_back_in_each_iteration(device):
     def kernel(x, out):

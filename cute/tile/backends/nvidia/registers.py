@@ -72,7 +72,7 @@ def _share_out(kernel: Kernel, asked: dict[str, int]) -> None:
     spare = even * threads - sum(fixed.get(name, 0) * size for name, size in sizes.items())
     sharing = sum(sizes[x] for x in sizes if x not in fixed)
     most = min(_rounded(spare // sharing), _MOST_WHEN_ASKED if asked else _MOST)
-    if not asked and not current().target.has(Feature.WGMMA):
+    if LOAD in sizes and not (asked or current().target.has(Feature.WGMMA)):
         # Blackwell's producer needs more to load scale factors, so it gets what rounding leaves.
         fixed[LOAD] += _rounded((spare - most * sharing) // sizes[LOAD])
     if asked and most < _FOR_PRODUCERS:
