@@ -68,14 +68,14 @@ def test_other_targets_run_the_sequential_program(arch):
 
 @slow
 def test_roles_with_no_producer_warp_on_sm_120():
-    def kernel(x):
+    def kernel(x, out):
         value = tile.load(x, shape=(32, 32))
         with tile.role("doubling"):
             doubled = value * 2
-        tile.store(x, doubled)
+        tile.store(out, doubled)
 
-    run(kernel, x := torch.ones(32, 32), arch="sm_120a")
-    assert (x == 2).all()
+    run(kernel, torch.ones(32, 32), out := torch.zeros(32, 32), arch="sm_120a")
+    assert (out == 2).all()
 
 
 @pytest.mark.parametrize("device", DEVICES)
