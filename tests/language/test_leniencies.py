@@ -71,19 +71,18 @@ def test_threads_start_with_no_more_registers_than_any_asks_for():
     assert x.all() and "Used 232 registers" in cute.compile(host, x).ptxas_report
 
 
-def test_a_loop_that_advances_a_pipeline_is_traced_twice():
-    hidden = Exception()  # A loop would carry a plain counter, but does not look into this.
-    hidden.traces = 0
+def test_a_loop_that_advances_a_pipeline_is_traced_twice(capsys, monkeypatch):
+    monkeypatch.setenv("CUTE_CACHE_MB", "0")
 
     def body(x, iterations):
         state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Consumer, 3)
         for _ in range(iterations):
-            hidden.traces += 1
+            print("traced")  # The loop would carry a counter.
             state.advance()
         x[0] = state.phase
 
     compile_kernel(body, fake((1,), cute.Int32), 5)
-    assert hidden.traces == 2
+    assert capsys.readouterr().out.count("traced") == 2
 
 
 def run(body, *arrays, device="cpu", **launch):
