@@ -1,5 +1,6 @@
 """Checks that are deferred or relaxed, because existing programs rely on that."""
 
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -71,18 +72,18 @@ def test_threads_start_with_no_more_registers_than_any_asks_for():
     assert x.all() and "Used 232 registers" in cute.compile(host, x).ptxas_report
 
 
-def test_a_loop_that_advances_a_pipeline_is_traced_twice(capsys, monkeypatch):
+def test_a_loop_that_advances_a_pipeline_is_traced_twice(capfd, monkeypatch):
     monkeypatch.setenv("CUTE_CACHE_MB", "0")
 
     def body(x, iterations):
         state = pipeline.make_pipeline_state(pipeline.PipelineUserType.Consumer, 3)
         for _ in range(iterations):
-            print("traced")  # The loop would carry a counter.
+            os.write(1, b"traced")  # The loop would carry a counter, and `print` prints once.
             state.advance()
         x[0] = state.phase
 
     compile_kernel(body, fake((1,), cute.Int32), 5)
-    assert capsys.readouterr().out.count("traced") == 2
+    assert capfd.readouterr().out.count("traced") == 2
 
 
 def run(body, *arrays, device="cpu", **launch):
