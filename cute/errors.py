@@ -116,6 +116,11 @@ class SourceLine(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
+def module_of(kind: type) -> str:
+    """The name of a class's module. Cython's metaclass, for one, gives something else there."""
+    return name if isinstance(name := kind.__module__, str) else ""
+
+
 @lru_cache(maxsize=1024)
 def is_library_module(name: str) -> bool:
     package, part, *_ = (*name.split("."), "")

@@ -16,7 +16,7 @@ from cute.core.numeric import DTYPES, Numeric, WeakFloat, as_numeric, python_num
 from cute.core.numeric.python_ints import mark_of
 from cute.core.tensor import Tensor
 from cute.dialects.ir.types import LayoutType, ScalarType, StreamType, TensorType
-from cute.errors import ArgumentError, is_library_module
+from cute.errors import ArgumentError, is_library_module, module_of
 from cute.frontend.annotations import resolved
 from cute.frontend.dependencies.contents import UnreadableError, summary
 from cute.frontend.dependencies.fingerprint import Fingerprint
@@ -172,12 +172,12 @@ def _classify_as_it_is(name: str, value: Any) -> Parameter:
     if (
         is_dataclass(value)
         and name != "self"
-        and not is_library_module(type(value).__module__)
+        and not is_library_module(module_of(type(value)))
         and not isinstance(value, type)
     ):
         notes = {
             each.name: resolved(
-                each.type, getattr(sys.modules.get(type(value).__module__), "__dict__", {})
+                each.type, getattr(sys.modules.get(module_of(type(value))), "__dict__", {})
             )
             for each in fields(value)
         }

@@ -379,3 +379,17 @@ def test_a_place_that_two_threads_write_is_refused():
     with refused(cute.TraceError, "`shared.done`", "another thread", at="if n > 0"):
         function(1)
     thread.join()
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, type, lambda x: [x]])
+def test_a_loop_may_reach_a_cython_function(wrap):
+    """The `__module__` of Cython's metaclass is not a string."""
+    reached = wrap(np.random.default_rng)
+
+    @cute.jit
+    def fill(x):
+        for i in range(x.shape[0]):
+            x[i] = int(reached is not None)
+
+    fill(x := np.zeros(3, np.int32))
+    assert x.tolist() == [1] * 3

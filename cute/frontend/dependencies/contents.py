@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
-from cute.errors import Identity
+from cute.errors import Identity, module_of
 from cute.frontend.dependencies.origins import may_have_state
 from cute.frontend.state.caches import CachedFunction
 from cute.frontend.state.snapshot import ABSENT
@@ -45,7 +45,7 @@ class UnreadableError(Exception):
 def is_consumed_by_use(value: Any) -> bool:
     """Whether it is an iterator, a file or a random generator, which each use advances."""
     kind = type(value)
-    names = {f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
+    names = {f"{module_of(base).partition('.')[0]}.{base.__name__}" for base in kind.__mro__}
     generators = {"numpy.Generator", "numpy.RandomState", "numpy.BitGenerator", "torch.Generator"}
     return hasattr(kind, "__next__") or not names.isdisjoint(generators | {"random.Random"})
 
@@ -60,7 +60,7 @@ def _is_buffer(value: Any) -> bool:
 
 def is_constant(value: Any) -> bool:
     """Whether it is one of the immutable singletons that programs often name, such as a dtype."""
-    return (type(value).__module__, type(value).__name__) in _SINGLETONS
+    return (module_of(type(value)), type(value).__name__) in _SINGLETONS
 
 
 def has_hidden_state(value: Any) -> bool:
@@ -80,7 +80,7 @@ def has_hidden_state(value: Any) -> bool:
             return False  # It is a value, like a path.
     if isinstance(value, type | ModuleType) or (callable(value) and kind.__module__ == "builtins"):
         return False
-    return _is_buffer(value) or may_have_state(kind.__module__)
+    return _is_buffer(value) or may_have_state(module_of(kind))
 
 
 def objects_in(value: Any) -> list[Any]:
@@ -146,7 +146,7 @@ def _summary(value: Any, depth: int, counter: Iterator[int]) -> object:
         raise UnreadableError
     if kind in _SCALARS:
         return kind, value
-    if isinstance(value, Number) or (kind.__module__, kind.__name__) == ("decimal", "Context"):
+    if isinstance(value, Number) or (module_of(kind), kind.__name__) == ("decimal", "Context"):
         return kind, repr(value)
     if depth == _MAX_DEPTH:
         return Identity(value)

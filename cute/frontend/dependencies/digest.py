@@ -19,7 +19,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, get_args
 
 from cute.core.numeric import Numeric
-from cute.errors import Identity, is_library_module
+from cute.errors import Identity, is_library_module, module_of
 from cute.frontend.annotations import resolved_signature
 from cute.frontend.dependencies import patches
 from cute.frontend.dependencies.contents import is_constant
@@ -174,7 +174,7 @@ class PortableFingerprint(Fingerprint):
             return f"built-in {value.__module__} {value.__qualname__}"
         elif isinstance(value, StructuralType):
             return inner(kind)
-        elif is_library_module(kind.__module__) and kind.__module__.startswith("cute"):
+        elif is_library_module(module_of(kind)) and module_of(kind).startswith("cute"):
             return f"{inner(kind)} {inner([*parts_of(value).items()])}"
         elif kind is frozenset and all(type(x) in _PLAIN for x in value):
             return ascii(sorted(map(ascii, value)))

@@ -16,7 +16,7 @@ from typing import Any
 from cute.core.numeric import Numeric
 from cute.core.swizzle import Static
 from cute.dialects.ir.packing import Handle
-from cute.errors import Identity, is_library_module
+from cute.errors import Identity, is_library_module, module_of
 from cute.frontend.dependencies.contents import has_hidden_state, is_constant, objects_in
 from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.name_uses import computes_names, strings_in
@@ -325,7 +325,7 @@ class Fingerprint:
         return self._of((*held, wrapped), names), self._of_users_object(atom)
 
     def _atom(self, value: Any) -> Hashable:
-        module = type(value).__module__
+        module = module_of(type(value))
         if isinstance(value, BuiltinFunctionType):
             self._note_package("io" if value is input else value.__module__ or "builtins")
         elif not isinstance(value, Enum) and not is_users_class(type(value)):
@@ -346,8 +346,8 @@ class Fingerprint:
     def _class_members(self, kind: type) -> Hashable:
         if not is_users_class(kind):
             for base in kind.__mro__:
-                self._note_package(base.__module__)
-                if may_have_state(base.__module__):
+                self._note_package(module_of(base))
+                if may_have_state(module_of(base)):
                     self._namespaces.setdefault(id(base), (vars(base), False))
             return None
         self.guards.add(_has_members, kind, (*vars(kind).values(),))

@@ -19,7 +19,7 @@ from threading import get_ident
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from cute.errors import is_library_module
+from cute.errors import is_library_module, module_of
 from cute.frontend.dependencies import contents
 from cute.frontend.dependencies.guards import Guards
 from cute.frontend.dependencies.name_uses import uses_in
@@ -49,7 +49,7 @@ def _home_of(function: Any) -> tuple[str, type | None]:
         return package_of(function.__module__ or getattr(owner, "__name__", "builtins")), None
     bases = (*getattr(owner, "__mro__", ()), *type(owner).__mro__)
     kind = next((base for base in bases if function.__name__ in vars(base)), None)
-    return package_of(kind.__module__ if kind else function.__module__), kind
+    return package_of(module_of(kind) if kind else function.__module__), kind
 
 
 def _passes_arguments(frame: FrameType) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from cute.errors import is_library_module
+from cute.errors import is_library_module, module_of
 from cute.frontend.state.snapshot import is_installed
 
 STATELESS_PACKAGES = frozenset(
@@ -27,9 +27,9 @@ def is_users(module: str | None, file: str | None) -> bool:
 
 
 def is_users_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
+    module = sys.modules.get(module_of(kind))
     file = getattr(module, "__file__", "" if kind.__module__ == "__main__" else None)
-    return is_users(kind.__module__, file)
+    return is_users(module_of(kind), file)
 
 
 def may_have_state(module: object) -> bool:

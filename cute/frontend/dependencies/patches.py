@@ -9,7 +9,7 @@ from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from cute.errors import is_library_module
+from cute.errors import is_library_module, module_of
 from cute.frontend.dependencies.origins import package_of
 from cute.frontend.traceable import Traceable
 
@@ -67,7 +67,7 @@ def is_ours(value: Any) -> bool:
     """Whether it is one of this package's modules or classes."""
     if isinstance(value, ModuleType):
         return is_library_module(value.__name__)
-    return isinstance(value, type) and is_library_module(value.__module__)
+    return isinstance(value, type) and is_library_module(module_of(value))
 
 
 def has_foreign_code() -> bool:
@@ -79,12 +79,12 @@ def has_foreign_code() -> bool:
     metaclasses = {kind for kind in kinds if issubclass(kind, type)}
     classes = {x for x in values if type(x) in metaclasses}
     values += [
-        x for kind in classes if kind.__module__.startswith(_OURS) for x in vars(kind).values()
+        x for kind in classes if module_of(kind).startswith(_OURS) for x in vars(kind).values()
     ]
     kinds = set(map(type, values))
     fields = {x: name for x in kinds for base, name in _WRAPPERS.items() if issubclass(x, base)}
     values += [getattr(x, fields[type(x)]) for x in values if type(x) in fields]
     homes = {x.__globals__.get("__name__") for x in values if type(x) is FunctionType}
-    homes |= {kind.__module__ for kind in (*kinds, *classes)}
+    homes |= {module_of(kind) for kind in (*kinds, *classes)}
     named = (home for home in homes if home and not home.startswith("namedtuple_"))
     return any(not is_library_module(x) and package_of(x) not in _IMPORTED_BY_US for x in named)

@@ -24,7 +24,7 @@ from operator import is_
 from types import CellType, FrameType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any, ClassVar
 
-from cute.errors import is_library_module
+from cute.errors import is_library_module, module_of
 
 MAX_COPIED_BYTES = 1 << 20
 """A larger buffer is not copied at each branch and loop. It gets one checksum for each compile."""
@@ -289,7 +289,7 @@ class AttributesWatch(Watch):
 
     @staticmethod
     def held_by(value: Any) -> Iterable[Any]:
-        if str(type(value).__module__).partition(".")[0] in sys.stdlib_module_names:
+        if module_of(type(value)).partition(".")[0] in sys.stdlib_module_names:
             return ()  # They can reach most of the process.
         has_gradient = getattr(value, "is_leaf", False)
         held = [*vars(value).values()] if hasattr(value, "__dlpack__") else []
@@ -353,20 +353,20 @@ def watch_for(kind: type) -> type[Watch] | None:
     if kind in _WATCHES:
         return _WATCHES[kind]
     found = _choose(kind)
-    if is_library_module(kind.__module__) or kind.__module__ == "builtins":
+    if is_library_module(module_of(kind)) or kind.__module__ == "builtins":
         _WATCHES[kind] = found  # Caching a user's class would keep it alive.
     return found
 
 
 def _choose(kind: type) -> type[Watch] | None:
     for base in kind.__mro__:
-        if found := _FOREIGN.get((str(base.__module__).partition(".")[0], base.__name__)):
+        if found := _FOREIGN.get((module_of(base).partition(".")[0], base.__name__)):
             return found
     if issubclass(kind, random.Random):
         return None if issubclass(kind, random.SystemRandom) else RandomWatch
     if issubclass(kind, (bytearray, memoryview, array.array, mmap.mmap, _C_DATA)):
         return BufferWatch
-    if kind.__module__.startswith("cute.") and is_library_module(kind.__module__):
+    if module_of(kind).startswith("cute.") and is_library_module(module_of(kind)):
         return None  # It has none of the abstract bases below.
     if issubclass(kind, io.IOBase):
         return StreamWatch

@@ -34,7 +34,7 @@ from cute.core.layout import Immutable, Shaped
 from cute.core.numeric import Numeric, Operators
 from cute.core.swizzle import Static
 from cute.dialects.ir.packing import Handle
-from cute.errors import BODY_PREFIX, TraceError, is_library_module
+from cute.errors import BODY_PREFIX, TraceError, is_library_module, module_of
 from cute.frontend.state import caches
 from cute.frontend.state.mentions import imports_in, names_in
 from cute.frontend.state.opaque import AttributesWatch, Watch, watch_for
@@ -116,7 +116,7 @@ def mutability_of(value: object) -> Mutability:
     kind = type(value)
     if (form := _FORMS.get(kind)) is None:
         form = _classify(kind)
-        if is_library_module(kind.__module__) or kind.__module__ == "builtins":
+        if is_library_module(module_of(kind)) or kind.__module__ == "builtins":
             _FORMS[kind] = form  # Caching a user's class would keep it alive.
     return form
 
@@ -124,14 +124,14 @@ def mutability_of(value: object) -> Mutability:
 def _classify(kind: type) -> Mutability:
     if issubclass(kind, (*_CONTAINERS, *_RECORDS, CellType, Globals, ClassAttributes)):
         return Mutability.MUTABLE
-    if (kind.__module__, kind.__name__) == ("argparse", "Namespace"):
+    if (module_of(kind), kind.__name__) == ("argparse", "Namespace"):
         return Mutability.MUTABLE
     if issubclass(kind, Numeric | Handle | Static | Enum | type | ModuleType):
         return Mutability.ATOM
     is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
     if issubclass(kind, tuple | Immutable) or is_frozen:
         return Mutability.FROZEN
-    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    is_standard = module_of(kind).partition(".")[0] in sys.stdlib_module_names
     is_standard &= not hasattr(kind, "__dataclass_params__")  # `make_dataclass` names `types`.
     foreign = is_standard or hasattr(kind, "__dlpack__")
     has_attributes = kind.__dictoffset__ or _slot_names(kind)
@@ -177,7 +177,7 @@ def parts_of(value: Any) -> dict[Any, Any]:
         return {name: each for name, each in members if name[:2] != "__" or callable(each)}
     if mutability_of(value) is Mutability.FROZEN and is_dataclass(value):
         names = [field.name for field in fields(value)]
-        if not is_library_module(type(value).__module__):  # `__post_init__` may have set more.
+        if not is_library_module(module_of(type(value))):  # `__post_init__` may have set more.
             names += [n for n in getattr(value, "__dict__", ()) if not _is_cached(value, n)]
     else:
         names = [*_slot_names(type(value)), *getattr(value, "__dict__", ())]
@@ -287,10 +287,10 @@ def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
     else:
         yield from (("self", each) for each in held_by(value))
     if isinstance(value, type):
-        yield from (("", base) for base in value.__bases__ if _is_users(base.__module__))
-        if holds_users_data(value.__module__):
+        yield from (("", base) for base in value.__bases__ if _is_users(module_of(base)))
+        if holds_users_data(module_of(value)):
             yield value.__name__, ClassAttributes(value)
-        if _is_users(value.__module__):
+        if _is_users(module_of(value)):
             yield from (("", member) for member in vars(value).values() if not _is_data(member))
     else:
         yield "", getattr(value, "__wrapped__", None)
@@ -299,11 +299,11 @@ def _captured_by(value: Any) -> Iterator[tuple[str, Any]]:
 def _has_uncarried_attributes(atom: Any, watch: type[Watch] | None) -> bool:
     """Whether a program may keep state in its attributes, as in those of an array or an error."""
     kind = type(atom)
-    if not kind.__dictoffset__ or is_library_module(kind.__module__) or callable(atom):
+    if not kind.__dictoffset__ or is_library_module(module_of(kind)) or callable(atom):
         return False
     is_excluded = isinstance(atom, (Numeric, Handle, Static, *_REFERRING))
     # A signal to another thread is an effect of tracing, as printing is.
-    is_excluded |= kind.__module__.startswith(("asyncio", "concurrent", "multiproc", "threading"))
+    is_excluded |= module_of(kind).startswith(("asyncio", "concurrent", "multiproc", "threading"))
     return hasattr(kind, "__dlpack__") or not (watch or is_excluded)
 
 
@@ -408,7 +408,7 @@ class Snapshot:
         elif isinstance(atom, caches.CachedFunction) and holds_users_data(atom.__module__ or ""):
             self.caches.append((name, atom))
             results = caches.entries(atom).values()
-            kept = [each for each in results if not is_library_module(type(each).__module__)]
+            kept = [each for each in results if not is_library_module(module_of(type(each)))]
             return [*_captured_by(atom), *((f"{name}(...)", each) for each in kept)]
         return _captured_by(atom)
 

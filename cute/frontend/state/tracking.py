@@ -17,7 +17,7 @@ from typing import Any
 from cute.core.numeric import Numeric
 from cute.dialects.ir import packing
 from cute.dialects.ir.builder import current
-from cute.errors import SourceLine, TraceError, is_library_module, user_line
+from cute.errors import SourceLine, TraceError, is_library_module, module_of, user_line
 from cute.frontend.state import caches, opaque
 from cute.frontend.state.opaque import IteratorWatch, MembersWatch, Watch
 from cute.frontend.state.snapshot import ABSENT, Place, Snapshot, parts_of
@@ -213,7 +213,7 @@ def _plain_contents(value: Any) -> list[Any]:
 
 def _was_changed(result: Any, compute_again: Any) -> bool:
     """Whether a cached `result` differs from a new one. An immutable one is not computed again."""
-    if is_library_module(type(result).__module__):
+    if is_library_module(module_of(type(result))):
         return False
     contents = _plain_contents(result)
     return bool(contents) and contents != _plain_contents(compute_again())
