@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from cute.errors import ArgumentError
+from cute.runtime.optional_torch import torch
 
 
 def tensors_in(values: Iterable[Any]) -> list[Any]:
     """The torch tensors among `values`, and in any lists among them."""
     items = (x for each in values for x in (each if isinstance(each, list) else [each]))
-    return [each for each in items if isinstance(each, sys.modules["torch"].Tensor)]
+    return [each for each in items if isinstance(each, torch.Tensor)]
 
 
 def refuse_tangents(function: str, names: Sequence[str], arguments: Sequence[Any]) -> None:
     """Forward-mode differentiation would take a missing derivative to be zero."""
-    forward = sys.modules["torch"].autograd.forward_ad
+    forward = torch.autograd.forward_ad
     if forward._current_level < 0:
         return
     for name, argument in zip(names, arguments, strict=False):
@@ -34,7 +34,7 @@ def refuse_forward_mode(operator: Any) -> None:
     A kernel registered for a device's autograd key takes precedence over the generic autograd
     kernel.
     """
-    torch, overload = sys.modules["torch"], operator._opoverload
+    overload = operator._opoverload
     usual = torch._library.autograd.make_autograd_impl(overload, operator)
     name, names = overload.name(), [each.name for each in overload._schema.arguments]
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from cute.errors import DriverError
 
 _MULTIPROCESSOR_COUNT, _L2_BYTES, _MAJOR, _MINOR = 16, 38, 75, 76  # CUdevice_attribute
+_CAPTURE_MODE_RELAXED = 2
 
 TOO_OLD_FIX = "install a driver for CUDA 12 or later."
 _NO_GPU_FIX = (
@@ -42,11 +43,19 @@ def library() -> Any:
 
 
 @cache
+def _without_starting() -> Any:
+    """The driver's library, in which CUDA need not have been started; or None."""
+    with suppress(OSError):
+        return ctypes.CDLL("libcuda.so.1")
+    return None
+
+
+@cache
 def version() -> int:
     """The driver's CUDA version, as 12080 for 12.8; or 0 with no driver. It does not start CUDA."""
     found = ctypes.c_int(0)
-    with suppress(OSError):
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(found))
+    if cuda := _without_starting():
+        cuda.cuDriverGetVersion(ctypes.byref(found))
     return found.value
 
 
@@ -81,6 +90,23 @@ def using_device(index: int, *, keeps_context: bool = False, cuda: Any = None) -
         call("cuCtxPopCurrent_v2", ctypes.byref(context), cuda=cuda)
         if not keeps_context:
             call("cuDevicePrimaryCtxRelease_v2", index, cuda=cuda)
+
+
+@contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Let this thread make calls that would otherwise invalidate a CUDA graph's capture.
+
+    A compile sets off garbage collections, whose finalizers may free graphs, modules and memory.
+    This does not start CUDA.
+    """
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    exchange: Any = getattr(_without_starting(), "cuThreadExchangeStreamCaptureMode", None)
+    is_changed = exchange and exchange(ctypes.byref(mode)) == 0
+    try:
+        yield
+    finally:
+        if is_changed:
+            exchange(ctypes.byref(mode))
 
 
 _hidden = False

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from cute.executor import is_checking
 from cute.frontend.dependencies.guards import Guards
 from cute.frontend.parameters import Constant, Fields, Group, Parameter, Passed
 from cute.frontend.traceable import FunctionWrapper
-from cute.runtime import calling, dlpack
+from cute.runtime import calling, dlpack, driver
 from cute.runtime.arguments import TensorArgument
 from cute.tracebacks import hide_outer_frames
 
@@ -256,6 +257,10 @@ class CachedCallable(FunctionWrapper):
     def _call_slow(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def _call_uncached(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with nullcontext() if is_building() else driver.relaxed_capture():
+            return self._call_slow(args, kwargs)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # This is all one function, to keep the overhead of a cached call low.
         values = (*args, *kwargs.values()) if kwargs else args
@@ -275,7 +280,7 @@ class CachedCallable(FunctionWrapper):
                             return entry.run(*(entry.flatten(*values) if entry.flatten else values))
                         except calling.ARGUMENT_ERRORS as error:
                             raise calling.as_cute_error(error) from None
-            return hidden_from_dynamo(self._call_slow)(args, kwargs)
+            return hidden_from_dynamo(self._call_uncached)(args, kwargs)
         except Exception as error:  # As `entry_point` does, which would slow each call.
             hide_outer_frames(error)
             raise

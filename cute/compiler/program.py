@@ -26,7 +26,7 @@ from cute.dialects.targets.host.function import ENTRY, CpuMaker, HostObject, com
 from cute.errors import ArchitectureError, ArgumentError
 from cute.frontend.lazy import lazy
 from cute.frontend.tracing import Trace
-from cute.runtime import cpus, dlpack, native, objects, unloading, versions
+from cute.runtime import cpus, dlpack, driver, native, objects, unloading, versions
 from cute.runtime.cache import cached
 
 _Record = TypeVar("_Record", Binary, HostObject)
@@ -182,6 +182,7 @@ class Program:
             key += [cpus.caches(), cpus.is_limited_to_avx2(), cpus.enable_amx()]
         return _cached_record(HostObject, "host", key, build)
 
+    @driver.relaxed_capture()
     def host_function(self, runner: Runner) -> Any:
         """A new `tvm_ffi.Function`."""
         on_gpu = self._launches_on_gpu(runner.device_type)

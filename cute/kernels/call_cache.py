@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from cute.executor import is_checking
 from cute.kernels.arrays import VECTOR_BYTES
+from cute.runtime.optional_torch import torch
 
 CachedCall = Callable[[Sequence[Any], Sequence[Any]], Any]
 """It takes a call's arguments, and the tensors among those."""
@@ -40,9 +41,7 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-def allocator(
-    torch: Any, new: Any, like: Any, takes_any_rows: bool = False
-) -> Callable[[Any], Any]:
+def allocator(new: Any, like: Any, takes_any_rows: bool = False) -> Callable[[Any], Any]:
     """A function that allocates another tensor like `new`, given the first tensor of a call."""
     shape, strides, dtype = tuple(new.shape), new.stride(), new.dtype
     options = {} if dtype == like.dtype else {"dtype": dtype}  # PyTorch is slow to parse a keyword.
@@ -60,7 +59,7 @@ def allocator(
     return allocate
 
 
-def _state_reader(torch: Any, on_cpu: bool, is_written: bool) -> Callable[[Any], Hashable]:
+def _state_reader(on_cpu: bool, is_written: bool) -> Callable[[Any], Hashable]:
     """A function that reads what a call depends on and the guard does not check.
 
     Whether a written tensor overlaps another depends on all of their addresses. Otherwise only the
@@ -84,7 +83,6 @@ class _Entry:
 
     def __init__(
         self,
-        torch: Any,
         arguments: Sequence[Any],
         given: list[int],
         is_written: bool,
@@ -97,21 +95,21 @@ class _Entry:
         modes = dict.fromkeys(rows, 0) | (
             dict.fromkeys(growth.positions, growth.mode) if growth else {}
         )
-        self.guard = _guard(torch, self.pick(arguments), list(map(modes.get, given)))
+        self.guard = _guard(self.pick(arguments), list(map(modes.get, given)))
         if growth:
             self.guard = _with_growth(self.guard, growth, *map(given.index, growth.positions))
-        self.state = _state_reader(torch, arguments[given[0]].is_cpu, is_written)
+        self.state = _state_reader(arguments[given[0]].is_cpu, is_written)
         self.calls: dict[Hashable, CachedCall] = {}
 
 
-def _guard(torch: Any, tensors: Sequence[Any], modes: Sequence[int | None]) -> Any:
+def _guard(tensors: Sequence[Any], modes: Sequence[int | None]) -> Any:
     """For a tensor that has one of `modes`, that extent and the strides before it are not checked.
 
     PyTorch's guard refuses a tensor that is passed twice, so each then gets its own.
     """
     pairs = list(zip(tensors, modes, strict=True))
     if len(set(map(id, tensors))) < len(tensors):
-        guards = [_guard(torch, [each], [mode]) for each, mode in pairs]
+        guards = [_guard([each], [mode]) for each, mode in pairs]
         return lambda *given: all(map(call, guards, given))
     sizes = [[None if at == mode else n for at, n in enumerate(x.shape)] for x, mode in pairs]
     strides = [[None] * (mode or 0) + [*x.stride()[mode:]] for x, mode in pairs]
@@ -163,7 +161,6 @@ class CallCache:
 
     def add(
         self,
-        torch: Any,
         arguments: Sequence[Any],
         cached: CachedCall,
         rows: Sequence[int] = (),
@@ -176,7 +173,7 @@ class CallCache:
         entry, shape = self.find(arguments)[2], arguments[self._first].shape
         if not entry or (entry.rows and not rows):
             given = [at for at in self._arrays if arguments[at] is not None]
-            entry = _Entry(torch, arguments, given, self._is_written, rows, growth)
+            entry = _Entry(arguments, given, self._is_written, rows, growth)
             table, key = (self._any_rows, shape[-1]) if rows else (self._entries, shape)
             entries = table.setdefault(key, [])
             # Those with more tensors come first: comparing a tensor with None takes 20 µs.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -16,8 +15,9 @@ from cute.kernels.arrays import VECTOR_BYTES, Result, as_returned
 from cute.kernels.call_cache import ANY_ROWS, CachedCall, CallCache, allocator, picker
 from cute.kernels.torch_rules import RULES, Rules
 from cute.kernels.variants import on_clear
-from cute.runtime import autograd, dlpack, outputs
+from cute.runtime import autograd, dlpack, driver, outputs
 from cute.runtime.dlpack import Array
+from cute.runtime.optional_torch import torch
 from cute.runtime.overlap import may_overlap, repeats_elements
 
 Launch = Callable[..., object]
@@ -97,11 +97,10 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         """Returns the one result, a tuple of them, or None."""
-        torch = sys.modules.get("torch")
         if torch is None or not isinstance(arguments[self._arrays[0]], torch.Tensor):
             return self._run(arguments)[0]
         if self._narrowed and torch._C._is_any_autocast_enabled():
-            arguments = torch_operators.autocast(torch, arguments, self._narrowed)
+            arguments = torch_operators.autocast(arguments, self._narrowed)
         is_compiling = torch.compiler.is_compiling()
         is_transformed = not is_compiling and torch._C._are_functorch_transforms_active()
         is_traced = (
@@ -109,9 +108,7 @@ class Operator:
             or is_transformed
             or torch._C._len_torch_dispatch_stack()
             or torch._C._is_tracing()
-            or (
-                torch.autograd.profiler._is_profiler_enabled and self._are_tensors(torch, arguments)
-            )
+            or (torch.autograd.profiler._is_profiler_enabled and self._are_tensors(arguments))
         )
         if not is_traced and torch.autograd.forward_ad._current_level < 0:
             cached, tensors, _ = self._direct.find(arguments)
@@ -120,9 +117,9 @@ class Operator:
         autograd.refuse_tangents(self.name, self._names, arguments)
         if is_transformed and not self._written:
             return torch_operators.transformable_function(self.name).apply(*arguments)
-        needs_gradient, is_special = self._inspect(torch, arguments)
+        needs_gradient, is_special = self._inspect(arguments)
         if not (needs_gradient or is_special or is_traced):
-            return self._run_and_cache(torch, arguments, self._direct)
+            return self._run_and_cache(arguments, self._direct)
         for at in self._given_arrays(arguments):
             if not isinstance(arguments[at], torch.Tensor):
                 raise cute.ArgumentError(
@@ -132,22 +129,20 @@ class Operator:
                 )
         if is_special or is_traced:
             return torch_operators.call(self.name, arguments)
-        return self._differentiate_and_cache(torch, arguments)
+        return self._differentiate_and_cache(arguments)
 
-    def _differentiate_and_cache(self, torch: Any, arguments: Sequence[Any]) -> Any:
+    def _differentiate_and_cache(self, arguments: Sequence[Any]) -> Any:
         if self._autograd_apply is None:
             self._autograd_apply = torch_operators.autograd_apply(self.name, self._run_for_torch)
         apply = self._autograd_apply
         returned = apply(*arguments)
-        self._direct.add(
-            torch, arguments, lambda given, _: apply(*given), self._open_rows(arguments)
-        )
+        self._direct.add(arguments, lambda given, _: apply(*given), self._open_rows(arguments))
         return returned
 
     def _open_rows(self, arguments: Sequence[Any]) -> Sequence[int]:
         return self._rows if self._rows and len(arguments[self._rows[0]]) in ANY_ROWS else ()
 
-    def _are_tensors(self, torch: Any, arguments: Sequence[Any]) -> bool:
+    def _are_tensors(self, arguments: Sequence[Any]) -> bool:
         return all(isinstance(arguments[at], torch.Tensor) for at in self._given_arrays(arguments))
 
     def _given_arrays(self, arguments: Sequence[Any]) -> list[int]:
@@ -157,7 +152,7 @@ class Operator:
         """
         return [at for at in self._arrays if arguments[at] is not None or at not in self._optional]
 
-    def _inspect(self, torch: Any, arguments: Sequence[Any]) -> tuple[bool, bool]:
+    def _inspect(self, arguments: Sequence[Any]) -> tuple[bool, bool]:
         """Whether a tensor needs a gradient, and whether one is of a subclass or on `meta`."""
         needs_gradient = is_special = False
         for at in self._arrays:
@@ -181,7 +176,7 @@ class Operator:
         cached, tensors, _ = self._dispatched.find(arguments)
         if cached and not is_building():
             return cached(arguments, tensors)
-        return self._run_and_cache(sys.modules["torch"], arguments, self._dispatched)
+        return self._run_and_cache(arguments, self._dispatched)
 
     def _run(self, arguments: Sequence[Any]) -> tuple[Any, Launch | None, list[Any]]:
         """What the call returns, its plan, and the arrays that it allocated."""
@@ -192,27 +187,26 @@ class Operator:
         for at in self._written:
             if dlpack.framework_of(arguments[at]) == "torch":
                 # So that autograd refuses to use a value that it saved before.
-                sys.modules["torch"].autograd.graph.increment_version(arguments[at])
+                torch.autograd.graph.increment_version(arguments[at])
         return as_returned(allocated), launch, allocated
 
-    def _run_and_cache(self, torch: Any, arguments: Sequence[Any], cache: CallCache) -> Any:
+    def _run_and_cache(self, arguments: Sequence[Any], cache: CallCache) -> Any:
         returned, launch, allocated = self._run(arguments)
-        if self._are_tensors(torch, arguments):
+        if self._are_tensors(arguments):
             rows = self._open_rows(arguments) if getattr(launch, "takes_any_rows", False) else ()
-            cached = self._cached_call(torch, arguments, launch, allocated, bool(rows))
-            cache.add(torch, arguments, cached, rows, getattr(launch, "growth", None))
+            cached = self._cached_call(arguments, launch, allocated, bool(rows))
+            cache.add(arguments, cached, rows, getattr(launch, "growth", None))
         return returned
 
     def _cached_call(
         self,
-        torch: Any,
         first: Sequence[Any],
         launch: Launch | None,
         allocated: list[Any],
         takes_any_rows: bool,
     ) -> CachedCall:
         like = first[self._arrays[0]]
-        allocators = [allocator(torch, each, like, takes_any_rows) for each in allocated]
+        allocators = [allocator(each, like, takes_any_rows) for each in allocated]
         written, bump_version = picker(self._written), torch._C._increment_version
         on_tensors: Any = getattr(launch, "on_tensors", lambda _: None)((*first, *allocated))
 
@@ -271,6 +265,7 @@ class Operator:
                     fix="pass an array of its own.",
                 )
 
+    @driver.relaxed_capture()
     def _make_plan(self, _: bool, *described: Any) -> tuple[Launch | None, Sequence[Result]]:
         """The first argument is `is_checking()`: a checked call on the CPU follows a GPU's plan."""
         results, device = self._results(*described), described[self._arrays[0]].device

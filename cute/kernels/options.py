@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-import sys
 from numbers import Integral, Real
 from typing import Any
 
 import cute
+from cute.runtime.optional_torch import torch
 
 
 def is_symbolic(x: Any) -> bool:
     """Whether it is an integer whose value `torch.export` leaves open."""
-    torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.SymInt)
 
 

@@ -14,6 +14,7 @@ from cute.kernels.arrays import Result, as_returned
 from cute.kernels.torch_rules import RULES, Rules
 from cute.runtime import autograd, dlpack
 from cute.runtime.imports import when_imported
+from cute.runtime.optional_torch import torch
 
 _BY_NAME = {f"torch.{dlpack.NAMES[dtype]}": dtype for dtype in reversed(DTYPES.values())}
 
@@ -36,7 +37,7 @@ _registering = RLock()
 
 def call(name: str, arguments: Sequence[Any]) -> Any:
     register()
-    return getattr(sys.modules["torch"].ops.cute, name).default(*arguments)
+    return getattr(torch.ops.cute, name).default(*arguments)
 
 
 def register() -> None:
@@ -44,7 +45,7 @@ def register() -> None:
     with _registering:
         for name in DEFINITIONS.keys() - _registered.keys():
             schema, _, written, run, results, backward, setup_context = DEFINITIONS[name]
-            library = sys.modules["torch"].library
+            library = torch.library
             operator = library.custom_op(f"cute::{name}", run, mutates_args=written, schema=schema)
             operator.register_fake(partial(_fake_results, results))
             autograd.refuse_forward_mode(operator)
@@ -72,7 +73,6 @@ register._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _fake_results(results: Callable[..., Sequence[Result]], *arguments: Any) -> Any:
-    torch = sys.modules["torch"]
     like = next(filter(torch.is_tensor, arguments))
     for other in filter(torch.is_tensor, arguments):
         if other.is_meta != like.is_meta:  # Nothing would be written to a real one.
@@ -85,10 +85,10 @@ def _fake_results(results: Callable[..., Sequence[Result]], *arguments: Any) -> 
 
 
 def _fake_result(like: Any, result: Result) -> Any:
-    dtype, order = getattr(sys.modules["torch"], dlpack.NAMES[result.dtype]), result.order
+    dtype, order = getattr(torch, dlpack.NAMES[result.dtype]), result.order
     if not order:
         return like.new_empty(result.shape, dtype=dtype)
-    return sys.modules["torch"].empty_permuted(result.shape, order, dtype=dtype, device=like.device)
+    return torch.empty_permuted(result.shape, order, dtype=dtype, device=like.device)
 
 
 def _described(fake: Any) -> dlpack.Array:
@@ -102,7 +102,7 @@ def _named(name: str, arguments: Sequence[Any]) -> dict[str, Any]:
     return dict(zip(DEFINITIONS[name].names, arguments, strict=True))
 
 
-def autocast(torch: Any, arguments: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
+def autocast(arguments: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
     """Convert these arguments as autocast does those of a matrix multiplication. Fp8 stays."""
     converted = list(arguments)
     for at in positions:
@@ -128,7 +128,7 @@ def autograd_apply(name: str, run: Callable[..., Any]) -> Any:
         return output
 
     function = _function_class(name, forward=forward, backward=definition.backward)
-    return super(sys.modules["torch"].autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply
 
 
 @cache
@@ -154,11 +154,11 @@ def transformable_function(name: str) -> Any:
 
 def _function_class(name: str, **methods: Any) -> Any:
     members = {key: staticmethod(method) for key, method in methods.items()}
-    return type(f"cute_{name}", (sys.modules["torch"].autograd.Function,), members)
+    return type(f"cute_{name}", (torch.autograd.Function,), members)
 
 
 def _vmap(name: str, info: Any, axes: Sequence[int | None], *arguments: Any) -> tuple[Any, int]:
-    torch, batched = sys.modules["torch"], RULES.get(name, Rules()).batched
+    batched = RULES.get(name, Rules()).batched
     given = _named(name, arguments)
     mapped = {
         key: x.movedim(axis, 0)
@@ -189,7 +189,7 @@ def _register_flops() -> None:
 
     for name, rules in RULES.items():
         if rules.flops:
-            operator = getattr(sys.modules["torch"].ops.cute, name)
+            operator = getattr(torch.ops.cute, name)
             counter = sys.modules["torch.utils.flop_counter"]
             counter.register_flop_formula(operator, get_raw=True)(partial(count, name, rules.flops))
 
@@ -201,7 +201,7 @@ def _register_shardings(name: str) -> None:
 
     if DEFINITIONS[name].written:  # A write to a redistributed copy would be lost.
         return
-    operator = getattr(sys.modules["torch"].ops.cute, name).default
+    operator = getattr(torch.ops.cute, name).default
 
     @register_sharding(operator)  # type: ignore[untyped-decorator]
     def strategies(*arguments: Any) -> list[tuple[list[Any], list[Any]]]:

@@ -10,6 +10,7 @@ import torch
 
 import cute
 from cute import tile
+from cute.frontend import tracing
 from cute.runtime import driver, make_ptr, streams
 from cute.utils import hardware
 from tests.export.support import needs_cc
@@ -114,6 +115,20 @@ def test_a_graph_captures_a_call_with_only_pointers(way, tmp_path):
     assert x.item() == 0
     graph.replay(), graph.replay()
     assert x.item() == 4
+
+
+@pytest.mark.gpu
+def test_garbage_that_a_compile_frees_does_not_break_a_capture(monkeypatch):
+    x, (old, graph) = torch.zeros(1, device="cuda"), (torch.cuda.CUDAGraph() for _ in range(2))
+    with torch.cuda.graph(old):
+        x += 100
+    garbage, original, old = [old], tracing.trace, None
+    monkeypatch.setenv("CUTE_CACHE_MB", "0")
+    monkeypatch.setattr(tracing, "trace", lambda *a, **k: garbage.clear() or original(*a, **k))
+    with torch.cuda.graph(graph):
+        cute.jit(increment.__wrapped__)(make_ptr(cute.Float32, x.data_ptr()))
+    graph.replay()
+    assert x.item() == 1 and not garbage
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ from cute.kernels.fmha.launching import Axes, Passed, elementwise_operand
 from cute.kernels.fmha.rows import MAX_LENGTH
 from cute.runtime import dlpack
 from cute.runtime.dlpack import Array
+from cute.runtime.optional_torch import torch
 
 CAPTURED = [f"captured{at}" for at in range(tracing.MAX_ARRAYS)]
 """The arrays that `score_mod` and `mask_mod` read."""
@@ -72,7 +73,7 @@ def _seed_array(seed: Any, like: Any) -> Any:
             f"`seed` cannot be {seed!r:.80}",
             fix="pass an int from 0 to 2**63 - 1, or an array of one integer.",
         )
-    if (torch := sys.modules.get("torch")) and isinstance(like, torch.Tensor):
+    if torch is not None and isinstance(like, torch.Tensor):
         if seed is None:
             return torch.randint(2**62, (1,), device=like.device)
         return torch.full((1,), seed, dtype=torch.int64, device=like.device)

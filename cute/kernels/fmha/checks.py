@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from cute.kernels.fmha.expressions import Index, indexed_modes, parsed
 from cute.kernels.fmha.rows import MAX_LENGTH
 from cute.kernels.options import is_symbolic
 from cute.runtime.dlpack import Array
+from cute.runtime.optional_torch import torch
 
 INDICES = (cute.Int32, cute.Int64)
 _FLOATS = (*HALF_TYPES, cute.Float32)
@@ -148,7 +148,7 @@ def number(name: str, x: Any) -> float | None:
 def integer(name: str, x: Any, minimum: int, otherwise: str = "") -> int:
     """`otherwise` is appended to the error's fix, and says what else the argument may be."""
     if is_symbolic(x) and x >= minimum:
-        return sys.modules["torch"].sym_min(x, MAX_LENGTH)
+        return torch.sym_min(x, MAX_LENGTH)
     if isinstance(x := _scalar(x), bool) or not isinstance(x, int) or x < minimum:
         raise cute.ArgumentError(
             f"`{name}` cannot be {x!r:.80}", fix=f"pass an int of {minimum} or more{otherwise}."

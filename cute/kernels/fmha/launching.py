@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -125,8 +124,7 @@ class Call:
         arrays, numbers = self._arrays(given), self._numbers
         positions = [at for at, x in enumerate(given) if hasattr(x, "__dlpack__")]
         pick = picker([positions.index(at) for at in self._positions])
-        torch = sys.modules["torch"]
-        scratch = [allocator(torch, x, given[0]) for x in arrays[len(self._positions) :]]
+        scratch = [allocator(x, given[0]) for x in arrays[len(self._positions) :]]
         run = self.compiled.runner_for(arrays)
 
         def launch(*tensors: Any) -> None:

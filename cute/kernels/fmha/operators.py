@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from cute.kernels.fmha.arguments import CAPTURED, Given
 from cute.kernels.fmha.forward import LSE
 from cute.kernels.fmha.variation import Variation
 from cute.kernels.operators import Operator
+from cute.runtime.optional_torch import torch
 
 _OF_BACKWARD = "Tensor out, Tensor saved, Tensor dout, Tensor? dlse, bool needs_bias"
 _GRADIENTS = "dq", "dk", "dv", "dbias", "dsinks"
@@ -69,7 +69,7 @@ class Operators:
         return out
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-        is_tensor, given = sys.modules["torch"].is_tensor, Given(self._names, inputs)
+        is_tensor, given = torch.is_tensor, Given(self._names, inputs)
         if any(getattr(getattr(given, name), "requires_grad", False) for name in CAPTURED):
             raise cute.ArgumentError(
                 "`score_mod` or `mask_mod` reads a tensor that requires a gradient",
@@ -82,7 +82,7 @@ class Operators:
     def _gradients(self, ctx: Any, dout: Any, dlse: Any) -> tuple[Any, ...]:
         *tensors, out, saved = ctx.saved_tensors
         inputs = [x if x is not None else y for x, y in zip(tensors, ctx.options, strict=True)]
-        dout = sys.modules["torch"].zeros_like(out) if dout is None else dout
+        dout = torch.zeros_like(out) if dout is None else dout
         bias, sinks = self._names.index("bias"), self._names.index("sinks")
         needs_bias = inputs[bias] is not None and ctx.needs_input_grad[bias]
         made = self._backward(*inputs, out, saved, dout, dlse, needs_bias)

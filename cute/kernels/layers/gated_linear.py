@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 import cute
@@ -27,6 +26,7 @@ from cute.kernels.matmul.scheduler import TileScheduler
 from cute.kernels.operators import Operator
 from cute.kernels.pdl import overlap_launches
 from cute.runtime.dlpack import Array
+from cute.runtime.optional_torch import torch
 
 
 @cute.kernel
@@ -168,6 +168,6 @@ def gated_linear(
     """
     check_weight("gate_weight", gate_weight, x)
     needs = any(getattr(each, "requires_grad", False) for each in (x, gate_weight, up_weight))
-    options = checked_activation(activation), needs and sys.modules["torch"].is_grad_enabled()
+    options = checked_activation(activation), needs and torch.is_grad_enabled()
     y, *_ = gated_projections(as_rows("x", x, x), gate_weight, up_weight, *options)
     return like_rows_of(x, y)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import cute
@@ -14,6 +13,7 @@ from cute.kernels.operators import Launch, Operator, check_torch_tensors
 from cute.kernels.rows.cross_entropy import checked_options, cross_entropy, cross_entropy_in_place
 from cute.kernels.rows.launching import INTEGERS
 from cute.runtime.dlpack import Array
+from cute.runtime.optional_torch import torch
 
 _CHUNK_LOGITS, _CHUNK_UNIT = 1 << 29, 128
 _MAX_ROUNDINGS = 2
@@ -163,7 +163,7 @@ def linear_cross_entropy(
             f"`target` of {tuple(target.shape)} does not fit `x` of {tuple(x.shape)}",
             fix="give a class number for each row of `x`.",
         )
-    torch, is_summed, kind = sys.modules["torch"], reduction != "none", x.device.type
+    is_summed, kind = reduction != "none", x.device.type
     is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if is_cast else x.dtype
     is_early = is_summed and torch.is_grad_enabled() and dtype != torch.float16

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +16,7 @@ from cute.kernels.rows.blocks import widened
 from cute.kernels.rows.launching import launcher, spec_of
 from cute.kernels.variants import machine_of
 from cute.runtime.dlpack import Array
+from cute.runtime.optional_torch import torch
 from cute.testing import assert_
 
 
@@ -141,7 +141,7 @@ def moe(
     """
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
     _check_shapes(x=x, gate_up=gate_up, down=down, experts=experts, weights=weights, **biases)
-    torch, count, k = sys.modules["torch"], down.shape[0], experts.shape[-1]
+    count, k = down.shape[0], experts.shape[-1]
     tokens, chosen = x.shape[:-1].numel(), experts.flatten().long()
     is_expert = (chosen >= 0) & (chosen < count)
     owners, order = torch.where(is_expert, chosen, count).sort(stable=True)

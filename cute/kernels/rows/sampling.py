@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 import secrets
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,7 @@ from cute.kernels.rows.blocks import Chunk, Rows, widened
 from cute.kernels.rows.config import RowConfig
 from cute.kernels.rows.launching import check_rows, row_launcher, spec_of
 from cute.runtime.dlpack import Array
+from cute.runtime.optional_torch import torch
 from cute.testing import assert_
 from cute.tile import Tile
 
@@ -174,7 +174,7 @@ def sample(
     if temperature < 1e-30:
         return argmax(logits)
     if hasattr(logits, "requires_grad"):
-        logits, torch = logits.detach(), sys.modules["torch"]
+        logits = logits.detach()
         seed = torch.randint(2**63 - 1, (), device=logits.device) if seed is None else seed
     if hasattr(seed, "__dlpack__"):
         return _sample(logits, seed, 0, temperature, top_k, top_p)
