@@ -19,14 +19,14 @@ from typing import NamedTuple
 
 BENCHMARKS = {
     "gemm": "--rounds 2",
-    "linear": "--calls 3",
+    "linear": "--calls 5",
     "rows": "--rounds 3",
     "attention": "--rounds 2",
-    "attention_variants": "--rounds 3",
-    "models": "--rounds 2",
+    "attention_variants": "--rounds 5",
+    "models": "--rounds 3",
     "tiles": "--rounds 3",
     "primitives": "--rounds 3",
-    "gallery": "--rounds 3",
+    "gallery": "--rounds 5",
     "fused_norm": "--rounds 5",
 }
 IMAGES = "summary", "gemm", "rows", "attention"
