@@ -117,6 +117,25 @@ def test_a_graph_captures_a_call_with_only_pointers(way, tmp_path):
     assert x.item() == 4
 
 
+def test_a_compile_relaxes_the_capture_mode_and_restores_it(monkeypatch):
+    class Driver:
+        mode = 0
+
+        def cuThreadExchangeStreamCaptureMode(self, given):
+            self.mode, given._obj.value = given._obj.value, self.mode
+            return 0
+
+    cuda, seen, original = Driver(), [], tracing.trace
+    driver.version()
+    monkeypatch.setenv("CUTE_CACHE_MB", "0")
+    monkeypatch.setattr(driver, "_without_starting", lambda: cuda)
+    monkeypatch.setattr(
+        tracing, "trace", lambda *a, **k: seen.append(cuda.mode) or original(*a, **k)
+    )
+    assert cute.jit(lambda x: x[0] + 1)(np.ones(1)) == 2
+    assert seen == [2] and cuda.mode == 0
+
+
 @pytest.mark.gpu
 def test_garbage_that_a_compile_frees_does_not_break_a_capture(monkeypatch):
     x, (old, graph) = torch.zeros(1, device="cuda"), (torch.cuda.CUDAGraph() for _ in range(2))
