@@ -19,14 +19,14 @@ from typing import NamedTuple
 
 BENCHMARKS = {
     "gemm": "--rounds 2",
-    "linear": "--calls 5",
+    "linear": "--calls 3",
     "rows": "--rounds 3",
     "attention": "--rounds 2",
-    "attention_variants": "--rounds 5",
+    "attention_variants": "--rounds 3",
     "models": "--rounds 3",
     "tiles": "--rounds 3",
     "primitives": "--rounds 3",
-    "gallery": "--rounds 5",
+    "gallery": "--rounds 3",
     "fused_norm": "--rounds 5",
 }
 IMAGES = "summary", "gemm", "rows", "attention"
@@ -77,8 +77,8 @@ def families(rows):
     }
     for title, (start, peer) in variants.items():
         yield Family(title, *beside(peer, titled("attention_variants", start)))
-    for case in ("prefill", "training"):
-        yield Family(f"Llama-3.2-1B, {case}", "the best of three", [best_peer(case)])
+    for case, title in {"prefill": "prefill", "train": "training"}.items():
+        yield Family(f"Llama-3.2-1B, {title}", "the best of three", [best_peer(case)])
     yield Family("Scans, sorts and linear attention", "Triton", medians("primitives"))
     yield Family("The gallery's GEMMs", "cuBLAS or cuDNN", medians("gallery"))
 
