@@ -9,6 +9,7 @@ import io
 import itertools
 import queue
 import random
+import sys
 import threading
 from collections import deque
 
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 
 import cute
+from cute.frontend.state.snapshot import Snapshot
 from tests.helpers import refused
 
 
@@ -393,3 +395,7 @@ def test_a_loop_may_reach_a_cython_function(wrap):
 
     fill(x := np.zeros(3, np.int32))
     assert x.tolist() == [1] * 3
+
+
+def test_a_snapshot_does_not_go_through_all_modules():
+    assert not Snapshot([("modules", sys.modules)]).owners

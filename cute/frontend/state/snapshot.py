@@ -336,7 +336,7 @@ class Snapshot:
         """The modules and classes of installed packages. They are not looked into."""
         self.codes: list[CodeType] = []
         self._follows_code = follows_code
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, Any] = {id(sys.modules): sys.modules}  # It reaches the whole process.
         self._claimed: set[tuple[int, str]] = set()
         self._modules: list[ModuleType] = []
         self._reach(roots)
