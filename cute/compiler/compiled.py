@@ -24,7 +24,7 @@ from cute.frontend.pickling import PicklingError
 from cute.frontend.tracing import Trace
 from cute.isa.target import Feature
 from cute.runtime import calling, dlpack, driver, outputs, streams, unloading
-from cute.runtime.arguments import HostPointer, TensorArgument
+from cute.runtime.arguments import HostPointer
 from cute.runtime.outputs import Output
 from cute.runtime.signatures import Signatures
 from cute.tracebacks import entry_point, hide_our_frames
@@ -34,10 +34,8 @@ if TYPE_CHECKING:
 
 
 def _unwrapped(arguments: Sequence[Any]) -> list[Any]:
-    """The arguments, with its array in place of each result of `from_dlpack`."""
-    return [
-        x.array if isinstance(x, TensorArgument) and x.array is not None else x for x in arguments
-    ]
+    """Each result of `from_dlpack` gives way to its array. A fake tensor stays, to be refused."""
+    return [x if (array := outputs.unwrapped(x)) is None else array for x in arguments]
 
 
 def _device_type_of(arguments: Any) -> int | None:
