@@ -383,7 +383,7 @@ def test_a_place_that_two_threads_write_is_refused():
     thread.join()
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, type, lambda x: [x]])
+@pytest.mark.parametrize("wrap", [lambda x: x, type, lambda x: type(type(x)), lambda x: [x]])
 def test_a_loop_may_reach_a_cython_function(wrap):
     """The `__module__` of Cython's metaclass is not a string."""
     reached = wrap(np.random.default_rng)

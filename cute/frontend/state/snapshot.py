@@ -403,7 +403,7 @@ class Snapshot:
                 (self._modules if holds_users_data(atom.__name__) else self.installed).append(atom)
             return ()
         elif isinstance(atom, type):
-            if _is_users(atom.__module__) and not holds_users_data(atom.__module__):
+            if _is_users(module := module_of(atom)) and not holds_users_data(module):
                 self.installed.append(atom)
         elif isinstance(atom, caches.CachedFunction) and holds_users_data(atom.__module__ or ""):
             self.caches.append((name, atom))
